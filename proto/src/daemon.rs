@@ -1,0 +1,30 @@
+//! The daemon's two sockets, and the names that a VMM sees in its jail.
+//!
+//! [`GRPC_SOCKET`] serves `daemon.proto`. gRPC cannot carry descriptors, so [`DIAL_SOCKET`] hands those out: a caller
+//! connects, sends [`DIAL_GUEST`] or [`DIAL_VMM`] followed by a machine's id, and shuts down its sending side. The
+//! answer is one byte with a descriptor attached, or the reason as text.
+
+tonic::include_proto!("aenv.daemon.v1");
+
+pub const GRPC_SOCKET: &str = "daemon.sock";
+pub const DIAL_SOCKET: &str = "dial.sock";
+
+/// Asks for an unconnected, non-blocking TCP socket that lives in the machine's network namespace.
+pub const DIAL_GUEST: u8 = b'g';
+/// Asks for a connection to the VMM's API.
+pub const DIAL_VMM: u8 = b'v';
+
+/// Names inside a jail, relative to its root, which is also the VMM's working directory.
+pub mod jail {
+    pub const API_SOCKET: &str = "api.sock";
+    pub const KERNEL: &str = "vmlinux";
+    pub const INITRD: &str = "initrd";
+    pub const DISK: &str = "disk";
+    /// The memory image to restore from, or where a booted machine's memory is saved.
+    pub const MEMORY: &str = "memory";
+    /// The device state to restore from, or where it is saved.
+    pub const STATE: &str = "state";
+    /// QEMU inherits the device state to restore from on this descriptor.
+    pub const STATE_FD: i32 = 3;
+    pub const TAP: &str = "tap0";
+}

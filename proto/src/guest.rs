@@ -1,0 +1,72 @@
+//! The contract between a node and the agent in its guests.
+//!
+//! The agent serves HTTP/1.1 on [`CONTROL_PORT`], to [`HOST_ADDRESS`] only. Success is 204; a failure carries its
+//! reason as plain text.
+//!
+//! | Route | Body | Guest | Effect |
+//! |---|---|---|---|
+//! | `GET /health` | | both | Answers once every port is listening |
+//! | `POST /prepare` | [`Prepare`] | sandbox | Warms the guest up for its template's snapshot |
+//! | `POST /identity` | [`Identity`] | sandbox | Turns a restored snapshot into one particular sandbox |
+//! | `POST /clock` | [`Clock`] | sandbox | Sets the wall clock |
+//! | `POST /format` | | builder | Makes an empty file system on the root disk |
+//! | `POST /layer` | an uncompressed OCI layer | builder | Applies it, and leaves the disk unmounted and flushed |
+//!
+//! [`TUNNEL_PORT`] reaches servers that listen on the guest's loopback only. The host sends a port as two big-endian
+//! bytes. The agent answers [`TUNNEL_OPEN`] and copies bytes both ways, or closes the connection.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+/// Every guest has this address, in a network namespace of its own, so a snapshot restores anywhere.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 2);
+/// The other end of the guest's link. It exists only inside that namespace.
+pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 1);
+pub const PREFIX_LENGTH: u8 = 30;
+pub const GUEST_MAC: &str = "06:00:c6:13:ff:02";
+pub const HOST_MAC: &str = "06:00:c6:13:ff:01";
+
+/// E2B's process and file protocols.
+pub const ENVD_PORT: u16 = 49983;
+pub const CONTROL_PORT: u16 = 49984;
+pub const TUNNEL_PORT: u16 = 49985;
+pub const INTERPRETER_PORT: u16 = 49999;
+
+pub const TUNNEL_OPEN: u8 = 1;
+
+/// The version of E2B's envd whose behaviour the agent has. SDKs switch features on by it.
+pub const ENVD_VERSION: &str = "0.6.13";
+
+/// On the kernel command line of a guest that converts images instead of running one.
+pub const BUILDER_FLAG: &str = "aenv.builder";
+
+/// What a template's image says about its commands.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Prepare {
+    pub env: BTreeMap<String, String>,
+    /// A name or uid, with an optional `:group`. `None` means `user`.
+    pub user: Option<String>,
+    /// `None` means the acting user's home.
+    pub workdir: Option<String>,
+    /// Start the default Python context, and answer only once it is warm.
+    pub interpreter: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub clock: Clock,
+    /// Mixed into the kernel's random pool, which then reseeds.
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    /// From now on the envd port wants this in `X-Access-Token`. `None` leaves it open.
+    pub access_token: Option<String>,
+    /// Laid over the image's variables.
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Clock {
+    pub unix_nanos: u64,
+}
