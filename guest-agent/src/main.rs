@@ -1,1 +1,73 @@
-fn main() {}
+//! The program that a guest's kernel starts. The contract with the host is [`aenv_proto::guest`].
+//!
+//! | Invocation | Role |
+//! |---|---|
+//! | as PID 1 | Sets the guest up, starts one of the two below, and reaps orphans |
+//! | `serve` | A sandbox's control port, tunnel, envd protocol and code interpreter |
+//! | `build` | A builder's control port, which turns OCI layers into a file system |
+
+mod builder;
+mod control;
+mod error;
+mod init;
+mod machine;
+mod sandbox;
+mod server;
+mod tunnel;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_proto::guest::{CONTROL_PORT, TUNNEL_PORT};
+
+use crate::error::{Context, OsError};
+use crate::sandbox::Sandbox;
+use crate::server::{Peers, Port};
+
+/// Threads that warm-up started are part of the snapshot. Retiring them would wake an idle guest and slow the next
+/// request.
+const IDLE_THREAD_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
+
+fn main() -> ExitCode {
+    let outcome = match std::env::args().nth(1).as_deref() {
+        Some("serve") => run(serve()),
+        Some("build") if machine::is_builder() => run(builder::serve()),
+        // The kernel hands init the words of its command line that it does not know, so arguments prove nothing.
+        _ if init::is_first_process() => init::run(),
+        _ => {
+            eprintln!(
+                "aenv-guest-agent runs inside aenv guests: as /init of the initramfs, as `serve`, \
+                 or as `build` in a builder guest"
+            );
+            return ExitCode::from(2);
+        }
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("aenv-guest-agent: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(role: impl Future<Output = Result<(), OsError>>) -> Result<(), OsError> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_keep_alive(IDLE_THREAD_LIFE)
+        .build()
+        .context("start the runtime")?
+        .block_on(role)
+}
+
+async fn serve() -> Result<(), OsError> {
+    let sandbox = Arc::new(Sandbox::default());
+
+    let tunnel = Port::bind(TUNNEL_PORT, Peers::Host).await?;
+    // Last, because an answer from this port promises that the others listen.
+    let control = Port::bind(CONTROL_PORT, Peers::Host).await?;
+
+    tokio::join!(tunnel::serve(tunnel), control.serve_http(control::router(sandbox)));
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! A sandbox's control port.
+
+use std::sync::Arc;
+
+use aenv_proto::guest::{Clock, Identity, Prepare};
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+
+use crate::error::{OsError, blocking};
+use crate::machine;
+use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
+
+#[derive(Debug, thiserror::Error)]
+enum ControlError {
+    #[error("the body is not what this route takes; the node and the agent may be of different versions: {0}")]
+    Body(#[from] serde_json::Error),
+    #[error(transparent)]
+    Variable(#[from] InvalidVariable),
+    #[error(transparent)]
+    Os(#[from] OsError),
+}
+
+impl IntoResponse for ControlError {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::Body(_) | Self::Variable(_) => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        (status, self.to_string()).into_response()
+    }
+}
+
+pub fn router(sandbox: Arc<Sandbox>) -> Router {
+    Router::new()
+        .route("/health", get(StatusCode::NO_CONTENT))
+        .route("/prepare", post(prepare))
+        .route("/identity", post(identity))
+        .route("/clock", post(clock))
+        .with_state(sandbox)
+}
+
+async fn prepare(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
+    let image: Prepare = serde_json::from_slice(&body)?;
+    check_variables(&image.env)?;
+    sandbox.set_image(image);
+    blocking(rustix::fs::sync).await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Every sandbox's start waits for this, so it touches no disk and leaves the runtime's thread for nothing.
+async fn identity(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
+    let identity: Identity = serde_json::from_slice(&body)?;
+    check_variables(&identity.env)?;
+    machine::set_clock(identity.clock)?;
+    machine::reseed(identity.entropy)?;
+    machine::set_hostname(&identity.hostname)?;
+    sandbox.set_identity(identity.access_token, identity.env);
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn clock(body: Bytes) -> Result<StatusCode, ControlError> {
+    machine::set_clock(serde_json::from_slice::<Clock>(&body)?)?;
+    Ok(StatusCode::NO_CONTENT)
+}

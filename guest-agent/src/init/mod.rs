@@ -1,0 +1,124 @@
+//! PID 1: sets the guest up, starts the agent proper, then only reaps.
+//!
+//! The servers live in a child so that waiting for any orphan here never steals an exit status from them.
+
+mod image;
+mod mounts;
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use aenv_proto::guest::{GUEST_ADDRESS, PREFIX_LENGTH};
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
+use rustix::system::RebootCommand;
+
+use crate::error::{Context, OsError};
+use crate::machine::{self, ROOT_DISK, run_tool};
+
+const AGENT: &str = "/.aenv/agent";
+const BUSYBOX: &str = "/.aenv/busybox";
+const MODPROBE: &str = "/.aenv/modprobe";
+const HOSTNAME: &str = "sandbox";
+
+/// Devices appear within milliseconds, or within seconds under emulation on a busy host.
+const DEVICE_WAIT: Duration = Duration::from_secs(60);
+const DEVICE_POLL: Duration = Duration::from_millis(5);
+/// The hard limit that systemd gives, which is what software is tested against.
+const OPEN_FILES: u64 = 524_288;
+
+#[derive(Debug, thiserror::Error)]
+enum InitError {
+    #[error(transparent)]
+    Os(#[from] OsError),
+    #[error("{0} did not appear within {DEVICE_WAIT:?}; check the machine's virtio devices and the kernel's modules")]
+    NoDevice(&'static str),
+    #[error("the agent exited with status {0}")]
+    AgentExited(i32),
+    #[error("the agent was killed by signal {0}")]
+    AgentKilled(i32),
+}
+
+/// The first process of a container is PID 1 too, but its root is not our initramfs.
+pub fn is_first_process() -> bool {
+    std::process::id() == 1 && Path::new(AGENT).exists() && Path::new(mounts::NEW_ROOT).is_dir()
+}
+
+pub fn run() -> ! {
+    let Err(error) = boot_and_supervise();
+    eprintln!("aenv init: {error}");
+    // The console is a slow serial port, and a reset discards what it has not sent.
+    let _ = rustix::termios::tcdrain(io::stderr());
+    let _ = rustix::system::reboot(RebootCommand::Restart);
+    // The kernel panics when PID 1 exits, which also ends the guest.
+    std::process::exit(1)
+}
+
+fn boot_and_supervise() -> Result<Infallible, InitError> {
+    rustix::process::umask(0o022.into());
+    mounts::kernel_file_systems()?;
+    fs::write("/proc/sys/kernel/modprobe", MODPROBE).context("tell the kernel where modprobe is")?;
+    run_tool(MODPROBE, &["-a", "virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon"])?;
+    wait_for(ROOT_DISK)?;
+    wait_for("/sys/class/net/eth0")?;
+    configure_network()?;
+
+    let role = if machine::is_builder() {
+        "build"
+    } else {
+        mounts::enter_root_disk()?;
+        machine::set_hostname(HOSTNAME)?;
+        image::complete(Path::new("/"), HOSTNAME)?;
+        "serve"
+    };
+    reap_until_exit(start_agent(role)?)
+}
+
+fn wait_for(device: &'static str) -> Result<(), InitError> {
+    let started = Instant::now();
+    while !Path::new(device).exists() {
+        if started.elapsed() > DEVICE_WAIT {
+            return Err(InitError::NoDevice(device));
+        }
+        thread::sleep(DEVICE_POLL);
+    }
+    Ok(())
+}
+
+/// There is no default route, so a connection to the outside fails at once instead of timing out.
+fn configure_network() -> Result<(), OsError> {
+    match fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        written => written.context("turn IPv6 off on eth0")?,
+    }
+    run_tool(BUSYBOX, &["ip", "link", "set", "lo", "up"])?;
+    run_tool(BUSYBOX, &["ip", "addr", "add", &format!("{GUEST_ADDRESS}/{PREFIX_LENGTH}"), "dev", "eth0"])?;
+    run_tool(BUSYBOX, &["ip", "link", "set", "eth0", "up"])
+}
+
+fn start_agent(role: &str) -> Result<Pid, OsError> {
+    let limit = Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) };
+    rustix::process::setrlimit(Resource::Nofile, limit).context("raise the limit on open files")?;
+    // The agent inherits this, and gives it up in each of its own children.
+    fs::write("/proc/self/oom_score_adj", "-1000").context("exempt the agent from the OOM killer")?;
+    let agent = Command::new(AGENT).arg(role).env_clear().stdin(Stdio::null()).spawn();
+    agent.map(|agent| Pid::from_child(&agent)).context(format_args!("start {AGENT}"))
+}
+
+fn reap_until_exit(agent: Pid) -> Result<Infallible, InitError> {
+    loop {
+        match rustix::process::wait(WaitOptions::empty()) {
+            Ok(Some((pid, status))) if pid == agent => {
+                return Err(match status.terminating_signal() {
+                    Some(signal) => InitError::AgentKilled(signal),
+                    None => InitError::AgentExited(status.exit_status().unwrap_or_default()),
+                });
+            }
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => Err(errno).context("wait for children")?,
+        }
+    }
+}

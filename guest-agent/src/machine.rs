@@ -1,0 +1,71 @@
+//! State of the guest's kernel that the agent reads or sets.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::process::{Command, Stdio};
+
+use aenv_proto::guest::{BUILDER_FLAG, Clock};
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::error::{Context, OsError};
+
+pub const ROOT_DISK: &str = "/dev/vda";
+
+const NANOS_PER_SECOND: u64 = 1_000_000_000;
+
+/// From `linux/random.h`.
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+#[repr(C)]
+struct RandPoolInfo {
+    entropy_bits: libc::c_int,
+    length: libc::c_int,
+    bytes: [u8; 32],
+}
+
+pub fn is_builder() -> bool {
+    fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.split_whitespace().any(|word| word == BUILDER_FLAG))
+}
+
+pub fn set_clock(clock: Clock) -> Result<(), OsError> {
+    let time = Timespec {
+        tv_sec: (clock.unix_nanos / NANOS_PER_SECOND).cast_signed(),
+        tv_nsec: (clock.unix_nanos % NANOS_PER_SECOND).cast_signed(),
+    };
+    clock_settime(ClockId::Realtime, time).context("set the clock")
+}
+
+/// Without the forced reseed, every restore of a snapshot would draw the same numbers for up to a minute.
+pub fn reseed(entropy: [u8; 32]) -> Result<(), OsError> {
+    let device = File::open("/dev/urandom").context("open /dev/urandom")?;
+    let info = RandPoolInfo { entropy_bits: 256, length: 32, bytes: entropy };
+    // SAFETY: the request only reads a `rand_pool_info` followed by `length` bytes, which is the layout of `info`.
+    if unsafe { libc::ioctl(device.as_raw_fd(), RNDADDENTROPY, &raw const info) } != 0 {
+        return Err(io::Error::last_os_error()).context("add entropy to the random pool");
+    }
+    // SAFETY: the request takes no argument.
+    if unsafe { libc::ioctl(device.as_raw_fd(), RNDRESEEDCRNG, 0) } != 0 {
+        return Err(io::Error::last_os_error()).context("reseed the random generator");
+    }
+    Ok(())
+}
+
+pub fn set_hostname(name: &str) -> Result<(), OsError> {
+    rustix::system::sethostname(name.as_bytes()).context(format_args!("set the host name to {name:?}"))
+}
+
+/// Runs one of the initramfs's programs to its end. A failure carries what the program printed.
+pub fn run_tool(program: &str, arguments: &[&str]) -> Result<(), OsError> {
+    let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
+    output
+        .and_then(|output| match output.status.success() {
+            true => Ok(()),
+            false => {
+                let said = String::from_utf8_lossy(&output.stderr);
+                Err(io::Error::other(format!("{}: {}", output.status, said.trim())))
+            }
+        })
+        .context(format_args!("run `{program} {}`", arguments.join(" ")))
+}
