@@ -1,0 +1,206 @@
+//! A writable disk over a read-only stack.
+//!
+//! Its directory holds one sparse data file per top ([`top`]) and one log ([`log`]). A write goes to the sector's
+//! fixed place in the newest top and then, if the top did not hold that range yet, appends a record. [`flush`]
+//! gives the order of syncs and [`recover`] what a restart believes.
+//!
+//! Locks nest in the order of the fields of [`Disk`]. Readers take only the last, and never across I/O, so a read
+//! that waits for a remote layer holds up nobody.
+
+mod extents;
+mod flush;
+mod log;
+mod recover;
+mod storage;
+mod top;
+mod view;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+
+use self::flush::Synced;
+use self::log::{Content, Log, Record};
+use self::storage::{Directory, HostDirectory};
+use self::top::{Health, Top};
+use self::view::{Place, View};
+use crate::error::Named;
+use crate::{Error, Layer, Result, Stack, bounds};
+
+/// A writable disk of whole sectors: a top that takes the writes, any tops sealed earlier, and a lower stack.
+///
+/// A write or discard that has returned survives the death of the process. After a power cut, whatever was flushed
+/// is there, and each other sector holds its flushed value or one written later. As on hardware, requests that
+/// overlap in both time and range have no defined order, and a failed one may have changed any of its sectors.
+pub struct Disk {
+    lower: Arc<Stack>,
+    size: u64,
+    dir: Box<dyn Directory>,
+    health: Arc<Health>,
+    rolled_back: bool,
+    /// Held throughout a flush. Writers and seals do not wait for it.
+    synced: Mutex<Synced>,
+    /// Shared by writes and discards, exclusive while the top or the log is being replaced.
+    writers: RwLock<()>,
+    /// Held until the view reflects an appended record, so the two always agree.
+    log: Mutex<Log>,
+    view: RwLock<View>,
+}
+
+impl Disk {
+    /// Starts a disk of `size` bytes, at least the size of `lower`, in an empty directory that it then owns.
+    ///
+    /// Nothing is synced, so a power cut before the first [`flush`](Self::flush) may leave no disk.
+    pub fn create(lower: Arc<Stack>, dir: &Path, size: u64) -> Result<Self> {
+        Self::create_in(lower, Box::new(HostDirectory::lock(dir)?), size)
+    }
+
+    /// Opens a disk again, however its last user ended. `lower` must have the content it had at creation.
+    pub fn open(lower: Arc<Stack>, dir: &Path) -> Result<Self> {
+        Self::open_in(lower, Box::new(HostDirectory::lock(dir)?))
+    }
+
+    fn create_in(lower: Arc<Stack>, dir: Box<dyn Directory>, size: u64) -> Result<Self> {
+        bounds::disk_size(size, lower.size())?;
+        if !dir.list().named(dir.name())?.is_empty() {
+            return Err(Error::NotEmpty { name: dir.name().to_owned() });
+        }
+        let health = Health::new(&*dir);
+        let mut view = View::new();
+        view.tops.push(Top::create(&*dir, 0, size, &health)?);
+        let log = Log::create(&*dir, log::FILE, size, std::iter::empty())?;
+        Ok(Self::assemble(lower, dir, health, log, view))
+    }
+
+    fn assemble(lower: Arc<Stack>, dir: Box<dyn Directory>, health: Arc<Health>, log: Log, view: View) -> Self {
+        Self {
+            lower,
+            size: log.disk_size,
+            dir,
+            health,
+            rolled_back: false,
+            synced: Mutex::default(),
+            writers: RwLock::new(()),
+            log: Mutex::new(log),
+            view: RwLock::new(view),
+        }
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Whether [`open`](Self::open) found that unflushed writes and seals may be gone, because the host restarted
+    /// or failed to store them. A guest that is still running must not be given such a disk.
+    pub fn rolled_back(&self) -> bool {
+        self.rolled_back
+    }
+
+    /// Every layer that [`snapshot_runtime`](Self::snapshot_runtime) has made of this disk, oldest first, including
+    /// those from before it was reopened.
+    pub fn sealed_layers(&self) -> Vec<Arc<Layer>> {
+        self.view.read().seals.iter().map(|(_, layer)| Arc::clone(layer)).collect()
+    }
+
+    /// Fills `buf` from `offset`.
+    pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<()> {
+        let mut rest = bounds::sectors(offset, buf.len() as u64, self.size)?;
+        while !rest.is_empty() {
+            let (place, end) = self.view.read().locate(rest.clone());
+            let part = &mut buf[(rest.start - offset) as usize..(end - offset) as usize];
+            match place {
+                Place::Top(top) => top.read(part, rest.start)?,
+                Place::Zeros => part.fill(0),
+                Place::Lower => self.lower.read_extended(part, rest.start)?,
+            }
+            rest.start = end;
+        }
+        // Last, to cover a sync that failed during the read.
+        self.health.check()
+    }
+
+    /// Stores `data` at `offset`.
+    pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
+        let range = bounds::sectors(offset, data.len() as u64, self.size)?;
+        self.change(&range, Content::Data, |top| top.write(data, offset))
+    }
+
+    /// Makes a range read as zeros, whatever lies below, and gives its space in the top back to the host.
+    pub fn discard(&self, offset: u64, len: u64) -> Result<()> {
+        let range = bounds::sectors(offset, len, self.size)?;
+        self.change(&range, Content::Zeros, |top| top.release(&range))
+    }
+
+    /// Seals the top in place as a layer, puts a fresh top over it and returns the layer.
+    ///
+    /// The layer holds every write and discard that returned before the call, and each concurrent one wholly or not
+    /// at all. No data is copied and nothing is synced: the next [`flush`](Self::flush) covers it. After an error
+    /// the disk carries on with the same top. The layer stays readable after the disk and its directory are gone.
+    pub fn snapshot_runtime(&self) -> Result<Arc<Layer>> {
+        let _no_writers = self.writers.write();
+        self.health.check()?;
+        let number = self.view.read().tops.len();
+        // The files of a failed attempt need no cleaning: without the record they mean nothing, and both the next
+        // attempt and recovery overwrite them.
+        let fresh = Top::create(&*self.dir, number, self.size, &self.health)?;
+        let (seal, layer) = {
+            let view = self.view.read();
+            view.writable_top().seal(&view.writable)?
+        };
+        let layer = Arc::new(layer);
+        let mut log = self.log.lock();
+        self.append(&mut log, &Record::Seal(seal))?;
+        let mut view = self.view.write();
+        view.seal(seal, Arc::clone(&layer));
+        view.tops.push(fresh);
+        Ok(layer)
+    }
+
+    /// Changes the data file and then the log. In the other order a kill could leave a record without its data.
+    fn change(&self, range: &Range<u64>, content: Content, apply: impl FnOnce(&Top) -> Result<()>) -> Result<()> {
+        let writer = self.writers.read();
+        self.health.check()?;
+        if range.is_empty() {
+            return Ok(());
+        }
+        let top = self.view.read().writable_top();
+        apply(&top)?;
+        if self.view.read().writable.covers(range.clone(), content) {
+            return Ok(());
+        }
+        let overgrown = {
+            let mut log = self.log.lock();
+            self.append(&mut log, &Record::Set(range.clone(), content))?;
+            let mut view = self.view.write();
+            view.writable.set(range.clone(), content);
+            log.is_overgrown(view.record_count())
+        };
+        drop(writer);
+        if overgrown { self.shorten_log() } else { Ok(()) }
+    }
+
+    fn append(&self, log: &mut Log, record: &Record) -> Result<()> {
+        self.health.check()?;
+        log.append(record).inspect_err(|_| {
+            // A replay would apply a record that the view never did, over writes acknowledged since.
+            if log.drop_tail().is_err() {
+                self.give_up(log);
+            }
+        })
+    }
+
+    fn give_up(&self, log: &mut Log) {
+        self.health.mark_lost();
+        log.disown();
+    }
+}
+
+impl fmt::Debug for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Disk").field("dir", &self.dir.name()).field("size", &self.size).finish_non_exhaustive()
+    }
+}

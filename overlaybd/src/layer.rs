@@ -1,0 +1,106 @@
+use std::fmt;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use crate::error::{Named, unsupported};
+use crate::lsmt::{self, Mapping};
+use crate::zfile::{self, ZFile};
+use crate::{LayerWriter, Result, Source, tar_wrapper};
+
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+const COPY_BYTES: u64 = 1 << 20;
+
+/// One immutable layer with its index in memory. Read it through a [`Stack`](crate::Stack).
+pub struct Layer {
+    name: String,
+    /// The LSMT file, with any wrapping already taken off.
+    file: Arc<dyn Source>,
+    size: u64,
+    mappings: Vec<Mapping>,
+}
+
+impl Layer {
+    /// Opens an LSMT file that may be inside a ZFile, a tar wrapper or both. `name` appears in its errors.
+    ///
+    /// The bytes may be hostile: all structure is validated here, and memory use follows the source's size.
+    pub fn open(name: impl Into<String>, source: Arc<dyn Source>) -> Result<Self> {
+        let name = name.into();
+        let stored_size = source.size();
+        let file = unwrap(source).named(&name)?;
+        let (size, mappings) = lsmt::load(&*file, stored_size).named(&name)?;
+        Ok(Self { name, file, size, mappings })
+    }
+
+    pub(crate) fn from_parts(name: String, file: Arc<dyn Source>, size: u64, mappings: Vec<Mapping>) -> Self {
+        Self { name, file, size, mappings }
+    }
+
+    /// The name given to [`open`](Self::open), or the file's path for a sealed top.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The size of the disk that this layer is part of. Zero defers to the layers below.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Streams the layer as a bare LSMT file with live data only, in disk order. Equal content gives equal bytes.
+    pub fn write_to(&self, out: impl Write) -> Result<()> {
+        let mut writer = LayerWriter::start(out, self.size, format!("the copy of {}", self.name))?;
+        if self.size == 0 {
+            writer.allow_any_offset();
+        }
+        let longest = self.mappings.iter().map(|mapping| mapping.end - mapping.start).max().unwrap_or(0);
+        let mut buf = vec![0; longest.min(COPY_BYTES) as usize];
+        for mapping in &self.mappings {
+            let Some(position) = mapping.position_of(mapping.start) else {
+                writer.zero(mapping.start, mapping.end - mapping.start)?;
+                continue;
+            };
+            for offset in (mapping.start..mapping.end).step_by(COPY_BYTES as usize) {
+                let data = &mut buf[..(mapping.end - offset).min(COPY_BYTES) as usize];
+                self.read_file(data, position + (offset - mapping.start))?;
+                writer.write(offset, data)?;
+            }
+        }
+        writer.finish().map(drop)
+    }
+
+    pub(crate) fn mappings(&self) -> &[Mapping] {
+        &self.mappings
+    }
+
+    pub(crate) fn read_file(&self, buf: &mut [u8], position: u64) -> Result<()> {
+        self.file.read_exact_at(buf, position).named(&self.name)
+    }
+}
+
+/// Takes off the tar wrapper and the compression, where present.
+fn unwrap(mut source: Arc<dyn Source>) -> io::Result<Arc<dyn Source>> {
+    let mut head = first_block(&*source)?;
+    if tar_wrapper::is_header(&head) {
+        source = tar_wrapper::payload(source, &head)?;
+        head = first_block(&*source)?;
+    }
+    if head.starts_with(GZIP_MAGIC) {
+        return Err(unsupported("gzip, as an ordinary OCI layer or a turboOCI layer does"));
+    }
+    if head.starts_with(zfile::MAGIC) {
+        source = Arc::new(ZFile::open(source)?);
+    }
+    Ok(source)
+}
+
+/// The first 512 bytes, filled up with zeros if the source is shorter.
+fn first_block(source: &dyn Source) -> io::Result<[u8; 512]> {
+    let mut block = [0; 512];
+    source.read_exact_at(&mut block[..source.size().min(512) as usize], 0)?;
+    Ok(block)
+}
+
+impl fmt::Debug for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Layer").field("name", &self.name).field("size", &self.size).finish_non_exhaustive()
+    }
+}

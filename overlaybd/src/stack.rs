@@ -1,0 +1,130 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::lsmt::Mapping;
+use crate::{Error, Layer, Result, bounds};
+
+/// Upstream's limit: it numbers layers with one byte.
+const MAX_LAYERS: usize = 255;
+
+/// A mapping, or the part of one that no higher layer hides.
+#[derive(Clone, Copy)]
+struct Run {
+    mapping: Mapping,
+    layer: u8,
+}
+
+impl Run {
+    fn slice(&self, start: u64, end: u64) -> Self {
+        Self { mapping: self.mapping.slice(start, end), layer: self.layer }
+    }
+}
+
+/// Read-only layers seen as one image. The highest layer that maps a sector wins; the rest reads as zeros.
+///
+/// The indexes are flattened once, so a read is one search however many layers there are.
+pub struct Stack {
+    layers: Vec<Arc<Layer>>,
+    size: u64,
+    /// The runs that hold data, ascending and disjoint.
+    runs: Vec<Run>,
+    /// The end of each run, kept apart so that a search touches a quarter of the memory.
+    ends: Vec<u64>,
+}
+
+impl Stack {
+    /// Stacks up to 255 layers, bottom first.
+    pub fn new(layers: Vec<Arc<Layer>>) -> Result<Self> {
+        if layers.len() > MAX_LAYERS {
+            return Err(Error::TooDeep { layers: layers.len() });
+        }
+        let size = layers.iter().rev().map(|layer| layer.size()).find(|&size| size != 0).unwrap_or(0);
+        let mut runs = flatten(&layers, 0);
+        runs.retain(|run| !run.mapping.is_zeroed() && run.mapping.start < size);
+        if let Some(last) = runs.last_mut() {
+            last.mapping.end = last.mapping.end.min(size);
+        }
+        runs.shrink_to_fit();
+        let ends = runs.iter().map(|run| run.mapping.end).collect();
+        Ok(Self { layers, size, runs, ends })
+    }
+
+    /// The size of the highest layer that states one, or zero.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Fills `buf` from `offset`. Neither needs to be aligned.
+    pub fn read_at(&self, buf: &mut [u8], offset: u64) -> Result<()> {
+        bounds::bytes(offset, buf.len() as u64, self.size)?;
+        self.read_extended(buf, offset)
+    }
+
+    /// The ranges that hold data, ascending and with neighbours joined. Everything else reads as zeros.
+    pub fn data_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.runs
+            .chunk_by(|left, right| left.mapping.end == right.mapping.start)
+            .map(|joined| joined[0].mapping.start..joined[joined.len() - 1].mapping.end)
+    }
+
+    /// Reads as if zeros followed the image, for a disk that is larger than its layers.
+    pub(crate) fn read_extended(&self, buf: &mut [u8], offset: u64) -> Result<()> {
+        let end = offset + buf.len() as u64;
+        let first = self.ends.partition_point(|&run_end| run_end <= offset);
+        let mut filled = 0;
+        for Run { mapping, layer } in self.runs[first..].iter().take_while(|run| run.mapping.start < end) {
+            let start = mapping.start.max(offset);
+            let part = (start - offset) as usize..(mapping.end.min(end) - offset) as usize;
+            buf[filled..part.start].fill(0);
+            filled = part.end;
+            let position = mapping.position_of(start).expect("zeroed runs are dropped");
+            self.layers[usize::from(*layer)].read_file(&mut buf[part], position)?;
+        }
+        buf[filled..].fill(0);
+        Ok(())
+    }
+}
+
+/// Merges by halves, so each mapping is copied at most eight times rather than once per layer above it.
+fn flatten(layers: &[Arc<Layer>], first: u8) -> Vec<Run> {
+    match layers {
+        [] => Vec::new(),
+        [only] => only.mappings().iter().map(|&mapping| Run { mapping, layer: first }).collect(),
+        _ => {
+            let (lower, upper) = layers.split_at(layers.len() / 2);
+            overlay(&flatten(lower, first), &flatten(upper, first + lower.len() as u8))
+        }
+    }
+}
+
+fn overlay(lower: &[Run], upper: &[Run]) -> Vec<Run> {
+    let mut merged = Vec::with_capacity(lower.len() + upper.len());
+    let mut lower = lower.iter().peekable();
+    let mut show_lower = |merged: &mut Vec<Run>, gap: Range<u64>| {
+        while let Some(run) = lower.peek() {
+            let (start, end) = (run.mapping.start.max(gap.start), run.mapping.end.min(gap.end));
+            if start < end {
+                merged.push(run.slice(start, end));
+            }
+            if run.mapping.end > gap.end {
+                break;
+            }
+            lower.next();
+        }
+    };
+    let mut covered = 0;
+    for run in upper {
+        show_lower(&mut merged, covered..run.mapping.start);
+        merged.push(*run);
+        covered = run.mapping.end;
+    }
+    show_lower(&mut merged, covered..u64::MAX);
+    merged
+}
+
+impl fmt::Debug for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stack").field("layers", &self.layers).field("size", &self.size).finish_non_exhaustive()
+    }
+}
