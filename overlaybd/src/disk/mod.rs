@@ -12,6 +12,8 @@ mod flush;
 mod log;
 mod recover;
 mod storage;
+#[cfg(test)]
+mod tests;
 mod top;
 mod view;
 

@@ -1,6 +1,8 @@
 //! ZFile, compression with random access: a header, independent blocks, a table of their lengths and a trailer.
 
 mod reader;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::io;
@@ -129,13 +131,4 @@ fn verified_flags(frame: &[u8; FRAME], part: &str) -> io::Result<u64> {
         require!(crc(0, &blanked) == u32_at(frame, DIGEST_AT), "its ZFile {part} fails its checksum");
     }
     Ok(flags)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn crc_matches_upstream_check_values() {
-        assert_eq!(super::crc(0, b"123456789"), 0x58E3_FA20);
-        assert_eq!(super::crc(super::BLOCK_CRC_SEED, b"123456789"), 0x3C9B_D4E0);
-    }
 }
