@@ -1,1 +1,84 @@
-fn main() {}
+//! `uvm-ublk-daemon`: the half of a node that needs root. It owns every layer stack, serves disks and memory images,
+//! makes network slots and starts VMMs in jails. It knows nothing of E2B and speaks to no network.
+
+mod cgroup;
+mod console;
+mod dial;
+mod drive;
+mod error;
+mod fuse;
+mod helper;
+mod jail;
+mod machine;
+mod memory;
+mod names;
+mod network;
+mod node;
+mod platform;
+mod service;
+mod settings;
+mod store;
+mod ublk;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit};
+
+use crate::error::{Context, Error, Result};
+use crate::node::Node;
+use crate::settings::{Folders, Settings};
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve aenv-server. Guests outlive this process, and the next one adopts them.
+    Serve(Settings),
+    /// With no daemon running: kill all guests and remove every mount, device and cgroup. Stored layers stay.
+    Teardown(Folders),
+    #[command(hide = true)]
+    Helper { job: String },
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Helper { job } => helper::main(&job),
+        Command::Serve(settings) => prepare().and_then(|()| serve(settings)),
+        Command::Teardown(folders) => prepare().and_then(|()| node::teardown(&folders)),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("uvm-ublk-daemon: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn prepare() -> Result<()> {
+    if !rustix::process::geteuid().is_root() {
+        return Err(Error::NotRoot);
+    }
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    // Each machine holds about ten descriptors.
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+        .context(|| "raise the limit on open files")
+}
+
+fn serve(settings: Settings) -> Result<()> {
+    let runtime = tokio::runtime::Runtime::new().context(|| "start the runtime")?;
+    let _entered = runtime.enter();
+    let node = Arc::new(Node::open(settings)?);
+    runtime.block_on(service::run(node.clone()))?;
+    node.drain();
+    // Dropping the node would take the guests' devices down with it.
+    std::process::exit(0)
+}

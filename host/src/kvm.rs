@@ -1,0 +1,57 @@
+//! Whether KVM runs guests. That `/dev/kvm` opens proves nothing.
+
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::{Kvm, VcpuExit};
+
+use crate::{Lack, lack};
+
+const REMEDY: &str = "use bare metal or a VM with nested virtualization, and load kvm_intel or kvm_amd";
+/// Generous, for a loaded host whose own CPU is emulated.
+const TRIAL_LIMIT: Duration = Duration::from_secs(10);
+
+/// Runs a guest of one instruction.
+pub fn kvm() -> Result<(), Lack> {
+    // PVM would pass the trial, and then fail a stock kernel some seconds into its boot.
+    if Path::new("/sys/module/kvm_pvm").exists() {
+        return Err(lack("/dev/kvm is backed by PVM, which cannot run a stock guest kernel", REMEDY));
+    }
+    let (done, outcome) = mpsc::channel();
+    std::thread::spawn(move || done.send(trial()));
+    match outcome.recv_timeout(TRIAL_LIMIT) {
+        Ok(Ok(true)) => Ok(()),
+        Ok(Ok(false)) => Err(lack("KVM failed to run a trial guest", REMEDY)),
+        Ok(Err(error)) if error.errno() == rustix::io::Errno::ACCESS.raw_os_error() => {
+            Err(lack("this user may not open /dev/kvm", "run as root"))
+        }
+        Ok(Err(error)) => Err(lack(format!("/dev/kvm does not work: {error}"), REMEDY)),
+        Err(_) => Err(lack("a trial guest on KVM never finished", REMEDY)),
+    }
+}
+
+fn trial() -> Result<bool, kvm_ioctls::Error> {
+    const HLT: u8 = 0xf4;
+    #[repr(align(4096))]
+    struct Page([u8; 4096]);
+    let mut page = Box::new(Page([HLT; 4096]));
+
+    let vm = Kvm::new()?.create_vm()?;
+    // Intel CPUs without unrestricted guests need this for real mode.
+    vm.set_tss_address(0xfffb_d000)?;
+    let region = kvm_userspace_memory_region {
+        memory_size: 4096,
+        userspace_addr: page.0.as_mut_ptr() as u64,
+        ..Default::default()
+    };
+    // SAFETY: the page is aligned, is the only region, and is dropped after the VM, which is declared later.
+    unsafe { vm.set_user_memory_region(region)? };
+    let mut cpu = vm.create_vcpu(0)?;
+    let mut segments = cpu.get_sregs()?;
+    (segments.cs.base, segments.cs.selector) = (0, 0);
+    cpu.set_sregs(&segments)?;
+    cpu.set_regs(&kvm_bindings::kvm_regs { rflags: 2, ..Default::default() })?;
+    Ok(matches!(cpu.run()?, VcpuExit::Hlt))
+}

@@ -1,0 +1,68 @@
+//! The last output of a VMM and its guest's console.
+//!
+//! The VMM has a FIFO open for both reading and writing, without blocking. So it never sees a closed pipe while the
+//! daemon is away, and a guest that prints without end fills nothing but the pipe.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::net::unix::pipe;
+
+use crate::error::{Context, Result};
+
+const KEPT_BYTES: usize = 4096;
+const PIPE_BYTES: usize = 64 << 10;
+/// Bounds what a chatty guest costs the daemon.
+const READ_INTERVAL: Duration = Duration::from_millis(50);
+
+pub struct Console {
+    tail: Arc<Tail>,
+    reader: tokio::task::AbortHandle,
+}
+
+struct Tail {
+    pipe: pipe::Receiver,
+    bytes: Mutex<VecDeque<u8>>,
+}
+
+impl Console {
+    pub fn follow(fifo: &Path) -> Result<Self> {
+        let pipe = pipe::OpenOptions::new().read_write(true).open_receiver(fifo).context(|| "open the console")?;
+        let tail = Arc::new(Tail { pipe, bytes: Mutex::default() });
+        let followed = tail.clone();
+        let reader = tokio::spawn(async move {
+            while followed.pipe.readable().await.is_ok() {
+                // The error tells the runtime that the pipe is empty.
+                let _ = followed.pipe.try_io(|| followed.take_in());
+                tokio::time::sleep(READ_INTERVAL).await;
+            }
+        });
+        Ok(Self { tail, reader: reader.abort_handle() })
+    }
+
+    pub fn tail(&self) -> String {
+        let _ = self.tail.take_in();
+        String::from_utf8_lossy(self.tail.bytes.lock().make_contiguous()).into_owned()
+    }
+}
+
+impl Tail {
+    fn take_in(&self) -> std::io::Result<()> {
+        let mut bytes = self.bytes.lock();
+        let mut buffer = vec![0; PIPE_BYTES];
+        let count = rustix::io::read(&self.pipe, &mut buffer)?;
+        bytes.extend(&buffer[count.saturating_sub(KEPT_BYTES)..count]);
+        let surplus = bytes.len().saturating_sub(KEPT_BYTES);
+        bytes.drain(..surplus);
+        Ok(())
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.reader.abort();
+    }
+}

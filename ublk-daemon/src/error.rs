@@ -1,0 +1,85 @@
+//! What can go wrong in the daemon.
+
+use std::io;
+use std::path::PathBuf;
+
+use tonic::{Code, Status};
+
+use crate::names::{Digest, VmId};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it makes jails and devices, so it needs root; start it with sudo")]
+    NotRoot,
+    #[error("another daemon is using {0}; stop it first")]
+    AlreadyRunning(PathBuf),
+    #[error("there is no account named {0}; create it, or pass --server-user")]
+    UnknownUser(String),
+    #[error(transparent)]
+    Host(#[from] aenv_host::Lack),
+    #[error("{0}; or pass --allow-emulation, which is slow and no security boundary")]
+    NoKvm(aenv_host::Lack),
+    #[error("cannot read {path}: {source}; packaging/quickstart.sh prepares the guest's files")]
+    GuestFiles { path: PathBuf, source: io::Error },
+    #[error("{what} must be {rule}")]
+    Invalid { what: &'static str, rule: &'static str },
+    #[error("there is no machine {0}")]
+    UnknownMachine(VmId),
+    #[error("machine {0} exists already")]
+    MachineExists(VmId),
+    #[error(
+        "the snapshot was taken with another VMM, CPU or guest kernel; restart aenv-server to rebuild the templates"
+    )]
+    ForeignSnapshot,
+    #[error("all user ids for VMMs are taken; kill some sandboxes")]
+    NoFreeUid,
+    #[error("the VMM of machine {0} has exited")]
+    VmmExited(VmId),
+    #[error("cannot read {digest} from the store: {source}; {REBUILD}")]
+    Stored { digest: Digest, source: io::Error },
+    #[error(transparent)]
+    Layer(#[from] overlaybd::Error),
+    /// An earlier failure of a disk or memory image, kept as it was reported.
+    #[error("{0}")]
+    Fault(String),
+    #[error("{0}")]
+    Helper(String),
+    #[error("cannot {action}: {source}")]
+    System { action: String, source: io::Error },
+}
+
+const REBUILD: &str = "delete its file and restart aenv-server, which then rebuilds the template";
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match &error {
+            Error::Invalid { .. } => Code::InvalidArgument,
+            Error::UnknownMachine(_) => Code::NotFound,
+            Error::MachineExists(_) => Code::AlreadyExists,
+            Error::NoFreeUid => Code::ResourceExhausted,
+            _ => Code::Internal,
+        };
+        Status::new(code, error.to_string())
+    }
+}
+
+/// Says what a failed system call was for.
+pub trait Context<T> {
+    fn context<A: Into<String>>(self, action: impl FnOnce() -> A) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
+    fn context<A: Into<String>>(self, action: impl FnOnce() -> A) -> Result<T> {
+        self.map_err(|error| Error::System { action: action().into(), source: error.into() })
+    }
+}
+
+/// For clean-up, which must be safe to repeat.
+pub fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}

@@ -1,0 +1,218 @@
+//! The files on the mount. Each is named by its node id, which is derived from what it shows. So ids survive a
+//! restart of the daemon, and all restores of one snapshot map one inode and share its page cache.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuse_backend_rs::abi::fuse_abi::{Attr, FsOptions, OpenOptions, ROOT_ID, stat64};
+use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem, ZeroCopyReader, ZeroCopyWriter};
+use parking_lot::RwLock;
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
+
+use super::workers::{MAX_TRANSFER, locked_buffer};
+use crate::drive::Drive;
+use crate::error::Result;
+use crate::memory::MemoryImage;
+use crate::names::{Digest, VmId};
+use crate::store::Store;
+
+/// Nothing about a view ever changes.
+const VALID_FOR: Duration = Duration::from_secs(365 * 86_400);
+
+thread_local! {
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(locked_buffer(MAX_TRANSFER));
+}
+
+#[derive(Clone)]
+enum View {
+    Memory(Arc<MemoryImage>),
+    Disk(Arc<Drive>),
+}
+
+impl View {
+    fn size(&self) -> u64 {
+        match self {
+            Self::Memory(image) => image.size(),
+            Self::Disk(drive) => drive.disk.size(),
+        }
+    }
+}
+
+pub struct Views {
+    mount: PathBuf,
+    table: RwLock<HashMap<u64, View>>,
+}
+
+fn node_id(description: &str) -> u64 {
+    let digest = Digest::of(description.as_bytes());
+    // The top bit keeps it clear of the root's id.
+    u64::from_str_radix(&digest.as_str()[..16], 16).expect("a digest is hex") | 1 << 63
+}
+
+fn disk_node(machine: &VmId) -> u64 {
+    node_id(&format!("disk {machine}"))
+}
+
+impl Views {
+    pub fn new(mount: PathBuf) -> Self {
+        Self { mount, table: RwLock::default() }
+    }
+
+    fn path(&self, node: u64) -> PathBuf {
+        self.mount.join(node.to_string())
+    }
+
+    /// The view of a memory stack. It stays when its last user goes, and its cached pages with it.
+    pub fn memory(&self, layers: &[Digest], store: &Store) -> Result<(Arc<MemoryImage>, PathBuf)> {
+        let node = node_id(&layers.iter().fold("memory".to_owned(), |text, layer| text + " " + layer.as_str()));
+        let sound = |table: &HashMap<u64, View>| match table.get(&node) {
+            Some(View::Memory(image)) if image.fault().is_none() => Some(image.clone()),
+            _ => None,
+        };
+        if let Some(image) = sound(&self.table.read()) {
+            return Ok((image, self.path(node)));
+        }
+        let opened = Arc::new(MemoryImage::new(store.memory_stack(layers)?));
+        let mut table = self.table.write();
+        let image = sound(&table).unwrap_or(opened);
+        table.insert(node, View::Memory(image.clone()));
+        Ok((image, self.path(node)))
+    }
+
+    pub fn drop_unused_memory(&self) {
+        self.table.write().retain(|_, view| !matches!(view, View::Memory(image) if Arc::strong_count(image) == 1));
+    }
+
+    pub fn add_disk(&self, machine: &VmId, drive: Arc<Drive>) -> PathBuf {
+        let node = disk_node(machine);
+        self.table.write().insert(node, View::Disk(drive));
+        self.path(node)
+    }
+
+    pub fn remove_disk(&self, machine: &VmId) {
+        self.table.write().remove(&disk_node(machine));
+    }
+
+    fn view(&self, node: u64) -> io::Result<View> {
+        Ok(self.table.read().get(&node).cloned().ok_or(Errno::NOENT)?)
+    }
+
+    /// A memory image is immutable, whatever a VMM asks of it.
+    fn drive(&self, node: u64) -> io::Result<Arc<Drive>> {
+        match self.view(node)? {
+            View::Disk(drive) => Ok(drive),
+            View::Memory(_) => Err(Errno::ROFS.into()),
+        }
+    }
+
+    /// A view is open to all: it can be reached only from the one jail that it is mounted into.
+    fn attributes(&self, node: u64) -> io::Result<stat64> {
+        let (mode, size) = match node {
+            ROOT_ID => (libc::S_IFDIR | 0o700, 0),
+            _ => (libc::S_IFREG | 0o666, self.view(node)?.size()),
+        };
+        Ok(Attr { ino: node, size, blocks: size / 512, mode, nlink: 1, blksize: 4096, ..Attr::default() }.into())
+    }
+}
+
+impl FileSystem for Views {
+    type Inode = u64;
+    type Handle = u64;
+
+    fn init(&self, _: FsOptions) -> io::Result<FsOptions> {
+        Ok(FsOptions::ASYNC_READ | FsOptions::BIG_WRITES | FsOptions::MAX_PAGES | FsOptions::PARALLEL_DIROPS)
+    }
+
+    fn lookup(&self, _: &Context, _: u64, name: &CStr) -> io::Result<Entry> {
+        let inode = name.to_str().ok().and_then(|name| name.parse().ok()).ok_or(Errno::NOENT)?;
+        let attr = self.attributes(inode)?;
+        Ok(Entry { inode, attr, attr_timeout: VALID_FOR, entry_timeout: VALID_FOR, ..Entry::default() })
+    }
+
+    fn getattr(&self, _: &Context, node: u64, _: Option<u64>) -> io::Result<(stat64, Duration)> {
+        Ok((self.attributes(node)?, VALID_FOR))
+    }
+
+    fn open(&self, _: &Context, node: u64, _: u32, _: u32) -> io::Result<(Option<u64>, OpenOptions, Option<u32>)> {
+        let options = match self.view(node)? {
+            // Without this, each open would drop the pages of every sibling.
+            View::Memory(_) => OpenOptions::KEEP_CACHE,
+            // The layer files are cached already, and a write must have reached the top when it is acknowledged.
+            View::Disk(_) => OpenOptions::DIRECT_IO,
+        };
+        Ok((None, options, None))
+    }
+
+    fn release(&self, _: &Context, _: u64, _: u32, _: u64, _: bool, _: bool, _: Option<u64>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn read(
+        &self,
+        _: &Context,
+        node: u64,
+        _: u64,
+        out: &mut dyn ZeroCopyWriter,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        _: u32,
+    ) -> io::Result<usize> {
+        let view = self.view(node)?;
+        let length = view.size().saturating_sub(offset).min(size.into()) as usize;
+        SCRATCH.with_borrow_mut(|scratch| {
+            let buffer = scratch.get_mut(..length).ok_or(Errno::INVAL)?;
+            match &view {
+                _ if length == 0 => {}
+                View::Memory(image) => image.read(buffer, offset)?,
+                View::Disk(drive) => drive.read(buffer, offset)?,
+            }
+            out.write_all(buffer).map(|()| length)
+        })
+    }
+
+    fn write(
+        &self,
+        _: &Context,
+        node: u64,
+        _: u64,
+        data: &mut dyn ZeroCopyReader,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        _: bool,
+        _: u32,
+        _: u32,
+    ) -> io::Result<usize> {
+        let drive = self.drive(node)?;
+        SCRATCH.with_borrow_mut(|scratch| {
+            let buffer = scratch.get_mut(..size as usize).ok_or(Errno::INVAL)?;
+            data.read_exact(buffer)?;
+            drive.write(buffer, offset)?;
+            Ok(buffer.len())
+        })
+    }
+
+    fn fsync(&self, _: &Context, node: u64, _: bool, _: u64) -> io::Result<()> {
+        match self.view(node)? {
+            View::Disk(drive) => Ok(drive.flush()?),
+            View::Memory(_) => Ok(()),
+        }
+    }
+
+    /// QEMU's balloon punches holes in its memory file. Pretending success would not do: the kernel then empties that
+    /// range of the page cache, and zeroes it where it covers only part of a folio, under every sibling.
+    fn fallocate(&self, _: &Context, node: u64, _: u64, mode: u32, offset: u64, length: u64) -> io::Result<()> {
+        let drive = self.drive(node)?;
+        if !FallocateFlags::from_bits_retain(mode).intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
+            return Err(Errno::OPNOTSUPP.into());
+        }
+        Ok(drive.discard(offset, length)?)
+    }
+}

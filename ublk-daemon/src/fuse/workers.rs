@@ -1,0 +1,119 @@
+//! The threads that answer FUSE requests.
+//!
+//! They share one descriptor, because closing a cloned one fails its pending requests. One thread at a time waits for
+//! the next request, and hands that role on before it does the work, so a slow request delays no other.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use fuse_backend_rs::api::server::Server;
+use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
+use parking_lot::{Mutex, RwLock};
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use super::Views;
+use crate::error::{Context, Result};
+
+/// The most that the kernel reads or writes in one request.
+pub const MAX_TRANSFER: usize = 1 << 20;
+const MAX_MESSAGE: usize = MAX_TRANSFER + 4096;
+/// Threads are started on demand, and each pins three buffers.
+const MAX_THREADS: usize = 32;
+
+pub struct Workers {
+    connection: OwnedFd,
+    server: Server<Arc<Views>>,
+    listener: Mutex<()>,
+    /// Held for reading from taking a request until it is answered.
+    answering: RwLock<()>,
+    idle: AtomicUsize,
+    threads: AtomicUsize,
+}
+
+/// Serving a page fault must not itself wait for one. Where locking is refused the buffer still works.
+pub fn locked_buffer(size: usize) -> Box<[u8]> {
+    let mut buffer = vec![0; size].into_boxed_slice();
+    // SAFETY: the range is one live allocation, and locking changes no byte of it.
+    let _ = unsafe { rustix::mm::mlock(buffer.as_mut_ptr().cast(), size) };
+    buffer
+}
+
+impl Workers {
+    /// Starts serving. Every view that an adopted connection may ask for must be in `views` by now.
+    pub fn start(connection: OwnedFd, views: Arc<Views>, adopted: bool) -> Result<Arc<Self>> {
+        rustix::fs::fcntl_setfl(&connection, OFlags::NONBLOCK).context(|| "set up the FUSE connection")?;
+        let workers = Arc::new(Self {
+            connection,
+            server: Server::new(views),
+            listener: Mutex::default(),
+            answering: RwLock::default(),
+            idle: AtomicUsize::new(0),
+            threads: AtomicUsize::new(0),
+        });
+        if adopted && let Err(error) = workers.ask_for_resend() {
+            tracing::warn!("requests that a killed daemon had taken stay unanswered before Linux 6.9: {error}");
+        }
+        workers.add_thread().context(|| "start a FUSE thread")?;
+        Ok(workers)
+    }
+
+    /// Answers the requests already taken, and takes no more.
+    pub fn drain(&self) {
+        std::mem::forget(self.answering.write());
+    }
+
+    fn ask_for_resend(&self) -> std::result::Result<(), Box<dyn std::error::Error>> {
+        let mut buffer = [0; 64];
+        Ok(self.server.notify_resend(FuseDevWriter::<()>::new(self.connection.as_raw_fd(), &mut buffer)?)?)
+    }
+
+    fn add_thread(self: &Arc<Self>) -> std::io::Result<()> {
+        let workers = self.clone();
+        self.threads.fetch_add(1, Ordering::Relaxed);
+        self.idle.fetch_add(1, Ordering::Relaxed);
+        std::thread::Builder::new().name("fuse".to_owned()).spawn(move || workers.work()).map(drop)
+    }
+
+    fn work(self: Arc<Self>) {
+        // Memory reclaim in this thread must not wait for the writes that only this thread can finish.
+        let _ = rustix::process::configure_io_flusher_behavior(true);
+        let (mut request, mut reply) = (locked_buffer(MAX_MESSAGE), locked_buffer(MAX_MESSAGE));
+        loop {
+            let listener = self.listener.lock();
+            let _ = rustix::event::poll(&mut [PollFd::new(&self.connection, PollFlags::IN)], None);
+            let _answering = self.answering.read();
+            let length = match rustix::io::read(&self.connection, &mut *request) {
+                Ok(length) => length,
+                // ENOENT: the request was withdrawn.
+                Err(Errno::AGAIN | Errno::INTR | Errno::NOENT) => continue,
+                Err(error) => {
+                    tracing::error!("the FUSE connection has ended, and every guest's memory with it: {error}");
+                    std::process::exit(1);
+                }
+            };
+            let was_last = self.idle.fetch_sub(1, Ordering::Relaxed) == 1;
+            if was_last
+                && self.threads.load(Ordering::Relaxed) < MAX_THREADS
+                && let Err(error) = self.add_thread()
+            {
+                tracing::warn!("cannot start another FUSE thread: {error}");
+            }
+            drop(listener);
+            // A reply fails when its caller was killed meanwhile, which is routine.
+            if let Err(error) = self.answer(&mut request[..length], &mut reply) {
+                tracing::debug!("a FUSE request went unanswered: {error}");
+            }
+            self.idle.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    fn answer(&self, request: &mut [u8], reply: &mut [u8]) -> std::result::Result<(), Box<dyn std::error::Error>> {
+        let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(request))?;
+        let writer = FuseDevWriter::new(self.connection.as_raw_fd(), reply)?;
+        self.server.handle_message(reader, writer.into(), None, None)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! Work that runs in a fresh copy of this program.
+//!
+//! Starting a VMM needs a fork, which is safe only in a process with one thread. And a thread that waits for I/O on
+//! one of the daemon's own devices cannot be killed: it would keep a dead daemon's descriptors open, and with that
+//! keep the next daemon from serving the very request that it waits for.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Result};
+use crate::jail::Launch;
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    /// Starts a VMM that is nobody's child.
+    Launch(Launch),
+    /// Leaves a process in `cgroup` that holds its standard input open, and does nothing else.
+    Hold { cgroup: PathBuf },
+    /// Brings these parts of a file into the page cache.
+    ReadIn { path: PathBuf, ranges: Vec<Range<u64>> },
+    /// Passes a block device's dirty pages to its server, and reports a failed write. It asks for no sync.
+    WriteOut { path: PathBuf },
+}
+
+impl Job {
+    pub fn run(&self, stdin: Stdio) -> Result<()> {
+        let job = serde_json::to_string(self).context(|| "describe a helper's job")?;
+        let output = Command::new("/proc/self/exe")
+            .arg0("uvm-ublk-daemon")
+            .args(["helper", &job])
+            .env_clear()
+            .stdin(stdin)
+            .stdout(Stdio::null())
+            .output()
+            .context(|| "start a helper process")?;
+        if output.status.success() {
+            return Ok(());
+        }
+        Err(Error::Helper(format!("{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status)))
+    }
+}
+
+pub fn main(job: &str) -> Result<()> {
+    match serde_json::from_str(job).context(|| "read the helper's job")? {
+        Job::Launch(launch) => launch.run(),
+        Job::Hold { cgroup } => hold(&cgroup),
+        Job::ReadIn { path, ranges } => read_in(&path, &ranges).context(|| format!("read {}", path.display())),
+        Job::WriteOut { path } => write_out(&path).context(|| format!("flush {}", path.display())),
+    }
+}
+
+/// Forks into `cgroup` and a session of its own, and tells whether this is the child. Being born there avoids the
+/// RCU grace period that moving a process between cgroups costs. Call it only from [`main`], which has one thread.
+pub fn detach(cgroup: &Path, namespaces: libc::c_int) -> Result<bool> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let folder = File::open(cgroup).context(|| format!("open {}", cgroup.display()))?;
+    // `struct clone_args`: the flags, exit_signal at index 4 and the cgroup at index 10.
+    let mut arguments = [0u64; 11];
+    arguments[0] = CLONE_INTO_CGROUP | namespaces as u64;
+    arguments[4] = libc::SIGCHLD as u64;
+    arguments[10] = folder.as_raw_fd() as u64;
+    // SAFETY: without CLONE_VM and a stack this is a fork, and no other thread exists that could hold a lock.
+    match unsafe { libc::syscall(libc::SYS_clone3, arguments.as_mut_ptr(), size_of_val(&arguments)) } {
+        -1 => Err(io::Error::last_os_error()).context(|| format!("start a process in {}", cgroup.display())),
+        0 => rustix::process::setsid().map(|_| true).context(|| "start a session"),
+        _ => Ok(false),
+    }
+}
+
+fn hold(cgroup: &Path) -> Result<()> {
+    if !detach(cgroup, 0)? {
+        return Ok(());
+    }
+    rustix::stdio::dup2_stderr(io::stdout()).context(|| "let go of the daemon's pipe")?;
+    rustix::process::chdir("/").context(|| "leave the working directory")?;
+    loop {
+        std::thread::park();
+    }
+}
+
+fn read_in(path: &Path, ranges: &[Range<u64>]) -> io::Result<()> {
+    const STEP: usize = 1 << 20;
+    let file = File::open(path)?;
+    let mut buffer = vec![0; STEP];
+    for range in ranges {
+        for offset in range.clone().step_by(STEP) {
+            file.read_exact_at(&mut buffer[..STEP.min((range.end - offset) as usize)], offset)?;
+        }
+    }
+    Ok(())
+}
+
+fn write_out(path: &Path) -> io::Result<()> {
+    let device = File::open(path)?;
+    let all = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    // SAFETY: the descriptor is open, and the call touches no memory of ours.
+    match unsafe { libc::sync_file_range(device.as_raw_fd(), 0, 0, all) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,186 @@
+//! A VMM's jail: the folder that becomes its root, and what is put in it.
+//!
+//! Once a VMM runs, it owns that folder and may have been taken over by its guest. From then on the daemon follows no
+//! link in there and trusts no file's type.
+
+mod launch;
+mod qemu;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use aenv_proto::daemon::{Vmm, jail};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+
+pub use launch::Launch;
+use launch::{Bind, Confine};
+
+use crate::cgroup::Cgroup;
+use crate::error::{Context, Error, Result};
+use crate::helper::Job;
+use crate::machine::Spec;
+use crate::names::VmId;
+use crate::network::Slot;
+use crate::platform::Platform;
+
+/// QEMU reads its device state from a pipe, and this is the most that one holds. Real states are 10 to 100 KiB.
+pub const MAX_STATE_BYTES: u64 = 1 << 20;
+
+/// How a disk reaches its VMM.
+pub enum DiskFile {
+    Device(PathBuf),
+    View(PathBuf),
+}
+
+/// What a machine starts from, unless it boots.
+pub struct Restore {
+    pub memory_view: PathBuf,
+    pub device_state: Vec<u8>,
+}
+
+pub struct Jail {
+    id: VmId,
+    /// Holds the root, and the files that the VMM must not reach.
+    pub folder: PathBuf,
+    root: PathBuf,
+    uid: u32,
+}
+
+impl Jail {
+    pub fn at(machines: &Path, id: &VmId, uid: u32) -> Self {
+        let folder = machines.join(id.as_str());
+        // The layout that Firecracker's jailer insists on. QEMU has the same, so there is one.
+        let root = folder.join("firecracker").join(id.as_str()).join("root");
+        Self { id: id.clone(), folder, root, uid }
+    }
+
+    pub fn console(&self) -> PathBuf {
+        self.folder.join("console")
+    }
+
+    pub fn create(&self) -> Result<()> {
+        let action = || format!("create the jail {}", self.folder.display());
+        fs::create_dir_all(&self.root).context(action)?;
+        self.give(&self.root).context(action)?;
+        rustix::fs::mkfifoat(CWD, self.console(), Mode::RUSR | Mode::WUSR).context(action)
+    }
+
+    /// Fills the jail and starts the VMM in it.
+    pub fn launch(
+        &self,
+        platform: &Platform,
+        spec: &Spec,
+        (cgroup, slot): (&Cgroup, &Slot),
+        disk: &DiskFile,
+        restore: Option<&Restore>,
+    ) -> Result<()> {
+        let action = || format!("fill the jail {}", self.folder.display());
+        let mut binds = Vec::new();
+        let mut bind = |source: PathBuf, name: &str, writable: bool| {
+            File::create(self.root.join(name)).context(action)?;
+            binds.push(Bind { source, name: name.to_owned(), writable });
+            Ok::<_, Error>(())
+        };
+        match disk {
+            DiskFile::Device(path) => self.copy_device(path, jail::DISK).context(action)?,
+            DiskFile::View(path) => bind(path.clone(), jail::DISK, true)?,
+        }
+        if let Some(restore) = restore {
+            let writable = platform.vmm != Vmm::Firecracker && qemu::opens_memory_for_writing(platform);
+            bind(restore.memory_view.clone(), jail::MEMORY, writable)?;
+            let state = self.root.join(jail::STATE);
+            fs::write(&state, &restore.device_state).and_then(|()| self.give(&state)).context(action)?;
+        } else {
+            for name in [jail::KERNEL, jail::INITRD] {
+                bind(platform.guest_dir.join(name), name, false)?;
+            }
+        }
+
+        let (program, arguments, confine) = if platform.vmm == Vmm::Firecracker {
+            (platform.program.path.with_file_name("jailer"), self.jailer_arguments(platform), None)
+        } else {
+            binds.push(qemu::furnish(self, platform).context(action)?);
+            let confine = Confine { uid: self.uid, pipe_in_state: restore.is_some() };
+            (platform.program.path.clone(), qemu::arguments(platform, spec, disk), Some(confine))
+        };
+        let launch = Launch {
+            cgroup: cgroup.path().to_owned(),
+            network: slot.path(),
+            console: self.console(),
+            root: self.root.clone(),
+            binds,
+            confine,
+            program,
+            arguments,
+        };
+        Job::Launch(launch).run(Stdio::null())
+    }
+
+    fn jailer_arguments(&self, platform: &Platform) -> Vec<String> {
+        let uid = self.uid.to_string();
+        [
+            ["--id", self.id.as_str()],
+            ["--exec-file", &platform.program.path.to_string_lossy()],
+            ["--uid", &uid],
+            ["--gid", &uid],
+            ["--chroot-base-dir", &self.folder.to_string_lossy()],
+        ]
+        .concat()
+        .into_iter()
+        .chain(["--", "--api-sock", jail::API_SOCKET, "--level", "Warning"])
+        .map(str::to_owned)
+        .collect()
+    }
+
+    fn give(&self, path: &Path) -> io::Result<()> {
+        chown(path, Some(self.uid), Some(self.uid))
+    }
+
+    fn copy_device(&self, device: &Path, name: &str) -> io::Result<()> {
+        let (original, copy) = (fs::metadata(device)?, self.root.join(name));
+        let kind = FileType::from_raw_mode(original.mode());
+        rustix::fs::mknodat(CWD, &copy, kind, Mode::RUSR | Mode::WUSR, original.rdev())?;
+        self.give(&copy)
+    }
+
+    /// Pins what the VMM left under `name`, if it is of the expected kind, and gives a path that leads only there.
+    pub fn pin(&self, name: &str, kind: FileType) -> io::Result<(OwnedFd, PathBuf)> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let pinned = rustix::fs::open(self.root.join(name), flags, Mode::empty())?;
+        if FileType::from_raw_mode(rustix::fs::fstat(&pinned)?.st_mode) != kind {
+            return Err(io::Error::other("the VMM left something else in its place"));
+        }
+        let path = format!("/proc/self/fd/{}", pinned.as_raw_fd()).into();
+        Ok((pinned, path))
+    }
+
+    pub fn open_saved(&self, name: &str) -> Result<File> {
+        self.pin(name, FileType::RegularFile)
+            .and_then(|(_pinned, path)| File::open(path))
+            .context(|| format!("open the {name} file that the VMM of {} saved", self.id))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_and_pipes_that_a_vmm_leaves_are_not_opened() {
+        let dir = tempfile::tempdir().unwrap();
+        let jail = Jail::at(dir.path(), &VmId::parse("a").unwrap(), 0);
+        fs::create_dir_all(&jail.root).unwrap();
+        fs::write(dir.path().join("outside"), "secret").unwrap();
+        std::os::unix::fs::symlink(dir.path().join("outside"), jail.root.join("link")).unwrap();
+        rustix::fs::mkfifoat(CWD, jail.root.join("pipe"), Mode::RUSR).unwrap();
+        fs::write(jail.root.join("file"), "saved").unwrap();
+
+        assert!(jail.open_saved("link").is_err());
+        assert!(jail.open_saved("pipe").is_err());
+        assert_eq!(io::read_to_string(jail.open_saved("file").unwrap()).unwrap(), "saved");
+    }
+}

@@ -1,0 +1,82 @@
+//! What QEMU needs in its jail, and its command line.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use aenv_host::Version;
+use aenv_proto::daemon::Vmm;
+use aenv_proto::daemon::jail::{API_SOCKET, DISK, INITRD, KERNEL, MEMORY, TAP};
+use aenv_proto::guest::{BUILDER_FLAG, GUEST_MAC};
+
+use super::launch::Bind;
+use super::{DiskFile, Jail};
+use crate::machine::{Spec, Start};
+use crate::platform::Platform;
+
+/// x86-64-v2, which current wheels need. Emulated AVX is slower than the SSE code that programs fall back to.
+const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,-svm";
+
+/// Older versions cannot map a file privately without opening it for writing.
+pub fn opens_memory_for_writing(platform: &Platform) -> bool {
+    platform.program.version < Version(8, 2, 0)
+}
+
+/// QEMU is linked dynamically and loads firmware, so it gets the host's `/usr`, read-only.
+pub fn furnish(jail: &Jail, platform: &Platform) -> io::Result<Bind> {
+    for folder in ["usr", "dev", "dev/net"] {
+        fs::create_dir(jail.root.join(folder))?;
+        jail.give(&jail.root.join(folder))?;
+    }
+    for name in ["lib", "lib64"] {
+        std::os::unix::fs::symlink(Path::new("usr").join(name), jail.root.join(name))?;
+    }
+    let kvm = (platform.vmm == Vmm::QemuKvm).then_some("dev/kvm");
+    for name in ["dev/null", "dev/urandom", "dev/net/tun"].into_iter().chain(kvm) {
+        jail.copy_device(&Path::new("/").join(name), name)?;
+    }
+    Ok(Bind { source: "/usr".into(), name: "usr".to_owned(), writable: false })
+}
+
+pub fn arguments(platform: &Platform, spec: &Spec, disk: &DiskFile) -> Vec<String> {
+    let (accelerator, cpu) = match platform.vmm {
+        Vmm::QemuKvm => ("kvm", "host,-svm,-vmx"),
+        _ => ("tcg,tb-size=128", EMULATED_CPU),
+    };
+    let sharing = match spec.start {
+        // A booted machine's memory is a file in the jail, which is then its saved image too.
+        Start::Boot { .. } => "share=on",
+        Start::Restore { .. } if opens_memory_for_writing(platform) => "share=off",
+        Start::Restore { .. } => "share=off,readonly=on,rom=off",
+    };
+    let disk_driver = match disk {
+        DiskFile::Device(_) => "host_device,cache.direct=on",
+        DiskFile::View(_) => "file",
+    };
+    let Spec { cpu_count, memory_mib, .. } = spec;
+    let common = format!(
+        "-nodefaults -no-user-config -display none -no-reboot -S \
+         -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny \
+         -machine microvm,acpi=on,pcie=off,usb=off,rtc=on,memory-backend=ram,suppress-vmdesc=on \
+         -global migration.send-configuration=off -global virtio-mmio.force-legacy=false \
+         -accel {accelerator} -cpu {cpu} -smp {cpu_count} -m {memory_mib} \
+         -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},{sharing} \
+         -blockdev node-name=disk,driver={disk_driver},filename={DISK},locking=off,discard=unmap \
+         -device virtio-blk-device,drive=disk,werror=report,rerror=report \
+         -netdev tap,id=net,ifname={TAP},script=no,downscript=no \
+         -device virtio-net-device,netdev=net,mac={GUEST_MAC} \
+         -device virtio-balloon-device,deflate-on-oom=on \
+         -chardev stdio,id=console,signal=off -serial chardev:console \
+         -qmp unix:{API_SOCKET},server=on,wait=off"
+    );
+    let mut arguments: Vec<String> = common.split(' ').map(str::to_owned).collect();
+    match spec.start {
+        Start::Boot { builder } => {
+            let command_line =
+                format!("{} {}", platform.description.boot_args, if builder { BUILDER_FLAG } else { "" });
+            arguments.extend(["-kernel", KERNEL, "-initrd", INITRD, "-append", &command_line].map(str::to_owned));
+        }
+        Start::Restore { .. } => arguments.extend(["-incoming", "defer"].map(str::to_owned)),
+    }
+    arguments
+}

@@ -1,0 +1,87 @@
+//! The only two kinds of name that a caller can give. Both are safe as a path component once they exist.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use crate::error::{Error, Result};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct VmId(String);
+
+impl VmId {
+    pub fn parse(text: &str) -> Result<Self> {
+        if (1..=40).contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9')) {
+            return Ok(Self(text.to_owned()));
+        }
+        Err(Error::Invalid { what: "a machine's id", rule: "1 to 40 of a-z and 0-9" })
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for VmId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A SHA-256 in hex.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Digest(String);
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Sha256::new_with_prefix(bytes).into()
+    }
+
+    pub fn parse_all(texts: Vec<String>) -> Result<Vec<Self>> {
+        texts.into_iter().map(Self::try_from).collect()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        if text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'a'..=b'f' | b'0'..=b'9')) {
+            return Ok(Self(text));
+        }
+        Err(Error::Invalid { what: "a digest", rule: "64 lower-case hex digits" })
+    }
+}
+
+impl From<Sha256> for Digest {
+    fn from(hash: Sha256) -> Self {
+        Self(hex::encode(hash.finalize()))
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_that_could_leave_a_folder_is_a_name() {
+        for text in ["", ".", "..", "a/b", "a\0", "A", "-x", &"a".repeat(41)] {
+            assert!(VmId::parse(text).is_err(), "{text:?}");
+        }
+        assert!(VmId::parse("abc123").is_ok());
+        assert!(Digest::try_from(format!("../{}", "a".repeat(61))).is_err());
+        assert!(Digest::try_from(Digest::of(b"").to_string()).is_ok());
+    }
+}

@@ -1,0 +1,146 @@
+//! The daemon's sockets: who may connect, and the gRPC methods.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_proto::daemon::daemon_server::{Daemon, DaemonServer};
+use aenv_proto::daemon::{self as wire, DIAL_SOCKET, Empty, GRPC_SOCKET};
+use futures_util::{Stream, StreamExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tonic::{Request, Response, Status};
+
+use crate::dial;
+use crate::error::{Context, Error, Result, unless_absent};
+use crate::machine::{Spec, Start};
+use crate::names::{Digest, VmId};
+use crate::node::Node;
+
+const MAX_LAYERS: usize = 255;
+
+/// Serves until SIGTERM or SIGINT.
+pub async fn run(node: Arc<Node>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate()).context(|| "catch SIGTERM")?;
+    let dials = listen(&node, DIAL_SOCKET)?.for_each(|stream| {
+        tokio::spawn(dial::answer(node.clone(), stream));
+        std::future::ready(())
+    });
+    let grpc = tonic::transport::Server::builder()
+        // The server keeps a call open for every machine.
+        .max_concurrent_streams(u32::MAX >> 1)
+        .serve_with_incoming(DaemonServer::new(Service(node.clone())), listen(&node, GRPC_SOCKET)?.map(Ok::<_, Error>));
+    tracing::info!("serving in {}", node.site.folders.run_dir.display());
+    tokio::select! {
+        outcome = grpc => outcome.map_err(std::io::Error::other).context(|| "serve gRPC"),
+        () = dials => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = tokio::signal::ctrl_c() => Ok(()),
+    }
+}
+
+/// The connections of the server's account and of root. The file's mode says the same, but anyone can loosen a mode.
+fn listen(node: &Node, name: &str) -> Result<impl Stream<Item = UnixStream> + use<>> {
+    let (path, server_uid) = (node.site.folders.run_dir.join(name), node.server_uid);
+    let action = || format!("listen on {}", path.display());
+    unless_absent(fs::remove_file(&path)).context(action)?;
+    let listener = UnixListener::bind(&path).context(action)?;
+    fs::set_permissions(&path, Permissions::from_mode(0o600)).context(action)?;
+    chown(&path, Some(server_uid), None).context(action)?;
+    Ok(futures_util::stream::unfold(listener, move |listener| async move {
+        loop {
+            match listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?.uid(), stream))) {
+                Ok((uid, stream)) if uid == 0 || uid == server_uid => return Some((stream, listener)),
+                Ok((uid, _)) => tracing::warn!("refused a connection from uid {uid}"),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }))
+}
+
+struct Service(Arc<Node>);
+
+type Answer<T> = std::result::Result<Response<T>, Status>;
+
+impl Service {
+    /// Work that has begun is finished even if its caller goes away.
+    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Node) -> Result<T> + Send + 'static) -> Answer<T> {
+        let node = self.0.clone();
+        let outcome = tokio::task::spawn_blocking(move || work(&node)).await;
+        Ok(Response::new(outcome.map_err(|panic| Status::internal(panic.to_string()))??))
+    }
+}
+
+fn id_in(request: &Request<wire::VmId>) -> Result<VmId> {
+    VmId::parse(&request.get_ref().id)
+}
+
+fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
+    let require = |holds: bool, what, rule| if holds { Ok(()) } else { Err(Error::Invalid { what, rule }) };
+    require((1..=32).contains(&request.cpu_count), "the CPU count", "from 1 to 32")?;
+    require((128..=1 << 20).contains(&request.memory_mib), "the memory size", "from 128 MiB to 1 TiB")?;
+    require((16..=1 << 20).contains(&request.disk_mib), "the disk size", "from 16 MiB to 1 TiB")?;
+    let stack = |layers: Vec<String>| {
+        require(layers.len() <= MAX_LAYERS, "a stack", "of at most 255 layers")?;
+        Digest::parse_all(layers)
+    };
+    let start = match request.snapshot {
+        None => Start::Boot { builder: request.builder },
+        Some(snapshot) if snapshot.fingerprint != fingerprint => return Err(Error::ForeignSnapshot),
+        Some(snapshot) => Start::Restore {
+            memory_layers: stack(snapshot.memory_layers)?,
+            device_state: snapshot.device_state.try_into()?,
+        },
+    };
+    let wire::StartVmRequest { cpu_count, memory_mib, disk_mib, .. } = request;
+    Ok(Spec { cpu_count, memory_mib, disk_mib, disk_layers: stack(request.disk_layers)?, start })
+}
+
+#[tonic::async_trait]
+impl Daemon for Service {
+    async fn describe(&self, _: Request<Empty>) -> Answer<wire::Host> {
+        Ok(Response::new(self.0.platform.description.clone()))
+    }
+
+    async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<Empty> {
+        let id = VmId::parse(&request.get_ref().id)?;
+        let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
+        self.blocking(move |node| node.start(&id, spec).map(|()| Empty {})).await
+    }
+
+    async fn wait_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        machine.ended().await;
+        Ok(Response::new(machine.last_words()))
+    }
+
+    async fn destroy_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
+        let id = id_in(&request)?;
+        self.blocking(move |node| node.destroy(&id)).await
+    }
+
+    async fn list_vms(&self, _: Request<Empty>) -> Answer<wire::VmList> {
+        Ok(Response::new(wire::VmList { ids: self.0.ids() }))
+    }
+
+    async fn seal_disk(&self, request: Request<wire::VmId>) -> Answer<wire::Digest> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        self.blocking(move |node| Ok(wire::Digest { hex: machine.seal_disk(&node.site.store)?.to_string() })).await
+    }
+
+    async fn collect_snapshot(&self, request: Request<wire::VmId>) -> Answer<wire::Snapshot> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        self.blocking(move |node| machine.collect_snapshot(&node.site.store, &node.platform.description.fingerprint))
+            .await
+    }
+
+    async fn retain(&self, request: Request<wire::Digests>) -> Answer<wire::Digests> {
+        let wanted = Digest::parse_all(request.into_inner().hex)?;
+        self.blocking(|node| Ok(wire::Digests { hex: node.retain(wanted)?.iter().map(Digest::to_string).collect() }))
+            .await
+    }
+}

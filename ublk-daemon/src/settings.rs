@@ -1,0 +1,99 @@
+//! The daemon's flags, and where things are in its folders.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+#[derive(Args, Debug, Clone)]
+pub struct Folders {
+    /// Layers and writable disks. Only root may enter it.
+    #[arg(long, env = "AENV_DAEMON_STATE_DIR", default_value = "/var/lib/aenv/daemon", value_parser = absolute)]
+    pub state_dir: PathBuf,
+    /// Sockets, jails and the FUSE mount.
+    #[arg(long, env = "AENV_RUN_DIR", default_value = "/run/aenv", value_parser = absolute)]
+    pub run_dir: PathBuf,
+}
+
+#[derive(Args, Debug)]
+pub struct Settings {
+    #[command(flatten)]
+    pub folders: Folders,
+    /// Holds the guests' kernel (vmlinux) and initramfs (initrd).
+    #[arg(long, env = "AENV_GUEST_DIR", default_value = "/var/lib/aenv/guest", value_parser = absolute)]
+    pub guest_dir: PathBuf,
+    /// Holds firecracker and jailer.
+    #[arg(long, env = "AENV_FIRECRACKER_DIR", default_value = aenv_host::FIRECRACKER_DIR, value_parser = absolute)]
+    pub firecracker_dir: PathBuf,
+    /// The account that aenv-server runs as. No other, root aside, may use the sockets.
+    #[arg(long, env = "AENV_USER", default_value = "aenv")]
+    pub server_user: String,
+    #[arg(long, env = "AENV_VMM", value_enum, default_value_t = VmmChoice::Auto)]
+    pub vmm: VmmChoice,
+    /// Let QEMU emulate the CPU where KVM does not work. That is slow, and no security boundary.
+    #[arg(long, env = "AENV_ALLOW_EMULATION")]
+    pub allow_emulation: bool,
+    #[arg(long, env = "AENV_DISKS", value_enum, default_value_t = DiskChoice::Auto)]
+    pub disks: DiskChoice,
+    /// The first of 65,536 user and group ids for VMMs. No account may use them.
+    #[arg(long, env = "AENV_FIRST_UID", default_value_t = 0x7000_0000,
+          value_parser = clap::value_parser!(u32).range(0x1_0000..=0x7ffe_0000))]
+    pub first_uid: u32,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
+pub enum VmmChoice {
+    /// Firecracker if it is installed and KVM works, else QEMU.
+    Auto,
+    Firecracker,
+    Qemu,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DiskChoice {
+    /// ublk if the kernel has it, else FUSE.
+    Auto,
+    Ublk,
+    Fuse,
+}
+
+fn absolute(path: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(path)
+}
+
+impl Folders {
+    /// Immutable data, named by digest.
+    pub fn store(&self) -> PathBuf {
+        self.state_dir.join("store")
+    }
+
+    /// A folder per machine, with its disk's writable top.
+    pub fn tops(&self) -> PathBuf {
+        self.state_dir.join("tops")
+    }
+
+    /// Closed to all but root, because the views below it are open to whoever reaches them.
+    pub fn private(&self) -> PathBuf {
+        self.run_dir.join("private")
+    }
+
+    /// The FUSE mount.
+    pub fn views(&self) -> PathBuf {
+        self.private().join("views")
+    }
+
+    /// A tmpfs with a folder per machine. It is a mount of our own, as `/run` forbids device nodes and programs.
+    pub fn machines(&self) -> PathBuf {
+        self.private().join("machines")
+    }
+
+    /// A file per ublk device of ours, holding its machine's id.
+    pub fn devices(&self) -> PathBuf {
+        self.private().join("devices")
+    }
+
+    /// Tells this node's cgroup and udev rule from those of another on the same host.
+    pub fn node_name(&self) -> String {
+        let digest = crate::names::Digest::of(self.run_dir.as_os_str().as_encoded_bytes());
+        format!("aenv-{}", &digest.as_str()[..8])
+    }
+}
