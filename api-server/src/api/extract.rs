@@ -1,0 +1,93 @@
+//! Reading requests. The framework's own extractors refuse with plain text, which SDKs cannot parse.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_orchestrator::Sandbox;
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::Api;
+use crate::error::ApiError;
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+/// A client that is still sending when the connection closes sees a reset instead of our answer.
+const MAX_DRAINED_BYTES: usize = 64 << 20;
+const MAX_TIMEOUT_SECONDS: u64 = 365 * 86_400;
+
+/// A JSON object, whatever the content type. An empty body counts as `{}`.
+pub struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let (mut body, mut bytes, mut length) = (request.into_body(), Vec::new(), 0);
+        while length <= MAX_DRAINED_BYTES
+            && let Some(frame) = body.frame().await
+        {
+            let frame = frame.map_err(|error| ApiError::bad_request(format!("cannot read the body: {error}")))?;
+            let data = frame.into_data().unwrap_or_default();
+            length += data.len();
+            if length <= MAX_BODY_BYTES {
+                bytes.extend_from_slice(&data);
+            }
+        }
+        if length > MAX_BODY_BYTES {
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than the limit of 1 MiB"));
+        }
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        let object: serde_json::Map<_, _> = serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
+            .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))?;
+        let parsed = serde_path_to_error::deserialize(serde_json::Value::Object(object));
+        parsed.map(Self).map_err(|error| ApiError::bad_request(format!("invalid request: {error}")))
+    }
+}
+
+pub struct Parameters<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Parameters<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let Query(parameters) =
+            Query::try_from_uri(&parts.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
+        Ok(Self(parameters))
+    }
+}
+
+/// The sandbox that the path names.
+pub struct Named(pub Arc<Sandbox>);
+
+impl FromRequestParts<Arc<Api>> for Named {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
+        let path = Path::<String>::from_request_parts(parts, api).await;
+        let Path(id) = path.map_err(|error| ApiError::bad_request(error.body_text()))?;
+        Ok(Self(api.node.sandbox(&id)?))
+    }
+}
+
+/// Whole seconds, up to a year.
+#[derive(Deserialize, Clone, Copy)]
+#[serde(try_from = "serde_json::Number")]
+pub struct Timeout(pub Duration);
+
+impl TryFrom<serde_json::Number> for Timeout {
+    type Error = String;
+
+    fn try_from(number: serde_json::Number) -> Result<Self, String> {
+        // Python sends 300.0 for a float.
+        match number.as_f64() {
+            Some(seconds) if seconds.fract() == 0.0 && (0.0..=MAX_TIMEOUT_SECONDS as f64).contains(&seconds) => {
+                Ok(Self(Duration::from_secs_f64(seconds.abs())))
+            }
+            _ => Err(format!("{number} is not a whole number of seconds from 0 to {MAX_TIMEOUT_SECONDS}")),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The control API: E2B's routes, and `/node`.
+
+mod extract;
+mod listing;
+mod sandboxes;
+mod views;
+
+use std::sync::Arc;
+
+use aenv_orchestrator::{Node, TemplateState};
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+use crate::key::ApiKey;
+
+pub const KEY_HEADER: &str = "x-api-key";
+
+struct Api {
+    node: Arc<Node>,
+    key: ApiKey,
+    domain: String,
+}
+
+type Shared = State<Arc<Api>>;
+type Answer<T> = Result<T, ApiError>;
+
+pub fn router(node: Arc<Node>, key: ApiKey, domain: String) -> Router {
+    let api = Arc::new(Api { node, key, domain });
+    Router::new()
+        .route("/sandboxes", post(sandboxes::create_v1).get(listing::list_v1))
+        .route("/v2/sandboxes", post(sandboxes::create_v2).get(listing::list_v2))
+        .route("/sandboxes/{id}", get(sandboxes::detail).delete(sandboxes::kill))
+        .route("/sandboxes/{id}/connect", post(sandboxes::connect_v1))
+        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect_v2))
+        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
+        .route("/node", get(describe_node))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+        })
+        .fallback(unknown_route)
+        .layer(middleware::from_fn_with_state(api.clone(), require_key))
+        .route("/health", get(async || StatusCode::NO_CONTENT))
+        .with_state(api)
+}
+
+async fn require_key(State(api): Shared, request: Request, next: Next) -> Answer<Response> {
+    let problem = match request.headers().get(KEY_HEADER) {
+        Some(offered) if api.key.matches(offered.as_bytes()) => return Ok(next.run(request).await),
+        Some(_) => "the API key is not this node's",
+        None => "the X-API-Key header is missing",
+    };
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, format!("{problem}; `aenv env` on the node prints the key")))
+}
+
+/// SDKs read a 404 below these paths as "no such sandbox" or "no such template", which would be untrue.
+async fn unknown_route(method: Method, uri: Uri) -> ApiError {
+    let path = uri.path();
+    let area = path.split('/').find(|part| !matches!(*part, "" | "v2" | "v3"));
+    match area {
+        Some("sandboxes" | "templates" | "snapshots" | "volumes" | "secrets") => {
+            ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{method} {path} is not supported by this node"))
+        }
+        _ => ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {path}")),
+    }
+}
+
+async fn describe_node(State(api): Shared) -> Json<Value> {
+    let template = |(name, state)| match state {
+        TemplateState::Ready => json!({"name": name, "status": "ready"}),
+        TemplateState::Building { step } => json!({"name": name, "status": "building", "detail": step}),
+        TemplateState::Failed { cause } => json!({"name": name, "status": "error", "detail": cause}),
+    };
+    let platform = api.node.platform();
+    Json(json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "vmm": platform.vmm,
+        "vmmVersion": platform.vmm_version,
+        "vmmReason": platform.vmm_reason,
+        "emulated": platform.emulated,
+        "disks": platform.disks,
+        "disksReason": platform.disks_reason,
+        "templates": api.node.templates().into_iter().map(template).collect::<Vec<_>>(),
+    }))
+}

@@ -1,0 +1,62 @@
+//! Lets hyper's pooling client reach `http://<sandbox id>:<port>`.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use aenv_orchestrator::{Error, GuestStream, Node};
+use hyper::Uri;
+use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::rt::TokioIo;
+
+#[derive(Clone)]
+pub struct Connector(pub Arc<Node>);
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = Guest;
+    type Error = Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Guest, Error>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let sandbox = self.0.sandbox(uri.host().unwrap_or_default());
+        Box::pin(async move { Ok(Guest(TokioIo::new(sandbox?.connect(uri.port_u16().unwrap_or(80)).await?))) })
+    }
+}
+
+pub struct Guest(TokioIo<GuestStream>);
+
+impl Connection for Guest {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
+impl Read for Guest {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl Write for Guest {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, data)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}

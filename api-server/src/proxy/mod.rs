@@ -1,0 +1,126 @@
+//! The proxy to ports in guests. It buffers nothing, limits no stream, and passes WebSockets and other upgrades on.
+
+mod connector;
+mod route;
+
+use std::error::Error as _;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_orchestrator::{Error, Node};
+use axum::Json;
+use axum::body::Body;
+use axum::http::header::{self, HeaderMap, HeaderValue};
+use axum::http::{Method, Request, StatusCode, Uri, Version};
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use serde_json::json;
+
+use self::connector::Connector;
+use self::route::Target;
+use crate::api::KEY_HEADER;
+use crate::error::ApiError;
+
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
+const MAX_IDLE_PER_PORT: usize = 16;
+const HOP_BY_HOP: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
+/// Pages on other origins use the SDK, and must be able to read these errors too.
+const OPEN_CORS: [(&str, &str); 3] = [
+    ("access-control-allow-origin", "*"),
+    ("access-control-allow-headers", "*"),
+    ("access-control-allow-methods", "*"),
+];
+
+pub struct Proxy {
+    node: Arc<Node>,
+    /// The domain without its port, which a client may reach under another number.
+    host_suffix: String,
+    client: Client<Connector, Incoming>,
+}
+
+impl Proxy {
+    pub fn new(node: Arc<Node>, domain: &str) -> Self {
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_LIMIT)
+            .pool_max_idle_per_host(MAX_IDLE_PER_PORT)
+            .build(Connector(node.clone()));
+        Self { node, host_suffix: route::without_port(domain).to_owned(), client }
+    }
+
+    /// `None` for a request to the control API.
+    pub fn route(&self, request: &Request<Incoming>) -> Option<Result<Target, ApiError>> {
+        route::by_headers(request.headers())
+            .or_else(|| route::by_host(request.headers(), &self.host_suffix).map(Ok))
+            .or_else(|| route::by_signature(request, &self.node))
+    }
+
+    pub async fn forward(&self, target: Result<Target, ApiError>, request: Request<Incoming>) -> Response {
+        let target = match target {
+            Ok(target) => target,
+            Err(error) => return (OPEN_CORS, error).into_response(),
+        };
+        let preflight = request.method() == Method::OPTIONS;
+        match self.exchange(&target, request).await {
+            Ok(response) => response,
+            Err(_) if preflight => (StatusCode::NO_CONTENT, OPEN_CORS).into_response(),
+            Err(reason) => {
+                // SDKs take "was not found" for a sandbox that has ended, and anything else for one that still runs.
+                let message = self.node.sandbox(&target.id).err().map_or(reason, |gone| gone.to_string());
+                let body = json!({"code": 502, "message": message, "sandboxId": target.id, "port": target.port});
+                (StatusCode::BAD_GATEWAY, OPEN_CORS, Json(body)).into_response()
+            }
+        }
+    }
+
+    async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, String> {
+        self.node.sandbox(&target.id).map_err(|error| error.to_string())?;
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        // The authority only keys the pool of connections: the guest gets the client's own Host header.
+        let uri =
+            Uri::builder().scheme("http").authority(format!("{}:{}", target.id, target.port)).path_and_query(path);
+        *request.uri_mut() = uri.build().map_err(|error| error.to_string())?;
+        *request.version_mut() = Version::HTTP_11;
+        request.headers_mut().remove(KEY_HEADER);
+        let upgrading = drop_hop_by_hop(request.headers_mut());
+        let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));
+
+        let mut response = self.client.request(request).await.map_err(|error| {
+            match error.source().map(|cause| (cause, cause.downcast_ref::<Error>())) {
+                Some((_, Some(ours))) => ours.to_string(),
+                Some((cause, None)) => format!("port {} gave no HTTP answer: {cause}", target.port),
+                None => error.to_string(),
+            }
+        })?;
+        drop_hop_by_hop(response.headers_mut());
+        *response.version_mut() = Version::HTTP_11;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let client_side = client_side.ok_or("the guest switched protocols unasked")?;
+            tokio::spawn(join(client_side, hyper::upgrade::on(&mut response)));
+        }
+        // If the guest's side fails, so does this body, and the client's connection is cut instead of ended.
+        Ok(response.map(Body::new))
+    }
+}
+
+/// Removes the headers that concern one connection only, except a wish to upgrade. Tells whether there is one.
+fn drop_hop_by_hop(headers: &mut HeaderMap) -> bool {
+    let upgrade = headers.get(header::UPGRADE).cloned();
+    for name in HOP_BY_HOP {
+        headers.remove(name);
+    }
+    let Some(protocol) = upgrade else { return false };
+    headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(header::UPGRADE, protocol);
+    true
+}
+
+async fn join(client: OnUpgrade, guest: OnUpgrade) {
+    if let Ok((client, guest)) = tokio::try_join!(client, guest) {
+        // Either side failing is how such a connection often ends.
+        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
+    }
+}

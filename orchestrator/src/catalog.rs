@@ -1,0 +1,110 @@
+//! What a node remembers, in SQLite on a thread of its own. Each table maps a key to a JSON record.
+//!
+//! A commit survives a killed server. A power cut may take the last ones, which costs nothing: sandboxes end with the
+//! host anyway, and a template that is not recorded is built again.
+
+use std::path::Path;
+use std::sync::mpsc;
+
+use rusqlite::Connection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
+
+use crate::error::{Error, Result};
+
+/// Covers the tables and the records in them.
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Table {
+    /// The stack of block layers for a chain of image layers.
+    Conversions,
+    Snapshots,
+    Sandboxes,
+}
+
+type Job = Box<dyn FnOnce(&Connection) + Send>;
+
+#[derive(Clone)]
+pub struct Catalog(mpsc::Sender<Job>);
+
+impl Catalog {
+    pub fn open(path: &Path) -> Result<Self> {
+        let database = Connection::open(path)?;
+        let format = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if format > FORMAT {
+            return Err(Error::CatalogVersion(format));
+        }
+        database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
+        for table in [Table::Conversions, Table::Snapshots, Table::Sandboxes] {
+            let columns = "key TEXT PRIMARY KEY, record TEXT NOT NULL";
+            database.execute_batch(&format!("CREATE TABLE IF NOT EXISTS {table:?} ({columns}) WITHOUT ROWID"))?;
+        }
+        database.pragma_update(None, "user_version", FORMAT)?;
+
+        let (sender, jobs) = mpsc::channel::<Job>();
+        std::thread::spawn(move || jobs.into_iter().for_each(|job| job(&database)));
+        Ok(Self(sender))
+    }
+
+    pub async fn put(&self, table: Table, key: &str, record: &impl Serialize) -> Result<()> {
+        let row = (key.to_owned(), serde_json::to_string(record)?);
+        let statement = format!("INSERT OR REPLACE INTO {table:?} VALUES (?, ?)");
+        self.run(move |database| database.prepare_cached(&statement)?.execute(row).map(drop)).await
+    }
+
+    pub async fn delete(&self, table: Table, key: &str) -> Result<()> {
+        let (key, statement) = (key.to_owned(), format!("DELETE FROM {table:?} WHERE key = ?"));
+        self.run(move |database| database.prepare_cached(&statement)?.execute([key]).map(drop)).await
+    }
+
+    pub async fn all<T: DeserializeOwned, Map: FromIterator<(String, T)>>(&self, table: Table) -> Result<Map> {
+        let rows: Vec<(String, String)> = self
+            .run(move |database| {
+                let mut statement = database.prepare(&format!("SELECT key, record FROM {table:?}"))?;
+                statement.query_map([], |row| row.try_into())?.collect()
+            })
+            .await?;
+        rows.into_iter().map(|(key, record)| Ok((key, serde_json::from_str(&record)?))).collect()
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.0.send(Box::new(move |database| drop(reply.send(work(database)))));
+        Ok(outcome.await.expect("the catalog's thread lives as long as its handles")?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn records_outlive_the_handle() {
+        let dir = tempfile::tempdir().unwrap();
+        let catalog = Catalog::open(&dir.path().join("db")).unwrap();
+        for (key, value) in [("a'; --", 1), ("b", 2), ("a'; --", 3)] {
+            catalog.put(Table::Sandboxes, key, &value).await.unwrap();
+        }
+        catalog.delete(Table::Sandboxes, "b").await.unwrap();
+        drop(catalog);
+
+        let catalog = Catalog::open(&dir.path().join("db")).unwrap();
+        let rows: Vec<(String, u32)> = catalog.all(Table::Sandboxes).await.unwrap();
+        assert_eq!(rows, [("a'; --".to_owned(), 3)]);
+    }
+
+    #[test]
+    fn a_later_format_is_refused_and_left_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("db");
+        Connection::open(&path).unwrap().pragma_update(None, "user_version", FORMAT + 1).unwrap();
+        let before = std::fs::read(&path).unwrap();
+        assert!(matches!(Catalog::open(&path), Err(Error::CatalogVersion(_))));
+        assert_eq!(std::fs::read(&path).unwrap(), before);
+    }
+}

@@ -1,0 +1,99 @@
+//! The client of `uvm-ublk-daemon`. It connects on demand, so the daemon may restart at any time.
+
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_proto::daemon::daemon_client::DaemonClient;
+use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET, VmId};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::error::{Error, Result};
+
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub struct Daemon {
+    client: DaemonClient<Channel>,
+    dial_socket: Arc<PathBuf>,
+}
+
+pub fn vm_id(id: &str) -> VmId {
+    VmId { id: id.to_owned() }
+}
+
+impl Daemon {
+    pub fn at(run_dir: &Path) -> Result<Self> {
+        let endpoint = Endpoint::from_shared(format!("unix:{}", run_dir.join(GRPC_SOCKET).display()))
+            .map_err(|error| Error::DaemonAway(error.to_string()))?;
+        Ok(Self { client: DaemonClient::new(endpoint.connect_lazy()), dial_socket: run_dir.join(DIAL_SOCKET).into() })
+    }
+
+    pub fn rpc(&self) -> DaemonClient<Channel> {
+        self.client.clone()
+    }
+
+    /// Resolves when a machine has ended, however often the daemon restarts meanwhile. `None` if it knows no such one.
+    pub async fn wait(&self, id: &str) -> Option<Console> {
+        loop {
+            match self.rpc().wait_vm(vm_id(id)).await {
+                Ok(console) => return Some(console.into_inner()),
+                Err(status) if status.code() == tonic::Code::NotFound => return None,
+                Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
+            }
+        }
+    }
+
+    /// Frees a machine. If that fails now, it is tried in the background until it works.
+    pub async fn destroy(&self, id: &str) -> Console {
+        match self.rpc().destroy_vm(vm_id(id)).await {
+            Ok(console) => console.into_inner(),
+            Err(status) => {
+                tracing::warn!("machine {id} will be destroyed later: {}", Error::from(status));
+                let (mut client, id) = (self.rpc(), vm_id(id));
+                tokio::spawn(async move {
+                    while client.destroy_vm(id.clone()).await.is_err() {
+                        tokio::time::sleep(RETRY_INTERVAL).await;
+                    }
+                });
+                Console::default()
+            }
+        }
+    }
+
+    /// A descriptor that leads into a machine. `kind` is `DIAL_GUEST` or `DIAL_VMM`.
+    pub async fn dial(&self, kind: u8, id: &str) -> Result<OwnedFd> {
+        let exchange = async {
+            let mut socket = UnixStream::connect(&*self.dial_socket).await?;
+            socket.write_all(&[&[kind], id.as_bytes()].concat()).await?;
+            socket.shutdown().await?;
+            socket.async_io(Interest::READABLE, || receive(&socket)).await
+        };
+        exchange.await.map_err(|error| Error::DaemonAway(error.to_string()))?
+    }
+}
+
+fn receive(socket: &UnixStream) -> io::Result<Result<OwnedFd>> {
+    let mut text = [0; 512];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    let message =
+        rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut text)], &mut attached, RecvFlags::CMSG_CLOEXEC)?;
+    let descriptor = attached.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    match (descriptor, &text[..message.bytes]) {
+        (Some(descriptor), _) => Ok(Ok(descriptor)),
+        (None, []) => Err(io::ErrorKind::UnexpectedEof.into()),
+        // The kernel drops the descriptor when this process has no room for it.
+        (None, [0]) => Err(rustix::io::Errno::MFILE.into()),
+        (None, reason) => Ok(Err(Error::Daemon(String::from_utf8_lossy(reason).into_owned()))),
+    }
+}

@@ -1,0 +1,70 @@
+//! What can go wrong in a node.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("template '{name}' does not exist; this node has: {known}")]
+    UnknownTemplate { name: String, known: String },
+    #[error("template '{name}' is not ready yet ({step}); try again shortly")]
+    TemplateBuilding { name: String, step: String },
+    #[error("template '{name}' could not be built: {cause}")]
+    TemplateFailed { name: String, cause: String },
+    #[error("{what} must be {available}, as in the template; sizes per sandbox are not supported")]
+    OtherShape { what: &'static str, available: u32 },
+    /// `ended` says why, for a sandbox that neither was killed nor timed out.
+    #[error("sandbox {id} was not found{}", ended.as_ref().map(|cause| format!(": it ended because {cause}")).unwrap_or_default())]
+    UnknownSandbox { id: String, ended: Option<String> },
+    #[error("the maximum number of concurrent sandboxes ({0}) is reached; kill one, or raise --max-sandboxes")]
+    Full(usize),
+    #[error("the sandbox is running, but the port is not open: nothing listens on {0}")]
+    PortClosed(u16),
+    #[error("cannot connect to port {port} of the guest: {source}")]
+    Connect { port: u16, source: io::Error },
+
+    #[error("uvm-ublk-daemon does not answer ({0}); start it")]
+    DaemonAway(String),
+    #[error("uvm-ublk-daemon failed: {0}")]
+    Daemon(String),
+    #[error("the VMM failed at {step}: {cause}")]
+    Vmm { step: String, cause: String },
+    #[error("the guest agent failed at {step}: {cause}")]
+    Agent { step: &'static str, cause: String },
+    #[error("the machine stopped")]
+    Stopped,
+    #[error("the machine took more than {0:?}; the host may be overloaded")]
+    TooSlow(Duration),
+    /// Damaged or full storage, as the daemon reported it.
+    #[error("{0}")]
+    Storage(String),
+    #[error("{cause}; its console ends with:\n{console}")]
+    WithConsole { cause: Box<Error>, console: String },
+
+    #[error("cannot use the image file {path}: {cause}; build the image again")]
+    Image { path: PathBuf, cause: String },
+    #[error("cannot open {path}: {source}")]
+    Folder { path: PathBuf, source: io::Error },
+    #[error("another aenv-server is using {0}; stop it first")]
+    AlreadyRunning(PathBuf),
+    #[error("the catalog failed: {0}")]
+    Catalog(#[from] rusqlite::Error),
+    #[error("the catalog holds a record that cannot be read: {0}")]
+    CatalogRecord(#[from] serde_json::Error),
+    #[error("the catalog has format {0}, which is from a later release; upgrade aenv")]
+    CatalogVersion(u32),
+}
+
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        // Only a status that was made on this side, from a broken connection, has a source.
+        match std::error::Error::source(&status) {
+            Some(_) => Self::DaemonAway(status.message().to_owned()),
+            None => Self::Daemon(status.message().to_owned()),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! TCP connections to a guest.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use aenv_proto::daemon::DIAL_GUEST;
+use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, TUNNEL_OPEN, TUNNEL_PORT};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use crate::daemon::Daemon;
+use crate::error::{Error, Result};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+
+/// The way into one machine's network slot.
+#[derive(Clone)]
+pub struct Link {
+    daemon: Daemon,
+    id: String,
+    cut: CancellationToken,
+}
+
+impl Link {
+    pub fn new(daemon: Daemon, id: String) -> Self {
+        Self { daemon, id, cut: CancellationToken::new() }
+    }
+
+    /// Fails every connection. A dead guest sends no reset, so they would otherwise wait for ever.
+    pub fn cut(&self) {
+        self.cut.cancel();
+    }
+
+    /// Connects to a port on the guest's own address.
+    pub async fn connect(&self, port: u16) -> Result<GuestStream> {
+        let socket = TcpSocket::from_std_stream(self.daemon.dial(DIAL_GUEST, &self.id).await?.into());
+        let connecting = async {
+            socket.set_nodelay(true)?;
+            tokio::time::timeout(CONNECT_LIMIT, socket.connect((GUEST_ADDRESS, port).into())).await?
+        };
+        match self.cut.run_until_cancelled(connecting).await.ok_or(Error::Stopped)? {
+            Ok(stream) => {
+                let cut = || Box::pin(self.cut.clone().cancelled_owned());
+                Ok(GuestStream { stream, link_cut: self.cut.clone(), read_cut: cut(), write_cut: cut() })
+            }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Err(Error::PortClosed(port)),
+            Err(source) => Err(Error::Connect { port, source }),
+        }
+    }
+
+    /// Connects on behalf of a user: to any port but the agent's private ones, on the guest's loopback too.
+    pub async fn connect_for_user(&self, port: u16) -> Result<GuestStream> {
+        if [CONTROL_PORT, TUNNEL_PORT].contains(&port) {
+            return Err(Error::PortClosed(port));
+        }
+        match self.connect(port).await {
+            Err(Error::PortClosed(_)) => {}
+            outcome => return outcome,
+        }
+        let mut tunnel = self.connect(TUNNEL_PORT).await?;
+        let opening = async {
+            tunnel.write_u16(port).await?;
+            tunnel.read_u8().await
+        };
+        match tokio::time::timeout(CONNECT_LIMIT, opening).await {
+            Ok(Ok(TUNNEL_OPEN)) => Ok(tunnel),
+            _ => Err(Error::PortClosed(port)),
+        }
+    }
+}
+
+/// A connection to a guest. It fails, rather than ends, when the sandbox does.
+pub struct GuestStream {
+    stream: TcpStream,
+    link_cut: CancellationToken,
+    // One each, because the two directions may be polled by different tasks.
+    read_cut: Pin<Box<WaitForCancellationFutureOwned>>,
+    write_cut: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+fn unless_cut<T>(
+    progress: Poll<io::Result<T>>,
+    cut: &mut Pin<Box<WaitForCancellationFutureOwned>>,
+    context: &mut Context<'_>,
+) -> Poll<io::Result<T>> {
+    match progress {
+        Poll::Pending => cut
+            .as_mut()
+            .poll(context)
+            .map(|()| Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the sandbox ended"))),
+        ready => ready,
+    }
+}
+
+impl AsyncRead for GuestStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        unless_cut(Pin::new(&mut self.stream).poll_read(context, buffer), &mut self.read_cut, context)
+    }
+}
+
+impl AsyncWrite for GuestStream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        unless_cut(Pin::new(&mut self.stream).poll_write(context, data), &mut self.write_cut, context)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+impl Drop for GuestStream {
+    fn drop(&mut self) {
+        // A socket that went on saying goodbye to a dead guest would keep its namespace alive for minutes.
+        if self.link_cut.is_cancelled() {
+            let _ = rustix::net::sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO));
+        }
+    }
+}
