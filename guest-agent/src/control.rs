@@ -13,6 +13,7 @@ use axum::routing::{get, post};
 use crate::error::{OsError, blocking};
 use crate::machine;
 use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
+use crate::warm_up::{self, WarmUpError};
 
 #[derive(Debug, thiserror::Error)]
 enum ControlError {
@@ -22,6 +23,8 @@ enum ControlError {
     Variable(#[from] InvalidVariable),
     #[error(transparent)]
     Os(#[from] OsError),
+    #[error(transparent)]
+    WarmUp(#[from] WarmUpError),
 }
 
 impl IntoResponse for ControlError {
@@ -47,6 +50,7 @@ async fn prepare(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<Sta
     let image: Prepare = serde_json::from_slice(&body)?;
     check_variables(&image.env)?;
     sandbox.set_image(image);
+    warm_up::envd(sandbox.settings()).await?;
     blocking(rustix::fs::sync).await;
     Ok(StatusCode::NO_CONTENT)
 }

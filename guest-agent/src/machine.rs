@@ -52,6 +52,13 @@ pub fn reseed(entropy: [u8; 32]) -> Result<(), OsError> {
     Ok(())
 }
 
+/// Drawn from the kernel each time, since a generator in this process would be the same in every restore.
+pub fn random_id() -> Result<String, OsError> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE).context("draw a random id")?;
+    Ok(hex::encode(bytes))
+}
+
 pub fn set_hostname(name: &str) -> Result<(), OsError> {
     rustix::system::sethostname(name.as_bytes()).context(format_args!("set the host name to {name:?}"))
 }

@@ -6,20 +6,24 @@
 //! | `serve` | A sandbox's control port, tunnel, envd protocol and code interpreter |
 //! | `build` | A builder's control port, which turns OCI layers into a file system |
 
+mod accounts;
 mod builder;
+mod child;
 mod control;
+mod envd;
 mod error;
 mod init;
 mod machine;
 mod sandbox;
 mod server;
 mod tunnel;
+mod warm_up;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_proto::guest::{CONTROL_PORT, TUNNEL_PORT};
+use aenv_proto::guest::{CONTROL_PORT, ENVD_PORT, TUNNEL_PORT};
 
 use crate::error::{Context, OsError};
 use crate::sandbox::Sandbox;
@@ -64,10 +68,15 @@ fn run(role: impl Future<Output = Result<(), OsError>>) -> Result<(), OsError> {
 async fn serve() -> Result<(), OsError> {
     let sandbox = Arc::new(Sandbox::default());
 
+    let envd = Port::bind(ENVD_PORT, Peers::Any).await?;
     let tunnel = Port::bind(TUNNEL_PORT, Peers::Host).await?;
     // Last, because an answer from this port promises that the others listen.
     let control = Port::bind(CONTROL_PORT, Peers::Host).await?;
 
-    tokio::join!(tunnel::serve(tunnel), control.serve_http(control::router(sandbox)));
+    tokio::join!(
+        envd.serve_http(envd::router(sandbox.clone())),
+        tunnel::serve(tunnel),
+        control.serve_http(control::router(sandbox))
+    );
     Ok(())
 }

@@ -5,7 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use aenv_proto::guest::Prepare;
 
+use crate::accounts::User;
+
 pub type Variables = BTreeMap<String, String>;
+
+const DEFAULT_USER: &str = "user";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -16,11 +21,39 @@ pub struct Settings {
     pub generation: u64,
 }
 
+impl Settings {
+    pub fn default_user(&self) -> &str {
+        self.image.user.as_deref().filter(|user| !user.is_empty()).unwrap_or(DEFAULT_USER)
+    }
+
+    pub fn workdir(&self) -> Option<&str> {
+        self.image.workdir.as_deref().filter(|workdir| !workdir.is_empty())
+    }
+
+    /// The image's variables under the sandbox's.
+    pub fn variables(&self) -> Variables {
+        let mut variables = Variables::from([("E2B_SANDBOX".into(), "true".into())]);
+        variables.extend(self.image.env.clone());
+        variables.extend(self.sandbox_variables.clone());
+        variables
+    }
+
+    /// The whole environment of a process that runs as `user`.
+    pub fn environment(&self, user: &User) -> Variables {
+        let login = [("PATH", DEFAULT_PATH), ("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)];
+        login.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).chain(self.variables()).collect()
+    }
+}
+
 /// A request reads the settings once, so it never sees half of a change.
 #[derive(Default)]
 pub struct Sandbox(Mutex<Arc<Settings>>);
 
 impl Sandbox {
+    pub fn settings(&self) -> Arc<Settings> {
+        lock(&self.0).clone()
+    }
+
     pub fn set_image(&self, image: Prepare) {
         self.change(|settings| settings.image = image);
     }

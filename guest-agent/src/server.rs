@@ -17,6 +17,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Peers {
+    Any,
     Host,
 }
 
@@ -42,7 +43,7 @@ impl Port {
     }
 
     fn admits(&self, peer: SocketAddr) -> bool {
-        self.peers != Peers::Host || peer.ip() == HOST_ADDRESS
+        self.peers == Peers::Any || peer.ip() == HOST_ADDRESS
     }
 
     /// Connections have no idle limit: a timer would wake an idle guest, and the host closes what it stops using.

@@ -1,0 +1,104 @@
+//! Starts programs free of the agent's own privileges and settings.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Gid, Resource, Rlimit, Uid};
+use tokio::io::unix::AsyncFd;
+use tokio::process::Command;
+
+use crate::accounts::User;
+use crate::sandbox::Variables;
+
+/// Roomier than the customary 1024, yet small enough for programs that close every possible descriptor in a loop.
+const SOFT_OPEN_FILES: u64 = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Terminal {
+    None,
+    /// Standard input is a terminal, and becomes the controlling one.
+    Stdin,
+}
+
+/// A command that leads a session of its own. `program` is looked up on the `PATH` of `environment`.
+pub fn command(program: &str, user: &User, environment: &Variables, terminal: Terminal) -> Command {
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    let hard = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let open_files = Rlimit { current: Some(hard.unwrap_or(u64::MAX).min(SOFT_OPEN_FILES)), maximum: hard };
+
+    let after_fork = move || -> io::Result<()> {
+        rustix::process::setsid()?;
+        if terminal == Terminal::Stdin {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        rustix::io::write(score, b"0")?;
+        rustix::process::setrlimit(Resource::Nofile, open_files)?;
+        rustix::process::umask(0o022.into());
+        // Handlers end at exec, but an ignored signal stays ignored. `Command` itself restores SIGPIPE.
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
+            // SAFETY: the default disposition runs no code of ours.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+        // These change one thread, which after a fork is the whole process.
+        rustix::thread::set_thread_groups(&groups)?;
+        rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+        Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
+    };
+
+    let mut command = Command::new(program);
+    command.env_clear().envs(environment);
+    // SAFETY: the closure makes only async-signal-safe system calls. It allocates nothing and takes no lock.
+    unsafe { command.pre_exec(after_fork) };
+    command
+}
+
+/// The agent's end of a child's pipe or terminal.
+pub struct Channel(AsyncFd<OwnedFd>);
+
+impl Channel {
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        // SAFETY: the `AsyncFd` owns the descriptor, and `Channel` lends it out only by shared reference.
+        Ok(Self(unsafe { AsyncFd::register(fd) }?))
+    }
+
+    pub fn fd(&self) -> &OwnedFd {
+        self.0.get_ref()
+    }
+
+    /// Replaces the contents of `buffer`, up to its capacity. It is left empty once the other side has closed.
+    pub async fn read(&self, buffer: &mut Vec<u8>) -> io::Result<()> {
+        loop {
+            if let Ok(read) = self.0.readable().await?.try_io(|_| self.read_now(buffer)) {
+                return read;
+            }
+        }
+    }
+
+    /// Like [`Self::read`], but fails with `WouldBlock` instead of waiting.
+    pub fn read_now(&self, buffer: &mut Vec<u8>) -> io::Result<()> {
+        buffer.clear();
+        match rustix::io::read(self.fd(), rustix::buffer::spare_capacity(buffer)) {
+            // This is how a terminal says that its last user has gone.
+            Ok(_) | Err(rustix::io::Errno::IO) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let mut ready = self.0.writable().await?;
+            // A terminal that has hung up stays ready for ever while refusing to take more.
+            let closed = ready.ready().is_write_closed();
+            match ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
+                Ok(written) => bytes = &bytes[written?..],
+                Err(_) if closed => return Err(io::ErrorKind::BrokenPipe.into()),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+}

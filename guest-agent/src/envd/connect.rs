@@ -1,0 +1,250 @@
+//! The Connect protocol with its JSON codec, uncompressed, which is all that E2B's clients speak.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::{HeaderMap, header};
+use axum::response::{IntoResponse, Response};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use http_body_util::BodyExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::error::ApiError;
+
+pub const STREAM_TYPE: &str = "application/connect+json";
+
+/// Enough for 24 MiB of standard input in one call. File contents do not travel this way.
+const MAX_MESSAGE_BYTES: usize = 32 << 20;
+const TOO_LARGE: ApiError =
+    ApiError::Limit { limit: MAX_MESSAGE_BYTES, what: "bytes in one message", remedy: "send the data in pieces" };
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
+const PREFIX_BYTES: usize = 5;
+const END_FLAG: u8 = 2;
+
+/// The JSON object with no members.
+#[derive(Serialize)]
+pub struct Empty {}
+
+pub struct Call {
+    pub headers: HeaderMap,
+    body: Body,
+    received: BytesMut,
+}
+
+impl Call {
+    pub fn new(headers: HeaderMap, body: Body) -> Self {
+        Self { headers, body, received: BytesMut::new() }
+    }
+
+    /// The request of a unary call.
+    pub async fn whole<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
+        self.check_codec("application/json")?;
+        if self.fill(MAX_MESSAGE_BYTES + 1).await? {
+            return Err(TOO_LARGE);
+        }
+        let text: &[u8] = if self.received.is_empty() { b"{}" } else { &self.received };
+        serde_json::from_slice(text).map_err(ApiError::malformed)
+    }
+
+    /// The request of a call that streams its response.
+    pub async fn only<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
+        let request = self.next().await?.ok_or_else(|| ApiError::malformed("the stream holds no message"))?;
+        // The server notices a client's departure only after it has read the request to its end.
+        match self.fill(1).await? {
+            true => Err(ApiError::malformed("this method takes one message")),
+            false => Ok(request),
+        }
+    }
+
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, ApiError> {
+        self.check_codec(STREAM_TYPE)?;
+        let cut_short = || ApiError::malformed("the stream ends inside a message");
+        if !self.fill(PREFIX_BYTES).await? {
+            return if self.received.is_empty() { Ok(None) } else { Err(cut_short()) };
+        }
+        let (flags, length) = (self.received.get_u8(), self.received.get_u32() as usize);
+        if flags != 0 {
+            return Err(ApiError::Unimplemented("compressed or flagged messages".into()));
+        }
+        if length > MAX_MESSAGE_BYTES {
+            return Err(TOO_LARGE);
+        }
+        if !self.fill(length).await? {
+            return Err(cut_short());
+        }
+        serde_json::from_slice(&self.received.split_to(length)).map(Some).map_err(ApiError::malformed)
+    }
+
+    /// Says whether the body had `wanted` more bytes.
+    async fn fill(&mut self, wanted: usize) -> Result<bool, ApiError> {
+        while self.received.len() < wanted {
+            let Some(frame) = self.body.frame().await else { return Ok(false) };
+            self.received.put(frame.map_err(ApiError::malformed)?.into_data().unwrap_or_default());
+        }
+        Ok(true)
+    }
+
+    fn check_codec(&self, expected: &str) -> Result<(), ApiError> {
+        match self.headers.get(header::CONTENT_TYPE) {
+            Some(offered) if offered.as_bytes().starts_with(expected.as_bytes()) => Ok(()),
+            _ => Err(ApiError::Unimplemented(format!("any Content-Type but {expected} for this method"))),
+        }
+    }
+
+    pub fn pace(&self) -> Result<Pace, ApiError> {
+        let number = |name: &str| match self.headers.get(name) {
+            None => Ok(None),
+            Some(value) => match value.to_str().ok().and_then(|text| text.parse::<u64>().ok()) {
+                Some(number) => Ok(Some(number).filter(|number| *number > 0)),
+                None => Err(ApiError::malformed(format!("{name} is not a whole number"))),
+            },
+        };
+        Ok(Pace {
+            deadline: number("connect-timeout-ms")?
+                .and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
+            keepalive: number("keepalive-ping-interval")?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs),
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub deadline: Option<Instant>,
+    keepalive: Duration,
+}
+
+/// Never completes when there is no deadline.
+pub async fn expiry(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => pending().await,
+    }
+}
+
+/// Encoded frames on their way to a client.
+#[derive(Clone)]
+pub enum Frames {
+    More(Bytes),
+    /// These include the frame that ends the stream.
+    Last(Bytes),
+}
+
+impl Frames {
+    pub fn success(last: &impl Serialize) -> Self {
+        Self::Last([message(last), frame(END_FLAG, &Empty {})].concat().into())
+    }
+
+    pub fn failure(error: &ApiError) -> Self {
+        Self::Last(frame(END_FLAG, &json!({"error": error.to_connect()})))
+    }
+
+    fn into_bytes(self) -> Bytes {
+        let (Self::More(bytes) | Self::Last(bytes)) = self;
+        bytes
+    }
+}
+
+pub fn message(value: &impl Serialize) -> Bytes {
+    frame(0, value)
+}
+
+fn frame(flags: u8, value: &impl Serialize) -> Bytes {
+    let mut bytes = vec![flags; PREFIX_BYTES];
+    serde_json::to_writer(&mut bytes, value).expect("messages have only string keys");
+    let length = u32::try_from(bytes.len() - PREFIX_BYTES).expect("messages are far below 4 GiB");
+    bytes[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
+    bytes.into()
+}
+
+/// A response stream. Its source must queue the opening event first, because clients refuse a keepalive before it.
+pub struct Feed {
+    pub source: mpsc::Receiver<Frames>,
+    pub keepalive: Bytes,
+    pub pace: Pace,
+}
+
+impl Feed {
+    async fn next(&mut self) -> Frames {
+        let frames = tokio::select! {
+            biased;
+            frames = self.source.recv() => frames.unwrap_or_else(|| Frames::failure(&ApiError::StreamBroken)),
+            () = expiry(self.pace.deadline) => Frames::failure(&ApiError::Deadline),
+            () = sleep(self.pace.keepalive) => Frames::More(self.keepalive.clone()),
+        };
+        // Whichever came first, a process killed for its timeout must be reported as timed out and not as killed.
+        match self.pace.deadline {
+            Some(deadline) if deadline <= Instant::now() => Frames::failure(&ApiError::Deadline),
+            _ => frames,
+        }
+    }
+}
+
+pub fn unary(result: Result<impl Serialize, ApiError>) -> Response {
+    result.map_or_else(ApiError::into_unary, |reply| Json(reply).into_response())
+}
+
+/// The answer to a call whose request was a stream.
+pub fn single(result: Result<impl Serialize, ApiError>) -> Response {
+    let frames = result.map_or_else(|error| Frames::failure(&error), |reply| Frames::success(&reply));
+    ([(header::CONTENT_TYPE, STREAM_TYPE)], frames.into_bytes()).into_response()
+}
+
+pub fn stream(feed: Result<Feed, ApiError>) -> Response {
+    let feed = match feed {
+        Ok(feed) => feed,
+        Err(error) => return single(Err::<Empty, _>(error)),
+    };
+    let frames = futures_util::stream::unfold(Some(feed), async |feed| {
+        let mut feed = feed?;
+        let frames = feed.next().await;
+        let rest = matches!(frames, Frames::More(_)).then_some(feed);
+        Some((Ok::<_, Infallible>(frames.into_bytes()), rest))
+    });
+    ([(header::CONTENT_TYPE, STREAM_TYPE)], Body::from_stream(frames)).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn call(bytes: &[u8]) -> Call {
+        let singly: Vec<_> = bytes.iter().map(|byte| Ok::<_, Infallible>(vec![*byte])).collect();
+        let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, STREAM_TYPE.parse().unwrap())]);
+        Call::new(headers, Body::from_stream(futures_util::stream::iter(singly)))
+    }
+
+    #[tokio::test]
+    async fn messages_are_reassembled_and_damage_is_refused() {
+        let two = [message(&1), message(&"é")].concat();
+        let mut whole = call(&two);
+        assert_eq!(whole.next::<u8>().await.unwrap(), Some(1));
+        assert_eq!(whole.next::<String>().await.unwrap().unwrap(), "é");
+        assert_eq!(whole.next::<u8>().await.unwrap(), None);
+
+        for damaged in [&two[..3], &two[..5], &two] {
+            assert!(matches!(call(damaged).only::<Value>().await, Err(ApiError::Malformed(_))));
+        }
+        assert!(matches!(call(&[0, 255, 255, 255, 255]).only::<Value>().await, Err(ApiError::Limit { .. })));
+    }
+
+    #[tokio::test]
+    async fn silence_gives_keepalives_and_a_vanished_source_an_error() {
+        let (sender, source) = mpsc::channel(1);
+        let pace = Pace { deadline: None, keepalive: Duration::from_millis(1) };
+        let mut feed = Feed { source, keepalive: "ping".into(), pace };
+        assert!(matches!(feed.next().await, Frames::More(bytes) if bytes == "ping"));
+        drop(sender);
+        let end = feed.next().await.into_bytes();
+        assert_eq!(end[0], END_FLAG);
+        assert_eq!(serde_json::from_slice::<Value>(&end[PREFIX_BYTES..]).unwrap()["error"]["code"], "internal");
+    }
+}

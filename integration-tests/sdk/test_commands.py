@@ -1,0 +1,123 @@
+"""Commands: output, exit status, environment, input, signals and reconnection."""
+
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from e2b import AuthenticationException, CommandExitException, InvalidArgumentException, Sandbox, TimeoutException
+from waiting import PATIENCE_SECONDS, wait_until
+
+
+def is_alive(sbx: Sandbox, pid: int) -> bool:
+    return sbx.commands.run(f"test -e /proc/{pid} && echo yes || echo no").stdout == "yes\n"
+
+
+def test_streams_and_exit_code_are_kept_apart(sbx: Sandbox) -> None:
+    with pytest.raises(CommandExitException) as failed:
+        sbx.commands.run("echo out; echo err > /dev/stderr; exit 3")
+    result = failed.value
+    assert (result.stdout, result.stderr, result.exit_code, result.error) == ("out\n", "err\n", 3, "exit status 3")
+
+
+def test_a_crash_is_not_a_success(sbx: Sandbox) -> None:
+    with pytest.raises(CommandExitException) as failed:
+        sbx.commands.run("kill -SEGV $$")
+    assert (failed.value.exit_code, failed.value.error) == (-1, "signal: segmentation fault")
+
+
+def test_characters_survive_chunk_boundaries(sbx: Sandbox) -> None:
+    assert sbx.commands.run("yes 'é😀' | head -n 50000").stdout == "é😀\n" * 50000
+
+
+def test_a_late_reader_loses_nothing(sbx: Sandbox) -> None:
+    handle = sbx.commands.run("seq 2000000", background=True, timeout=0)
+    time.sleep(2)
+    assert handle.wait().stdout.split() == [str(number) for number in range(1, 2000001)]
+
+
+def test_the_end_waits_for_a_descendants_output(sbx: Sandbox) -> None:
+    assert sbx.commands.run("(sleep 1; echo late) & echo early").stdout == "early\nlate\n"
+
+
+def test_concurrent_commands_keep_their_own_output(sbx: Sandbox) -> None:
+    with ThreadPoolExecutor(8) as pool:
+        outputs = pool.map(lambda number: sbx.commands.run(f"echo {number}", timeout=0).stdout, range(16))
+    assert list(outputs) == [f"{number}\n" for number in range(16)]
+
+
+def test_users_homes_and_variables(sbx: Sandbox) -> None:
+    show = 'echo "$(id -un) $HOME $PWD $E2B_SANDBOX $X"'
+    assert sbx.commands.run(show, envs={"X": "a b"}).stdout == "user /home/user /home/user true a b\n"
+    assert sbx.commands.run(show, user="root", cwd="/tmp").stdout == "root /root /tmp true \n"
+    assert sbx.commands.run("id -u", user="4321").stdout == "4321\n"
+
+
+def test_user_has_sudo_without_complaints(sbx: Sandbox) -> None:
+    result = sbx.commands.run("sudo id -u")
+    assert (result.stdout, result.stderr) == ("0\n", "")
+
+
+def test_commands_inherit_nothing_from_the_agent(sbx: Sandbox) -> None:
+    script = "cat /proc/self/oom_score_adj; umask; ls /proc/self/fd | xargs; echo $(($(ps -o sid= $$) - $$)); trap -p"
+    assert sbx.commands.run(script).stdout.splitlines() == ["0", "0022", "0 1 2 3", "0"]
+
+
+def test_unknown_users_and_folders_are_refused(sbx: Sandbox) -> None:
+    with pytest.raises(AuthenticationException, match="nobody-here"):
+        sbx.commands.run("true", user="nobody-here")
+    with pytest.raises(InvalidArgumentException, match="/no/such/folder"):
+        sbx.commands.run("true", cwd="/no/such/folder")
+
+
+def test_stdin_is_empty_unless_asked_for(sbx: Sandbox) -> None:
+    assert sbx.commands.run("wc -c").stdout == "0\n"
+
+
+def test_sent_and_streamed_input_arrives_in_order(sbx: Sandbox) -> None:
+    pieces = [bytes([number]) * 100_000 for number in range(12)]
+    handle = sbx.commands.run("sha256sum", background=True, stdin=True, timeout=0)
+    handle.send_stdin(pieces[0])
+    sbx.commands.stream_input(handle.pid, iter(pieces[1:]), timeout=PATIENCE_SECONDS)
+    handle.close_stdin()
+    assert handle.wait().stdout.split()[0] == hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
+def test_list_and_kill(sbx: Sandbox) -> None:
+    handle = sbx.commands.run("sleep 1000; echo never", background=True, envs={"A": "b"}, timeout=0)
+    [listed] = [process for process in sbx.commands.list() if process.pid == handle.pid]
+    assert (listed.args[-1], listed.envs) == ("sleep 1000; echo never", {"A": "b"})
+
+    assert handle.kill()
+    assert not is_alive(sbx, handle.pid)
+    assert not handle.kill()
+    assert handle.pid not in [process.pid for process in sbx.commands.list()]
+    with pytest.raises(CommandExitException) as killed:
+        handle.wait()
+    assert (killed.value.exit_code, killed.value.error) == (-1, "signal: killed")
+
+
+def test_a_timeout_kills_the_command(sbx: Sandbox) -> None:
+    handle = sbx.commands.run("exec sleep 1000", background=True, timeout=10)
+    with pytest.raises(TimeoutException):
+        handle.wait()
+    wait_until(lambda: not is_alive(sbx, handle.pid))
+
+
+def test_a_command_outlives_its_stream_and_takes_several_readers(sbx: Sandbox, folder: str) -> None:
+    script = f"head -c 20000000 /dev/zero; touch {folder}/done; read -r line; echo $line"
+    handle = sbx.commands.run(script, background=True, stdin=True, timeout=0)
+    handle.disconnect()
+    wait_until(lambda: sbx.files.exists(f"{folder}/done"))
+
+    readers = [sbx.commands.connect(handle.pid, timeout=0) for _ in range(2)]
+    sbx.commands.send_stdin(handle.pid, "hello\n")
+    assert [reader.wait().stdout.lstrip("\0") for reader in readers] == ["hello\n"] * 2
+
+
+def test_connecting_just_after_the_end_gives_the_exit_code(sbx: Sandbox) -> None:
+    handle = sbx.commands.run("exit 7", background=True)
+    for attach in (lambda: handle, lambda: sbx.commands.connect(handle.pid)):
+        with pytest.raises(CommandExitException) as failed:
+            attach().wait()
+        assert failed.value.exit_code == 7
