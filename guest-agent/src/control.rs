@@ -11,6 +11,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
 use crate::error::{OsError, blocking};
+use crate::interpreter::{Interpreter, InterpreterError};
 use crate::machine;
 use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
 use crate::warm_up::{self, WarmUpError};
@@ -25,6 +26,8 @@ enum ControlError {
     Os(#[from] OsError),
     #[error(transparent)]
     WarmUp(#[from] WarmUpError),
+    #[error(transparent)]
+    Interpreter(#[from] InterpreterError),
 }
 
 impl IntoResponse for ControlError {
@@ -37,20 +40,27 @@ impl IntoResponse for ControlError {
     }
 }
 
-pub fn router(sandbox: Arc<Sandbox>) -> Router {
+pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>) -> Router {
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
-        .route("/prepare", post(prepare))
+        .route("/prepare", post(prepare).with_state((sandbox.clone(), interpreter)))
         .route("/identity", post(identity))
         .route("/clock", post(clock))
         .with_state(sandbox)
 }
 
-async fn prepare(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
+async fn prepare(
+    State((sandbox, interpreter)): State<(Arc<Sandbox>, Arc<Interpreter>)>,
+    body: Bytes,
+) -> Result<StatusCode, ControlError> {
     let image: Prepare = serde_json::from_slice(&body)?;
     check_variables(&image.env)?;
+    let with_interpreter = image.interpreter;
     sandbox.set_image(image);
     warm_up::envd(sandbox.settings()).await?;
+    if with_interpreter {
+        interpreter.warm_up().await?;
+    }
     blocking(rustix::fs::sync).await;
     Ok(StatusCode::NO_CONTENT)
 }

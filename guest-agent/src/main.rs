@@ -10,9 +10,11 @@ mod accounts;
 mod builder;
 mod child;
 mod control;
+mod cors;
 mod envd;
 mod error;
 mod init;
+mod interpreter;
 mod machine;
 mod sandbox;
 mod server;
@@ -23,9 +25,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_proto::guest::{CONTROL_PORT, ENVD_PORT, TUNNEL_PORT};
+use aenv_proto::guest::{CONTROL_PORT, ENVD_PORT, INTERPRETER_PORT, TUNNEL_PORT};
 
 use crate::error::{Context, OsError};
+use crate::interpreter::Interpreter;
 use crate::sandbox::Sandbox;
 use crate::server::{Peers, Port};
 
@@ -67,16 +70,19 @@ fn run(role: impl Future<Output = Result<(), OsError>>) -> Result<(), OsError> {
 
 async fn serve() -> Result<(), OsError> {
     let sandbox = Arc::new(Sandbox::default());
+    let interpreter = Arc::new(Interpreter::new(sandbox.clone()));
 
     let envd = Port::bind(ENVD_PORT, Peers::Any).await?;
+    let code = Port::bind(INTERPRETER_PORT, Peers::Any).await?;
     let tunnel = Port::bind(TUNNEL_PORT, Peers::Host).await?;
     // Last, because an answer from this port promises that the others listen.
     let control = Port::bind(CONTROL_PORT, Peers::Host).await?;
 
     tokio::join!(
         envd.serve_http(envd::router(sandbox.clone())),
+        code.serve_http(interpreter::router(interpreter.clone())),
         tunnel::serve(tunnel),
-        control.serve_http(control::router(sandbox))
+        control.serve_http(control::router(sandbox, interpreter))
     );
     Ok(())
 }

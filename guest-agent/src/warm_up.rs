@@ -46,16 +46,16 @@ pub async fn envd(settings: Arc<Settings>) -> Result<(), WarmUpError> {
     // The first round loads things and the second takes the paths that find them loaded. The answers do not matter:
     // an image without bash is still a usable one.
     for _ in 0..2 {
-        post(ENVD_PORT, "/process.Process/Start", connect::STREAM_TYPE, token, connect::message(&start)).await?;
-        post(ENVD_PORT, "/filesystem.Filesystem/Stat", "application/json", token, r#"{"path":"/"}"#.into()).await?;
+        post("/process.Process/Start", connect::STREAM_TYPE, token, connect::message(&start)).await?;
+        post("/filesystem.Filesystem/Stat", "application/json", token, r#"{"path":"/"}"#.into()).await?;
     }
     Ok(())
 }
 
-/// Returns the body of the answer, once the connection has closed.
-async fn post(port: u16, path: &str, content_type: &str, token: Option<&str>, body: Bytes) -> Result<Bytes, OsError> {
+/// Returns once the connection has closed.
+async fn post(path: &str, content_type: &str, token: Option<&str>, body: Bytes) -> Result<(), OsError> {
     let exchange = async {
-        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, ENVD_PORT)).await?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         let request = Request::post(path)
             .header("host", "localhost")
@@ -67,7 +67,7 @@ async fn post(port: u16, path: &str, content_type: &str, token: Option<&str>, bo
             let response = sender.send_request(request).await?;
             Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await
         };
-        tokio::join!(answer, connection).0.map(|body| body.to_bytes())
+        tokio::join!(answer, connection).0.map(drop)
     };
     exchange.await.map_err(io::Error::other).context(format_args!("warm up {path}"))
 }

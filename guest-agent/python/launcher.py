@@ -1,0 +1,272 @@
+"""Starts ipykernel, changed where the stock one would lose output or repeat itself across restores of a snapshot.
+
+The agent runs this file with the path of a connection file. It must work on the image's own Python, from 3.8 on.
+"""
+
+from __future__ import annotations
+
+import codecs
+import faulthandler
+import json
+import logging
+import os
+import random
+import select
+import sys
+import threading
+from typing import Any
+
+import zmq
+from IPython.core.formatters import BaseFormatter
+from ipykernel.iostream import OutStream
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.kernelapp import IPKernelApp
+from jupyter_client.jsonutil import json_default
+
+READY_LINE = b"\naenv kernel ready\n"
+PIPE_BYTES = 65536
+# Larger values still have their text form. Converting them would cost more than the cell did.
+MAX_JSON_CHARACTERS = 4 << 20
+MAX_FRAME_CELLS = 250_000
+
+
+class Stream(OutStream):  # type: ignore[misc]
+    """`sys.stdout` or `sys.stderr`, merged in order with what is written to the descriptor beneath it.
+
+    ipykernel reads that descriptor, and forked children's output, on threads that nothing waits for. So the last
+    words of a subprocess can arrive after their cell has ended. Here each write and flush empties the pipe first.
+    """
+
+    def __init__(self, app: IPKernelApp, name: str, descriptor: int) -> None:
+        super().__init__(app.session, app.iopub_thread, name, watchfd=False)
+        # The write end stays open too, so the pipe never reads as closed whatever a cell does to `descriptor`.
+        self._reader, writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        os.dup2(writer, descriptor)
+        self._descriptor = descriptor
+        self._owner = os.getpid()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._order = threading.RLock()
+        # `print` writes its text and its newline apart, and a timer could publish between the two.
+        self._line: list[str] = []
+        self._after_fork = os.fdopen(writer, "w", buffering=1, encoding="utf-8", errors="replace")
+        threading.Thread(target=self._follow, name=f"aenv-{name}", daemon=True).start()
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def write(self, string: str) -> int:
+        if not isinstance(string, str):
+            raise TypeError(f"write() argument must be str, not {type(string).__name__}")
+        if os.getpid() != self._owner:
+            return self._after_fork.write(string)
+        with self._order:
+            self._empty_pipe()
+            self._line.append(string)
+            if "\n" in string or "\r" in string:
+                self._release_line()
+        return len(string)
+
+    def flush(self) -> None:
+        if os.getpid() != self._owner:
+            self._after_fork.flush()
+            return
+        with self._order:
+            self._empty_pipe()
+            self._release_line()
+        super().flush()
+
+    def close(self) -> None:
+        """Stays open: later cells print here too."""
+
+    def _empty_pipe(self) -> None:
+        try:
+            data = os.read(self._reader, PIPE_BYTES)
+        except BlockingIOError:
+            return
+        self._line.append(self._decoder.decode(data))
+        self._release_line()
+
+    def _release_line(self) -> None:
+        line, self._line = self._line, []
+        if line:
+            super().write("".join(line))
+
+    def _follow(self) -> None:
+        readable = select.poll()
+        readable.register(self._reader, select.POLLIN)
+        while readable.poll():
+            with self._order:
+                self._empty_pipe()
+
+
+def plain(value: Any) -> Any:
+    """The JSON form of the NumPy values and dates that `json` refuses."""
+    for method in ("isoformat", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(type(value))
+
+
+def without_nan(text: str) -> Any:
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def as_json(value: Any) -> Any:
+    """`None`, which leaves the format out, for what JSON cannot hold."""
+    try:
+        text = json.dumps(value, default=plain)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return without_nan(text) if len(text) <= MAX_JSON_CHARACTERS else None
+
+
+class FrameFormatter(BaseFormatter):  # type: ignore[misc]
+    """Gives a DataFrame's columns as lists, without importing pandas for those who never use it."""
+
+    def __call__(self, value: Any) -> Any:
+        frame_type = getattr(sys.modules.get("pandas"), "DataFrame", ())
+        if not isinstance(value, frame_type):
+            return None
+        frame: Any = value
+        if frame.size > MAX_FRAME_CELLS:
+            return None
+        columns = {str(name): cells.astype(object).where(cells.notna(), None).tolist() for name, cells in frame.items()}
+        return as_json(columns) or as_json(
+            {name: [None if cell is None else str(cell) for cell in cells] for name, cells in columns.items()}
+        )
+
+
+def pack(message: Any) -> bytes:
+    """The stock packer raises on a lone surrogate, on a thread where that silently drops the message."""
+    try:
+        text = json.dumps(message, default=json_default, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        text = json.dumps(without_nan(json.dumps(message, default=json_default)), ensure_ascii=False)
+    return text.encode("utf-8", "replace")
+
+
+def set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+class Surroundings:
+    """Variables and random seeds. Every cell's request says what they should be, so they cost no round trip."""
+
+    def __init__(self) -> None:
+        self._generation: int | None = None
+        self._given: dict[str, str] = {}
+        self._shadowed: dict[str, str | None] = {}
+
+    def enter(self, generation: int, environment: dict[str, str], once: dict[str, str]) -> None:
+        # An interrupt may have cut the last cell's `leave` short.
+        self.leave()
+        if generation != self._generation:
+            # Only what the host has changed is touched, so a cell's own changes survive a pause.
+            for name in {*self._given, *environment}:
+                if self._given.get(name) != environment.get(name):
+                    set_variable(name, environment.get(name))
+            random.seed()
+            if "numpy.random" in sys.modules:
+                sys.modules["numpy.random"].seed()
+            self._generation, self._given = generation, environment
+        self._shadowed = {name: os.environ.get(name) for name in once}
+        os.environ.update(once)
+
+    def leave(self) -> None:
+        for name, value in self._shadowed.items():
+            set_variable(name, value)
+        self._shadowed = {}
+
+
+def flush_lower_buffers() -> None:
+    """Python's original streams and C's would otherwise hold a cell's output until some later cell fills them."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream is not None and not stream.closed:
+            stream.flush()
+    if C_LIBRARY is not None:
+        C_LIBRARY.fflush(None)
+
+
+def load_c_library() -> Any:
+    try:
+        import ctypes
+
+        return ctypes.CDLL(None)
+    except (ImportError, OSError):
+        return None
+
+
+C_LIBRARY = load_c_library()
+SURROUNDINGS = Surroundings()
+# Kept apart from `sys.stdout` and `sys.stderr`, which a cell may replace.
+STREAMS: list[Stream] = []
+
+
+class Kernel(IPythonKernel):  # type: ignore[misc]
+    async def do_execute(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            SURROUNDINGS.enter(**self.get_parent("shell")["metadata"]["aenv"])
+            reply = await super().do_execute(*args, **kwargs)
+        finally:
+            SURROUNDINGS.leave()
+            flush_lower_buffers()
+            for stream in STREAMS:
+                stream.flush()
+        # The reply proper goes by another socket, in no fixed order with the output. This copy follows the output.
+        outcome = {key: reply[key] for key in ("status", "ename", "evalue") if key in reply}
+        self.send_response(self.iopub_socket, "aenv_outcome", outcome)
+        return reply
+
+
+class App(IPKernelApp):  # type: ignore[misc]
+    def init_iopub(self, context: Any) -> None:
+        # By default a publisher drops messages once its reader is 1000 behind.
+        context.setsockopt(zmq.SNDHWM, 0)
+        super().init_iopub(context)
+
+    def log_connection_info(self) -> None:
+        """Says nothing, so that a failure's log holds only the failure."""
+
+    def init_io(self) -> None:
+        super().init_io()
+        STREAMS.extend([Stream(self, "stdout", 1), Stream(self, "stderr", 2)])
+        sys.stdout, sys.stderr = STREAMS
+
+
+def main() -> None:
+    del sys.path[0]
+    # Descriptors 1 and 2 are about to become the cells' output. The agent keeps listening on these copies.
+    ready, log = os.dup(1), os.fdopen(os.dup(2), "w", buffering=1)
+    faulthandler.enable(log)
+
+    app = App.instance(kernel_class=Kernel, outstream_class=None)
+    app.session.pack = pack
+    try:
+        options = ["--HistoryManager.enabled=False", "--InteractiveShell.display_page=True"]
+        app.initialize(["-f", sys.argv[1], "--InteractiveShell.colors=nocolor", *options])
+    except BaseException:
+        logging.basicConfig(stream=log, force=True)
+        logging.getLogger("aenv").exception("ipykernel did not initialise")
+        os._exit(1)
+    for handler in app.log.handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(log)
+
+    display = app.shell.display_formatter
+    for container in (dict, list):
+        display.formatters["application/json"].for_type(container, as_json)
+    display.formatters["e2b/data"] = FrameFormatter(parent=display)
+    # IPython's own `exit` lets the cell run on, then ends the kernel under whichever cell comes next.
+    app.shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
+
+    os.write(ready, READY_LINE)
+    os.close(ready)
+    app.start()
+
+
+if __name__ == "__main__":
+    main()

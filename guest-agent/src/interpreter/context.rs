@@ -1,0 +1,217 @@
+//! A context: one task that owns a kernel, runs cells on it in turn, and replaces it when it dies.
+
+use std::future::pending;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::MissedTickBehavior;
+
+use super::InterpreterError;
+use super::jupyter::{Cell, Content, Message};
+use super::kernel::{Death, Kernel, StartError};
+use super::lines::Line;
+use crate::machine::random_id;
+use crate::sandbox::{Sandbox, Settings};
+
+pub const MAX_QUEUED_CELLS: usize = 256;
+/// Code may swallow an interrupt, or be between two states in which it takes one.
+const INTERRUPT_INTERVAL: Duration = Duration::from_secs(5);
+const STATE_LOST: &str =
+    "aenv: the kernel died after the previous cell, so this cell runs in a new one with no state\n";
+
+#[derive(Clone)]
+pub struct Context {
+    pub id: String,
+    pub cwd: PathBuf,
+    jobs: mpsc::Sender<Job>,
+    orders: mpsc::Sender<Order>,
+}
+
+struct Job {
+    cell: Cell,
+    client: mpsc::Sender<Line>,
+}
+
+/// Orders overtake cells, and end the one that is running.
+enum Order {
+    Restart(oneshot::Sender<Result<(), StartError>>),
+    Stop(oneshot::Sender<()>),
+}
+
+impl Context {
+    pub async fn start(sandbox: Arc<Sandbox>, cwd: PathBuf) -> Result<Self, InterpreterError> {
+        let id = random_id()?;
+        let kernel = Kernel::start(&sandbox, &cwd).await?;
+        let ((jobs, job_queue), (orders, order_queue)) = (mpsc::channel(MAX_QUEUED_CELLS), mpsc::channel(1));
+        let owner = Owner { sandbox, cwd: cwd.clone(), kernel: Some(kernel), died_unseen: false };
+        tokio::spawn(owner.run(job_queue, order_queue));
+        Ok(Self { id, cwd, jobs, orders })
+    }
+
+    /// Dropping the receiver interrupts the cell, or withdraws it if it is still queued.
+    pub fn execute(&self, cell: Cell) -> Result<mpsc::Receiver<Line>, InterpreterError> {
+        let (client, lines) = mpsc::channel(1);
+        match self.jobs.try_send(Job { cell, client }) {
+            Ok(()) => Ok(lines),
+            Err(mpsc::error::TrySendError::Full(_)) => Err(InterpreterError::QueueFull),
+            Err(mpsc::error::TrySendError::Closed(_)) => Err(InterpreterError::NoContext(self.id.clone())),
+        }
+    }
+
+    pub async fn restart(&self) -> Result<(), InterpreterError> {
+        let (done, restarted) = oneshot::channel();
+        let _ = self.orders.send(Order::Restart(done)).await;
+        Ok(restarted.await.map_err(|_| InterpreterError::NoContext(self.id.clone()))??)
+    }
+
+    pub async fn stop(&self) {
+        let (done, stopped) = oneshot::channel();
+        let _ = self.orders.send(Order::Stop(done)).await;
+        let _ = stopped.await;
+    }
+}
+
+struct Owner {
+    sandbox: Arc<Sandbox>,
+    cwd: PathBuf,
+    kernel: Option<Kernel>,
+    /// The kernel died between cells, and no client has been told yet.
+    died_unseen: bool,
+}
+
+impl Owner {
+    async fn run(mut self, mut jobs: mpsc::Receiver<Job>, mut orders: mpsc::Receiver<Order>) {
+        loop {
+            let order = tokio::select! {
+                biased;
+                order = orders.recv() => order,
+                () = self.work(&mut jobs) => None,
+            };
+            if let Some(kernel) = self.kernel.take() {
+                kernel.kill().await;
+            }
+            self.died_unseen = false;
+            match order {
+                Some(Order::Restart(done)) => {
+                    let started = Kernel::start(&self.sandbox, &self.cwd).await;
+                    let _ = done.send(started.map(|kernel| self.kernel = Some(kernel)));
+                }
+                Some(Order::Stop(done)) => return done.send(()).unwrap_or_default(),
+                None => return,
+            }
+        }
+    }
+
+    async fn work(&mut self, jobs: &mut mpsc::Receiver<Job>) {
+        loop {
+            let job = tokio::select! {
+                job = jobs.recv() => job,
+                () = self.discard_output() => continue,
+            };
+            let Some(job) = job else { return };
+            if job.client.is_closed() {
+                continue;
+            }
+            if let Err(fault) = self.serve(&job).await {
+                let _ = job.client.send(fault).await;
+            }
+            let _ = job.client.send(Line::EndOfExecution).await;
+        }
+    }
+
+    /// Threads and subprocesses may print between cells, when nobody is listening. Returns when the kernel dies.
+    async fn discard_output(&mut self) {
+        let Some(kernel) = &mut self.kernel else { return pending().await };
+        while kernel.next().await.is_ok() {}
+        (self.kernel, self.died_unseen) = (None, true);
+    }
+
+    async fn serve(&mut self, job: &Job) -> Result<(), Line> {
+        if self.kernel.take_if(|kernel| kernel.has_exited()).is_some() {
+            self.died_unseen = true;
+        }
+        let kernel = match &mut self.kernel {
+            Some(kernel) => kernel,
+            vacant => {
+                let started = Kernel::start(&self.sandbox, &self.cwd).await;
+                vacant.insert(started.map_err(|error| Line::fault("KernelStartError", error))?)
+            }
+        };
+        if self.died_unseen {
+            self.died_unseen = job.client.send(Line::stream(true, STATE_LOST.into())).await.is_err();
+        }
+        let Err(death) = run_cell(kernel, job, &self.sandbox.settings()).await else { return Ok(()) };
+        (self.kernel, self.died_unseen) = (None, job.client.is_closed());
+        let value = format!("{death} while running this cell; the next cell gets a new kernel with no state");
+        Err(Line::Error { name: "KernelDied".into(), value, traceback: death.log })
+    }
+}
+
+/// Returns once the kernel is idle again, whether or not the client is still there.
+async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result<(), Death> {
+    let mut progress = Progress { id: kernel.submit(&job.cell, settings).await?, ..Progress::default() };
+    let mut interrupts = tokio::time::interval(INTERRUPT_INTERVAL);
+    interrupts.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    while !progress.idle {
+        let abandoned = async {
+            job.client.closed().await;
+            interrupts.tick().await
+        };
+        let message = tokio::select! {
+            biased;
+            // An idle kernel ignores the signal, so it is sent only once the cell has begun.
+            _ = abandoned, if progress.began => {
+                kernel.interrupt();
+                continue;
+            }
+            message = kernel.next() => message?,
+        };
+        if let Some(line) = progress.advance(message) {
+            let _ = job.client.send(line).await;
+        }
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Progress {
+    id: String,
+    began: bool,
+    raised: bool,
+    concluded: bool,
+    idle: bool,
+}
+
+impl Progress {
+    /// Output belongs to whichever cell is running. Some kernels credit a pool's threads to the cell that made them.
+    fn advance(&mut self, Message { parent, content }: Message) -> Option<Line> {
+        let ours = parent == self.id;
+        match content {
+            Content::Began { execution_count } if ours => {
+                self.began = true;
+                Some(Line::NumberOfExecutions { execution_count })
+            }
+            Content::Idle if ours => {
+                self.idle = true;
+                (!self.concluded && !self.raised)
+                    .then(|| Line::fault("ExecutionAborted", "the kernel abandoned the cell without a result"))
+            }
+            // Some failures, such as a misused magic, are in the reply alone.
+            Content::Outcome(failure) if ours => {
+                self.concluded = true;
+                failure.filter(|_| !self.raised).map(Line::raised)
+            }
+            _ if !self.began => None,
+            Content::Stream { is_stderr, text } => Some(Line::stream(is_stderr, text)),
+            Content::Display { is_main, data } => Some(Line::result(is_main, data)),
+            Content::Error(failure) => {
+                self.raised = true;
+                Some(Line::raised(failure))
+            }
+            Content::Unreadable(reason) => Some(Line::fault("OutputLost", reason)),
+            _ => None,
+        }
+    }
+}

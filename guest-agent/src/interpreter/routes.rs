@@ -1,0 +1,115 @@
+//! The interpreter's HTTP routes. Errors are plain text.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post};
+use axum::{Json, Router, middleware};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::context::Context;
+use super::jupyter::Cell;
+use super::{Interpreter, InterpreterError, lines};
+use crate::cors;
+use crate::sandbox::{Variables, check_variables};
+
+const MAX_REQUEST_BYTES: usize = 8 << 20;
+
+type Shared = State<Arc<Interpreter>>;
+
+pub fn router(interpreter: Arc<Interpreter>) -> Router {
+    Router::new()
+        .route("/health", get("OK"))
+        .route("/execute", post(execute))
+        .route("/contexts", get(list).post(create))
+        .route("/contexts/{id}", delete(remove))
+        .route("/contexts/{id}/restart", post(restart))
+        .layer(middleware::from_fn(cors::allow_any))
+        .with_state(interpreter)
+}
+
+impl IntoResponse for InterpreterError {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::NoContext(_) => StatusCode::NOT_FOUND,
+            Self::TooManyContexts | Self::QueueFull => StatusCode::TOO_MANY_REQUESTS,
+            Self::Start(_) | Self::WarmUp(_) | Self::Os(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        (status, self.to_string()).into_response()
+    }
+}
+
+#[derive(Deserialize)]
+struct Execute {
+    code: String,
+    context_id: Option<String>,
+    language: Option<String>,
+    env_vars: Option<Variables>,
+}
+
+#[derive(Deserialize)]
+struct NewContext {
+    language: Option<String>,
+    cwd: Option<String>,
+}
+
+async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, InterpreterError> {
+    let bytes = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| {
+        InterpreterError::Malformed(format!("{error}; a request may take {} MiB", MAX_REQUEST_BYTES >> 20))
+    })?;
+    let text: &[u8] = if bytes.is_empty() { b"{}" } else { &bytes };
+    serde_json::from_slice(text).map_err(|error| InterpreterError::Malformed(error.to_string()))
+}
+
+fn check_language(language: Option<String>) -> Result<(), InterpreterError> {
+    match language {
+        Some(other) if !other.eq_ignore_ascii_case("python") => Err(InterpreterError::Language(other)),
+        _ => Ok(()),
+    }
+}
+
+fn describe(context: &Context) -> Value {
+    json!({"id": context.id, "language": "python", "cwd": context.cwd})
+}
+
+async fn execute(State(interpreter): Shared, body: Body) -> Result<Response, InterpreterError> {
+    let request: Execute = parse(body).await?;
+    let variables = request.env_vars.unwrap_or_default();
+    check_variables(&variables)?;
+    let context = match (request.context_id, request.language) {
+        (Some(_), Some(_)) => return Err(InterpreterError::ContextAndLanguage),
+        (Some(id), None) => interpreter.find(&id)?,
+        (None, language) => {
+            check_language(language)?;
+            // A task of its own, so that a client which tires of a slow start leaves the kernel to its retry.
+            let found = tokio::spawn(async move { interpreter.default_context().await }).await;
+            found.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?
+        }
+    };
+    let source = context.execute(Cell { code: request.code, variables, counted: true })?;
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], lines::body(source)).into_response())
+}
+
+async fn create(State(interpreter): Shared, body: Body) -> Result<Json<Value>, InterpreterError> {
+    let request: NewContext = parse(body).await?;
+    check_language(request.language)?;
+    Ok(Json(describe(&interpreter.create(request.cwd.filter(|cwd| !cwd.is_empty())).await?)))
+}
+
+async fn list(State(interpreter): Shared) -> Json<Value> {
+    Json(interpreter.list().iter().map(describe).collect())
+}
+
+async fn restart(State(interpreter): Shared, Path(id): Path<String>) -> Result<(), InterpreterError> {
+    interpreter.find(&id)?.restart().await
+}
+
+async fn remove(State(interpreter): Shared, Path(id): Path<String>) -> Result<(), InterpreterError> {
+    interpreter.remove(&id).await
+}
