@@ -1,0 +1,9 @@
+//! The insides of `aenv`. It is a library only so that the project's tests and benchmarks can use the same client and
+//! the same measurements; it is no API for others.
+#![doc(hidden)]
+
+pub mod api;
+pub mod bench;
+pub mod credentials;
+pub mod error;
+pub mod process;

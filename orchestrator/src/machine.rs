@@ -12,6 +12,8 @@ use crate::link::Link;
 use crate::snapshot::{Shape, Snapshot};
 use crate::vmm::Driver;
 
+/// A boot takes a second with KVM, and under a minute on a CPU that is emulated twice over.
+const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const CONSOLE_LINES: usize = 15;
 
 pub struct Machine<'a> {
@@ -42,8 +44,9 @@ impl<'a> Machine<'a> {
         let steps = async {
             let mut driver = Driver::connect(self.daemon, self.host, &self.id).await?;
             driver.boot(self.host, shape, builder).await?;
-            let mut agent = Agent::after_boot(&self.link).await?;
-            agent.set_clock().await?;
+            let agent = tokio::time::timeout(BOOT_LIMIT, Agent::after_boot(&self.link))
+                .await
+                .map_err(|_| Error::TooSlow(BOOT_LIMIT))??;
             work(driver, agent).await
         };
         let made = self.start(request, limit, steps).await?;

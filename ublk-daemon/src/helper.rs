@@ -49,6 +49,11 @@ impl Job {
 }
 
 pub fn main(job: &str) -> Result<()> {
+    // Whatever the daemon's own parent left open must reach neither a VMM nor the holder.
+    // SAFETY: this process has opened nothing yet, so no descriptor above the standard three has an owner in it.
+    if unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) } != 0 {
+        return Err(io::Error::last_os_error()).context(|| "close inherited descriptors");
+    }
     match serde_json::from_str(job).context(|| "read the helper's job")? {
         Job::Launch(launch) => launch.run(),
         Job::Hold { cgroup } => hold(&cgroup),

@@ -167,6 +167,9 @@ impl Machine {
             Start::Restore { memory_layers, .. } => Some(site.views.memory(memory_layers, &site.store)?.0),
         };
         let disk = Disk::open(site.store.disk_stack(&record.spec.disk_layers)?, &top(site, id))?;
+        if disk.rolled_back() {
+            return Err(Error::Fault("its disk has lost writes that the guest relies on".to_owned()));
+        }
         let drive = Arc::new(Drive::new(disk, cgroup));
         let device =
             record.ublk_device.map(|number| Device::recover(&site.folders, number, drive.clone())).transpose()?;

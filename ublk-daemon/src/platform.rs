@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use aenv_host::Program;
 use aenv_proto::daemon::{Host, Vmm, jail};
@@ -36,14 +37,18 @@ impl Platform {
             (DiskChoice::Auto, Err(lack)) => (false, format!("there is no ublk: {}", lack.found)),
             (DiskChoice::Ublk, Err(lack)) => return Err(lack.into()),
         };
-        let boot_args = boot_args(vmm);
+        let mut boot_args = boot_args(vmm);
+        let fingerprint = fingerprint(settings, vmm, &program, &boot_args)?.to_string();
+        if vmm == Vmm::QemuEmulated {
+            boot_args += &format!(" tsc_early_khz={}", tsc_khz());
+        }
         let description = Host {
             vmm: vmm.into(),
             vmm_version: program.version.to_string(),
             vmm_reason,
             disks: if ublk { "ublk" } else { "fuse" }.to_owned(),
             disks_reason,
-            fingerprint: fingerprint(settings, vmm, &program, &boot_args)?.to_string(),
+            fingerprint,
             boot_args,
         };
         Ok(Self { vmm, program, ublk, guest_dir: settings.guest_dir.clone(), description })
@@ -75,12 +80,28 @@ fn boot_args(vmm: Vmm) -> String {
         Vmm::QemuEmulated => "reboot=t mitigations=off tsc=reliable",
         _ => "reboot=t",
     };
-    format!("console=ttyS0 quiet panic=-1 pci=off no_timer_check swiotlb=noforce cryptomgr.notests {particular}")
+    format!("console=ttyS0 loglevel=3 panic=-1 pci=off no_timer_check swiotlb=noforce cryptomgr.notests {particular}")
+}
+
+/// The rate of the host's time stamp counter, which an emulated guest reads as its own. Left to measure it against an
+/// emulated timer, a guest on a busy host gets a clock that drifts, or fails and hangs.
+fn tsc_khz() -> u128 {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+    // The tightest of many tries was not interrupted between its two clocks.
+    let reading = || {
+        let tries = (0..100).map(|_| (ticks(), Instant::now(), ticks()));
+        tries.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("there are tries")
+    };
+    let (first, began, _) = reading();
+    std::thread::sleep(Duration::from_millis(100));
+    let (last, ended, _) = reading();
+    u128::from(last.wrapping_sub(first)) * 1_000_000 / (ended - began).as_nanos()
 }
 
 fn fingerprint(settings: &Settings, vmm: Vmm, program: &Program, boot_args: &str) -> Result<Digest> {
     let mut hash = Sha256::new_with_prefix(format!("{DEVICE_MODEL} {vmm:?} {} {boot_args}\n", program.version));
-    // Even an emulated guest measures the host's clock rate once, at boot.
+    // Even an emulated guest depends on the host's CPU, for the rate of its clock.
     let cpus = fs::read_to_string("/proc/cpuinfo").context(|| "read /proc/cpuinfo")?;
     for key in ["model name", "flags"] {
         hash.update(cpus.lines().find(|line| line.starts_with(key)).unwrap_or_default());

@@ -62,6 +62,7 @@ impl Builder {
         progress("booting".to_owned());
         let capture = |driver, mut agent: Agent| async move {
             progress("warming up".to_owned());
+            agent.set_clock().await?;
             agent.prepare(&image.prepare).await?;
             // Closed first, or the snapshot would hold a connection to a host that is no longer there.
             drop(agent);

@@ -1,0 +1,156 @@
+//! A client of a node's public control API.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::credentials::Credentials;
+use crate::error::{Error, Result};
+use crate::process::Envd;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+/// Above the node's own limit on a create.
+const ANSWER_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub struct Api {
+    client: Client,
+    credentials: Credentials,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Sandbox {
+    #[serde(rename = "sandboxID")]
+    pub id: String,
+    #[serde(rename = "envdAccessToken")]
+    pub token: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    #[serde(rename = "sandboxID")]
+    pub id: String,
+    #[serde(rename = "templateID")]
+    pub template: String,
+    pub state: String,
+    pub started_at: Timestamp,
+    pub end_at: Timestamp,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u32,
+    pub metadata: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeInfo {
+    pub version: String,
+    pub vmm: String,
+    pub vmm_version: String,
+    pub vmm_reason: String,
+    pub emulated: bool,
+    pub disks: String,
+    pub disks_reason: String,
+    pub templates: Vec<Template>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Template {
+    pub name: String,
+    pub status: String,
+    pub detail: Option<String>,
+}
+
+/// A node is addressed directly, so a proxy that the shell names for the internet is not used.
+pub fn http_client() -> Client {
+    Client::builder().no_proxy().connect_timeout(CONNECT_LIMIT).build().expect("a client without TLS needs no set-up")
+}
+
+/// Sends a request, and turns an error status into the message that came with it.
+pub async fn send(request: RequestBuilder) -> Result<Response> {
+    let response = request.send().await.map_err(|error| {
+        let url = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        Error::Unreachable { url, cause: causes.last().map(ToString::to_string).unwrap_or_default() }
+    })?;
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
+    }
+    let body: Value = response.json().await.unwrap_or_default();
+    let message = body["message"].as_str().map_or_else(|| format!("the server answered {status}"), str::to_owned);
+    Err(Error::Refused { status: status.as_u16(), message })
+}
+
+async fn parse<T: DeserializeOwned>(response: Response) -> Result<T> {
+    Ok(serde_json::from_slice(&response.bytes().await.map_err(|_| Error::Lost)?)?)
+}
+
+impl Api {
+    pub fn new(credentials: Credentials) -> Self {
+        Self { client: http_client(), credentials }
+    }
+
+    pub fn credentials(&self) -> &Credentials {
+        &self.credentials
+    }
+
+    /// Each of `path`'s parts is escaped, so an id stays an id.
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = Url::parse(&self.credentials.url).expect("credentials hold a checked URL");
+        url.path_segments_mut().expect("an http URL has a path").pop_if_empty().extend(path);
+        self.client.request(method, url).header("x-api-key", &self.credentials.key).timeout(ANSWER_LIMIT)
+    }
+
+    pub async fn node(&self) -> Result<NodeInfo> {
+        parse(send(self.request(Method::GET, &["node"])).await?).await
+    }
+
+    pub async fn create(&self, template: &str, timeout_seconds: u64) -> Result<Sandbox> {
+        let body = json!({"templateID": template, "timeout": timeout_seconds});
+        parse(send(self.request(Method::POST, &["v2", "sandboxes"]).json(&body)).await?).await
+    }
+
+    /// Unlike connecting, this leaves the sandbox's timeout alone.
+    pub async fn get(&self, id: &str) -> Result<Sandbox> {
+        parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await
+    }
+
+    pub async fn list(&self) -> Result<Vec<Listed>> {
+        let (mut all, mut token) = (Vec::new(), None);
+        loop {
+            let page = send(self.request(Method::GET, &["v2", "sandboxes"]).query(&[("nextToken", token)])).await?;
+            token = page.headers().get("x-next-token").and_then(|token| token.to_str().ok()).map(str::to_owned);
+            all.extend(parse::<Vec<Listed>>(page).await?);
+            if token.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+
+    pub async fn set_timeout(&self, id: &str, seconds: u64) -> Result<()> {
+        send(self.request(Method::POST, &["sandboxes", id, "timeout"]).json(&json!({"timeout": seconds})))
+            .await
+            .map(drop)
+    }
+
+    /// Makes sure that a sandbox lives at least this much longer.
+    pub async fn extend(&self, id: &str, seconds: u64) -> Result<()> {
+        let request = self.request(Method::POST, &["v2", "sandboxes", id, "connect"]);
+        send(request.json(&json!({"timeout": seconds}))).await.map(drop)
+    }
+
+    pub async fn kill(&self, id: &str) -> Result<()> {
+        send(self.request(Method::DELETE, &["sandboxes", id])).await.map(drop)
+    }
+
+    pub fn envd(&self, sandbox: &Sandbox) -> Envd {
+        Envd::new(self.client.clone(), self.credentials.url.clone(), sandbox.clone())
+    }
+}

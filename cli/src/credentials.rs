@@ -1,0 +1,70 @@
+//! Which node `aenv` talks to, and with which key.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Credentials {
+    version: u32,
+    pub url: String,
+    pub key: String,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn path() -> Result<PathBuf> {
+    let folder = variable("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".config")));
+    Ok(folder.ok_or(Error::NotSignedIn)?.join("aenv/credentials.json"))
+}
+
+impl Credentials {
+    pub fn new(url: &str, key: &str) -> Result<Self> {
+        if !reqwest::Url::parse(url).is_ok_and(|url| url.scheme() == "http") {
+            return Err(Error::Url(url.to_owned()));
+        }
+        let key = key.trim_start_matches('\u{feff}').trim();
+        if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(Error::Key);
+        }
+        Ok(Self { version: FORMAT, url: url.trim().trim_end_matches('/').to_owned(), key: key.to_owned() })
+    }
+
+    /// The SDKs' variables if both are set, else what `aenv auth` saved. A key alone may be one for E2B's cloud.
+    pub fn load() -> Result<Self> {
+        if let (Some(url), Some(key)) = (variable("E2B_API_URL"), variable("E2B_API_KEY")) {
+            return Self::new(&url, &key);
+        }
+        let path = path()?;
+        let parse = |text: String| Ok(serde_json::from_str::<Self>(text.trim_start_matches('\u{feff}'))?);
+        match fs::read_to_string(&path).and_then(parse) {
+            Ok(saved) if saved.version == FORMAT => Self::new(&saved.url, &saved.key),
+            Ok(_) => Err(Error::Credentials { path, source: io::Error::other("it is from a later release") }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Error::NotSignedIn),
+            Err(source) => Err(Error::Credentials { path, source }),
+        }
+    }
+
+    /// Replaces the saved ones in one step, readable by this user only.
+    pub fn save(&self) -> Result<PathBuf> {
+        let path = path()?;
+        let folder = path.parent().expect("the path ends in a file's name");
+        let write = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            let file = tempfile::NamedTempFile::new_in(folder)?;
+            serde_json::to_writer_pretty(&file, self)?;
+            Ok(file.persist(&path).map(drop)?)
+        };
+        write().map_err(|source| Error::Credentials { path: path.clone(), source })?;
+        Ok(path)
+    }
+}

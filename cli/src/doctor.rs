@@ -1,0 +1,108 @@
+//! `aenv doctor`: each requirement, what was found, and how to fix it.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use aenv_cli::api::Api;
+use aenv_cli::credentials::Credentials;
+use aenv_host::{Lack, Program};
+use serde::Serialize;
+
+#[derive(Serialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// A node runs without it, less well.
+    Note,
+    Fail,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    verdict: Verdict,
+    found: String,
+    fix: Option<&'static str>,
+}
+
+fn check(name: &str, if_lacking: Verdict, outcome: Result<String, Lack>) -> Check {
+    match outcome {
+        Ok(found) => Check { name: name.to_owned(), verdict: Verdict::Ok, found, fix: None },
+        Err(lack) => Check { name: name.to_owned(), verdict: if_lacking, found: lack.found, fix: Some(lack.remedy) },
+    }
+}
+
+fn host_checks(firecracker_dir: &Path) -> Vec<Check> {
+    let describe = |program: Program| format!("{} at {}", program.version, program.path.display());
+    let (kvm, firecracker) = (aenv_host::kvm(), aenv_host::firecracker(firecracker_dir));
+    let needs_qemu = if kvm.is_ok() && firecracker.is_ok() { Verdict::Note } else { Verdict::Fail };
+    vec![
+        check("kernel", Verdict::Fail, aenv_host::kernel().map(|version| format!("Linux {version}"))),
+        check("cgroups", Verdict::Fail, aenv_host::cgroup_root().map(|root| format!("v2 at {}", root.display()))),
+        check("fuse", Verdict::Fail, aenv_host::fuse().map(|()| "/dev/fuse is there".to_owned())),
+        check("tun", Verdict::Fail, aenv_host::tun().map(|()| "/dev/net/tun is there".to_owned())),
+        check("kvm", Verdict::Note, kvm.map(|()| "a trial guest ran".to_owned())),
+        check("firecracker", Verdict::Note, firecracker.map(describe)),
+        check("qemu", needs_qemu, aenv_host::qemu().map(describe)),
+        check("ublk", Verdict::Note, aenv_host::ublk().map(|()| format!("{} is there", aenv_host::UBLK_CONTROL))),
+    ]
+}
+
+async fn node_checks() -> Vec<Check> {
+    let asking = async {
+        let api = Api::new(Credentials::load()?);
+        Ok::<_, aenv_cli::error::Error>((api.node().await?, api))
+    };
+    let (node, api) = match asking.await {
+        Ok(answer) => answer,
+        Err(error) => {
+            let lack = Lack { found: error.to_string(), remedy: "packaging/quickstart.sh starts a node and signs in" };
+            return vec![check("node", Verdict::Fail, Err(lack))];
+        }
+    };
+    let vmm = format!("{} {}, because {}", node.vmm, node.vmm_version, node.vmm_reason);
+    let vmm = match node.emulated {
+        true => {
+            Err(Lack { found: format!("emulating on {vmm}"), remedy: "for speed and isolation, use a host with KVM" })
+        }
+        false => Ok(vmm),
+    };
+    let mut checks = vec![
+        check("node", Verdict::Fail, Ok(format!("aenv {} at {}", node.version, api.credentials().url))),
+        check("node vmm", Verdict::Note, vmm),
+        check("node disks", Verdict::Note, Ok(format!("{}, because {}", node.disks, node.disks_reason))),
+    ];
+    for template in node.templates {
+        let (verdict, remedy) = match template.status.as_str() {
+            "building" => (Verdict::Note, "wait for it"),
+            _ => (Verdict::Fail, "remove the cause, then restart aenv-server"),
+        };
+        let outcome = template.detail.map_or(Ok(template.status), |found| Err(Lack { found, remedy }));
+        checks.push(check(&format!("template {}", template.name), verdict, outcome));
+    }
+    checks
+}
+
+/// Tells whether nothing failed.
+pub async fn run(firecracker_dir: &Path, json: bool) -> io::Result<bool> {
+    let mut checks = host_checks(firecracker_dir);
+    checks.extend(node_checks().await);
+    let mut out = io::stdout();
+    if json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&checks)?)?;
+    } else {
+        let width = checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
+        for Check { name, verdict, found, fix } in &checks {
+            let verdict = match verdict {
+                Verdict::Ok => "ok",
+                Verdict::Note => "note",
+                Verdict::Fail => "FAIL",
+            };
+            writeln!(out, "{verdict:4}  {name:width$}  {found}")?;
+            if let Some(fix) = fix {
+                writeln!(out, "{:4}  {:width$}  fix: {fix}", "", "")?;
+            }
+        }
+    }
+    Ok(checks.iter().all(|check| check.verdict != Verdict::Fail))
+}

@@ -1,0 +1,30 @@
+//! What can go wrong on the command line.
+
+use std::io;
+use std::path::PathBuf;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("not signed in; run `aenv auth`, or set E2B_API_URL and E2B_API_KEY")]
+    NotSignedIn,
+    #[error("{0:?} is not an http:// URL")]
+    Url(String),
+    #[error("an API key is one word of printable ASCII")]
+    Key,
+    #[error("cannot use {path}: {source}; run `aenv auth` again")]
+    Credentials { path: PathBuf, source: io::Error },
+    #[error("cannot reach the node at {url}: {cause}; is it running? `aenv doctor` checks")]
+    Unreachable { url: String, cause: String },
+    #[error("{message}")]
+    Refused { status: u16, message: String },
+    #[error("the connection to the sandbox was lost; `aenv ls` shows whether it still runs")]
+    Lost,
+    #[error("the answer is not one of an aenv node: {0}")]
+    Answer(#[from] serde_json::Error),
+    #[error("`{command}` ended with status {status}: {stderr}")]
+    Command { command: String, status: i32, stderr: String },
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}

@@ -1,0 +1,185 @@
+//! A client of a sandbox's process service: Connect RPC with the JSON codec.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::{Buf, BytesMut};
+use reqwest::{Client, RequestBuilder, Response};
+use serde_json::{Value, json};
+
+use crate::api::{Sandbox, send};
+use crate::error::{Error, Result};
+
+const FRAME_HEADER: usize = 5;
+/// The agent sends 32 KiB of output a frame. A guest may have replaced it.
+const MAX_FRAME: usize = 4 << 20;
+const END_OF_STREAM: u8 = 2;
+
+#[derive(Clone)]
+pub struct Envd {
+    client: Client,
+    url: String,
+    sandbox: Sandbox,
+}
+
+#[derive(Clone, Copy)]
+pub struct TerminalSize {
+    pub columns: u16,
+    pub rows: u16,
+}
+
+/// What to run with `/bin/bash`.
+#[derive(Default)]
+pub struct Launch {
+    pub arguments: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub cwd: Option<String>,
+    pub user: Option<String>,
+    pub terminal: Option<TerminalSize>,
+    pub stdin: bool,
+}
+
+pub enum Event {
+    Stdout(Vec<u8>),
+    Stderr(Vec<u8>),
+    /// The exit status, or -1 for a signal.
+    Exit(i32),
+}
+
+pub struct Process {
+    pub pid: u64,
+    response: Response,
+    buffer: BytesMut,
+}
+
+impl Launch {
+    /// Shell text, run as the SDKs run it.
+    pub fn script(text: &str) -> Self {
+        Self { arguments: ["-l", "-c", text].map(str::to_owned).into(), ..Self::default() }
+    }
+}
+
+impl TerminalSize {
+    fn json(self) -> Value {
+        json!({"size": {"cols": self.columns, "rows": self.rows}})
+    }
+}
+
+impl Envd {
+    pub fn new(client: Client, url: String, sandbox: Sandbox) -> Self {
+        Self { client, url, sandbox }
+    }
+
+    pub async fn start(&self, launch: Launch) -> Result<Process> {
+        let config = json!({"cmd": "/bin/bash", "args": launch.arguments, "envs": launch.env, "cwd": launch.cwd});
+        let message = json!({"process": config, "pty": launch.terminal.map(TerminalSize::json), "stdin": launch.stdin});
+        let message = message.to_string();
+        let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
+        let mut request = self.request("Start").header("content-type", "application/connect+json").body(frame);
+        if let Some(user) = launch.user {
+            request = request.basic_auth(user, Some(""));
+        }
+        let mut process = Process { pid: 0, response: send(request).await?, buffer: BytesMut::new() };
+        process.pid = serde_json::from_value(process.message().await?["start"]["pid"].take())?;
+        Ok(process)
+    }
+
+    /// Runs shell text to its end and returns what it printed. Any status but 0 is an error.
+    pub async fn run(&self, script: &str) -> Result<String> {
+        self.complete(Launch::script(script)).await
+    }
+
+    pub async fn complete(&self, launch: Launch) -> Result<String> {
+        let command = launch.arguments.last().cloned().unwrap_or_default();
+        let mut process = self.start(launch).await?;
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        loop {
+            match process.next().await? {
+                Event::Stdout(data) => stdout.extend(data),
+                Event::Stderr(data) => stderr.extend(data),
+                Event::Exit(status) => {
+                    // Read to the end, so that the connection can be used again.
+                    while let Ok(Some(_)) = process.response.chunk().await {}
+                    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+                    return match status {
+                        0 => Ok(text(&stdout)),
+                        _ => Err(Error::Command { command, status, stderr: text(&stderr) }),
+                    };
+                }
+            }
+        }
+    }
+
+    pub async fn send_input(&self, pid: u64, to_terminal: bool, data: &[u8]) -> Result<()> {
+        let input = json!({if to_terminal { "pty" } else { "stdin" }: BASE64_STANDARD.encode(data)});
+        self.call("SendInput", json!({"process": {"pid": pid}, "input": input})).await
+    }
+
+    pub async fn close_stdin(&self, pid: u64) -> Result<()> {
+        self.call("CloseStdin", json!({"process": {"pid": pid}})).await
+    }
+
+    pub async fn resize(&self, pid: u64, size: TerminalSize) -> Result<()> {
+        self.call("Update", json!({"process": {"pid": pid}, "pty": size.json()})).await
+    }
+
+    pub async fn kill(&self, pid: u64) -> Result<()> {
+        self.call("SendSignal", json!({"process": {"pid": pid}, "signal": "SIGNAL_SIGKILL"})).await
+    }
+
+    async fn call(&self, method: &str, message: Value) -> Result<()> {
+        send(self.request(method).json(&message)).await?.bytes().await.map(drop).map_err(|_| Error::Lost)
+    }
+
+    fn request(&self, method: &str) -> RequestBuilder {
+        self.client
+            .post(format!("{}/process.Process/{method}", self.url))
+            .header("connect-protocol-version", "1")
+            .header("e2b-sandbox-id", &self.sandbox.id)
+            .header("x-access-token", &self.sandbox.token)
+    }
+}
+
+impl Process {
+    pub async fn next(&mut self) -> Result<Event> {
+        loop {
+            let event = self.message().await?;
+            if let Some(end) = event.get("end") {
+                // The codec leaves out a zero.
+                return Ok(Event::Exit(end["exitCode"].as_i64().unwrap_or(0) as i32));
+            }
+            let data = |name: &str| event["data"][name].as_str().map(|text| BASE64_STANDARD.decode(text));
+            match (data("stdout").or_else(|| data("pty")), data("stderr")) {
+                (Some(Ok(data)), _) => return Ok(Event::Stdout(data)),
+                (_, Some(Ok(data))) => return Ok(Event::Stderr(data)),
+                (None, None) => {}
+                _ => return Err(Error::Lost),
+            }
+        }
+    }
+
+    /// The next event. A stream never ends before the process's exit without something having gone wrong.
+    async fn message(&mut self) -> Result<Value> {
+        self.fill(FRAME_HEADER).await?;
+        let length = (&self.buffer[1..]).get_u32() as usize;
+        if length > MAX_FRAME {
+            return Err(Error::Lost);
+        }
+        self.fill(FRAME_HEADER + length).await?;
+        let frame = self.buffer.split_to(FRAME_HEADER + length);
+        let mut message: BTreeMap<String, Value> = serde_json::from_slice(&frame[FRAME_HEADER..])?;
+        if frame[0] & END_OF_STREAM == 0 {
+            return message.remove("event").filter(Value::is_object).ok_or(Error::Lost);
+        }
+        let reason = message.get("error").and_then(|error| error["message"].as_str());
+        Err(reason.map_or(Error::Lost, |message| Error::Refused { status: 200, message: message.to_owned() }))
+    }
+
+    async fn fill(&mut self, length: usize) -> Result<()> {
+        while self.buffer.len() < length {
+            self.buffer.extend_from_slice(&self.response.chunk().await.ok().flatten().ok_or(Error::Lost)?);
+        }
+        Ok(())
+    }
+}

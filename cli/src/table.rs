@@ -1,0 +1,22 @@
+//! Text in aligned columns.
+
+use std::io::{self, Write};
+
+/// Cells may hold users' metadata, so control characters are escaped before they reach a terminal.
+pub fn print<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+    let printable = |cell: String| -> String {
+        cell.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    };
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(printable)).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    for row in &rows {
+        let mut line = String::new();
+        for (cell, width) in row.iter().zip(widths) {
+            line += cell;
+            line += &" ".repeat(width - cell.chars().count() + 2);
+        }
+        writeln!(io::stdout(), "{}", line.trim_end())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Joins this terminal, or these pipes, to a process in a sandbox.
+
+use std::io::{self, IsTerminal, Read};
+
+use aenv_cli::error::Result;
+use aenv_cli::process::{Envd, Event, Launch, TerminalSize};
+use rustix::termios::{self, OptionalActions, Termios};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+const INPUT_CHUNK: usize = 64 << 10;
+/// What a shell reports for SIGKILL. The protocol does not say which signal it was.
+const KILLED: u8 = 137;
+const INTERRUPTED: u8 = 130;
+
+/// Keys go to the guest as they are typed, until this is dropped.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> io::Result<Self> {
+        let before = termios::tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Drain, &self.0);
+    }
+}
+
+fn size() -> TerminalSize {
+    match termios::tcgetwinsize(io::stdout()) {
+        Ok(size) if size.ws_col > 0 && size.ws_row > 0 => TerminalSize { columns: size.ws_col, rows: size.ws_row },
+        _ => TerminalSize { columns: 80, rows: 24 },
+    }
+}
+
+/// An interactive login shell on a terminal; otherwise one that reads its commands from standard input.
+pub fn shell() -> Launch {
+    let mut launch = Launch { arguments: vec!["-l".to_owned()], stdin: true, ..Launch::default() };
+    if io::stdin().is_terminal() && io::stdout().is_terminal() {
+        launch.arguments.insert(0, "-i".to_owned());
+        launch.terminal = Some(size());
+        launch.env.insert("TERM".to_owned(), "xterm-256color".to_owned());
+    }
+    launch
+}
+
+/// Runs a process to its end, and returns its exit status. A signal to this program kills it.
+pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
+    let (on_terminal, with_input) = (launch.terminal.is_some(), launch.stdin);
+    let mut resized = signal(SignalKind::window_change())?;
+    let mut interrupted = signal(SignalKind::interrupt())?;
+    let mut terminated = signal(SignalKind::terminate())?;
+    let mut hung_up = signal(SignalKind::hangup())?;
+    let mut process = envd.start(launch).await?;
+    let pid = process.pid;
+    let _raw = on_terminal.then(RawMode::enter).transpose()?;
+
+    let output = async {
+        loop {
+            match process.next().await? {
+                Event::Stdout(data) => show(tokio::io::stdout(), &data).await?,
+                Event::Stderr(data) => show(tokio::io::stderr(), &data).await?,
+                Event::Exit(status) => return Ok(u8::try_from(status).unwrap_or(KILLED)),
+            }
+        }
+    };
+    // Input fails once the process has closed it or exited. Its output tells how it went.
+    let input = async {
+        if with_input {
+            let mut chunks = read_input();
+            while let Some(chunk) = chunks.recv().await
+                && envd.send_input(pid, on_terminal, &chunk).await.is_ok()
+            {}
+            let _ = envd.close_stdin(pid).await;
+        }
+    };
+    let resizing = async {
+        while on_terminal && resized.recv().await.is_some() {
+            let _ = envd.resize(pid, size()).await;
+        }
+    };
+    let feeding = async {
+        tokio::join!(input, resizing);
+        std::future::pending().await
+    };
+    let cut_short: Result<u8> = tokio::select! {
+        outcome = output => match outcome {
+            Ok(status) => return Ok(status),
+            failed => failed,
+        },
+        never = feeding => never,
+        _ = interrupted.recv() => Ok(INTERRUPTED),
+        _ = terminated.recv() => Ok(INTERRUPTED),
+        _ = hung_up.recv() => Ok(INTERRUPTED),
+    };
+    let _ = tokio::time::timeout(std::time::Duration::from_secs(10), envd.kill(pid)).await;
+    cut_short
+}
+
+async fn show(mut out: impl AsyncWrite + Unpin, data: &[u8]) -> io::Result<()> {
+    out.write_all(data).await?;
+    out.flush().await
+}
+
+/// On a plain thread, as the runtime would wait at exit for a read that never returns.
+fn read_input() -> mpsc::Receiver<Vec<u8>> {
+    let (sender, chunks) = mpsc::channel(1);
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; INPUT_CHUNK];
+        while let Ok(count @ 1..) = io::stdin().read(&mut buffer)
+            && sender.blocking_send(buffer[..count].to_vec()).is_ok()
+        {}
+    });
+    chunks
+}
