@@ -1,0 +1,120 @@
+#!/usr/bin/env bash
+# Runs the two processes of a node in the background, without a service manager. Needs root.
+#
+#   node.sh install BUILD   copy the programs from a cargo target folder, and assemble the guest's files
+#   node.sh start           start whichever process is missing, and wait until the templates are ready
+#   node.sh stop            kill all sandboxes; leave no process, mount, device or rule
+#
+# Both programs read their other settings from AENV_* variables; see docs/operating.md.
+set -euo pipefail
+umask 022
+here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=packaging/common.sh
+. "$here/common.sh"
+
+home=${AENV_HOME:-/var/lib/aenv}
+export AENV_RUN_DIR=${AENV_RUN_DIR:-/run/aenv} AENV_USER=${AENV_USER:-aenv} AENV_LISTEN=${AENV_LISTEN:-127.0.0.1:8000}
+export AENV_DAEMON_STATE_DIR=$home/daemon AENV_SERVER_STATE_DIR=$home/server AENV_GUEST_DIR=$home/guest
+export AENV_IMAGES_DIR=${AENV_IMAGES_DIR:-$AENV_CACHE/images} AENV_FIRECRACKER_DIR=${AENV_FIRECRACKER_DIR:-$home/firecracker}
+DAEMON=uvm-ublk-daemon
+SERVER=aenv-server
+
+# Prints the id of a running process of ours. An id in a file may be another program's by now.
+pid_of() {
+    local pid program
+    pid=$(cat "$AENV_RUN_DIR/$1.pid" 2>/dev/null) && program=$(readlink "/proc/$pid/exe") &&
+        [ "${program% (deleted)}" = "$(realpath "$home")/bin/$1" ] && echo "$pid"
+}
+
+halt() {
+    local pid
+    pid=$(pid_of "$1") || return 0
+    kill "$pid"
+    for _ in {1..600}; do
+        pid_of "$1" >/dev/null || return 0
+        sleep 0.05
+    done
+    kill -KILL "$pid"
+    while pid_of "$1" >/dev/null; do sleep 0.05; done
+}
+
+# launch NAME COMMAND...
+launch() {
+    local name=$1 pid
+    shift
+    say "Starting $name; its log is $home/log/$name.log"
+    (cd / && exec setsid "$@") </dev/null >>"$home/log/$name.log" 2>&1 &
+    pid=$!
+    echo "$pid" >"$AENV_RUN_DIR/$name.pid"
+    until pid_of "$name" >/dev/null; do
+        kill -0 "$pid" 2>/dev/null || give_up "$name"
+        sleep 0.02
+    done
+}
+
+give_up() {
+    tail -n 5 "$home/log/$1.log" >&2
+    die "$1 has stopped; above is the end of its log"
+}
+
+install_node() {
+    local build=$1 name before
+    mkdir -p "$home/bin"
+    before=$(cat "$home/guest/.stamp" 2>/dev/null || true)
+    "$here/guest.sh" "$build/x86_64-unknown-linux-gnu/release/aenv-guest-agent" "$home/guest"
+    for name in $SERVER $DAEMON; do
+        if ! cmp -s "$build/release/$name" "$home/bin/$name" || [ "$before" != "$(cat "$home/guest/.stamp")" ]; then
+            # Sandboxes go on running, and the next process adopts them.
+            halt "$name"
+            install "$build/release/$name" "$home/bin/"
+        fi
+    done
+}
+
+# The key goes through a pipe, where no other user can see it.
+describe() {
+    sed 's/^/X-API-Key: /' "$home/server/api-key" 2>/dev/null |
+        curl -fs --noproxy '*' --max-time 2 -H @- "http://$AENV_LISTEN/node"
+}
+
+start() {
+    local node name state shown=''
+    mkdir -p "$AENV_RUN_DIR" "$home/log"
+    install -d -m 700 "$home/daemon"
+    install -d -m 700 -o "$AENV_USER" "$home/server"
+    pid_of $DAEMON >/dev/null || launch $DAEMON "$home/bin/$DAEMON" serve
+    pid_of $SERVER >/dev/null || launch $SERVER setpriv --reuid="$AENV_USER" --regid="$(id -g "$AENV_USER")" \
+        --clear-groups --inh-caps=-all --bounding-set=-all --no-new-privs "$home/bin/$SERVER"
+    while :; do
+        for name in $DAEMON $SERVER; do pid_of "$name" >/dev/null || give_up "$name"; done
+        if node=$(describe); then
+            state=$(jq -r 'first(.templates[] | select(.status == "building") | "\(.name): \(.detail)")' <<<"$node")
+            [ -n "$state" ] || break
+            [ "$state" = "$shown" ] || say "Template $state"
+            shown=$state
+            sleep 1
+        fi
+        sleep 0.1
+    done
+    state=$(jq -r '.templates[] | select(.status == "error") | "template \(.name): \(.detail)"' <<<"$node")
+    [ -z "$state" ] || die "$state"
+    say "$(jq -r '"Guests run on \(.vmm) \(.vmmVersion), because \(.vmmReason)"' <<<"$node")"
+    say "$(jq -r '"Disks are served by \(.disks), because \(.disksReason)"' <<<"$node")"
+    [ "$(jq .emulated <<<"$node")" = false ] || say "EMULATING the guests' CPU: this is slow, and no security boundary"
+}
+
+stop() {
+    halt $SERVER
+    halt $DAEMON
+    [ ! -x "$home/bin/$DAEMON" ] || "$home/bin/$DAEMON" teardown
+    rm -f "$AENV_RUN_DIR"/{"$DAEMON","$SERVER"}.pid
+    [ ! -d "$AENV_RUN_DIR" ] || rmdir --ignore-fail-on-non-empty "$AENV_RUN_DIR"
+}
+
+[ "$(id -u)" = 0 ] || die "$0 needs root"
+case ${1:-} in
+install) install_node "${2:?name the target folder}" ;;
+start) start ;;
+stop) stop ;;
+*) die "usage: $0 install BUILD | start | stop" ;;
+esac
