@@ -3,8 +3,12 @@
 The agent runs this file with the path of a connection file. It must work on the image's own Python, from 3.8 on.
 """
 
+# ipykernel is only partly annotated, and may be absent where this is checked.
+# mypy: allow-untyped-calls, allow-subclassing-any
+
 from __future__ import annotations
 
+import asyncio
 import codecs
 import faulthandler
 import json
@@ -12,16 +16,18 @@ import logging
 import os
 import random
 import select
+import signal
 import sys
 import threading
 from typing import Any
 
 import zmq
-from IPython.core.formatters import BaseFormatter
 from ipykernel.iostream import OutStream
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
+from IPython.core.formatters import BaseFormatter
 from jupyter_client.jsonutil import json_default
+from tornado.ioloop import IOLoop
 
 READY_LINE = b"\naenv kernel ready\n"
 PIPE_BYTES = 65536
@@ -30,7 +36,7 @@ MAX_JSON_CHARACTERS = 4 << 20
 MAX_FRAME_CELLS = 250_000
 
 
-class Stream(OutStream):  # type: ignore[misc]
+class Stream(OutStream):
     """`sys.stdout` or `sys.stderr`, merged in order with what is written to the descriptor beneath it.
 
     ipykernel reads that descriptor, and forked children's output, on threads that nothing waits for. So the last
@@ -121,7 +127,7 @@ def as_json(value: Any) -> Any:
     return without_nan(text) if len(text) <= MAX_JSON_CHARACTERS else None
 
 
-class FrameFormatter(BaseFormatter):  # type: ignore[misc]
+class FrameFormatter(BaseFormatter):
     """Gives a DataFrame's columns as lists, without importing pandas for those who never use it."""
 
     def __call__(self, value: Any) -> Any:
@@ -200,13 +206,20 @@ def load_c_library() -> Any:
         return None
 
 
+def wake_on_signals() -> None:
+    """ipykernel interrupts an awaiting cell by queueing a callback, but leaves the loop asleep."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    asyncio.get_running_loop().add_reader(reader, os.read, reader, PIPE_BYTES)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+
+
 C_LIBRARY = load_c_library()
 SURROUNDINGS = Surroundings()
 # Kept apart from `sys.stdout` and `sys.stderr`, which a cell may replace.
 STREAMS: list[Stream] = []
 
 
-class Kernel(IPythonKernel):  # type: ignore[misc]
+class Kernel(IPythonKernel):
     async def do_execute(self, *args: Any, **kwargs: Any) -> Any:
         try:
             SURROUNDINGS.enter(**self.get_parent("shell")["metadata"]["aenv"])
@@ -216,13 +229,17 @@ class Kernel(IPythonKernel):  # type: ignore[misc]
             flush_lower_buffers()
             for stream in STREAMS:
                 stream.flush()
+                # ipykernel flushes whatever the cell left here, and never reports the cell's end if that raises.
+                current = getattr(sys, stream.name, None)
+                if not hasattr(current, "flush") or getattr(current, "closed", False):
+                    setattr(sys, stream.name, stream)
         # The reply proper goes by another socket, in no fixed order with the output. This copy follows the output.
         outcome = {key: reply[key] for key in ("status", "ename", "evalue") if key in reply}
         self.send_response(self.iopub_socket, "aenv_outcome", outcome)
         return reply
 
 
-class App(IPKernelApp):  # type: ignore[misc]
+class App(IPKernelApp):
     def init_iopub(self, context: Any) -> None:
         # By default a publisher drops messages once its reader is 1000 behind.
         context.setsockopt(zmq.SNDHWM, 0)
@@ -256,15 +273,17 @@ def main() -> None:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(log)
 
-    display = app.shell.display_formatter
+    shell: Any = app.shell
+    display = shell.display_formatter
     for container in (dict, list):
         display.formatters["application/json"].for_type(container, as_json)
     display.formatters["e2b/data"] = FrameFormatter(parent=display)
     # IPython's own `exit` lets the cell run on, then ends the kernel under whichever cell comes next.
-    app.shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
+    shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
 
     os.write(ready, READY_LINE)
     os.close(ready)
+    IOLoop.current().add_callback(wake_on_signals)
     app.start()
 
 

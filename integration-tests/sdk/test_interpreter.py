@@ -85,6 +85,11 @@ def test_errors(interpreter: Sandbox) -> None:
     assert run(interpreter, "kept").text == "1"
 
 
+def test_a_cell_that_leaves_stdout_closed_does_not_break_the_next(interpreter: Sandbox) -> None:
+    interpreter.run_code("import sys\nwith open('/dev/null', 'w') as sys.stdout: pass")
+    assert printed(interpreter, "print('back')") == "back\n"
+
+
 def test_oversized_output_is_an_error_and_not_a_gap(interpreter: Sandbox) -> None:
     assert failure(interpreter, "print('x' * (33 << 20))")[0] == "OutputLost"
     assert run(interpreter, "'still here'").text == "still here"
@@ -112,7 +117,7 @@ def test_a_figure_is_displayed_and_is_not_the_main_result(interpreter: Sandbox) 
 
 def test_variables_of_the_sandbox_and_of_one_run(interpreter: Sandbox) -> None:
     code = "import os; [os.getenv('FROM_SANDBOX'), os.getenv('ONCE')]"
-    tricky = "it's \"text\"\n\\"
+    tricky = 'it\'s "text"\n\\'
     assert run(interpreter, code, envs={"FROM_SANDBOX": "x", "ONCE": tricky}).results[0].json == ["x", tricky]
     assert run(interpreter, code).results[0].json == ["given", None]
 
@@ -120,16 +125,19 @@ def test_variables_of_the_sandbox_and_of_one_run(interpreter: Sandbox) -> None:
 def test_cells_in_one_context_take_turns(interpreter: Sandbox) -> None:
     run(interpreter, "import asyncio; n = 0")
     with ThreadPoolExecutor(4) as pool:
-        seen = pool.map(lambda _: printed(interpreter, "m = n; await asyncio.sleep(0.2); n = m + 1; print(n)"), range(4))
+        seen = pool.map(
+            lambda _: printed(interpreter, "m = n; await asyncio.sleep(0.2); n = m + 1; print(n)"), range(4)
+        )
     assert sorted(seen) == ["1\n", "2\n", "3\n", "4\n"]
 
 
-def test_leaving_interrupts_the_cell_and_keeps_the_state(interpreter: Sandbox) -> None:
+@pytest.mark.parametrize("sleep", ["time.sleep(10000)", "await asyncio.sleep(10000)"])
+def test_leaving_interrupts_the_cell_and_keeps_the_state(interpreter: Sandbox, sleep: str) -> None:
     def leave(_: object) -> None:
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        interpreter.run_code("import time; step = 1; print(); time.sleep(10000); step = 2", on_stdout=leave)
+        interpreter.run_code(f"import asyncio, time; step = 1; print(); {sleep}; step = 2", on_stdout=leave)
     assert run(interpreter, "step").text == "1"
 
 

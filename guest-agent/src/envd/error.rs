@@ -94,6 +94,8 @@ impl ApiError {
             Self::Os(error) => match error.source.kind() {
                 ErrorKind::NotFound | ErrorKind::NotADirectory => NOT_FOUND,
                 ErrorKind::InvalidInput | ErrorKind::InvalidFilename | ErrorKind::IsADirectory => INVALID,
+                // A gzip upload that stops short.
+                ErrorKind::UnexpectedEof => INVALID,
                 _ => INTERNAL,
             },
         }

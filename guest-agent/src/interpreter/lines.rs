@@ -142,7 +142,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_vanished_source_is_an_error() {
-        let text = axum::body::to_bytes(body(mpsc::channel(1).1), usize::MAX).await.unwrap();
+        let (_, source) = mpsc::channel(1);
+        let text = axum::body::to_bytes(body(source), usize::MAX).await.unwrap();
         assert!(text.starts_with(br#"{"type":"error","name":"ExecutionAborted""#));
     }
 }

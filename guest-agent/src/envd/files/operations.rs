@@ -14,7 +14,7 @@ use crate::envd::connect::Empty;
 use crate::envd::error::ApiError;
 use crate::error::Context;
 
-/// A listing is built in the guest's memory, at roughly 700 bytes an entry.
+/// A listing is built in the guest's memory, at roughly 1 KiB an entry.
 const MAX_ENTRIES: usize = 100_000;
 
 #[derive(Default, Deserialize)]
