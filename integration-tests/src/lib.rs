@@ -1,0 +1,197 @@
+//! A test node as root sees it from its host. `machine.sh` and `lab.sh` start one and describe it in the environment.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use aenv_cli::api::Api;
+use aenv_cli::credentials::Credentials;
+use aenv_proto::daemon::GRPC_SOCKET;
+use aenv_proto::daemon::daemon_client::DaemonClient;
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal};
+use serde::Deserialize;
+use tonic::transport::{Channel, Endpoint};
+
+pub const DAEMON: &str = "uvm-ublk-daemon";
+pub const SERVER: &str = "aenv-server";
+/// Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct TestNode {
+    pub api: Api,
+    pub home: PathBuf,
+    pub run_dir: PathBuf,
+    script: PathBuf,
+}
+
+/// What the daemon records of a running machine.
+#[derive(Deserialize)]
+pub struct Spec {
+    pub cpu_count: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+    pub disk_layers: Vec<String>,
+    pub start: Start,
+}
+
+#[derive(Deserialize)]
+pub enum Start {
+    Restore { memory_layers: Vec<String>, device_state: String },
+}
+
+impl TestNode {
+    pub fn find() -> Result<Self> {
+        let path = |name: &str| {
+            let advice = || format!("{name} is not set; run this through integration-tests/machine.sh or lab.sh");
+            std::env::var_os(name).map(PathBuf::from).with_context(advice)
+        };
+        let (script, home, run_dir) = (path("AENV_NODE_SCRIPT")?, path("AENV_HOME")?, path("AENV_RUN_DIR")?);
+        let key = fs::read_to_string(home.join("server/api-key"))?;
+        Ok(Self { api: Api::new(Credentials::new("http://127.0.0.1:8000", &key)?), home, run_dir, script })
+    }
+
+    /// `start` or `stop`. The runtime goes on meanwhile, so that clients notice their connections closing.
+    pub async fn script(&self, action: &'static str) -> Result<()> {
+        let script = self.script.clone();
+        tokio::task::spawn_blocking(move || run(Command::new(script).arg(action)).map(drop)).await?
+    }
+
+    pub fn daemon(&self) -> Result<DaemonClient<Channel>> {
+        let socket = format!("unix:{}", self.run_dir.join(GRPC_SOCKET).display());
+        Ok(DaemonClient::new(Endpoint::from_shared(socket)?.connect_lazy()))
+    }
+
+    /// Of [`DAEMON`] or [`SERVER`].
+    pub fn pid(&self, service: &str) -> Result<Process> {
+        Ok(Process(fs::read_to_string(self.run_dir.join(format!("{service}.pid")))?.trim().parse()?))
+    }
+
+    pub fn cgroup(&self) -> Result<PathBuf> {
+        let mark = sha256(self.run_dir.as_os_str().as_encoded_bytes());
+        Ok(aenv_host::cgroup_root()?.join(format!("aenv-{}", &mark[..8])))
+    }
+
+    pub fn vmm(&self, sandbox: &str) -> Result<Process> {
+        let members = fs::read_to_string(self.cgroup()?.join(sandbox).join("cgroup.procs"))?;
+        Ok(Process(members.lines().next().context("the cgroup is empty")?.parse()?))
+    }
+
+    pub fn machines(&self) -> PathBuf {
+        self.run_dir.join("private/machines")
+    }
+
+    pub fn spec(&self, sandbox: &str) -> Result<Spec> {
+        let record = fs::read(self.machines().join(sandbox).join("record-v1.json"))?;
+        Ok(serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&record)?["spec"].take())?)
+    }
+
+    pub fn stored(&self, digest: &str) -> PathBuf {
+        self.home.join("daemon/store/v1").join(digest)
+    }
+
+    /// All that sandboxes can hold on the host: folders, cgroups, devices, mounts, and the daemon's handles on them.
+    pub fn footprint(&self) -> Result<BTreeSet<String>> {
+        let folders = [
+            self.machines(),
+            self.run_dir.join("private/devices"),
+            self.home.join("daemon/tops"),
+            self.home.join("daemon/store/v1"),
+            self.cgroup()?,
+        ];
+        let mut paths: Vec<PathBuf> = folders.iter().flat_map(|folder| entries(folder)).collect();
+        paths.extend(self.ublk_devices());
+        if let Ok(daemon) = self.pid(DAEMON) {
+            let handles = entries(&daemon.file("fd")).into_iter().flat_map(fs::read_link);
+            let of_a_machine = ["net:", "/tops/", "/machines/", "pidfd", "/dev/ublk"];
+            paths.extend(handles.filter(|path| of_a_machine.iter().any(|part| path.to_string_lossy().contains(part))));
+        }
+        let mounts = fs::read_to_string("/proc/self/mounts")?;
+        let mounts = mounts.lines().filter(|mount| mount.contains(&*self.run_dir.to_string_lossy())).map(str::to_owned);
+        Ok(paths.iter().map(|path| path.display().to_string()).chain(mounts).collect())
+    }
+
+    /// Only in the lab, where all of them are this node's.
+    pub fn ublk_devices(&self) -> Vec<PathBuf> {
+        match std::env::var("AENV_DISKS").as_deref() {
+            Ok("ublk") => entries(Path::new("/sys/class/ublk-char")),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Waits until the node holds what it held `before`, and no more.
+    pub async fn back_to(&self, before: &BTreeSet<String>) -> Result<()> {
+        eventually(async || {
+            let now = self.footprint()?;
+            ensure!(now == *before, "left or lost: {:?}", now.symmetric_difference(before).collect::<Vec<_>>());
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex::encode(<sha2::Sha256 as sha2::Digest>::digest(bytes))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Process(pub i32);
+
+impl Process {
+    pub fn file(self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.0).into()
+    }
+
+    /// The first word of a line in its `status`.
+    pub fn status(self, field: &str) -> Result<String> {
+        let status = fs::read_to_string(self.file("status"))?;
+        let line =
+            status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).context("no such field")?;
+        Ok(line.split_whitespace().next().unwrap_or_default().to_owned())
+    }
+
+    pub fn signal(self, signal: Signal) -> Result<()> {
+        Ok(rustix::process::kill_process(Pid::from_raw(self.0).context("not a process id")?, signal)?)
+    }
+
+    /// Sends `signal`, and waits until the process has gone.
+    pub async fn end(self, signal: Signal) -> Result<()> {
+        self.signal(signal)?;
+        self.gone().await
+    }
+
+    pub async fn gone(self) -> Result<()> {
+        eventually(async || {
+            let threads = entries(&self.file("task")).len();
+            ensure!(threads <= 1 && fs::read_link(self.file("exe")).is_err(), "process {} still runs", self.0);
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// Empty for a folder that does not exist.
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+pub fn run(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    if !output.status.success() {
+        bail!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    }
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Tries until it works.
+pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if started.elapsed() < PATIENCE => tokio::time::sleep(started.elapsed() / 16).await,
+            outcome => return outcome,
+        }
+    }
+}

@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# Shared by the test scripts. Source it.
+
+tests=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+repo=$(dirname "$tests")
+# shellcheck source=packaging/common.sh
+. "$repo/packaging/common.sh"
+
+# isolate ARGUMENT...: runs the calling script again as root, with mounts of its own and a network that has only
+# loopback. In that second run it returns, with an empty folder in $scratch.
+isolate() {
+    if [ -z "${AENV_ISOLATED:-}" ]; then
+        as_root env PATH="$PATH" AENV_ISOLATED=1 unshare --net --mount "$0" "$@"
+        exit
+    fi
+    unset AENV_ISOLATED "${!E2B_@}" {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
+    # A test node is none of the operator's, whatever the shell says.
+    unset AENV_HOME AENV_RUN_DIR AENV_LISTEN AENV_USER AENV_DOMAIN
+    umask 022
+    ip link set lo up
+    scratch=$(mktemp -d /var/tmp/aenv-test.XXXXXX)
+    chmod 755 "$scratch"
+    export XDG_CONFIG_HOME=$scratch/config
+    trap 'exit 130' INT TERM
+}
+
+# stage FOLDER_AS_THE_NODE_SEES_IT SETTING...: puts into $scratch/node all that a test node runs from, with a script
+# `run` that gives a command the node's settings and the test programs.
+stage() {
+    local node=$scratch/node seen=$1
+    shift
+    mkdir -p "$node/bin"
+    cp -r "$repo/packaging" "$node/"
+    cp "$repo"/target/release/{aenv,aenv-baselines} "$node/bin/"
+    [ ! -e "$repo/target/node-tests" ] || cp "$repo/target/node-tests" "$node/bin/"
+    AENV_HOME=$node/home AENV_RUN_DIR=$node/sockets "$repo/packaging/node.sh" install "$repo/target"
+    {
+        echo '#!/bin/bash'
+        printf 'export %q\n' "AENV_HOME=$seen/home" "AENV_RUN_DIR=$seen/sockets" AENV_USER=nobody \
+            "AENV_NODE_SCRIPT=$seen/packaging/node.sh" "$@"
+        # shellcheck disable=SC2016
+        printf 'PATH=%q:$PATH exec "$@"\n' "$seen/bin:$seen/packaging"
+    } >"$node/run"
+    chmod +x "$node/run"
+}
+
+# with_node COMMAND...: starts the node through $AENV_ON_NODE, and runs COMMAND with the SDKs pointed at it.
+with_node() {
+    "$AENV_ON_NODE" node.sh start
+    # shellcheck disable=SC2016
+    "$AENV_ON_NODE" sh -c 'cat "$AENV_HOME/server/api-key"' </dev/null | "$repo/target/release/aenv" auth
+    eval "$("$repo/target/release/aenv" env)"
+    PATH=$repo/target/release:$PATH "$@" && return
+    local status=$?
+    # shellcheck disable=SC2016
+    "$AENV_ON_NODE" sh -c 'tail -n 30 "$AENV_HOME"/log/*' >&2
+    return "$status"
+}

@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# lab.sh [COMMAND...]: boots the lab, starts a node in it and runs COMMAND against that (by default, the test suite).
+#
+# The lab is an emulated machine with what a production host has: KVM, ublk, cgroup v2 and udev. COMMAND runs outside
+# it, at full speed; "$AENV_ON_NODE" PROGRAM... runs something inside. Neither has a route out.
+#
+#   AENV_FIRECRACKER_DIR   a folder with firecracker and jailer, statically linked; without it the node uses QEMU
+#   AENV_LAB_KERNEL        `backports` (the default) or `stable`: which of Debian's kernels the lab boots
+#   AENV_DISKS             `ublk` (the default) or `fuse`
+set -euo pipefail
+# shellcheck source=integration-tests/common.sh
+. "$(dirname "$0")/common.sh"
+[ -n "${AENV_ISOLATED:-}" ] || as_root "$tests/lab/image.sh"
+isolate "$@"
+[ $# != 0 ] || set -- "$tests/suite.sh"
+image=$AENV_CACHE/lab
+kernel=${AENV_LAB_KERNEL:-backports}
+qemu=''
+trap '[ -z "$qemu" ] || { kill "$qemu"; wait "$qemu"; } 2>/dev/null || true; rm -rf --one-file-system "$scratch"' EXIT
+
+vmm=firecracker
+untested() { [ $vmm = firecracker ] || say "!!! FIRECRACKER WAS NOT TESTED: AENV_FIRECRACKER_DIR is not set, so the lab uses QEMU !!!"; }
+[ -n "${AENV_FIRECRACKER_DIR:-}" ] || vmm=qemu
+untested
+
+stage /aenv AENV_VMM=$vmm "AENV_DISKS=${AENV_DISKS:-ublk}" AENV_IMAGES_DIR=/aenv/images AENV_LISTEN=0.0.0.0:8000
+cp -a "$AENV_CACHE/images" "$scratch/node/"
+[ $vmm = qemu ] || install -D -t "$scratch/node/home/firecracker" "$AENV_FIRECRACKER_DIR"/{firecracker,jailer}
+ssh-keygen -q -t ed25519 -N '' -f "$scratch/key"
+cp "$scratch/key.pub" "$scratch/node/authorized_keys"
+mke2fs -q -t ext4 -E lazy_journal_init=1 -d "$scratch/node" "$scratch/disk" 32G >/dev/null
+rm -rf "$scratch/node"
+
+say "Booting the lab"
+TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -accel tcg,thread=multi -smp 2 -m 6G \
+    -cpu max,la57=off -kernel "$image/$kernel.vmlinuz" -initrd "$image/$kernel.initrd" \
+    -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable net.ifnames=0 root=/dev/vda rw init=/lab-init' \
+    -drive "file=$image/root,format=raw,if=virtio,snapshot=on" \
+    -drive "file=$scratch/disk,format=raw,if=virtio,cache=unsafe" \
+    -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:22-:22,hostfwd=tcp:127.0.0.1:8000-:8000 \
+    -device virtio-net-pci,netdev=net,romfile= -serial "file:$scratch/console" </dev/null &
+qemu=$!
+until grep -qs 'the lab is up' "$scratch/console"; do
+    if ! kill -0 "$qemu" 2>/dev/null || [ $SECONDS -gt 600 ]; then
+        tail -n 30 "$scratch/console" >&2
+        die "the lab did not come up; above is the end of its console"
+    fi
+    sleep 0.5
+done
+
+export AENV_ON_NODE=$scratch/on-node
+cat >"$AENV_ON_NODE" <<END
+#!/bin/bash
+exec ssh -F none -q -i $scratch/key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes \\
+    -o KexAlgorithms=curve25519-sha256 root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"
+END
+chmod +x "$AENV_ON_NODE"
+with_node "$@"
+untested

@@ -1,0 +1,199 @@
+//! The baselines: the node's own VMM, started with no jail, daemon or server, on plain files.
+//!
+//! The clock starts just before the VMM does. Its network is made beforehand, its files are in the page cache, and its
+//! guest gets no clock, randomness or identity.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_cli::api::{Sandbox, http_client, send};
+use aenv_cli::bench;
+use aenv_cli::process::Envd;
+use aenv_integration_tests::{Spec, Start, TestNode, run};
+use aenv_proto::daemon::jail::{API_SOCKET, DISK, INITRD, KERNEL, MEMORY, STATE, TAP};
+use aenv_proto::daemon::{Empty, Host, Vmm};
+use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LENGTH, Prepare};
+use anyhow::{Result, ensure};
+use overlaybd::{FileSource, Layer, Stack};
+use rustix::fs::{Mode, OFlags};
+use rustix::thread::UnshareFlags;
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::process::Child;
+
+use crate::{HOUR, direct_url};
+
+pub struct ByHand {
+    dir: TempDir,
+    host: Host,
+    spec: Spec,
+    firecracker: PathBuf,
+    /// The command line that the node gave QEMU for a restore, less its sandbox and its need for a block device.
+    qemu: Vec<String>,
+}
+
+impl ByHand {
+    /// Writes a template's snapshot out as plain files.
+    pub async fn copy(node: &TestNode, template: &str) -> Result<Self> {
+        let sandbox = node.api.create(template, HOUR).await?;
+        let spec = node.spec(&sandbox.id)?;
+        let command_line = fs::read_to_string(node.vmm(&sandbox.id)?.file("cmdline"))?;
+        node.api.kill(&sandbox.id).await?;
+
+        let dir = tempfile::tempdir_in(&node.home)?;
+        let Start::Restore { memory_layers, device_state } = &spec.start;
+        flatten(node, memory_layers, &File::create(dir.path().join(MEMORY))?)?;
+        flatten(node, &spec.disk_layers, &File::create(dir.path().join(DISK))?)?;
+        fs::copy(node.stored(device_state), dir.path().join(STATE))?;
+        for name in [KERNEL, INITRD] {
+            std::os::unix::fs::symlink(node.home.join("guest").join(name), dir.path().join(name))?;
+        }
+        let plain = |word: &str| match word {
+            _ if word.starts_with("on,obsolete=") => "off".to_owned(),
+            _ => word.replace("host_device,cache.direct=on", "file"),
+        };
+        let qemu = command_line.split_terminator('\0').map(plain).collect();
+        let host = node.daemon()?.describe(Empty {}).await?.into_inner();
+        Ok(Self { dir, host, spec, firecracker: node.home.join("firecracker/firecracker"), qemu })
+    }
+
+    /// Leaves this thread in the guest's network namespace.
+    pub async fn restore(&self) -> Result<Duration> {
+        let envd = self.prepare()?;
+        let started = Instant::now();
+        let vmm;
+        if self.host.vmm() == Vmm::Firecracker {
+            vmm = self.spawn_firecracker(&[])?;
+            let client = reqwest::Client::builder().unix_socket(self.dir.path().join(API_SOCKET)).build()?;
+            let memory = json!({"backend_type": "File", "backend_path": MEMORY});
+            let load = json!({"snapshot_path": STATE, "mem_backend": memory, "resume_vm": true});
+            drop(self.api_socket().await?);
+            send(client.put("http://localhost/snapshot/load").json(&load)).await?;
+        } else {
+            // Left open across the exec, for QEMU to load.
+            let state = rustix::fs::open(self.dir.path().join(STATE), OFlags::RDONLY, Mode::empty())?;
+            let source = format!("fd:{}", state.as_raw_fd());
+            vmm = self.spawn(&self.qemu.iter().map(|word| word.replace("defer", &source)).collect::<Vec<_>>())?;
+            self.start_qemu().await?;
+        }
+        finish(vmm, &envd, started).await
+    }
+
+    /// Boots the template's disk, and warms it up as a template build does. Leaves this thread in its namespace.
+    pub async fn boot(&self, interpreter: bool) -> Result<Duration> {
+        let envd = self.prepare()?;
+        let started = Instant::now();
+        let vmm;
+        if self.host.vmm() == Vmm::Firecracker {
+            let machine = json!({
+                "machine-config": {"vcpu_count": self.spec.cpu_count, "mem_size_mib": self.spec.memory_mib},
+                "boot-source": {"kernel_image_path": KERNEL, "initrd_path": INITRD, "boot_args": self.host.boot_args},
+                "drives": [{"drive_id": "disk", "path_on_host": DISK, "is_root_device": false}],
+                "network-interfaces": [{"iface_id": "net", "host_dev_name": TAP, "guest_mac": GUEST_MAC}],
+            });
+            fs::write(self.dir.path().join("machine.json"), machine.to_string())?;
+            vmm = self.spawn_firecracker(&["--config-file", "machine.json"])?;
+        } else {
+            let anonymous = format!("memory-backend-ram,id=ram,size={}M", self.spec.memory_mib);
+            let fresh =
+                |word: &String| if word.starts_with("memory-backend-file") { anonymous.clone() } else { word.clone() };
+            let mut arguments: Vec<String> =
+                self.qemu.iter().take_while(|word| *word != "-incoming").map(fresh).collect();
+            arguments
+                .extend(["-kernel", KERNEL, "-initrd", INITRD, "-append", &self.host.boot_args].map(str::to_owned));
+            vmm = self.spawn(&arguments)?;
+            self.start_qemu().await?;
+        }
+        let attempt =
+            || tokio::time::timeout(Duration::from_millis(250), TcpStream::connect((GUEST_ADDRESS, CONTROL_PORT)));
+        while !matches!(attempt().await, Ok(Ok(_))) {
+            ensure!(started.elapsed().as_secs() < 600, "the guest did not boot");
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        // A plain guest is ready as it is. The interpreter's has to start its kernel.
+        if interpreter {
+            let prepare = Prepare { interpreter, ..Prepare::default() };
+            send(http_client().post(format!("http://{GUEST_ADDRESS}:{CONTROL_PORT}/prepare")).json(&prepare)).await?;
+        }
+        finish(vmm, &envd, started).await
+    }
+
+    fn prepare(&self) -> Result<Envd> {
+        // SAFETY: the flag concerns the network alone; descriptors stay shared with the other threads.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET)? };
+        for command in [
+            format!("tuntap add {TAP} mode tap vnet_hdr"),
+            format!("link set {TAP} address {HOST_MAC} addrgenmode none"),
+            format!("link set {TAP} up"),
+            format!("address add {HOST_ADDRESS}/{PREFIX_LENGTH} dev {TAP}"),
+            format!("neighbour add {GUEST_ADDRESS} lladdr {GUEST_MAC} dev {TAP}"),
+        ] {
+            run(Command::new("ip").args(command.split(' ')))?;
+        }
+        let _ = fs::remove_file(self.dir.path().join(API_SOCKET));
+        // Until it is given an identity, a guest wants no token.
+        Ok(Envd::new(http_client(), direct_url(), Sandbox { id: "none".to_owned(), token: "none".to_owned() }))
+    }
+
+    fn spawn_firecracker(&self, more: &[&str]) -> Result<Child> {
+        let program = self.firecracker.to_string_lossy();
+        let words = [&*program, "--api-sock", API_SOCKET, "--level", "Warning"].into_iter().chain(more.iter().copied());
+        self.spawn(&words.map(str::to_owned).collect::<Vec<_>>())
+    }
+
+    fn spawn(&self, words: &[String]) -> Result<Child> {
+        let mut command = tokio::process::Command::new(&words[0]);
+        command.args(&words[1..]).current_dir(&self.dir).stdin(Stdio::null()).stdout(Stdio::null());
+        Ok(command.kill_on_drop(true).spawn()?)
+    }
+
+    /// Polls as often as the daemon does.
+    async fn api_socket(&self) -> Result<UnixStream> {
+        aenv_integration_tests::eventually(async || Ok(UnixStream::connect(self.dir.path().join(API_SOCKET)).await?))
+            .await
+    }
+
+    async fn start_qemu(&self) -> Result<()> {
+        let mut socket = self.api_socket().await?;
+        socket.write_all(br#"{"execute": "qmp_capabilities"} {"execute": "cont"}"#).await?;
+        let mut lines = BufReader::new(socket).lines();
+        while let Some(line) = lines.next_line().await? {
+            ensure!(!line.contains("\"error\""), "QEMU says {line}");
+            if line.contains("\"RESUME\"") {
+                return Ok(());
+            }
+        }
+        anyhow::bail!("QEMU exited")
+    }
+}
+
+async fn finish(mut vmm: Child, envd: &Envd, started: Instant) -> Result<Duration> {
+    bench::command(envd).await?;
+    let took = started.elapsed();
+    vmm.kill().await?;
+    Ok(took)
+}
+
+fn flatten(node: &TestNode, layers: &[String], out: &File) -> Result<()> {
+    const STEP: u64 = 1 << 20;
+    let open = |digest: &String| Ok(Arc::new(Layer::open(digest, Arc::new(FileSource::open(&node.stored(digest))?))?));
+    let stack = Stack::new(layers.iter().map(open).collect::<Result<_>>()?)?;
+    out.set_len(stack.size())?;
+    let mut buffer = vec![0; STEP as usize];
+    for range in stack.data_ranges() {
+        for offset in range.clone().step_by(STEP as usize) {
+            let part = &mut buffer[..STEP.min(range.end - offset) as usize];
+            stack.read_at(part, offset)?;
+            out.write_all_at(part, offset)?;
+        }
+    }
+    // Or writing it back would compete with the measurements.
+    Ok(out.sync_all()?)
+}

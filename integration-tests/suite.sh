@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# The tests that need a node. machine.sh and lab.sh run this same script.
+set -euo pipefail
+# shellcheck source=integration-tests/common.sh
+. "$(dirname "$0")/common.sh"
+cd "$tests/sdk"
+
+aenv doctor
+say "Python SDK and CLI"
+PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 --durations 5 -q
+say "TypeScript SDK"
+npm test
+say "The node, from its host"
+"$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture
