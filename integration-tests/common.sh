@@ -10,7 +10,7 @@ repo=$(dirname "$tests")
 # loopback. In that second run it returns, with an empty folder in $scratch.
 isolate() {
     if [ -z "${AENV_ISOLATED:-}" ]; then
-        as_root env PATH="$PATH" AENV_ISOLATED=1 unshare --net --mount "$0" "$@"
+        as_root env PATH="$PATH:/usr/sbin:/sbin" AENV_ISOLATED=1 unshare --net --mount "$0" "$@"
         exit
     fi
     unset AENV_ISOLATED "${!E2B_@}" {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
@@ -24,6 +24,17 @@ isolate() {
     trap 'exit 130' INT TERM
 }
 
+# A node's home with both default templates built. Converting their images in the lab would take ten minutes.
+first_start() {
+    local status=0
+    local -x AENV_HOME=$1 AENV_RUN_DIR=$scratch/first AENV_USER=nobody AENV_VMM=qemu AENV_DISKS=fuse AENV_ALLOW_EMULATION=true
+    "$repo/packaging/node.sh" install "$repo/target"
+    "$repo/packaging/node.sh" start || status=$?
+    "$repo/packaging/node.sh" stop
+    rm -r "$1/log" "$1/server/api-key"
+    return "$status"
+}
+
 # stage FOLDER_AS_THE_NODE_SEES_IT SETTING...: puts into $scratch/node all that a test node runs from, with a script
 # `run` that gives a command the node's settings and the test programs.
 stage() {
@@ -33,11 +44,14 @@ stage() {
     cp -r "$repo/packaging" "$node/"
     cp "$repo"/target/release/{aenv,aenv-baselines} "$node/bin/"
     [ ! -e "$repo/target/node-tests" ] || cp "$repo/target/node-tests" "$node/bin/"
-    AENV_HOME=$node/home AENV_RUN_DIR=$node/sockets "$repo/packaging/node.sh" install "$repo/target"
+    once "$AENV_CACHE/test-node" "$(stamp_of "$repo"/target/release/{aenv-server,uvm-ublk-daemon} "$repo/packaging/guest.sh" \
+        "$repo"/target/*/release/aenv-guest-agent "$AENV_CACHE"/images/*/index.json)" first_start
+    cp -a "$AENV_CACHE/test-node" "$node/home"
+    cp -a "$AENV_CACHE/images" "$node/"
     {
         echo '#!/bin/bash'
         printf 'export %q\n' "AENV_HOME=$seen/home" "AENV_RUN_DIR=$seen/sockets" AENV_USER=nobody \
-            "AENV_NODE_SCRIPT=$seen/packaging/node.sh" "$@"
+            "AENV_IMAGES_DIR=$seen/images" "AENV_NODE_SCRIPT=$seen/packaging/node.sh" "$@"
         # shellcheck disable=SC2016
         printf 'PATH=%q:$PATH exec "$@"\n' "$seen/bin:$seen/packaging"
     } >"$node/run"
@@ -46,7 +60,7 @@ stage() {
 
 # with_node COMMAND...: starts the node through $AENV_ON_NODE, and runs COMMAND with the SDKs pointed at it.
 with_node() {
-    "$AENV_ON_NODE" node.sh start
+    "$AENV_ON_NODE" node.sh start || return
     # shellcheck disable=SC2016
     "$AENV_ON_NODE" sh -c 'cat "$AENV_HOME/server/api-key"' </dev/null | "$repo/target/release/aenv" auth
     eval "$("$repo/target/release/aenv" env)"

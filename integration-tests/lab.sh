@@ -23,18 +23,19 @@ untested() { [ $vmm = firecracker ] || say "!!! FIRECRACKER WAS NOT TESTED: AENV
 [ -n "${AENV_FIRECRACKER_DIR:-}" ] || vmm=qemu
 untested
 
-stage /aenv AENV_VMM=$vmm "AENV_DISKS=${AENV_DISKS:-ublk}" AENV_IMAGES_DIR=/aenv/images AENV_LISTEN=0.0.0.0:8000
-cp -a "$AENV_CACHE/images" "$scratch/node/"
+stage /aenv AENV_VMM=$vmm "AENV_DISKS=${AENV_DISKS:-ublk}" AENV_LISTEN=0.0.0.0:8000
 [ $vmm = qemu ] || install -D -t "$scratch/node/home/firecracker" "$AENV_FIRECRACKER_DIR"/{firecracker,jailer}
 ssh-keygen -q -t ed25519 -N '' -f "$scratch/key"
 cp "$scratch/key.pub" "$scratch/node/authorized_keys"
 mke2fs -q -t ext4 -E lazy_journal_init=1 -d "$scratch/node" "$scratch/disk" 32G >/dev/null
 rm -rf "$scratch/node"
 
+# One CPU: with more, QEMU now and then runs a stale translation of kernel code that another CPU has patched, and the
+# lab panics. KVM patches the scheduler each time its first VM starts or its last one ends.
 say "Booting the lab"
-TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -accel tcg,thread=multi -smp 2 -m 6G \
+TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -accel tcg -smp 1 -m 6G \
     -cpu max,la57=off -kernel "$image/$kernel.vmlinuz" -initrd "$image/$kernel.initrd" \
-    -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable net.ifnames=0 root=/dev/vda rw init=/lab-init' \
+    -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable norandmaps net.ifnames=0 root=/dev/vda rw init=/lab-init' \
     -drive "file=$image/root,format=raw,if=virtio,snapshot=on" \
     -drive "file=$scratch/disk,format=raw,if=virtio,cache=unsafe" \
     -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:22-:22,hostfwd=tcp:127.0.0.1:8000-:8000 \
@@ -55,5 +56,8 @@ exec ssh -F none -q -i $scratch/key -o StrictHostKeyChecking=no -o UserKnownHost
     -o KexAlgorithms=curve25519-sha256 root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"
 END
 chmod +x "$AENV_ON_NODE"
-with_node "$@"
+with_node "$@" || {
+    tail -n 60 "$scratch/console" >&2
+    die "that failed in the lab; above is the end of its console"
+}
 untested

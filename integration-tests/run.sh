@@ -13,7 +13,10 @@ done
 for group; do
     say "Tests: $group"
     case $group in
-    unit) cargo test --release --locked --workspace --target-dir target ;;
+    unit)
+        cargo test --release --locked --workspace --target-dir target
+        as_root target/aenv-guest-agent-tests --ignored
+        ;;
     *) "$tests/$group.sh" ;;
     esac
 done

@@ -56,4 +56,4 @@ assemble() {
 
 parts=$AENV_CACHE/kernel
 once "$parts" "$(stamp_of "$0")" debian_parts
-once "$2" "$(stamp_of "$0" "$agent")" assemble
+once "$2" "$(stamp_of "$0" "$agent" "$parts/vmlinux")" assemble

@@ -5,14 +5,14 @@
 #   node.sh start           start whichever process is missing, and wait until the templates are ready
 #   node.sh stop            kill all sandboxes; leave no process, mount, device or rule
 #
-# Both programs read their other settings from AENV_* variables; see docs/operating.md.
+# Their state and guest folders are always in AENV_HOME. They read their other settings from AENV_* variables; see docs/operating.md.
 set -euo pipefail
 umask 022
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=packaging/common.sh
 . "$here/common.sh"
 
-home=${AENV_HOME:-/var/lib/aenv}
+home=$(realpath -m "${AENV_HOME:-/var/lib/aenv}")
 export AENV_RUN_DIR=${AENV_RUN_DIR:-/run/aenv} AENV_USER=${AENV_USER:-aenv} AENV_LISTEN=${AENV_LISTEN:-127.0.0.1:8000}
 export AENV_DAEMON_STATE_DIR=$home/daemon AENV_SERVER_STATE_DIR=$home/server AENV_GUEST_DIR=$home/guest
 export AENV_IMAGES_DIR=${AENV_IMAGES_DIR:-$AENV_CACHE/images} AENV_FIRECRACKER_DIR=${AENV_FIRECRACKER_DIR:-$home/firecracker}
@@ -23,7 +23,14 @@ SERVER=aenv-server
 pid_of() {
     local pid program
     pid=$(cat "$AENV_RUN_DIR/$1.pid" 2>/dev/null) && program=$(readlink "/proc/$pid/exe") &&
-        [ "${program% (deleted)}" = "$(realpath "$home")/bin/$1" ] && echo "$pid"
+        [[ ${program% (deleted)} == */bin/$1 ]] && echo "$pid"
+}
+
+# Acting on a node from the wrong home would lose track of it.
+check_home() {
+    local running
+    running=$(cat "$AENV_RUN_DIR/home" 2>/dev/null) || return 0
+    [ "$running" = "$home" ] || die "the node in $AENV_RUN_DIR was started with AENV_HOME=$running; set that again"
 }
 
 halt() {
@@ -73,15 +80,21 @@ install_node() {
 
 # The key goes through a pipe, where no other user can see it.
 describe() {
-    sed 's/^/X-API-Key: /' "$home/server/api-key" 2>/dev/null |
-        curl -fs --noproxy '*' --max-time 2 -H @- "http://$AENV_LISTEN/node"
+    sed 's/^\xef\xbb\xbf//; s/^/X-API-Key: /; q' "$home/server/api-key" 2>/dev/null |
+        curl -fs --noproxy '*' --max-time 5 -H @- "http://$AENV_LISTEN/node"
 }
 
 start() {
-    local node name state shown=''
+    local node name state shown='' answered=$SECONDS
     mkdir -p "$AENV_RUN_DIR" "$home/log"
     install -d -m 700 "$home/daemon"
     install -d -m 700 -o "$AENV_USER" "$home/server"
+    echo "$home" >"$AENV_RUN_DIR/home"
+    # The server reads its key and its images, and tries a template's build, only when it starts.
+    if [ ! -e "$home/server/api-key" ] || [ -n "$(find "$AENV_IMAGES_DIR" -maxdepth 2 -newer "$AENV_RUN_DIR/$SERVER.pid" 2>&1)" ] ||
+        [[ $(describe) == *'"status":"error"'* ]]; then
+        halt $SERVER
+    fi
     pid_of $DAEMON >/dev/null || launch $DAEMON "$home/bin/$DAEMON" serve
     pid_of $SERVER >/dev/null || launch $SERVER setpriv --reuid="$AENV_USER" --regid="$(id -g "$AENV_USER")" \
         --clear-groups --inh-caps=-all --bounding-set=-all --no-new-privs "$home/bin/$SERVER"
@@ -91,9 +104,11 @@ start() {
             state=$(jq -r 'first(.templates[] | select(.status == "building") | "\(.name): \(.detail)")' <<<"$node")
             [ -n "$state" ] || break
             [ "$state" = "$shown" ] || say "Template $state"
-            shown=$state
+            shown=$state answered=$SECONDS
             sleep 1
         fi
+        [ $((SECONDS - answered)) -lt 180 ] ||
+            die "no answer at http://$AENV_LISTEN; was the node started with another AENV_LISTEN? Its logs are in $home/log"
         sleep 0.1
     done
     state=$(jq -r '.templates[] | select(.status == "error") | "template \(.name): \(.detail)"' <<<"$node")
@@ -107,11 +122,12 @@ stop() {
     halt $SERVER
     halt $DAEMON
     [ ! -x "$home/bin/$DAEMON" ] || "$home/bin/$DAEMON" teardown
-    rm -f "$AENV_RUN_DIR"/{"$DAEMON","$SERVER"}.pid
+    rm -f "$AENV_RUN_DIR"/{"$DAEMON.pid","$SERVER.pid",home}
     [ ! -d "$AENV_RUN_DIR" ] || rmdir --ignore-fail-on-non-empty "$AENV_RUN_DIR"
 }
 
 [ "$(id -u)" = 0 ] || die "$0 needs root"
+check_home
 case ${1:-} in
 install) install_node "${2:?name the target folder}" ;;
 start) start ;;

@@ -44,9 +44,10 @@ as_root cat "$home/server/api-key" | "$aenv" auth --url "http://${AENV_LISTEN:-1
 
 say "Running examples/hello.py with E2B's own SDK"
 once target/sdk "$(stamp_of examples/requirements.txt)" python_env examples/requirements.txt
-unset E2B_API_URL E2B_API_KEY
+# The SDK would send even loopback traffic, key and all, through a proxy.
+unset E2B_API_URL E2B_API_KEY {http,all}_proxy {HTTP,ALL}_PROXY
 eval "$("$aenv" env)"
-no_proxy='*' target/sdk/bin/python examples/hello.py
+target/sdk/bin/python examples/hello.py
 
 cat <<END
 

@@ -25,7 +25,8 @@ def pytest_configure() -> None:
         if not is_loopback(os.environ.get(name, "")):
             raise pytest.UsageError(f"set {name} to a node on this machine, such as http://127.0.0.1:8000")
     # The Python SDK would send even loopback traffic through a configured proxy.
-    os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
+    for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="module")

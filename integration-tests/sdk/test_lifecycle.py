@@ -186,6 +186,8 @@ BASE = {"templateID": "base"}
         ("POST", "/v2/sandboxes", {**BASE, "envVars": {"A=B": "c"}}, 400, "envVars"),
         ("POST", "/v2/sandboxes", {**BASE, "memoryMB": 777}, 400, "memoryMB"),
         ("POST", "/v2/sandboxes", {**BASE, "network": {"allowPublicTraffic": False}}, 400, "not supported"),
+        ("POST", "/v2/sandboxes", {**BASE, "network": {"exposeLocalhostPorts": False}}, 400, "not supported"),
+        ("POST", "/v2/sandboxes", {"templateID": "no", "network": {"allowPublicTraffic": True}}, 404, "not exist"),
         ("POST", "/v2/sandboxes", b" " * (5 << 20), 413, "1 MiB"),
         ("GET", "/sandboxes/nothing", None, 404, "was not found"),
         ("GET", "/sandboxes/%ff", None, 400, "UTF-8"),

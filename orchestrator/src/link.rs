@@ -3,7 +3,7 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::DIAL_GUEST;
 use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, TUNNEL_OPEN, TUNNEL_PORT};
@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use crate::daemon::Daemon;
+use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ impl Link {
 
     /// Connects to a port on the guest's own address.
     pub async fn connect(&self, port: u16) -> Result<GuestStream> {
-        let socket = TcpSocket::from_std_stream(self.daemon.dial(DIAL_GUEST, &self.id).await?.into());
+        let socket = self.cut.run_until_cancelled(self.socket()).await.ok_or(Error::Stopped)??;
         let connecting = async {
             socket.set_nodelay(true)?;
             tokio::time::timeout(CONNECT_LIMIT, socket.connect((GUEST_ADDRESS, port).into())).await?
@@ -48,6 +48,19 @@ impl Link {
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Err(Error::PortClosed(port)),
             Err(source) => Err(Error::Connect { port, source }),
+        }
+    }
+
+    /// Waits for a daemon that is restarting, as the guest itself does.
+    async fn socket(&self) -> Result<TcpSocket> {
+        let began = Instant::now();
+        loop {
+            match self.daemon.dial(DIAL_GUEST, &self.id).await {
+                Err(Error::DaemonAway(_)) if began.elapsed() < CONNECT_LIMIT => {
+                    tokio::time::sleep(RETRY_INTERVAL).await
+                }
+                outcome => return Ok(TcpSocket::from_std_stream(outcome?.into())),
+            }
         }
     }
 

@@ -127,6 +127,11 @@ impl Node {
         Platform { vmm, vmm_version, vmm_reason, emulated: self.host.vmm() == Vmm::QemuEmulated, disks, disks_reason }
     }
 
+    /// Fails while the daemon is away.
+    pub async fn check_daemon(&self) -> Result<()> {
+        Ok(self.daemon.rpc().describe(Empty {}).await.map(drop)?)
+    }
+
     pub fn templates(&self) -> BTreeMap<String, TemplateState> {
         self.templates.states()
     }

@@ -60,12 +60,16 @@ impl Drive {
     /// killed before it gets the answer, and the client sees a sandbox that ended, with the cause.
     fn fail(&self, error: &overlaybd::Error) -> Errno {
         let errno = Errno::from_raw_os_error(error.errno());
-        let bad_request = errno == Errno::INVAL;
-        if !bad_request && self.fault.set(error.to_string()).is_ok() {
-            tracing::error!("ending {}: {error}", self.owner.path().display());
-            if let Err(error) = self.owner.kill() {
-                tracing::error!("{error}");
-            }
+        if errno == Errno::INVAL {
+            // Only the request was bad.
+            return errno;
+        }
+        let first = self.fault.set(error.to_string()).is_ok();
+        if let Err(error) = self.owner.kill() {
+            tracing::error!("{error}");
+        }
+        if first {
+            tracing::error!("ended {}: {error}", self.owner.path().display());
         }
         errno
     }

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET};
@@ -28,7 +29,7 @@ pub struct Node {
     first_uid: u32,
     table: Mutex<Table>,
     workers: Arc<Workers>,
-    _lock: File,
+    _locks: [File; 2],
 }
 
 #[derive(Default)]
@@ -72,7 +73,7 @@ impl Node {
         tracing::info!("VMM: {:?} {}, because {}", platform.vmm, host.vmm_version, host.vmm_reason);
         tracing::info!("disks: {}, because {}", host.disks, host.disks_reason);
 
-        let (site, lock) = open_site(&settings.folders)?;
+        let (site, locks) = open_site(&settings.folders)?;
         let mut table = Table::default();
         let workers = match fuse::adopt(&site.cgroup)? {
             Some(connection) => {
@@ -109,7 +110,7 @@ impl Node {
             first_uid: settings.first_uid,
             table: table.into(),
             workers,
-            _lock: lock,
+            _locks: locks,
         })
     }
 
@@ -169,7 +170,7 @@ impl Node {
 
 /// Leaves no process, mount, device, rule or cgroup.
 pub fn teardown(folders: &Folders) -> Result<()> {
-    let (site, _lock) = open_site(folders)?;
+    let (site, _locks) = open_site(folders)?;
     clear(&site)?;
     let action = || format!("empty {}", folders.run_dir.display());
     unless_absent(fs::remove_dir_all(folders.private())).context(action)?;
@@ -179,25 +180,29 @@ pub fn teardown(folders: &Folders) -> Result<()> {
     Ok(())
 }
 
-fn open_site(folders: &Folders) -> Result<(Site, File)> {
+fn open_site(folders: &Folders) -> Result<(Site, [File; 2])> {
     for (folder, mode) in [(&folders.run_dir, 0o755), (&folders.private(), 0o700), (&folders.tops(), 0o700)] {
         let created = DirBuilder::new().recursive(true).mode(mode).create(folder);
         created.context(|| format!("create {}", folder.display()))?;
     }
-    let action = || format!("lock {}", folders.state_dir.display());
-    let lock = File::open(&folders.state_dir).context(action)?;
-    match lock.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => return Err(Error::AlreadyRunning(folders.state_dir.clone())),
-        Err(TryLockError::Error(error)) => return Err(error).context(action),
-    }
+    let locks = [lock(&folders.run_dir)?, lock(&folders.state_dir)?];
     let site = Site {
         folders: folders.clone(),
         cgroup: Cgroup::of_node(&folders.node_name())?,
         store: Store::open(&folders.store())?,
         views: Arc::new(Views::new(folders.views())),
     };
-    Ok((site, lock))
+    Ok((site, locks))
+}
+
+fn lock(folder: &Path) -> Result<File> {
+    let action = || format!("lock {}", folder.display());
+    let file = File::open(folder).context(action)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(Error::AlreadyRunning(folder.to_owned())),
+        Err(TryLockError::Error(error)) => Err(error).context(action),
+    }
 }
 
 fn mount(site: &Site) -> Result<std::os::fd::OwnedFd> {

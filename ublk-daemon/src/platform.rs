@@ -76,8 +76,9 @@ fn choose_vmm(settings: &Settings) -> Result<(Vmm, Program, String)> {
 fn boot_args(vmm: Vmm) -> String {
     let particular = match vmm {
         Vmm::Firecracker => "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd",
-        // Emulation does not speculate, and its time stamp counter is the host's.
-        Vmm::QemuEmulated => "reboot=t mitigations=off tsc=reliable",
+        // Emulation does not speculate, and its time stamp counter is the host's. It caches translated code by address,
+        // so with randomised addresses each command would be translated anew, and take more than twice as long.
+        Vmm::QemuEmulated => "reboot=t mitigations=off tsc=reliable norandmaps",
         _ => "reboot=t",
     };
     format!("console=ttyS0 loglevel=3 panic=-1 pci=off no_timer_check swiotlb=noforce cryptomgr.notests {particular}")

@@ -62,7 +62,7 @@ impl Listing {
         found.retain(|info| {
             (states.is_empty() || states.contains(&"running"))
                 && self.template.as_ref().is_none_or(|template| *template == info.template)
-                && self.started_after.is_none_or(|time| info.started_at > time)
+                && self.started_after.is_none_or(|time| info.started_at >= time)
                 && pairs.iter().all(|(key, value)| info.metadata.get(key) == Some(value))
         });
         found.sort_by(|a, b| position(a).cmp(&position(b)));

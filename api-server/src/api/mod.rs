@@ -70,14 +70,15 @@ async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     }
 }
 
-async fn describe_node(State(api): Shared) -> Json<Value> {
+async fn describe_node(State(api): Shared) -> Answer<Json<Value>> {
+    api.node.check_daemon().await?;
     let template = |(name, state)| match state {
         TemplateState::Ready => json!({"name": name, "status": "ready"}),
         TemplateState::Building { step } => json!({"name": name, "status": "building", "detail": step}),
         TemplateState::Failed { cause } => json!({"name": name, "status": "error", "detail": cause}),
     };
     let platform = api.node.platform();
-    Json(json!({
+    Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "vmm": platform.vmm,
         "vmmVersion": platform.vmm_version,
@@ -86,5 +87,5 @@ async fn describe_node(State(api): Shared) -> Json<Value> {
         "disks": platform.disks,
         "disksReason": platform.disks_reason,
         "templates": api.node.templates().into_iter().map(template).collect::<Vec<_>>(),
-    }))
+    })))
 }

@@ -44,20 +44,19 @@ fn is_wanted(value: &Value) -> bool {
     match value {
         Value::Null | Value::Bool(false) => false,
         Value::Array(items) => !items.is_empty(),
-        Value::Object(fields) => fields.values().any(is_wanted),
+        Value::Object(fields) => fields.iter().any(|(name, value)| match name.as_str() {
+            // These are on by default, so here it is `false` that asks for something.
+            "allowPublicTraffic" | "exposeLocalhostPorts" => *value == false,
+            _ => is_wanted(value),
+        }),
         _ => true,
     }
 }
 
 impl Create {
     fn checked(self, default_timeout: Duration) -> Answer<NewSandbox> {
-        let refused = |field| ApiError::bad_request(format!("{field} is not supported by this node; leave it out"));
         if let Some(field) = UNSUPPORTED.into_iter().find(|field| self.other.get(*field).is_some_and(is_wanted)) {
-            return Err(refused(field));
-        }
-        // Here it is `false` that asks for something.
-        if self.other.get("network").is_some_and(|network| network["allowPublicTraffic"] == false) {
-            return Err(refused("network.allowPublicTraffic"));
+            return Err(ApiError::bad_request(format!("{field} is not supported by this node; leave it out")));
         }
         let mut new = NewSandbox::default();
         new.template = self.template.strip_suffix(":default").unwrap_or(&self.template).to_owned();

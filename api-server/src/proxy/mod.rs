@@ -67,43 +67,50 @@ impl Proxy {
         match self.exchange(&target, request).await {
             Ok(response) => response,
             Err(_) if preflight => (StatusCode::NO_CONTENT, OPEN_CORS).into_response(),
-            Err(reason) => {
+            Err(failure) => {
                 // SDKs take "was not found" for a sandbox that has ended, and anything else for one that still runs.
-                let message = self.node.sandbox(&target.id).err().map_or(reason, |gone| gone.to_string());
-                let body = json!({"code": 502, "message": message, "sandboxId": target.id, "port": target.port});
-                (StatusCode::BAD_GATEWAY, OPEN_CORS, Json(body)).into_response()
+                let ApiError { status, message } = self.node.sandbox(&target.id).err().map_or(failure, bad_gateway);
+                let body =
+                    json!({"code": status.as_u16(), "message": message, "sandboxId": target.id, "port": target.port});
+                (status, OPEN_CORS, Json(body)).into_response()
             }
         }
     }
 
-    async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, String> {
-        self.node.sandbox(&target.id).map_err(|error| error.to_string())?;
+    async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, ApiError> {
+        self.node.sandbox(&target.id).map_err(bad_gateway)?;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         // The authority only keys the pool of connections: the guest gets the client's own Host header.
         let uri =
             Uri::builder().scheme("http").authority(format!("{}:{}", target.id, target.port)).path_and_query(path);
-        *request.uri_mut() = uri.build().map_err(|error| error.to_string())?;
+        *request.uri_mut() = uri.build().map_err(bad_gateway)?;
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().remove(KEY_HEADER);
         let upgrading = drop_hop_by_hop(request.headers_mut());
         let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));
 
         let mut response = self.client.request(request).await.map_err(|error| {
-            match error.source().map(|cause| (cause, cause.downcast_ref::<Error>())) {
-                Some((_, Some(ours))) => ours.to_string(),
-                Some((cause, None)) => format!("port {} gave no HTTP answer: {cause}", target.port),
-                None => error.to_string(),
+            let cause = error.source().unwrap_or(&error);
+            match cause.downcast_ref::<Error>() {
+                // After a 502, `is_running()` would call a living sandbox dead.
+                Some(away @ Error::DaemonAway(_)) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, away.to_string()),
+                Some(ours) => bad_gateway(ours),
+                None => bad_gateway(format!("port {} gave no HTTP answer: {cause}", target.port)),
             }
         })?;
         drop_hop_by_hop(response.headers_mut());
         *response.version_mut() = Version::HTTP_11;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let client_side = client_side.ok_or("the guest switched protocols unasked")?;
+            let client_side = client_side.ok_or_else(|| bad_gateway("the guest switched protocols unasked"))?;
             tokio::spawn(join(client_side, hyper::upgrade::on(&mut response)));
         }
         // If the guest's side fails, so does this body, and the client's connection is cut instead of ended.
         Ok(response.map(Body::new))
     }
+}
+
+fn bad_gateway(reason: impl ToString) -> ApiError {
+    ApiError::new(StatusCode::BAD_GATEWAY, reason.to_string())
 }
 
 /// Removes the headers that concern one connection only, except a wish to upgrade. Tells whether there is one.

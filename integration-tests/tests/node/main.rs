@@ -3,6 +3,7 @@
 
 mod confinement;
 mod failures;
+mod images;
 mod restarts;
 mod storage;
 

@@ -32,9 +32,17 @@ async fn a_guest_loses_no_write_when_the_daemon_is_killed_or_restarted() -> Resu
     assert!(matches!(writer.next().await?, Event::Stdout(_)));
 
     let mut written = 0;
-    for signal in [Signal::KILL, Signal::TERM, Signal::KILL] {
+    let mut signals = vec![Signal::KILL, Signal::TERM, Signal::KILL];
+    if aenv_host::kernel()? < aenv_host::Version(6, 9, 0) {
+        eprintln!("NOT TESTED: surviving a killed daemon needs Linux 6.9, which the lab has");
+        signals = vec![Signal::TERM];
+    }
+    for signal in signals {
         node.pid(DAEMON)?.end(signal).await?;
-        node.script("start").await?;
+        // Of two commands at once, one needs a new connection. It waits for the daemon instead of failing.
+        let (first, second, started) = tokio::join!(guest.run("echo a"), guest.run("echo b"), node.script("start"));
+        started?;
+        assert_eq!(first? + &second?, "a\nb\n");
         let earlier = written;
         written = eventually(async || {
             let size: u64 = guest.run("stat -c%s data").await?.trim().parse()?;

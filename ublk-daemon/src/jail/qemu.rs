@@ -41,7 +41,8 @@ pub fn furnish(jail: &Jail, platform: &Platform) -> io::Result<Bind> {
 pub fn arguments(platform: &Platform, spec: &Spec, disk: &DiskFile) -> Vec<String> {
     let (accelerator, cpu) = match platform.vmm {
         Vmm::QemuKvm => ("kvm", "host,-svm,-vmx"),
-        _ => ("tcg,tb-size=128", EMULATED_CPU),
+        // With a thread per vCPU, one can run a stale translation of kernel code that another has patched.
+        _ => ("tcg,thread=single,tb-size=128", EMULATED_CPU),
     };
     let sharing = match spec.start {
         // A booted machine's memory is a file in the jail, which is then its saved image too.
