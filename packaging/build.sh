@@ -18,4 +18,5 @@ cargo build --release --locked --workspace --target-dir target
 # Static, because it runs in any image. Naming the target keeps the flag away from build scripts and macros.
 RUSTFLAGS="${RUSTFLAGS:-} -C target-feature=+crt-static" \
     cargo build --release --locked -p aenv-guest-agent --target x86_64-unknown-linux-gnu --target-dir target
+as_root "$here/guest.sh"
 as_root "$here/images.sh"

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# guest.sh AGENT FOLDER: makes the kernel (vmlinux) and initramfs (initrd) that every guest boots. Needs root.
+# guest.sh [AGENT FOLDER]: makes the kernel (vmlinux) and initramfs (initrd) that every guest boots. Needs root.
+# With no arguments it only fetches the parts, after which it needs no network.
 set -euo pipefail
 umask 022
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=packaging/common.sh
 . "$here/common.sh"
-agent=$1
+agent=${1:-}
 
 # The ELF inside a bzImage. Offsets are those of the x86 boot protocol; the payload ends in its unpacked size.
 unpack_kernel() {
@@ -56,4 +57,4 @@ assemble() {
 
 parts=$AENV_CACHE/kernel
 once "$parts" "$(stamp_of "$0")" debian_parts
-once "$2" "$(stamp_of "$0" "$agent" "$parts/vmlinux")" assemble
+[ $# = 0 ] || once "$2" "$(stamp_of "$0" "$agent" "$parts/vmlinux")" assemble
