@@ -52,6 +52,8 @@ assemble() {
     install -s "$agent" "$1/root/.aenv/agent"
     # Left uncompressed: most of it is compressed modules, and unpacking is slow under emulation.
     (cd "$1/root" && find . | LC_ALL=C sort | cpio --quiet -o -H newc -R 0:0) >"$1/initrd"
+    # QEMU loads it as high as it fits, over the ACPI tables in the last page of memory, unless it is whole pages.
+    truncate --size %4096 "$1/initrd"
     rm -rf "$1/root"
 }
 

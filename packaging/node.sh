@@ -16,6 +16,8 @@ home=$(realpath -m "${AENV_HOME:-/var/lib/aenv}")
 export AENV_RUN_DIR=${AENV_RUN_DIR:-/run/aenv} AENV_USER=${AENV_USER:-aenv} AENV_LISTEN=${AENV_LISTEN:-127.0.0.1:8000}
 export AENV_DAEMON_STATE_DIR=$home/daemon AENV_SERVER_STATE_DIR=$home/server AENV_GUEST_DIR=$home/guest
 export AENV_IMAGES_DIR=${AENV_IMAGES_DIR:-$AENV_CACHE/images} AENV_FIRECRACKER_DIR=${AENV_FIRECRACKER_DIR:-$home/firecracker}
+# The processes start in another working directory.
+AENV_IMAGES_DIR=$(realpath -m "$AENV_IMAGES_DIR") AENV_FIRECRACKER_DIR=$(realpath -m "$AENV_FIRECRACKER_DIR")
 DAEMON=uvm-ublk-daemon
 SERVER=aenv-server
 

@@ -127,7 +127,11 @@ pub fn explain(error: Error, console: Console) -> Error {
     }
     // The guest chose this text, and it goes to logs and terminals.
     let printable = console.tail.replace(|c: char| c.is_control() && c != '\n', "");
-    let lines: Vec<&str> = printable.lines().filter(|line| !line.is_empty()).collect();
+    let mut lines: Vec<&str> = printable.lines().filter(|line| !line.is_empty()).collect();
+    // The stack trace that follows a panic would push its reason out.
+    if let Some(panic) = lines.iter().rposition(|line| line.contains("Kernel panic")) {
+        lines.truncate(panic + 1);
+    }
     match &lines[lines.len().saturating_sub(CONSOLE_LINES)..] {
         [] => error,
         last => Error::WithConsole { cause: error.into(), console: last.join("\n") },

@@ -13,7 +13,7 @@ use tokio::net::unix::pipe;
 
 use crate::error::{Context, Result};
 
-const KEPT_BYTES: usize = 4096;
+const KEPT_BYTES: usize = 8 << 10;
 const PIPE_BYTES: usize = 64 << 10;
 /// Bounds what a chatty guest costs the daemon.
 const READ_INTERVAL: Duration = Duration::from_millis(50);
