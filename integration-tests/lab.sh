@@ -38,9 +38,11 @@ TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -
     -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable norandmaps net.ifnames=0 root=/dev/vda rw init=/lab-init' \
     -drive "file=$image/root,format=raw,if=virtio,snapshot=on" \
     -drive "file=$scratch/disk,format=raw,if=virtio,cache=unsafe" \
-    -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:22-:22,hostfwd=tcp:127.0.0.1:8000-:8000 \
+    -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:22-:22,hostfwd=tcp:127.0.0.1:8000-:8000,hostfwd=udp:127.0.0.1:9-:9 \
     -device virtio-net-pci,netdev=net,romfile= -serial "file:$scratch/console" </dev/null &
 qemu=$!
+# Under nested emulation the lab has been seen to stand still until a packet came in, so some always do.
+while kill -0 "$qemu" && sleep 0.5; do echo >/dev/udp/127.0.0.1/9 || true; done >/dev/null 2>&1 &
 until grep -qs 'the lab is up' "$scratch/console"; do
     if ! kill -0 "$qemu" 2>/dev/null || [ $SECONDS -gt 600 ]; then
         tail -n 30 "$scratch/console" >&2

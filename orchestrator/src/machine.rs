@@ -14,6 +14,8 @@ use crate::vmm::Driver;
 
 /// A boot takes a second with KVM, and under a minute on a CPU that is emulated twice over.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
+/// A restore takes well under a second, unless the host's own CPU is emulated and the snapshot is not cached.
+const RESTORE_LIMIT: Duration = Duration::from_secs(180);
 const CONSOLE_LINES: usize = 15;
 
 pub struct Machine<'a> {
@@ -58,7 +60,6 @@ impl<'a> Machine<'a> {
     pub async fn restore<T, Finish: Future<Output = Result<T>>>(
         &self,
         snapshot: &Snapshot,
-        limit: Duration,
         finish: impl FnOnce(Agent) -> Finish,
     ) -> Result<T> {
         let mut request = self.request(snapshot.shape, &snapshot.disk_layers);
@@ -71,7 +72,7 @@ impl<'a> Machine<'a> {
             Driver::connect(self.daemon, self.host, &self.id).await?.restore().await?;
             finish(Agent::connect(&self.link).await?).await
         };
-        self.start(request, limit, steps).await
+        self.start(request, RESTORE_LIMIT, steps).await
     }
 
     /// The writes since the previous seal, as a layer's digest.
@@ -114,7 +115,7 @@ impl<'a> Machine<'a> {
         }
     }
 
-    async fn destroy(&self) -> Console {
+    pub async fn destroy(&self) -> Console {
         self.link.cut();
         self.daemon.destroy(&self.id).await
     }

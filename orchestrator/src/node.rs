@@ -23,8 +23,6 @@ use crate::template::{Builder, TemplateState, Templates};
 
 /// How long a starting server waits for a daemon that was started beside it.
 const DAEMON_LIMIT: Duration = Duration::from_secs(120);
-/// A restore takes well under a second, unless the host's own CPU is emulated and the snapshot is not cached.
-const RESTORE_LIMIT: Duration = Duration::from_secs(180);
 /// More starts at once than this per CPU only make each of them slower.
 const STARTS_PER_CPU: usize = 2;
 const REMEMBERED_FAILURES: usize = 1024;
@@ -194,7 +192,7 @@ impl Node {
             self.catalog.put(Table::Sandboxes, &info.id, &info).await?;
             Ok(info)
         };
-        let info = machine.restore(&snapshot, RESTORE_LIMIT, finish).await?;
+        let info = machine.restore(&snapshot, finish).await?;
         tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, began.elapsed());
         Ok(Sandbox::run(self, info, machine.link, Some(place)))
     }

@@ -131,6 +131,9 @@ async fn a_guest_that_panics_ends_its_sandbox_and_says_why() -> Result<()> {
 
     assert!(matches!(waiting.next().await, Err(Error::Lost)));
     let (status, message) = refusal(node.api.get(&sandbox.id).await)?;
-    assert!(status == 404 && message.contains("the machine stopped") && message.contains("sysrq triggered crash"), "{message}");
+    assert!(
+        status == 404 && message.contains("the machine stopped") && message.contains("sysrq triggered crash"),
+        "{message}"
+    );
     node.back_to(&before).await
 }

@@ -10,8 +10,8 @@ mod storage;
 use aenv_cli::api::Sandbox;
 use aenv_cli::error::Error;
 use aenv_cli::process::Envd;
-use aenv_integration_tests::TestNode;
-use anyhow::{Result, bail};
+use aenv_integration_tests::{TestNode, eventually};
+use anyhow::{Result, bail, ensure};
 
 const LIFE_SECONDS: u64 = 1800;
 
@@ -22,6 +22,16 @@ async fn idle_node() -> Result<TestNode> {
     for sandbox in node.api.list().await? {
         node.api.kill(&sandbox.id).await?;
     }
+    // The daemon lets go of a machine's last descriptors just after it has answered.
+    eventually(async || {
+        let held = node.footprint()?;
+        ensure!(
+            !held.iter().any(|path| ["/machines/", "net:", "pidfd"].iter().any(|part| path.contains(part))),
+            "{held:?}"
+        );
+        Ok(())
+    })
+    .await?;
     Ok(node)
 }
 

@@ -138,6 +138,8 @@ async fn the_host_reads_nothing_from_a_new_block_device() -> Result<()> {
     let name = node.ublk_devices()[0].file_name().unwrap().to_string_lossy().replace("ublkc", "ublkb");
     let counters = fs::read_to_string(format!("/sys/block/{name}/stat"));
     node.daemon()?.destroy_vm(VmId { id: "unread".to_owned() }).await?;
-    assert_eq!(counters?.split_whitespace().next(), Some("0"));
+    let reads: u32 = counters?.split_whitespace().next().context("no counters")?.parse()?;
+    // QEMU itself reads twice, to find the alignment of direct I/O.
+    assert!(reads <= if node.api.node().await?.vmm == "qemu" { 2 } else { 0 }, "{reads} reads");
     Ok(())
 }

@@ -60,6 +60,7 @@ impl Builder {
         let disk = &self.convert(image, &chain, shape, &progress).await?;
         let machine = &Machine::new(&self.daemon, &self.host);
         progress("booting".to_owned());
+        let progress = &progress;
         let capture = |driver, mut agent: Agent| async move {
             progress("warming up".to_owned());
             agent.set_clock().await?;
@@ -71,6 +72,13 @@ impl Builder {
             machine.capture(driver, shape, disk).await
         };
         let snapshot = machine.boot(shape, disk, false, GUEST_LIMIT, capture).await?;
+
+        // A snapshot that does not restore fails here, not in a create. And the first create finds its memory cached.
+        progress("trying the snapshot".to_owned());
+        let trial = Machine::new(&self.daemon, &self.host);
+        trial.restore(&snapshot, |mut agent| async move { agent.set_clock().await }).await?;
+        trial.destroy().await;
+
         let key = self.snapshot_key(&chain, image, shape);
         self.catalog.put(Table::Snapshots, &key, &snapshot).await?;
         self.snapshots.insert(key, snapshot.clone());

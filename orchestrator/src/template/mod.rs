@@ -21,9 +21,12 @@ pub enum TemplateState {
     Failed { cause: String },
 }
 
+/// Only a template that is ready has a snapshot.
+type Entry = (TemplateState, Option<Arc<Snapshot>>);
+
 pub struct Templates {
     layouts: BTreeMap<String, PathBuf>,
-    states: RwLock<BTreeMap<String, (TemplateState, Option<Arc<Snapshot>>)>>,
+    states: RwLock<BTreeMap<String, Entry>>,
 }
 
 impl Templates {

@@ -28,7 +28,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::process::Child;
 
-use crate::{HOUR, direct_url};
+use crate::{HOUR, SETTLE, direct_url};
 
 pub struct ByHand {
     dir: TempDir,
@@ -66,7 +66,7 @@ impl ByHand {
 
     /// Leaves this thread in the guest's network namespace.
     pub async fn restore(&self) -> Result<Duration> {
-        let envd = self.prepare()?;
+        let envd = self.prepare().await?;
         let started = Instant::now();
         let vmm;
         if self.host.vmm() == Vmm::Firecracker {
@@ -83,12 +83,18 @@ impl ByHand {
             vmm = self.spawn(&self.qemu.iter().map(|word| word.replace("defer", &source)).collect::<Vec<_>>())?;
             self.start_qemu().await?;
         }
-        finish(vmm, &envd, started).await
+        let took = finish(vmm, &envd, started).await?;
+        // A lost first packet costs a second, which would flatter the node.
+        let resent = run(Command::new("nstat").args(["-as", "TcpExtTCPSynRetrans"]))?;
+        if resent.contains("SynRetrans") {
+            eprintln!("warning: a floor sample of {took:.1?} had to send its first packet again");
+        }
+        Ok(took)
     }
 
     /// Boots the template's disk, and warms it up as a template build does. Leaves this thread in its namespace.
     pub async fn boot(&self, interpreter: bool) -> Result<Duration> {
-        let envd = self.prepare()?;
+        let envd = self.prepare().await?;
         let started = Instant::now();
         let vmm;
         if self.host.vmm() == Vmm::Firecracker {
@@ -125,7 +131,7 @@ impl ByHand {
         finish(vmm, &envd, started).await
     }
 
-    fn prepare(&self) -> Result<Envd> {
+    async fn prepare(&self) -> Result<Envd> {
         // SAFETY: the flag concerns the network alone; descriptors stay shared with the other threads.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET)? };
         for command in [
@@ -138,6 +144,7 @@ impl ByHand {
             run(Command::new("ip").args(command.split(' ')))?;
         }
         let _ = fs::remove_file(self.dir.path().join(API_SOCKET));
+        tokio::time::sleep(SETTLE).await;
         // Until it is given an identity, a guest wants no token.
         Ok(Envd::new(http_client(), direct_url(), Sandbox { id: "none".to_owned(), token: "none".to_owned() }))
     }

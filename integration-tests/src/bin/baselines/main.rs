@@ -21,6 +21,8 @@ use serde_json::json;
 use crate::by_hand::ByHand;
 
 const INTERPRETER: &str = "code-interpreter-v1";
+/// Before each start, so that the kernel has finished cleaning up after the one before.
+const SETTLE: Duration = Duration::from_secs(1);
 const HOUR: u64 = 3600;
 
 #[derive(Parser)]
@@ -68,6 +70,7 @@ async fn main() -> Result<()> {
         let (mut ours, mut creates, mut floor, mut cold) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         // Each side's first round fills the caches, and is dropped below.
         for _ in 0..=arguments.restores {
+            tokio::time::sleep(SETTLE).await;
             let sample = bench::sample(&node.api, template).await?;
             ours.push(sample.first_result);
             creates.push(sample.create);
