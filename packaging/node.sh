@@ -47,10 +47,17 @@ halt() {
     while pid_of "$1" >/dev/null; do sleep 0.05; done
 }
 
+# A process that has just ended holds its locks until its last thread has gone.
+await_unlocked() {
+    local folder
+    for folder; do [ ! -d "$folder" ] || flock --wait 30 "$folder" true || true; done
+}
+
 # launch NAME COMMAND...
 launch() {
     local name=$1 pid
     shift
+    if [ "$name" = $DAEMON ]; then await_unlocked "$AENV_RUN_DIR" "$home/daemon"; else await_unlocked "$home/server"; fi
     say "Starting $name; its log is $home/log/$name.log"
     (cd / && exec setsid "$@") </dev/null >>"$home/log/$name.log" 2>&1 &
     pid=$!
@@ -123,6 +130,7 @@ start() {
 stop() {
     halt $SERVER
     halt $DAEMON
+    await_unlocked "$AENV_RUN_DIR" "$home/daemon"
     [ ! -x "$home/bin/$DAEMON" ] || "$home/bin/$DAEMON" teardown
     rm -f "$AENV_RUN_DIR"/{"$DAEMON.pid","$SERVER.pid",home}
     [ ! -d "$AENV_RUN_DIR" ] || rmdir --ignore-fail-on-non-empty "$AENV_RUN_DIR"
