@@ -1,5 +1,7 @@
 //! A client of a node's public control API.
 
+mod states;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -9,13 +11,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::states::{Kind, NewSnapshot, Origin, Snapshot};
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
 use crate::process::Envd;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-/// Above the node's own limit on a create.
 const ANSWER_LIMIT: Duration = Duration::from_secs(300);
+/// For calls that may boot a guest, wait for a disk or start hundreds of machines. The node has limits of its own.
+const WORK_LIMIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Api {
@@ -31,6 +35,13 @@ pub struct Sandbox {
     pub token: String,
 }
 
+/// What becomes of a sandbox that nobody attends to. By default its timeout kills it.
+#[derive(Clone, Copy, Default)]
+pub struct Lifecycle {
+    pub pause_on_timeout: bool,
+    pub resume_on_traffic: bool,
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Listed {
@@ -41,6 +52,10 @@ pub struct Listed {
     pub state: String,
     pub started_at: Timestamp,
     pub end_at: Timestamp,
+    /// When a paused sandbox is deleted, if ever.
+    pub expires_at: Option<Timestamp>,
+    #[serde(rename = "parentID")]
+    pub parent_id: Option<String>,
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
@@ -108,13 +123,40 @@ impl Api {
         self.client.request(method, url).header("x-api-key", &self.credentials.key).timeout(ANSWER_LIMIT)
     }
 
+    /// A POST that may take minutes.
+    async fn work(&self, path: &[&str], body: Value) -> Result<Response> {
+        send(self.request(Method::POST, path).timeout(WORK_LIMIT).json(&body)).await
+    }
+
+    async fn pages<T: DeserializeOwned>(&self, path: &[&str], filter: &[(&str, Option<&str>)]) -> Result<Vec<T>> {
+        let (mut all, mut token) = (Vec::new(), None);
+        loop {
+            let page = send(self.request(Method::GET, path).query(filter).query(&[("nextToken", token)])).await?;
+            token = page.headers().get("x-next-token").and_then(|token| token.to_str().ok()).map(str::to_owned);
+            all.extend(parse::<Vec<T>>(page).await?);
+            if token.is_none() {
+                return Ok(all);
+            }
+        }
+    }
+
     pub async fn node(&self) -> Result<NodeInfo> {
         parse(send(self.request(Method::GET, &["node"])).await?).await
     }
 
+    /// `template` may be a snapshot's id or name.
     pub async fn create(&self, template: &str, timeout_seconds: u64) -> Result<Sandbox> {
-        let body = json!({"templateID": template, "timeout": timeout_seconds});
-        parse(send(self.request(Method::POST, &["v2", "sandboxes"]).json(&body)).await?).await
+        self.create_with(template, timeout_seconds, Lifecycle::default()).await
+    }
+
+    pub async fn create_with(&self, template: &str, timeout_seconds: u64, lifecycle: Lifecycle) -> Result<Sandbox> {
+        let body = json!({
+            "templateID": template,
+            "timeout": timeout_seconds,
+            "autoPause": lifecycle.pause_on_timeout,
+            "autoResume": {"enabled": lifecycle.resume_on_traffic},
+        });
+        parse(self.work(&["v2", "sandboxes"], body).await?).await
     }
 
     /// Unlike connecting, this leaves the sandbox's timeout alone.
@@ -123,15 +165,7 @@ impl Api {
     }
 
     pub async fn list(&self) -> Result<Vec<Listed>> {
-        let (mut all, mut token) = (Vec::new(), None);
-        loop {
-            let page = send(self.request(Method::GET, &["v2", "sandboxes"]).query(&[("nextToken", token)])).await?;
-            token = page.headers().get("x-next-token").and_then(|token| token.to_str().ok()).map(str::to_owned);
-            all.extend(parse::<Vec<Listed>>(page).await?);
-            if token.is_none() {
-                return Ok(all);
-            }
-        }
+        self.pages(&["v2", "sandboxes"], &[]).await
     }
 
     pub async fn set_timeout(&self, id: &str, seconds: u64) -> Result<()> {
