@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use aenv_proto::guest::{Clock, Identity, Prepare};
-use axum::Router;
+use aenv_proto::guest::{Identity, Prepare};
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 
+use crate::connections::Connection;
 use crate::error::{OsError, blocking};
 use crate::interpreter::{Interpreter, InterpreterError};
 use crate::machine;
@@ -44,8 +45,12 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>) -> Router {
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/prepare", post(prepare).with_state((sandbox.clone(), interpreter)))
+        .route("/image", post(image))
         .route("/identity", post(identity))
+        .route("/resume", post(resume))
         .route("/clock", post(clock))
+        .route("/catch-up", post(catch_up))
+        .route("/sync", post(sync))
         .with_state(sandbox)
 }
 
@@ -53,30 +58,60 @@ async fn prepare(
     State((sandbox, interpreter)): State<(Arc<Sandbox>, Arc<Interpreter>)>,
     body: Bytes,
 ) -> Result<StatusCode, ControlError> {
-    let image: Prepare = serde_json::from_slice(&body)?;
-    check_variables(&image.env)?;
+    let image = parse_image(&body)?;
     let with_interpreter = image.interpreter;
     sandbox.set_image(image);
     warm_up::envd(sandbox.settings()).await?;
     if with_interpreter {
         interpreter.warm_up().await?;
     }
-    blocking(rustix::fs::sync).await;
+    Ok(sync().await)
+}
+
+async fn image(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
+    sandbox.set_image(parse_image(&body)?);
     Ok(StatusCode::NO_CONTENT)
 }
 
+fn parse_image(body: &[u8]) -> Result<Prepare, ControlError> {
+    let image: Prepare = serde_json::from_slice(body)?;
+    check_variables(&image.env)?;
+    Ok(image)
+}
+
 /// Every sandbox's start waits for this, so it touches no disk and leaves the runtime's thread for nothing.
-async fn identity(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
+async fn identity(
+    State(sandbox): State<Arc<Sandbox>>,
+    Extension(connection): Extension<Connection>,
+    body: Bytes,
+) -> Result<StatusCode, ControlError> {
     let identity: Identity = serde_json::from_slice(&body)?;
     check_variables(&identity.env)?;
     machine::set_clock(identity.clock)?;
     machine::reseed(identity.entropy)?;
     machine::set_hostname(&identity.hostname)?;
     sandbox.set_identity(identity.access_token, identity.env);
+    connection.end_older();
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn resume(Extension(connection): Extension<Connection>, body: Bytes) -> Result<StatusCode, ControlError> {
+    machine::set_clock(serde_json::from_slice(&body)?)?;
+    connection.end_older();
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn clock(body: Bytes) -> Result<StatusCode, ControlError> {
-    machine::set_clock(serde_json::from_slice::<Clock>(&body)?)?;
+    machine::set_clock(serde_json::from_slice(&body)?)?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn catch_up(body: Bytes) -> Result<StatusCode, ControlError> {
+    machine::advance_clock(serde_json::from_slice(&body)?)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn sync() -> StatusCode {
+    blocking(rustix::fs::sync).await;
+    StatusCode::NO_CONTENT
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 
-use aenv_proto::guest::{BUILDER_FLAG, Clock};
+use aenv_proto::guest::{BUILDER_FLAG, Clock, Lag};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{Context, OsError};
@@ -35,6 +35,20 @@ pub fn set_clock(clock: Clock) -> Result<(), OsError> {
         tv_nsec: (clock.unix_nanos % NANOS_PER_SECOND).cast_signed(),
     };
     clock_settime(ClockId::Realtime, time).context("set the clock")
+}
+
+/// One step in the kernel. Reading the clock and then setting it would lose the time in between, at every capture.
+pub fn advance_clock(lag: Lag) -> Result<(), OsError> {
+    // SAFETY: `timex` holds only integers.
+    let mut step: libc::timex = unsafe { std::mem::zeroed() };
+    step.modes = libc::ADJ_SETOFFSET | libc::ADJ_NANO;
+    step.time.tv_sec = (lag.nanos / NANOS_PER_SECOND).cast_signed();
+    step.time.tv_usec = (lag.nanos % NANOS_PER_SECOND).cast_signed();
+    // SAFETY: the call reads and writes one `timex`.
+    match unsafe { libc::adjtimex(&raw mut step) } {
+        -1 => Err(io::Error::last_os_error()).context("move the clock forward"),
+        _ => Ok(()),
+    }
 }
 
 /// Without the forced reseed, every restore of a snapshot would draw the same numbers for up to a minute.

@@ -9,6 +9,7 @@
 mod accounts;
 mod builder;
 mod child;
+mod connections;
 mod control;
 mod cors;
 mod envd;
@@ -27,6 +28,7 @@ use std::time::Duration;
 
 use aenv_proto::guest::{CONTROL_PORT, ENVD_PORT, INTERPRETER_PORT, TUNNEL_PORT};
 
+use crate::connections::Connections;
 use crate::error::{Context, OsError};
 use crate::interpreter::Interpreter;
 use crate::sandbox::Sandbox;
@@ -71,12 +73,14 @@ fn run(role: impl Future<Output = Result<(), OsError>>) -> Result<(), OsError> {
 async fn serve() -> Result<(), OsError> {
     let sandbox = Arc::new(Sandbox::default());
     let interpreter = Arc::new(Interpreter::new(sandbox.clone()));
+    let connections = Arc::new(Connections::default());
+    let bind = |port, peers| Port::bind(port, peers, connections.clone());
 
-    let envd = Port::bind(ENVD_PORT, Peers::Any).await?;
-    let code = Port::bind(INTERPRETER_PORT, Peers::Any).await?;
-    let tunnel = Port::bind(TUNNEL_PORT, Peers::Host).await?;
+    let envd = bind(ENVD_PORT, Peers::Any).await?;
+    let code = bind(INTERPRETER_PORT, Peers::Any).await?;
+    let tunnel = bind(TUNNEL_PORT, Peers::Host).await?;
     // Last, because an answer from this port promises that the others listen.
-    let control = Port::bind(CONTROL_PORT, Peers::Host).await?;
+    let control = bind(CONTROL_PORT, Peers::Host).await?;
 
     tokio::join!(
         envd.serve_http(envd::router(sandbox.clone())),

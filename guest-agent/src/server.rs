@@ -1,15 +1,20 @@
 //! Listening sockets, and HTTP/1.1 on them.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::guest::HOST_ADDRESS;
 use axum::Router;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::connections::{Connection, Connections};
 use crate::error::{Context, OsError};
 
 /// Accepting fails while memory or descriptors are short, and retrying at once would starve whoever frees them.
@@ -24,36 +29,44 @@ pub enum Peers {
 pub struct Port {
     listener: TcpListener,
     peers: Peers,
+    connections: Arc<Connections>,
 }
 
 impl Port {
-    pub async fn bind(port: u16, peers: Peers) -> Result<Self, OsError> {
+    pub async fn bind(port: u16, peers: Peers, connections: Arc<Connections>) -> Result<Self, OsError> {
         let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await;
-        Ok(Self { listener: listener.context(format_args!("listen on port {port}"))?, peers })
+        Ok(Self { listener: listener.context(format_args!("listen on port {port}"))?, peers, connections })
     }
 
-    pub async fn accept(&self) -> TcpStream {
+    pub async fn accept(&self) -> (TcpStream, Connection) {
         loop {
             match self.listener.accept().await {
-                Ok((stream, peer)) if self.admits(peer) && stream.set_nodelay(true).is_ok() => return stream,
-                Ok(_) => {}
+                Ok((stream, peer)) => {
+                    let from_host = peer.ip() == HOST_ADDRESS;
+                    if (from_host || self.peers == Peers::Any) && stream.set_nodelay(true).is_ok() {
+                        return (stream, self.connections.admit(from_host));
+                    }
+                }
                 Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
             }
         }
     }
 
-    fn admits(&self, peer: SocketAddr) -> bool {
-        self.peers == Peers::Any || peer.ip() == HOST_ADDRESS
-    }
-
     /// Connections have no idle limit: a timer would wake an idle guest, and the host closes what it stops using.
+    /// Each request carries its [`Connection`] as an extension.
     pub async fn serve_http(self, router: Router) {
         // This builds each route's service once instead of on every request.
         let router: Router = router.with_state(());
         loop {
-            let stream = TokioIo::new(self.accept().await);
-            let service = TowerToHyperService::new(router.clone());
-            tokio::spawn(http1::Builder::new().auto_date_header(false).serve_connection(stream, service));
+            let (stream, connection) = self.accept().await;
+            let routes = TowerToHyperService::new(router.clone());
+            tokio::spawn(connection.clone().serve(stream, async move |stream| {
+                let service = service_fn(move |mut request: Request<Incoming>| {
+                    request.extensions_mut().insert(connection.clone());
+                    routes.call(request)
+                });
+                http1::Builder::new().auto_date_header(false).serve_connection(TokioIo::new(stream), service).await
+            }));
         }
     }
 }

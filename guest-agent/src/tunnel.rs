@@ -13,11 +13,12 @@ const BUFFER_BYTES: usize = 64 << 10;
 
 pub async fn serve(port: Port) {
     loop {
-        tokio::spawn(relay(port.accept().await));
+        let (stream, connection) = port.accept().await;
+        tokio::spawn(connection.serve(stream, relay));
     }
 }
 
-async fn relay(mut host: TcpStream) -> io::Result<()> {
+async fn relay(host: &mut TcpStream) -> io::Result<()> {
     let port = host.read_u16().await?;
     if port == CONTROL_PORT || port == TUNNEL_PORT {
         return Err(io::ErrorKind::PermissionDenied.into());
@@ -28,10 +29,10 @@ async fn relay(mut host: TcpStream) -> io::Result<()> {
     };
     server.set_nodelay(true)?;
     host.write_u8(TUNNEL_OPEN).await?;
-    let copied = copy_bidirectional_with_sizes(&mut host, &mut server, BUFFER_BYTES, BUFFER_BYTES).await;
+    let copied = copy_bidirectional_with_sizes(host, &mut server, BUFFER_BYTES, BUFFER_BYTES).await;
     if copied.is_err() {
         // An orderly close would let a reply that was cut short pass for a whole one.
-        rustix::net::sockopt::set_socket_linger(&host, Some(std::time::Duration::ZERO))?;
+        rustix::net::sockopt::set_socket_linger(host, Some(std::time::Duration::ZERO))?;
     }
     copied.map(drop)
 }
@@ -45,7 +46,7 @@ mod tests {
     async fn ask_for(port: u16) -> (TcpStream, tokio::task::JoinHandle<io::Result<()>>) {
         let entrance = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let mut host = TcpStream::connect(entrance.local_addr().unwrap()).await.unwrap();
-        let relay = tokio::spawn(relay(entrance.accept().await.unwrap().0));
+        let relay = tokio::spawn(async move { relay(&mut entrance.accept().await.unwrap().0).await });
         host.write_u16(port).await.unwrap();
         (host, relay)
     }

@@ -7,7 +7,7 @@ mod tests;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use aenv_proto::guest::CONTROL_PORT;
 use axum::Router;
@@ -37,7 +37,7 @@ pub async fn serve() -> Result<(), OsError> {
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/format", post(async || on_disk(format).await))
         .route("/layer", post(receive_layer));
-    Port::bind(CONTROL_PORT, Peers::Host).await?.serve_http(router).await;
+    Port::bind(CONTROL_PORT, Peers::Host, Arc::default()).await?.serve_http(router).await;
     Ok(())
 }
 
