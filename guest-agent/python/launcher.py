@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import codecs
 import faulthandler
+import functools
 import json
 import logging
 import os
@@ -19,6 +20,8 @@ import select
 import signal
 import sys
 import threading
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 import zmq
@@ -159,6 +162,64 @@ def set_variable(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
+class Generator:
+    """A module's global random generator. It is ours to reseed until a cell chooses its state."""
+
+    def __init__(self, module: ModuleType, seed_parameter: str, *setters: str) -> None:
+        self._seed = module.seed
+        self._chosen = False
+        self._watch(module, "seed", seed_parameter)
+        for name in setters:
+            if hasattr(module, name):
+                self._watch(module, name, None)
+
+    def _watch(self, module: ModuleType, name: str, seed_parameter: str | None) -> None:
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._chosen = seed_parameter is None or (args[0] if args else kwargs.get(seed_parameter)) is not None
+            return result
+
+        # `pickle` finds a function by these.
+        watched.__module__, watched.__qualname__ = module.__name__, name
+        setattr(module, name, watched)
+
+    def reseed(self) -> None:
+        if not self._chosen:
+            self._seed()
+
+
+class NumpyFinder:
+    """Watches NumPy's generator from its import on, since the cell that imports it may also seed it."""
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == "numpy.random" else None
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_watch(module: ModuleType) -> None:
+                execute(module)
+                watch_numpy(module)
+
+            loader.exec_module = execute_and_watch
+        return spec
+
+
+def watch_numpy(module: ModuleType) -> None:
+    GENERATORS["numpy"] = Generator(module, "seed", "set_state", "set_bit_generator")
+
+
+def watch_generators() -> None:
+    GENERATORS["random"] = Generator(random, "a", "setstate")
+    if "numpy.random" in sys.modules:
+        watch_numpy(sys.modules["numpy.random"])
+    else:
+        sys.meta_path.insert(0, NumpyFinder())
+
+
 class Surroundings:
     """Variables and random seeds. Every cell's request says what they should be, so they cost no round trip."""
 
@@ -171,13 +232,12 @@ class Surroundings:
         # An interrupt may have cut the last cell's `leave` short.
         self.leave()
         if generation != self._generation:
-            # Only what the host has changed is touched, so a cell's own changes survive a pause.
+            # Only what the host has changed is touched, so a cell's own changes survive a fork.
             for name in {*self._given, *environment}:
                 if self._given.get(name) != environment.get(name):
                     set_variable(name, environment.get(name))
-            random.seed()
-            if "numpy.random" in sys.modules:
-                sys.modules["numpy.random"].seed()
+            for generator in GENERATORS.values():
+                generator.reseed()
             self._generation, self._given = generation, environment
         self._shadowed = {name: os.environ.get(name) for name in once}
         os.environ.update(once)
@@ -214,6 +274,7 @@ def wake_on_signals() -> None:
 
 
 C_LIBRARY = load_c_library()
+GENERATORS: dict[str, Generator] = {}
 SURROUNDINGS = Surroundings()
 # Kept apart from `sys.stdout` and `sys.stderr`, which a cell may replace.
 STREAMS: list[Stream] = []
@@ -280,6 +341,7 @@ def main() -> None:
     display.formatters["e2b/data"] = FrameFormatter(parent=display)
     # IPython's own `exit` lets the cell run on, then ends the kernel under whichever cell comes next.
     shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
+    watch_generators()
 
     os.write(ready, READY_LINE)
     os.close(ready)
