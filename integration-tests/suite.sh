@@ -6,8 +6,15 @@ set -euo pipefail
 cd "$tests/sdk"
 
 aenv doctor
+selection=()
+if "$AENV_ON_NODE" test -e /lab-init && [ "${AENV_FULL_LAB:-}" != 1 ]; then
+    say "!!! THE LAB LEAVES OUT THE TESTS MARKED machine_only, AND HALF OF THE RANDOM CHAIN: AENV_FULL_LAB=1 runs all !!!"
+    selection=(-m 'not machine_only')
+    export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17}
+fi
 say "Python SDK and CLI"
-PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 --durations 5 -q
+PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 --durations 5 -q \
+    "${selection[@]}"
 say "TypeScript SDK"
 npm test
 say "The node, from its host"

@@ -10,6 +10,16 @@ import e2b
 import e2b_code_interpreter
 import pytest
 
+pytest.register_assert_rewrite("states")
+from states import Owner
+
+# The CLI is only a client of the API, so the lab takes a sample of its tests.
+CLI_TESTS_FOR_THE_LAB = {
+    "test_exec_passes_words_input_and_status_unchanged",
+    "test_doctor_gives_a_fix_for_whatever_is_missing",
+    "test_pause_and_resume",
+}
+
 
 def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
@@ -27,6 +37,19 @@ def pytest_configure() -> None:
     # The Python SDK would send even loopback traffic through a configured proxy.
     for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
         os.environ.pop(name, None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if item.path.name.startswith("test_cli") and item.name not in CLI_TESTS_FOR_THE_LAB:
+            item.add_marker("machine_only")
+
+
+@pytest.fixture
+def owner() -> Iterator[Owner]:
+    with Owner() as owner:
+        yield owner
 
 
 @pytest.fixture(scope="module")

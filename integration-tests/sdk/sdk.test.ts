@@ -108,6 +108,44 @@ test('a terminal has its size and ends with its shell', async () => {
   assert.match(Buffer.concat(shown).toString(), /<30 100>/)
 })
 
+test('a pause keeps a process and its input', async () => {
+  const command = await sbx.commands.run('tr a-z A-Z', { background: true, stdin: true, timeoutMs: 0 })
+  await sbx.commands.sendStdin(command.pid, 'before ')
+  await command.disconnect()
+  assert.deepEqual([await sbx.pause(), await sbx.pause()], [true, false])
+  assert.equal((await sbx.getInfo()).state, 'paused')
+
+  await sbx.connect({ timeoutMs: LIFE_MS, requestTimeoutMs: PATIENCE_MS })
+  const resumed = await sbx.commands.connect(command.pid, { timeoutMs: 0 })
+  await sbx.commands.sendStdin(command.pid, 'after')
+  await sbx.commands.closeStdin(command.pid)
+  assert.equal((await resumed.wait()).stdout, 'BEFORE AFTER')
+})
+
+test('a fork starts as its parent and goes its own way', async (t) => {
+  await sbx.files.write('forked', 'parent')
+  const [child] = await sbx.fork({ timeoutMs: LIFE_MS, requestTimeoutMs: PATIENCE_MS })
+  if (child instanceof Error) throw child
+  t.after(() => child.kill())
+  const { stdout } = await child.commands.run('cat forked; echo " $E2B_SANDBOX_ID"; echo child > forked')
+  assert.equal(stdout, `parent ${child.sandboxId}\n`)
+  assert.equal(await sbx.files.read('forked'), 'parent')
+})
+
+test('a snapshot is listed, started by its name and deleted', async (t) => {
+  const name = `js/${run}`
+  await sbx.files.write('captured', 'before')
+  const snapshot = await sbx.createSnapshot({ name })
+  t.after(() => Sandbox.deleteSnapshot(snapshot.snapshotId))
+  await sbx.files.write('captured', 'after')
+  assert.deepEqual(await sbx.listSnapshots().nextItems(), [{ snapshotId: snapshot.snapshotId, names: [name] }])
+
+  const copy = await Sandbox.create(name, { requestTimeoutMs: PATIENCE_MS })
+  t.after(() => copy.kill())
+  assert.deepEqual([await Sandbox.deleteSnapshot(name), await Sandbox.deleteSnapshot(name)], [true, false])
+  assert.equal(await copy.files.read('captured'), 'before')
+})
+
 test('a sandbox is listed, reconnected, given longer and killed', async () => {
   const listed = async () => (await Sandbox.list({ query: { metadata: { run } } }).nextItems()).map((s) => s.sandboxId)
   assert.deepEqual(await listed(), [sbx.sandboxId])

@@ -20,22 +20,26 @@ def test_streams_and_exit_code_are_kept_apart(sbx: Sandbox) -> None:
     assert (result.stdout, result.stderr, result.exit_code, result.error) == ("out\n", "err\n", 3, "exit status 3")
 
 
+@pytest.mark.machine_only
 def test_a_crash_is_not_a_success(sbx: Sandbox) -> None:
     with pytest.raises(CommandExitException) as failed:
         sbx.commands.run("kill -SEGV $$")
     assert (failed.value.exit_code, failed.value.error) == (-1, "signal: segmentation fault")
 
 
+@pytest.mark.machine_only
 def test_characters_survive_chunk_boundaries(sbx: Sandbox) -> None:
     assert sbx.commands.run("yes 'é😀' | head -n 50000").stdout == "é😀\n" * 50000
 
 
+@pytest.mark.machine_only
 def test_a_late_reader_loses_nothing(sbx: Sandbox) -> None:
     handle = sbx.commands.run("seq 2000000", background=True, timeout=0)
     time.sleep(2)
     assert handle.wait().stdout.split() == [str(number) for number in range(1, 2000001)]
 
 
+@pytest.mark.machine_only
 def test_the_end_waits_for_a_descendants_output(sbx: Sandbox) -> None:
     assert sbx.commands.run("(sleep 1; echo late) & echo early").stdout == "early\nlate\n"
 
@@ -46,6 +50,7 @@ def test_concurrent_commands_keep_their_own_output(sbx: Sandbox) -> None:
     assert list(outputs) == [f"{number}\n" for number in range(16)]
 
 
+@pytest.mark.machine_only
 def test_users_homes_and_variables(sbx: Sandbox) -> None:
     show = 'echo "$(id -un) $HOME $PWD $E2B_SANDBOX $X"'
     assert sbx.commands.run(show, envs={"X": "a b"}).stdout == "user /home/user /home/user true a b\n"
@@ -53,16 +58,19 @@ def test_users_homes_and_variables(sbx: Sandbox) -> None:
     assert sbx.commands.run("id -u", user="4321").stdout == "4321\n"
 
 
+@pytest.mark.machine_only
 def test_user_has_sudo_without_complaints(sbx: Sandbox) -> None:
     result = sbx.commands.run("sudo id -u")
     assert (result.stdout, result.stderr) == ("0\n", "")
 
 
+@pytest.mark.machine_only
 def test_commands_inherit_nothing_from_the_agent(sbx: Sandbox) -> None:
     script = "cat /proc/self/oom_score_adj; umask; ls /proc/self/fd | xargs; echo $(($(ps -o sid= $$) - $$)); trap -p"
     assert sbx.commands.run(script).stdout.splitlines() == ["0", "0022", "0 1 2 3", "0"]
 
 
+@pytest.mark.machine_only
 def test_unknown_users_and_folders_are_refused(sbx: Sandbox) -> None:
     with pytest.raises(AuthenticationException, match="nobody-here"):
         sbx.commands.run("true", user="nobody-here")
@@ -70,6 +78,7 @@ def test_unknown_users_and_folders_are_refused(sbx: Sandbox) -> None:
         sbx.commands.run("true", cwd="/no/such/folder")
 
 
+@pytest.mark.machine_only
 def test_stdin_is_empty_unless_asked_for(sbx: Sandbox) -> None:
     assert sbx.commands.run("wc -c").stdout == "0\n"
 
@@ -83,6 +92,7 @@ def test_sent_and_streamed_input_arrives_in_order(sbx: Sandbox) -> None:
     assert handle.wait().stdout.split()[0] == hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
+@pytest.mark.machine_only
 def test_list_and_kill(sbx: Sandbox) -> None:
     handle = sbx.commands.run("sleep 1000; echo never", background=True, envs={"A": "b"}, timeout=0)
     [listed] = [process for process in sbx.commands.list() if process.pid == handle.pid]
@@ -104,6 +114,7 @@ def test_a_timeout_kills_the_command(sbx: Sandbox) -> None:
     wait_until(lambda: not is_alive(sbx, handle.pid))
 
 
+@pytest.mark.machine_only
 def test_a_command_outlives_its_stream_and_takes_several_readers(sbx: Sandbox, folder: str) -> None:
     script = f"head -c 20000000 /dev/zero; touch {folder}/done; read -r line; echo $line"
     handle = sbx.commands.run(script, background=True, stdin=True, timeout=0)
@@ -115,6 +126,7 @@ def test_a_command_outlives_its_stream_and_takes_several_readers(sbx: Sandbox, f
     assert [reader.wait().stdout.lstrip("\0") for reader in readers] == ["hello\n"] * 2
 
 
+@pytest.mark.machine_only
 def test_connecting_just_after_the_end_gives_the_exit_code(sbx: Sandbox) -> None:
     handle = sbx.commands.run("exit 7", background=True)
     for attach in (lambda: handle, lambda: sbx.commands.connect(handle.pid)):

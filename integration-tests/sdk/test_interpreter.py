@@ -30,6 +30,7 @@ def failure(interpreter: Sandbox, code: str, **options: Any) -> tuple[str, str]:
     return error.name, error.value
 
 
+@pytest.mark.machine_only
 def test_a_new_sandbox_is_warm_clean_and_seeded_afresh(interpreter: Sandbox) -> None:
     other = Sandbox.create(timeout=1800)
     try:
@@ -58,10 +59,12 @@ def test_a_print_is_one_message_and_keeps_every_character(interpreter: Sandbox) 
     assert printed(interpreter, "print('a\\ud800b')") == "a?b\n"
 
 
+@pytest.mark.machine_only
 def test_thousands_of_messages_all_arrive(interpreter: Sandbox) -> None:
     assert printed(interpreter, "for i in range(2500): print(i, flush=True)").split() == [str(i) for i in range(2500)]
 
 
+@pytest.mark.machine_only
 def test_output_from_below_python_arrives_in_order_and_in_its_cell(interpreter: Sandbox) -> None:
     code = """
         import ctypes, multiprocessing, os, subprocess, sys
@@ -74,6 +77,7 @@ def test_output_from_below_python_arrives_in_order_and_in_its_cell(interpreter: 
     assert printed(interpreter, "!pwd; id -un").split() == ["/home/user", "root"]
 
 
+@pytest.mark.machine_only
 def test_errors(interpreter: Sandbox) -> None:
     execution = interpreter.run_code("print('before')\nmissing_name")
     assert execution.logs.stdout == ["before\n"]
@@ -85,16 +89,19 @@ def test_errors(interpreter: Sandbox) -> None:
     assert run(interpreter, "kept").text == "1"
 
 
+@pytest.mark.machine_only
 def test_a_cell_that_leaves_stdout_closed_does_not_break_the_next(interpreter: Sandbox) -> None:
     interpreter.run_code("import sys\nwith open('/dev/null', 'w') as sys.stdout: pass")
     assert printed(interpreter, "print('back')") == "back\n"
 
 
+@pytest.mark.machine_only
 def test_oversized_output_is_an_error_and_not_a_gap(interpreter: Sandbox) -> None:
     assert failure(interpreter, "print('x' * (33 << 20))")[0] == "OutputLost"
     assert run(interpreter, "'still here'").text == "still here"
 
 
+@pytest.mark.machine_only
 def test_values_come_as_json_when_they_can(interpreter: Sandbox) -> None:
     code = "import numpy; {'big': 2**80 + 1, 'nan': float('nan'), 'n': numpy.int64(3)}"
     assert run(interpreter, code).results[0].json == {"big": 2**80 + 1, "nan": None, "n": 3}
@@ -102,6 +109,7 @@ def test_values_come_as_json_when_they_can(interpreter: Sandbox) -> None:
     assert (result.text, result.json) == ("{(1, 2): 3}", None)
 
 
+@pytest.mark.machine_only
 def test_a_data_frame(interpreter: Sandbox) -> None:
     code = "import pandas as pd; pd.DataFrame({'a': [1.5, None], 't': pd.to_datetime(['2020-01-02', None])})"
     [result] = run(interpreter, code).results
@@ -109,12 +117,14 @@ def test_a_data_frame(interpreter: Sandbox) -> None:
     assert "<table" in result.html
 
 
+@pytest.mark.machine_only
 def test_a_figure_is_displayed_and_is_not_the_main_result(interpreter: Sandbox) -> None:
     figure, main = run(interpreter, "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show(); 7").results
     assert base64.b64decode(figure.png).startswith(b"\x89PNG")
     assert (figure.is_main_result, main.is_main_result, main.text) == (False, True, "7")
 
 
+@pytest.mark.machine_only
 def test_variables_of_the_sandbox_and_of_one_run(interpreter: Sandbox) -> None:
     code = "import os; [os.getenv('FROM_SANDBOX'), os.getenv('ONCE')]"
     tricky = 'it\'s "text"\n\\'
@@ -122,6 +132,7 @@ def test_variables_of_the_sandbox_and_of_one_run(interpreter: Sandbox) -> None:
     assert run(interpreter, code).results[0].json == ["given", None]
 
 
+@pytest.mark.machine_only
 def test_cells_in_one_context_take_turns(interpreter: Sandbox) -> None:
     run(interpreter, "import asyncio; n = 0")
     with ThreadPoolExecutor(4) as pool:
@@ -131,6 +142,7 @@ def test_cells_in_one_context_take_turns(interpreter: Sandbox) -> None:
     assert sorted(seen) == ["1\n", "2\n", "3\n", "4\n"]
 
 
+@pytest.mark.machine_only
 @pytest.mark.parametrize("sleep", ["time.sleep(10000)", "await asyncio.sleep(10000)"])
 def test_leaving_interrupts_the_cell_and_keeps_the_state(interpreter: Sandbox, sleep: str) -> None:
     def leave(_: object) -> None:
@@ -141,6 +153,7 @@ def test_leaving_interrupts_the_cell_and_keeps_the_state(interpreter: Sandbox, s
     assert run(interpreter, "step").text == "1"
 
 
+@pytest.mark.machine_only
 def test_a_context_is_separate_and_survives_its_kernel(interpreter: Sandbox) -> None:
     context = interpreter.create_code_context(cwd="/tmp", **SLOW)
     assert [listed.cwd for listed in interpreter.list_code_contexts()] == ["/home/user", "/tmp"]
@@ -163,6 +176,7 @@ def test_a_context_is_separate_and_survives_its_kernel(interpreter: Sandbox) -> 
         interpreter.run_code("1", context=context)
 
 
+@pytest.mark.machine_only
 def test_a_restart_fails_the_running_cell_and_clears_the_state(interpreter: Sandbox) -> None:
     [context] = interpreter.list_code_contexts()
     with ThreadPoolExecutor(1) as pool:
@@ -174,6 +188,7 @@ def test_a_restart_fails_the_running_cell_and_clears_the_state(interpreter: Sand
     assert (after.text, after.execution_count) == ("False", 1)
 
 
+@pytest.mark.machine_only
 def test_other_languages_are_refused_by_name(interpreter: Sandbox) -> None:
     with pytest.raises(e2b.SandboxException, match="javascript.*Python only"):
         interpreter.run_code("1", language="javascript")

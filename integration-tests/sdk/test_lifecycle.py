@@ -46,6 +46,7 @@ def test_a_sandbox_is_described_connected_to_and_killed():
         Sandbox.connect(sbx.sandbox_id)
 
 
+@pytest.mark.machine_only
 def test_connect_only_extends_and_set_timeout_also_shortens():
     with Sandbox.create(timeout=1000) as sbx:
         first = sbx.get_info().end_at
@@ -66,6 +67,7 @@ def test_expiry_ends_the_sandbox_and_cuts_its_streams():
     assert request("GET", f"/sandboxes/{sbx.sandbox_id}").status == 404
 
 
+@pytest.mark.machine_only
 def test_the_v1_routes():
     mark = uuid.uuid4().hex
     created = request("POST", "/sandboxes", {"templateID": "base", "secure": False, "metadata": {"mark": mark}})
@@ -96,6 +98,7 @@ def burst():
         sandbox.kill()
 
 
+@pytest.mark.machine_only
 def test_listing_filters_and_pages(burst):
     sandboxes, mark = burst
     paginator = Sandbox.list(query=SandboxQuery(metadata=mark), limit=2)
@@ -111,7 +114,8 @@ def test_listing_filters_and_pages(burst):
     assert only.sandbox_id == sandboxes[2].sandbox_id
     oldest_first = [info["startedAt"] for info in request("GET", "/v2/sandboxes?order=asc&state=running,paused").json()]
     assert len(oldest_first) >= 4 and oldest_first == sorted(oldest_first)
-    for query in ("state=paused", "template=other", "startedAfter=2999-01-01T00:00:00Z"):
+    assert Sandbox.list(query=SandboxQuery(metadata=mark, state=["paused"])).next_items() == []
+    for query in ("template=other", "startedAfter=2999-01-01T00:00:00Z"):
         assert request("GET", f"/v2/sandboxes?{query}").json() == []
 
 
@@ -138,6 +142,7 @@ def test_the_clock_is_right_from_the_first_command():
         assert abs(sbx.get_info().started_at - datetime.now(UTC)) < timedelta(minutes=5)
 
 
+@pytest.mark.machine_only
 def test_interpreters_draw_different_numbers():
     code = "import random, numpy as np; print(random.random(), np.random.rand(), np.random.default_rng().random())"
     draws = []
@@ -153,23 +158,27 @@ def test_of_racing_kills_exactly_one_succeeds():
         assert sorted(pool.map(lambda _: request("DELETE", path).status, range(8))) == [204] + [404] * 7
 
 
+@pytest.mark.machine_only
 def test_a_sandbox_that_is_left_alone_expires():
     path = f"/sandboxes/{Sandbox.create(timeout=1).sandbox_id}"
     wait_until(lambda: request("GET", path).status == 404)
 
 
+@pytest.mark.machine_only
 def test_the_sdk_raises_the_right_errors():
     with pytest.raises(e2b.AuthenticationException):
         Sandbox.create(api_key="e2b_" + "0" * 40)
     with pytest.raises(e2b.SandboxException, match="'missing' does not exist.*base"):
         Sandbox.create("missing")
-    with pytest.raises(e2b.SandboxException, match="autoPause is not supported"):
-        Sandbox.create(lifecycle={"on_timeout": "pause"})
+    with pytest.raises(e2b.SandboxException, match="pausedRetentionSeconds"):
+        Sandbox.create(lifecycle={"paused_retention": 0})
 
 
 BASE = {"templateID": "base"}
+DISK_ONLY = {"autoPause": True, "autoPauseMemory": False}
 
 
+@pytest.mark.machine_only
 @pytest.mark.parametrize(
     ("method", "path", "body", "status", "words"),
     [
@@ -198,7 +207,20 @@ BASE = {"templateID": "base"}
         ("GET", "/v2/sandboxes?nextToken=x", None, 400, "nextToken"),
         ("GET", "/v2/sandboxes?state=asleep", None, 400, "asleep"),
         ("PUT", "/sandboxes", None, 405, "PUT"),
-        ("POST", "/sandboxes/any/pause", None, 501, "not supported"),
+        ("POST", "/v2/sandboxes", {**BASE, **DISK_ONLY, "autoResume": {"enabled": True}}, 400, "autoResume"),
+        ("POST", "/v2/sandboxes", {**BASE, "autoPause": "yes"}, 400, "autoPause"),
+        ("POST", "/sandboxes/nothing/pause", None, 404, "was not found"),
+        ("POST", "/sandboxes/nothing/resume", None, 404, "was not found"),
+        ("POST", "/sandboxes/nothing/fork", None, 404, "was not found"),
+        ("POST", "/sandboxes/nothing/snapshots", None, 404, "was not found"),
+        ("POST", "/sandboxes/nothing/rollback", {"snapshotID": "nothing"}, 404, "nothing"),
+        ("PUT", "/sandboxes/nothing/paused-retention", {"pausedRetentionSeconds": None}, 404, "was not found"),
+        ("GET", "/snapshots/nothing", None, 404, "nothing"),
+        ("GET", "/snapshots?limit=0", None, 400, "limit"),
+        ("GET", "/snapshots?nextToken=x", None, 400, "nextToken"),
+        ("DELETE", "/templates/nothing", None, 404, "nothing"),
+        ("DELETE", "/templates/base", None, 409, "base"),
+        ("GET", "/lineage?id=nothing", None, 404, "nothing"),
         ("GET", "/elsewhere", None, 404, "no route"),
     ],
     ids=lambda value: str(value)[:24],
@@ -209,12 +231,17 @@ def test_bad_requests_get_code_and_message(method, path, body, status, words):
     assert words in answer.json()["message"]
 
 
+@pytest.mark.machine_only
 @pytest.mark.parametrize("headers", [{}, {"X-API-Key": "wrong"}, {"Authorization": "Bearer any"}])
 def test_only_health_is_open_without_the_key(headers):
     for method, path in [
         ("POST", "/v2/sandboxes"),
         ("GET", "/sandboxes"),
         ("DELETE", "/sandboxes/x"),
+        ("POST", "/sandboxes/x/fork"),
+        ("GET", "/snapshots"),
+        ("DELETE", "/templates/x"),
+        ("GET", "/lineage"),
         ("GET", "/node"),
     ]:
         answer = request(method, path, headers=headers)

@@ -3,32 +3,15 @@
 import http.client
 import os
 import random
-from pathlib import Path
 
 import pytest
 import raw
 from e2b import Sandbox
 from raw import request
+from serving import route, serve, websocket
 from websockets.exceptions import ConnectionClosedError
-from websockets.sync.client import connect
 
 ANYWHERE, LOOPBACK_ONLY = 8080, 8081
-
-
-def serve(sandbox, address, port):
-    sandbox.files.write("/tmp/server.py", Path(__file__).with_name("guest_server.py").read_text())
-    server = sandbox.commands.run(f"exec python3 /tmp/server.py {address} {port}", background=True, timeout=0)
-    assert next(iter(server))[0].startswith("listening")
-    server.disconnect()
-
-
-def route(sandbox, port):
-    return {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(port)}
-
-
-def websocket(sandbox, port):
-    url = os.environ["E2B_SANDBOX_URL"].replace("http", "ws", 1)
-    return connect(url, additional_headers=route(sandbox, port), proxy=None, open_timeout=180, ping_interval=None)
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +21,7 @@ def host(sbx):
     return sbx
 
 
+@pytest.mark.machine_only
 @pytest.mark.parametrize("port", [ANYWHERE, LOOPBACK_ONLY])
 def test_a_request_arrives_as_sent_but_without_the_api_key(host, port):
     headers = {"Host": host.get_host(port), "X-Own": "kept", "X-API-Key": os.environ["E2B_API_KEY"]}
@@ -53,6 +37,7 @@ def test_large_bodies_pass_both_ways(host, port):
     assert request("POST", "/", body, route(host, port)).body == body
 
 
+@pytest.mark.machine_only
 def test_a_response_is_passed_on_before_it_ends(host):
     connection = raw.connect()
     connection.request("GET", "/stream", headers=route(host, ANYWHERE))
@@ -77,6 +62,7 @@ def test_closed_ports_and_the_agents_own_are_not_open(sbx, port):
     assert "port is not open" in answer.json()["message"]
 
 
+@pytest.mark.machine_only
 def test_bad_routes(sbx):
     assert request("GET", "/", headers=route(sbx, 70000)).json()["code"] == 400
     answer = request("GET", "/health", headers={"E2b-Sandbox-Id": "no/such id"})
@@ -85,6 +71,7 @@ def test_bad_routes(sbx):
     assert answer.headers["Access-Control-Allow-Origin"] == "*"
 
 
+@pytest.mark.machine_only
 def test_signed_urls_find_their_sandbox(sbx):
     def path_of(url):
         return url.removeprefix(os.environ["E2B_SANDBOX_URL"])
@@ -96,6 +83,7 @@ def test_signed_urls_find_their_sandbox(sbx):
     assert request("GET", download.replace("b.txt", "c.txt"), headers={}).status == 401
 
 
+@pytest.mark.machine_only
 def test_a_kill_cuts_streams_instead_of_ending_them():
     with Sandbox.create(timeout=600) as sandbox:
         serve(sandbox, "0.0.0.0", ANYWHERE)

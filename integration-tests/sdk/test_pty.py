@@ -22,6 +22,7 @@ def test_the_shell_owns_a_terminal_of_the_given_size(sbx: Sandbox) -> None:
     assert "<xterm-256color 24 80 user>" in shown
 
 
+@pytest.mark.machine_only
 def test_resize_after_reconnecting(sbx: Sandbox, folder: str) -> None:
     first = open_terminal(sbx, cwd=folder)
     # A shell that is setting up its line editor writes back the size that it has just read.
@@ -33,11 +34,13 @@ def test_resize_after_reconnecting(sbx: Sandbox, folder: str) -> None:
     assert "<50 132>" in finish(sbx, second, "")
 
 
+@pytest.mark.machine_only
 def test_output_just_before_the_exit_is_complete(sbx: Sandbox) -> None:
     shown = finish(sbx, open_terminal(sbx), "sleep 1000 & seq 20000")
     assert "".join(f"{number}\r\n" for number in range(1, 20001)) in shown
 
 
+@pytest.mark.machine_only
 def test_control_c_stops_the_job_and_not_the_shell(sbx: Sandbox, folder: str) -> None:
     terminal = open_terminal(sbx, cwd=folder)
     sbx.pty.send_stdin(terminal.pid, b"sleep 1234\n")
@@ -46,6 +49,7 @@ def test_control_c_stops_the_job_and_not_the_shell(sbx: Sandbox, folder: str) ->
     assert "<130>" in finish(sbx, terminal, 'echo "<$?>"')
 
 
+@pytest.mark.machine_only
 def test_kill(sbx: Sandbox) -> None:
     terminal = open_terminal(sbx)
     assert sbx.pty.kill(terminal.pid)

@@ -19,6 +19,7 @@ def test_an_upload_is_three_events_on_the_very_next_poll(sbx: Sandbox, folder: s
     watch.stop()
 
 
+@pytest.mark.machine_only
 def test_a_plain_watch_sees_one_level(sbx: Sandbox, folder: str) -> None:
     sbx.commands.run("mkdir sub; touch a", cwd=folder)
     watch = sbx.files.watch_dir(folder, include_entry=True)
@@ -31,6 +32,7 @@ def test_a_plain_watch_sees_one_level(sbx: Sandbox, folder: str) -> None:
     watch.stop()
 
 
+@pytest.mark.machine_only
 def test_a_recursive_watch_follows_new_and_moved_folders(sbx: Sandbox, folder: str) -> None:
     watch = sbx.files.watch_dir(folder, recursive=True)
     sbx.commands.run("mkdir -p a/b && echo x > a/b/f", cwd=folder)
@@ -43,6 +45,7 @@ def test_a_recursive_watch_follows_new_and_moved_folders(sbx: Sandbox, folder: s
     watch.stop()
 
 
+@pytest.mark.machine_only
 def test_only_a_folder_can_be_watched(sbx: Sandbox, folder: str) -> None:
     with pytest.raises(FileNotFoundException):
         sbx.files.watch_dir(f"{folder}/missing")
@@ -50,6 +53,7 @@ def test_only_a_folder_can_be_watched(sbx: Sandbox, folder: str) -> None:
         sbx.files.watch_dir("/etc/passwd")
 
 
+@pytest.mark.machine_only
 def test_a_streamed_watch_delivers_every_event_in_order(sbx: Sandbox, folder: str) -> None:
     names = [str(number) for number in range(500)]
 
