@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use aenv_cli::bench::{Group, Sizes};
 use clap::{Parser, Subcommand, value_parser};
 use jiff::SignedDuration;
 
@@ -24,6 +25,7 @@ pub enum Command {
     Env,
     /// Start a sandbox and open a shell in it. The sandbox ends with the shell.
     Start {
+        /// A template, or a snapshot's id or name.
         #[arg(default_value = "base")]
         template: String,
         /// Open no shell: print the sandbox's id and leave it running.
@@ -32,8 +34,16 @@ pub enum Command {
         /// How long it lives with no shell attached: seconds, or like 90s, 10m, 2h.
         #[arg(short, long, default_value = "5m", value_parser = seconds)]
         timeout: u64,
+        /// At the timeout, pause it instead of killing it.
+        #[arg(long, requires = "detach")]
+        pause_on_timeout: bool,
+        /// While it is paused, let any request to it resume it.
+        #[arg(long, requires = "detach")]
+        resume_on_traffic: bool,
     },
     /// Run a command in a sandbox and exit with its status. With no command, open a shell.
+    ///
+    /// A paused sandbox is resumed first, with a timeout of 5 minutes.
     Exec {
         /// Run as this user instead of the template's.
         #[arg(short, long)]
@@ -73,6 +83,50 @@ pub enum Command {
         #[arg(required = true)]
         ids: Vec<String>,
     },
+    /// Pause sandboxes. They keep their state, and hold no CPU or memory.
+    Pause {
+        #[arg(required = true)]
+        ids: Vec<String>,
+        /// Keep no memory or processes: a resume boots from the disk.
+        #[arg(long)]
+        disk_only: bool,
+    },
+    /// Resume a paused sandbox.
+    Resume {
+        id: String,
+        /// How long it then lives: seconds, or like 90s, 10m, 2h.
+        #[arg(short, long, default_value = "5m", value_parser = seconds)]
+        timeout: u64,
+        /// Boot from its disk, and drop its memory and processes.
+        #[arg(long)]
+        reboot: bool,
+    },
+    /// Start copies of a sandbox, and print their ids.
+    Fork {
+        id: String,
+        /// How many copies.
+        #[arg(short = 'n', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
+        count: u32,
+        /// How long they live: seconds, or like 90s, 10m, 2h.
+        #[arg(short, long, default_value = "5m", value_parser = seconds)]
+        timeout: u64,
+    },
+    /// Take, list and delete snapshots.
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Return a sandbox to a snapshot's state. It keeps its id and its timeout.
+    Rollback {
+        id: String,
+        /// A snapshot's id or name.
+        snapshot: String,
+    },
+    /// Draw what each sandbox and snapshot came from, with the bytes that each step added.
+    Tree {
+        /// Draw only this sandbox, snapshot or template, with its ancestors and descendants.
+        id: Option<String>,
+        #[arg(long)]
+        json: bool,
+    },
     /// Check this host and the node, and say how to fix what is missing.
     Doctor {
         #[arg(long)]
@@ -81,18 +135,58 @@ pub enum Command {
         #[arg(long, env = "AENV_FIRECRACKER_DIR", default_value = aenv_host::FIRECRACKER_DIR)]
         firecracker_dir: PathBuf,
     },
-    /// Time creating a sandbox until its first command's result.
+    /// Time creates, snapshots, pauses, resumes, rollbacks and forks, as a client sees them.
     Bench {
         #[arg(default_value = "base")]
         template: String,
-        /// How many sandboxes to time.
+        /// Take only these groups of measures.
+        #[arg(long, value_name = "GROUP,...", value_delimiter = ',')]
+        only: Vec<Group>,
+        /// How many creates to time.
         #[arg(short = 'n', long, default_value_t = 20, value_parser = value_parser!(u32).range(1..=100_000))]
         count: u32,
-        /// How many at once.
+        /// How many creates at once.
         #[arg(short, long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024))]
         concurrency: u32,
+        #[command(flatten)]
+        sizes: Sizes,
         #[arg(long)]
         json: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Snapshot a sandbox, which goes on as it was, and print the snapshot's id.
+    Create {
+        id: String,
+        /// A name to use in place of the id. If another snapshot has it, it moves.
+        #[arg(long)]
+        name: Option<String>,
+        /// Keep no memory or processes: what starts from it boots.
+        #[arg(long)]
+        disk_only: bool,
+        /// Return only once the snapshot is on the node's disk.
+        #[arg(long)]
+        wait: bool,
+    },
+    /// List the snapshots, newest first.
+    Ls {
+        /// Only those of this sandbox.
+        #[arg(long, value_name = "ID")]
+        sandbox: Option<String>,
+        #[arg(long)]
+        json: bool,
+        /// Print only their ids.
+        #[arg(short, long, conflicts_with = "json")]
+        quiet: bool,
+    },
+    /// Delete snapshots. What was started from them is not harmed.
+    #[command(visible_alias = "delete")]
+    Rm {
+        /// Ids or names.
+        #[arg(required = true)]
+        snapshots: Vec<String>,
     },
 }
 

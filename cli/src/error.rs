@@ -19,12 +19,14 @@ pub enum Error {
     Unreachable { url: String, cause: String },
     #[error("{message}")]
     Refused { status: u16, message: String },
-    #[error("the connection to the sandbox was lost; `aenv ls` shows whether it still runs")]
+    #[error("the connection to the sandbox was lost, as at a pause or rollback; `aenv ls` shows its state")]
     Lost,
     #[error("the answer is not one of an aenv node: {0}")]
     Answer(#[from] serde_json::Error),
     #[error("`{command}` ended with status {status}: {stderr}")]
     Command { command: String, status: i32, stderr: String },
+    #[error("interrupted")]
+    Interrupted,
     #[error(transparent)]
     Io(#[from] io::Error),
 }

@@ -7,3 +7,4 @@ pub mod bench;
 pub mod credentials;
 pub mod error;
 pub mod process;
+pub mod table;

@@ -2,26 +2,28 @@
 
 mod arguments;
 mod doctor;
-mod table;
+mod listing;
 mod terminal;
+mod tree;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use aenv_cli::api::{Api, Listed};
-use aenv_cli::bench::{self, Report};
+use aenv_cli::api::{Api, Lifecycle, NewSnapshot};
+use aenv_cli::bench;
 use aenv_cli::credentials::Credentials;
 use aenv_cli::error::{Error, Result};
 use aenv_cli::process::Launch;
-use clap::Parser;
-use jiff::{SignedDuration, Timestamp};
+use clap::{Parser, ValueEnum};
 use serde::Serialize;
 
-use crate::arguments::{Arguments, Command};
+use crate::arguments::{Arguments, Command, SnapshotCommand};
 
 /// While a shell is open, its sandbox is kept alive this far ahead.
 const SHELL_LEASE_SECONDS: u64 = 60;
+/// The timeout of a sandbox that `exec` had to resume.
+const WAKE_MINUTES: u64 = 5;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -29,6 +31,7 @@ async fn main() -> ExitCode {
         Ok(status) => ExitCode::from(status),
         // As for any program whose reader has had enough.
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::from(141),
+        Err(Error::Interrupted) => ExitCode::from(terminal::INTERRUPTED),
         Err(error) => {
             eprintln!("aenv: {error}");
             ExitCode::FAILURE
@@ -47,10 +50,11 @@ async fn run(command: Command) -> Result<u8> {
                 writeln!(out, "export {name}={}", shlex::try_quote(value).map_err(io::Error::other)?)?;
             }
         }
-        Command::Start { template, detach: true, timeout } => {
-            writeln!(out, "{}", api()?.create(&template, timeout).await?.id)?
+        Command::Start { template, detach: true, timeout, pause_on_timeout, resume_on_traffic } => {
+            let lifecycle = Lifecycle { pause_on_timeout, resume_on_traffic };
+            writeln!(out, "{}", api()?.create_with(&template, timeout, lifecycle).await?.id)?
         }
-        Command::Start { template, detach: false, timeout } => return start(&api()?, &template, timeout).await,
+        Command::Start { template, timeout, .. } => return start(&api()?, &template, timeout).await,
         Command::Exec { user, cwd, env, stdin, id, command } => {
             let mut launch = terminal::shell();
             if !command.is_empty() {
@@ -61,19 +65,47 @@ async fn run(command: Command) -> Result<u8> {
             (launch.user, launch.cwd) = (user, cwd);
             launch.env.extend(env);
             let api = api()?;
-            return terminal::attach(&api.envd(&api.get(&id).await?), launch).await;
+            let (sandbox, was_paused) = api.wake(&id, WAKE_MINUTES * 60).await?;
+            if was_paused {
+                eprintln!("Resumed {}, with a timeout of {WAKE_MINUTES} minutes.", sandbox.id);
+            }
+            return terminal::attach(&api.envd(&sandbox), launch).await;
         }
         Command::Ls { json: true, .. } => print_json(&api()?.list().await?)?,
         Command::Ls { quiet: true, .. } => {
             api()?.list().await?.iter().try_for_each(|one| writeln!(out, "{}", one.id))?
         }
-        Command::Ls { .. } => print_sandboxes(api()?.list().await?)?,
+        Command::Ls { .. } => listing::sandboxes(api()?.list().await?)?,
         Command::Timeout { id, duration } => api()?.set_timeout(&id, duration).await?,
-        Command::Delete { ids } => return Ok(delete(&api()?, &ids).await),
+        Command::Delete { ids } => return each(&ids, async |api, id| api.kill(id).await).await,
+        Command::Pause { ids, disk_only } => return each(&ids, async |api, id| api.pause(id, !disk_only).await).await,
+        Command::Resume { id, timeout, reboot } => drop(api()?.resume(&id, timeout, !reboot).await?),
+        Command::Fork { id, count, timeout } => return fork(&api()?, &id, count, timeout).await,
+        Command::Snapshot(SnapshotCommand::Create { id, name, disk_only, wait }) => {
+            let new = NewSnapshot { name, memory: !disk_only, wait_for_disk: wait };
+            writeln!(out, "{}", api()?.snapshot(&id, &new).await?.id)?
+        }
+        Command::Snapshot(SnapshotCommand::Ls { sandbox, json, quiet }) => {
+            match api()?.snapshots(sandbox.as_deref()).await? {
+                all if json => print_json(&all)?,
+                all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.id))?,
+                all => listing::snapshots(all)?,
+            }
+        }
+        Command::Snapshot(SnapshotCommand::Rm { snapshots }) => {
+            return each(&snapshots, async |api, id| api.delete_snapshot(id).await).await;
+        }
+        Command::Rollback { id, snapshot } => drop(api()?.rollback(&id, &snapshot).await?),
+        Command::Tree { id, json } => {
+            let lineage = api()?.lineage(id.as_deref()).await?;
+            if json { print_json(&lineage)? } else { tree::print(&lineage)? }
+        }
         Command::Doctor { json, firecracker_dir } => return Ok(u8::from(!doctor::run(&firecracker_dir, json).await?)),
-        Command::Bench { template, count, concurrency, json } => {
-            let report = bench::run(&api()?, &template, count, concurrency).await?;
-            if json { print_json(&report)? } else { print_report(&report)? }
+        Command::Bench { template, only, count, concurrency, sizes, json } => {
+            let groups = if only.is_empty() { bench::Group::value_variants() } else { &only };
+            let plan = bench::Plan { groups, template: &template, fork_template: &template, sizes };
+            let report = bench::run(&api()?, &plan, count, concurrency).await?;
+            if json { print_json(&report)? } else { report.print()? }
         }
     }
     Ok(0)
@@ -106,53 +138,41 @@ async fn start(api: &Api, template: &str, timeout: u64) -> Result<u8> {
         status = terminal::attach(&envd, terminal::shell()) => status,
         never = keep_alive => never,
     };
+    // A pause or a rollback cuts the shell off, and whoever asked for it wants the sandbox kept.
+    if matches!(status, Err(Error::Lost)) {
+        return status;
+    }
     let killed = api.kill(&sandbox.id).await;
     status.and_then(|status| killed.map(|()| status))
 }
 
-/// One unknown id does not save the others.
-async fn delete(api: &Api, ids: &[String]) -> u8 {
+/// One that fails does not stop the others.
+async fn each(ids: &[String], action: impl AsyncFn(&Api, &str) -> Result<()>) -> Result<u8> {
+    let api = Api::new(Credentials::load()?);
     let mut status = 0;
     for id in ids {
-        if let Err(error) = api.kill(id).await {
+        if let Err(error) = action(&api, id).await {
             eprintln!("aenv: {error}");
             status = 1;
         }
     }
-    status
+    Ok(status)
+}
+
+async fn fork(api: &Api, id: &str, count: u32, timeout: u64) -> Result<u8> {
+    let mut status = 0;
+    for (number, child) in (1..).zip(api.fork(id, count, timeout).await?) {
+        match child {
+            Ok(child) => writeln!(io::stdout(), "{}", child.id)?,
+            Err(error) => {
+                eprintln!("aenv: child {number} of {count}: {error}");
+                status = 1;
+            }
+        }
+    }
+    Ok(status)
 }
 
 fn print_json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
-}
-
-fn print_sandboxes(sandboxes: Vec<Listed>) -> io::Result<()> {
-    let now = Timestamp::now();
-    let span =
-        |from: Timestamp, to| format!("{:#}", SignedDuration::from_secs(from.duration_until(to).as_secs().max(0)));
-    let row = |one: Listed| {
-        let metadata: Vec<String> = one.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let size = format!("{} CPU, {} MiB", one.cpu_count, one.memory_mb);
-        [one.id, one.template, one.state, size, span(one.started_at, now), span(now, one.end_at), metadata.join(" ")]
-    };
-    table::print(["ID", "TEMPLATE", "STATE", "SIZE", "AGE", "ENDS IN", "METADATA"], sandboxes.into_iter().map(row))
-}
-
-fn print_report(report: &Report) -> io::Result<()> {
-    let Report { node, template, count, concurrency, .. } = report;
-    let emulated = if node.emulated { " (EMULATED CPU)" } else { "" };
-    let platform = format!("{} {}{emulated} with {} disks", node.vmm, node.vmm_version, node.disks);
-    writeln!(io::stdout(), "{count} sandboxes of {template}, {concurrency} at a time, on {platform}")?;
-    let rows = [
-        ("create", report.create),
-        ("create to first result", report.create_to_first_result),
-        ("next command", report.next_command),
-        ("kill", report.kill),
-    ];
-    let row = |(name, times): (&str, bench::Summary)| {
-        let [p50, p99, min, max] =
-            [times.p50_ms, times.p99_ms, times.min_ms, times.max_ms].map(|ms| format!("{ms:.1}"));
-        [name.to_owned(), p50, p99, min, max]
-    };
-    table::print(["MILLISECONDS", "P50", "P99", "MIN", "MAX"], rows.map(row))
 }

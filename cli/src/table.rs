@@ -20,3 +20,11 @@ pub fn print<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     }
     Ok(())
 }
+
+pub fn bytes(count: u64) -> String {
+    let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+    match units.into_iter().find(|(_, size)| count >= *size) {
+        Some((unit, size)) => format!("{:.1} {unit}", count as f64 / size as f64),
+        None => format!("{count} B"),
+    }
+}

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 const INPUT_CHUNK: usize = 64 << 10;
 /// What a shell reports for SIGKILL. The protocol does not say which signal it was.
 const KILLED: u8 = 137;
-const INTERRUPTED: u8 = 130;
+pub const INTERRUPTED: u8 = 130;
 
 /// Keys go to the guest as they are typed, until this is dropped.
 struct RawMode(Termios);

@@ -16,6 +16,7 @@ use crate::credentials::Credentials;
 use crate::error::{Error, Result};
 use crate::process::Envd;
 
+pub const PAUSED: &str = "paused";
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const ANSWER_LIMIT: Duration = Duration::from_secs(300);
 /// For calls that may boot a guest, wait for a disk or start hundreds of machines. The node has limits of its own.
@@ -33,6 +34,13 @@ pub struct Sandbox {
     pub id: String,
     #[serde(rename = "envdAccessToken")]
     pub token: String,
+}
+
+#[derive(Deserialize)]
+struct Detail {
+    #[serde(flatten)]
+    sandbox: Sandbox,
+    state: String,
 }
 
 /// What becomes of a sandbox that nobody attends to. By default its timeout kills it.
@@ -164,6 +172,16 @@ impl Api {
         parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await
     }
 
+    /// Resumes a sandbox for `seconds` if it is paused, and says whether it was. A running one keeps its timeout.
+    pub async fn wake(&self, id: &str, seconds: u64) -> Result<(Sandbox, bool)> {
+        let Detail { sandbox, state } = parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await?;
+        if state == PAUSED {
+            // Unlike a resume, this does not mind if someone else was quicker.
+            self.extend(id, seconds).await?;
+        }
+        Ok((sandbox, state == PAUSED))
+    }
+
     pub async fn list(&self) -> Result<Vec<Listed>> {
         self.pages(&["v2", "sandboxes"], &[]).await
     }
@@ -174,10 +192,9 @@ impl Api {
             .map(drop)
     }
 
-    /// Makes sure that a sandbox lives at least this much longer.
+    /// Makes sure that a sandbox runs, and lives at least this much longer.
     pub async fn extend(&self, id: &str, seconds: u64) -> Result<()> {
-        let request = self.request(Method::POST, &["v2", "sandboxes", id, "connect"]);
-        send(request.json(&json!({"timeout": seconds}))).await.map(drop)
+        self.work(&["v2", "sandboxes", id, "connect"], json!({"timeout": seconds})).await.map(drop)
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {

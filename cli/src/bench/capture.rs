@@ -1,0 +1,121 @@
+//! What a snapshot or a pause costs, in time and in bytes.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::scratch::{Scratch, timed};
+use super::{Group, Plan, Summary, command};
+use crate::api::{NewSnapshot, Sandbox};
+use crate::error::Error;
+use crate::process::{Event, Launch};
+
+/// `blocks N` prints one random MiB N times: data that is not zeros, at little cost in the guest's memory.
+const BLOCKS: &str = "set -eo pipefail; cd /dev/shm; head -c 1M /dev/urandom >block
+    blocks() { cat $(printf 'block %.0s' $(seq $1)); }";
+const WRITE: &str = "dd of=/var/tmp/written bs=1M iflag=fullblock oflag=direct status=none";
+const HALFWAY: &str = "halfway";
+
+#[derive(Serialize)]
+pub struct Captures {
+    /// A sandbox's first, which holds all that it has changed since its start.
+    pub snapshot: Summary,
+    pub next_snapshot: Summary,
+    /// A first snapshot that answers only once it is on the node's disk.
+    pub durable_snapshot: Summary,
+    pub pause: Summary,
+}
+
+/// Each is a sandbox's first snapshot.
+#[derive(Serialize)]
+pub struct Writes {
+    pub idle: Summary,
+    pub after: Summary,
+    pub during: Summary,
+}
+
+/// As the node reports them.
+#[derive(Serialize)]
+pub struct Steps {
+    pub second_bytes: u64,
+    pub last_bytes: u64,
+    pub added_bytes: Vec<u64>,
+}
+
+pub async fn idle<E: From<Error>>(
+    scratch: &Scratch<'_>,
+    plan: &Plan<'_>,
+    beside: &mut impl AsyncFnMut(Group) -> Result<(), E>,
+) -> Result<Captures, E> {
+    let (mut first, mut next, mut durable, mut pause) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..plan.sizes.rounds {
+        let sandbox = scratch.start(plan.template).await?;
+        first.push(scratch.snapshot(&sandbox).await?.0);
+        command(&scratch.api.envd(&sandbox)).await?;
+        next.push(scratch.snapshot(&sandbox).await?.0);
+        scratch.clear().await?;
+
+        let sandbox = scratch.start(plan.template).await?;
+        let new = NewSnapshot { wait_for_disk: true, ..NewSnapshot::default() };
+        durable.push(timed(scratch.api.snapshot(&sandbox.id, &new)).await?.0);
+        scratch.clear().await?;
+
+        let sandbox = scratch.start(plan.template).await?;
+        pause.push(timed(scratch.api.pause(&sandbox.id, true)).await?.0);
+        scratch.clear().await?;
+        beside(Group::Capture).await?;
+    }
+    let [snapshot, next_snapshot, durable_snapshot, pause] = [first, next, durable, pause].map(Summary::of);
+    Ok(Captures { snapshot, next_snapshot, durable_snapshot, pause })
+}
+
+pub async fn writes(scratch: &Scratch<'_>, plan: &Plan<'_>) -> Result<Writes, Error> {
+    let mib = plan.sizes.write_mib;
+    let (mut idle, mut after, mut during) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..plan.sizes.heavy_rounds {
+        let sandbox = scratch.start(plan.template).await?;
+        idle.push(scratch.snapshot(&sandbox).await?.0);
+        scratch.clear().await?;
+
+        let sandbox = scratch.start(plan.template).await?;
+        scratch.step(&sandbox, &format!("{BLOCKS}; blocks {mib} | {WRITE}")).await?;
+        after.push(scratch.snapshot(&sandbox).await?.0);
+        scratch.clear().await?;
+
+        let sandbox = scratch.start(plan.template).await?;
+        during.push(snapshot_while_writing(scratch, &sandbox, mib).await?);
+        scratch.clear().await?;
+    }
+    Ok(Writes { idle: Summary::of(idle), after: Summary::of(after), during: Summary::of(during) })
+}
+
+/// Once half of `mib` is written. The writer never ends, so even a slow snapshot has it running throughout.
+async fn snapshot_while_writing(scratch: &Scratch<'_>, sandbox: &Sandbox, mib: u32) -> Result<Duration, Error> {
+    let feed = format!("blocks {}; echo {HALFWAY} >&2; while :; do blocks 256; done", mib / 2);
+    let script = format!("{BLOCKS}; {{ {feed}; }} | {WRITE}");
+    let envd = scratch.api.envd(sandbox);
+    let mut writer = envd.start(Launch::script(&script)).await?;
+    let mut stderr = String::new();
+    while !stderr.contains(HALFWAY) {
+        match writer.next().await? {
+            Event::Stdout(_) => {}
+            Event::Stderr(data) => stderr += &String::from_utf8_lossy(&data),
+            Event::Exit(status) => return Err(Error::Command { command: script, status, stderr }),
+        }
+    }
+    let (took, _) = scratch.snapshot(sandbox).await?;
+    // This fails if the writer had stopped.
+    envd.kill(writer.pid).await?;
+    Ok(took)
+}
+
+pub async fn steps(scratch: &Scratch<'_>, plan: &Plan<'_>) -> Result<Steps, Error> {
+    let sandbox = scratch.start(plan.template).await?;
+    let mut added_bytes = Vec::new();
+    for step in 1..=plan.sizes.steps {
+        scratch.step(&sandbox, &format!("head -c {}M /dev/urandom >/dev/shm/step-{step}", plan.sizes.step_mib)).await?;
+        added_bytes.push(scratch.snapshot(&sandbox).await?.1.added_bytes);
+    }
+    scratch.clear().await?;
+    Ok(Steps { second_bytes: added_bytes[1], last_bytes: added_bytes[added_bytes.len() - 1], added_bytes })
+}

@@ -1,0 +1,100 @@
+//! Times a node as a client sees it.
+
+mod capture;
+mod create;
+mod fork;
+mod plan;
+mod report;
+mod restore;
+mod scratch;
+mod summary;
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+pub use self::create::sample;
+pub use self::plan::{Group, Plan, Sizes};
+pub use self::report::{Ratio, Report, print_ratios, print_times};
+use self::scratch::Scratch;
+pub use self::summary::Summary;
+use crate::api::Api;
+use crate::error::{Error, Result};
+use crate::process::Envd;
+
+const COMMAND: &str = "echo ready";
+/// Before each start, so that the host has finished cleaning up after the one before.
+pub const SETTLE: Duration = Duration::from_secs(1);
+
+/// The measures of all groups but the first. Those that were not asked for are left out.
+#[derive(Default, Serialize)]
+pub struct States {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capture: Option<capture::Captures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub writes: Option<capture::Writes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps: Option<capture::Steps>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restore: Option<restore::Restores>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chain: Option<restore::Chain>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fork: Option<fork::Forks>,
+}
+
+/// Runs the command that every benchmark uses, and checks its output.
+pub async fn command(envd: &Envd) -> Result<Duration> {
+    let started = Instant::now();
+    match envd.run(COMMAND).await? {
+        output if output.ends_with("ready\n") => Ok(started.elapsed()),
+        output => {
+            Err(Error::Command { command: COMMAND.to_owned(), status: 0, stderr: format!("it printed {output:?}") })
+        }
+    }
+}
+
+pub async fn run(api: &Api, plan: &Plan<'_>, count: u32, concurrency: u32) -> Result<Report> {
+    let node = api.node().await?;
+    let mut creates = None;
+    if plan.begin(Group::Create) {
+        creates = Some(create::run(api, plan.template, count, concurrency).await?);
+    }
+    let states = states(api, plan, async |_| Ok::<_, Error>(())).await?;
+    Ok(Report { node, template: plan.template.to_owned(), creates, sizes: plan.sizes, ratios: states.ratios(), states })
+}
+
+/// Calls `beside` after each round of a group that has a baseline, so that the two can take turns.
+///
+/// This takes over the process's signals for good, since it has to clean up after one.
+pub async fn states<E: From<Error>>(
+    api: &Api,
+    plan: &Plan<'_>,
+    mut beside: impl AsyncFnMut(Group) -> std::result::Result<(), E>,
+) -> std::result::Result<States, E> {
+    let scratch = &Scratch::new(api);
+    let measures = async {
+        let mut states = States::default();
+        if plan.begin(Group::Capture) {
+            states.capture = Some(capture::idle(scratch, plan, &mut beside).await?);
+        }
+        if plan.begin(Group::Restore) {
+            states.restore = Some(restore::fresh(scratch, plan, &mut beside).await?);
+        }
+        if plan.begin(Group::Fork) {
+            states.fork = Some(fork::run(scratch, plan).await?);
+        }
+        if plan.begin(Group::Chain) {
+            states.chain = Some(restore::chain(scratch, plan, &mut beside).await?);
+        }
+        // These two come last, as the node is left with the most to write out and delete.
+        if plan.begin(Group::Steps) {
+            states.steps = Some(capture::steps(scratch, plan).await?);
+        }
+        if plan.begin(Group::Writes) {
+            states.writes = Some(capture::writes(scratch, plan).await?);
+        }
+        Ok(states)
+    };
+    scratch.clear_after(measures).await
+}

@@ -1,0 +1,125 @@
+//! The sandboxes of a run. They and their snapshots are deleted however it ends.
+
+use std::time::{Duration, Instant};
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Mutex;
+
+use super::{SETTLE, command};
+use crate::api::{Api, NewSnapshot, Sandbox, Snapshot};
+use crate::error::{Error, Result};
+
+/// If a run is killed outright, its running sandboxes go by themselves after this long.
+pub const LEASE_SECONDS: u64 = 3600;
+
+pub struct Scratch<'a> {
+    pub api: &'a Api,
+    /// Held throughout a call that makes sandboxes, so that a signal cannot lose their ids.
+    sandboxes: Mutex<Vec<String>>,
+}
+
+pub async fn timed<T>(call: impl Future<Output = Result<T>>) -> Result<(Duration, T)> {
+    let started = Instant::now();
+    let answer = call.await?;
+    Ok((started.elapsed(), answer))
+}
+
+impl<'a> Scratch<'a> {
+    pub fn new(api: &'a Api) -> Self {
+        Self { api, sandboxes: Mutex::default() }
+    }
+
+    /// A new sandbox that has just run the short command, and nothing else.
+    pub async fn start(&self, template: &str) -> Result<Sandbox> {
+        tokio::time::sleep(SETTLE).await;
+        let mut sandboxes = self.sandboxes.lock().await;
+        let sandbox = self.api.create(template, LEASE_SECONDS).await?;
+        sandboxes.push(sandbox.id.clone());
+        drop(sandboxes);
+        command(&self.api.envd(&sandbox)).await?;
+        Ok(sandbox)
+    }
+
+    /// Fails if any child does.
+    pub async fn fork(&self, parent: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
+        let mut sandboxes = self.sandboxes.lock().await;
+        let children = self.api.fork(&parent.id, count, LEASE_SECONDS).await?;
+        sandboxes.extend(children.iter().flatten().map(|child| child.id.clone()));
+        children.into_iter().collect()
+    }
+
+    /// Runs shell text, and renews the lease for a sandbox that has many such steps to take.
+    pub async fn step(&self, sandbox: &Sandbox, script: &str) -> Result<()> {
+        self.api.set_timeout(&sandbox.id, LEASE_SECONDS).await?;
+        self.api.envd(sandbox).run(script).await.map(drop)
+    }
+
+    pub async fn snapshot(&self, sandbox: &Sandbox) -> Result<(Duration, Snapshot)> {
+        timed(self.api.snapshot(&sandbox.id, &NewSnapshot::default())).await
+    }
+
+    /// Kills a sandbox and deletes its snapshots. The node is asked which those are, as an answer may have been lost.
+    pub async fn discard(&self, id: &str) -> Result<()> {
+        let unless_gone = |outcome| match outcome {
+            Err(Error::Refused { status: 404, .. }) => Ok(()),
+            outcome => outcome,
+        };
+        let mut outcome = unless_gone(self.api.kill(id).await);
+        for snapshot in self.api.snapshots(Some(id)).await? {
+            outcome = outcome.and(unless_gone(self.api.delete_snapshot(&snapshot.id).await));
+        }
+        outcome?;
+        self.sandboxes.lock().await.retain(|other| other != id);
+        Ok(())
+    }
+
+    /// Discards all. One that fails does not save the others.
+    pub async fn clear(&self) -> Result<()> {
+        let ids = self.sandboxes.lock().await.clone();
+        let mut outcome = Ok(());
+        for id in ids {
+            let discarded = self.discard(&id).await;
+            if let Err(error) = &discarded {
+                eprintln!("aenv: sandbox {id} or its snapshots may be left on the node: {error}");
+            }
+            outcome = outcome.and(discarded);
+        }
+        outcome
+    }
+
+    /// Runs `work` until it ends or a signal comes, and then clears. A further signal gives that up too.
+    pub async fn clear_after<T, E: From<Error>>(
+        &self,
+        work: impl Future<Output = std::result::Result<T, E>>,
+    ) -> std::result::Result<T, E> {
+        let listen = |kind| signal(kind).map_err(Error::Io);
+        let mut interrupted = listen(SignalKind::interrupt())?;
+        let mut terminated = listen(SignalKind::terminate())?;
+        let mut signalled = async || {
+            tokio::select! {
+                _ = interrupted.recv() => {}
+                _ = terminated.recv() => {}
+            }
+        };
+        let stopped = async {
+            signalled().await;
+            eprintln!("Deleting this run's sandboxes and snapshots. Interrupt again to leave them.");
+            tokio::select! {
+                _ = self.sandboxes.lock() => true,
+                () = signalled() => false,
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            patient = stopped => match patient {
+                true => Err(Error::Interrupted.into()),
+                false => return Err(Error::Interrupted.into()),
+            },
+        };
+        let cleared = tokio::select! {
+            cleared = self.clear() => cleared,
+            () = signalled() => Err(Error::Interrupted),
+        };
+        outcome.and_then(|value| Ok(cleared.map(|()| value)?))
+    }
+}

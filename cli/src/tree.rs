@@ -1,0 +1,139 @@
+//! Draws the lineage.
+//!
+//! The child with the most descendants goes on in its parent's column, below its siblings, which branch off to the
+//! right. A branch thus holds at most half of its parent's entries, and a million of them nest 20 deep at most.
+
+use std::collections::HashMap;
+use std::io;
+
+use aenv_cli::api::{Kind, Origin};
+use aenv_cli::table;
+
+pub fn print(lineage: &[Origin]) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for (lines, entry) in draw(lineage) {
+        // Or it would look like a child of the row above.
+        if entry.parent_id.is_none() && !rows.is_empty() {
+            rows.push(Default::default());
+        }
+        let added = entry.added_bytes.map(|count| format!("+{}", table::bytes(count))).unwrap_or_default();
+        let (kind, notes) = describe(entry);
+        rows.push([format!("{lines} {}", entry.id), kind.to_owned(), added, notes]);
+    }
+    table::print(["ID", "KIND", "ADDED", "NOTES"], rows)
+}
+
+fn describe(entry: &Origin) -> (&'static str, String) {
+    let kind = match entry.kind {
+        Kind::Template => "template",
+        Kind::Snapshot => "snapshot",
+        Kind::Fork => "fork",
+        Kind::Sandbox => "sandbox",
+    };
+    let mut notes: Vec<String> = entry.names.iter().flatten().chain(&entry.state).cloned().collect();
+    notes.extend(entry.sandbox_id.iter().map(|sandbox| format!("of {sandbox}")));
+    notes.extend((entry.memory == Some(false)).then(|| "disk-only".to_owned()));
+    notes.extend((entry.deleted == Some(true)).then(|| "deleted".to_owned()));
+    (kind, notes.join(", "))
+}
+
+/// Each entry, from top to bottom, with the lines to its left. In `lineage`, parents come before their children.
+fn draw(lineage: &[Origin]) -> Vec<(String, &Origin)> {
+    let (mut places, mut roots) = (HashMap::<&str, usize>::new(), Vec::new());
+    let mut children = vec![Vec::new(); lineage.len()];
+    for (at, entry) in lineage.iter().enumerate() {
+        match entry.parent_id.as_deref().and_then(|parent| places.get(parent)) {
+            Some(&parent) => children[parent].push(at),
+            None => roots.push(at),
+        }
+        places.insert(&entry.id, at);
+    }
+    let mut weights = vec![1; lineage.len()];
+    for at in (0..lineage.len()).rev() {
+        weights[at] += children[at].iter().map(|&child| weights[child]).sum::<usize>();
+    }
+
+    let mut rows = Vec::new();
+    // With each entry: the lines that pass it on the left, and the one that leads to it.
+    let mut pending: Vec<_> = roots.into_iter().rev().map(|root| (root, String::new(), "")).collect();
+    while let Some((at, mut passing, leading)) = pending.pop() {
+        rows.push((format!("{passing}{leading}*"), &lineage[at]));
+        if leading == "├─" {
+            passing += "│ ";
+        }
+        let Some(&trunk) = children[at].iter().max_by_key(|&&child| weights[child]) else { continue };
+        // Among siblings that all end here, none stands out.
+        let ends = weights[trunk] == 1 && children[at].len() > 1;
+        pending.push((trunk, passing.clone(), if ends { "└─" } else { "" }));
+        let branches = children[at].iter().rev().filter(|&&child| child != trunk);
+        pending.extend(branches.map(|&child| (child, passing.clone(), "├─")));
+    }
+    rows
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn entry(id: impl ToString, parent: Option<impl ToString>) -> Origin {
+        let parent = parent.map(|parent| parent.to_string());
+        serde_json::from_value(json!({"id": id.to_string(), "kind": "snapshot", "parentID": parent})).unwrap()
+    }
+
+    /// Of entries 0 to `count`, where 0 is the root.
+    fn widest(count: usize, parent: fn(usize) -> usize) -> usize {
+        let lineage: Vec<_> = (0..=count).map(|at| entry(at, (at > 0).then(|| parent(at)))).collect();
+        let rows = draw(&lineage);
+        assert_eq!(rows.len(), lineage.len());
+        rows.iter().map(|(lines, _)| lines.chars().count()).max().unwrap()
+    }
+
+    #[test]
+    fn the_largest_branch_goes_straight_on() {
+        let pairs = "t: a:t b:a c:a d:b e:c f:c g:a h:d i:h j:i k:i u: v:u";
+        let pairs = pairs.split(' ').map(|pair| pair.split_once(':').unwrap());
+        let lineage: Vec<_> = pairs.map(|(id, parent)| entry(id, (!parent.is_empty()).then_some(parent))).collect();
+        let rows: Vec<_> = draw(&lineage).iter().map(|(lines, entry)| format!("{lines} {}", entry.id)).collect();
+        let expected = "\
+* t
+* a
+├─* c
+│ ├─* e
+│ └─* f
+├─* g
+* b
+* d
+* h
+* i
+├─* j
+└─* k
+* u
+* v";
+        assert_eq!(rows.join("\n"), expected);
+    }
+
+    #[test]
+    fn long_histories_stay_narrow() {
+        assert_eq!(widest(10_000, |at| at - 1), 1);
+        // A dead end at each step, made before or after the step that goes on.
+        assert_eq!(widest(10_000, |at| (at - 1) / 2 * 2), 3);
+        assert_eq!(widest(10_000, |at| ((at - 1) / 2 * 2).saturating_sub(1)), 3);
+        assert!(widest(10_000, |at| (at - 1) / 2) <= 2 * 13 + 1);
+    }
+
+    #[test]
+    fn an_entry_without_its_parent_is_still_drawn() {
+        assert_eq!(draw(&[entry("a", Some("b")), entry("b", Some("a")), entry("c", Some("c"))]).len(), 3);
+    }
+
+    #[test]
+    fn notes_say_what_is_special() {
+        let snapshot = json!({
+            "id": "a", "kind": "snapshot", "names": ["best"], "sandboxID": "s", "memory": false, "deleted": true,
+        });
+        let described = describe(&serde_json::from_value(snapshot).unwrap());
+        assert_eq!(described, ("snapshot", "best, of s, disk-only, deleted".to_owned()));
+    }
+}
