@@ -4,7 +4,7 @@
 //! guest gets no clock, randomness or identity.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_cli::api::{Sandbox, http_client, send};
-use aenv_cli::bench;
+use aenv_cli::bench::{self, SETTLE};
 use aenv_cli::process::Envd;
 use aenv_integration_tests::{Spec, Start, TestNode, run};
 use aenv_proto::daemon::jail::{API_SOCKET, DISK, INITRD, KERNEL, MEMORY, STATE, TAP};
@@ -21,14 +21,17 @@ use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HO
 use anyhow::{Result, ensure};
 use overlaybd::{FileSource, Layer, Stack};
 use rustix::fs::{Mode, OFlags};
-use rustix::thread::UnshareFlags;
 use serde_json::json;
 use tempfile::TempDir;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::process::Child;
 
-use crate::{HOUR, SETTLE, direct_url};
+use crate::namespace::Visit;
+use crate::qmp::Qmp;
+use crate::{HOUR, direct_url};
+
+const FULL_MEMORY: &str = "full-memory";
+const FULL_STATE: &str = "full-state";
 
 pub struct ByHand {
     dir: TempDir,
@@ -37,6 +40,18 @@ pub struct ByHand {
     firecracker: PathBuf,
     /// The command line that the node gave QEMU for a restore, less its sandbox and its need for a block device.
     qemu: Vec<String>,
+}
+
+/// A guest that has given its first result.
+struct Restored {
+    vmm: Child,
+    control: Control,
+    took: Duration,
+}
+
+enum Control {
+    Firecracker(reqwest::Client),
+    Qemu(Qmp),
 }
 
 impl ByHand {
@@ -64,11 +79,52 @@ impl ByHand {
         Ok(Self { dir, host, spec, firecracker: node.home.join("firecracker/firecracker"), qemu })
     }
 
-    /// Leaves this thread in the guest's network namespace.
+    /// The floor: from the VMM's start until the first command's result.
     pub async fn restore(&self) -> Result<Duration> {
-        let envd = self.prepare().await?;
+        let Restored { mut vmm, took, .. } = self.restored().await?;
+        vmm.kill().await?;
+        Ok(took)
+    }
+
+    /// The VMM's own full snapshot of a restored guest that has run the short command, to new files on the file system
+    /// of the node's store. The clock runs from the request to stop the guest until the VMM reports the snapshot done.
+    /// The guest is not started again, and its disk is not copied.
+    ///
+    /// Firecracker gets `PATCH /vm` and `PUT /snapshot/create`; it writes every page, and syncs its files. QEMU gets
+    /// `stop` and `migrate` to an open file, with no cap on bandwidth; it leaves out pages of zeros, and syncs nothing.
+    pub async fn full_snapshot(&self) -> Result<Duration> {
+        let Restored { mut vmm, control, .. } = self.restored().await?;
+        let started;
+        match control {
+            Control::Firecracker(client) => {
+                let create =
+                    json!({"snapshot_type": "Full", "snapshot_path": FULL_STATE, "mem_file_path": FULL_MEMORY});
+                started = Instant::now();
+                send(client.patch("http://localhost/vm").json(&json!({"state": "Paused"}))).await?;
+                send(client.put("http://localhost/snapshot/create").json(&create)).await?;
+            }
+            Control::Qemu(mut qmp) => {
+                qmp.give("out", File::create(self.dir.path().join(FULL_STATE))?.as_fd()).await?;
+                let events = json!({"capabilities": [{"capability": "events", "state": true}]});
+                qmp.call("migrate-set-capabilities", events).await?;
+                qmp.call("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40})).await?;
+                started = Instant::now();
+                qmp.call("stop", json!({})).await?;
+                qmp.migrate("fd:out").await?;
+            }
+        }
+        let took = started.elapsed();
+        vmm.kill().await?;
+        for name in [FULL_STATE, FULL_MEMORY] {
+            let _ = fs::remove_file(self.dir.path().join(name));
+        }
+        Ok(took)
+    }
+
+    async fn restored(&self) -> Result<Restored> {
+        let (_visit, envd) = self.prepare().await?;
         let started = Instant::now();
-        let vmm;
+        let (vmm, control);
         if self.host.vmm() == Vmm::Firecracker {
             vmm = self.spawn_firecracker(&[])?;
             let client = reqwest::Client::builder().unix_socket(self.dir.path().join(API_SOCKET)).build()?;
@@ -76,27 +132,29 @@ impl ByHand {
             let load = json!({"snapshot_path": STATE, "mem_backend": memory, "resume_vm": true});
             drop(self.api_socket().await?);
             send(client.put("http://localhost/snapshot/load").json(&load)).await?;
+            control = Control::Firecracker(client);
         } else {
             // Left open across the exec, for QEMU to load.
             let state = rustix::fs::open(self.dir.path().join(STATE), OFlags::RDONLY, Mode::empty())?;
             let source = format!("fd:{}", state.as_raw_fd());
             vmm = self.spawn(&self.qemu.iter().map(|word| word.replace("defer", &source)).collect::<Vec<_>>())?;
-            self.start_qemu().await?;
+            control = Control::Qemu(Qmp::start(self.api_socket().await?).await?);
         }
-        let took = finish(vmm, &envd, started).await?;
+        bench::command(&envd).await?;
+        let took = started.elapsed();
         // A lost first packet costs a second, which would flatter the node.
         let resent = run(Command::new("nstat").args(["-as", "TcpExtTCPSynRetrans"]))?;
         if resent.contains("SynRetrans") {
             eprintln!("warning: a floor sample of {took:.1?} had to send its first packet again");
         }
-        Ok(took)
+        Ok(Restored { vmm, control, took })
     }
 
-    /// Boots the template's disk, and warms it up as a template build does. Leaves this thread in its namespace.
+    /// Boots the template's disk, and warms it up as a template build does. The disk then no longer fits the snapshot.
     pub async fn boot(&self, interpreter: bool) -> Result<Duration> {
-        let envd = self.prepare().await?;
+        let (_visit, envd) = self.prepare().await?;
         let started = Instant::now();
-        let vmm;
+        let mut vmm;
         if self.host.vmm() == Vmm::Firecracker {
             let machine = json!({
                 "machine-config": {"vcpu_count": self.spec.cpu_count, "mem_size_mib": self.spec.memory_mib},
@@ -115,7 +173,7 @@ impl ByHand {
             arguments
                 .extend(["-kernel", KERNEL, "-initrd", INITRD, "-append", &self.host.boot_args].map(str::to_owned));
             vmm = self.spawn(&arguments)?;
-            self.start_qemu().await?;
+            Qmp::start(self.api_socket().await?).await?;
         }
         let attempt =
             || tokio::time::timeout(Duration::from_millis(250), TcpStream::connect((GUEST_ADDRESS, CONTROL_PORT)));
@@ -128,12 +186,14 @@ impl ByHand {
             let prepare = Prepare { interpreter, ..Prepare::default() };
             send(http_client().post(format!("http://{GUEST_ADDRESS}:{CONTROL_PORT}/prepare")).json(&prepare)).await?;
         }
-        finish(vmm, &envd, started).await
+        bench::command(&envd).await?;
+        let took = started.elapsed();
+        vmm.kill().await?;
+        Ok(took)
     }
 
-    async fn prepare(&self) -> Result<Envd> {
-        // SAFETY: the flag concerns the network alone; descriptors stay shared with the other threads.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET)? };
+    async fn prepare(&self) -> Result<(Visit, Envd)> {
+        let visit = Visit::new_network()?;
         for command in [
             format!("tuntap add {TAP} mode tap vnet_hdr"),
             format!("link set {TAP} address {HOST_MAC} addrgenmode none"),
@@ -146,7 +206,8 @@ impl ByHand {
         let _ = fs::remove_file(self.dir.path().join(API_SOCKET));
         tokio::time::sleep(SETTLE).await;
         // Until it is given an identity, a guest wants no token.
-        Ok(Envd::new(http_client(), direct_url(), Sandbox { id: "none".to_owned(), token: "none".to_owned() }))
+        let nobody = Sandbox { id: "none".to_owned(), token: "none".to_owned() };
+        Ok((visit, Envd::new(http_client(), direct_url(), nobody)))
     }
 
     fn spawn_firecracker(&self, more: &[&str]) -> Result<Child> {
@@ -166,26 +227,6 @@ impl ByHand {
         aenv_integration_tests::eventually(async || Ok(UnixStream::connect(self.dir.path().join(API_SOCKET)).await?))
             .await
     }
-
-    async fn start_qemu(&self) -> Result<()> {
-        let mut socket = self.api_socket().await?;
-        socket.write_all(br#"{"execute": "qmp_capabilities"} {"execute": "cont"}"#).await?;
-        let mut lines = BufReader::new(socket).lines();
-        while let Some(line) = lines.next_line().await? {
-            ensure!(!line.contains("\"error\""), "QEMU says {line}");
-            if line.contains("\"RESUME\"") {
-                return Ok(());
-            }
-        }
-        anyhow::bail!("QEMU exited")
-    }
-}
-
-async fn finish(mut vmm: Child, envd: &Envd, started: Instant) -> Result<Duration> {
-    bench::command(envd).await?;
-    let took = started.elapsed();
-    vmm.kill().await?;
-    Ok(took)
 }
 
 fn flatten(node: &TestNode, layers: &[String], out: &File) -> Result<()> {

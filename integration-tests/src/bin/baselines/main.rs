@@ -1,33 +1,38 @@
-//! Times a node beside its two baselines, in one run, and the proxy beside a direct connection.
+//! Times a node beside its baselines, in one run, and the proxy beside a direct connection.
 //!
 //! Everything runs on one thread, which moves between network namespaces to reach the guests without the node.
 
 mod by_hand;
+mod creates;
+mod namespace;
+mod proxy;
+mod qmp;
+mod states;
 
-use std::fs::File;
-use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
-use aenv_cli::api::http_client;
-use aenv_cli::bench::{self, Summary};
-use aenv_cli::process::{Envd, Launch};
+use aenv_cli::bench::{Group, Plan, Sizes};
 use aenv_integration_tests::TestNode;
 use aenv_proto::guest::{ENVD_PORT, GUEST_ADDRESS};
 use anyhow::Result;
-use clap::{Parser, value_parser};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use clap::{Parser, ValueEnum, value_parser};
 use serde_json::json;
 
 use crate::by_hand::ByHand;
 
+const BASE: &str = "base";
 const INTERPRETER: &str = "code-interpreter-v1";
-/// Before each start, so that the kernel has finished cleaning up after the one before.
-const SETTLE: Duration = Duration::from_secs(1);
+const PROXY: &str = "proxy";
 const HOUR: u64 = 3600;
 
+/// Time a node beside the same VMM, driven by hand.
 #[derive(Parser)]
 struct Arguments {
-    /// Restores of each template, by the node and by hand in turn.
+    /// Take only these groups of measures.
+    #[arg(long, value_name = "GROUP,...", value_delimiter = ',', value_parser = group_names())]
+    only: Vec<String>,
+    /// Creates of each template, by the node and by hand in turn.
     #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
     restores: u32,
     /// Cold boots of each template.
@@ -36,12 +41,15 @@ struct Arguments {
     /// Commands through the proxy and directly, in turn.
     #[arg(long, default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     commands: u32,
+    #[command(flatten)]
+    sizes: Sizes,
     #[arg(long)]
     json: bool,
 }
 
-fn enter(namespace: &File) -> Result<()> {
-    Ok(rustix::thread::move_into_link_name_space(namespace.as_fd(), None)?)
+fn group_names() -> PossibleValuesParser {
+    let proxy = PossibleValue::new(PROXY).help("A command through the proxy");
+    PossibleValuesParser::new(Group::value_variants().iter().filter_map(Group::to_possible_value).chain([proxy]))
 }
 
 fn direct_url() -> String {
@@ -50,92 +58,42 @@ fn direct_url() -> String {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let arguments = Arguments::parse();
+    let Arguments { only, restores, boots, commands, sizes, json } = Arguments::parse();
+    let named: Vec<Group> = only.iter().filter_map(|name| Group::from_str(name, false).ok()).collect();
+    let groups = if only.is_empty() { Group::value_variants() } else { &named };
+    let plan = Plan { groups, template: BASE, fork_template: INTERPRETER, sizes };
     let node = TestNode::find()?;
-    let home = File::open("/proc/self/ns/net")?;
     let info = node.api.node().await?;
     // In the lab the node sees KVM, but the machine under it is emulated.
     let emulated = info.emulated || Path::new("/lab-init").exists();
-    let mut lines = vec![format!(
-        "{} {}, {} disks{}; milliseconds until the first command's result",
-        info.vmm,
-        info.vmm_version,
-        info.disks,
-        if emulated { ", UNDER EMULATION" } else { "" }
-    )];
 
     let mut templates = Vec::new();
-    for template in ["base", INTERPRETER] {
-        let by_hand = ByHand::copy(&node, template).await?;
-        let (mut ours, mut creates, mut floor, mut cold) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        // Each side's first round fills the caches, and is dropped below.
-        for _ in 0..=arguments.restores {
-            tokio::time::sleep(SETTLE).await;
-            let sample = bench::sample(&node.api, template).await?;
-            ours.push(sample.first_result);
-            creates.push(sample.create);
-            floor.push(by_hand.restore().await?);
-            enter(&home)?;
+    if plan.begin(Group::Create) {
+        for template in [BASE, INTERPRETER] {
+            templates.push(creates::run(&node, template, restores, boots).await?);
         }
-        for _ in 0..arguments.boots {
-            cold.push(by_hand.boot(template == INTERPRETER).await?);
-            enter(&home)?;
-        }
-        let [ours, creates, floor] = [ours, creates, floor].map(|times| Summary::of(times.into_iter().skip(1)));
-        let cold = Summary::of(cold);
-        let (over_floor, under_cold) = (ours.p50_ms / floor.p50_ms, cold.p50_ms / ours.p50_ms);
-        lines.push(format!("{template:28}{:>10}{:>10}", "p50", "p99"));
-        for (name, times) in [("aenv", ours), ("  of which the create", creates), ("floor", floor), ("cold boot", cold)]
-        {
-            lines.push(format!("  {name:26}{:>10.1}{:>10.1}", times.p50_ms, times.p99_ms));
-        }
-        lines.push(format!("  aenv takes {over_floor:.2}x the floor, and is {under_cold:.1}x faster than a cold boot"));
-        templates.push(json!({
-            "template": template, "aenv": ours, "create": creates, "floor": floor, "cold_boot": cold,
-            "over_floor": over_floor, "faster_than_cold_boot": under_cold,
-        }));
     }
-
-    let (proxied, direct, added_ms) = round_trips(&node, &home, arguments.commands).await?;
-    lines.push(format!(
-        "a command takes {:.2} through the proxy and {:.2} directly; the median of the differences is {added_ms:.2}",
-        proxied.p50_ms, direct.p50_ms
-    ));
-    if arguments.json {
-        let proxy = json!({"proxied": proxied, "direct": direct, "added_ms": added_ms});
-        println!("{:#}", json!({"node": info, "emulated": emulated, "templates": templates, "proxy": proxy}));
-    } else {
-        println!("{}", lines.join("\n"));
+    let mut proxy = None;
+    if only.is_empty() || only.iter().any(|name| name == PROXY) {
+        proxy = Some(proxy::run(&node, commands).await?);
     }
-    Ok(())
-}
-
-/// The cheapest command, since the guest's own jitter would otherwise drown the difference.
-async fn round_trips(node: &TestNode, home: &File, count: u32) -> Result<(Summary, Summary, f64)> {
-    let sandbox = node.api.create("base", HOUR).await?;
-    let slot = File::open(node.vmm(&sandbox.id)?.file("ns/net"))?;
-    let routes = [(node.api.envd(&sandbox), home), (Envd::new(http_client(), direct_url(), sandbox.clone()), &slot)];
-    let mut pairs = Vec::new();
-    for round in 0..=count as usize {
-        let mut pair = [Duration::ZERO; 2];
-        // Each route goes first in half of the rounds.
-        for side in [round % 2, 1 - round % 2] {
-            let (envd, namespace) = &routes[side];
-            enter(namespace)?;
-            let started = Instant::now();
-            envd.complete(Launch { arguments: vec!["-c".to_owned(), ":".to_owned()], ..Launch::default() }).await?;
-            pair[side] = started.elapsed();
-        }
-        pairs.push(pair);
+    let mut cold_boot = None;
+    if groups.contains(&Group::Fork) {
+        cold_boot = Some(match templates.iter().find(|creates| creates.template == INTERPRETER) {
+            Some(creates) => creates.cold_boot,
+            None => creates::cold_boots(ByHand::copy(&node, INTERPRETER).await?, INTERPRETER, boots).await?,
+        });
     }
-    enter(home)?;
-    node.api.kill(&sandbox.id).await?;
+    let states = states::run(&node, &plan, cold_boot).await?;
 
-    // The first round opened the connections.
-    let pairs = &pairs[1..];
-    let mut added: Vec<f64> =
-        pairs.iter().map(|[proxied, direct]| (proxied.as_secs_f64() - direct.as_secs_f64()) * 1e3).collect();
-    added.sort_by(f64::total_cmp);
-    let side = |side: usize| Summary::of(pairs.iter().map(|pair| pair[side]));
-    Ok((side(0), side(1), added[added.len() / 2]))
+    if json {
+        let all = json!({"node": info, "emulated": emulated, "templates": templates, "proxy": proxy, "states": states});
+        println!("{all:#}");
+        return Ok(());
+    }
+    let emulated = if emulated { ", UNDER EMULATION" } else { "" };
+    println!("{} {}, {} disks{emulated}; times in milliseconds", info.vmm, info.vmm_version, info.disks);
+    templates.iter().for_each(creates::Creates::print);
+    proxy.iter().for_each(proxy::Proxy::print);
+    Ok(states.print()?)
 }
