@@ -51,6 +51,7 @@ stage() {
     {
         echo '#!/bin/bash'
         printf 'export %q\n' "AENV_HOME=$seen/home" "AENV_RUN_DIR=$seen/sockets" AENV_USER=nobody \
+            AENV_MIN_PAUSED_RETENTION=1 \
             "AENV_IMAGES_DIR=$seen/images" "AENV_NODE_SCRIPT=$seen/packaging/node.sh" "$@"
         # shellcheck disable=SC2016
         printf 'PATH=%q:$PATH exec "$@"\n' "$seen/bin:$seen/packaging"

@@ -4,7 +4,7 @@ use aenv_orchestrator::Error;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -20,27 +20,45 @@ impl ApiError {
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
+
+    pub fn body(&self) -> Value {
+        json!({"code": self.status.as_u16(), "message": self.message})
+    }
 }
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let status = match error {
-            Error::UnknownTemplate { .. } | Error::UnknownSandbox { .. } => StatusCode::NOT_FOUND,
-            Error::OtherShape { .. } => StatusCode::BAD_REQUEST,
-            Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
-            // SDKs retry this one. That is safe, as a create that reports an error has left no sandbox.
-            Error::TemplateBuilding { .. } | Error::DaemonAway(_) => StatusCode::SERVICE_UNAVAILABLE,
-            _ => {
-                tracing::error!("{error}");
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
-        };
+        let status = status_of(&error);
+        if matches!(status, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::INSUFFICIENT_STORAGE) {
+            tracing::error!("{error}");
+        }
         Self::new(status, error.to_string())
+    }
+}
+
+fn status_of(error: &Error) -> StatusCode {
+    match error {
+        Error::UnknownTemplate { .. } | Error::UnknownSandbox { .. } | Error::UnknownSnapshot(_) => {
+            StatusCode::NOT_FOUND
+        }
+        Error::OtherShape { .. } | Error::SnapshotOfOtherShape => StatusCode::BAD_REQUEST,
+        Error::Paused(_) | Error::Running(_) | Error::NameTaken(_) | Error::BuiltIn(_) | Error::Unfit(_) => {
+            StatusCode::CONFLICT
+        }
+        Error::Lost => StatusCode::GONE,
+        Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
+        // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.
+        Error::TemplateBuilding { .. } | Error::DaemonAway(_) | Error::Busy(_) | Error::Unresponsive(_) => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+        Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
+        Error::NotOnDisk { cause, .. } if matches!(**cause, Error::DiskFull(_)) => StatusCode::INSUFFICIENT_STORAGE,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(json!({"code": self.status.as_u16(), "message": self.message}))).into_response()
+        (self.status, Json(self.body())).into_response()
     }
 }

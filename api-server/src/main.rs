@@ -58,9 +58,12 @@ struct Arguments {
     /// Disk of each sandbox, in MiB. Only what is written takes space.
     #[arg(long, env = "AENV_DISK_MB", default_value_t = 10240, value_parser = value_parser!(u32).range(256..=1 << 20))]
     disk_mb: u32,
-    /// Further creates get 429.
+    /// Further creates and resumes get 429. Paused sandboxes do not count.
     #[arg(long, env = "AENV_MAX_SANDBOXES", default_value_t = 1024, value_parser = value_parser!(u16).range(1..))]
     max_sandboxes: u16,
+    /// The shortest retention that a paused sandbox may be given, in seconds. The default is E2B's.
+    #[arg(long, env = "AENV_MIN_PAUSED_RETENTION", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
+    min_paused_retention: u32,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,8 +95,18 @@ async fn main() -> ExitCode {
 }
 
 async fn run(arguments: Arguments) -> Result<(), StartError> {
-    let Arguments { listen, domain, state_dir, run_dir, images_dir, cpu_count, memory_mb, disk_mb, max_sandboxes } =
-        arguments;
+    let Arguments {
+        listen,
+        domain,
+        state_dir,
+        run_dir,
+        images_dir,
+        cpu_count,
+        memory_mb,
+        disk_mb,
+        max_sandboxes,
+        min_paused_retention,
+    } = arguments;
     if rustix::process::geteuid().is_root() {
         return Err(StartError::Root);
     }
@@ -123,7 +136,7 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     let proxy = Arc::new(Proxy::new(node.clone(), &domain));
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        never = serve(listener, proxy, api::router(node, key, domain)) => match never {},
+        never = serve(listener, proxy, api::router(node, key, domain, min_paused_retention)) => match never {},
         _ = terminate.recv() => Ok(()),
         _ = tokio::signal::ctrl_c() => Ok(()),
     }

@@ -29,6 +29,15 @@ pub struct TestNode {
 
 /// What the daemon records of a running machine.
 #[derive(Deserialize)]
+pub struct Record {
+    pub spec: Spec,
+    /// As of its last capture.
+    pub disk_layers: Vec<String>,
+    pub memory_layers: Vec<String>,
+}
+
+/// What a machine was started from.
+#[derive(Deserialize)]
 pub struct Spec {
     pub cpu_count: u32,
     pub memory_mib: u32,
@@ -74,8 +83,17 @@ impl TestNode {
         Ok(aenv_host::cgroup_root()?.join(format!("aenv-{}", &mark[..8])))
     }
 
+    /// The id of a sandbox's newest machine, which starts with its own.
+    pub fn machine(&self, sandbox: &str) -> Result<String> {
+        let born = |folder: PathBuf| {
+            let id = folder.file_name()?.to_str().filter(|id| id.starts_with(sandbox))?.to_owned();
+            Some((fs::metadata(folder.join("firecracker")).ok()?.modified().ok()?, id))
+        };
+        Ok(entries(&self.machines()).into_iter().filter_map(born).max().context("it has no machine")?.1)
+    }
+
     pub fn vmm(&self, sandbox: &str) -> Result<Process> {
-        let members = fs::read_to_string(self.cgroup()?.join(sandbox).join("cgroup.procs"))?;
+        let members = fs::read_to_string(self.cgroup()?.join(self.machine(sandbox)?).join("cgroup.procs"))?;
         Ok(Process(members.lines().next().context("the cgroup is empty")?.parse()?))
     }
 
@@ -84,12 +102,20 @@ impl TestNode {
     }
 
     pub fn spec(&self, sandbox: &str) -> Result<Spec> {
-        let record = fs::read(self.machines().join(sandbox).join("record-v1.json"))?;
-        Ok(serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&record)?["spec"].take())?)
+        Ok(self.record(sandbox)?.spec)
     }
 
-    pub fn stored(&self, digest: &str) -> PathBuf {
-        self.home.join("daemon/store/v1").join(digest)
+    pub fn record(&self, sandbox: &str) -> Result<Record> {
+        Ok(serde_json::from_slice(&fs::read(self.machines().join(self.machine(sandbox)?).join("record-v1.json"))?)?)
+    }
+
+    pub fn stored(&self, blob: &str) -> PathBuf {
+        self.home.join("daemon/store/v1").join(blob)
+    }
+
+    /// Where blobs are before they are on disk.
+    pub fn staging(&self) -> Result<PathBuf> {
+        Ok(self.home.join("daemon/store/staged").join(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim()))
     }
 
     /// All that sandboxes can hold on the host: folders, cgroups, devices, mounts, and the daemon's handles on them.
@@ -99,13 +125,14 @@ impl TestNode {
             self.run_dir.join("private/devices"),
             self.home.join("daemon/tops"),
             self.home.join("daemon/store/v1"),
+            self.staging()?,
             self.cgroup()?,
         ];
         let mut paths: Vec<PathBuf> = folders.iter().flat_map(|folder| entries(folder)).collect();
         paths.extend(self.ublk_devices());
         if let Ok(daemon) = self.pid(DAEMON) {
             let handles = entries(&daemon.file("fd")).into_iter().flat_map(fs::read_link);
-            let of_a_machine = ["net:", "/tops/", "/machines/", "pidfd", "/dev/ublk"];
+            let of_a_machine = ["net:", "/tops/", "(deleted)", "/machines/", "pidfd", "/dev/ublk"];
             paths.extend(handles.filter(|path| of_a_machine.iter().any(|part| path.to_string_lossy().contains(part))));
         }
         let mounts = fs::read_to_string("/proc/self/mounts")?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_proto::guest::{CONTROL_PORT, Clock, Identity, Prepare};
+use aenv_proto::guest::{CONTROL_PORT, Clock, Identity, Lag, Prepare};
 use hyper::Method;
 
 use crate::error::{Error, Result};
@@ -27,7 +27,7 @@ impl Agent {
         loop {
             // A new attempt beats TCP's growing pauses between its own.
             match tokio::time::timeout(Duration::from_secs(1), Self::connect(link)).await {
-                Ok(Ok(mut agent)) => return agent.call(Method::GET, "/health", Body::default()).await.map(|()| agent),
+                Ok(Ok(mut agent)) => return agent.check_health().await.map(|()| agent),
                 Ok(Err(Error::PortClosed(_) | Error::Connect { .. })) | Err(_) => {}
                 Ok(Err(error)) => return Err(error),
             }
@@ -39,9 +39,16 @@ impl Agent {
         self.call(Method::POST, "/prepare", http::json(prepare)).await
     }
 
+    pub async fn set_image(&mut self, image: &Prepare) -> Result<()> {
+        self.call(Method::POST, "/image", http::json(image)).await
+    }
+
+    pub async fn check_health(&mut self) -> Result<()> {
+        self.call(Method::GET, "/health", Body::default()).await
+    }
+
     /// Gives a restored guest the time, randomness of its own, its token and its variables.
     pub async fn identify(&mut self, access_token: &str, env: BTreeMap<String, String>) -> Result<()> {
-        let sent = Instant::now();
         let identity = Identity {
             clock: now(),
             entropy: rand::random(),
@@ -49,7 +56,17 @@ impl Agent {
             access_token: Some(access_token.to_owned()),
             env,
         };
-        self.call(Method::POST, "/identity", http::json(&identity)).await?;
+        self.greet("/identity", http::json(&identity)).await
+    }
+
+    /// Gives a restored guest the time alone.
+    pub async fn resume(&mut self) -> Result<()> {
+        self.greet("/resume", http::json(&now())).await
+    }
+
+    async fn greet(&mut self, route: &'static str, with_clock: Body) -> Result<()> {
+        let sent = Instant::now();
+        self.call(Method::POST, route, with_clock).await?;
         // The first request after a restore is the slow one.
         if sent.elapsed() > CLOCK_TOLERANCE {
             self.set_clock().await?;
@@ -59,6 +76,14 @@ impl Agent {
 
     pub async fn set_clock(&mut self) -> Result<()> {
         self.call(Method::POST, "/clock", http::json(&now())).await
+    }
+
+    pub async fn catch_up(&mut self, lag: Duration) -> Result<()> {
+        self.call(Method::POST, "/catch-up", http::json(&Lag { nanos: lag.as_nanos() as u64 })).await
+    }
+
+    pub async fn sync(&mut self) -> Result<()> {
+        self.call(Method::POST, "/sync", Body::default()).await
     }
 
     pub async fn format(&mut self) -> Result<()> {

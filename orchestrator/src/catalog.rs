@@ -1,10 +1,10 @@
 //! What a node remembers, in SQLite on a thread of its own. Each table maps a key to a JSON record.
 //!
-//! A commit survives a killed server. A power cut may take the last ones, which costs nothing: sandboxes end with the
-//! host anyway, and a template that is not recorded is built again.
+//! A commit survives a killed server. A power cut may take those since the last [`Catalog::sync`], the newest first.
 
-use std::path::Path;
-use std::sync::mpsc;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
 
 use rusqlite::Connection;
 use serde::Serialize;
@@ -18,16 +18,23 @@ const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Table {
-    /// The stack of block layers for a chain of image layers.
-    Conversions,
-    Snapshots,
+    Manifests,
+    /// The manifest of a converted chain of image layers, or of a template, by all that it depends on.
+    Builds,
     Sandboxes,
+    /// Snapshots and forks.
+    Steps,
+    /// A snapshot's id by its name.
+    Names,
 }
 
 type Job = Box<dyn FnOnce(&Connection) + Send>;
 
 #[derive(Clone)]
-pub struct Catalog(mpsc::Sender<Job>);
+pub struct Catalog {
+    jobs: mpsc::Sender<Job>,
+    log: Arc<PathBuf>,
+}
 
 impl Catalog {
     pub fn open(path: &Path) -> Result<Self> {
@@ -37,7 +44,7 @@ impl Catalog {
             return Err(Error::CatalogVersion(format));
         }
         database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
-        for table in [Table::Conversions, Table::Snapshots, Table::Sandboxes] {
+        for table in [Table::Manifests, Table::Builds, Table::Sandboxes, Table::Steps, Table::Names] {
             let columns = "key TEXT PRIMARY KEY, record TEXT NOT NULL";
             database.execute_batch(&format!("CREATE TABLE IF NOT EXISTS {table:?} ({columns}) WITHOUT ROWID"))?;
         }
@@ -45,13 +52,35 @@ impl Catalog {
 
         let (sender, jobs) = mpsc::channel::<Job>();
         std::thread::spawn(move || jobs.into_iter().for_each(|job| job(&database)));
-        Ok(Self(sender))
+        let mut log = path.as_os_str().to_owned();
+        log.push("-wal");
+        Ok(Self { jobs: sender, log: Arc::new(log.into()) })
     }
 
     pub async fn put(&self, table: Table, key: &str, record: &impl Serialize) -> Result<()> {
-        let row = (key.to_owned(), serde_json::to_string(record)?);
-        let statement = format!("INSERT OR REPLACE INTO {table:?} VALUES (?, ?)");
-        self.run(move |database| database.prepare_cached(&statement)?.execute(row).map(drop)).await
+        self.put_all(vec![(table, key.to_owned(), serde_json::to_string(record)?)]).await
+    }
+
+    /// All of these keys with their JSON, or none.
+    pub async fn put_all(&self, rows: Vec<(Table, String, String)>) -> Result<()> {
+        self.run(move |database| {
+            let transaction = database.unchecked_transaction()?;
+            for (table, key, record) in rows {
+                database
+                    .prepare_cached(&format!("INSERT OR REPLACE INTO {table:?} VALUES (?, ?)"))?
+                    .execute([key, record])?;
+            }
+            transaction.commit()
+        })
+        .await
+    }
+
+    /// Makes the commits so far survive a power cut, without holding up later ones. SQLite has them in its write-ahead
+    /// log, or has synced them itself. It keeps no lock on that file, which closing our descriptor would release.
+    pub async fn sync(&self) -> Result<()> {
+        let log = self.log.clone();
+        let synced = tokio::task::spawn_blocking(move || File::open(&*log)?.sync_data()).await;
+        synced.unwrap_or_else(|panic| Err(panic.into())).map_err(Error::CatalogSync)
     }
 
     pub async fn delete(&self, table: Table, key: &str) -> Result<()> {
@@ -74,7 +103,7 @@ impl Catalog {
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, outcome) = oneshot::channel();
-        let _ = self.0.send(Box::new(move |database| drop(reply.send(work(database)))));
+        let _ = self.jobs.send(Box::new(move |database| drop(reply.send(work(database)))));
         Ok(outcome.await.expect("the catalog's thread lives as long as its handles")?)
     }
 }
@@ -91,6 +120,7 @@ mod tests {
             catalog.put(Table::Sandboxes, key, &value).await.unwrap();
         }
         catalog.delete(Table::Sandboxes, "b").await.unwrap();
+        catalog.sync().await.unwrap();
         drop(catalog);
 
         let catalog = Catalog::open(&dir.path().join("db")).unwrap();

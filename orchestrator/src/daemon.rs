@@ -32,7 +32,9 @@ impl Daemon {
     pub fn at(run_dir: &Path) -> Result<Self> {
         let endpoint = Endpoint::from_shared(format!("unix:{}", run_dir.join(GRPC_SOCKET).display()))
             .map_err(|error| Error::DaemonAway(error.to_string()))?;
-        Ok(Self { client: DaemonClient::new(endpoint.connect_lazy()), dial_socket: run_dir.join(DIAL_SOCKET).into() })
+        // An inventory is as long as the store is large.
+        let client = DaemonClient::new(endpoint.connect_lazy()).max_decoding_message_size(usize::MAX);
+        Ok(Self { client, dial_socket: run_dir.join(DIAL_SOCKET).into() })
     }
 
     pub fn rpc(&self) -> DaemonClient<Channel> {

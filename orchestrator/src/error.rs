@@ -9,7 +9,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("template '{name}' does not exist; this node has: {known}")]
+    #[error("template '{name}' does not exist, nor does a snapshot of that name; this node has: {known}")]
     UnknownTemplate { name: String, known: String },
     #[error("template '{name}' is not ready yet ({step}); try again shortly")]
     TemplateBuilding { name: String, step: String },
@@ -20,7 +20,34 @@ pub enum Error {
     /// `ended` says why, for a sandbox that neither was killed nor timed out.
     #[error("sandbox {id} was not found{}", ended.as_ref().map(|cause| format!(": it ended because {cause}")).unwrap_or_default())]
     UnknownSandbox { id: String, ended: Option<String> },
-    #[error("the maximum number of concurrent sandboxes ({0}) is reached; kill one, or raise --max-sandboxes")]
+    /// SDKs tell by the words "was not found" that a sandbox does not run.
+    #[error("sandbox {0} was not found running: it is paused; connect to it to resume it")]
+    Paused(String),
+    #[error("sandbox {0} is running already")]
+    Running(String),
+    #[error("snapshot '{0}' was not found")]
+    UnknownSnapshot(String),
+    #[error("'{0}' is the name of a template or the id of a snapshot; choose another")]
+    NameTaken(String),
+    #[error("'{0}' is a template, which comes from the node's images folder; remove it there")]
+    BuiltIn(String),
+    #[error("the snapshot has other CPUs, memory or disk size than the sandbox; create a sandbox from it instead")]
+    SnapshotOfOtherShape,
+    #[error("part of the saved state is lost, to a power cut before it was on disk or to a failing disk; delete it")]
+    Lost,
+    /// The VMM or the CPU is not the one that took a snapshot.
+    #[error("{0}")]
+    Unfit(String),
+    #[error("{done}, but is not on disk yet: {cause}")]
+    NotOnDisk { done: String, cause: Box<Error> },
+    #[error("the guest's agent does not answer ({0}); a pause or snapshot with memory does not need it")]
+    Unresponsive(Box<Error>),
+    #[error("{0}")]
+    DiskFull(String),
+    /// Trying again shortly will do.
+    #[error("{0}")]
+    Busy(String),
+    #[error("the maximum number of concurrent sandboxes ({0}) is reached; kill or pause one, or raise --max-sandboxes")]
     Full(usize),
     #[error("the sandbox is running, but the port is not open: nothing listens on {0}")]
     PortClosed(u16),
@@ -52,7 +79,9 @@ pub enum Error {
     #[error("another aenv-server is using {0}; stop it first")]
     AlreadyRunning(PathBuf),
     #[error("the catalog failed: {0}")]
-    Catalog(#[from] rusqlite::Error),
+    Catalog(rusqlite::Error),
+    #[error("cannot sync the catalog: {0}")]
+    CatalogSync(io::Error),
     #[error("the catalog holds a record that cannot be read: {0}")]
     CatalogRecord(#[from] serde_json::Error),
     #[error("the catalog has format {0}, which is from a later release; upgrade aenv")]
@@ -62,9 +91,24 @@ pub enum Error {
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
         // Only a status that was made on this side, from a broken connection, has a source.
-        match std::error::Error::source(&status) {
-            Some(_) => Self::DaemonAway(status.message().to_owned()),
-            None => Self::Daemon(status.message().to_owned()),
+        let make = match status.code() {
+            _ if std::error::Error::source(&status).is_some() => Self::DaemonAway,
+            tonic::Code::ResourceExhausted => Self::DiskFull,
+            tonic::Code::FailedPrecondition => Self::Unfit,
+            tonic::Code::Aborted => Self::Busy,
+            _ => Self::Daemon,
+        };
+        make(status.message().to_owned())
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(rusqlite::ErrorCode::DiskFull) => {
+                Self::DiskFull("the disk that holds the catalog is full; free some of it".to_owned())
+            }
+            _ => Self::Catalog(error),
         }
     }
 }

@@ -29,6 +29,10 @@ impl Link {
         Self { daemon, id, cut: CancellationToken::new() }
     }
 
+    pub fn machine(&self) -> &str {
+        &self.id
+    }
+
     /// Fails every connection. A dead guest sends no reset, so they would otherwise wait for ever.
     pub fn cut(&self) {
         self.cut.cancel();
@@ -85,7 +89,7 @@ impl Link {
     }
 }
 
-/// A connection to a guest. It fails, rather than ends, when the sandbox does.
+/// A connection to a guest. It fails, rather than ends, when the guest's machine does.
 pub struct GuestStream {
     stream: TcpStream,
     link_cut: CancellationToken,
@@ -100,10 +104,9 @@ fn unless_cut<T>(
     context: &mut Context<'_>,
 ) -> Poll<io::Result<T>> {
     match progress {
-        Poll::Pending => cut
-            .as_mut()
-            .poll(context)
-            .map(|()| Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the sandbox ended"))),
+        Poll::Pending => cut.as_mut().poll(context).map(|()| {
+            Err(io::Error::new(io::ErrorKind::ConnectionAborted, "the sandbox was paused, rolled back or ended"))
+        }),
         ready => ready,
     }
 }

@@ -1,24 +1,24 @@
-//! A node: its templates, its table of sandboxes, and creating one.
+//! A node: its templates, its snapshots and its table of sandboxes.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Empty, Host, Vmm};
-use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+use tokio_util::sync::CancellationToken;
 
-use crate::agent::Agent;
 use crate::catalog::{Catalog, Table};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
-use crate::link::Link;
-use crate::machine::Machine;
-use crate::sandbox::{Sandbox, SandboxInfo, from_now};
-use crate::snapshot::Shape;
+use crate::lineage::{Lineage, Origin, StepInfo};
+use crate::machine::{Machine, Site, Stop};
+use crate::manifest::Shape;
+use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
+use crate::storage::{Found, Storage};
 use crate::template::{Builder, TemplateState, Templates};
 
 /// How long a starting server waits for a daemon that was started beside it.
@@ -46,17 +46,6 @@ impl Settings {
     }
 }
 
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct NewSandbox {
-    pub template: String,
-    pub timeout: Duration,
-    pub metadata: BTreeMap<String, String>,
-    pub env: BTreeMap<String, String>,
-    pub cpu_count: Option<u32>,
-    pub memory_mib: Option<u32>,
-}
-
 /// What the daemon chose to run guests with, and why.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
@@ -70,15 +59,15 @@ pub struct Platform<'a> {
 }
 
 pub struct Node {
-    pub(crate) daemon: Daemon,
+    pub(crate) site: Site,
     pub(crate) catalog: Catalog,
-    host: Host,
+    pub(crate) lineage: Lineage,
     templates: Templates,
     sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
     /// Ids and causes, oldest first.
     failures: Mutex<VecDeque<(String, String)>>,
     max_sandboxes: usize,
-    places: Arc<Semaphore>,
+    seats: Arc<Semaphore>,
     starts: Semaphore,
     _lock: File,
 }
@@ -91,43 +80,76 @@ impl Node {
         let daemon = Daemon::at(&settings.run_dir)?;
         let host = describe(&daemon).await?;
 
-        let records: HashMap<String, SandboxInfo> = catalog.all(Table::Sandboxes).await?;
+        let records: Vec<(String, SandboxInfo)> = catalog.all(Table::Sandboxes).await?;
+        let machine_of = |info: &SandboxInfo| {
+            if let State::Running { machine } = &info.state { Some(machine.clone()) } else { None }
+        };
+        let owned: HashSet<String> = records.iter().filter_map(|(_, info)| machine_of(info)).collect();
         for id in daemon.rpc().list_vms(Empty {}).await?.into_inner().ids {
-            if !records.contains_key(&id) {
+            if !owned.contains(&id) {
                 daemon.destroy(&id).await;
             }
         }
-        let mut builder = Builder::open(daemon.clone(), host.clone(), catalog.clone()).await?;
+        let (storage, found) = Storage::open(daemon.clone(), catalog.clone()).await?;
+        let site = Site { daemon, host: host.into(), storage };
+        let mut builder = Builder::open(site.clone(), catalog.clone(), &found).await?;
         let node = Arc::new(Self {
             templates: Templates::load(&settings.images_dir, &mut builder, settings.shape)?,
-            daemon,
+            lineage: Lineage::open(catalog.clone(), &found).await?,
+            site,
             catalog,
-            host,
             sandboxes: RwLock::default(),
             failures: Mutex::default(),
             max_sandboxes: settings.max_sandboxes,
-            places: Semaphore::new(settings.max_sandboxes).into(),
+            seats: Semaphore::new(settings.max_sandboxes).into(),
             starts: Semaphore::new(STARTS_PER_CPU * std::thread::available_parallelism().map_or(1, usize::from)),
             _lock: lock,
         });
-        // One whose machine has gone meanwhile is ended by its task.
-        for (id, info) in records {
-            Sandbox::run(&node, info, Link::new(node.daemon.clone(), id), node.places.clone().try_acquire_owned().ok());
+        for (_, info) in records {
+            node.adopt(info, &found).await?;
         }
-        let building = node.clone();
+        drop(found);
+        let (building, tidying) = (node.clone(), node.clone());
         tokio::spawn(async move { building.templates.build(builder, settings.shape).await });
+        tokio::spawn(async move { tidying.site.storage.keep_tidy(|| tidying.lineage.prune()).await });
         Ok(node)
     }
 
+    /// One whose machine has gone meanwhile is ended by its task.
+    async fn adopt(self: &Arc<Self>, info: SandboxInfo, found: &Found) -> Result<()> {
+        let killed = CancellationToken::new();
+        let life = match &info.state {
+            State::Running { machine } => {
+                let machine = Machine::new(&self.site, machine.clone(), killed.clone());
+                // The earlier server may have died in the middle of a capture.
+                Life::running(self, machine, Some(Stop::suspected()), self.seat().ok())
+            }
+            State::Paused { manifest, .. } => match found.get(manifest) {
+                Some(kept) => Life::Paused(kept.clone()),
+                // It was killed when its record could not be deleted.
+                None => return self.catalog.delete(Table::Sandboxes, &info.id).await,
+            },
+        };
+        Sandbox::run(self, info, life, killed);
+        Ok(())
+    }
+
     pub fn platform(&self) -> Platform<'_> {
-        let Host { vmm_version, vmm_reason, disks, disks_reason, .. } = &self.host;
-        let vmm = if self.host.vmm() == Vmm::Firecracker { "firecracker" } else { "qemu" };
-        Platform { vmm, vmm_version, vmm_reason, emulated: self.host.vmm() == Vmm::QemuEmulated, disks, disks_reason }
+        let Host { vmm_version, vmm_reason, disks, disks_reason, .. } = &*self.site.host;
+        let vmm = if self.site.host.vmm() == Vmm::Firecracker { "firecracker" } else { "qemu" };
+        Platform {
+            vmm,
+            vmm_version,
+            vmm_reason,
+            emulated: self.site.host.vmm() == Vmm::QemuEmulated,
+            disks,
+            disks_reason,
+        }
     }
 
     /// Fails while the daemon is away.
     pub async fn check_daemon(&self) -> Result<()> {
-        Ok(self.daemon.rpc().describe(Empty {}).await.map(drop)?)
+        Ok(self.site.daemon.rpc().describe(Empty {}).await.map(drop)?)
     }
 
     pub fn templates(&self) -> BTreeMap<String, TemplateState> {
@@ -139,62 +161,55 @@ impl Node {
     }
 
     pub fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
-        self.sandboxes.read().get(id).cloned().ok_or_else(|| {
-            let ended = self.failures.lock().iter().find(|(failed, _)| failed == id).map(|(_, cause)| cause.clone());
-            Error::UnknownSandbox { id: id.to_owned(), ended }
-        })
+        let sandbox = self.sandboxes.read().get(id).cloned();
+        sandbox.ok_or_else(|| self.not_found(id))
     }
 
-    /// Restores the template's snapshot. If the caller stops waiting, no sandbox is left that it never heard of.
-    pub async fn create(self: &Arc<Self>, new: NewSandbox) -> Result<Arc<Sandbox>> {
-        let (mut reply, outcome) = oneshot::channel();
-        let node = self.clone();
-        // A task of its own, so that the steps or their undoing always run to the end.
-        tokio::spawn(async move {
-            let turn = tokio::select! {
-                turn = node.starts.acquire() => turn,
-                () = reply.closed() => return,
-            };
-            let created = node.restore(new).await;
-            drop(turn);
-            if let Err(Ok(unclaimed)) = reply.send(created) {
-                let _ = unclaimed.kill().await;
-            }
-        });
-        outcome.await.unwrap_or(Err(Error::Stopped))
+    /// Snapshots, and the forks and deleted snapshots that something descends from, in no order.
+    pub fn steps(&self) -> Vec<StepInfo> {
+        self.lineage.steps()
     }
 
-    async fn restore(self: &Arc<Self>, new: NewSandbox) -> Result<Arc<Sandbox>> {
-        let NewSandbox { template, timeout, metadata, mut env, cpu_count, memory_mib } = new;
-        let snapshot = self.templates.snapshot(&template)?;
-        let shape = snapshot.shape;
-        for (what, wanted, available) in
-            [("cpuCount", cpu_count, shape.cpu_count), ("memoryMB", memory_mib, shape.memory_mib)]
-        {
-            if wanted.is_some_and(|wanted| wanted != available) {
-                return Err(Error::OtherShape { what, available });
-            }
-        }
-        let place = self.places.clone().try_acquire_owned().map_err(|_| Error::Full(self.max_sandboxes))?;
+    pub fn snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
+        self.lineage.snapshot(id_or_name)
+    }
 
-        let began = Instant::now();
-        let machine = Machine::new(&self.daemon, &self.host);
-        let id = machine.id.clone();
-        for (name, value) in [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &id), ("E2B_TEMPLATE_ID", &template)] {
-            env.insert(name.to_owned(), value.to_owned());
+    /// Harms nothing that was made from it.
+    pub async fn delete_snapshot(self: &Arc<Self>, id_or_name: &str) -> Result<()> {
+        if self.templates.has(id_or_name) {
+            return Err(Error::BuiltIn(id_or_name.to_owned()));
         }
-        let finish = |mut agent: Agent| async move {
-            let access_token = hex::encode(rand::random::<[u8; 32]>());
-            agent.identify(&access_token, env).await?;
-            let (started_at, ends_at) = (Timestamp::now(), from_now(timeout));
-            let info = SandboxInfo { id, template, shape, access_token, metadata, started_at, ends_at };
-            // The last step. Until it is done, the next server would destroy the machine as nobody's.
-            self.catalog.put(Table::Sandboxes, &info.id, &info).await?;
-            Ok(info)
-        };
-        let info = machine.restore(&snapshot, finish).await?;
-        tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, began.elapsed());
-        Ok(Sandbox::run(self, info, machine.link, Some(place)))
+        let (node, id_or_name) = (self.clone(), id_or_name.to_owned());
+        // A task of its own, so that a caller who hangs up cannot leave it half done.
+        tokio::spawn(async move { node.lineage.delete(&id_or_name).await }).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    pub(crate) fn check_snapshot_name(&self, name: &str) -> Result<()> {
+        let is_an_id = self.lineage.snapshot(name).is_ok_and(|snapshot| snapshot.step.id == name);
+        if is_an_id || self.templates.has(name) { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
+    }
+
+    /// Of a template, or else of a snapshot.
+    pub(crate) fn origin(&self, name: &str) -> Result<Origin> {
+        match self.templates.snapshot(name) {
+            Ok(kept) => Ok(Origin { kept, root: name.to_owned(), step: None, env: BTreeMap::new() }),
+            Err(unknown @ Error::UnknownTemplate { .. }) => self.lineage.origin(name).or(Err(unknown)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A place among the running sandboxes.
+    pub(crate) fn seat(&self) -> Result<OwnedSemaphorePermit> {
+        self.seats.clone().try_acquire_owned().map_err(|_| Error::Full(self.max_sandboxes))
+    }
+
+    pub(crate) async fn turn_to_start(&self) -> SemaphorePermit<'_> {
+        self.starts.acquire().await.expect("it is never closed")
+    }
+
+    pub(crate) fn not_found(&self, id: &str) -> Error {
+        let ended = self.failures.lock().iter().find(|(failed, _)| failed == id).map(|(_, cause)| cause.clone());
+        Error::UnknownSandbox { id: id.to_owned(), ended }
     }
 
     pub(crate) fn enter(&self, sandbox: Arc<Sandbox>) {

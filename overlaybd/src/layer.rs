@@ -45,26 +45,14 @@ impl Layer {
         self.size
     }
 
+    /// How much data the layer holds. Ranges of zeros count for nothing.
+    pub fn data_bytes(&self) -> u64 {
+        self.mappings.iter().filter(|mapping| !mapping.is_zeroed()).map(|mapping| mapping.end - mapping.start).sum()
+    }
+
     /// Streams the layer as a bare LSMT file with live data only, in disk order. Equal content gives equal bytes.
     pub fn write_to(&self, out: impl Write) -> Result<()> {
-        let mut writer = LayerWriter::start(out, self.size, format!("the copy of {}", self.name))?;
-        if self.size == 0 {
-            writer.allow_any_offset();
-        }
-        let longest = self.mappings.iter().map(|mapping| mapping.end - mapping.start).max().unwrap_or(0);
-        let mut buf = vec![0; longest.min(COPY_BYTES) as usize];
-        for mapping in &self.mappings {
-            let Some(position) = mapping.position_of(mapping.start) else {
-                writer.zero(mapping.start, mapping.end - mapping.start)?;
-                continue;
-            };
-            for offset in (mapping.start..mapping.end).step_by(COPY_BYTES as usize) {
-                let data = &mut buf[..(mapping.end - offset).min(COPY_BYTES) as usize];
-                self.read_file(data, position + (offset - mapping.start))?;
-                writer.write(offset, data)?;
-            }
-        }
-        writer.finish().map(drop)
+        copy(self.mappings.iter().map(|&mapping| (self, mapping)), self.size, format!("the copy of {}", self.name), out)
     }
 
     pub(crate) fn mappings(&self) -> &[Mapping] {
@@ -74,6 +62,33 @@ impl Layer {
     pub(crate) fn read_file(&self, buf: &mut [u8], position: u64) -> Result<()> {
         self.file.read_exact_at(buf, position).named(&self.name)
     }
+}
+
+/// Writes ascending parts of layers as one new layer.
+pub(crate) fn copy<'a>(
+    parts: impl Iterator<Item = (&'a Layer, Mapping)>,
+    size: u64,
+    name: String,
+    out: impl Write,
+) -> Result<()> {
+    let mut writer = LayerWriter::start(out, size, name)?;
+    if size == 0 {
+        writer.allow_any_offset();
+    }
+    let mut buf = Vec::new();
+    for (layer, mapping) in parts {
+        let Some(position) = mapping.position_of(mapping.start) else {
+            writer.zero(mapping.start, mapping.end - mapping.start)?;
+            continue;
+        };
+        for offset in (mapping.start..mapping.end).step_by(COPY_BYTES as usize) {
+            let len = (mapping.end - offset).min(COPY_BYTES) as usize;
+            buf.resize(buf.len().max(len), 0);
+            layer.read_file(&mut buf[..len], position + (offset - mapping.start))?;
+            writer.write(offset, &buf[..len])?;
+        }
+    }
+    writer.finish().map(drop)
 }
 
 /// Takes off the tar wrapper and the compression, where present.

@@ -1,9 +1,10 @@
 use std::fmt;
+use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::lsmt::Mapping;
-use crate::{Error, Layer, Result, bounds};
+use crate::{Error, Layer, Result, bounds, layer};
 
 /// Upstream's limit: it numbers layers with one byte.
 const MAX_LAYERS: usize = 255;
@@ -53,6 +54,21 @@ impl Stack {
     /// The size of the highest layer that states one, or zero.
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// Bottom first.
+    pub fn layers(&self) -> &[Arc<Layer>] {
+        &self.layers
+    }
+
+    /// Streams one layer that can take the place of all these in any stack of their size. It leaves out what they hide
+    /// of each other, and keeps their ranges of zeros, which hide whatever lies below.
+    pub fn write_merged(&self, out: impl Write) -> Result<()> {
+        let end = if self.size == 0 { u64::MAX } else { self.size };
+        let parts = flatten(&self.layers, 0).into_iter().take_while(|run| run.mapping.start < end).map(|run| {
+            (&*self.layers[usize::from(run.layer)], run.mapping.slice(run.mapping.start, run.mapping.end.min(end)))
+        });
+        layer::copy(parts, self.size, "the merged layer".to_owned(), out)
     }
 
     /// Fills `buf` from `offset`. Neither needs to be aligned.

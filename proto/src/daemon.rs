@@ -20,10 +20,13 @@ pub mod jail {
     pub const KERNEL: &str = "vmlinux";
     pub const INITRD: &str = "initrd";
     pub const DISK: &str = "disk";
-    /// The memory image to restore from, or where a booted machine's memory is saved.
+    /// The memory image to restore from, or the memory of a machine that QEMU booted.
     pub const MEMORY: &str = "memory";
-    /// The device state to restore from, or where it is saved.
+    /// The device state to restore from.
     pub const STATE: &str = "state";
+    /// Where Firecracker adds the pages that changed. The file goes only once they are in a layer.
+    pub const SAVED_PAGES: &str = "saved-pages";
+    pub const SAVED_STATE: &str = "saved-state";
     /// QEMU inherits the device state to restore from on this descriptor.
     pub const STATE_FD: i32 = 3;
     pub const TAP: &str = "tap0";

@@ -7,10 +7,18 @@
 //! |---|---|---|---|
 //! | `GET /health` | | both | Answers once every port is listening |
 //! | `POST /prepare` | [`Prepare`] | sandbox | Warms the guest up for its template's snapshot |
+//! | `POST /image` | [`Prepare`] | sandbox | Takes the image's settings, with no warm-up |
 //! | `POST /identity` | [`Identity`] | sandbox | Turns a restored snapshot into one particular sandbox |
+//! | `POST /resume` | [`Clock`] | sandbox | Sets the wall clock of a restored guest that stays the same sandbox |
 //! | `POST /clock` | [`Clock`] | sandbox | Sets the wall clock |
+//! | `POST /catch-up` | [`Lag`] | sandbox | Moves the wall clock forward |
+//! | `POST /sync` | | sandbox | Writes the guest's caches to its disk |
 //! | `POST /format` | | builder | Makes an empty file system on the root disk |
 //! | `POST /layer` | an uncompressed OCI layer | builder | Applies it, and leaves the disk unmounted and flushed |
+//!
+//! `/identity` and `/resume` also end the connections that are older than their own, whose peers are gone.
+//!
+//! An agent lives on in the snapshots of its guest, so a node must go on speaking to the agents of earlier releases.
 //!
 //! [`TUNNEL_PORT`] reaches servers that listen on the guest's loopback only. The host sends a port as two big-endian
 //! bytes. The agent answers [`TUNNEL_OPEN`] and copies bytes both ways, or closes the connection.
@@ -69,4 +77,10 @@ pub struct Identity {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Clock {
     pub unix_nanos: u64,
+}
+
+/// How long a guest's clock has stood still.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Lag {
+    pub nanos: u64,
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use tonic::{Code, Status};
 
-use crate::names::{Digest, VmId};
+use crate::names::{BlobId, VmId};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -29,16 +29,18 @@ pub enum Error {
     UnknownMachine(VmId),
     #[error("machine {0} exists already")]
     MachineExists(VmId),
-    #[error(
-        "the snapshot was taken with another VMM, CPU or guest kernel; restart aenv-server to rebuild the templates"
-    )]
+    #[error("the memory was captured with another VMM or CPU; start from the disk alone, or put those back")]
     ForeignSnapshot,
     #[error("all user ids for VMMs are taken; kill some sandboxes")]
     NoFreeUid,
     #[error("the VMM of machine {0} has exited")]
     VmmExited(VmId),
-    #[error("cannot read {digest} from the store: {source}; {REBUILD}")]
-    Stored { digest: Digest, source: io::Error },
+    #[error("cannot read {blob} from the store: {source}; {REBUILD}")]
+    Stored { blob: BlobId, source: io::Error },
+    #[error("the disk that holds {0} is full; free some of it, by deleting snapshots for one")]
+    DiskFull(PathBuf),
+    #[error("machine {0} has {1} layers, as compaction is behind; try again shortly")]
+    TooDeep(VmId, usize),
     #[error(transparent)]
     Layer(#[from] overlaybd::Error),
     /// An earlier failure of a disk or memory image, kept as it was reported.
@@ -50,7 +52,22 @@ pub enum Error {
     System { action: String, source: io::Error },
 }
 
-const REBUILD: &str = "delete its file and restart aenv-server, which then rebuilds the template";
+const REBUILD: &str = "if it is a template's, delete its file and restart the node, which then rebuilds the template";
+
+impl Error {
+    fn is_lack_of_space(&self) -> bool {
+        match self {
+            Self::DiskFull(_) => true,
+            Self::System { source, .. } => source.raw_os_error().is_some_and(is_lack_of_space),
+            Self::Layer(error) => is_lack_of_space(error.errno()),
+            _ => false,
+        }
+    }
+}
+
+pub fn is_lack_of_space(errno: i32) -> bool {
+    matches!(errno, libc::ENOSPC | libc::EDQUOT)
+}
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
@@ -58,7 +75,9 @@ impl From<Error> for Status {
             Error::Invalid { .. } => Code::InvalidArgument,
             Error::UnknownMachine(_) => Code::NotFound,
             Error::MachineExists(_) => Code::AlreadyExists,
-            Error::NoFreeUid => Code::ResourceExhausted,
+            Error::ForeignSnapshot => Code::FailedPrecondition,
+            Error::TooDeep(..) => Code::Aborted,
+            _ if error.is_lack_of_space() => Code::ResourceExhausted,
             _ => Code::Internal,
         };
         Status::new(code, error.to_string())

@@ -26,6 +26,8 @@ pub enum Job {
     Hold { cgroup: PathBuf },
     /// Brings these parts of a file into the page cache.
     ReadIn { path: PathBuf, ranges: Vec<Range<u64>> },
+    /// Drops these files from the page cache.
+    Forget { paths: Vec<PathBuf> },
     /// Passes a block device's dirty pages to its server, and reports a failed write. It asks for no sync.
     WriteOut { path: PathBuf },
 }
@@ -58,6 +60,7 @@ pub fn main(job: &str) -> Result<()> {
         Job::Launch(launch) => launch.run(),
         Job::Hold { cgroup } => hold(&cgroup),
         Job::ReadIn { path, ranges } => read_in(&path, &ranges).context(|| format!("read {}", path.display())),
+        Job::Forget { paths } => paths.iter().try_for_each(|path| forget(path)).context(|| "drop cached pages"),
         Job::WriteOut { path } => write_out(&path).context(|| format!("flush {}", path.display())),
     }
 }
@@ -101,6 +104,10 @@ fn read_in(path: &Path, ranges: &[Range<u64>]) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+fn forget(path: &Path) -> io::Result<()> {
+    Ok(rustix::fs::fadvise(File::open(path)?, 0, None, rustix::fs::Advice::DontNeed)?)
 }
 
 fn write_out(path: &Path) -> io::Result<()> {

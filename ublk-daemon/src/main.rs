@@ -1,6 +1,7 @@
 //! `uvm-ublk-daemon`: the half of a node that needs root. It owns every layer stack, serves disks and memory images,
 //! makes network slots and starts VMMs in jails. It knows nothing of E2B and speaks to no network.
 
+mod capture;
 mod cgroup;
 mod console;
 mod dial;
@@ -15,10 +16,12 @@ mod names;
 mod network;
 mod node;
 mod platform;
+mod record;
 mod service;
 mod settings;
 mod store;
 mod ublk;
+mod upkeep;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -77,7 +80,10 @@ fn serve(settings: Settings) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new().context(|| "start the runtime")?;
     let _entered = runtime.enter();
     let node = Arc::new(Node::open(settings)?);
+    upkeep::start(node.clone())?;
     runtime.block_on(service::run(node.clone()))?;
+    // The host may be about to shut down.
+    node.site.store.store_all();
     node.drain();
     // Dropping the node would take the guests' devices down with it.
     std::process::exit(0)

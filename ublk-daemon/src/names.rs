@@ -3,7 +3,6 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest as _, Sha256};
 
 use crate::error::{Error, Result};
 
@@ -29,18 +28,22 @@ impl fmt::Display for VmId {
     }
 }
 
-/// A SHA-256 in hex.
+/// Names a layer or a device state for good. It is random: hashing would make a capture wait for all of its data.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Digest(String);
+pub struct BlobId(String);
 
-impl Digest {
-    pub fn of(bytes: &[u8]) -> Self {
-        Sha256::new_with_prefix(bytes).into()
+impl BlobId {
+    pub fn fresh() -> Self {
+        Self(hex::encode(rand::random::<[u8; 16]>()))
     }
 
     pub fn parse_all(texts: Vec<String>) -> Result<Vec<Self>> {
         texts.into_iter().map(Self::try_from).collect()
+    }
+
+    pub fn texts(ids: &[Self]) -> Vec<String> {
+        ids.iter().map(Self::to_string).collect()
     }
 
     pub fn as_str(&self) -> &str {
@@ -48,24 +51,18 @@ impl Digest {
     }
 }
 
-impl TryFrom<String> for Digest {
+impl TryFrom<String> for BlobId {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        if text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'a'..=b'f' | b'0'..=b'9')) {
+        if text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'a'..=b'f' | b'0'..=b'9')) {
             return Ok(Self(text));
         }
-        Err(Error::Invalid { what: "a digest", rule: "64 lower-case hex digits" })
+        Err(Error::Invalid { what: "a blob's id", rule: "32 lower-case hex digits" })
     }
 }
 
-impl From<Sha256> for Digest {
-    fn from(hash: Sha256) -> Self {
-        Self(hex::encode(hash.finalize()))
-    }
-}
-
-impl fmt::Display for Digest {
+impl fmt::Display for BlobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -81,7 +78,7 @@ mod tests {
             assert!(VmId::parse(text).is_err(), "{text:?}");
         }
         assert!(VmId::parse("abc123").is_ok());
-        assert!(Digest::try_from(format!("../{}", "a".repeat(61))).is_err());
-        assert!(Digest::try_from(Digest::of(b"").to_string()).is_ok());
+        assert!(BlobId::try_from(format!("../{}", "a".repeat(29))).is_err());
+        assert!(BlobId::try_from(BlobId::fresh().to_string()).is_ok());
     }
 }

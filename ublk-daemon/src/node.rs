@@ -13,9 +13,10 @@ use rustix::mount::MountFlags;
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::fuse::{self, Views, Workers};
-use crate::machine::{self, Machine, Site, Spec};
-use crate::names::{Digest, VmId};
+use crate::machine::{self, Machine, Site};
+use crate::names::{BlobId, VmId};
 use crate::platform::Platform;
+use crate::record::Spec;
 use crate::settings::{Folders, Settings};
 use crate::store::Store;
 use crate::ublk::{self, Device};
@@ -80,7 +81,8 @@ impl Node {
                 for id in machine_ids(&site) {
                     match Machine::adopt(&site, &id) {
                         Ok(machine) => {
-                            let entry = table.insert(&id, machine.record.uid, machine.record.spec.clone());
+                            let record = machine.record();
+                            let entry = table.insert(&id, record.uid, record.spec.clone());
                             let _ = entry.machine.set(Arc::new(machine));
                         }
                         Err(error) => {
@@ -153,13 +155,22 @@ impl Node {
         self.table.lock().entries.keys().map(VmId::to_string).collect()
     }
 
-    /// Deletes all stored data but `wanted` and what machines use. Returns the wanted digests that are missing.
-    pub fn retain(&self, wanted: Vec<Digest>) -> Result<Vec<Digest>> {
-        let mut keep: HashSet<Digest> = wanted.iter().cloned().collect();
-        keep.extend(self.table.lock().entries.values().flat_map(|entry| entry.spec.digests().cloned()));
-        self.site.store.retain(&keep)?;
-        self.site.views.drop_unused_memory();
-        Ok(wanted.into_iter().filter(|digest| !self.site.store.has(digest)).collect())
+    /// Those that have started.
+    pub fn machines(&self) -> Vec<Arc<Machine>> {
+        self.table.lock().entries.values().filter_map(|entry| entry.machine.get().cloned()).collect()
+    }
+
+    /// Also by machines that are still starting.
+    pub fn blobs_in_use(&self) -> HashSet<BlobId> {
+        let mut used = HashSet::new();
+        for entry in self.table.lock().entries.values() {
+            used.extend(entry.spec.start.blobs().cloned());
+            match entry.machine.get() {
+                Some(machine) => used.extend(machine.record().stacks().into_iter().flatten().cloned()),
+                None => used.extend(entry.spec.disk_layers.iter().cloned()),
+            }
+        }
+        used
     }
 
     /// Before a planned exit: a kernel older than 6.9 cannot send a FUSE request again.
@@ -168,10 +179,11 @@ impl Node {
     }
 }
 
-/// Leaves no process, mount, device, rule or cgroup.
+/// Leaves no process, mount, device, rule or cgroup, and all snapshots on disk.
 pub fn teardown(folders: &Folders) -> Result<()> {
     let (site, _locks) = open_site(folders)?;
     clear(&site)?;
+    site.store.store_all();
     let action = || format!("empty {}", folders.run_dir.display());
     unless_absent(fs::remove_dir_all(folders.private())).context(action)?;
     for socket in [GRPC_SOCKET, DIAL_SOCKET] {

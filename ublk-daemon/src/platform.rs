@@ -5,12 +5,11 @@ use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use aenv_host::Program;
+use aenv_host::{Program, Version};
 use aenv_proto::daemon::{Host, Vmm, jail};
 use sha2::{Digest as _, Sha256};
 
 use crate::error::{Context, Error, Result};
-use crate::names::Digest;
 use crate::settings::{DiskChoice, Settings, VmmChoice};
 
 /// Raise this with any change to the devices that a VMM is given, here or in the server's drivers: it makes old
@@ -38,7 +37,7 @@ impl Platform {
             (DiskChoice::Ublk, Err(lack)) => return Err(lack.into()),
         };
         let mut boot_args = boot_args(vmm);
-        let fingerprint = fingerprint(settings, vmm, &program, &boot_args)?.to_string();
+        let guest_fingerprint = guest_fingerprint(settings, &boot_args)?;
         if vmm == Vmm::QemuEmulated {
             boot_args += &format!(" tsc_early_khz={}", tsc_khz());
         }
@@ -48,7 +47,8 @@ impl Platform {
             vmm_reason,
             disks: if ublk { "ublk" } else { "fuse" }.to_owned(),
             disks_reason,
-            fingerprint,
+            fingerprint: fingerprint(vmm, program.version)?,
+            guest_fingerprint,
             boot_args,
         };
         Ok(Self { vmm, program, ublk, guest_dir: settings.guest_dir.clone(), description })
@@ -100,18 +100,25 @@ fn tsc_khz() -> u128 {
     u128::from(last.wrapping_sub(first)) * 1_000_000 / (ended - began).as_nanos()
 }
 
-fn fingerprint(settings: &Settings, vmm: Vmm, program: &Program, boot_args: &str) -> Result<Digest> {
-    let mut hash = Sha256::new_with_prefix(format!("{DEVICE_MODEL} {vmm:?} {} {boot_args}\n", program.version));
+/// A VMM's bug-fix releases restore each other's snapshots.
+fn fingerprint(vmm: Vmm, Version(major, minor, _): Version) -> Result<String> {
+    let mut hash = Sha256::new_with_prefix(format!("{DEVICE_MODEL} {vmm:?} {major}.{minor}\n"));
     // Even an emulated guest depends on the host's CPU, for the rate of its clock.
     let cpus = fs::read_to_string("/proc/cpuinfo").context(|| "read /proc/cpuinfo")?;
     for key in ["model name", "flags"] {
         hash.update(cpus.lines().find(|line| line.starts_with(key)).unwrap_or_default());
     }
+    Ok(hex::encode(hash.finalize()))
+}
+
+/// No restore needs these: a snapshot has its kernel and agent in its memory.
+fn guest_fingerprint(settings: &Settings, boot_args: &str) -> Result<String> {
+    let mut hash = Sha256::new_with_prefix(boot_args);
     for name in [jail::KERNEL, jail::INITRD] {
         let path = settings.guest_dir.join(name);
         File::open(&path)
             .and_then(|mut file| io::copy(&mut file, &mut hash))
             .map_err(|source| Error::GuestFiles { path, source })?;
     }
-    Ok(hash.into())
+    Ok(hex::encode(hash.finalize()))
 }

@@ -14,11 +14,10 @@ use tonic::{Request, Response, Status};
 
 use crate::dial;
 use crate::error::{Context, Error, Result, unless_absent};
-use crate::machine::{Spec, Start};
-use crate::names::{Digest, VmId};
+use crate::names::{BlobId, VmId};
 use crate::node::Node;
-
-const MAX_LAYERS: usize = 255;
+use crate::record::{MAX_LAYERS, Spec, Start};
+use crate::upkeep;
 
 /// Serves until SIGTERM or SIGINT.
 pub async fn run(node: Arc<Node>) -> Result<()> {
@@ -27,10 +26,12 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
         tokio::spawn(dial::answer(node.clone(), stream));
         std::future::ready(())
     });
+    // A list of blobs is as long as the store is large.
+    let service = DaemonServer::new(Service(node.clone())).max_decoding_message_size(usize::MAX);
     let grpc = tonic::transport::Server::builder()
         // The server keeps a call open for every machine.
         .max_concurrent_streams(u32::MAX >> 1)
-        .serve_with_incoming(DaemonServer::new(Service(node.clone())), listen(&node, GRPC_SOCKET)?.map(Ok::<_, Error>));
+        .serve_with_incoming(service, listen(&node, GRPC_SOCKET)?.map(Ok::<_, Error>));
     tracing::info!("serving in {}", node.site.folders.run_dir.display());
     tokio::select! {
         outcome = grpc => outcome.map_err(std::io::Error::other).context(|| "serve gRPC"),
@@ -86,7 +87,7 @@ fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
     require((16..=1 << 20).contains(&request.disk_mib), "the disk size", "from 16 MiB to 1 TiB")?;
     let stack = |layers: Vec<String>| {
         require(layers.len() <= MAX_LAYERS, "a stack", "of at most 255 layers")?;
-        Digest::parse_all(layers)
+        BlobId::parse_all(layers)
     };
     let start = match request.snapshot {
         None => Start::Boot { builder: request.builder },
@@ -94,6 +95,7 @@ fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
         Some(snapshot) => Start::Restore {
             memory_layers: stack(snapshot.memory_layers)?,
             device_state: snapshot.device_state.try_into()?,
+            template: request.template,
         },
     };
     let wire::StartVmRequest { cpu_count, memory_mib, disk_mib, .. } = request;
@@ -127,20 +129,33 @@ impl Daemon for Service {
         Ok(Response::new(wire::VmList { ids: self.0.ids() }))
     }
 
-    async fn seal_disk(&self, request: Request<wire::VmId>) -> Answer<wire::Digest> {
+    async fn prepare_capture(&self, request: Request<wire::VmId>) -> Answer<Empty> {
         let machine = self.0.machine(&id_in(&request)?)?;
-        self.blocking(move |node| Ok(wire::Digest { hex: machine.seal_disk(&node.site.store)?.to_string() })).await
+        self.blocking(move |node| machine.prepare_capture(&node.site).map(|()| Empty {})).await
     }
 
-    async fn collect_snapshot(&self, request: Request<wire::VmId>) -> Answer<wire::Snapshot> {
-        let machine = self.0.machine(&id_in(&request)?)?;
-        self.blocking(move |node| machine.collect_snapshot(&node.site.store, &node.platform.description.fingerprint))
-            .await
+    async fn capture(&self, request: Request<wire::CaptureRequest>) -> Answer<wire::Captured> {
+        let wire::CaptureRequest { id, memory } = request.into_inner();
+        let machine = self.0.machine(&VmId::parse(&id)?)?;
+        self.blocking(move |node| machine.capture(&node.site, &node.platform, memory)).await
     }
 
-    async fn retain(&self, request: Request<wire::Digests>) -> Answer<wire::Digests> {
-        let wanted = Digest::parse_all(request.into_inner().hex)?;
-        self.blocking(|node| Ok(wire::Digests { hex: node.retain(wanted)?.iter().map(Digest::to_string).collect() }))
-            .await
+    async fn store_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+        let blobs = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| upkeep::store(node, &blobs).map(|()| Empty {})).await
+    }
+
+    async fn merge_layers(&self, request: Request<wire::Blobs>) -> Answer<wire::Blob> {
+        let layers = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| upkeep::merge(node, &layers)).await
+    }
+
+    async fn list_blobs(&self, _: Request<Empty>) -> Answer<wire::Inventory> {
+        self.blocking(|node| Ok(upkeep::inventory(node))).await
+    }
+
+    async fn delete_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+        let blobs = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| upkeep::delete(node, blobs).map(|()| Empty {})).await
     }
 }

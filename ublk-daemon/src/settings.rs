@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use sha2::{Digest, Sha256};
 
 #[derive(Args, Debug, Clone)]
 pub struct Folders {
@@ -61,7 +62,7 @@ fn absolute(path: &str) -> std::io::Result<PathBuf> {
 }
 
 impl Folders {
-    /// Immutable data, named by digest.
+    /// Layers and device states.
     pub fn store(&self) -> PathBuf {
         self.state_dir.join("store")
     }
@@ -93,7 +94,6 @@ impl Folders {
 
     /// Tells this node's cgroup and udev rule from those of another on the same host.
     pub fn node_name(&self) -> String {
-        let digest = crate::names::Digest::of(self.run_dir.as_os_str().as_encoded_bytes());
-        format!("aenv-{}", &digest.as_str()[..8])
+        format!("aenv-{}", hex::encode(&Sha256::digest(self.run_dir.as_os_str().as_encoded_bytes())[..4]))
     }
 }

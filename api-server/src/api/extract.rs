@@ -14,6 +14,10 @@ use serde::de::DeserializeOwned;
 use super::Api;
 use crate::error::ApiError;
 
+pub const DEFAULT_TAG: &str = ":default";
+/// When a request to E2B's first API names none.
+pub const V1_TIMEOUT: Duration = Duration::from_secs(15);
+pub const V2_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_BODY_BYTES: usize = 1 << 20;
 /// A client that is still sending when the connection closes sees a reset instead of our answer.
 const MAX_DRAINED_BYTES: usize = 64 << 20;
@@ -60,6 +64,18 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Parameters<T> {
     }
 }
 
+/// The id or name in the path.
+pub struct Id(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Id {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = Path::<String>::from_request_parts(parts, state).await;
+        path.map(|Path(id)| Self(id)).map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+}
+
 /// The sandbox that the path names.
 pub struct Named(pub Arc<Sandbox>);
 
@@ -67,10 +83,21 @@ impl FromRequestParts<Arc<Api>> for Named {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
-        let path = Path::<String>::from_request_parts(parts, api).await;
-        let Path(id) = path.map_err(|error| ApiError::bad_request(error.body_text()))?;
-        Ok(Self(api.node.sandbox(&id)?))
+        Ok(Self(api.node.sandbox(&Id::from_request_parts(parts, api).await?.0)?))
     }
+}
+
+/// A template or snapshot without the tag that E2B gives to those that have none.
+pub fn untagged(name: &str) -> &str {
+    name.strip_suffix(DEFAULT_TAG).unwrap_or(name)
+}
+
+/// How durable a capture must be before the call answers.
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum WaitFor {
+    Captured,
+    Disk,
 }
 
 /// Whole seconds, up to a year.

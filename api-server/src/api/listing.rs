@@ -1,21 +1,20 @@
-//! Listing sandboxes: filters, order and pages.
+//! Listing sandboxes: filters and order.
 
 use std::sync::Arc;
 
 use aenv_orchestrator::SandboxInfo;
 use axum::Json;
 use axum::extract::State;
-use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::response::Response;
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::extract::Parameters;
+use super::extract::{Parameters, untagged};
+use super::paging::{Paging, Position};
 use super::{Answer, Api, Shared, views};
 use crate::error::ApiError;
-
-const MAX_PAGE: usize = 100;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,8 +24,6 @@ pub struct Listing {
     template: Option<String>,
     started_after: Option<Timestamp>,
     order: Option<Order>,
-    limit: Option<usize>,
-    next_token: Option<String>,
 }
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
@@ -36,8 +33,7 @@ enum Order {
     Desc,
 }
 
-/// A place in the order that does not move when sandboxes come and go.
-fn position(info: &SandboxInfo) -> (i128, &str) {
+fn position(info: &Arc<SandboxInfo>) -> Position<'_> {
     (info.started_at.as_nanosecond(), &info.id)
 }
 
@@ -58,10 +54,13 @@ impl Listing {
         if let Some(state) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
             return Err(ApiError::bad_request(format!("the state {state:?} is neither running nor paused")));
         }
+        let template = self.template.as_deref().map(untagged);
+        let snapshot = template.and_then(|name| api.node.snapshot(name).ok());
+        let template = snapshot.as_ref().map(|snapshot| snapshot.step.id.as_str()).or(template);
         let mut found = api.node.sandboxes();
         found.retain(|info| {
-            (states.is_empty() || states.contains(&"running"))
-                && self.template.as_ref().is_none_or(|template| *template == info.template)
+            (states.is_empty() || states.contains(&views::state(info)))
+                && template.is_none_or(|template| template == info.template)
                 && self.started_after.is_none_or(|time| info.started_at >= time)
                 && pairs.iter().all(|(key, value)| info.metadata.get(key) == Some(value))
         });
@@ -73,31 +72,14 @@ impl Listing {
     }
 }
 
-fn array(sandboxes: &[Arc<SandboxInfo>]) -> Json<Value> {
-    Json(sandboxes.iter().map(|info| views::listed(info)).collect())
-}
-
 pub async fn list_v1(State(api): Shared, Parameters(listing): Parameters<Listing>) -> Answer<Json<Value>> {
-    Ok(array(&listing.select(&api)?))
+    Ok(Json(listing.select(&api)?.iter().filter(|info| !info.is_paused()).map(|info| views::listed(info)).collect()))
 }
 
-pub async fn list_v2(State(api): Shared, Parameters(listing): Parameters<Listing>) -> Answer<Response> {
-    let limit = listing.limit.unwrap_or(MAX_PAGE);
-    if !(1..=MAX_PAGE).contains(&limit) {
-        return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}")));
-    }
-    let mut found = listing.select(&api)?;
-    if let Some(token) = listing.next_token.as_deref().filter(|token| !token.is_empty()) {
-        let last = token.split_once('-').and_then(|(time, id)| Some((time.parse().ok()?, id)));
-        let last = last.ok_or_else(|| ApiError::bad_request("nextToken is not one that this node gave out"))?;
-        found.retain(
-            |info| if listing.order == Some(Order::Asc) { position(info) > last } else { position(info) < last },
-        );
-    }
-    let next = (found.len() > limit).then(|| {
-        let (time, id) = position(&found[limit - 1]);
-        ("x-next-token", format!("{time}-{id}"))
-    });
-    found.truncate(limit);
-    Ok((AppendHeaders(next), array(&found)).into_response())
+pub async fn list_v2(
+    State(api): Shared,
+    Parameters(listing): Parameters<Listing>,
+    Parameters(paging): Parameters<Paging>,
+) -> Answer<Response> {
+    paging.answer(&listing.select(&api)?, listing.order == Some(Order::Asc), position, |info| views::listed(info))
 }

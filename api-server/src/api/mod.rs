@@ -1,8 +1,12 @@
-//! The control API: E2B's routes, and `/node`.
+//! The control API: E2B's routes, with rollback, `/lineage` and `/node`.
 
 mod extract;
+mod lineage;
 mod listing;
+mod paging;
+mod pausing;
 mod sandboxes;
+mod snapshots;
 mod views;
 
 use std::sync::Arc;
@@ -12,7 +16,7 @@ use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
@@ -25,20 +29,31 @@ struct Api {
     node: Arc<Node>,
     key: ApiKey,
     domain: String,
+    min_paused_retention: u32,
 }
 
 type Shared = State<Arc<Api>>;
 type Answer<T> = Result<T, ApiError>;
 
-pub fn router(node: Arc<Node>, key: ApiKey, domain: String) -> Router {
-    let api = Arc::new(Api { node, key, domain });
+pub fn router(node: Arc<Node>, key: ApiKey, domain: String, min_paused_retention: u32) -> Router {
+    let api = Arc::new(Api { node, key, domain, min_paused_retention });
     Router::new()
         .route("/sandboxes", post(sandboxes::create_v1).get(listing::list_v1))
         .route("/v2/sandboxes", post(sandboxes::create_v2).get(listing::list_v2))
         .route("/sandboxes/{id}", get(sandboxes::detail).delete(sandboxes::kill))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect_v1))
-        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect_v2))
+        .route("/sandboxes/{id}/connect", post(pausing::connect_v1))
+        .route("/v2/sandboxes/{id}/connect", post(pausing::connect_v2))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
+        .route("/sandboxes/{id}/pause", post(pausing::pause))
+        .route("/sandboxes/{id}/resume", post(pausing::resume))
+        .route("/sandboxes/{id}/paused-retention", put(pausing::set_retention))
+        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
+        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
+        .route("/sandboxes/{id}/rollback", post(snapshots::rollback))
+        .route("/snapshots", get(snapshots::list))
+        .route("/snapshots/{id}", get(snapshots::detail))
+        .route("/templates/{id}", delete(snapshots::delete).fallback(unknown_route))
+        .route("/lineage", get(lineage::show))
         .route("/node", get(describe_node))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))

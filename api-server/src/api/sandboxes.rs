@@ -1,28 +1,26 @@
-//! Creating a sandbox, and the routes about one.
+//! Creating and forking sandboxes, and the plain routes about one.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_orchestrator::{NewSandbox, Sandbox};
+use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Number, Value, json};
 
-use super::extract::{Body, Named, Timeout};
-use super::{Answer, Api, Shared, views};
+use super::extract::{Body, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, untagged};
+use super::{Answer, Api, Shared, pausing, views};
 use crate::error::ApiError;
 
-const V1_TIMEOUT: Duration = Duration::from_secs(15);
-const V2_TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_FORKS: usize = 256;
 const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Linux starts no program with a longer variable.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 
 /// Fields that ask for something this node cannot do. Ignoring one would give a sandbox other than the one asked for.
-const UNSUPPORTED: [&str; 7] =
-    ["autoPause", "autoResume", "pausedRetentionSeconds", "network", "volumeMounts", "mcp", "iam"];
+const UNSUPPORTED: [&str; 4] = ["network", "volumeMounts", "mcp", "iam"];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -35,8 +33,17 @@ pub struct Create {
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<Number>,
     #[serde(flatten)]
     other: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize)]
+struct AutoResume {
+    enabled: Option<bool>,
 }
 
 /// SDKs spell "not wanted" as null, false, or an empty or switched-off object.
@@ -54,12 +61,28 @@ fn is_wanted(value: &Value) -> bool {
 }
 
 impl Create {
-    fn checked(self, default_timeout: Duration) -> Answer<NewSandbox> {
+    fn lifecycle(&self, api: &Api) -> Answer<Lifecycle> {
+        let mut lifecycle = Lifecycle::default();
+        if self.auto_pause == Some(true) {
+            lifecycle.on_timeout = OnTimeout::Pause { memory: self.auto_pause_memory != Some(false) };
+        }
+        lifecycle.auto_resume = self.auto_resume.as_ref().is_some_and(|resume| resume.enabled == Some(true));
+        lifecycle.paused_retention = pausing::retention(api, self.paused_retention_seconds.as_ref())?;
+        if lifecycle.auto_resume && lifecycle.on_timeout == (OnTimeout::Pause { memory: false }) {
+            return Err(ApiError::bad_request(
+                "autoResume needs the memory that autoPauseMemory: false drops; leave one out",
+            ));
+        }
+        Ok(lifecycle)
+    }
+
+    fn checked(self, api: &Api, default_timeout: Duration) -> Answer<NewSandbox> {
         if let Some(field) = UNSUPPORTED.into_iter().find(|field| self.other.get(*field).is_some_and(is_wanted)) {
             return Err(ApiError::bad_request(format!("{field} is not supported by this node; leave it out")));
         }
         let mut new = NewSandbox::default();
-        new.template = self.template.strip_suffix(":default").unwrap_or(&self.template).to_owned();
+        new.template = untagged(&self.template).to_owned();
+        new.lifecycle = self.lifecycle(api)?;
         new.timeout = self.timeout.map_or(default_timeout, |timeout| timeout.0);
         (new.metadata, new.env) = (self.metadata.unwrap_or_default(), self.env_vars.unwrap_or_default());
         (new.cpu_count, new.memory_mib) = (self.cpu_count, self.memory_mb);
@@ -85,43 +108,48 @@ async fn create(api: &Api, new: NewSandbox) -> Answer<(StatusCode, Json<Value>)>
 
 /// `secure` makes no difference: every sandbox has a token, and clients of this route send the one they are given.
 pub async fn create_v1(State(api): Shared, Body(request): Body<Create>) -> Answer<(StatusCode, Json<Value>)> {
-    create(&api, request.checked(V1_TIMEOUT)?).await
+    create(&api, request.checked(&api, V1_TIMEOUT)?).await
 }
 
 pub async fn create_v2(State(api): Shared, Body(request): Body<Create>) -> Answer<(StatusCode, Json<Value>)> {
-    create(&api, request.checked(V2_TIMEOUT)?).await
+    create(&api, request.checked(&api, V2_TIMEOUT)?).await
 }
 
 #[derive(Deserialize)]
-pub struct Required {
-    timeout: Timeout,
-}
-
-#[derive(Deserialize)]
-pub struct Optional {
+pub struct Fork {
+    count: Option<usize>,
     timeout: Option<Timeout>,
 }
 
-async fn connect(api: &Api, sandbox: &Sandbox, timeout: Duration) -> Answer<Json<Value>> {
-    sandbox.extend(timeout).await?;
-    Ok(Json(views::access(&sandbox.info(), &api.domain)))
+pub async fn fork(
+    State(api): Shared,
+    Named(parent): Named,
+    Body(body): Body<Fork>,
+) -> Answer<(StatusCode, Json<Value>)> {
+    let count = body.count.unwrap_or(1);
+    if !(1..=MAX_FORKS).contains(&count) {
+        return Err(ApiError::bad_request(format!("count must be from 1 to {MAX_FORKS}")));
+    }
+    let children = api.node.fork(&parent, count, body.timeout.map_or(V1_TIMEOUT, |timeout| timeout.0)).await?;
+    let entries = children.into_iter().map(|child| match child {
+        Ok(child) => json!({"sandbox": views::access(&child.info(), &api.domain)}),
+        Err(error) => json!({"error": ApiError::from(error).body()}),
+    });
+    Ok((StatusCode::CREATED, Json(entries.collect())))
 }
 
-pub async fn connect_v1(State(api): Shared, Named(sandbox): Named, Body(body): Body<Required>) -> Answer<Json<Value>> {
-    connect(&api, &sandbox, body.timeout.0).await
+#[derive(Deserialize)]
+pub struct NewTimeout {
+    timeout: Timeout,
 }
 
-pub async fn connect_v2(State(api): Shared, Named(sandbox): Named, Body(body): Body<Optional>) -> Answer<Json<Value>> {
-    connect(&api, &sandbox, body.timeout.map_or(V2_TIMEOUT, |timeout| timeout.0)).await
-}
-
-pub async fn set_timeout(Named(sandbox): Named, Body(body): Body<Required>) -> Answer<StatusCode> {
+pub async fn set_timeout(Named(sandbox): Named, Body(body): Body<NewTimeout>) -> Answer<StatusCode> {
     sandbox.set_timeout(body.timeout.0).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub async fn detail(State(api): Shared, Named(sandbox): Named) -> Json<Value> {
-    Json(views::detail(&sandbox.info(), &api.domain))
+    Json(views::detail(&sandbox, &api.domain))
 }
 
 pub async fn kill(Named(sandbox): Named) -> Answer<StatusCode> {

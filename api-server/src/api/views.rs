@@ -1,14 +1,42 @@
-//! A sandbox as E2B's API shows it. The Python SDK fails on any field that it expects and does not find.
+//! Sandboxes and snapshots as the API shows them. The Python SDK fails on any field that it expects and does not find.
 
-use aenv_orchestrator::SandboxInfo;
+use aenv_orchestrator::{Durability, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo};
 use aenv_proto::guest::ENVD_VERSION;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-fn with(mut base: Value, more: Value) -> Value {
+use super::extract::DEFAULT_TAG;
+
+pub fn with(mut base: Value, more: Value) -> Value {
     if let (Some(base), Value::Object(more)) = (base.as_object_mut(), more) {
         base.extend(more);
     }
     base
+}
+
+/// Older Python versions parse no more than microseconds.
+pub fn time(time: Timestamp) -> String {
+    format!("{time:.6}")
+}
+
+pub fn step_id(id: &str) -> String {
+    format!("{id}{DEFAULT_TAG}")
+}
+
+pub fn parent_id(place: &Place) -> String {
+    place.parent.as_deref().map_or_else(|| place.root.clone(), step_id)
+}
+
+pub fn state(info: &SandboxInfo) -> &'static str {
+    if info.is_paused() { "paused" } else { "running" }
+}
+
+fn durability(durability: Durability) -> &'static str {
+    match durability {
+        Durability::Lost => "lost",
+        Durability::Captured => "captured",
+        _ => "disk",
+    }
 }
 
 fn identity(info: &SandboxInfo) -> Value {
@@ -29,21 +57,42 @@ pub fn access(info: &SandboxInfo, domain: &str) -> Value {
 }
 
 pub fn listed(info: &SandboxInfo) -> Value {
-    // Older Python versions parse no more than microseconds.
-    let time = |time: jiff::Timestamp| format!("{time:.6}");
     let state = json!({
-        "state": "running",
+        "state": state(info),
         "startedAt": time(info.started_at),
         "endAt": time(info.ends_at),
         "diskSizeMB": info.shape.disk_mib,
         "metadata": info.metadata,
-        "pausedRetentionSeconds": null,
-        "expiresAt": null,
+        "pausedRetentionSeconds": info.lifecycle.paused_retention.map(|retention| retention.as_secs()),
+        "expiresAt": info.expires_at().map(time),
+        "parentID": parent_id(&info.place),
     });
     with(identity(info), state)
 }
 
-pub fn detail(info: &SandboxInfo, domain: &str) -> Value {
-    let policy = json!({"allowInternetAccess": false, "lifecycle": {"autoResume": false, "onTimeout": "kill"}});
-    with(with(listed(info), access(info, domain)), policy)
+pub fn detail(sandbox: &Sandbox, domain: &str) -> Value {
+    let info = &sandbox.info();
+    let on_timeout = if info.lifecycle.on_timeout == OnTimeout::Kill { "kill" } else { "pause" };
+    let lifecycle = json!({"autoResume": info.lifecycle.auto_resume, "onTimeout": on_timeout});
+    let paused = info.paused_with_memory().map(|memory| {
+        let durability = durability(sandbox.durability().unwrap_or(Durability::Captured));
+        json!({"pauseMode": if memory { "full" } else { "filesystem" }, "durability": durability})
+    });
+    let parts = [access(info, domain), json!({"allowInternetAccess": false, "lifecycle": lifecycle})];
+    parts.into_iter().chain(paused).fold(listed(info), with)
+}
+
+pub fn snapshot(info: &StepInfo) -> Value {
+    let step = &info.step;
+    json!({
+        "snapshotID": step_id(&step.id),
+        "names": info.name.as_slice(),
+        "sandboxID": step.sandbox,
+        "templateID": step.place.root,
+        "parentID": parent_id(&step.place),
+        "createdAt": time(step.created_at),
+        "memory": step.memory,
+        "addedBytes": step.place.added_bytes,
+        "durability": info.durability.map(durability),
+    })
 }

@@ -1,4 +1,5 @@
-//! Lets hyper's pooling client reach `http://<sandbox id>:<port>`.
+//! Lets hyper's pooling client reach `http://<sandbox id>.<machine>:<port>`. The machine keeps the pool from
+//! offering a connection that a pause or a rollback has cut.
 
 use std::io;
 use std::pin::Pin;
@@ -24,7 +25,7 @@ impl tower_service::Service<Uri> for Connector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let sandbox = self.0.sandbox(uri.host().unwrap_or_default());
+        let sandbox = self.0.sandbox(uri.host().and_then(|host| host.split('.').next()).unwrap_or_default());
         Box::pin(async move { Ok(Guest(TokioIo::new(sandbox?.connect(uri.port_u16().unwrap_or(80)).await?))) })
     }
 }

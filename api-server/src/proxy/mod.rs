@@ -68,7 +68,7 @@ impl Proxy {
             Ok(response) => response,
             Err(_) if preflight => (StatusCode::NO_CONTENT, OPEN_CORS).into_response(),
             Err(failure) => {
-                // SDKs take "was not found" for a sandbox that has ended, and anything else for one that still runs.
+                // SDKs take "was not found" for a sandbox that does not run, and anything else for one that does.
                 let ApiError { status, message } = self.node.sandbox(&target.id).err().map_or(failure, bad_gateway);
                 let body =
                     json!({"code": status.as_u16(), "message": message, "sandboxId": target.id, "port": target.port});
@@ -78,11 +78,18 @@ impl Proxy {
     }
 
     async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, ApiError> {
-        self.node.sandbox(&target.id).map_err(bad_gateway)?;
+        let machine =
+            self.node.sandbox(&target.id).map_err(bad_gateway)?.admit().await.map_err(|error| match error {
+                Error::Paused(_) | Error::UnknownSandbox { .. } => bad_gateway(error),
+                // It could not be resumed.
+                _ => error.into(),
+            })?;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         // The authority only keys the pool of connections: the guest gets the client's own Host header.
-        let uri =
-            Uri::builder().scheme("http").authority(format!("{}:{}", target.id, target.port)).path_and_query(path);
+        let uri = Uri::builder()
+            .scheme("http")
+            .authority(format!("{}.{machine}:{}", target.id, target.port))
+            .path_and_query(path);
         *request.uri_mut() = uri.build().map_err(bad_gateway)?;
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().remove(KEY_HEADER);

@@ -67,7 +67,7 @@ pub fn by_signature<B>(request: &Request<B>, node: &Node) -> Option<Result<Targe
         // A `+` that a client left unescaped has become a space.
         expected.as_bytes().ct_eq(signed.signature.replace(' ', "+").as_bytes()).into()
     });
-    let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the signature is that of no running sandbox");
+    let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the signature is that of no sandbox");
     Some(signer.map(|info| Target { id: info.id.clone(), port: ENVD_PORT }).ok_or_else(unknown))
 }
 

@@ -3,18 +3,20 @@
 //! Both results are cached under a key that covers all that they depend on.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_proto::daemon::{Digests, Host};
+use aenv_proto::guest::Prepare;
 use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
 
 use super::image::Image;
 use crate::agent::Agent;
 use crate::catalog::{Catalog, Table};
-use crate::daemon::Daemon;
 use crate::error::Result;
-use crate::machine::Machine;
-use crate::snapshot::{Shape, Snapshot};
+use crate::machine::{Machine, Site, random_id};
+use crate::manifest::Shape;
+use crate::storage::{Durability, Found, Kept};
 
 /// Raise this when the builder's results change, and cached conversions are made again.
 const CONVERSION: u32 = 1;
@@ -22,14 +24,10 @@ const CONVERSION: u32 = 1;
 const GUEST_LIMIT: Duration = Duration::from_secs(3600);
 const BUILDER_MEMORY_MIB: u32 = 512;
 
-type Stack = Vec<String>;
-
 pub struct Builder {
-    daemon: Daemon,
-    host: Host,
+    site: Site,
     catalog: Catalog,
-    conversions: HashMap<String, Stack>,
-    snapshots: HashMap<String, Snapshot>,
+    builds: HashMap<String, Arc<Kept>>,
     used_keys: HashSet<String>,
 }
 
@@ -38,30 +36,29 @@ fn key(text: &str) -> String {
 }
 
 impl Builder {
-    /// Loads the caches, less the entries whose data has gone from the store.
-    pub async fn open(daemon: Daemon, host: Host, catalog: Catalog) -> Result<Self> {
-        let (conversions, snapshots) = (catalog.all(Table::Conversions).await?, catalog.all(Table::Snapshots).await?);
-        let mut builder = Self { daemon, host, catalog, conversions, snapshots, used_keys: HashSet::new() };
-        let missing = builder.retain().await?;
-        builder.conversions.retain(|_, stack| !stack.iter().any(|layer| missing.contains(layer)));
-        builder.snapshots.retain(|_, snapshot| !snapshot.digests().any(|digest| missing.contains(digest)));
-        Ok(builder)
+    /// Loads the cache, less the entries whose data has gone from the store.
+    pub async fn open(site: Site, catalog: Catalog, found: &Found) -> Result<Self> {
+        let rows: Vec<(String, String)> = catalog.all(Table::Builds).await?;
+        let sound = |manifest| found.get(&manifest).filter(|kept| kept.durability() != Durability::Lost).cloned();
+        let builds: HashMap<_, _> =
+            rows.into_iter().filter_map(|(key, manifest)| Some((key, sound(manifest)?))).collect();
+        builds.values().for_each(|kept| kept.mark_as_template());
+        Ok(Self { site, catalog, builds, used_keys: HashSet::new() })
     }
 
     /// The snapshot of `image`, if it needs no guest to be started.
-    pub fn cached(&mut self, image: &Image, shape: Shape) -> Option<Snapshot> {
+    pub fn cached(&mut self, image: &Image, shape: Shape) -> Option<Arc<Kept>> {
         let chain = self.chain(image, shape);
         let key = self.snapshot_key(&chain, image, shape);
-        self.snapshots.get(&key).cloned()
+        self.builds.get(&key).cloned()
     }
 
-    pub async fn build(&mut self, image: &Image, shape: Shape, progress: impl Fn(String)) -> Result<Snapshot> {
+    pub async fn build(&mut self, image: &Image, shape: Shape, progress: impl Fn(String)) -> Result<Arc<Kept>> {
         let chain = self.chain(image, shape);
-        let disk = &self.convert(image, &chain, shape, &progress).await?;
-        let machine = &Machine::new(&self.daemon, &self.host);
+        let disk = self.convert(image, &chain, shape, &progress).await?;
+        let machine = self.machine();
         progress("booting".to_owned());
-        let progress = &progress;
-        let capture = |driver, mut agent: Agent| async move {
+        let capture = async |mut agent: Agent| {
             progress("warming up".to_owned());
             agent.set_clock().await?;
             agent.prepare(&image.prepare).await?;
@@ -69,39 +66,46 @@ impl Builder {
             drop(agent);
             progress("taking the snapshot".to_owned());
             tokio::time::sleep(Duration::from_millis(500)).await;
-            machine.capture(driver, shape, disk).await
+            Ok(machine.capture(shape, &image.prepare, true, &mut None).await?.kept)
         };
-        let snapshot = machine.boot(shape, disk, false, GUEST_LIMIT, capture).await?;
+        let snapshot = machine.boot(shape, &disk, false, GUEST_LIMIT, capture).await?;
+        machine.destroy().await;
+        snapshot.mark_as_template();
+        self.site.storage.store(&snapshot).await?;
 
         // A snapshot that does not restore fails here, not in a create. And the first create finds its memory cached.
         progress("trying the snapshot".to_owned());
-        let trial = Machine::new(&self.daemon, &self.host);
-        trial.restore(&snapshot, |mut agent| async move { agent.set_clock().await }).await?;
+        let trial = self.machine();
+        trial.start(&snapshot, true, async |mut agent: Agent, _| agent.set_clock().await).await?;
         trial.destroy().await;
 
         let key = self.snapshot_key(&chain, image, shape);
-        self.catalog.put(Table::Snapshots, &key, &snapshot).await?;
-        self.snapshots.insert(key, snapshot.clone());
+        self.remember(key, snapshot.clone()).await?;
         Ok(snapshot)
     }
 
-    /// Forgets and deletes all that none of the images seen needs.
-    pub async fn collect_garbage(mut self) -> Result<()> {
-        for table in [Table::Conversions, Table::Snapshots] {
-            for (key, _) in self.catalog.all::<serde::de::IgnoredAny, Vec<_>>(table).await? {
-                if !self.used_keys.contains(&key) {
-                    self.catalog.delete(table, &key).await?;
-                    self.conversions.remove(&key);
-                    self.snapshots.remove(&key);
-                }
+    /// Lets go of all that none of the images seen needs.
+    pub async fn collect_garbage(&mut self) -> Result<()> {
+        for (key, _) in self.catalog.all::<String, Vec<_>>(Table::Builds).await? {
+            if !self.used_keys.contains(&key) {
+                self.catalog.delete(Table::Builds, &key).await?;
+                self.builds.remove(&key);
             }
         }
-        self.retain().await.map(drop)
+        Ok(())
     }
 
-    async fn retain(&self) -> Result<Vec<String>> {
-        let wanted = self.conversions.values().flatten().chain(self.snapshots.values().flat_map(Snapshot::digests));
-        Ok(self.daemon.rpc().retain(Digests { hex: wanted.cloned().collect() }).await?.into_inner().hex)
+    fn machine(&self) -> Machine {
+        Machine::new(&self.site, random_id(), CancellationToken::new())
+    }
+
+    async fn remember(&mut self, key: String, kept: Arc<Kept>) -> Result<()> {
+        kept.mark_as_template();
+        self.site.storage.record(&kept).await?;
+        self.catalog.put(Table::Builds, &key, &kept.key).await?;
+        self.site.storage.store(&kept).await?;
+        self.builds.insert(key, kept);
+        Ok(())
     }
 
     /// A key for the empty file system, then one for each layer with all those below it.
@@ -115,7 +119,10 @@ impl Builder {
     }
 
     fn snapshot_key(&mut self, chain: &[String], image: &Image, shape: Shape) -> String {
-        let key = key(&serde_json::json!([self.host.fingerprint, chain, shape, image.prepare]).to_string());
+        let host = &self.site.host;
+        let key = key(
+            &serde_json::json!([host.fingerprint, host.guest_fingerprint, chain, shape, image.prepare]).to_string()
+        );
         self.used_keys.insert(key.clone());
         key
     }
@@ -126,29 +133,31 @@ impl Builder {
         chain: &[String],
         shape: Shape,
         progress: &impl Fn(String),
-    ) -> Result<Stack> {
-        let cached = chain.iter().rev().find_map(|key| self.conversions.get(key)).cloned().unwrap_or_default();
-        if cached.len() == chain.len() {
-            return Ok(cached);
+    ) -> Result<Vec<String>> {
+        let cached = chain.iter().enumerate().rev().find_map(|(step, key)| Some((step + 1, self.builds.get(key)?)));
+        let (done, below) = cached.map(|(done, kept)| (done, kept.manifest().disk_layers.clone())).unwrap_or_default();
+        if done == chain.len() {
+            return Ok(below);
         }
-        let machine = &Machine::new(&self.daemon, &self.host);
-        let (catalog, conversions, mut stack) = (&self.catalog, &mut self.conversions, cached.clone());
+        let (machine, shape) = (self.machine(), Shape { cpu_count: 1, memory_mib: BUILDER_MEMORY_MIB, ..shape });
         progress("starting a builder".to_owned());
-        let convert = |_, mut agent: Agent| async move {
-            for (step, key) in chain.iter().enumerate().skip(stack.len()) {
+        let convert = async |mut agent: Agent| {
+            let mut stack = Vec::new();
+            for (step, key) in chain.iter().enumerate().skip(done) {
                 if step == 0 {
                     agent.format().await?;
                 } else {
                     progress(format!("converting layer {step} of {}", image.layers.len()));
                     agent.apply_layer(image.layers[step - 1].tar().await?).await?;
                 }
-                stack.push(machine.seal_disk().await?);
-                catalog.put(Table::Conversions, key, &stack).await?;
-                conversions.insert(key.clone(), stack.clone());
+                let converted = machine.collect(shape, &Prepare::default(), false).await?.kept;
+                stack = converted.manifest().disk_layers.clone();
+                self.remember(key.clone(), converted).await?;
             }
             Ok(stack)
         };
-        let shape = Shape { cpu_count: 1, memory_mib: BUILDER_MEMORY_MIB, ..shape };
-        machine.boot(shape, &cached, true, GUEST_LIMIT, convert).await
+        let stack = machine.boot(shape, &below, true, GUEST_LIMIT, convert).await?;
+        machine.destroy().await;
+        Ok(stack)
     }
 }

@@ -5,14 +5,15 @@ mod image;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 
 pub use self::build::Builder;
 use self::image::Image;
 use crate::error::{Error, Result};
-use crate::snapshot::{Shape, Snapshot};
+use crate::manifest::Shape;
+use crate::storage::Kept;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TemplateState {
@@ -22,17 +23,20 @@ pub enum TemplateState {
 }
 
 /// Only a template that is ready has a snapshot.
-type Entry = (TemplateState, Option<Arc<Snapshot>>);
+type Entry = (TemplateState, Option<Arc<Kept>>);
 
 pub struct Templates {
     layouts: BTreeMap<String, PathBuf>,
     states: RwLock<BTreeMap<String, Entry>>,
+    /// Once it is done, for the conversions that it keeps.
+    builder: OnceLock<Builder>,
 }
 
 impl Templates {
     /// Those that an earlier run built are ready at once.
     pub fn load(images_dir: &Path, builder: &mut Builder, shape: Shape) -> Result<Self> {
-        let templates = Self { layouts: image::layouts(images_dir)?, states: RwLock::default() };
+        let templates =
+            Self { layouts: image::layouts(images_dir)?, states: RwLock::default(), builder: OnceLock::new() };
         for (name, layout) in &templates.layouts {
             match Image::open(layout).map(|image| builder.cached(&image, shape)).transpose() {
                 Some(outcome) => templates.finish(name, outcome),
@@ -60,13 +64,18 @@ impl Templates {
         {
             tracing::warn!("cannot delete the data of old templates: {error}");
         }
+        let _ = self.builder.set(builder);
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.layouts.contains_key(name)
     }
 
     pub fn states(&self) -> BTreeMap<String, TemplateState> {
         self.states.read().iter().map(|(name, (state, _))| (name.clone(), state.clone())).collect()
     }
 
-    pub fn snapshot(&self, name: &str) -> Result<Arc<Snapshot>> {
+    pub fn snapshot(&self, name: &str) -> Result<Arc<Kept>> {
         let states = self.states.read();
         let name = name.to_owned();
         match states.get(&name).cloned() {
@@ -77,11 +86,11 @@ impl Templates {
         }
     }
 
-    fn finish(&self, name: &str, outcome: Result<Snapshot>) {
+    fn finish(&self, name: &str, outcome: Result<Arc<Kept>>) {
         match outcome {
             Ok(snapshot) => {
                 tracing::info!("template {name}: ready");
-                self.set(name, TemplateState::Ready, Some(snapshot.into()));
+                self.set(name, TemplateState::Ready, Some(snapshot));
             }
             Err(error) => {
                 tracing::error!("template {name}: {error}");
@@ -90,7 +99,7 @@ impl Templates {
         }
     }
 
-    fn set(&self, name: &str, state: TemplateState, snapshot: Option<Arc<Snapshot>>) {
+    fn set(&self, name: &str, state: TemplateState, snapshot: Option<Arc<Kept>>) {
         self.states.write().insert(name.to_owned(), (state, snapshot));
     }
 }

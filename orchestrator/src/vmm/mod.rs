@@ -12,7 +12,7 @@ use self::firecracker::Firecracker;
 use self::qemu::Qemu;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result};
-use crate::snapshot::Shape;
+use crate::manifest::Shape;
 
 pub enum Driver {
     Firecracker(Firecracker),
@@ -48,11 +48,27 @@ impl Driver {
         }
     }
 
-    /// Stops a booted guest, and leaves its device state and all of its memory in the jail.
+    /// Returns when the guest's CPUs and devices are still, and its disk requests are done.
+    pub async fn stop(&mut self) -> Result<()> {
+        match self {
+            Self::Firecracker(vmm) => vmm.set_state("Paused").await,
+            Self::Qemu(vmm) => vmm.stop().await,
+        }
+    }
+
+    /// Leaves a stopped guest's device state in the jail, and whatever the VMM knows of the pages that have changed.
     pub async fn save(&mut self) -> Result<()> {
         match self {
             Self::Firecracker(vmm) => vmm.save().await,
             Self::Qemu(vmm) => vmm.save().await,
+        }
+    }
+
+    /// Does nothing to a guest that runs. Tells whether its clock stood still, which Firecracker's never does.
+    pub async fn go_on(&mut self) -> Result<bool> {
+        match self {
+            Self::Firecracker(vmm) => vmm.set_state("Resumed").await.map(|()| false),
+            Self::Qemu(vmm) => vmm.go_on().await,
         }
     }
 }

@@ -1,11 +1,11 @@
 //! QEMU's `microvm`, through QMP.
 //!
-//! Guest memory is a file, so a snapshot needs only the devices' state. `xen-save-devices-state` writes just that, as
+//! The daemon takes the memory itself, so a snapshot needs only the devices' state. `xen-save-devices-state` writes just that, as
 //! a migration stream, and needs no Xen.
 
 use std::io;
 
-use aenv_proto::daemon::jail::{STATE, STATE_FD};
+use aenv_proto::daemon::jail::{SAVED_STATE, STATE_FD};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -29,7 +29,7 @@ impl Qemu {
 
     /// During a restore, QEMU answers at once and starts the guest when the state is loaded.
     pub async fn run(&mut self) -> Result<()> {
-        self.call("cont", json!({})).await?;
+        self.go_on().await?;
         while !self.running {
             self.next_message().await.map_err(failed("starting the guest"))?;
         }
@@ -41,9 +41,17 @@ impl Qemu {
         self.run().await
     }
 
+    pub async fn stop(&mut self) -> Result<()> {
+        self.call("stop", json!({})).await
+    }
+
     pub async fn save(&mut self) -> Result<()> {
-        self.call("stop", json!({})).await?;
-        self.call("xen-save-devices-state", json!({"filename": STATE, "live": false})).await
+        self.call("xen-save-devices-state", json!({"filename": SAVED_STATE, "live": false})).await
+    }
+
+    /// Tells whether it was stopped, as only then does an event come before the answer.
+    pub async fn go_on(&mut self) -> Result<bool> {
+        self.call("cont", json!({})).await.map(|()| self.running)
     }
 
     async fn call(&mut self, command: &str, arguments: Value) -> Result<()> {

@@ -4,8 +4,8 @@
 //! fixed place in the newest top and then, if the top did not hold that range yet, appends a record. [`flush`]
 //! gives the order of syncs and [`recover`] what a restart believes.
 //!
-//! Locks nest in the order of the fields of [`Disk`]. Readers take only the last, and never across I/O, so a read
-//! that waits for a remote layer holds up nobody.
+//! Locks nest in the order of the fields of [`Disk`]. Readers take only the first and the last, and never across
+//! I/O, so a read that waits for a remote layer holds up nobody.
 
 mod extents;
 mod flush;
@@ -38,7 +38,7 @@ use crate::{Error, Layer, Result, Stack, bounds};
 /// is there, and each other sector holds its flushed value or one written later. As on hardware, requests that
 /// overlap in both time and range have no defined order, and a failed one may have changed any of its sectors.
 pub struct Disk {
-    lower: Arc<Stack>,
+    lower: RwLock<Arc<Stack>>,
     size: u64,
     dir: Box<dyn Directory>,
     health: Arc<Health>,
@@ -79,7 +79,7 @@ impl Disk {
 
     fn assemble(lower: Arc<Stack>, dir: Box<dyn Directory>, health: Arc<Health>, log: Log, view: View) -> Self {
         Self {
-            lower,
+            lower: RwLock::new(lower),
             size: log.disk_size,
             dir,
             health,
@@ -94,6 +94,21 @@ impl Disk {
     /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// The stack below the tops.
+    pub fn lower(&self) -> Arc<Stack> {
+        Arc::clone(&self.lower.read())
+    }
+
+    /// Reads from `lower` from now on. It must have the content of the stack that it replaces.
+    pub fn replace_lower(&self, lower: Arc<Stack>) {
+        *self.lower.write() = lower;
+    }
+
+    /// Whether anything was written or discarded since the last [`snapshot_runtime`](Self::snapshot_runtime).
+    pub fn has_unsealed_changes(&self) -> bool {
+        self.view.read().writable.len() != 0
     }
 
     /// Whether [`open`](Self::open) found that unflushed writes and seals may be gone, because the host restarted
@@ -117,7 +132,7 @@ impl Disk {
             match place {
                 Place::Top(top) => top.read(part, rest.start)?,
                 Place::Zeros => part.fill(0),
-                Place::Lower => self.lower.read_extended(part, rest.start)?,
+                Place::Lower => self.lower().read_extended(part, rest.start)?,
             }
             rest.start = end;
         }

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 use std::io;
 use std::path::PathBuf;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,16 +15,21 @@ use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem, ZeroCopyReade
 use parking_lot::RwLock;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
+use sha2::{Digest, Sha256};
 
 use super::workers::{MAX_TRANSFER, locked_buffer};
 use crate::drive::Drive;
 use crate::error::Result;
+use crate::helper::Job;
 use crate::memory::MemoryImage;
-use crate::names::{Digest, VmId};
+use crate::names::{BlobId, VmId};
 use crate::store::Store;
 
 /// Nothing about a view ever changes.
 const VALID_FOR: Duration = Duration::from_secs(365 * 86_400);
+
+/// A helper's job travels as one argument, of at most 128 KiB.
+const FORGET_BATCH: usize = 256;
 
 thread_local! {
     static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(locked_buffer(MAX_TRANSFER));
@@ -39,7 +45,7 @@ impl View {
     fn size(&self) -> u64 {
         match self {
             Self::Memory(image) => image.size(),
-            Self::Disk(drive) => drive.disk.size(),
+            Self::Disk(drive) => drive.size(),
         }
     }
 }
@@ -50,9 +56,9 @@ pub struct Views {
 }
 
 fn node_id(description: &str) -> u64 {
-    let digest = Digest::of(description.as_bytes());
+    let hash = Sha256::digest(description);
     // The top bit keeps it clear of the root's id.
-    u64::from_str_radix(&digest.as_str()[..16], 16).expect("a digest is hex") | 1 << 63
+    u64::from_be_bytes(std::array::from_fn(|index| hash[index])) | 1 << 63
 }
 
 fn disk_node(machine: &VmId) -> u64 {
@@ -69,7 +75,7 @@ impl Views {
     }
 
     /// The view of a memory stack. It stays when its last user goes, and its cached pages with it.
-    pub fn memory(&self, layers: &[Digest], store: &Store) -> Result<(Arc<MemoryImage>, PathBuf)> {
+    pub fn memory(&self, layers: &[BlobId], template: bool, store: &Store) -> Result<(Arc<MemoryImage>, PathBuf)> {
         let node = node_id(&layers.iter().fold("memory".to_owned(), |text, layer| text + " " + layer.as_str()));
         let sound = |table: &HashMap<u64, View>| match table.get(&node) {
             Some(View::Memory(image)) if image.fault().is_none() => Some(image.clone()),
@@ -78,15 +84,32 @@ impl Views {
         if let Some(image) = sound(&self.table.read()) {
             return Ok((image, self.path(node)));
         }
-        let opened = Arc::new(MemoryImage::new(store.memory_stack(layers)?));
+        let opened = Arc::new(MemoryImage::open(node, layers, template, store)?);
         let mut table = self.table.write();
         let image = sound(&table).unwrap_or(opened);
         table.insert(node, View::Memory(image.clone()));
         Ok((image, self.path(node)))
     }
 
-    pub fn drop_unused_memory(&self) {
-        self.table.write().retain(|_, view| !matches!(view, View::Memory(image) if Arc::strong_count(image) == 1));
+    pub fn memory_images(&self) -> Vec<Arc<MemoryImage>> {
+        let image = |view: &View| if let View::Memory(image) = view { Some(image.clone()) } else { None };
+        self.table.read().values().filter_map(image).collect()
+    }
+
+    /// Drops those of the views that no machine maps which `spent` picks, and frees their cached pages.
+    pub fn drop_memory(&self, spent: impl Fn(&MemoryImage) -> bool) {
+        let unused = |view: &View| matches!(view, View::Memory(image) if Arc::strong_count(image) == 1);
+        let picked = |view: &View| unused(view) && matches!(view, View::Memory(image) if spent(image));
+        let nodes: Vec<u64> =
+            self.table.read().iter().filter(|(_, view)| picked(view)).map(|(node, _)| *node).collect();
+        for batch in nodes.chunks(FORGET_BATCH) {
+            let paths = batch.iter().map(|node| self.path(*node)).collect();
+            // The kernel then frees the pages when it needs the room.
+            if let Err(error) = (Job::Forget { paths }).run(Stdio::null()) {
+                tracing::debug!("{error}");
+            }
+            self.table.write().retain(|node, view| !(batch.contains(node) && unused(view)));
+        }
     }
 
     pub fn add_disk(&self, machine: &VmId, drive: Arc<Drive>) -> PathBuf {

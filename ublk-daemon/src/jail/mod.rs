@@ -22,10 +22,10 @@ use launch::{Bind, Confine};
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result};
 use crate::helper::Job;
-use crate::machine::Spec;
 use crate::names::VmId;
 use crate::network::Slot;
 use crate::platform::Platform;
+use crate::record::Spec;
 
 /// QEMU reads its device state from a pipe, and this is the most that one holds. Real states are 10 to 100 KiB.
 pub const MAX_STATE_BYTES: u64 = 1 << 20;
@@ -162,6 +162,10 @@ impl Jail {
         self.pin(name, FileType::RegularFile)
             .and_then(|(_pinned, path)| File::open(path))
             .context(|| format!("open the {name} file that the VMM of {} saved", self.id))
+    }
+
+    pub fn remove_saved(&self, name: &str) -> Result<()> {
+        fs::remove_file(self.root.join(name)).context(|| format!("remove the {name} file of {}", self.id))
     }
 }
 

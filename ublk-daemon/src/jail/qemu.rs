@@ -11,8 +11,8 @@ use aenv_proto::guest::{BUILDER_FLAG, GUEST_MAC};
 
 use super::launch::Bind;
 use super::{DiskFile, Jail};
-use crate::machine::{Spec, Start};
 use crate::platform::Platform;
+use crate::record::{Spec, Start};
 
 /// x86-64-v2, which current wheels need. Emulated AVX is slower than the SSE code that programs fall back to.
 const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,-svm";

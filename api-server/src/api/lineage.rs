@@ -1,0 +1,102 @@
+//! The tree of templates, snapshots, forks and sandboxes, as a flat list.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use aenv_orchestrator::{Node, Place, SandboxInfo, StepInfo, StepKind};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::{Parameters, untagged};
+use super::views::{self, with};
+use super::{Answer, Shared};
+use crate::error::ApiError;
+
+#[derive(Deserialize)]
+pub struct Filter {
+    id: Option<String>,
+}
+
+struct Entry {
+    id: String,
+    parent: Option<String>,
+    created_at: Timestamp,
+    fields: Value,
+}
+
+fn entry(id: String, place: &Place, created_at: Timestamp, fields: Value) -> Entry {
+    let fields = with(fields, json!({"createdAt": views::time(created_at), "addedBytes": place.added_bytes}));
+    Entry { id, parent: Some(views::parent_id(place)), created_at, fields }
+}
+
+fn of_step(StepInfo { step, name, durability, .. }: &StepInfo) -> Entry {
+    let fields = match step.kind {
+        StepKind::Fork => json!({"kind": "fork"}),
+        StepKind::Snapshot => {
+            json!({"kind": "snapshot", "names": name.as_slice(), "memory": step.memory, "deleted": durability.is_none()})
+        }
+    };
+    entry(views::step_id(&step.id), &step.place, step.created_at, with(fields, json!({"sandboxID": step.sandbox})))
+}
+
+fn of_sandbox(info: &SandboxInfo) -> Entry {
+    entry(info.id.clone(), &info.place, info.started_at, json!({"kind": "sandbox", "state": views::state(info)}))
+}
+
+/// Depth first. A chain may be far too long for recursion.
+fn tree(node: &Node) -> Vec<Entry> {
+    // In this order, so that a sandbox that takes a step meanwhile still has its parent listed.
+    let (sandboxes, steps) = (node.sandboxes(), node.steps());
+    let places = sandboxes.iter().map(|info| &info.place).chain(steps.iter().map(|info| &info.step.place));
+    let roots: BTreeSet<String> = node.templates().into_keys().chain(places.map(|place| place.root.clone())).collect();
+
+    let mut entries: Vec<Entry> =
+        steps.iter().map(of_step).chain(sandboxes.iter().map(|info| of_sandbox(info))).collect();
+    entries.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
+    let mut children: HashMap<Option<String>, Vec<Entry>> = HashMap::new();
+    for entry in entries {
+        children.entry(entry.parent.clone()).or_default().push(entry);
+    }
+    let template = |id| Entry { id, parent: None, created_at: Timestamp::MIN, fields: json!({"kind": "template"}) };
+    let (mut pending, mut ordered): (Vec<Entry>, _) = (roots.into_iter().rev().map(template).collect(), Vec::new());
+    while let Some(entry) = pending.pop() {
+        pending.extend(children.remove(&Some(entry.id.clone())).unwrap_or_default());
+        ordered.push(entry);
+    }
+    ordered
+}
+
+/// The entry with that id, its descendants and its ancestors.
+fn relatives(tree: &[Entry], id: &str) -> HashSet<String> {
+    let (mut found, mut wanted) = (HashSet::new(), Some(id));
+    for entry in tree {
+        if entry.id == id || entry.parent.as_ref().is_some_and(|parent| found.contains(parent)) {
+            found.insert(entry.id.clone());
+        }
+    }
+    for entry in tree.iter().rev() {
+        if wanted == Some(&entry.id) {
+            found.insert(entry.id.clone());
+            wanted = entry.parent.as_deref();
+        }
+    }
+    found
+}
+
+pub async fn show(State(api): Shared, Parameters(filter): Parameters<Filter>) -> Answer<Json<Value>> {
+    let mut tree = tree(&api.node);
+    if let Some(given) = &filter.id {
+        let name =
+            api.node.snapshot(untagged(given)).map_or_else(|_| untagged(given).to_owned(), |info| info.step.id.clone());
+        let entry = tree.iter().find(|entry| untagged(&entry.id) == name).ok_or_else(|| {
+            ApiError::new(StatusCode::NOT_FOUND, format!("no sandbox, snapshot or template '{given}' was found"))
+        })?;
+        let kept = relatives(&tree, &entry.id);
+        tree.retain(|entry| kept.contains(&entry.id));
+    }
+    let view = |entry: Entry| with(json!({"id": entry.id, "parentID": entry.parent}), entry.fields);
+    Ok(Json(tree.into_iter().map(view).collect()))
+}

@@ -1,0 +1,48 @@
+//! One page of a listing.
+
+use axum::Json;
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Answer;
+use crate::error::ApiError;
+
+const MAX_PAGE: usize = 100;
+
+/// A time in nanoseconds and an id: a place in the order that does not move when others come and go.
+pub type Position<'a> = (i128, &'a str);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Paging {
+    limit: Option<usize>,
+    next_token: Option<String>,
+}
+
+impl Paging {
+    /// `items` must be in the order of their positions.
+    pub fn answer<T>(
+        &self,
+        mut items: &[T],
+        ascending: bool,
+        position: impl Fn(&T) -> Position<'_>,
+        view: impl Fn(&T) -> Value,
+    ) -> Answer<Response> {
+        let limit = self.limit.unwrap_or(MAX_PAGE);
+        if !(1..=MAX_PAGE).contains(&limit) {
+            return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}")));
+        }
+        if let Some(token) = self.next_token.as_deref().filter(|token| !token.is_empty()) {
+            let last = token.split_once('-').and_then(|(time, id)| Some((time.parse().ok()?, id)));
+            let last = last.ok_or_else(|| ApiError::bad_request("nextToken is not one that this node gave out"))?;
+            let seen = |item: &T| if ascending { position(item) <= last } else { position(item) >= last };
+            items = &items[items.partition_point(seen)..];
+        }
+        let next = (items.len() > limit).then(|| {
+            let (time, id) = position(&items[limit - 1]);
+            ("x-next-token", format!("{time}-{id}"))
+        });
+        Ok((AppendHeaders(next), Json(items.iter().take(limit).map(view).collect::<Value>())).into_response())
+    }
+}

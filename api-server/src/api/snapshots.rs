@@ -1,0 +1,99 @@
+//! Taking, listing and deleting snapshots, and rolling back to one.
+
+use aenv_orchestrator::{NewSnapshot, StepInfo};
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::extract::{Body, Id, Named, Parameters, Timeout, WaitFor, untagged};
+use super::paging::{Paging, Position};
+use super::{Answer, Shared, views};
+use crate::error::ApiError;
+
+const MAX_NAME_BYTES: usize = 128;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Create {
+    name: Option<String>,
+    memory: Option<bool>,
+    wait_for: Option<WaitFor>,
+}
+
+fn checked_name(given: &str) -> Answer<String> {
+    let is_word = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._/-".contains(&byte))
+    };
+    if untagged(given).len() > MAX_NAME_BYTES || !given.splitn(2, ':').all(is_word) {
+        return Err(ApiError::bad_request(format!(
+            "name must be 1 to {MAX_NAME_BYTES} of A-Z a-z 0-9 . _ / - with an optional :tag, and start with a letter or digit"
+        )));
+    }
+    Ok(untagged(given).to_owned())
+}
+
+pub async fn create(Named(sandbox): Named, Body(body): Body<Create>) -> Answer<(StatusCode, Json<Value>)> {
+    let mut new = NewSnapshot::default();
+    new.name = body.name.as_deref().map(checked_name).transpose()?;
+    new.memory = body.memory != Some(false);
+    new.wait_for_disk = body.wait_for == Some(WaitFor::Disk);
+    Ok((StatusCode::CREATED, Json(views::snapshot(&sandbox.snapshot(new).await?))))
+}
+
+#[derive(Deserialize)]
+pub struct Filter {
+    #[serde(rename = "sandboxID")]
+    sandbox: Option<String>,
+    name: Option<String>,
+}
+
+fn position(info: &StepInfo) -> Position<'_> {
+    (info.step.created_at.as_nanosecond(), &info.step.id)
+}
+
+/// A name without a tag finds all its tags.
+fn is_called(info: &StepInfo, wanted: &str) -> bool {
+    let with_any_tag = |name: &str| name.split_once(':').is_some_and(|(name, _)| name == wanted);
+    info.step.id == untagged(wanted)
+        || info.name.as_deref().is_some_and(|name| name == untagged(wanted) || with_any_tag(name))
+}
+
+pub async fn list(
+    State(api): Shared,
+    Parameters(filter): Parameters<Filter>,
+    Parameters(paging): Parameters<Paging>,
+) -> Answer<Response> {
+    let mut found = api.node.steps();
+    found.retain(|info| {
+        info.durability.is_some()
+            && filter.sandbox.as_ref().is_none_or(|sandbox| *sandbox == info.step.sandbox)
+            && filter.name.as_ref().is_none_or(|name| is_called(info, name))
+    });
+    found.sort_by(|a, b| position(b).cmp(&position(a)));
+    paging.answer(&found, false, position, views::snapshot)
+}
+
+pub async fn detail(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
+    Ok(Json(views::snapshot(&api.node.snapshot(untagged(&id))?)))
+}
+
+pub async fn delete(State(api): Shared, Id(id): Id) -> Answer<StatusCode> {
+    api.node.delete_snapshot(untagged(&id)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+pub struct Rollback {
+    #[serde(rename = "snapshotID")]
+    snapshot: String,
+    timeout: Option<Timeout>,
+}
+
+pub async fn rollback(State(api): Shared, Named(sandbox): Named, Body(body): Body<Rollback>) -> Answer<Json<Value>> {
+    sandbox.rollback(untagged(&body.snapshot), body.timeout.map(|timeout| timeout.0)).await?;
+    Ok(Json(views::access(&sandbox.info(), &api.domain)))
+}

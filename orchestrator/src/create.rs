@@ -1,0 +1,122 @@
+//! Making sandboxes: from a template, from a snapshot, or as forks of another.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use crate::agent::Agent;
+use crate::catalog::Table;
+use crate::error::{Error, Result};
+use crate::lineage::Origin;
+use crate::machine::{Machine, random_id};
+use crate::node::Node;
+use crate::sandbox::{Life, Lifecycle, Sandbox, SandboxInfo, State};
+
+/// How long the first children of a fork may have to wait for the last. If the server dies meanwhile, it is also how
+/// long they live on unclaimed.
+const FORK_LIMIT: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct NewSandbox {
+    /// Or a snapshot's id or name.
+    pub template: String,
+    pub timeout: Duration,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub cpu_count: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub lifecycle: Lifecycle,
+}
+
+type Started = Result<Arc<Sandbox>>;
+
+impl Node {
+    /// If the caller stops waiting, no sandbox is left that it never heard of.
+    pub async fn create(self: &Arc<Self>, mut new: NewSandbox) -> Started {
+        let origin = self.origin(&new.template)?;
+        let shape = origin.kept.manifest().shape;
+        shape.require(new.cpu_count, new.memory_mib)?;
+        if let Some(snapshot) = &origin.step {
+            new.template = snapshot.id.clone();
+        }
+        let node = self.clone();
+        let started = unless_abandoned(async move |abandoned| vec![node.start(&origin, new, &abandoned).await]).await;
+        started.into_iter().next().unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Captures `parent` once. Each child starts or fails by itself, and all their timeouts count from the return.
+    pub async fn fork(self: &Arc<Self>, parent: &Sandbox, count: usize, timeout: Duration) -> Result<Vec<Started>> {
+        let origin = parent.fork_point().await?;
+        let SandboxInfo { template, metadata, lifecycle, .. } = SandboxInfo::clone(&parent.info());
+        let new = NewSandbox { template, timeout: FORK_LIMIT, metadata, lifecycle, ..NewSandbox::default() };
+        let node = self.clone();
+        let children = unless_abandoned(async move |abandoned| {
+            let children = join_all((0..count).map(|_| node.start(&origin, new.clone(), &abandoned))).await;
+            let release = async |child: Started| {
+                let child = child?;
+                match child.set_timeout(timeout).await {
+                    // Somebody found it in a listing.
+                    Ok(()) | Err(Error::Paused(_)) => Ok(child),
+                    Err(error) => child.kill().await.and(Err(error)),
+                }
+            };
+            join_all(children.into_iter().map(release)).await
+        });
+        Ok(children.await)
+    }
+
+    async fn start(self: &Arc<Self>, origin: &Origin, new: NewSandbox, abandoned: &CancellationToken) -> Started {
+        let _turn = abandoned.run_until_cancelled(self.turn_to_start()).await.ok_or(Error::Stopped)?;
+        let (began, seat) = (Instant::now(), self.seat()?);
+        let (id, manifest, killed) = (random_id(), origin.kept.manifest(), CancellationToken::new());
+        let machine = Machine::new(&self.site, id.clone(), killed.clone());
+        let mut info = SandboxInfo {
+            state: State::Running { machine: id.clone() },
+            id,
+            template: new.template,
+            shape: manifest.shape,
+            access_token: hex::encode(rand::random::<[u8; 32]>()),
+            metadata: new.metadata,
+            started_at: Timestamp::now(),
+            ends_at: Timestamp::now(),
+            lifecycle: new.lifecycle,
+            place: origin.place(),
+            timeout: new.timeout,
+            env: origin.env.clone().into_iter().chain(new.env).collect(),
+            image: manifest.image.clone(),
+        };
+        let finish = async |mut agent: Agent, _| {
+            agent.identify(&info.access_token, info.variables()).await?;
+            info.started_at = Timestamp::now();
+            info.restart_timeout(new.timeout);
+            // The last step. Until it is done, the next server would destroy the machine as nobody's.
+            self.catalog.put(Table::Sandboxes, &info.id, &info).await
+        };
+        machine.start(&origin.kept, true, finish).await?;
+        tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, began.elapsed());
+        Ok(Sandbox::run(self, info, Life::running(self, machine, None, Some(seat)), killed))
+    }
+}
+
+/// Runs `work` in a task of its own, so that its steps or their undoing always run to the end. If the caller stops
+/// waiting, `work` is told, and the sandboxes that it made are killed.
+async fn unless_abandoned<Work>(work: impl FnOnce(CancellationToken) -> Work) -> Vec<Started>
+where
+    Work: Future<Output = Vec<Started>> + Send + 'static,
+{
+    let ((reply, outcome), abandoned) = (oneshot::channel(), CancellationToken::new());
+    let work = work(abandoned.clone());
+    let _on_hang_up = abandoned.drop_guard();
+    tokio::spawn(async move {
+        if let Err(unclaimed) = reply.send(work.await) {
+            join_all(unclaimed.iter().flatten().map(|sandbox| sandbox.kill())).await;
+        }
+    });
+    outcome.await.unwrap_or_default()
+}

@@ -1,0 +1,227 @@
+//! Snapshots, their names, and what each sandbox and snapshot came from.
+//!
+//! A snapshot and the capture behind a fork are both steps. A step that has no data of its own, being a fork's or
+//! deleted, stays for as long as something descends from it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Catalog, Table};
+use crate::error::{Error, Result};
+use crate::storage::{Durability, Found, Kept};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StepKind {
+    Snapshot,
+    Fork,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    pub id: String,
+    pub kind: StepKind,
+    /// The sandbox that was captured.
+    pub sandbox: String,
+    pub place: Place,
+    pub created_at: Timestamp,
+    pub memory: bool,
+}
+
+/// Where something is in the tree.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Place {
+    /// The template at the root.
+    pub root: String,
+    /// The nearest step above, if there is one.
+    pub parent: Option<String>,
+    /// What captures have stored since then.
+    pub added_bytes: u64,
+}
+
+/// A step as it is now.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct StepInfo {
+    pub step: Arc<Step>,
+    pub name: Option<String>,
+    /// `None` for a fork, and for a snapshot that was deleted.
+    pub durability: Option<Durability>,
+}
+
+/// All that it takes to start a sandbox from a template, a snapshot or a fork. It keeps both the data and the step.
+#[derive(Clone)]
+pub(crate) struct Origin {
+    pub kept: Arc<Kept>,
+    pub root: String,
+    pub step: Option<Arc<Step>>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Origin {
+    pub fn place(&self) -> Place {
+        Place { root: self.root.clone(), parent: self.step.as_ref().map(|step| step.id.clone()), added_bytes: 0 }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Row {
+    step: Step,
+    /// The key of a snapshot's manifest.
+    manifest: Option<String>,
+    env: BTreeMap<String, String>,
+}
+
+struct Entry {
+    /// Whoever holds a clone keeps the entry.
+    step: Arc<Step>,
+    name: Option<String>,
+    content: Option<(Arc<Kept>, BTreeMap<String, String>)>,
+}
+
+impl Entry {
+    fn info(&self) -> StepInfo {
+        let durability = self.content.as_ref().map(|(kept, _)| kept.durability());
+        // A copy, which keeps nothing.
+        StepInfo { step: Step::clone(&self.step).into(), name: self.name.clone(), durability }
+    }
+}
+
+#[derive(Default)]
+struct Tree {
+    entries: HashMap<String, Entry>,
+    ids_by_name: HashMap<String, String>,
+}
+
+impl Tree {
+    fn snapshot(&self, id_or_name: &str) -> Result<&Entry> {
+        let live = |id: &str| self.entries.get(id).filter(|entry| entry.content.is_some());
+        live(id_or_name)
+            .or_else(|| live(self.ids_by_name.get(id_or_name)?))
+            .ok_or_else(|| Error::UnknownSnapshot(id_or_name.to_owned()))
+    }
+
+    fn name(&mut self, id: &str, name: String) {
+        let former = self.ids_by_name.insert(name.clone(), id.to_owned());
+        for (id, name) in [(former.as_deref(), None), (Some(id), Some(name))] {
+            if let Some(entry) = id.and_then(|id| self.entries.get_mut(id)) {
+                entry.name = name;
+            }
+        }
+    }
+
+    fn needed(&self) -> HashSet<&String> {
+        let mut needed = HashSet::new();
+        for entry in self.entries.values().filter(|entry| entry.content.is_some() || Arc::strong_count(&entry.step) > 1)
+        {
+            let mut next = Some(entry);
+            while let Some(entry) = next.filter(|entry| needed.insert(&entry.step.id)) {
+                next = entry.step.place.parent.as_ref().and_then(|parent| self.entries.get(parent));
+            }
+        }
+        needed
+    }
+}
+
+pub(crate) struct Lineage {
+    catalog: Catalog,
+    tree: RwLock<Tree>,
+    /// Held while names or snapshots change, so that the catalog and the tree agree on the order.
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Lineage {
+    pub async fn open(catalog: Catalog, found: &Found) -> Result<Self> {
+        let mut tree = Tree::default();
+        for (id, Row { step, manifest, env }) in catalog.all::<_, Vec<_>>(Table::Steps).await? {
+            let content = manifest.and_then(|key| Some((found.get(&key)?.clone(), env)));
+            tree.entries.insert(id, Entry { step: step.into(), name: None, content });
+        }
+        for (name, id) in catalog.all::<String, Vec<_>>(Table::Names).await? {
+            if tree.snapshot(&id).is_ok() {
+                tree.name(&id, name);
+            }
+        }
+        Ok(Self { catalog, tree: tree.into(), changing: Default::default() })
+    }
+
+    /// `origin` must have its step. A snapshot's manifest must be recorded. A name that is taken moves.
+    pub async fn add(&self, origin: &Origin, name: Option<String>) -> Result<StepInfo> {
+        let step = origin.step.clone().expect("only a template has no step");
+        let content = (step.kind == StepKind::Snapshot).then(|| (origin.kept.clone(), origin.env.clone()));
+        let (manifest, env) =
+            content.as_ref().map(|(kept, env)| (Some(kept.key.clone()), env.clone())).unwrap_or_default();
+        let row = Row { step: Step::clone(&step), manifest, env };
+
+        let _changing = self.changing.lock().await;
+        let mut rows = vec![(Table::Steps, step.id.clone(), serde_json::to_string(&row)?)];
+        if let Some(name) = &name {
+            rows.push((Table::Names, name.clone(), serde_json::to_string(&step.id)?));
+        }
+        self.catalog.put_all(rows).await?;
+        let mut tree = self.tree.write();
+        tree.entries.insert(step.id.clone(), Entry { step: step.clone(), name: None, content });
+        if let Some(name) = name {
+            tree.name(&step.id, name);
+        }
+        Ok(tree.entries[&step.id].info())
+    }
+
+    pub async fn delete(&self, id_or_name: &str) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        let StepInfo { step, name, .. } = self.snapshot(id_or_name)?;
+        let row = Row { step: Step::clone(&step), manifest: None, env: BTreeMap::new() };
+        self.catalog.put(Table::Steps, &step.id, &row).await?;
+        {
+            let mut tree = self.tree.write();
+            tree.entries.entry(step.id.clone()).and_modify(|entry| (entry.name, entry.content) = (None, None));
+            name.as_ref().map(|name| tree.ids_by_name.remove(name));
+        }
+        if let Some(name) = name {
+            // A name without a snapshot is ignored.
+            let _ = self.catalog.delete(Table::Names, &name).await;
+        }
+        Ok(())
+    }
+
+    pub fn snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
+        self.tree.read().snapshot(id_or_name).map(Entry::info)
+    }
+
+    pub fn origin(&self, id_or_name: &str) -> Result<Origin> {
+        let tree = self.tree.read();
+        let Entry { step, content, .. } = tree.snapshot(id_or_name)?;
+        let (kept, env) = content.clone().expect("a snapshot has content");
+        Ok(Origin { kept, root: step.place.root.clone(), step: Some(step.clone()), env })
+    }
+
+    /// The step stays for as long as the result does.
+    pub fn pin(&self, id: &str) -> Option<Arc<Step>> {
+        self.tree.read().entries.get(id).map(|entry| entry.step.clone())
+    }
+
+    /// In no order.
+    pub fn steps(&self) -> Vec<StepInfo> {
+        let tree = self.tree.read();
+        tree.needed().into_iter().map(|id| tree.entries[id].info()).collect()
+    }
+
+    /// Forgets the steps that nothing descends from.
+    pub async fn prune(&self) -> Result<()> {
+        let dead: Vec<String> = {
+            let tree = self.tree.read();
+            let needed = tree.needed();
+            tree.entries.keys().filter(|id| !needed.contains(id)).cloned().collect()
+        };
+        for id in dead {
+            self.catalog.delete(Table::Steps, &id).await?;
+            self.tree.write().entries.remove(&id);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! What is known about a sandbox. This is also its record in the catalog.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aenv_proto::guest::Prepare;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::lineage::Place;
+use crate::manifest::Shape;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    pub id: String,
+    /// The template's name or the snapshot's id that it, or the sandbox that it was forked from, was created with.
+    pub template: String,
+    pub shape: Shape,
+    pub access_token: String,
+    pub metadata: BTreeMap<String, String>,
+    pub started_at: Timestamp,
+    /// When its run times out, or when it was paused.
+    pub ends_at: Timestamp,
+    pub lifecycle: Lifecycle,
+    pub place: Place,
+    pub(crate) state: State,
+    /// The last that it was given.
+    pub(crate) timeout: Duration,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) image: Prepare,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum State {
+    Running { machine: String },
+    Paused { manifest: String, memory: bool },
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Lifecycle {
+    pub on_timeout: OnTimeout,
+    /// Traffic resumes it, if it was paused with its memory.
+    pub auto_resume: bool,
+    /// How long after a pause it is deleted.
+    pub paused_retention: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnTimeout {
+    #[default]
+    Kill,
+    Pause {
+        memory: bool,
+    },
+}
+
+impl SandboxInfo {
+    pub fn is_paused(&self) -> bool {
+        self.paused_with_memory().is_some()
+    }
+
+    /// `None` while it runs.
+    pub fn paused_with_memory(&self) -> Option<bool> {
+        if let State::Paused { memory, .. } = self.state { Some(memory) } else { None }
+    }
+
+    /// When a paused sandbox will be deleted.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        self.lifecycle.paused_retention.filter(|_| self.is_paused()).map(|retention| later(self.ends_at, retention))
+    }
+
+    pub(crate) fn restart_timeout(&mut self, timeout: Duration) {
+        (self.timeout, self.ends_at) = (timeout, later(Timestamp::now(), timeout));
+    }
+
+    /// Its own, and those that say which sandbox it is.
+    pub(crate) fn variables(&self) -> BTreeMap<String, String> {
+        let identity = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &self.id), ("E2B_TEMPLATE_ID", &self.template)];
+        self.env.clone().into_iter().chain(identity.map(|(name, value)| (name.to_owned(), value.to_owned()))).collect()
+    }
+}
+
+pub(super) fn later(time: Timestamp, by: Duration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}

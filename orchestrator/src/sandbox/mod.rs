@@ -1,0 +1,224 @@
+//! A sandbox, running or paused. One task owns it: requests, its deadline and its VMM's exit reach that task as events,
+//! so any two of them happen in some order, and the sandbox ends exactly once. Only a kill overtakes.
+
+mod info;
+mod operations;
+mod owner;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::RwLock;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::info::State;
+pub use self::info::{Lifecycle, OnTimeout, SandboxInfo};
+pub(crate) use self::owner::Life;
+use self::owner::Owner;
+use crate::error::{Error, Result};
+use crate::lineage::{Origin, StepInfo};
+use crate::link::{GuestStream, Link};
+use crate::node::Node;
+use crate::storage::{Durability, Kept};
+
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Pause {
+    /// Without it only the disk is kept, and a resume boots.
+    pub memory: bool,
+    /// Refuse if the guest's agent does not answer.
+    pub require_healthy_guest: bool,
+    /// Return only when it would survive a power cut.
+    pub wait_for_disk: bool,
+}
+
+impl Default for Pause {
+    fn default() -> Self {
+        Self { memory: true, require_healthy_guest: false, wait_for_disk: false }
+    }
+}
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct NewSnapshot {
+    pub name: Option<String>,
+    /// Without it only the disk is kept, and a start from it boots.
+    pub memory: bool,
+    /// Return only when it would survive a power cut.
+    pub wait_for_disk: bool,
+}
+
+impl Default for NewSnapshot {
+    fn default() -> Self {
+        Self { name: None, memory: true, wait_for_disk: false }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Resume {
+    pub timeout: Duration,
+    /// Without it the guest boots from its disk.
+    pub memory: bool,
+    /// Replaces what the sandbox had.
+    pub on_timeout: Option<OnTimeout>,
+}
+
+impl Resume {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, memory: true, on_timeout: None }
+    }
+}
+
+/// What traffic meets.
+#[derive(Clone)]
+enum Gate {
+    Open(Link),
+    /// It waits for the outcome.
+    Changing,
+    Paused(Arc<Kept>),
+    Ended,
+}
+
+type Job = Box<dyn for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, ()> + Send>;
+
+pub struct Sandbox {
+    info: RwLock<Arc<SandboxInfo>>,
+    gate: watch::Sender<Gate>,
+    jobs: mpsc::Sender<Job>,
+    node: Arc<Node>,
+    has_killer: AtomicBool,
+    killed: CancellationToken,
+    gone: CancellationToken,
+}
+
+impl Sandbox {
+    /// Enters a sandbox in the node's table and starts its task. Its machine must be one that `killed` aborts.
+    pub(crate) fn run(node: &Arc<Node>, info: SandboxInfo, life: Life, killed: CancellationToken) -> Arc<Self> {
+        let (jobs, inbox) = mpsc::channel(16);
+        let sandbox = Arc::new(Self {
+            info: RwLock::new(info.into()),
+            gate: watch::Sender::new(life.gate()),
+            jobs,
+            node: node.clone(),
+            has_killer: AtomicBool::new(false),
+            killed,
+            gone: CancellationToken::new(),
+        });
+        node.enter(sandbox.clone());
+        tokio::spawn(Owner::new(sandbox.clone(), life).run(inbox));
+        sandbox
+    }
+
+    pub fn info(&self) -> Arc<SandboxInfo> {
+        self.info.read().clone()
+    }
+
+    /// Of a paused sandbox.
+    pub fn durability(&self) -> Option<Durability> {
+        if let Gate::Paused(kept) = &*self.gate.borrow() { Some(kept.durability()) } else { None }
+    }
+
+    /// Counts from now, and may shorten the sandbox's life.
+    pub async fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        self.ask(move |owner| owner.set_timeout(timeout).boxed()).await
+    }
+
+    pub async fn set_paused_retention(&self, retention: Option<Duration>) -> Result<()> {
+        self.ask(move |owner| owner.change(move |info| info.lifecycle.paused_retention = retention).boxed()).await
+    }
+
+    /// Makes sure that it runs for at least the timeout. Tells whether it had to be resumed.
+    pub async fn ensure_running(&self, resume: Resume) -> Result<bool> {
+        self.ask(move |owner| owner.ensure_running(resume).boxed()).await
+    }
+
+    /// Fails unless it is paused. After any failure it is as it was.
+    pub async fn resume(&self, resume: Resume) -> Result<()> {
+        self.ask(move |owner| owner.resume(resume).boxed()).await
+    }
+
+    /// If this fails to capture it, it goes on running.
+    pub async fn pause(&self, pause: Pause) -> Result<()> {
+        let kept = self.ask(move |owner| owner.pause(pause).boxed()).await?;
+        if pause.wait_for_disk { self.store(&kept, "the sandbox is paused".to_owned()).await } else { Ok(()) }
+    }
+
+    pub async fn snapshot(&self, new: NewSnapshot) -> Result<StepInfo> {
+        let NewSnapshot { name, memory, wait_for_disk } = new;
+        name.as_deref().map_or(Ok(()), |name| self.node.check_snapshot_name(name))?;
+        let (origin, mut info) = self.ask(move |owner| owner.snapshot(name, memory).boxed()).await?;
+        if wait_for_disk {
+            self.store(&origin.kept, format!("snapshot {} was taken", info.step.id)).await?;
+            info.durability = Some(Durability::Disk);
+        }
+        Ok(info)
+    }
+
+    /// Puts it in the state of a snapshot, running. After a failure it is as it was.
+    pub async fn rollback(&self, snapshot: &str, timeout: Option<Duration>) -> Result<()> {
+        let origin = self.node.lineage.origin(snapshot)?;
+        self.ask(move |owner| owner.rollback(origin, timeout).boxed()).await
+    }
+
+    pub(crate) async fn fork_point(&self) -> Result<Origin> {
+        self.ask(|owner| owner.fork_point().boxed()).await
+    }
+
+    /// Returns when all that it held is free. Of several callers, one succeeds.
+    pub async fn kill(&self) -> Result<()> {
+        let first = !self.has_killer.swap(true, Ordering::Relaxed);
+        self.killed.cancel();
+        self.gone.cancelled().await;
+        if first { Ok(()) } else { Err(self.not_found()) }
+    }
+
+    /// Waits until traffic can reach the guest, which may take a resume. The result changes whenever earlier
+    /// connections have been cut.
+    pub async fn admit(&self) -> Result<String> {
+        self.link().await.map(|link| link.machine().to_owned())
+    }
+
+    /// Connects to a port in the guest, also one that is bound to its loopback only.
+    pub async fn connect(&self, port: u16) -> Result<GuestStream> {
+        self.link().await?.connect_for_user(port).await
+    }
+
+    async fn link(&self) -> Result<Link> {
+        loop {
+            let mut gate = self.gate.subscribe();
+            let gate = gate.wait_for(|gate| !matches!(gate, Gate::Changing)).await.map(|gate| gate.clone());
+            match gate {
+                Ok(Gate::Open(link)) => return Ok(link),
+                Ok(Gate::Paused(_)) => self.ask(|owner| owner.wake().boxed()).await?,
+                _ => return Err(self.not_found()),
+            }
+        }
+    }
+
+    async fn store(&self, kept: &Kept, done: String) -> Result<()> {
+        self.node.site.storage.store(kept).await.map_err(|cause| Error::NotOnDisk { done, cause: cause.into() })
+    }
+
+    /// The work runs to its end even if the caller stops waiting.
+    async fn ask<T: Send + 'static>(
+        &self,
+        work: impl for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.jobs.send(Box::new(|owner| work(owner).map(|result| drop(reply.send(result))).boxed())).await;
+        match outcome.await {
+            Ok(Err(_)) if self.killed.is_cancelled() => Err(self.not_found()),
+            Ok(result) => result,
+            Err(_) => Err(self.not_found()),
+        }
+    }
+
+    fn not_found(&self) -> Error {
+        self.node.not_found(&self.info().id)
+    }
+}

@@ -1,0 +1,194 @@
+//! What a sandbox's task does on request. Each operation takes effect with one write to the catalog, and a failure or a
+//! crash before that leaves the sandbox as it was.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::info::later;
+use super::owner::{Life, Owner};
+use super::{Gate, Pause, Resume, SandboxInfo, State};
+use crate::agent::Agent;
+use crate::error::{Error, Result};
+use crate::lineage::{Origin, Step, StepInfo, StepKind};
+use crate::machine::{Machine, random_id};
+use crate::storage::Kept;
+
+const HEALTH_LIMIT: Duration = Duration::from_secs(10);
+const SYNC_LIMIT: Duration = Duration::from_secs(120);
+/// The least that a sandbox gets when it is resumed without a timeout.
+const WAKE_TIMEOUT: Duration = Duration::from_secs(300);
+
+impl Owner {
+    pub async fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
+        self.require_running()?;
+        self.change(|info| info.restart_timeout(timeout)).await
+    }
+
+    pub async fn ensure_running(&mut self, resume: Resume) -> Result<bool> {
+        let info = self.sandbox.info();
+        if info.is_paused() {
+            self.resume(resume).await?;
+        } else if later(Timestamp::now(), resume.timeout) > info.ends_at {
+            self.set_timeout(resume.timeout).await?;
+        }
+        Ok(info.is_paused())
+    }
+
+    /// For traffic.
+    pub async fn wake(&mut self) -> Result<()> {
+        let info = self.sandbox.info();
+        match info.paused_with_memory() {
+            None => Ok(()),
+            Some(true) if info.lifecycle.auto_resume => self.resume(Resume::new(info.timeout.max(WAKE_TIMEOUT))).await,
+            Some(_) => Err(Error::Paused(info.id.clone())),
+        }
+    }
+
+    pub async fn pause(&mut self, pause: Pause) -> Result<Arc<Kept>> {
+        self.require_running()?;
+        self.sandbox.gate.send_replace(Gate::Changing);
+        let steps = async {
+            if pause.require_healthy_guest {
+                self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await?;
+            }
+            let kept = self.capture(pause.memory).await?;
+            self.node.site.storage.record(&kept).await?;
+            let state = State::Paused { manifest: kept.key.clone(), memory: pause.memory };
+            self.commit(SandboxInfo { state, ends_at: Timestamp::now(), ..self.info() }).await.map(|()| kept)
+        };
+        let kept = steps.await.inspect_err(|_| self.open_gate())?;
+        self.go_over_to(Life::Paused(kept.clone()));
+        self.node.site.storage.store_later(&kept);
+        tracing::info!("sandbox {} was paused", self.sandbox.info().id);
+        Ok(kept)
+    }
+
+    pub async fn resume(&mut self, resume: Resume) -> Result<()> {
+        let mut info = self.info();
+        let Life::Paused(kept) = &self.life else { return Err(Error::Running(info.id)) };
+        info.lifecycle.on_timeout = resume.on_timeout.unwrap_or(info.lifecycle.on_timeout);
+        self.restart(&kept.clone(), resume.memory, false, info, Some(resume.timeout)).await
+    }
+
+    pub async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
+        let manifest = origin.kept.manifest();
+        let info = SandboxInfo { place: origin.place(), image: manifest.image.clone(), ..self.info() };
+        if manifest.shape != info.shape {
+            return Err(Error::SnapshotOfOtherShape);
+        }
+        let timeout = timeout.or(info.is_paused().then_some(info.timeout.max(WAKE_TIMEOUT)));
+        self.restart(&origin.kept, true, true, info, timeout).await?;
+        self.parent = origin.step;
+        Ok(())
+    }
+
+    pub async fn snapshot(&mut self, name: Option<String>, memory: bool) -> Result<(Origin, StepInfo)> {
+        // What its guest has not written out is in its memory alone.
+        if !memory && self.sandbox.info().paused_with_memory() == Some(true) {
+            return Err(Error::Paused(self.info().id));
+        }
+        let (origin, step) = self.take_step(StepKind::Snapshot, name, memory).await?;
+        self.node.site.storage.store_later(&origin.kept);
+        Ok((origin, step))
+    }
+
+    pub async fn fork_point(&mut self) -> Result<Origin> {
+        self.take_step(StepKind::Fork, None, true).await.map(|(origin, _)| origin)
+    }
+
+    async fn take_step(&mut self, kind: StepKind, name: Option<String>, memory: bool) -> Result<(Origin, StepInfo)> {
+        let captured = self.capture(memory).await;
+        self.go_on().await;
+        let (kept, mut info) = (captured?, self.info());
+        let memory = kept.sound_manifest()?.memory.is_some();
+        if kind == StepKind::Snapshot {
+            self.node.site.storage.record(&kept).await?;
+        }
+        let (sandbox, place) = (info.id.clone(), info.place.clone());
+        let step = Arc::new(Step { id: random_id(), kind, sandbox, place, created_at: Timestamp::now(), memory });
+        let origin = Origin { kept, root: info.place.root.clone(), step: Some(step), env: info.env.clone() };
+        let step = self.node.lineage.add(&origin, name).await?;
+
+        (self.parent, info.place) = (origin.step.clone(), origin.place());
+        // The step exists whatever happens here. At worst the next server shows the sandbox under the one before.
+        if let Err(error) = self.commit(info.clone()).await {
+            tracing::warn!("the record of sandbox {} is behind: {error}", info.id);
+            *self.sandbox.info.write() = info.into();
+        }
+        Ok((origin, step))
+    }
+
+    /// The sandbox's present state. A running guest is left stopped.
+    async fn capture(&mut self, memory: bool) -> Result<Arc<Kept>> {
+        if !memory {
+            self.tell_agent(SYNC_LIMIT, async |mut agent| agent.sync().await).await?;
+        }
+        let mut info = self.info();
+        let run = match &mut self.life {
+            Life::Running(run) => run,
+            Life::Paused(kept) => return Ok(kept.clone()),
+        };
+        let capture = run.machine.capture(info.shape, &info.image, memory, &mut run.stop).await?;
+        info.place.added_bytes += capture.added_bytes;
+        *self.sandbox.info.write() = info.into();
+        Ok(capture.kept)
+    }
+
+    /// Moves the sandbox to a new machine. The former one, if any, runs until that has worked.
+    async fn restart(
+        &mut self,
+        kept: &Kept,
+        with_memory: bool,
+        new_identity: bool,
+        mut info: SandboxInfo,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let new_seat = info.is_paused().then(|| self.node.seat()).transpose()?;
+        // A machine's parts are named after it, and those of the former one may not be gone yet.
+        let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], self.sandbox.killed.clone());
+        self.sandbox.gate.send_replace(Gate::Changing);
+        let steps = async {
+            let _turn = self.node.turn_to_start().await;
+            let (token, variables) = (&info.access_token, info.variables());
+            let greet = async |mut agent: Agent, restored: bool| {
+                if restored && !new_identity { agent.resume().await } else { agent.identify(token, variables).await }
+            };
+            machine.start(kept, with_memory, greet).await?;
+            info.state = State::Running { machine: machine.id.clone() };
+            if let Some(timeout) = timeout {
+                info.restart_timeout(timeout);
+            }
+            let committed = self.commit(info).await;
+            if committed.is_err() {
+                machine.destroy().await;
+            }
+            committed
+        };
+        steps.await.inspect_err(|_| self.open_gate())?;
+        let seat = if let Life::Running(run) = &mut self.life { run.seat.take() } else { new_seat };
+        tracing::info!("sandbox {} runs on machine {}", self.sandbox.info().id, machine.id);
+        self.go_over_to(Life::running(&self.node, machine, None, seat));
+        Ok(())
+    }
+
+    /// Does nothing to a paused sandbox.
+    async fn tell_agent<Call: Future<Output = Result<()>>>(
+        &self,
+        limit: Duration,
+        call: impl FnOnce(Agent) -> Call,
+    ) -> Result<()> {
+        let Life::Running(run) = &self.life else { return Ok(()) };
+        let steps = async { call(Agent::connect(&run.machine.link).await?).await };
+        run.machine.within(limit, steps).await.map_err(|error| match error {
+            Error::DaemonAway(_) => error,
+            _ => Error::Unresponsive(error.into()),
+        })
+    }
+
+    fn require_running(&self) -> Result<()> {
+        let info = self.sandbox.info();
+        if info.is_paused() { Err(Error::Paused(info.id.clone())) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,207 @@
+//! The task that owns a sandbox: what it holds, what it waits for, and how it ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_proto::daemon::Console;
+use jiff::Timestamp;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+use super::info::later;
+use super::{Gate, Job, OnTimeout, Pause, Sandbox, SandboxInfo};
+use crate::agent::Agent;
+use crate::catalog::Table;
+use crate::daemon::RETRY_INTERVAL;
+use crate::error::{Error, Result};
+use crate::lineage::Step;
+use crate::machine::{Machine, Stop, explain};
+use crate::node::Node;
+use crate::storage::Kept;
+
+/// A sandbox that cannot be paused at its timeout, on a full disk say, goes on running and is tried again.
+const PAUSE_RETRY: Duration = Duration::from_secs(5);
+/// How far captures may leave a guest's clock behind.
+const MAX_LAG: Duration = Duration::from_millis(100);
+
+pub enum Life {
+    Running(Box<Run>),
+    Paused(Arc<Kept>),
+}
+
+pub struct Run {
+    pub(super) machine: Machine,
+    /// Set from stopping the guest until it is known to go on.
+    pub(super) stop: Option<Stop>,
+    /// Its place among the node's running sandboxes. One that was adopted may find none.
+    pub(super) seat: Option<OwnedSemaphorePermit>,
+    exit: AbortOnDropHandle<Option<Console>>,
+    lag: Duration,
+}
+
+impl Life {
+    pub fn running(node: &Node, machine: Machine, stop: Option<Stop>, seat: Option<OwnedSemaphorePermit>) -> Self {
+        let (daemon, id) = (node.site.daemon.clone(), machine.id.clone());
+        let exit = AbortOnDropHandle::new(tokio::spawn(async move { daemon.wait(&id).await }));
+        Self::Running(Box::new(Run { machine, stop, seat, exit, lag: Duration::ZERO }))
+    }
+
+    pub(super) fn gate(&self) -> Gate {
+        match self {
+            Self::Running(run) => Gate::Open(run.machine.link.clone()),
+            Self::Paused(kept) => Gate::Paused(kept.clone()),
+        }
+    }
+
+    async fn exit(&mut self) -> Console {
+        match self {
+            Self::Running(run) => (&mut run.exit).await.ok().flatten().unwrap_or_default(),
+            Self::Paused(_) => std::future::pending().await,
+        }
+    }
+}
+
+pub(super) struct Owner {
+    pub sandbox: Arc<Sandbox>,
+    pub node: Arc<Node>,
+    pub life: Life,
+    /// Keeps the sandbox's ancestors in the lineage.
+    pub parent: Option<Arc<Step>>,
+    /// Destroys the machines that it has left.
+    retiring: TaskTracker,
+    next_pause_attempt: Timestamp,
+}
+
+impl Owner {
+    pub fn new(sandbox: Arc<Sandbox>, life: Life) -> Self {
+        let node = sandbox.node.clone();
+        let parent = sandbox.info().place.parent.as_ref().and_then(|id| node.lineage.pin(id));
+        Self { sandbox, node, life, parent, retiring: TaskTracker::new(), next_pause_attempt: Timestamp::MIN }
+    }
+
+    pub async fn run(mut self, mut inbox: mpsc::Receiver<Job>) {
+        let sandbox = self.sandbox.clone();
+        let id = &sandbox.info().id;
+        let failure = loop {
+            self.go_on().await;
+            let info = sandbox.info();
+            let deadline = match &self.life {
+                Life::Running(_) => info.ends_at.max(self.next_pause_attempt),
+                Life::Paused(_) => info.expires_at().unwrap_or(Timestamp::MAX),
+            };
+            let left = Duration::try_from(Timestamp::now().duration_until(deadline)).unwrap_or_default();
+            let stopped = matches!(&self.life, Life::Running(run) if run.stop.is_some());
+            tokio::select! {
+                biased;
+                () = sandbox.killed.cancelled() => {
+                    tracing::info!("sandbox {id} was killed");
+                    break None;
+                }
+                console = self.life.exit() => {
+                    let cause = explain(Error::Stopped, console);
+                    tracing::warn!("sandbox {id} ended because {cause}");
+                    break Some(cause.to_string());
+                }
+                () = tokio::time::sleep(left) => match info.lifecycle.on_timeout {
+                    OnTimeout::Pause { memory } if !info.is_paused() => self.pause_at_timeout(memory).await,
+                    _ => {
+                        tracing::info!("sandbox {id} timed out");
+                        break None;
+                    }
+                },
+                Some(job) = inbox.recv() => job(&mut self).await,
+                () = tokio::time::sleep(RETRY_INTERVAL), if stopped => {}
+            }
+        };
+        // Out of the table first: a client whose stream is cut asks at once whether the sandbox still runs.
+        self.node.leave(id, failure);
+        drop(inbox);
+        self.end(id).await;
+        sandbox.gone.cancel();
+    }
+
+    pub fn info(&self) -> SandboxInfo {
+        SandboxInfo::clone(&self.sandbox.info())
+    }
+
+    /// Takes effect only if the catalog has it.
+    pub async fn commit(&self, info: SandboxInfo) -> Result<()> {
+        self.node.catalog.put(Table::Sandboxes, &info.id, &info).await?;
+        *self.sandbox.info.write() = info.into();
+        Ok(())
+    }
+
+    pub async fn change(&mut self, change: impl FnOnce(&mut SandboxInfo)) -> Result<()> {
+        let mut info = self.info();
+        change(&mut info);
+        self.commit(info).await
+    }
+
+    /// Cuts the connections to the former machine, if there was one, and destroys it in the background.
+    pub fn go_over_to(&mut self, life: Life) {
+        let former = std::mem::replace(&mut self.life, life);
+        self.open_gate();
+        if let Life::Running(run) = former {
+            let machine = run.machine;
+            machine.link.cut();
+            self.retiring.spawn(async move { machine.destroy().await });
+        }
+    }
+
+    pub fn open_gate(&self) {
+        self.sandbox.gate.send_replace(self.life.gate());
+    }
+
+    /// Lets a stopped guest go on. Only this task may, or the guest could start in the middle of its next capture.
+    pub async fn go_on(&mut self) {
+        let Life::Running(run) = &mut self.life else { return };
+        let Some(stop) = &mut run.stop else { return };
+        let lag = match run.machine.go_on(stop).await {
+            Ok(lag) => lag.map(|lag| lag + std::mem::take(&mut run.lag)),
+            Err(error) => return tracing::debug!("machine {} may still be stopped: {error}", run.machine.id),
+        };
+        run.stop = None;
+        if let Some(lag) = lag.filter(|lag| *lag <= MAX_LAG) {
+            run.lag = lag;
+            return;
+        }
+        let link = run.machine.link.clone();
+        tokio::spawn(async move {
+            let mut agent = Agent::connect(&link).await?;
+            match lag {
+                // Unlike a time of day, this cannot arrive late and turn the clock back.
+                Some(lag) => agent.catch_up(lag).await,
+                None => agent.set_clock().await,
+            }
+        });
+    }
+
+    async fn pause_at_timeout(&mut self, memory: bool) {
+        let mut outcome = self.pause(Pause { memory, ..Pause::default() }).await;
+        // A guest that does not sync its disk keeps its memory instead, and so loses nothing.
+        if matches!(outcome, Err(Error::Unresponsive(_))) {
+            outcome = self.pause(Pause::default()).await;
+        }
+        if let Err(error) = outcome {
+            tracing::warn!("sandbox {} has timed out, but cannot be paused yet: {error}", self.sandbox.info().id);
+            self.next_pause_attempt = later(Timestamp::now(), PAUSE_RETRY);
+        }
+    }
+
+    async fn end(self, id: &str) {
+        self.sandbox.gate.send_replace(Gate::Ended);
+        if let Life::Running(run) = &self.life {
+            run.machine.link.cut();
+        }
+        // If the server dies between these two, the next one destroys the machine, as nobody's.
+        if let Err(error) = self.node.catalog.delete(Table::Sandboxes, id).await {
+            tracing::warn!("the record of sandbox {id} stays until the next start: {error}");
+        }
+        if let Life::Running(run) = &self.life {
+            run.machine.destroy().await;
+        }
+        self.retiring.close();
+        self.retiring.wait().await;
+        self.node.site.storage.tidy_soon();
+    }
+}

@@ -1,0 +1,197 @@
+//! Which manifests the node needs. A blob is deleted when no manifest in memory, and no machine, has it.
+
+mod compaction;
+mod upkeep;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use aenv_proto::daemon::{Blobs, Empty, Inventory};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock, Semaphore};
+
+use crate::catalog::{Catalog, Table};
+use crate::daemon::Daemon;
+use crate::error::{Error, Result};
+use crate::manifest::Manifest;
+
+const STORE_RETRY: Duration = Duration::from_secs(5);
+
+/// What a snapshot would survive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Durability {
+    /// Either service being killed.
+    Captured,
+    /// A power cut.
+    Disk,
+    /// Some of its data is gone.
+    Lost,
+}
+
+/// A manifest that somebody needs. Its row in the catalog, and then its data, go when the last holder lets go.
+pub struct Kept {
+    pub key: String,
+    /// Compaction puts an equal one in its place.
+    manifest: Mutex<Arc<Manifest>>,
+    durability: Mutex<Durability>,
+    template: AtomicBool,
+    /// Whether it has a row. Held while that is written.
+    recorded: tokio::sync::Mutex<bool>,
+    changed: Arc<Notify>,
+}
+
+impl Kept {
+    /// Its blobs stay for as long as the result does.
+    pub fn manifest(&self) -> Arc<Manifest> {
+        self.manifest.lock().clone()
+    }
+
+    pub fn sound_manifest(&self) -> Result<Arc<Manifest>> {
+        if self.durability() == Durability::Lost { Err(Error::Lost) } else { Ok(self.manifest()) }
+    }
+
+    pub fn durability(&self) -> Durability {
+        *self.durability.lock()
+    }
+
+    /// A template's layers are shared by all that is made from it, so they are never merged.
+    pub fn mark_as_template(&self) {
+        self.template.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_template(&self) -> bool {
+        self.template.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        self.changed.notify_one();
+    }
+}
+
+#[derive(Default)]
+struct Register {
+    kept: HashMap<String, Weak<Kept>>,
+    /// Also those that compaction has replaced, which a start may still be using.
+    manifests: Vec<Weak<Manifest>>,
+}
+
+pub struct Storage {
+    daemon: Daemon,
+    catalog: Catalog,
+    register: Mutex<Register>,
+    /// Held for reading by the captures under way.
+    captures: Mutex<Arc<RwLock<()>>>,
+    storing: Semaphore,
+    /// Layers whose merge failed, and when. One that is damaged or too large must not hold up all others.
+    unmergeable: Mutex<HashMap<String, Instant>>,
+    changed: Arc<Notify>,
+}
+
+/// The manifests of an earlier run, by key, for their owners to claim.
+pub type Found = HashMap<String, Arc<Kept>>;
+
+impl Storage {
+    pub async fn open(daemon: Daemon, catalog: Catalog) -> Result<(Arc<Self>, Found)> {
+        let rows: Vec<(String, Manifest)> = catalog.all(Table::Manifests).await?;
+        let (register, captures, unmergeable, changed) = Default::default();
+        let storing = Semaphore::new(1);
+        let storage = Arc::new(Self { daemon, catalog, register, captures, storing, unmergeable, changed });
+        let found = rows.into_iter().map(|(key, manifest)| (key.clone(), storage.enter(key, manifest, true))).collect();
+        storage.inventory().await?;
+        Ok((storage, found))
+    }
+
+    /// To be held from asking the daemon for a capture until its manifest is kept.
+    pub async fn capturing(&self) -> OwnedRwLockReadGuard<()> {
+        let captures = self.captures.lock().clone();
+        captures.read_owned().await
+    }
+
+    pub fn keep(&self, manifest: Manifest) -> Arc<Kept> {
+        self.tidy_soon();
+        self.enter(hex::encode(rand::random::<[u8; 16]>()), manifest, false)
+    }
+
+    /// Comes before any row that names it.
+    pub async fn record(&self, kept: &Kept) -> Result<()> {
+        let mut recorded = kept.recorded.lock().await;
+        if !*recorded {
+            self.catalog.put(Table::Manifests, &kept.key, &*kept.manifest()).await?;
+            *recorded = true;
+        }
+        Ok(())
+    }
+
+    /// Returns when it, and all that the catalog has been told, would survive a power cut.
+    pub async fn store(&self, kept: &Kept) -> Result<()> {
+        let manifest = kept.sound_manifest()?;
+        self.daemon.rpc().store_blobs(Blobs { ids: manifest.blobs().cloned().collect() }).await?;
+        self.catalog.sync().await?;
+        *kept.durability.lock() = Durability::Disk;
+        Ok(())
+    }
+
+    /// Tries until that works, or nobody needs it any more.
+    pub fn store_later(self: &Arc<Self>, kept: &Arc<Kept>) {
+        let (storage, kept) = (self.clone(), Arc::downgrade(kept));
+        tokio::spawn(async move {
+            loop {
+                let turn = storage.storing.acquire().await;
+                let Some(kept) = kept.upgrade() else { return };
+                match storage.store(&kept).await {
+                    Ok(()) | Err(Error::Lost) => return,
+                    Err(error) => tracing::warn!("a snapshot is not on disk yet: {error}"),
+                }
+                drop((turn, kept));
+                tokio::time::sleep(STORE_RETRY).await;
+            }
+        });
+    }
+
+    /// Something may have become garbage, or worth merging.
+    pub fn tidy_soon(&self) {
+        self.changed.notify_one();
+    }
+
+    fn enter(&self, key: String, manifest: Manifest, recorded: bool) -> Arc<Kept> {
+        let kept = Arc::new(Kept {
+            key,
+            manifest: self.enter_version(manifest).into(),
+            durability: Durability::Captured.into(),
+            template: AtomicBool::new(false),
+            recorded: recorded.into(),
+            changed: self.changed.clone(),
+        });
+        self.register.lock().kept.insert(kept.key.clone(), Arc::downgrade(&kept));
+        kept
+    }
+
+    fn enter_version(&self, manifest: Manifest) -> Arc<Manifest> {
+        let manifest = Arc::new(manifest);
+        self.register.lock().manifests.push(Arc::downgrade(&manifest));
+        manifest
+    }
+
+    fn all_kept(&self) -> Vec<Arc<Kept>> {
+        self.register.lock().kept.values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// What the daemon has. Whatever needs more than that is marked as lost.
+    async fn inventory(&self) -> Result<Inventory> {
+        let earlier = self.all_kept();
+        let inventory = self.daemon.rpc().list_blobs(Empty {}).await?.into_inner();
+        let present: HashSet<&String> = inventory.blobs.iter().map(|blob| &blob.id).collect();
+        for kept in earlier.iter().filter(|kept| kept.durability() != Durability::Lost) {
+            if let Some(blob) = kept.manifest().blobs().find(|blob| !present.contains(blob)) {
+                tracing::warn!("a snapshot is lost, as the store lacks {blob}");
+                *kept.durability.lock() = Durability::Lost;
+            }
+        }
+        Ok(inventory)
+    }
+}

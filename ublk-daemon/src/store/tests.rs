@@ -1,0 +1,85 @@
+use overlaybd::Disk;
+
+use super::*;
+
+fn stage(store: &Store, data: &[u8]) -> BlobId {
+    store.stage(|out| out.write_all(data).context(|| "write")).unwrap().keep()
+}
+
+/// A layer that sets these sectors to their values, or discards them for a 0.
+fn seal(store: &Store, dir: &Path, sectors: &[(u64, u8)]) -> BlobId {
+    let top = tempfile::tempdir_in(dir).unwrap();
+    let disk = Disk::create(store.stack(&[]).unwrap(), top.path(), 1 << 30).unwrap();
+    for &(sector, value) in sectors {
+        match value {
+            0 => disk.discard(sector * 512, 512).unwrap(),
+            _ => disk.write_at(&[value; 512], sector * 512).unwrap(),
+        }
+    }
+    store.stage_top(&disk.snapshot_runtime().unwrap()).unwrap().keep()
+}
+
+fn first_sectors(store: &Store, layers: &[BlobId]) -> Vec<u8> {
+    let mut data = [9; 2048];
+    store.stack(layers).unwrap().read_at(&mut data, 0).unwrap();
+    data.into_iter().step_by(512).collect()
+}
+
+fn files(store: &Store) -> (usize, usize) {
+    (fs::read_dir(&store.staged).unwrap().count(), fs::read_dir(&store.stored).unwrap().count())
+}
+
+#[test]
+fn a_staged_blob_outlives_its_daemon_and_only_a_stored_one_its_boot() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open_in_boot(dir.path(), "first").unwrap();
+    let blobs = [b"lost", b"kept"].map(|data| [stage(&store, data), seal(&store, dir.path(), &[(1, data[0])])]);
+    let store = Store::open_in_boot(dir.path(), "first").unwrap();
+    assert_eq!(store.read(&blobs[0][0], 100).unwrap(), b"lost");
+    assert_eq!(first_sectors(&store, &blobs[0][1..]), [0, b'l', 0, 0]);
+    store.store(&blobs[1], |_| ()).unwrap();
+    assert_eq!(files(&store), (2, 4));
+
+    let store = Store::open_in_boot(dir.path(), "second").unwrap();
+    assert_eq!((files(&store), store.list().len()), ((0, 4), 2));
+    assert!(store.read(&blobs[0][0], 100).is_err() && store.stack(&blobs[0][1..]).is_err());
+    assert_eq!(store.read(&blobs[1][0], 100).unwrap(), b"kept");
+    assert_eq!(first_sectors(&store, &blobs[1][1..]), [0, b'k', 0, 0]);
+    assert!(store.list().iter().all(|(_, bytes)| *bytes < 32 << 10), "a stored top is no longer sparse");
+}
+
+#[test]
+fn damage_is_an_error_that_names_the_blob() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(dir.path()).unwrap();
+    let id = stage(&store, b"device state");
+    store.store_all();
+    fs::write(store.path(&id, Form::Stored), b"device stale").unwrap();
+    let error = store.read(&id, 100).unwrap_err().to_string();
+    assert!(error.contains(id.as_str()), "{error}");
+}
+
+#[test]
+fn what_fails_is_dropped_or_is_deleted_leaves_no_file() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(dir.path()).unwrap();
+    assert!(store.stage(|_| Err(Error::NoFreeUid)).is_err());
+    drop(store.stage(|_| Ok(())).unwrap());
+    let stored = stage(&store, b"stored");
+    store.store_all();
+    for id in [stored, stage(&store, b"staged"), seal(&store, dir.path(), &[(0, 1)])] {
+        store.delete(&id).unwrap();
+    }
+    assert_eq!((files(&store), store.list().len()), ((0, 0), 0));
+}
+
+#[test]
+fn a_merged_layer_hides_what_its_parts_hid() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(dir.path()).unwrap();
+    let layers = [&[(0, 1), (1, 1), (2, 1), (3, 1)][..], &[(1, 2), (2, 2)], &[(2, 3), (3, 0)]];
+    let layers = layers.map(|sectors| seal(&store, dir.path(), sectors));
+    let (merged, _) = store.merge(&layers[1..]).unwrap();
+    layers[1..].iter().for_each(|id| store.delete(id).unwrap());
+    assert_eq!(first_sectors(&store, &[layers[0].clone(), merged]), [1, 2, 3, 0]);
+}

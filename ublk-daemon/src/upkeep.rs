@@ -1,0 +1,88 @@
+//! Work on stored data that no guest waits for. The server decides what to store, merge and delete.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_proto::daemon::{Blob, Blobs, Inventory};
+
+use crate::error::{Context, Error, Result};
+use crate::machine::Machine;
+use crate::names::BlobId;
+use crate::node::Node;
+use crate::record::MAX_LAYERS;
+
+const INTERVAL: Duration = Duration::from_secs(5);
+/// About a tenth of a guest's share of a busy CPU: out of the way, but never starved.
+const NICENESS: i32 = 10;
+
+/// Starts the chores that go by the clock.
+pub fn start(node: Arc<Node>) -> Result<()> {
+    let chores = move || loop {
+        std::thread::sleep(INTERVAL);
+        node.site.views.drop_memory(|image| image.is_stale());
+        let drives: Vec<_> = node.machines().iter().map(|machine| Arc::downgrade(&machine.drive)).collect();
+        drives.iter().filter_map(|drive| drive.upgrade()).for_each(|drive| drive.catch_up_on_flushes());
+    };
+    std::thread::Builder::new().name("upkeep".to_owned()).spawn(chores).map(drop).context(|| "start a thread")
+}
+
+pub fn inventory(node: &Node) -> Inventory {
+    let of_machine = |machine: Arc<Machine>| machine.record().stacks().map(|stack| Blobs { ids: BlobId::texts(stack) });
+    // First, so that every layer in them is listed.
+    let stacks = node.machines().into_iter().flat_map(of_machine).collect();
+    let blobs = node.site.store.list().into_iter().map(|(id, bytes)| Blob { id: id.to_string(), bytes }).collect();
+    Inventory { blobs, stacks }
+}
+
+pub fn store(node: &Node, blobs: &[BlobId]) -> Result<()> {
+    let site = &node.site;
+    let mut moved = HashSet::new();
+    let outcome = politely(|| site.store.store(blobs, |id| moved.extend([id.clone()])));
+    // From now on their reads are checked, and the space of the staged files is freed.
+    let affected = |layers: &[BlobId]| layers.iter().any(|layer| moved.contains(layer));
+    for machine in node.machines().iter().filter(|machine| affected(&machine.record().disk_layers)) {
+        let _changing = machine.changing.lock();
+        carry_on(machine.reopen_disk_layers(site));
+    }
+    for image in site.views.memory_images().iter().filter(|image| affected(image.layers())) {
+        carry_on(image.reopen(&site.store));
+    }
+    outcome
+}
+
+pub fn merge(node: &Node, run: &[BlobId]) -> Result<Blob> {
+    if !(2..=MAX_LAYERS).contains(&run.len()) {
+        return Err(Error::Invalid { what: "a merge", rule: "of 2 to 255 layers" });
+    }
+    let (merged, bytes) = politely(|| node.site.store.merge(run))?;
+    for machine in node.machines() {
+        if machine.record().stacks().iter().any(|stack| stack.contains(&run[0])) {
+            carry_on(machine.substitute(&node.site, run, &merged));
+        }
+    }
+    Ok(Blob { id: merged.to_string(), bytes })
+}
+
+pub fn delete(node: &Node, blobs: Vec<BlobId>) -> Result<()> {
+    let used = node.blobs_in_use();
+    let doomed: HashSet<BlobId> = blobs.into_iter().filter(|blob| !used.contains(blob)).collect();
+    node.site.views.drop_memory(|image| image.layers().iter().any(|layer| doomed.contains(layer)));
+    doomed.iter().try_for_each(|blob| node.site.store.delete(blob))
+}
+
+/// Whatever failed to move on to new files still has the old ones, which say the same. Most often it has just ended.
+fn carry_on(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::debug!("{error}");
+    }
+}
+
+/// On a thread of its own, as priority is per thread and the runtime would reuse this one.
+fn politely<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let lowered = || {
+        let _ = rustix::process::nice(NICENESS);
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(lowered).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
