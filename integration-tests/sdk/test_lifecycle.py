@@ -114,7 +114,7 @@ def test_listing_filters_and_pages(burst):
     assert only.sandbox_id == sandboxes[2].sandbox_id
     oldest_first = [info["startedAt"] for info in request("GET", "/v2/sandboxes?order=asc&state=running,paused").json()]
     assert len(oldest_first) >= 4 and oldest_first == sorted(oldest_first)
-    assert Sandbox.list(query=SandboxQuery(metadata=mark, state=["paused"])).next_items() == []
+    assert Sandbox.list(query=SandboxQuery(metadata=mark, state=[e2b.SandboxState.PAUSED])).next_items() == []
     for query in ("template=other", "startedAfter=2999-01-01T00:00:00Z"):
         assert request("GET", f"/v2/sandboxes?{query}").json() == []
 

@@ -119,7 +119,8 @@ def test_a_paused_sandbox_is_listed_described_and_killed_but_takes_no_traffic(ow
     assert (info["pausedRetentionSeconds"], info["expiresAt"]) == (None, None)
     assert info["lifecycle"] == {"onTimeout": "kill", "autoResume": False}
     assert owner.listed() == {sbx.sandbox_id, running.sandbox_id}
-    assert (owner.listed(state=["paused"]), owner.listed(state=["running"])) == ({sbx.sandbox_id}, {running.sandbox_id})
+    assert owner.listed(state=[e2b.SandboxState.PAUSED]) == {sbx.sandbox_id}
+    assert owner.listed(state=[e2b.SandboxState.RUNNING]) == {running.sandbox_id}
     [listed] = call("GET", f"/sandboxes?metadata=owner%3D{owner.metadata['owner']}", 200)
     assert listed["sandboxID"] == running.sandbox_id
 

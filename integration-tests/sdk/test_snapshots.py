@@ -52,10 +52,10 @@ def test_a_snapshot_is_a_template_and_its_sandbox_goes_on(owner: Owner) -> None:
     assert mark_of(copy) == "before"
     assert_echoes(copy, echo.pid)
     info = detail(copy)
-    assert (info["templateID"], info["metadata"]) == (snapshot, owner.metadata)
     variables = traffic(copy.sandbox_id, info["envdAccessToken"]).json()
     assert (variables["KEPT"], variables["REPLACED"]) == ("source", "copy")
     assert traffic(copy.sandbox_id, token).status == 401
+    assert (info["templateID"], info["metadata"]) == (snapshot, owner.metadata)
 
 
 def test_each_snapshot_stores_only_its_own_step(owner: Owner) -> None:
@@ -170,10 +170,12 @@ def test_a_name_moves_and_an_id_does_not(owner: Owner) -> None:
     new, tagged = sbx.create_snapshot(f"{name}:default"), sbx.create_snapshot(f"{name}:v2")
     assert (old.names, new.names, tagged.names) == ([name], [name], [f"{name}:v2"])
     assert described(old.snapshot_id)["names"] == []
-    assert Sandbox.list_snapshots(name=name).next_items() == [new]
+    for wanted, found in [(name, [tagged, new]), (f"{name}:default", [new]), (f"{name}:v2", [tagged])]:
+        assert Sandbox.list_snapshots(name=wanted).next_items() == found
 
     by_name = owner.create(name)
-    assert (mark_of(by_name), by_name.get_info().template_id) == ("new", new.snapshot_id)
+    assert mark_of(by_name) == "new"
+    assert owner.listed(template=new.snapshot_id) == {by_name.sandbox_id}
     assert mark_of(owner.create(old.snapshot_id)) == "old"
 
     assert [Sandbox.delete_snapshot(name) for _ in range(2)] == [True, False]
