@@ -10,10 +10,10 @@ use crate::api::{NewSnapshot, Sandbox};
 use crate::error::Error;
 use crate::process::{Event, Launch};
 
-/// `blocks N` prints one random MiB N times: data that is not zeros, at little cost in the guest's memory.
-const BLOCKS: &str = "set -eo pipefail; cd /dev/shm; head -c 1M /dev/urandom >block
-    blocks() { cat $(printf 'block %.0s' $(seq $1)); }";
-const WRITE: &str = "dd of=/var/tmp/written bs=1M iflag=fullblock oflag=direct status=none";
+/// `mib N` prints N MiB by repeating one random block. It is small, as the memory that it takes is captured too.
+const SOURCE: &str = "set -eo pipefail; cd /dev/shm; head -c 256K /dev/urandom >b
+    mib() { cat $(printf 'b b b b %.0s' $(seq $1)); }";
+const WRITE: &str = "dd of=/var/tmp/written bs=256K iflag=fullblock oflag=direct status=none";
 const HALFWAY: &str = "halfway";
 
 #[derive(Serialize)]
@@ -78,7 +78,7 @@ pub async fn writes(scratch: &Scratch<'_>, plan: &Plan<'_>) -> Result<Writes, Er
         scratch.clear().await?;
 
         let sandbox = scratch.start(plan.template).await?;
-        scratch.step(&sandbox, &format!("{BLOCKS}; blocks {mib} | {WRITE}")).await?;
+        scratch.step(&sandbox, &format!("{SOURCE}; mib {mib} | {WRITE}")).await?;
         after.push(scratch.snapshot(&sandbox).await?.0);
         scratch.clear().await?;
 
@@ -91,8 +91,8 @@ pub async fn writes(scratch: &Scratch<'_>, plan: &Plan<'_>) -> Result<Writes, Er
 
 /// Once half of `mib` is written. The writer never ends, so even a slow snapshot has it running throughout.
 async fn snapshot_while_writing(scratch: &Scratch<'_>, sandbox: &Sandbox, mib: u32) -> Result<Duration, Error> {
-    let feed = format!("blocks {}; echo {HALFWAY} >&2; while :; do blocks 256; done", mib / 2);
-    let script = format!("{BLOCKS}; {{ {feed}; }} | {WRITE}");
+    let feed = format!("mib {}; echo {HALFWAY} >&2; while :; do mib 64; done", mib / 2);
+    let script = format!("{SOURCE}; {{ {feed}; }} | {WRITE}");
     let envd = scratch.api.envd(sandbox);
     let mut writer = envd.start(Launch::script(&script)).await?;
     let mut stderr = String::new();

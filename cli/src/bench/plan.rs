@@ -42,7 +42,7 @@ pub struct Sizes {
     #[arg(long, default_value_t = 8, value_parser = value_parser!(u32).range(1..))]
     pub step_mib: u32,
     /// Direct disk writes before a snapshot.
-    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(2..=65_536))]
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(2..=32_768))]
     pub write_mib: u32,
 }
 
