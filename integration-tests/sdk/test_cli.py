@@ -117,10 +117,10 @@ def test_doctor_gives_a_fix_for_whatever_is_missing():
 
 def test_bench_reports_percentiles_and_leaves_no_sandbox():
     before = output("ls", "--quiet")
-    report = json.loads(output("bench", "--count", "2", "--concurrency", "2", "--json"))
+    report = json.loads(output("bench", "--only", "create", "--count", "2", "--concurrency", "2", "--json"))
     whole = report["create_to_first_result"]
     assert 0 < report["create"]["p50_ms"] < whole["p50_ms"] <= whole["p99_ms"]
-    assert "create to first result" in output("bench", "--count", "1")
+    assert "create to first result" in output("bench", "--only", "create", "--count", "1")
     assert output("ls", "--quiet") == before
 
 
