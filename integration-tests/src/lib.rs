@@ -93,7 +93,9 @@ impl TestNode {
     }
 
     pub fn vmm(&self, sandbox: &str) -> Result<Process> {
-        let members = fs::read_to_string(self.cgroup()?.join(self.machine(sandbox)?).join("cgroup.procs"))?;
+        let members = fs::read_to_string(
+            self.cgroup()?.join(self.machine(sandbox).unwrap_or(sandbox.to_owned())).join("cgroup.procs"),
+        )?;
         Ok(Process(members.lines().next().context("the cgroup is empty")?.parse()?))
     }
 

@@ -106,7 +106,7 @@ async fn the_daemon_refuses_other_users_even_if_its_sockets_are_open() -> Result
 
 #[tokio::test]
 #[ignore = "needs a node: run integration-tests/run.sh"]
-async fn the_daemon_takes_no_path_for_an_id_or_a_digest() -> Result<()> {
+async fn the_daemon_takes_no_path_for_an_id() -> Result<()> {
     let node = idle_node().await?;
     let (mut daemon, before) = (node.daemon()?, node.footprint()?);
     let sound =

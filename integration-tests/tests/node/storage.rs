@@ -72,11 +72,11 @@ async fn a_damaged_snapshot_fails_the_create_is_named_and_can_be_rebuilt() -> Re
     node.script("start").await?;
     let before = node.footprint()?;
 
-    for digest in [&memory_layers[0], &device_state] {
-        let path = node.stored(digest);
+    for blob in [&memory_layers[0], &device_state] {
+        let path = node.stored(blob);
         let _damage = Damage::at(&path, fs::metadata(&path)?.len() / 2)?;
         let (status, message) = refusal(node.api.create("base", LIFE_SECONDS).await)?;
-        assert!(status == 500 && message.contains(digest), "{message}");
+        assert!(status == 500 && message.contains(blob), "{message}");
         node.back_to(&before).await?;
     }
 
