@@ -97,7 +97,10 @@ impl Machine {
         };
 
         let top = site.top(id, record.top);
-        fs::create_dir_all(&top).context(|| format!("create {}", top.display()))?;
+        [&site.folders.tops().join(id.as_str()), &top]
+            .into_iter()
+            .try_for_each(fs::create_dir)
+            .context(|| format!("create {}", top.display()))?;
         let disk = Disk::create(site.store.stack(&spec.disk_layers)?, &top, spec.disk_bytes())?;
         let drive = Arc::new(Drive::new(disk, cgroup.clone()));
         // Both spend their time in the kernel, under different locks.
