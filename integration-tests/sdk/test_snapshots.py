@@ -55,7 +55,7 @@ def test_a_snapshot_is_a_template_and_its_sandbox_goes_on(owner: Owner) -> None:
     variables = traffic(copy.sandbox_id, info["envdAccessToken"]).json()
     assert (variables["KEPT"], variables["REPLACED"]) == ("source", "copy")
     assert traffic(copy.sandbox_id, token).status == 401
-    assert (info["templateID"], info["metadata"]) == (snapshot, owner.metadata)
+    assert (info["templateID"], info["metadata"]) == (snapshot.removesuffix(":default"), owner.metadata)
 
 
 def test_each_snapshot_stores_only_its_own_step(owner: Owner) -> None:

@@ -13,7 +13,7 @@ use crate::agent::Agent;
 use crate::catalog::Table;
 use crate::error::{Error, Result};
 use crate::lineage::Origin;
-use crate::machine::{Machine, random_id};
+use crate::machine::{Machine, Start, random_id};
 use crate::node::Node;
 use crate::sandbox::{Life, Lifecycle, Sandbox, SandboxInfo, State};
 
@@ -46,7 +46,9 @@ impl Node {
             new.template = snapshot.id.clone();
         }
         let node = self.clone();
-        let started = unless_abandoned(async move |abandoned| vec![node.start(&origin, new, &abandoned).await]).await;
+        let started =
+            unless_abandoned(async move |abandoned| vec![node.start(&origin, Start::SHARED, new, &abandoned).await])
+                .await;
         started.into_iter().next().unwrap_or(Err(Error::Stopped))
     }
 
@@ -57,7 +59,10 @@ impl Node {
         let new = NewSandbox { template, timeout: FORK_LIMIT, metadata, lifecycle, ..NewSandbox::default() };
         let node = self.clone();
         let children = unless_abandoned(async move |abandoned| {
-            let children = join_all((0..count).map(|_| node.start(&origin, new.clone(), &abandoned))).await;
+            let children = join_all(
+                (0..count).map(|_| node.start(&origin, Start::AsOneOf(count as u64), new.clone(), &abandoned)),
+            )
+            .await;
             let release = async |child: Started| {
                 let child = child?;
                 match child.set_timeout(timeout).await {
@@ -71,7 +76,13 @@ impl Node {
         Ok(children.await)
     }
 
-    async fn start(self: &Arc<Self>, origin: &Origin, new: NewSandbox, abandoned: &CancellationToken) -> Started {
+    async fn start(
+        self: &Arc<Self>,
+        origin: &Origin,
+        start: Start,
+        new: NewSandbox,
+        abandoned: &CancellationToken,
+    ) -> Started {
         let _turn = abandoned.run_until_cancelled(self.turn_to_start()).await.ok_or(Error::Stopped)?;
         let (began, seat) = (Instant::now(), self.seat()?);
         let (id, manifest, killed) = (random_id(), origin.kept.manifest(), CancellationToken::new());
@@ -98,7 +109,7 @@ impl Node {
             // The last step. Until it is done, the next server would destroy the machine as nobody's.
             self.catalog.put(Table::Sandboxes, &info.id, &info).await
         };
-        machine.start(&origin.kept, true, finish).await?;
+        machine.start(&origin.kept, start, finish).await?;
         tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, began.elapsed());
         Ok(Sandbox::run(self, info, Life::running(self, machine, None, Some(seat)), killed))
     }

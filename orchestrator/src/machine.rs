@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host, StartVmRequest};
+use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host, StartVmRequest, Started};
 use aenv_proto::guest::Prepare;
+use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use tokio_util::sync::CancellationToken;
 
@@ -22,6 +23,10 @@ const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const RESTORE_LIMIT: Duration = Duration::from_secs(180);
 /// A capture takes as long as copying the memory that has changed.
 const CAPTURE_LIMIT: Duration = Duration::from_secs(600);
+/// A start that maps a memory file of its own faults in about this much, so siblings may together copy as much instead.
+const PATCH_BUDGET: u64 = 32 << 20;
+/// Copying more takes longer than those faults.
+const MAX_PATCH: u64 = 16 << 20;
 const CONSOLE_LINES: usize = 15;
 
 /// The id alone opens a sandbox's ports, so it has 103 bits.
@@ -42,6 +47,8 @@ pub struct Machine {
     pub id: String,
     pub link: Link,
     site: Site,
+    /// Kept between uses that went well, so that a stopped guest can go on even while the daemon is away.
+    driver: Mutex<Option<Driver>>,
     /// Ends a start or a capture that is under way.
     abort: CancellationToken,
 }
@@ -52,23 +59,31 @@ pub struct Capture {
 }
 
 /// A guest that may have been stopped.
-pub struct Stop {
-    /// Still connected, so that the guest can go on even while the daemon is away.
-    driver: Option<Driver>,
-    since: Option<Instant>,
+#[derive(Clone, Copy)]
+pub enum Stop {
+    Since(Instant),
+    ByAnEarlierServer,
 }
 
-impl Stop {
-    /// By an earlier server.
-    pub fn suspected() -> Self {
-        Self { driver: None, since: None }
-    }
+/// How a machine starts from a manifest.
+#[derive(Clone, Copy)]
+pub enum Start {
+    /// From the disk alone.
+    Boot,
+    /// With its memory if it has that, as one of so many that do the same.
+    AsOneOf(u64),
+}
+
+impl Start {
+    pub const ALONE: Self = Self::AsOneOf(1);
+    /// For a state that is meant to be used again and again.
+    pub const SHARED: Self = Self::AsOneOf(u64::MAX);
 }
 
 impl Machine {
     /// Starts nothing.
     pub fn new(site: &Site, id: String, abort: CancellationToken) -> Self {
-        Self { link: Link::new(site.daemon.clone(), id.clone()), id, site: site.clone(), abort }
+        Self { link: Link::new(site.daemon.clone(), id.clone()), id, site: site.clone(), driver: None.into(), abort }
     }
 
     /// Boots a guest and gives it to `work`. It stays running if that succeeds.
@@ -81,24 +96,27 @@ impl Machine {
         work: impl FnOnce(Agent) -> Work,
     ) -> Result<T> {
         let request = StartVmRequest { builder, ..self.request(shape, disk_layers) };
-        let steps = async {
-            self.driver().await?.boot(&self.site.host, shape, builder).await?;
+        let steps = async |_| {
+            let mut driver = self.take_driver().await?;
+            driver.boot(&self.site.host, shape, builder).await?;
+            self.put_back(driver);
             work(self.within(BOOT_LIMIT, Agent::after_boot(&self.link)).await?).await
         };
         self.launch(request, BOOT_LIMIT + work_limit, steps).await
     }
 
-    /// Restores a guest, or boots it if there is no memory or that is not wanted, and gives it to `greet`, which is told
+    /// Restores a guest, or boots it, and gives it to `greet`, which is told
     /// whether it was restored. It stays running if that succeeds.
     pub async fn start<Greet: Future<Output = Result<()>>>(
         &self,
         kept: &Kept,
-        with_memory: bool,
+        start: Start,
         greet: impl FnOnce(Agent, bool) -> Greet,
     ) -> Result<()> {
         let manifest = kept.sound_manifest()?;
         let Manifest { shape, image, disk_layers, memory } = &*manifest;
-        let Some(Memory { layers, device_state, fingerprint }) = memory.clone().filter(|_| with_memory) else {
+        let (Some(Memory { layers, device_state, fingerprint }), Start::AsOneOf(siblings)) = (memory.clone(), start)
+        else {
             let work = async |mut agent: Agent| {
                 agent.set_image(image).await?;
                 greet(agent, false).await
@@ -106,9 +124,13 @@ impl Machine {
             return self.boot(*shape, disk_layers, false, RESTORE_LIMIT, work).await;
         };
         let snapshot = Some(wire::Snapshot { memory_layers: layers, device_state, fingerprint });
-        let request = StartVmRequest { snapshot, template: kept.is_template(), ..self.request(*shape, disk_layers) };
-        let steps = async {
-            self.driver().await?.restore().await?;
+        let (template, max_patch_bytes) = (kept.is_template(), MAX_PATCH.min(PATCH_BUDGET / siblings));
+        let request = StartVmRequest { snapshot, template, max_patch_bytes, ..self.request(*shape, disk_layers) };
+        let steps = async |Started { needs_patch }| {
+            let patch = async { Ok(self.site.daemon.rpc().patch_memory(vm_id(&self.id)).await.map(drop)?) };
+            let mut driver = self.take_driver().await?;
+            driver.restore(needs_patch.then_some(patch)).await?;
+            self.put_back(driver);
             greet(Agent::connect(&self.link).await?, true).await
         };
         self.launch(request, RESTORE_LIMIT, steps).await
@@ -123,45 +145,49 @@ impl Machine {
         stop: &mut Option<Stop>,
     ) -> Result<Capture> {
         let steps = async {
-            // QEMU takes one connection at a time.
-            drop(stop.as_mut().and_then(|earlier| earlier.driver.take()));
-            let prepare = async { Ok(self.site.daemon.rpc().prepare_capture(vm_id(&self.id)).await?) };
-            let (_, mut driver) = tokio::try_join!(prepare, self.driver())?;
-            let stop = stop.get_or_insert(Stop { driver: None, since: Some(Instant::now()) });
+            self.site.daemon.rpc().prepare_capture(vm_id(&self.id)).await?;
+            let mut driver = self.take_driver().await?;
+            stop.get_or_insert(Stop::Since(Instant::now()));
             driver.stop().await?;
-            if memory {
-                driver.save().await?;
+            if !memory {
+                self.put_back(driver);
+                return self.capture_disk(shape, image).await;
             }
-            stop.driver = Some(driver);
-            self.collect(shape, image, memory).await
+            let _capturing = self.site.storage.capturing().await;
+            let captured = driver.save(self.take_layers(true)).await;
+            // It is the daemon that is more likely to fail.
+            if !matches!(captured, Err(Error::Vmm { .. })) {
+                self.put_back(driver);
+            }
+            let wire::Captured { disk_layers, memory_layers: layers, added_bytes } = captured?;
+            let state = self.site.daemon.rpc().collect_state(vm_id(&self.id)).await?.into_inner();
+            let memory =
+                Some(Memory { layers, device_state: state.id, fingerprint: self.site.host.fingerprint.clone() });
+            let kept = self.site.storage.keep(Manifest { shape, image: image.clone(), disk_layers, memory });
+            Ok(Capture { kept, added_bytes: added_bytes + state.bytes })
         };
         self.within(CAPTURE_LIMIT, steps).await
     }
 
-    /// The last step of a capture, and all of one if the guest is known to write nothing.
-    pub async fn collect(&self, shape: Shape, image: &Prepare, memory: bool) -> Result<Capture> {
+    /// Of a guest that is stopped, or known to write nothing.
+    pub async fn capture_disk(&self, shape: Shape, image: &Prepare) -> Result<Capture> {
         let _capturing = self.site.storage.capturing().await;
-        let captured = self.site.daemon.rpc().capture(CaptureRequest { id: self.id.clone(), memory }).await?;
-        let wire::Captured { disk_layers, snapshot, added_bytes } = captured.into_inner();
-        let memory = snapshot.map(|wire::Snapshot { memory_layers, device_state, fingerprint }| Memory {
-            layers: memory_layers,
-            device_state,
-            fingerprint,
-        });
-        let kept = self.site.storage.keep(Manifest { shape, image: image.clone(), disk_layers, memory });
+        let wire::Captured { disk_layers, added_bytes, .. } = self.take_layers(false).await?;
+        let kept = self.site.storage.keep(Manifest { shape, image: image.clone(), disk_layers, memory: None });
         Ok(Capture { kept, added_bytes })
     }
 
     /// Lets the guest go on, and returns how far its clock has fallen behind, if that is known. It can be tried again.
-    pub async fn go_on(&self, stop: &mut Stop) -> Result<Option<Duration>> {
+    pub async fn go_on(&self, stop: Stop) -> Result<Option<Duration>> {
         let steps = async {
-            match stop.driver.take() {
-                Some(mut driver) => driver.go_on().await,
-                None => self.driver().await?.go_on().await,
-            }
+            let mut driver = self.take_driver().await?;
+            driver.go_on().await.inspect(|_| self.put_back(driver))
         };
-        let clock_stood_still = self.within(CAPTURE_LIMIT, steps).await?;
-        Ok(if clock_stood_still { stop.since.map(|since| since.elapsed()) } else { Some(Duration::ZERO) })
+        Ok(match (self.within(CAPTURE_LIMIT, steps).await?, stop) {
+            (false, _) => Some(Duration::ZERO),
+            (true, Stop::Since(time)) => Some(time.elapsed()),
+            (true, Stop::ByAnEarlierServer) => None,
+        })
     }
 
     /// Also ends when the machine is no longer wanted.
@@ -177,8 +203,20 @@ impl Machine {
         console
     }
 
-    async fn driver(&self) -> Result<Driver> {
-        Driver::connect(&self.site.daemon, &self.site.host, &self.id).await
+    async fn take_layers(&self, memory: bool) -> Result<wire::Captured> {
+        Ok(self.site.daemon.rpc().capture(CaptureRequest { id: self.id.clone(), memory }).await?.into_inner())
+    }
+
+    async fn take_driver(&self) -> Result<Driver> {
+        let kept = self.driver.lock().take();
+        match kept {
+            Some(driver) => Ok(driver),
+            None => Driver::connect(&self.site.daemon, &self.site.host, &self.id).await,
+        }
+    }
+
+    fn put_back(&self, driver: Driver) {
+        *self.driver.lock() = Some(driver);
     }
 
     fn request(&self, shape: Shape, disk_layers: &[String]) -> StartVmRequest {
@@ -187,17 +225,17 @@ impl Machine {
         StartVmRequest { id, cpu_count, memory_mib, disk_mib, disk_layers, ..Default::default() }
     }
 
-    async fn launch<T>(
+    async fn launch<T, Steps: Future<Output = Result<T>>>(
         &self,
         request: StartVmRequest,
         limit: Duration,
-        steps: impl Future<Output = Result<T>>,
+        steps: impl FnOnce(Started) -> Steps,
     ) -> Result<T> {
         let attempt = async {
             // Never abandoned, or the destroy could reach the daemon first.
-            self.site.daemon.rpc().start_vm(request).await?;
+            let started = self.site.daemon.rpc().start_vm(request).await?.into_inner();
             tokio::select! {
-                outcome = self.within(limit, steps) => outcome,
+                outcome = self.within(limit, steps(started)) => outcome,
                 _ = self.site.daemon.wait(&self.id) => Err(Error::Stopped),
             }
         };

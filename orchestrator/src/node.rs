@@ -122,7 +122,7 @@ impl Node {
             State::Running { machine } => {
                 let machine = Machine::new(&self.site, machine.clone(), killed.clone());
                 // The earlier server may have died in the middle of a capture.
-                Life::running(self, machine, Some(Stop::suspected()), self.seat().ok())
+                Life::running(self, machine, Some(Stop::ByAnEarlierServer), self.seat().ok())
             }
             State::Paused { manifest, .. } => match found.get(manifest) {
                 Some(kept) => Life::Paused(kept.clone()),

@@ -1,5 +1,6 @@
 use std::fmt;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{Named, unsupported};
@@ -43,6 +44,11 @@ impl Layer {
     /// The size of the disk that this layer is part of. Zero defers to the layers below.
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// The ranges in which it hides the layers below, with data or with zeros, ascending.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.mappings.iter().map(|mapping| mapping.start..mapping.end)
     }
 
     /// How much data the layer holds. Ranges of zeros count for nothing.

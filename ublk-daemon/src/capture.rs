@@ -10,14 +10,14 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use aenv_proto::daemon::jail::{MEMORY, SAVED_PAGES, SAVED_STATE};
-use aenv_proto::daemon::{Captured, Snapshot, Vmm};
+use aenv_proto::daemon::{Blob, Captured, Vmm};
 use overlaybd::{Disk, Stack};
 
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::helper::Job;
 use crate::jail::MAX_STATE_BYTES;
 use crate::machine::{Machine, Site};
-use crate::memory::{self, PageHashes, Pages};
+use crate::memory::{self, Mapped, PageHashes, Pages};
 use crate::names::BlobId;
 use crate::platform::Platform;
 use crate::record::{MAX_LAYERS, Record};
@@ -50,17 +50,11 @@ impl Machine {
             return Err(Error::Fault(fault));
         }
         let mut added_bytes = self.seal_disk(site)?;
-        let mut snapshot = None;
         if with_memory {
-            let state = self.stage_state(site)?;
-            added_bytes += state.bytes() + self.take_memory(site, platform.vmm, &mut hashes)?;
-            snapshot = Some(Snapshot {
-                memory_layers: BlobId::texts(&self.record().memory_layers),
-                device_state: state.keep().to_string(),
-                fingerprint: platform.description.fingerprint.clone(),
-            });
+            added_bytes += self.take_memory(site, platform.vmm, &mut hashes)?;
         }
-        Ok(Captured { disk_layers: BlobId::texts(&self.record().disk_layers), snapshot, added_bytes })
+        let [disk_layers, memory_layers] = self.record().stacks().map(BlobId::texts);
+        Ok(Captured { disk_layers, memory_layers, added_bytes })
     }
 
     /// Puts `merged` in the place of `run`, in whichever stack has it.
@@ -124,7 +118,7 @@ impl Machine {
         Ok(bytes)
     }
 
-    fn stage_state<'a>(&self, site: &'a Site) -> Result<Staged<'a>> {
+    pub fn collect_state(&self, site: &Site) -> Result<Blob> {
         let mut state = Vec::new();
         let saved = self.jail.open_saved(SAVED_STATE)?;
         saved.take(MAX_STATE_BYTES + 1).read_to_end(&mut state).context(|| "read the saved device state")?;
@@ -133,7 +127,8 @@ impl Machine {
         if !(1..=MAX_STATE_BYTES).contains(&(state.len() as u64)) {
             return Err(Error::Invalid { what: "a device state", rule: "between 1 byte and 1 MiB" });
         }
-        site.store.stage(|out| out.write_all(&state).context(|| "store the device state"))
+        let staged = site.store.stage(|out| out.write_all(&state).context(|| "store the device state"))?;
+        Ok(Blob { bytes: staged.bytes(), id: staged.keep().to_string() })
     }
 
     fn take_memory(&self, site: &Site, vmm: Vmm, hashes: &mut PageHashes) -> Result<u64> {
@@ -143,8 +138,7 @@ impl Machine {
             (Vmm::Firecracker, _) => Pages::in_file(self.jail.open_saved(SAVED_PAGES)?, size)?,
             (_, None) => Pages::in_file(self.jail.open_saved(MEMORY)?, size)?,
             (_, Some(image)) => {
-                let process = site.cgroup.child(self.id.as_str()).process();
-                Pages::private_to(process.ok_or_else(|| Error::VmmExited(self.id.clone()))?, image.inode(), size)?
+                Pages::private_to(Mapped::find(&site.cgroup.child(self.id.as_str()), image.inode(), size)?)?
             }
         };
         // Only Firecracker knows which pages have changed since the previous capture.

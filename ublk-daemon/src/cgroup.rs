@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result, unless_absent};
 
 /// A killed VMM with gigabytes mapped takes a moment to go; one that takes this long is stuck in the kernel.
 const EXIT_LIMIT: Duration = Duration::from_secs(60);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {

@@ -11,12 +11,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result};
 use crate::jail::Launch;
+use crate::memory::{self, Mapped};
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
@@ -26,6 +28,8 @@ pub enum Job {
     Hold { cgroup: PathBuf },
     /// Brings these parts of a file into the page cache.
     ReadIn { path: PathBuf, ranges: Vec<Range<u64>> },
+    /// Writes the pages on its standard input into the VMM in `cgroup`, where that has mapped a view.
+    Patch { cgroup: Cgroup, inode: u64, size: u64 },
     /// Drops these files from the page cache.
     Forget { paths: Vec<PathBuf> },
     /// Passes a block device's dirty pages to its server, and reports a failed write. It asks for no sync.
@@ -34,20 +38,40 @@ pub enum Job {
 
 impl Job {
     pub fn run(&self, stdin: Stdio) -> Result<()> {
+        finish(self.start(stdin)?)
+    }
+
+    /// Runs it on what `produce` writes.
+    pub fn feed(&self, produce: impl FnOnce(&mut dyn io::Write) -> Result<()>) -> Result<()> {
+        let (output, mut input) = io::pipe().context(|| "make a pipe")?;
+        // Only to spare both sides some waking.
+        let _ = rustix::pipe::fcntl_setpipe_size(&input, 1 << 20);
+        let helper = self.start(output.into())?;
+        let produced = produce(&mut input);
+        drop(input);
+        finish(helper).and(produced)
+    }
+
+    fn start(&self, stdin: Stdio) -> Result<Child> {
         let job = serde_json::to_string(self).context(|| "describe a helper's job")?;
-        let output = Command::new("/proc/self/exe")
+        Command::new("/proc/self/exe")
             .arg0("uvm-ublk-daemon")
             .args(["helper", &job])
             .env_clear()
             .stdin(stdin)
             .stdout(Stdio::null())
-            .output()
-            .context(|| "start a helper process")?;
-        if output.status.success() {
-            return Ok(());
-        }
-        Err(Error::Helper(format!("{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status)))
+            .stderr(Stdio::piped())
+            .spawn()
+            .context(|| "start a helper process")
     }
+}
+
+fn finish(helper: Child) -> Result<()> {
+    let output = helper.wait_with_output().context(|| "wait for a helper process")?;
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(Error::Helper(format!("{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status)))
 }
 
 pub fn main(job: &str) -> Result<()> {
@@ -60,6 +84,10 @@ pub fn main(job: &str) -> Result<()> {
         Job::Launch(launch) => launch.run(),
         Job::Hold { cgroup } => hold(&cgroup),
         Job::ReadIn { path, ranges } => read_in(&path, &ranges).context(|| format!("read {}", path.display())),
+        Job::Patch { cgroup, inode, size } => {
+            memory::receive_patch(&Mapped::find(&cgroup, inode, size)?, io::stdin().lock())
+                .context(|| "patch a guest's memory")
+        }
         Job::Forget { paths } => paths.iter().try_for_each(|path| forget(path)).context(|| "drop cached pages"),
         Job::WriteOut { path } => write_out(&path).context(|| format!("flush {}", path.display())),
     }

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aenv_proto::daemon as wire;
+use aenv_proto::daemon::{self as wire, Vmm};
 use overlaybd::Disk;
 use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
@@ -19,7 +19,7 @@ use crate::drive::Drive;
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::fuse::Views;
 use crate::jail::{DiskFile, Jail, MAX_STATE_BYTES, Restore};
-use crate::memory::{MemoryImage, PageHashes};
+use crate::memory::{MemoryImage, PageHashes, Patch};
 use crate::names::VmId;
 use crate::network::Slot;
 use crate::platform::Platform;
@@ -54,6 +54,8 @@ pub struct Machine {
     /// Held throughout a capture, and whatever else changes the record or the disk's folders.
     pub changing: Mutex<PageHashes>,
     pub memory: Option<Arc<MemoryImage>>,
+    /// Until it is applied.
+    patch: Mutex<Option<Patch>>,
     console: Console,
     /// Absent if the VMM was gone before it could be looked for.
     process: Option<AsyncFd<OwnedFd>>,
@@ -83,16 +85,21 @@ impl Machine {
         let cgroup = site.cgroup.child(id.as_str());
         cgroup.create()?;
 
-        let (memory, restore) = match &spec.start {
-            Start::Boot { .. } => (None, None),
-            Start::Restore { memory_layers, device_state, template } => {
-                let (image, memory_view) = site.views.memory(memory_layers, *template, &site.store)?;
+        let (memory, restore, patch) = match &spec.start {
+            Start::Boot { .. } => (None, None, None),
+            Start::Restore { memory_layers, device_state, template, max_patch_bytes } => {
+                let is_cached = |layers: &[_]| site.views.has_memory(layers);
+                let (mapped, patch) = Patch::plan(memory_layers, *max_patch_bytes, &site.store, is_cached)?;
+                let (image, memory_view) = site.views.memory(mapped, &site.store)?;
                 if image.size() != spec.memory_bytes() {
                     return Err(Error::Invalid { what: "the memory size", rule: "that of the snapshot" });
                 }
-                image.read_in(&memory_view)?;
+                if *template {
+                    image.read_in(&memory_view, &site.store)?;
+                }
+                record.mapped_layers = mapped.to_vec();
                 let device_state = site.store.read(device_state, MAX_STATE_BYTES)?;
-                (Some(image), Some(Restore { memory_view, device_state }))
+                (Some(image), Some(Restore { memory_view, device_state }), patch)
             }
         };
 
@@ -123,7 +130,19 @@ impl Machine {
         record.ublk_device = device.as_ref().map(|device| device.number);
         record.save(&jail.folder)?;
         let (device, record, changing) = (device.take().into(), Arc::new(record).into(), Mutex::default());
-        Ok(Self { id: id.clone(), jail, slot, drive, device, record, changing, memory, console, process })
+        Ok(Self {
+            id: id.clone(),
+            jail,
+            slot,
+            drive,
+            device,
+            record,
+            changing,
+            memory,
+            patch: patch.into(),
+            console,
+            process,
+        })
     }
 
     /// Takes over a machine that an earlier daemon started. It must not touch the FUSE mount, which nobody serves yet.
@@ -135,11 +154,9 @@ impl Machine {
         let (slot, process) = (Slot::of_process(pid)?, Some(watch(process)?));
         let console = Console::follow(&jail.console())?;
 
-        let memory = match &record.spec.start {
-            Start::Boot { .. } => None,
-            Start::Restore { memory_layers, template, .. } => {
-                Some(site.views.memory(memory_layers, *template, &site.store)?.0)
-            }
+        let memory = match &record.mapped_layers[..] {
+            [] => None,
+            layers => Some(site.views.memory(layers, &site.store)?.0),
         };
         let disk = Disk::open(site.store.stack(&record.disk_layers)?, &site.top(id, record.top))?;
         if disk.rolled_back() {
@@ -152,11 +169,38 @@ impl Machine {
             site.views.add_disk(id, drive.clone());
         }
         let (device, record, changing) = (device.into(), Arc::new(record).into(), Mutex::default());
-        Ok(Self { id: id.clone(), jail, slot, drive, device, record, changing, memory, console, process })
+        Ok(Self {
+            id: id.clone(),
+            jail,
+            slot,
+            drive,
+            device,
+            record,
+            changing,
+            memory,
+            patch: None.into(),
+            console,
+            process,
+        })
     }
 
     pub fn record(&self) -> Arc<Record> {
         self.record.lock().clone()
+    }
+
+    pub fn needs_patch(&self) -> bool {
+        self.patch.lock().is_some()
+    }
+
+    /// Works once. A daemon that has adopted the machine since its start refuses, so no guest runs on half of its memory.
+    pub fn patch_memory(&self, site: &Site, vmm: Vmm) -> Result<()> {
+        let mut hashes = self.changing.lock();
+        let (patch, image) = self.patch.lock().take().zip(self.memory.as_ref()).ok_or(Error::Invalid {
+            what: "a machine to patch",
+            rule: "one that this daemon has just started and said so of",
+        })?;
+        // QEMU's copies of these pages will look changed.
+        patch.apply(&site.cgroup.child(self.id.as_str()), image, (vmm != Vmm::Firecracker).then_some(&mut hashes))
     }
 
     /// Resolves when the VMM has exited, or can no longer get at its memory.

@@ -116,7 +116,7 @@ impl Node {
         })
     }
 
-    pub fn start(&self, id: &VmId, spec: Spec) -> Result<()> {
+    pub fn start(&self, id: &VmId, spec: Spec) -> Result<Arc<Machine>> {
         let mut table = self.table.lock();
         if table.entries.contains_key(id) {
             return Err(Error::MachineExists(id.clone()));
@@ -132,8 +132,8 @@ impl Node {
         drop(table);
 
         let machine = Machine::start(&self.site, &self.platform, id, spec, entry.uid);
-        let _ = entry.machine.set(Arc::new(machine.inspect_err(|_| self.table.lock().remove(id))?));
-        Ok(())
+        let machine = machine.inspect_err(|_| self.table.lock().remove(id))?;
+        Ok(entry.machine.get_or_init(|| machine.into()).clone())
     }
 
     pub fn machine(&self, id: &VmId) -> Result<Arc<Machine>> {
@@ -160,14 +160,13 @@ impl Node {
         self.table.lock().entries.values().filter_map(|entry| entry.machine.get().cloned()).collect()
     }
 
-    /// Also by machines that are still starting.
+    /// The stacks of all machines, also of those that are still starting.
     pub fn blobs_in_use(&self) -> HashSet<BlobId> {
         let mut used = HashSet::new();
         for entry in self.table.lock().entries.values() {
-            used.extend(entry.spec.start.blobs().cloned());
             match entry.machine.get() {
                 Some(machine) => used.extend(machine.record().stacks().into_iter().flatten().cloned()),
-                None => used.extend(entry.spec.disk_layers.iter().cloned()),
+                None => used.extend(entry.spec.disk_layers.iter().chain(entry.spec.memory_layers()).cloned()),
             }
         }
         used

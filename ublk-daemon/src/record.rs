@@ -23,7 +23,7 @@ pub struct Spec {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Start {
     Boot { builder: bool },
-    Restore { memory_layers: Vec<BlobId>, device_state: BlobId, template: bool },
+    Restore { memory_layers: Vec<BlobId>, device_state: BlobId, template: bool, max_patch_bytes: u64 },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,9 +37,18 @@ pub struct Record {
     pub disk_layers: Vec<BlobId>,
     /// The guest's memory as of the last capture that took it.
     pub memory_layers: Vec<BlobId>,
+    /// Those in the file that its VMM maps. None if it was booted.
+    pub mapped_layers: Vec<BlobId>,
 }
 
 impl Spec {
+    pub fn memory_layers(&self) -> &[BlobId] {
+        match &self.start {
+            Start::Boot { .. } => &[],
+            Start::Restore { memory_layers, .. } => memory_layers,
+        }
+    }
+
     pub fn memory_bytes(&self) -> u64 {
         u64::from(self.memory_mib) << 20
     }
@@ -49,25 +58,10 @@ impl Spec {
     }
 }
 
-impl Start {
-    fn memory_layers(&self) -> &[BlobId] {
-        match self {
-            Self::Boot { .. } => &[],
-            Self::Restore { memory_layers, .. } => memory_layers,
-        }
-    }
-
-    /// A machine needs these for as long as it runs.
-    pub fn blobs(&self) -> impl Iterator<Item = &BlobId> {
-        let state = if let Self::Restore { device_state, .. } = self { Some(device_state) } else { None };
-        self.memory_layers().iter().chain(state)
-    }
-}
-
 impl Record {
     pub fn new(spec: Spec, uid: u32) -> Self {
-        let (disk_layers, memory_layers) = (spec.disk_layers.clone(), spec.start.memory_layers().to_vec());
-        Self { spec, uid, ublk_device: None, top: 0, disk_layers, memory_layers }
+        let (disk_layers, memory_layers) = (spec.disk_layers.clone(), spec.memory_layers().to_vec());
+        Self { spec, uid, ublk_device: None, top: 0, disk_layers, memory_layers, mapped_layers: Vec::new() }
     }
 
     pub fn stacks(&self) -> [&[BlobId]; 2] {

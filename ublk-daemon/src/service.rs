@@ -96,6 +96,7 @@ fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
             memory_layers: stack(snapshot.memory_layers)?,
             device_state: snapshot.device_state.try_into()?,
             template: request.template,
+            max_patch_bytes: request.max_patch_bytes,
         },
     };
     let wire::StartVmRequest { cpu_count, memory_mib, disk_mib, .. } = request;
@@ -108,10 +109,15 @@ impl Daemon for Service {
         Ok(Response::new(self.0.platform.description.clone()))
     }
 
-    async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<Empty> {
+    async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<wire::Started> {
         let id = VmId::parse(&request.get_ref().id)?;
         let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
-        self.blocking(move |node| node.start(&id, spec).map(|()| Empty {})).await
+        self.blocking(move |node| Ok(wire::Started { needs_patch: node.start(&id, spec)?.needs_patch() })).await
+    }
+
+    async fn patch_memory(&self, request: Request<wire::VmId>) -> Answer<Empty> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        self.blocking(move |node| machine.patch_memory(&node.site, node.platform.vmm).map(|()| Empty {})).await
     }
 
     async fn wait_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
@@ -138,6 +144,11 @@ impl Daemon for Service {
         let wire::CaptureRequest { id, memory } = request.into_inner();
         let machine = self.0.machine(&VmId::parse(&id)?)?;
         self.blocking(move |node| machine.capture(&node.site, &node.platform, memory)).await
+    }
+
+    async fn collect_state(&self, request: Request<wire::VmId>) -> Answer<wire::Blob> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        self.blocking(move |node| machine.collect_state(&node.site)).await
     }
 
     async fn store_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {

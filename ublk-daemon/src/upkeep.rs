@@ -66,8 +66,12 @@ pub fn merge(node: &Node, run: &[BlobId]) -> Result<Blob> {
 
 pub fn delete(node: &Node, blobs: Vec<BlobId>) -> Result<()> {
     let used = node.blobs_in_use();
-    let doomed: HashSet<BlobId> = blobs.into_iter().filter(|blob| !used.contains(blob)).collect();
+    let mut doomed: HashSet<BlobId> = blobs.into_iter().filter(|blob| !used.contains(blob)).collect();
     node.site.views.drop_memory(|image| image.layers().iter().any(|layer| doomed.contains(layer)));
+    // The views that are left are mapped, or may be from now on.
+    for image in node.site.views.memory_images() {
+        image.layers().iter().for_each(|layer| _ = doomed.remove(layer));
+    }
     doomed.iter().try_for_each(|blob| node.site.store.delete(blob))
 }
 

@@ -12,7 +12,7 @@ use super::{Gate, Pause, Resume, SandboxInfo, State};
 use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::lineage::{Origin, Step, StepInfo, StepKind};
-use crate::machine::{Machine, random_id};
+use crate::machine::{Machine, Start, random_id};
 use crate::storage::Kept;
 
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
@@ -69,7 +69,8 @@ impl Owner {
         let mut info = self.info();
         let Life::Paused(kept) = &self.life else { return Err(Error::Running(info.id)) };
         info.lifecycle.on_timeout = resume.on_timeout.unwrap_or(info.lifecycle.on_timeout);
-        self.restart(&kept.clone(), resume.memory, false, info, Some(resume.timeout)).await
+        let start = if resume.memory { Start::ALONE } else { Start::Boot };
+        self.restart(&kept.clone(), start, false, info, Some(resume.timeout)).await
     }
 
     pub async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
@@ -79,7 +80,7 @@ impl Owner {
             return Err(Error::SnapshotOfOtherShape);
         }
         let timeout = timeout.or(info.is_paused().then_some(info.timeout.max(WAKE_TIMEOUT)));
-        self.restart(&origin.kept, true, true, info, timeout).await?;
+        self.restart(&origin.kept, Start::ALONE, true, info, timeout).await?;
         self.parent = origin.step;
         Ok(())
     }
@@ -140,7 +141,7 @@ impl Owner {
     async fn restart(
         &mut self,
         kept: &Kept,
-        with_memory: bool,
+        start: Start,
         new_identity: bool,
         mut info: SandboxInfo,
         timeout: Option<Duration>,
@@ -155,7 +156,7 @@ impl Owner {
             let greet = async |mut agent: Agent, restored: bool| {
                 if restored && !new_identity { agent.resume().await } else { agent.identify(token, variables).await }
             };
-            machine.start(kept, with_memory, greet).await?;
+            machine.start(kept, start, greet).await?;
             info.state = State::Running { machine: machine.id.clone() };
             if let Some(timeout) = timeout {
                 info.restart_timeout(timeout);

@@ -155,7 +155,7 @@ impl Owner {
     /// Lets a stopped guest go on. Only this task may, or the guest could start in the middle of its next capture.
     pub async fn go_on(&mut self) {
         let Life::Running(run) = &mut self.life else { return };
-        let Some(stop) = &mut run.stop else { return };
+        let Some(stop) = run.stop else { return };
         let lag = match run.machine.go_on(stop).await {
             Ok(lag) => lag.map(|lag| lag + std::mem::take(&mut run.lag)),
             Err(error) => return tracing::debug!("machine {} may still be stopped: {error}", run.machine.id),

@@ -14,7 +14,7 @@ use super::image::Image;
 use crate::agent::Agent;
 use crate::catalog::{Catalog, Table};
 use crate::error::Result;
-use crate::machine::{Machine, Site, random_id};
+use crate::machine::{Machine, Site, Start, random_id};
 use crate::manifest::Shape;
 use crate::storage::{Durability, Found, Kept};
 
@@ -76,7 +76,7 @@ impl Builder {
         // A snapshot that does not restore fails here, not in a create. And the first create finds its memory cached.
         progress("trying the snapshot".to_owned());
         let trial = self.machine();
-        trial.start(&snapshot, true, async |mut agent: Agent, _| agent.set_clock().await).await?;
+        trial.start(&snapshot, Start::SHARED, async |mut agent: Agent, _| agent.set_clock().await).await?;
         trial.destroy().await;
 
         let key = self.snapshot_key(&chain, image, shape);
@@ -150,7 +150,7 @@ impl Builder {
                     progress(format!("converting layer {step} of {}", image.layers.len()));
                     agent.apply_layer(image.layers[step - 1].tar().await?).await?;
                 }
-                let converted = machine.collect(shape, &Prepare::default(), false).await?.kept;
+                let converted = machine.capture_disk(shape, &Prepare::default()).await?.kept;
                 stack = converted.manifest().disk_layers.clone();
                 self.remember(key.clone(), converted).await?;
             }

@@ -41,9 +41,10 @@ impl Firecracker {
         Ok(())
     }
 
-    pub async fn restore(&mut self) -> Result<()> {
+    pub async fn load(&mut self, resume: bool) -> Result<()> {
         let memory = json!({"backend_type": "File", "backend_path": MEMORY});
-        let load = json!({"snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": true, "resume_vm": true});
+        let load =
+            json!({"snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": true, "resume_vm": resume});
         self.call(Method::PUT, "/snapshot/load", load).await
     }
 

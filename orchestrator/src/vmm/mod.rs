@@ -6,6 +6,7 @@ mod qemu;
 use std::io;
 
 use aenv_proto::daemon::{DIAL_VMM, Host, Vmm};
+use futures_util::future::OptionFuture;
 use tokio::net::UnixStream;
 
 use self::firecracker::Firecracker;
@@ -40,11 +41,23 @@ impl Driver {
         }
     }
 
-    /// Loads the snapshot in the jail, and returns once the guest runs.
-    pub async fn restore(&mut self) -> Result<()> {
-        match self {
-            Self::Firecracker(vmm) => vmm.restore().await,
-            Self::Qemu(vmm) => vmm.restore().await,
+    /// Loads the snapshot in the jail, and returns once the guest runs. A `patch` runs when the memory file is mapped
+    /// and nothing has read it yet.
+    pub async fn restore(&mut self, patch: Option<impl Future<Output = Result<()>>>) -> Result<()> {
+        match (self, patch) {
+            (Self::Firecracker(vmm), None) => vmm.load(true).await,
+            // Firecracker maps the file only as it loads, but looks at the guest's queues only as it resumes.
+            (Self::Firecracker(vmm), Some(patch)) => {
+                vmm.load(false).await?;
+                // Until it is told this, its devices would answer a packet.
+                vmm.set_state("Paused").await?;
+                patch.await?;
+                vmm.set_state("Resumed").await
+            }
+            (Self::Qemu(vmm), patch) => {
+                OptionFuture::from(patch).await.transpose()?;
+                vmm.restore().await
+            }
         }
     }
 
@@ -56,11 +69,18 @@ impl Driver {
         }
     }
 
-    /// Leaves a stopped guest's device state in the jail, and whatever the VMM knows of the pages that have changed.
-    pub async fn save(&mut self) -> Result<()> {
+    /// Leaves a stopped guest's device state in the jail, and runs `take_pages` as soon as it can.
+    pub async fn save<T>(&mut self, take_pages: impl Future<Output = Result<T>>) -> Result<T> {
         match self {
-            Self::Firecracker(vmm) => vmm.save().await,
-            Self::Qemu(vmm) => vmm.save().await,
+            Self::Firecracker(vmm) => {
+                vmm.save().await?;
+                take_pages.await
+            }
+            // QEMU has no part in that, and saving changes no page.
+            Self::Qemu(vmm) => {
+                let (saved, taken) = tokio::join!(vmm.save(), take_pages);
+                saved.and(taken)
+            }
         }
     }
 

@@ -29,7 +29,7 @@ impl Qemu {
 
     /// During a restore, QEMU answers at once and starts the guest when the state is loaded.
     pub async fn run(&mut self) -> Result<()> {
-        self.go_on().await?;
+        self.call("cont", json!({})).await?;
         while !self.running {
             self.next_message().await.map_err(failed("starting the guest"))?;
         }
@@ -51,6 +51,7 @@ impl Qemu {
 
     /// Tells whether it was stopped, as only then does an event come before the answer.
     pub async fn go_on(&mut self) -> Result<bool> {
+        self.running = false;
         self.call("cont", json!({})).await.map(|()| self.running)
     }
 

@@ -61,6 +61,10 @@ fn node_id(description: &str) -> u64 {
     u64::from_be_bytes(std::array::from_fn(|index| hash[index])) | 1 << 63
 }
 
+fn memory_node(layers: &[BlobId]) -> u64 {
+    node_id(&layers.iter().fold("memory".to_owned(), |text, layer| text + " " + layer.as_str()))
+}
+
 fn disk_node(machine: &VmId) -> u64 {
     node_id(&format!("disk {machine}"))
 }
@@ -75,20 +79,25 @@ impl Views {
     }
 
     /// The view of a memory stack. It stays when its last user goes, and its cached pages with it.
-    pub fn memory(&self, layers: &[BlobId], template: bool, store: &Store) -> Result<(Arc<MemoryImage>, PathBuf)> {
-        let node = node_id(&layers.iter().fold("memory".to_owned(), |text, layer| text + " " + layer.as_str()));
+    pub fn memory(&self, layers: &[BlobId], store: &Store) -> Result<(Arc<MemoryImage>, PathBuf)> {
+        let node = memory_node(layers);
         let sound = |table: &HashMap<u64, View>| match table.get(&node) {
             Some(View::Memory(image)) if image.fault().is_none() => Some(image.clone()),
             _ => None,
         };
         if let Some(image) = sound(&self.table.read()) {
+            image.note_use();
             return Ok((image, self.path(node)));
         }
-        let opened = Arc::new(MemoryImage::open(node, layers, template, store)?);
+        let opened = Arc::new(MemoryImage::open(node, layers, store)?);
         let mut table = self.table.write();
         let image = sound(&table).unwrap_or(opened);
         table.insert(node, View::Memory(image.clone()));
         Ok((image, self.path(node)))
+    }
+
+    pub fn has_memory(&self, layers: &[BlobId]) -> bool {
+        self.table.read().contains_key(&memory_node(layers))
     }
 
     pub fn memory_images(&self) -> Vec<Arc<MemoryImage>> {

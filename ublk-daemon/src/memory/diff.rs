@@ -24,6 +24,11 @@ impl PageHashes {
     pub fn remember(&mut self, taken: Vec<(u64, u128)>) {
         self.0.extend(taken);
     }
+
+    /// Notes whole pages that are as the stack has them.
+    pub(super) fn learn(&mut self, offset: u64, pages: &[u8]) {
+        self.0.extend((offset..).step_by(PAGE as usize).zip(pages.chunks(PAGE as usize).map(xxh3_128)));
+    }
 }
 
 /// Leaves out the pages that are `known`, and returns the hashes of the others. A `bottom` layer has nothing to hide, so

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use overlaybd::Stack;
@@ -24,24 +25,20 @@ const KEPT_FOR: Duration = Duration::from_secs(30);
 pub struct MemoryImage {
     inode: u64,
     layers: Vec<BlobId>,
-    template: bool,
+    template: AtomicBool,
     stack: RwLock<Arc<Stack>>,
     fault: watch::Sender<Option<String>>,
     last_restore: Mutex<Instant>,
     read_in: Mutex<bool>,
 }
 
-fn stack(layers: &[BlobId], template: bool, store: &Store) -> Result<Arc<Stack>> {
-    if template { store.uncached_stack(layers) } else { store.stack(layers) }
-}
-
 impl MemoryImage {
-    pub fn open(inode: u64, layers: &[BlobId], template: bool, store: &Store) -> Result<Self> {
+    pub fn open(inode: u64, layers: &[BlobId], store: &Store) -> Result<Self> {
         Ok(Self {
             inode,
             layers: layers.to_vec(),
-            template,
-            stack: stack(layers, template, store)?.into(),
+            template: AtomicBool::new(false),
+            stack: store.stack(layers)?.into(),
             fault: watch::Sender::new(None),
             last_restore: Instant::now().into(),
             read_in: Mutex::new(false),
@@ -50,7 +47,8 @@ impl MemoryImage {
 
     /// Lets go of files that the store has replaced.
     pub fn reopen(&self, store: &Store) -> Result<()> {
-        *self.stack.write() = stack(&self.layers, self.template, store)?;
+        let open = if self.is_template() { Store::uncached_stack } else { Store::stack };
+        *self.stack.write() = open(store, &self.layers)?;
         Ok(())
     }
 
@@ -66,8 +64,16 @@ impl MemoryImage {
         self.stack.read().size()
     }
 
+    fn is_template(&self) -> bool {
+        self.template.load(Ordering::Relaxed)
+    }
+
+    pub fn note_use(&self) {
+        *self.last_restore.lock() = Instant::now();
+    }
+
     pub fn is_stale(&self) -> bool {
-        !self.template && self.last_restore.lock().elapsed() > KEPT_FOR
+        !self.is_template() && self.last_restore.lock().elapsed() > KEPT_FOR
     }
 
     pub fn read(&self, buffer: &mut [u8], offset: u64) -> std::result::Result<(), Errno> {
@@ -89,12 +95,13 @@ impl MemoryImage {
         let _ = self.fault.subscribe().wait_for(Option::is_some).await;
     }
 
-    /// Fills the page cache of a template's `view`, the first time only. KVM turns a fault that has to wait for a read
+    /// Makes it a template's, and fills the page cache of its `view` once. KVM turns a fault that has to wait for a read
     /// into a private copy of the page, which siblings cannot share.
-    pub fn read_in(&self, view: &Path) -> Result<()> {
-        *self.last_restore.lock() = Instant::now();
+    pub fn read_in(&self, view: &Path, store: &Store) -> Result<()> {
         let mut done = self.read_in.lock();
-        if self.template && !*done {
+        if !*done {
+            self.template.store(true, Ordering::Relaxed);
+            self.reopen(store)?;
             let stack = self.stack.read().clone();
             let ranges = coarsen(stack.data_ranges(), stack.size() / READ_IN_BLOCKS);
             let outcome = Job::ReadIn { path: view.to_owned(), ranges }.run(Stdio::null());

@@ -2,10 +2,14 @@
 
 mod diff;
 mod image;
+mod mapped;
 mod pages;
+mod patch;
 
 pub use diff::{PageHashes, write_layer};
 pub use image::MemoryImage;
+pub use mapped::Mapped;
 pub use pages::Pages;
+pub use patch::{Patch, receive_patch};
 
 const PAGE: u64 = 4096;

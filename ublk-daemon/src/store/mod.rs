@@ -134,7 +134,7 @@ impl Store {
         attempt().map_err(|source| Error::Stored { blob: id.clone(), source })
     }
 
-    fn layer(&self, id: &BlobId) -> Result<Arc<Layer>> {
+    pub fn layer(&self, id: &BlobId) -> Result<Arc<Layer>> {
         if let Some(layer) = self.index.lock().entries.get(id).and_then(|entry| entry.open.upgrade()) {
             return Ok(layer);
         }
