@@ -42,9 +42,12 @@ fn status_of(error: &Error) -> StatusCode {
             StatusCode::NOT_FOUND
         }
         Error::OtherShape { .. } | Error::SnapshotOfOtherShape => StatusCode::BAD_REQUEST,
-        Error::Paused(_) | Error::Running(_) | Error::NameTaken(_) | Error::BuiltIn(_) | Error::Unfit(_) => {
-            StatusCode::CONFLICT
-        }
+        Error::Paused(_)
+        | Error::Running(_)
+        | Error::DiskNotSynced(_)
+        | Error::NameTaken(_)
+        | Error::BuiltIn(_)
+        | Error::Unfit(_) => StatusCode::CONFLICT,
         Error::Lost => StatusCode::GONE,
         Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
         // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
 use rusqlite::Connection;
+use rustix::fs::FallocateFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
@@ -15,6 +16,7 @@ use crate::error::{Error, Result};
 
 /// Covers the tables and the records in them.
 const FORMAT: u32 = 1;
+const LOG_RESERVE: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Table {
@@ -54,6 +56,10 @@ impl Catalog {
         std::thread::spawn(move || jobs.into_iter().for_each(|job| job(&database)));
         let mut log = path.as_os_str().to_owned();
         log.push("-wal");
+        // SQLite reuses this file. With room set aside in it, a snapshot can still be deleted to free a full disk.
+        if let Ok(file) = File::options().write(true).open(&log) {
+            let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, LOG_RESERVE);
+        }
         Ok(Self { jobs: sender, log: Arc::new(log.into()) })
     }
 

@@ -25,6 +25,10 @@ pub enum Error {
     Paused(String),
     #[error("sandbox {0} is running already")]
     Running(String),
+    #[error(
+        "sandbox {0} was paused with its memory, so its disk alone may lack writes; resume it first, or keep the memory"
+    )]
+    DiskNotSynced(String),
     #[error("snapshot '{0}' was not found")]
     UnknownSnapshot(String),
     #[error("'{0}' is the name of a template or the id of a snapshot; choose another")]

@@ -28,7 +28,10 @@ impl Machine {
     pub fn prepare_capture(&self, site: &Site) -> Result<()> {
         // Firecracker must not add to its file of pages while a capture whose caller has gone is still reading it.
         drop(self.changing.lock());
-        let depth = self.record().stacks().map(<[_]>::len).into_iter().fold(0, usize::max);
+        let record = self.record();
+        // The guest may still be sound, but a pause would be the end of it.
+        record.stacks().into_iter().flatten().try_for_each(|layer| site.store.require(layer))?;
+        let depth = record.stacks().map(<[_]>::len).into_iter().fold(0, usize::max);
         if depth >= MAX_LAYERS {
             return Err(Error::TooDeep(self.id.clone(), depth));
         }

@@ -27,6 +27,8 @@ pub struct Node {
     pub site: Site,
     pub platform: Platform,
     pub server_uid: u32,
+    /// Held by a merge until machines have its result, and by a deletion, so that this is never taken for garbage.
+    pub tidying: Mutex<()>,
     first_uid: u32,
     table: Mutex<Table>,
     workers: Arc<Workers>,
@@ -109,6 +111,7 @@ impl Node {
             site,
             platform,
             server_uid,
+            tidying: Mutex::default(),
             first_uid: settings.first_uid,
             table: table.into(),
             workers,

@@ -55,6 +55,7 @@ pub fn merge(node: &Node, run: &[BlobId]) -> Result<Blob> {
     if !(2..=MAX_LAYERS).contains(&run.len()) {
         return Err(Error::Invalid { what: "a merge", rule: "of 2 to 255 layers" });
     }
+    let _tidying = node.tidying.lock();
     let (merged, bytes) = politely(|| node.site.store.merge(run))?;
     for machine in node.machines() {
         if machine.record().stacks().iter().any(|stack| stack.contains(&run[0])) {
@@ -65,6 +66,7 @@ pub fn merge(node: &Node, run: &[BlobId]) -> Result<Blob> {
 }
 
 pub fn delete(node: &Node, blobs: Vec<BlobId>) -> Result<()> {
+    let _tidying = node.tidying.lock();
     let used = node.blobs_in_use();
     let mut doomed: HashSet<BlobId> = blobs.into_iter().filter(|blob| !used.contains(blob)).collect();
     node.site.views.drop_memory(|image| image.layers().iter().any(|layer| doomed.contains(layer)));

@@ -86,11 +86,15 @@ impl Owner {
     }
 
     pub async fn snapshot(&mut self, name: Option<String>, memory: bool) -> Result<(Origin, StepInfo)> {
-        // What its guest has not written out is in its memory alone.
-        if !memory && self.sandbox.info().paused_with_memory() == Some(true) {
-            return Err(Error::Paused(self.info().id));
+        let paused_with_memory = self.sandbox.info().paused_with_memory();
+        if !memory && paused_with_memory == Some(true) {
+            return Err(Error::DiskNotSynced(self.info().id));
         }
         let (origin, step) = self.take_step(StepKind::Snapshot, name, memory).await?;
+        if paused_with_memory.is_some() {
+            // It shares the data of the pause, and is reported as on disk whenever that is.
+            self.node.catalog.sync().await?;
+        }
         self.node.site.storage.store_later(&origin.kept);
         Ok((origin, step))
     }
@@ -146,12 +150,13 @@ impl Owner {
         mut info: SandboxInfo,
         timeout: Option<Duration>,
     ) -> Result<()> {
+        let (node, killed) = (self.node.clone(), self.sandbox.killed.clone());
+        let _turn = killed.run_until_cancelled(node.turn_to_start()).await.ok_or(Error::Stopped)?;
         let new_seat = info.is_paused().then(|| self.node.seat()).transpose()?;
         // A machine's parts are named after it, and those of the former one may not be gone yet.
-        let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], self.sandbox.killed.clone());
+        let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], killed);
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
-            let _turn = self.node.turn_to_start().await;
             let (token, variables) = (&info.access_token, info.variables());
             let greet = async |mut agent: Agent, restored: bool| {
                 if restored && !new_identity { agent.resume().await } else { agent.identify(token, variables).await }
@@ -168,6 +173,9 @@ impl Owner {
             committed
         };
         steps.await.inspect_err(|_| self.open_gate())?;
+        // Or a power cut could bring it back paused, in a state that it has left.
+        let catalog = node.catalog.clone();
+        tokio::spawn(async move { catalog.sync().await });
         let seat = if let Life::Running(run) = &mut self.life { run.seat.take() } else { new_seat };
         tracing::info!("sandbox {} runs on machine {}", self.sandbox.info().id, machine.id);
         self.go_over_to(Life::running(&self.node, machine, None, seat));

@@ -22,7 +22,7 @@ use crate::storage::Kept;
 /// A sandbox that cannot be paused at its timeout, on a full disk say, goes on running and is tried again.
 const PAUSE_RETRY: Duration = Duration::from_secs(5);
 /// How far captures may leave a guest's clock behind.
-const MAX_LAG: Duration = Duration::from_millis(100);
+const MAX_LAG: Duration = Duration::from_millis(25);
 
 pub enum Life {
     Running(Box<Run>),
@@ -82,6 +82,8 @@ impl Owner {
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Job>) {
         let sandbox = self.sandbox.clone();
         let id = &sandbox.info().id;
+        // Requests that queued up behind one that began before the deadline. They may yet move it.
+        let mut in_time = 0_usize;
         let failure = loop {
             self.go_on().await;
             let info = sandbox.info();
@@ -102,14 +104,17 @@ impl Owner {
                     tracing::warn!("sandbox {id} ended because {cause}");
                     break Some(cause.to_string());
                 }
-                () = tokio::time::sleep(left) => match info.lifecycle.on_timeout {
+                () = tokio::time::sleep(left), if in_time == 0 => match info.lifecycle.on_timeout {
                     OnTimeout::Pause { memory } if !info.is_paused() => self.pause_at_timeout(memory).await,
                     _ => {
                         tracing::info!("sandbox {id} timed out");
                         break None;
                     }
                 },
-                Some(job) = inbox.recv() => job(&mut self).await,
+                Some(job) = inbox.recv() => {
+                    job(&mut self).await;
+                    in_time = if left.is_zero() { in_time.saturating_sub(1) } else { inbox.len() };
+                }
                 () = tokio::time::sleep(RETRY_INTERVAL), if stopped => {}
             }
         };

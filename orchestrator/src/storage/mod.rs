@@ -76,8 +76,8 @@ impl Drop for Kept {
 #[derive(Default)]
 struct Register {
     kept: HashMap<String, Weak<Kept>>,
-    /// Also those that compaction has replaced, which a start may still be using.
-    manifests: Vec<Weak<Manifest>>,
+    /// All that anybody has held since the last inventory, also those that compaction has replaced.
+    manifests: Vec<Arc<Manifest>>,
 }
 
 pub struct Storage {
@@ -173,7 +173,7 @@ impl Storage {
 
     fn enter_version(&self, manifest: Manifest) -> Arc<Manifest> {
         let manifest = Arc::new(manifest);
-        self.register.lock().manifests.push(Arc::downgrade(&manifest));
+        self.register.lock().manifests.push(manifest.clone());
         manifest
     }
 

@@ -40,6 +40,8 @@ impl Storage {
         // On a full disk this may fail, and deleting must not wait for it.
         let mut outcome = also.await;
         loop {
+            // Only here. One that is dropped later has perhaps passed its layers to a machine that the inventory lacks.
+            self.register.lock().manifests.retain(|manifest| Arc::strong_count(manifest) > 1);
             let inventory = self.inventory().await?;
             self.settle_captures().await;
             let began = Instant::now();
@@ -65,11 +67,7 @@ impl Storage {
     }
 
     fn garbage(&self, inventory: &Inventory) -> Vec<String> {
-        let manifests: Vec<Arc<_>> = {
-            let manifests = &mut self.register.lock().manifests;
-            manifests.retain(|manifest| manifest.strong_count() != 0);
-            manifests.iter().filter_map(Weak::upgrade).collect()
-        };
+        let manifests = self.register.lock().manifests.clone();
         let of_machines = inventory.stacks.iter().flat_map(|stack| &stack.ids);
         let needed: HashSet<&String> =
             manifests.iter().flat_map(|manifest| manifest.blobs()).chain(of_machines).collect();

@@ -187,6 +187,15 @@ impl Store {
         Ok(data)
     }
 
+    pub fn require(&self, id: &BlobId) -> Result<()> {
+        self.form_and_size(id).map(drop)
+    }
+
+    fn form_and_size(&self, id: &BlobId) -> Result<(Form, u64)> {
+        let found = self.index.lock().entries.get(id).map(|entry| (entry.form, entry.bytes));
+        found.ok_or_else(|| Error::Stored { blob: id.clone(), source: io::ErrorKind::NotFound.into() })
+    }
+
     /// With their sizes.
     pub fn list(&self) -> Vec<(BlobId, u64)> {
         self.index.lock().entries.iter().map(|(id, entry)| (id.clone(), entry.bytes)).collect()

@@ -21,9 +21,7 @@ impl Store {
     pub fn store(&self, blobs: &[BlobId], mut moved: impl FnMut(&BlobId)) -> Result<()> {
         let _storing = self.storing.lock();
         for id in blobs {
-            let found = self.index.lock().entries.get(id).map(|entry| (entry.form, entry.bytes));
-            let missing = || Error::Stored { blob: id.clone(), source: io::ErrorKind::NotFound.into() };
-            let (form, bytes) = found.ok_or_else(missing)?;
+            let (form, bytes) = self.form_and_size(id)?;
             let staged = self.path(id, form);
             let bytes = match form {
                 Form::Stored => continue,
@@ -55,7 +53,7 @@ impl Store {
         let expected = stack.data_ranges().map(|range| range.end - range.start).sum();
         // Only now does a layer that the host failed to write back show itself.
         let sound = |id: &BlobId| {
-            let form = self.index.lock().entries.get(id).map(|entry| entry.form).filter(|form| *form != Form::Stored);
+            let form = self.form_and_size(id).ok().map(|(form, _)| form).filter(|form| *form != Form::Stored);
             let staged = form.and_then(|form| File::open(self.path(id, form)).ok());
             staged.map_or(Ok(()), |file| self.unless_lost(id, file, written_back))
         };
