@@ -17,6 +17,8 @@ use crate::daemon::Daemon;
 use crate::error::{Error, Result};
 use crate::manifest::Manifest;
 
+/// Lets the answer to a capture, and the request that follows it, have the CPU first.
+const STORE_DELAY: Duration = Duration::from_millis(250);
 const STORE_RETRY: Duration = Duration::from_secs(5);
 
 /// What a snapshot would survive.
@@ -140,6 +142,7 @@ impl Storage {
     pub fn store_later(self: &Arc<Self>, kept: &Arc<Kept>) {
         let (storage, kept) = (self.clone(), Arc::downgrade(kept));
         tokio::spawn(async move {
+            tokio::time::sleep(STORE_DELAY).await;
             loop {
                 let turn = storage.storing.acquire().await;
                 let Some(kept) = kept.upgrade() else { return };
