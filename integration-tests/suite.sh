@@ -6,10 +6,12 @@ set -euo pipefail
 cd "$tests/sdk"
 
 aenv doctor
-selection=()
+selection=() skipped=()
 if "$AENV_ON_NODE" test -e /lab-init && [ "${AENV_FULL_LAB:-}" != 1 ]; then
-    say "!!! THE LAB LEAVES OUT THE TESTS MARKED machine_only, AND HALF OF THE RANDOM CHAIN: AENV_FULL_LAB=1 runs all !!!"
+    say "!!! THE LAB LEAVES OUT TESTS THAT ARE THE SAME ON THE MACHINE, AND HALF OF THE RANDOM CHAIN: AENV_FULL_LAB=1 runs all !!!"
     selection=(-m 'not machine_only')
+    skipped=(--skip a_damaged_snapshot --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node)
+    [ -n "${AENV_FIRECRACKER_DIR:-}" ] || skipped+=(--skip on_a_full_disk)
     export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17}
 fi
 say "Python SDK and CLI"
@@ -18,4 +20,4 @@ PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cac
 say "TypeScript SDK"
 npm test
 say "The node, from its host"
-"$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture
+"$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture "${skipped[@]}"

@@ -3,7 +3,7 @@
 #
 #   node.sh install BUILD   copy the programs from a cargo target folder, and assemble the guest's files
 #   node.sh start           start whichever process is missing, and wait until the templates are ready
-#   node.sh stop            kill all sandboxes; leave no process, mount, device or rule
+#   node.sh stop            kill the running sandboxes; leave no process, mount, device or rule
 #
 # Their state and guest folders are always in AENV_HOME. They read their other settings from AENV_* variables; see docs/operating.md.
 set -euo pipefail

@@ -9,7 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox
 from raw import Answer, request
-from states import IN_MEMORY, LIFE, Owner, call, delete_snapshot, detail, is_gone, mark, mark_of, traffic
+from states import (
+    IN_MEMORY,
+    LIFE,
+    Owner,
+    call,
+    delete_snapshot,
+    detail,
+    is_gone,
+    mark,
+    mark_after_boot,
+    mark_of,
+    post,
+    traffic,
+)
 from waiting import wait_until
 
 CUT = 0
@@ -195,3 +208,24 @@ def test_a_snapshot_may_be_deleted_under_a_rollback(owner: Owner) -> None:
     call("GET", f"/snapshots/{contest.snapshot}", 404)
     contest.sandbox.pause()
     contest.assert_whole()
+
+
+@pytest.mark.machine_only
+def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(owner: Owner) -> None:
+    sandbox = owner.create()
+    mark(sandbox, "kept")
+    sandbox.commands.run("sync; (sleep 1; kill -STOP $PPID) >/dev/null 2>&1 &", user="root")
+    time.sleep(3)
+    assert "does not answer" in post(sandbox, "pause", 503, requireHealthyGuest=True)["message"]
+    assert detail(sandbox)["state"] == "running"
+    hung = post(sandbox, "snapshots", 201)["snapshotID"]
+    post(sandbox, "pause", 204)
+    post(sandbox, "resume", 201, memory=False, timeout=LIFE)
+    assert mark_after_boot(sandbox) == "kept"
+
+    # The rollback waits for an agent that never answers, until the kill overtakes it.
+    with ThreadPoolExecutor() as pool:
+        rollback = pool.submit(post, sandbox, "rollback", 404, snapshotID=hung)
+        time.sleep(2)
+        assert not rollback.done() and sandbox.kill()
+        rollback.result()

@@ -68,6 +68,14 @@ impl TestNode {
         tokio::task::spawn_blocking(move || run(Command::new(script).arg(action)).map(drop)).await?
     }
 
+    /// Starts the server again, with one setting changed until its next start.
+    pub async fn restart_server_with(&self, variable: &'static str, value: &'static str) -> Result<()> {
+        self.pid(SERVER)?.end(Signal::TERM).await?;
+        let script = self.script.clone();
+        tokio::task::spawn_blocking(move || run(Command::new(script).arg("start").env(variable, value)).map(drop))
+            .await?
+    }
+
     pub fn daemon(&self) -> Result<DaemonClient<Channel>> {
         let socket = format!("unix:{}", self.run_dir.join(GRPC_SOCKET).display());
         Ok(DaemonClient::new(Endpoint::from_shared(socket)?.connect_lazy()))

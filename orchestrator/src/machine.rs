@@ -1,7 +1,7 @@
 //! One run of a VMM. A start that fails at any step leaves nothing behind, and says what the guest last printed.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host, StartVmRequest, Started};
 use aenv_proto::guest::Prepare;
@@ -56,13 +56,6 @@ pub struct Machine {
 pub struct Capture {
     pub kept: Arc<Kept>,
     pub added_bytes: u64,
-}
-
-/// A guest that may have been stopped.
-#[derive(Clone, Copy)]
-pub enum Stop {
-    Since(Instant),
-    ByAnEarlierServer,
 }
 
 /// How a machine starts from a manifest.
@@ -136,18 +129,12 @@ impl Machine {
         self.launch(request, RESTORE_LIMIT, steps).await
     }
 
-    /// Stops the guest, and takes what it has changed. Whatever the outcome, `stop` then says if it has to be let go on.
-    pub async fn capture(
-        &self,
-        shape: Shape,
-        image: &Prepare,
-        memory: bool,
-        stop: &mut Option<Stop>,
-    ) -> Result<Capture> {
+    /// Stops the guest, and takes what it has changed. Whatever the outcome, `stopped` then says if it has to be let go on.
+    pub async fn capture(&self, shape: Shape, image: &Prepare, memory: bool, stopped: &mut bool) -> Result<Capture> {
         let steps = async {
             self.site.daemon.rpc().prepare_capture(vm_id(&self.id)).await?;
             let mut driver = self.take_driver().await?;
-            stop.get_or_insert(Stop::Since(Instant::now()));
+            *stopped = true;
             driver.stop().await?;
             if !memory {
                 self.put_back(driver);
@@ -178,16 +165,12 @@ impl Machine {
     }
 
     /// Lets the guest go on, and returns how far its clock has fallen behind, if that is known. It can be tried again.
-    pub async fn go_on(&self, stop: Stop) -> Result<Option<Duration>> {
+    pub async fn go_on(&self) -> Result<Option<Duration>> {
         let steps = async {
             let mut driver = self.take_driver().await?;
             driver.go_on().await.inspect(|_| self.put_back(driver))
         };
-        Ok(match (self.within(CAPTURE_LIMIT, steps).await?, stop) {
-            (false, _) => Some(Duration::ZERO),
-            (true, Stop::Since(time)) => Some(time.elapsed()),
-            (true, Stop::ByAnEarlierServer) => None,
-        })
+        self.within(CAPTURE_LIMIT, steps).await
     }
 
     /// Also ends when the machine is no longer wanted.

@@ -15,7 +15,7 @@ use crate::catalog::{Catalog, Table};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
 use crate::lineage::{Lineage, Origin, StepInfo};
-use crate::machine::{Machine, Site, Stop};
+use crate::machine::{Machine, Site};
 use crate::manifest::Shape;
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::storage::{Found, Storage};
@@ -122,7 +122,7 @@ impl Node {
             State::Running { machine } => {
                 let machine = Machine::new(&self.site, machine.clone(), killed.clone());
                 // The earlier server may have died in the middle of a capture.
-                Life::running(self, machine, Some(Stop::ByAnEarlierServer), self.seat().ok())
+                Life::running(self, machine, true, self.seat().ok())
             }
             State::Paused { manifest, .. } => match found.get(manifest) {
                 Some(kept) => Life::Paused(kept.clone()),

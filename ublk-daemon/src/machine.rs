@@ -89,7 +89,8 @@ impl Machine {
             Start::Boot { .. } => (None, None, None),
             Start::Restore { memory_layers, device_state, template, max_patch_bytes } => {
                 let is_cached = |layers: &[_]| site.views.has_memory(layers);
-                let (mapped, patch) = Patch::plan(memory_layers, *max_patch_bytes, &site.store, is_cached)?;
+                let limit = if platform.allows_patches() { *max_patch_bytes } else { 0 };
+                let (mapped, patch) = Patch::plan(memory_layers, limit, &site.store, is_cached)?;
                 let (image, memory_view) = site.views.memory(mapped, &site.store)?;
                 if image.size() != spec.memory_bytes() {
                     return Err(Error::Invalid { what: "the memory size", rule: "that of the snapshot" });

@@ -53,6 +53,12 @@ impl Platform {
         };
         Ok(Self { vmm, program, ublk, guest_dir: settings.guest_dir.clone(), description })
     }
+
+    /// Whether a guest's memory may still be patched once the VMM has mapped it. Firecracker has loaded its devices by
+    /// then, and this version is known not to have looked at their queues.
+    pub fn allows_patches(&self) -> bool {
+        self.vmm != Vmm::Firecracker || matches!(self.program.version, Version(1, 16, _))
+    }
 }
 
 fn choose_vmm(settings: &Settings) -> Result<(Vmm, Program, String)> {

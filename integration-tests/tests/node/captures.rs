@@ -208,3 +208,31 @@ async fn paused_sandboxes_and_snapshots_outlive_the_node_and_a_loss_is_reported(
     assert_eq!(guest.run("cat note /dev/shm/note").await?, "first\n".repeat(2));
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "needs a node: run integration-tests/run.sh"]
+async fn a_full_node_refuses_single_children_and_resumes_but_not_a_rollback() -> Result<()> {
+    let node = idle_node().await?;
+    node.restart_server_with("AENV_MAX_SANDBOXES", "2").await?;
+    let steps = async {
+        let (sandbox, guest) = start(&node).await?;
+        let taken = snapshot(&node, &sandbox).await?;
+        let (started, refused): (Vec<_>, _) =
+            node.api.fork(&sandbox.id, 3, LIFE_SECONDS).await?.into_iter().partition(|child| child.is_ok());
+        ensure!(
+            started.len() == 1
+                && refused.into_iter().all(|child| refusal(child).is_ok_and(|(status, _)| status == 429))
+        );
+        node.api.rollback(&sandbox.id, &taken).await?;
+
+        node.api.pause(&sandbox.id, true).await?;
+        let (third, _) = start(&node).await?;
+        ensure!(refusal(node.api.resume(&sandbox.id, LIFE_SECONDS, true).await)?.0 == 429);
+        node.api.kill(&third.id).await?;
+        node.api.resume(&sandbox.id, LIFE_SECONDS, true).await?;
+        ensure!(guest.run("echo back").await? == "back\n");
+        Ok(())
+    };
+    let outcome = steps.await;
+    node.pid(SERVER)?.end(Signal::TERM).await.and(outcome)
+}

@@ -135,7 +135,7 @@ impl Owner {
             Life::Running(run) => run,
             Life::Paused(kept) => return Ok(kept.clone()),
         };
-        let capture = run.machine.capture(info.shape, &info.image, memory, &mut run.stop).await?;
+        let capture = run.machine.capture(info.shape, &info.image, memory, &mut run.stopped).await?;
         info.place.added_bytes += capture.added_bytes;
         *self.sandbox.info.write() = info.into();
         Ok(capture.kept)
@@ -178,7 +178,7 @@ impl Owner {
         tokio::spawn(async move { catalog.sync().await });
         let seat = if let Life::Running(run) = &mut self.life { run.seat.take() } else { new_seat };
         tracing::info!("sandbox {} runs on machine {}", self.sandbox.info().id, machine.id);
-        self.go_over_to(Life::running(&self.node, machine, None, seat));
+        self.go_over_to(Life::running(&self.node, machine, false, seat));
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use crate::catalog::Table;
 use crate::daemon::RETRY_INTERVAL;
 use crate::error::{Error, Result};
 use crate::lineage::Step;
-use crate::machine::{Machine, Stop, explain};
+use crate::machine::{Machine, explain};
 use crate::node::Node;
 use crate::storage::Kept;
 
@@ -32,7 +32,7 @@ pub enum Life {
 pub struct Run {
     pub(super) machine: Machine,
     /// Set from stopping the guest until it is known to go on.
-    pub(super) stop: Option<Stop>,
+    pub(super) stopped: bool,
     /// Its place among the node's running sandboxes. One that was adopted may find none.
     pub(super) seat: Option<OwnedSemaphorePermit>,
     exit: AbortOnDropHandle<Option<Console>>,
@@ -40,10 +40,10 @@ pub struct Run {
 }
 
 impl Life {
-    pub fn running(node: &Node, machine: Machine, stop: Option<Stop>, seat: Option<OwnedSemaphorePermit>) -> Self {
+    pub fn running(node: &Node, machine: Machine, stopped: bool, seat: Option<OwnedSemaphorePermit>) -> Self {
         let (daemon, id) = (node.site.daemon.clone(), machine.id.clone());
         let exit = AbortOnDropHandle::new(tokio::spawn(async move { daemon.wait(&id).await }));
-        Self::Running(Box::new(Run { machine, stop, seat, exit, lag: Duration::ZERO }))
+        Self::Running(Box::new(Run { machine, stopped, seat, exit, lag: Duration::ZERO }))
     }
 
     pub(super) fn gate(&self) -> Gate {
@@ -92,7 +92,7 @@ impl Owner {
                 Life::Paused(_) => info.expires_at().unwrap_or(Timestamp::MAX),
             };
             let left = Duration::try_from(Timestamp::now().duration_until(deadline)).unwrap_or_default();
-            let stopped = matches!(&self.life, Life::Running(run) if run.stop.is_some());
+            let stopped = matches!(&self.life, Life::Running(run) if run.stopped);
             tokio::select! {
                 biased;
                 () = sandbox.killed.cancelled() => {
@@ -160,12 +160,14 @@ impl Owner {
     /// Lets a stopped guest go on. Only this task may, or the guest could start in the middle of its next capture.
     pub async fn go_on(&mut self) {
         let Life::Running(run) = &mut self.life else { return };
-        let Some(stop) = run.stop else { return };
-        let lag = match run.machine.go_on(stop).await {
-            Ok(lag) => lag.map(|lag| lag + std::mem::take(&mut run.lag)),
+        if !run.stopped {
+            return;
+        }
+        let lag = match run.machine.go_on().await {
+            Ok(lag) => lag.map(|lag| lag.saturating_add(std::mem::take(&mut run.lag))),
             Err(error) => return tracing::debug!("machine {} may still be stopped: {error}", run.machine.id),
         };
-        run.stop = None;
+        run.stopped = false;
         if let Some(lag) = lag.filter(|lag| *lag <= MAX_LAG) {
             run.lag = lag;
             return;

@@ -66,7 +66,7 @@ impl Builder {
             drop(agent);
             progress("taking the snapshot".to_owned());
             tokio::time::sleep(Duration::from_millis(500)).await;
-            Ok(machine.capture(shape, &image.prepare, true, &mut None).await?.kept)
+            Ok(machine.capture(shape, &image.prepare, true, &mut false).await?.kept)
         };
         let snapshot = machine.boot(shape, &disk, false, GUEST_LIMIT, capture).await?;
         machine.destroy().await;

@@ -4,6 +4,7 @@ mod firecracker;
 mod qemu;
 
 use std::io;
+use std::time::Duration;
 
 use aenv_proto::daemon::{DIAL_VMM, Host, Vmm};
 use futures_util::future::OptionFuture;
@@ -84,10 +85,11 @@ impl Driver {
         }
     }
 
-    /// Does nothing to a guest that runs. Tells whether its clock stood still, which Firecracker's never does.
-    pub async fn go_on(&mut self) -> Result<bool> {
+    /// Does nothing to a guest that runs. Tells how long its clock stood still, if that is known.
+    pub async fn go_on(&mut self) -> Result<Option<Duration>> {
         match self {
-            Self::Firecracker(vmm) => vmm.set_state("Resumed").await.map(|()| false),
+            // Firecracker leaves it running.
+            Self::Firecracker(vmm) => vmm.set_state("Resumed").await.map(|()| Some(Duration::ZERO)),
             Self::Qemu(vmm) => vmm.go_on().await,
         }
     }

@@ -4,6 +4,7 @@
 //! a migration stream, and needs no Xen.
 
 use std::io;
+use std::time::Duration;
 
 use aenv_proto::daemon::jail::{SAVED_STATE, STATE_FD};
 use serde_json::{Value, json};
@@ -17,12 +18,14 @@ const MAX_MESSAGE_BYTES: u64 = 64 << 10;
 
 pub struct Qemu {
     socket: BufReader<UnixStream>,
-    running: bool,
+    /// By the times in QEMU's events, as far as this connection has had them.
+    stopped_at: Option<Duration>,
+    resumed_at: Option<Duration>,
 }
 
 impl Qemu {
     pub async fn over(socket: UnixStream) -> Result<Self> {
-        let mut qemu = Self { socket: BufReader::new(socket), running: false };
+        let mut qemu = Self { socket: BufReader::new(socket), stopped_at: None, resumed_at: None };
         qemu.call("qmp_capabilities", json!({})).await?;
         Ok(qemu)
     }
@@ -30,7 +33,7 @@ impl Qemu {
     /// During a restore, QEMU answers at once and starts the guest when the state is loaded.
     pub async fn run(&mut self) -> Result<()> {
         self.call("cont", json!({})).await?;
-        while !self.running {
+        while self.resumed_at.is_none() {
             self.next_message().await.map_err(failed("starting the guest"))?;
         }
         Ok(())
@@ -49,10 +52,12 @@ impl Qemu {
         self.call("xen-save-devices-state", json!({"filename": SAVED_STATE, "live": false})).await
     }
 
-    /// Tells whether it was stopped, as only then does an event come before the answer.
-    pub async fn go_on(&mut self) -> Result<bool> {
-        self.running = false;
-        self.call("cont", json!({})).await.map(|()| self.running)
+    pub async fn go_on(&mut self) -> Result<Option<Duration>> {
+        self.resumed_at = None;
+        self.call("cont", json!({})).await?;
+        // The event comes before the answer, and only if the guest was stopped.
+        let Some(resumed_at) = self.resumed_at else { return Ok(Some(Duration::ZERO)) };
+        Ok(self.stopped_at.take().and_then(|stopped_at| resumed_at.checked_sub(stopped_at)))
     }
 
     async fn call(&mut self, command: &str, arguments: Value) -> Result<()> {
@@ -78,9 +83,11 @@ impl Qemu {
             return Err(io::Error::other("QEMU exited"));
         }
         let message: Value = serde_json::from_slice(&line)?;
+        let part = |name| message["timestamp"][name].as_u64().unwrap_or_default();
+        let time = || Duration::from_secs(part("seconds")).checked_add(Duration::from_micros(part("microseconds")));
         match message["event"].as_str() {
-            Some("RESUME") => self.running = true,
-            Some("STOP") => self.running = false,
+            Some("RESUME") => self.resumed_at = time(),
+            Some("STOP") => self.stopped_at = time(),
             _ => {}
         }
         Ok(message)
