@@ -151,7 +151,7 @@ async fn a_service_that_dies_in_a_capture_spoils_no_later_one() -> Result<()> {
         // The file is there only while the guest is stopped.
         let killer = tokio::task::spawn_blocking(move || {
             while !saved.exists() {
-                std::thread::yield_now();
+                std::thread::sleep(Duration::from_millis(1));
             }
             victim.signal(Signal::KILL)
         });

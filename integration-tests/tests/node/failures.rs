@@ -33,7 +33,8 @@ async fn a_create_that_fails_at_any_step_leaves_nothing() -> Result<()> {
     let Start::Restore { device_state, .. } = node.spec(&sandbox.id)?.start;
     node.api.kill(&sandbox.id).await?;
     let check = async |(status, message): (u16, String), expected: &str| {
-        ensure!(status == 500 && message.contains(expected), "expected {expected:?}, got {status}: {message}");
+        let wanted = if message.contains("No space left") { 507 } else { 500 };
+        ensure!(status == wanted && message.contains(expected), "expected {expected:?}, got {status}: {message}");
         ensure!(node.api.list().await?.is_empty());
         node.back_to(&before).await.context(expected.to_owned())
     };
