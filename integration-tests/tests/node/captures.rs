@@ -52,9 +52,10 @@ impl SmallDisk {
         let ballast = File::create(self.state.join("ballast"))?;
         let space = rustix::fs::statvfs(&self.state)?;
         let excess = (space.f_bavail * space.f_frsize).saturating_sub(bytes);
-        Ok(if excess != 0 {
-            rustix::fs::fallocate(ballast, FallocateFlags::empty(), 0, excess)?
-        })
+        if excess != 0 {
+            rustix::fs::fallocate(ballast, FallocateFlags::empty(), 0, excess)?;
+        }
+        Ok(())
     }
 
     async fn unmount(self, node: &TestNode) -> Result<()> {
