@@ -29,7 +29,10 @@ pub enum Error {
     UnknownMachine(VmId),
     #[error("machine {0} exists already")]
     MachineExists(VmId),
-    #[error("the memory was captured with another VMM or CPU; start from the disk alone, or put those back")]
+    #[error(
+        "the memory was captured with another VMM or CPU; start from the disk alone, \
+         or restart aenv-server if it is a template's"
+    )]
     ForeignSnapshot,
     #[error("all user ids for VMMs are taken; kill some sandboxes")]
     NoFreeUid,

@@ -14,7 +14,7 @@ use crate::settings::{DiskChoice, Settings, VmmChoice};
 
 /// Raise this with any change to the devices that a VMM is given, here or in the server's drivers: it makes old
 /// snapshots unfit.
-const DEVICE_MODEL: u32 = 1;
+const DEVICE_MODEL: u32 = 2;
 
 pub struct Platform {
     pub vmm: Vmm,

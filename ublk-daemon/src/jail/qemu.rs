@@ -15,7 +15,8 @@ use crate::platform::Platform;
 use crate::record::{Spec, Start};
 
 /// x86-64-v2, which current wheels need. Emulated AVX is slower than the SSE code that programs fall back to.
-const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,-svm";
+/// Without `arat` the guest distrusts its timer, and ticks 250 times a second even when it is idle.
+const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,+arat,-svm";
 
 /// Older versions cannot map a file privately without opening it for writing.
 pub fn opens_memory_for_writing(platform: &Platform) -> bool {
