@@ -1,18 +1,28 @@
-//! The daemon's two sockets, and the names that a VMM sees in its jail.
+//! The daemon's sockets, and the names that a VMM sees in its jail.
 //!
-//! [`GRPC_SOCKET`] serves `daemon.proto`. gRPC cannot carry descriptors, so [`DIAL_SOCKET`] hands those out: a caller
-//! connects, sends [`DIAL_GUEST`] or [`DIAL_VMM`] followed by a machine's id, and shuts down its sending side. The
+//! [`GRPC_SOCKET`] and [`SUPPLY_SOCKET`] serve `daemon.proto`. gRPC cannot carry descriptors, so [`DIAL_SOCKET`] hands
+//! those out: a caller connects, sends one of the `DIAL_` bytes followed by an id, and shuts down its sending side. The
 //! answer is one byte with a descriptor attached, or the reason as text.
 
 tonic::include_proto!("aenv.daemon.v1");
 
 pub const GRPC_SOCKET: &str = "daemon.sock";
 pub const DIAL_SOCKET: &str = "dial.sock";
+pub const SUPPLY_SOCKET: &str = "supply.sock";
+
+/// The unit in which remote blobs are fetched and cached.
+pub const CHUNK_BYTES: u64 = 64 << 10;
+/// The most that one `ReadBlob` gives.
+pub const MAX_READ_BYTES: u32 = 4 << 20;
+/// Beside the root disk.
+pub const MAX_DRIVES: usize = 8;
 
 /// Asks for an unconnected, non-blocking TCP socket that lives in the machine's network namespace.
 pub const DIAL_GUEST: u8 = b'g';
 /// Asks for a connection to the VMM's API.
 pub const DIAL_VMM: u8 = b'v';
+/// Asks for a stored blob's file, open for reading, to make a reflink from.
+pub const DIAL_BLOB: u8 = b'b';
 
 /// Names inside a jail, relative to its root, which is also the VMM's working directory.
 pub mod jail {
@@ -30,4 +40,9 @@ pub mod jail {
     /// QEMU inherits the device state to restore from on this descriptor.
     pub const STATE_FD: i32 = 3;
     pub const TAP: &str = "tap0";
+
+    /// The root disk has number 0.
+    pub fn disk(number: usize) -> String {
+        if number == 0 { DISK.to_owned() } else { format!("{DISK}{number}") }
+    }
 }

@@ -5,7 +5,8 @@
 //!
 //! | Route | Body | Guest | Effect |
 //! |---|---|---|---|
-//! | `GET /health` | | both | Answers once every port is listening |
+//! | `GET /health` | | any | Answers once every port is listening |
+//! | `POST /wake` | [`Wake`] | standby | Closes the port, which opens again once the guest has its role |
 //! | `POST /prepare` | [`Prepare`] | sandbox | Warms the guest up for its template's snapshot |
 //! | `POST /image` | [`Prepare`] | sandbox | Takes the image's settings, with no warm-up |
 //! | `POST /identity` | [`Identity`] | sandbox | Turns a restored snapshot into one particular sandbox |
@@ -13,6 +14,11 @@
 //! | `POST /clock` | [`Clock`] | sandbox | Sets the wall clock |
 //! | `POST /catch-up` | [`Lag`] | sandbox | Moves the wall clock forward |
 //! | `POST /sync` | | sandbox | Writes the guest's caches to its disk |
+//! | `POST /exercise` | | sandbox | Does what sandboxes do first, so that the host sees what that reads |
+//! | `POST /run` | [`Run`] | sandbox | Answers 200 with a line of JSON for each [`RunEvent`] |
+//! | `POST /copy` | a line with [`CopyFiles`], then a tar | sandbox | Copies files as a Dockerfile's COPY does |
+//! | `POST /workdir` | | sandbox | Makes the working directory, for the default user, if it is missing |
+//! | `POST /freeze` | | sandbox | Leaves the root disk clean and unchanging until the next of the three above |
 //! | `POST /format` | | builder | Makes an empty file system on the root disk |
 //! | `POST /layer` | an uncompressed OCI layer | builder | Applies it, and leaves the disk unmounted and flushed |
 //!
@@ -47,8 +53,23 @@ pub const TUNNEL_OPEN: u8 = 1;
 /// The version of E2B's envd whose behaviour the agent has. SDKs switch features on by it.
 pub const ENVD_VERSION: &str = "0.6.13";
 
-/// On the kernel command line of a guest that converts images instead of running one.
-pub const BUILDER_FLAG: &str = "aenv.builder";
+/// On the kernel command line of a guest that waits for a [`Wake`] before it touches a disk. A snapshot of it can be
+/// restored over any disks of the same sizes, so that no image needs a boot of its own.
+pub const STANDBY_FLAG: &str = "aenv.standby";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wake {
+    pub role: Role,
+    pub clock: Clock,
+    pub entropy: [u8; 32],
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    Sandbox,
+    /// It converts an image instead of running one.
+    Builder,
+}
 
 /// What a template's image says about its commands.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +81,47 @@ pub struct Prepare {
     pub workdir: Option<String>,
     /// Start the default Python context, and answer only once it is warm.
     pub interpreter: bool,
+    /// Where `/dev/vdb` and on are mounted, if they are. One that the host made read-only is mounted so.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Option<String>>,
+}
+
+/// A shell command, with the variables, user and working directory of the last `/image` or `/prepare`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Run {
+    pub command: String,
+    /// Instead of the default user.
+    pub user: Option<String>,
+    pub kind: RunKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RunKind {
+    /// All processes that it leaves behind are killed when it exits.
+    Step,
+    /// It lives on when the host hangs up, and its output is then thrown away.
+    Start,
+    /// It finds the tools that E2B's stock ready commands call even if the image lacks them.
+    Ready,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum RunEvent {
+    /// Standard output and error as one, in whole lines where those are at most 16 KiB.
+    Output(String),
+    /// The last event. A signal counts as 128 plus its number.
+    Exit(i32),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CopyFiles {
+    /// A path or a pattern among the tar's entries.
+    pub source: String,
+    /// Relative to the working directory.
+    pub destination: String,
+    /// A name or uid, with an optional `:group`. `None` means root.
+    pub owner: Option<String>,
+    pub mode: Option<u32>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
