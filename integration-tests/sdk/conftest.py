@@ -11,6 +11,7 @@ import e2b_code_interpreter
 import pytest
 
 pytest.register_assert_rewrite("states")
+from servers import Registry
 from states import Owner
 
 # The CLI is only a client of the API, so the lab takes a sample of its tests.
@@ -50,6 +51,19 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def owner() -> Iterator[Owner]:
     with Owner() as owner:
         yield owner
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Registry]:
+    # The lab reaches one port of this machine.
+    with Registry(tmp_path_factory.mktemp("registry"), int(os.environ.get("AENV_LAB_PORT", "0"))) as registry:
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def private_registry(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Registry]:
+    with Registry(tmp_path_factory.mktemp("private-registry"), private=True) as registry:
+        yield registry
 
 
 @pytest.fixture(scope="module")
