@@ -6,21 +6,45 @@ repo=$(dirname "$tests")
 # shellcheck source=packaging/common.sh
 . "$repo/packaging/common.sh"
 
+SEAWEEDFS=$AENV_CACHE/seaweedfs
+
+# Names the S3 server of the tests in AENV_WEED, and fails if there is none.
+find_weed() {
+    AENV_WEED=${AENV_WEED:-$(PATH=$SEAWEEDFS/bin:$PATH command -v weed)} && export AENV_WEED
+}
+
+s3_untested() {
+    say "!!! S3 IS NOT TESTED: there is no SeaweedFS. Put micromamba on PATH, or name a weed program in AENV_WEED !!!"
+}
+
+# offline UID COMMAND...: runs COMMAND as that user, with mounts of its own and a network that has only loopback.
+offline() {
+    local name kept=()
+    for name in HOME PATH CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN RUSTFLAGS; do
+        [ ! -v $name ] || kept+=("$name=${!name}")
+    done
+    as_root unshare --net --mount sh -c 'ip link set lo up && exec "$@"' sh \
+        setpriv --reuid "$1" --regid "$(id -g "$1")" --init-groups \
+        env --unset={{http,https,all}_proxy,{HTTP,HTTPS,ALL}_PROXY} "${kept[@]}" "${@:2}"
+}
+
 # isolate ARGUMENT...: runs the calling script again as root, with mounts of its own and a network that has only
 # loopback. In that second run it returns, with an empty folder in $scratch.
 isolate() {
     if [ -z "${AENV_ISOLATED:-}" ]; then
+        find_weed || s3_untested
         as_root env PATH="$PATH:/usr/sbin:/sbin" AENV_ISOLATED=1 unshare --net --mount "$0" "$@"
         exit
     fi
     unset AENV_ISOLATED "${!E2B_@}" {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
     # A test node is none of the operator's, whatever the shell says.
-    unset AENV_HOME AENV_RUN_DIR AENV_LISTEN AENV_USER AENV_DOMAIN
+    unset AENV_HOME AENV_RUN_DIR AENV_LISTEN AENV_USER AENV_DOMAIN AENV_STORE AENV_CACHE_MB AENV_FETCH_TIMEOUT \
+        AENV_IMAGE_METADATA_KEY AENV_INSECURE_REGISTRIES AENV_DOCKER_CONFIG AENV_BUILD_STEP_TIMEOUT "${!AWS_@}"
     umask 022
     ip link set lo up
     scratch=$(mktemp -d /var/tmp/aenv-test.XXXXXX)
     chmod 755 "$scratch"
-    export XDG_CONFIG_HOME=$scratch/config
+    export XDG_CONFIG_HOME=$scratch/config DOCKER_CONFIG=$scratch/docker
     trap 'exit 130' INT TERM
 }
 

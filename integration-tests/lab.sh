@@ -2,7 +2,8 @@
 # lab.sh [COMMAND...]: boots the lab, starts a node in it and runs COMMAND against that (by default, the test suite).
 #
 # The lab is an emulated machine with what a production host has: KVM, ublk, cgroup v2 and udev. COMMAND runs outside
-# it, at full speed; "$AENV_ON_NODE" PROGRAM... runs something inside. Neither has a route out.
+# it, at full speed; "$AENV_ON_NODE" PROGRAM... runs something inside. Neither has a route out. A server
+# that COMMAND starts at 127.0.0.1:$AENV_LAB_PORT has the same address inside.
 #
 #   AENV_FIRECRACKER_DIR   a folder with firecracker and jailer, statically linked; without it the node uses QEMU
 #   AENV_LAB_KERNEL        `backports` (the default) or `stable`: which of Debian's kernels the lab boots
@@ -51,11 +52,15 @@ until grep -qs 'the lab is up' "$scratch/console"; do
     sleep 0.5
 done
 
-export AENV_ON_NODE=$scratch/on-node
+ssh=(ssh -F none -q -i "$scratch/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes
+    -o KexAlgorithms=curve25519-sha256)
+export AENV_ON_NODE=$scratch/on-node AENV_LAB_PORT=5000
+# This one ends with the lab.
+"${ssh[@]}" -f -N -o ExitOnForwardFailure=yes -R "127.0.0.1:$AENV_LAB_PORT:127.0.0.1:$AENV_LAB_PORT" root@127.0.0.1 \
+    >/dev/null 2>&1 || die "could not forward port $AENV_LAB_PORT out of the lab"
 cat >"$AENV_ON_NODE" <<END
 #!/bin/bash
-exec ssh -F none -q -i $scratch/key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes \\
-    -o KexAlgorithms=curve25519-sha256 root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"
+exec ${ssh[*]} root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"
 END
 chmod +x "$AENV_ON_NODE"
 with_node "$@" || {

@@ -10,14 +10,17 @@ for group; do
     [[ $group =~ ^(unit|machine|lab)$ ]] || die "usage: $0 [unit] [machine] [lab]"
 done
 "$tests/setup.sh"
+find_weed || s3_untested
 for group; do
     say "Tests: $group"
     case $group in
     unit)
-        cargo test --release --locked --workspace --target-dir target
-        as_root target/aenv-guest-agent-tests --ignored
+        offline "$(id -u)" cargo test --release --frozen --workspace --target-dir target
+        offline 0 target/aenv-guest-agent-tests --ignored
+        offline 0 target/store-tests --ignored
         ;;
     *) "$tests/$group.sh" ;;
     esac
 done
+find_weed || s3_untested
 say "All passed: $*"

@@ -12,7 +12,7 @@ if "$AENV_ON_NODE" test -e /lab-init && [ "${AENV_FULL_LAB:-}" != 1 ]; then
     selection=(-m 'not machine_only')
     skipped=(--skip a_damaged_snapshot --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node)
     [ -n "${AENV_FIRECRACKER_DIR:-}" ] || skipped+=(--skip on_a_full_disk)
-    export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17}
+    export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17} AENV_SKIP_MACHINE_ONLY=1
 fi
 say "Python SDK and CLI"
 PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 --durations 5 -q \
