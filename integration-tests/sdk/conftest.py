@@ -10,7 +10,9 @@ import e2b
 import e2b_code_interpreter
 import pytest
 
-pytest.register_assert_rewrite("states")
+pytest.register_assert_rewrite("building", "servers", "states")
+import images
+from building import Builder
 from servers import Registry
 from states import Owner
 
@@ -64,6 +66,17 @@ def registry(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Registry]:
 def private_registry(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Registry]:
     with Registry(tmp_path_factory.mktemp("private-registry"), private=True) as registry:
         yield registry
+
+
+@pytest.fixture(scope="session")
+def busybox_image(registry: Registry) -> str:
+    return registry.push(images.busybox())
+
+
+@pytest.fixture
+def builder() -> Iterator[Builder]:
+    with Builder() as builder:
+        yield builder
 
 
 @pytest.fixture(scope="module")

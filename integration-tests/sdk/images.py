@@ -91,14 +91,15 @@ def tar(*entries: Entry) -> bytes:
     return buffer.getvalue()
 
 
+def zstd(data: bytes) -> bytes:
+    return subprocess.run(["zstd", "-q"], input=data, capture_output=True, check=True).stdout
+
+
 def layer(*entries: Entry, compression: str | None = "gzip") -> Layer:
     plain = tar(*entries)
     if compression is None:
         return Layer(f"{OCI}.layer.v1.tar", plain, digest_of(plain))
-    if compression == "zstd":
-        packed = subprocess.run(["zstd", "-q"], input=plain, capture_output=True, check=True).stdout
-    else:
-        packed = gzip.compress(plain, compresslevel=1, mtime=0)
+    packed = zstd(plain) if compression == "zstd" else gzip.compress(plain, compresslevel=1, mtime=0)
     return Layer(f"{OCI}.layer.v1.tar+{compression}", packed, digest_of(plain))
 
 

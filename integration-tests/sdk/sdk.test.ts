@@ -2,11 +2,14 @@
 
 import assert from 'node:assert/strict'
 import { randomUUID } from 'node:crypto'
+import { mkdtemp, rm, writeFile } from 'node:fs/promises'
+import { tmpdir } from 'node:os'
+import { join } from 'node:path'
 import { after, before, test } from 'node:test'
 import { setTimeout as sleep } from 'node:timers/promises'
 
 import { Sandbox as Interpreter } from '@e2b/code-interpreter'
-import { CommandExitError, FileNotFoundError, Sandbox, TimeoutError } from 'e2b'
+import { CommandExitError, FileNotFoundError, Sandbox, Template, TimeoutError, waitForPort } from 'e2b'
 
 // With either URL unset, the SDKs would talk to E2B's cloud.
 for (const name of ['E2B_API_URL', 'E2B_SANDBOX_URL']) {
@@ -144,6 +147,32 @@ test('a snapshot is listed, started by its name and deleted', async (t) => {
   t.after(() => copy.kill())
   assert.deepEqual([await Sandbox.deleteSnapshot(name), await Sandbox.deleteSnapshot(name)], [true, false])
   assert.equal(await copy.files.read('captured'), 'before')
+})
+
+const machineOnly = { skip: process.env.AENV_SKIP_MACHINE_ONLY && 'the same on every VMM' }
+
+test('a template is built on the default image, and its server is running', machineOnly, async (t) => {
+  const name = `js-${run}`
+  const context = await mkdtemp(join(tmpdir(), 'context-'))
+  t.after(() => rm(context, { recursive: true }))
+  await writeFile(join(context, 'page.txt'), run)
+  const template = Template({ fileContextPath: context })
+    .fromBaseImage()
+    .setWorkdir('/home/user/site')
+    .copy('page.txt', './')
+    .setEnvs({ GREETING: 'hello' })
+    .runCmd('echo "$GREETING from $(whoami)" | tee built')
+    .setStartCmd('python3 -m http.server 8080', waitForPort(8080))
+  const log: string[] = []
+  t.after(() => Sandbox.deleteSnapshot(name))
+  await Template.build(template, name, { onBuildLogs: ({ message }) => void log.push(message) })
+  assert.ok(log.includes('hello from user'), log.join('\n'))
+  assert.equal(await Template.exists(name), true)
+
+  const built = await Sandbox.create(name, { requestTimeoutMs: PATIENCE_MS })
+  t.after(() => built.kill())
+  const { stdout } = await built.commands.run('cat built; curl -s 127.0.0.1:8080/page.txt')
+  assert.equal(stdout, `hello from user\n${run}`)
 })
 
 test('a sandbox is listed, reconnected, given longer and killed', async () => {

@@ -120,7 +120,7 @@ def test_snapshots_are_named_listed_started_from_rolled_back_to_and_deleted():
         (second, [], False),
         (first, [name], True),
     ]
-    assert listed[1]["durability"] == "disk"
+    assert listed[1]["durability"] in ("disk", "store")
     _, newer, older = output("snapshot", "ls", "--sandbox", sandbox).splitlines()
     assert newer.split()[:3] == [second, sandbox, "disk-only"] and older.endswith(name)
 

@@ -115,7 +115,8 @@ def test_a_paused_sandbox_is_listed_described_and_killed_but_takes_no_traffic(ow
     post(sbx, "pause", 204, waitFor="disk")
 
     info = detail(sbx)
-    assert (info["state"], info["pauseMode"], info["durability"]) == ("paused", "full", "disk")
+    assert (info["state"], info["pauseMode"]) == ("paused", "full")
+    assert info["durability"] in ("disk", "store")
     assert (info["pausedRetentionSeconds"], info["expiresAt"]) == (None, None)
     assert info["lifecycle"] == {"onTimeout": "kill", "autoResume": False}
     assert owner.listed() == {sbx.sandbox_id, running.sandbox_id}

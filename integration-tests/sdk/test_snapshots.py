@@ -147,18 +147,19 @@ def test_a_paused_sandbox_gives_a_snapshot_and_stays_paused(owner: Owner) -> Non
 
 
 @pytest.mark.machine_only
-def test_a_snapshot_is_described_and_reaches_the_disk(owner: Owner) -> None:
+def test_a_snapshot_is_described_and_reaches_the_store(owner: Owner) -> None:
     sbx = owner.create()
-    first = post(sbx, "snapshots", 201, waitFor="disk")
+    first = post(sbx, "snapshots", 201, waitFor="store")
     assert re.fullmatch("[a-z0-9]{20}:default", first["snapshotID"])
     expected = {"names": [], "sandboxID": sbx.sandbox_id, "templateID": "base", "parentID": "base", "memory": True}
-    assert first.items() >= {**expected, "durability": "disk"}.items()
+    assert first.items() >= {**expected, "durability": "store"}.items()
     assert described(first["snapshotID"]) == described(first["snapshotID"].removesuffix(":default")) == first
 
-    second = post(owner.create(first["snapshotID"].removesuffix(":default")), "snapshots", 201)
+    second = post(owner.create(first["snapshotID"].removesuffix(":default")), "snapshots", 201, waitFor="disk")
+    assert second["durability"] in ("disk", "store")
     assert (second["templateID"], second["parentID"]) == ("base", first["snapshotID"])
     assert second["createdAt"] > first["createdAt"]
-    wait_until(lambda: described(second["snapshotID"])["durability"] == "disk")
+    wait_until(lambda: described(second["snapshotID"])["durability"] == "store")
 
 
 @pytest.mark.machine_only

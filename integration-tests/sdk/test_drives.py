@@ -1,0 +1,124 @@
+"""Drives from images. All tests use one set, since each set of sizes costs the node a boot."""
+
+import json
+from typing import Any
+
+import pytest
+from building import CREATE_SECONDS, Builder, create, lines, refusal
+from e2b import Sandbox, Template, wait_for_file
+from images import file, folder, scratch
+from servers import Registry
+from states import Owner, roll_back
+
+Drives = list[dict[str, Any]]
+NOTE = "/mnt/work space/note"
+
+
+@pytest.fixture(scope="module")
+def drives(registry: Registry) -> Drives:
+    data = registry.push(scratch(file("name", "data\n")))
+    work = registry.push(scratch(file("note", "work\n"), folder("own", uid=1000)))
+    return [
+        {"image": data, "mountPath": "/data"},
+        {"image": work, "mountPath": "/mnt/work space", "readOnly": False, "sizeMB": 256},
+        {"image": data},
+    ]
+
+
+@pytest.fixture
+def sbx(owner: Owner, busybox_image: str, drives: Drives) -> Sandbox:
+    return create(owner, image=busybox_image, drives=drives)
+
+
+def on_drives(sandbox: Sandbox) -> list[str]:
+    """Read from the devices, and not from what the guest remembers of them."""
+    return lines(sandbox, "sync", "echo 3 > /proc/sys/vm/drop_caches", f"cat /data/name '{NOTE}'", user="root")
+
+
+def test_drives_follow_a_snapshot_and_a_fork(owner: Owner, sbx: Sandbox) -> None:
+    lines(sbx, f"echo synced > '{NOTE}'", "sync", f"echo unsynced >> '{NOTE}'", "! touch /data/new")
+    snapshot = sbx.create_snapshot().snapshot_id
+    [child] = owner.fork(sbx)
+    child.files.write(NOTE, "child\n")
+    assert on_drives(child) == ["data", "child"]
+    assert on_drives(sbx) == on_drives(owner.create(snapshot)) == ["data", "synced", "unsynced"]
+
+
+@pytest.mark.machine_only
+def test_drives_come_in_order_and_are_mounted_where_asked(sbx: Sandbox) -> None:
+    mounts = [line.split() for line in lines(sbx, "grep '^/dev/vd[b-z]' /proc/mounts")]
+    assert [(device, path, options[:2]) for device, path, _, options, *_ in mounts] == [
+        ("/dev/vdb", "/data", "ro"),
+        ("/dev/vdc", "/mnt/work\\040space", "rw"),
+    ]
+    assert lines(sbx, "ls /sys/block | grep vd", "blockdev --getsize64 /dev/vdc") == [
+        *("vda", "vdb", "vdc", "vdd"),
+        str(256 << 20),
+    ]
+    assert lines(sbx, "mkdir /third", "mount -t ext4 -o ro /dev/vdd /third", "cat /third/name") == ["data"]
+
+
+@pytest.mark.machine_only
+def test_root_cannot_write_to_a_read_only_drive(sbx: Sandbox) -> None:
+    attempts = [
+        "echo changed > /data/name",
+        "mount -o remount,rw /data && echo changed > /data/name",
+        "blockdev --setrw /dev/vdb; dd if=/dev/zero of=/dev/vdb bs=4096 count=1 conv=fsync",
+    ]
+    assert lines(sbx, *(f"({attempt}) || echo refused" for attempt in attempts)) == ["refused"] * 3
+    assert on_drives(sbx) == ["data", "work"]
+
+
+@pytest.mark.machine_only
+def test_a_writable_drive_is_private_and_has_its_size(
+    owner: Owner, sbx: Sandbox, busybox_image: str, drives: Drives
+) -> None:
+    sbx.files.write(NOTE, "changed\n")
+    fill = ["fallocate -l 150M own/fits", "fallocate -l 150M own/more || echo full"]
+    assert lines(sbx, *fill, cwd="/mnt/work space", user="app") == ["full"]
+    assert on_drives(sbx) == ["data", "changed"]
+    assert on_drives(create(owner, image=busybox_image, drives=drives)) == ["data", "work"]
+
+
+@pytest.mark.machine_only
+def test_drives_follow_a_pause_a_rollback_and_a_boot(sbx: Sandbox) -> None:
+    sbx.files.write(NOTE, "first\n")
+    snapshot = sbx.create_snapshot().snapshot_id
+    sbx.files.write(NOTE, "second\n")
+    sbx.pause()
+    assert on_drives(sbx.connect()) == ["data", "second"]
+    roll_back(sbx, snapshot)
+    assert on_drives(sbx) == ["data", "first"]
+    sbx.files.write(NOTE, "third\n")
+    sbx.pause(keep_memory=False)
+    assert on_drives(sbx.connect(request_timeout=CREATE_SECONDS)) == ["data", "third"]
+
+
+@pytest.mark.machine_only
+def test_a_template_takes_drives_from_metadata_and_keeps_its_start_command(
+    builder: Builder, owner: Owner, busybox_image: str, drives: Drives
+) -> None:
+    template = Template().from_image(busybox_image).set_envs({"KEPT": "yes"})
+    built = builder.build(template.set_start_cmd("touch /dev/shm/up; exec sleep 9999", wait_for_file("/dev/shm/up")))
+    sbx = owner.create(built.name, metadata={"aenv.drives": json.dumps(drives)}, request_timeout=CREATE_SECONDS)
+    assert on_drives(sbx) == ["data", "work"]
+    assert lines(sbx, "echo $KEPT", "ls /dev/shm", "ps | grep -c '[s]leep 999[9]'") == ["yes", "up", "1"]
+
+
+@pytest.mark.machine_only
+def test_bad_drives_are_refused(owner: Owner, busybox_image: str) -> None:
+    drive = {"image": busybox_image}
+    for bad, status, words in [
+        ([drive] * 9, 400, "8"),
+        ([{"mountPath": "/data"}], 400, "image"),
+        ([{**drive, "mountPath": "relative"}], 400, "mountPath"),
+        ([{**drive, "mountPath": "/"}], 400, "mountPath"),
+        ([{**drive, "mountPath": "/data"}] * 2, 400, "/data"),
+        ([{**drive, "sizeMB": 0}], 400, "sizeMB"),
+        ([{"image": busybox_image.replace(":latest", ":absent")}], 404, "absent"),
+    ]:
+        assert words in refusal(owner, status, image=busybox_image, drives=bad)
+    assert "aenv.drives" in refusal(owner, 400, templateID="base", metadata={"aenv.drives": "[{"})
+    snapshot = create(owner, image=busybox_image).create_snapshot().snapshot_id
+    for change in ({"drives": [drive]}, {"memoryMB": 512}):
+        assert "snapshot" in refusal(owner, 400, templateID=snapshot, **change)
