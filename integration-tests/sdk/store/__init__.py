@@ -1,0 +1,1 @@
+"""The store and the cache, on nodes that these tests start beside the test node."""

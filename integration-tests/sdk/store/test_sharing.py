@@ -1,0 +1,109 @@
+"""What one node has put in the store, others start."""
+
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import e2b
+import pytest
+from nodes import Node
+from s3 import S3Node
+from servers import Registry
+from states import LIFE, assert_echoes, start_echo
+
+from store.conftest import EmptyNode
+from store.stock import Stocked, checksum, durability, snapshot, stock, write_random
+
+pytestmark = pytest.mark.machine_only
+# A start reads several hundred chunks.
+FEW_REQUESTS = 60
+
+
+def pause(node: Node, sandbox: e2b.Sandbox) -> None:
+    node.call("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204, {"waitFor": "store"})
+
+
+def resume(node: Node, sandbox: e2b.Sandbox) -> int:
+    return node.request("POST", f"/sandboxes/{sandbox.sandbox_id}/resume", {"timeout": LIFE})[0]
+
+
+def test_an_empty_node_starts_a_template_with_few_requests(template: Stocked, empty_node: EmptyNode) -> None:
+    node = empty_node()
+    with node.relay.recording() as log:
+        sandbox = node.create(template.name)
+        assert sandbox.commands.run("echo ready").stdout == "ready\n"
+    assert len(log) <= FEW_REQUESTS, log
+
+    # The start has left the template's files in the store.
+    with node.relay.recording() as log:
+        template.check(sandbox)
+    assert sum(exchange.fetched for exchange in log) > 0.8 * template.size
+
+
+def test_an_empty_node_starts_a_snapshot_by_name(builder: S3Node, template: Stocked, empty_node: EmptyNode) -> None:
+    source = builder.create(template.name)
+    written, echo = write_random(source, "/written", 1), start_echo(source)
+    assert durability(builder, snapshot(builder, source, name="team/step:one")) == "store"
+
+    node = empty_node()
+    with node.relay.recording() as log:
+        sandbox = node.create("team/step:one")
+        assert_echoes(sandbox, echo.pid)
+    assert len(log) <= FEW_REQUESTS, log
+    assert checksum(sandbox, "/written") == written
+
+
+def test_a_paused_sandbox_moves_to_another_node(builder: S3Node, template: Stocked, empty_node: EmptyNode) -> None:
+    sandbox = builder.create(template.name)
+    written, echo = write_random(sandbox, "/written", 1), start_echo(sandbox)
+    sandbox.files.write("/dev/shm/mark", "in memory")
+    pause(builder, sandbox)
+
+    moved = empty_node().sdk.Sandbox.connect(sandbox.sandbox_id, timeout=LIFE)
+    assert moved.sandbox_id == sandbox.sandbox_id
+    assert (checksum(moved, "/written"), moved.files.read("/dev/shm/mark")) == (written, "in memory")
+    assert_echoes(moved, echo.pid)
+    template.check(moved, "/small")
+
+    assert resume(builder, sandbox) in (404, 409)
+    moved.kill()
+    assert resume(builder, sandbox) in (404, 409)
+
+
+def test_of_racing_resumes_exactly_one_wins(builder: S3Node, template: Stocked, empty_node: EmptyNode) -> None:
+    nodes = [builder, empty_node(), empty_node()]
+    sandbox, holder = builder.create(template.name), builder
+    # First those that know it only from the store, and then all, among them the one that paused it.
+    for step, racers in enumerate([nodes[1:], nodes]):
+        sandbox.files.write("/dev/shm/step", str(step))
+        pause(holder, sandbox)
+        with ThreadPoolExecutor() as pool:
+            statuses = list(pool.map(resume, racers, [sandbox] * len(racers)))
+        assert statuses.count(201) == 1 and set(statuses) <= {201, 404, 409}, statuses
+        holder = racers[statuses.index(201)]
+        assert [node for node in nodes if node.call("GET", "/sandboxes", 200)] == [holder]
+        sandbox = holder.sdk.Sandbox.connect(sandbox.sandbox_id)
+        assert sandbox.files.read("/dev/shm/step") == str(step)
+
+
+def test_another_node_sees_a_rebuilt_tag(builder: S3Node, registry: Registry, empty_node: EmptyNode) -> None:
+    node = empty_node()
+    first = stock(builder, registry, "rebuilt:v1", data=1)
+    earlier = node.create("rebuilt:v1")
+    second = stock(builder, registry, "rebuilt:v1", data=1)
+    second.check(node.create("rebuilt:v1"))
+    first.check(earlier)
+
+
+def test_nodes_share_a_folder(registry: Registry) -> None:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        shutil.chown(folder, "nobody")
+        with Node(AENV_STORE=folder) as first, Node(AENV_STORE=f"file://{folder}") as second:
+            template = stock(first, registry, "in-a-folder", data=1)
+            sandbox = second.create(template.name)
+            echo = start_echo(sandbox)
+            pause(second, sandbox)
+            moved = first.sdk.Sandbox.connect(sandbox.sandbox_id)
+            assert_echoes(moved, echo.pid)
+            template.check(moved)
+            assert resume(second, sandbox) in (404, 409)
