@@ -1,11 +1,21 @@
 #!/usr/bin/env bash
 # bench.sh machine|lab [OPTION...]: times a node beside its baselines. `bench.sh machine --help` lists the options.
+# bench.sh store [OPTION...]: measures cold starts from S3, the cache's limit and the cost of one more layer.
+#
+#   AENV_BENCH_STORE   a folder that keeps the store, so that the large image is converted only once
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 
-[[ ${1:-} =~ ^(machine|lab)$ ]] || die "usage: $0 machine|lab [OPTION...]"
+[[ ${1:-} =~ ^(machine|lab|store)$ ]] || die "usage: $0 machine|lab|store [OPTION...]"
 "$tests/setup.sh"
+if [ "$1" = store ]; then
+    command=(env PYTHONPATH="$tests:$tests/sdk" "$repo/target/test-env/bin/python" -B -m cold_starts "${@:2}")
+    [[ $* != *--help* ]] || exec "${command[@]}"
+    find_weed || die "this needs SeaweedFS: put micromamba on PATH, or name a weed program in AENV_WEED"
+    as_root "$tests/large-image.sh"
+    exec "$tests/machine.sh" "${command[@]}"
+fi
 [[ $* != *--help* ]] || exec "$repo/target/release/aenv-baselines" --help
 # shellcheck disable=SC2016
 "$tests/$1.sh" sh -c '"$AENV_ON_NODE" aenv-baselines "$@"' sh "${@:2}"

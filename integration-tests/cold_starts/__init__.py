@@ -1,0 +1,1 @@
+"""The benchmark of images and the store. `bench.sh store` runs it."""
