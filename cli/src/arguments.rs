@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
+use aenv_cli::api::Durability;
 use aenv_cli::bench::{Group, Sizes};
-use clap::{Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, value_parser};
 use jiff::SignedDuration;
+
+use crate::images::arguments::{Account, Build, Machine, Pull, StoreCommand, TemplateCommand};
 
 /// Start and manage sandboxes on an aenv node.
 #[derive(Parser)]
@@ -25,9 +28,8 @@ pub enum Command {
     Env,
     /// Start a sandbox and open a shell in it. The sandbox ends with the shell.
     Start {
-        /// A template, or a snapshot's id or name.
-        #[arg(default_value = "base")]
-        template: String,
+        #[command(flatten)]
+        machine: Machine,
         /// Open no shell: print the sandbox's id and leave it running.
         #[arg(short, long)]
         detach: bool,
@@ -90,6 +92,8 @@ pub enum Command {
         /// Keep no memory or processes: a resume boots from the disk.
         #[arg(long)]
         disk_only: bool,
+        #[command(flatten)]
+        wait: Wait,
     },
     /// Resume a paused sandbox.
     Resume {
@@ -127,6 +131,24 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Make a template of an image, and print the template's name.
+    Pull(Pull),
+    /// Build a template from a Dockerfile, and print its name.
+    Build(Build),
+    /// Publish a template's or a snapshot's disk as an overlaybd image, and print the image's digest.
+    Push {
+        #[arg(value_name = "TEMPLATE|SNAPSHOT")]
+        source: String,
+        image: String,
+        #[command(flatten)]
+        account: Account,
+    },
+    /// List, delete and warm templates.
+    #[command(subcommand)]
+    Template(TemplateCommand),
+    /// Look at the object store, and collect its garbage.
+    #[command(subcommand)]
+    Store(StoreCommand),
     /// Check this host and the node, and say how to fix what is missing.
     Doctor {
         #[arg(long)]
@@ -166,9 +188,8 @@ pub enum SnapshotCommand {
         /// Keep no memory or processes: what starts from it boots.
         #[arg(long)]
         disk_only: bool,
-        /// Return only once the snapshot is on the node's disk.
-        #[arg(long)]
-        wait: bool,
+        #[command(flatten)]
+        wait: Wait,
     },
     /// List the snapshots, newest first.
     Ls {
@@ -190,7 +211,14 @@ pub enum SnapshotCommand {
     },
 }
 
-fn seconds(text: &str) -> Result<u64, String> {
+#[derive(Args)]
+pub struct Wait {
+    /// Return only once the state is on the node's disk or, with --wait=store, in the store.
+    #[arg(long = "wait", value_name = "FOR", num_args = 0..=1, require_equals = true, default_missing_value = "disk")]
+    pub until: Option<Durability>,
+}
+
+pub fn seconds(text: &str) -> Result<u64, String> {
     let with_unit =
         || u64::try_from(text.parse::<SignedDuration>().ok().filter(|time| time.subsec_nanos() == 0)?.as_secs()).ok();
     text.parse()
@@ -209,6 +237,11 @@ fn assignment(text: &str) -> Result<(String, String), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        <Arguments as clap::CommandFactory>::command().debug_assert();
+    }
 
     #[test]
     fn durations_are_whole_seconds() {

@@ -25,6 +25,15 @@ pub enum Error {
     Answer(#[from] serde_json::Error),
     #[error("`{command}` ended with status {status}: {stderr}")]
     Command { command: String, status: i32, stderr: String },
+    #[error("{0}")]
+    Usage(&'static str),
+    /// It says where in the Dockerfile, if anywhere.
+    #[error("{0}")]
+    Build(String),
+    #[error(transparent)]
+    Context(#[from] crate::context::Error),
+    #[error(transparent)]
+    Image(#[from] aenv_oci::Error),
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]

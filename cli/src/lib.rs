@@ -4,7 +4,9 @@
 
 pub mod api;
 pub mod bench;
+pub mod context;
 pub mod credentials;
+pub mod dockerfile;
 pub mod error;
 pub mod process;
 pub mod table;

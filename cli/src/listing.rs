@@ -1,8 +1,8 @@
-//! The tables of sandboxes and of snapshots.
+//! The tables of sandboxes, snapshots and templates.
 
 use std::io;
 
-use aenv_cli::api::{Listed, PAUSED, Snapshot};
+use aenv_cli::api::{Listed, ListedTemplate, PAUSED, Snapshot};
 use aenv_cli::table;
 use jiff::{SignedDuration, Timestamp};
 
@@ -31,4 +31,14 @@ pub fn snapshots(all: Vec<Snapshot>) -> io::Result<()> {
         [one.id, one.sandbox_id, kind, added, one.durability, age, one.names.join(" ")]
     };
     table::print(["ID", "SANDBOX", "KIND", "ADDED", "DURABILITY", "AGE", "NAME"], all.into_iter().map(row))
+}
+
+pub fn templates(all: Vec<ListedTemplate>) -> io::Result<()> {
+    let now = Timestamp::now();
+    let row = |one: ListedTemplate| {
+        let size = format!("{} CPU, {} MiB", one.cpu_count, one.memory_mb);
+        let (disk, age) = (table::bytes(u64::from(one.disk_mb) << 20), span(one.updated_at, now));
+        [one.name().to_owned(), one.id, one.build_status, size, disk, age, one.tags.join(" ")]
+    };
+    table::print(["NAME", "ID", "STATUS", "SIZE", "DISK", "AGE", "TAGS"], all.into_iter().map(row))
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod doctor;
+mod images;
 mod listing;
 mod terminal;
 mod tree;
@@ -10,7 +11,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use aenv_cli::api::{Api, Lifecycle, NewSnapshot};
+use aenv_cli::api::{Api, Durability, Lifecycle, NewSandbox, NewSnapshot, Sandbox};
 use aenv_cli::bench;
 use aenv_cli::credentials::Credentials;
 use aenv_cli::error::{Error, Result};
@@ -19,6 +20,7 @@ use clap::{Parser, ValueEnum};
 use serde::Serialize;
 
 use crate::arguments::{Arguments, Command, SnapshotCommand};
+use crate::images::arguments::TemplateCommand;
 
 /// While a shell is open, its sandbox is kept alive this far ahead.
 const SHELL_LEASE_SECONDS: u64 = 60;
@@ -50,11 +52,13 @@ async fn run(command: Command) -> Result<u8> {
                 writeln!(out, "export {name}={}", shlex::try_quote(value).map_err(io::Error::other)?)?;
             }
         }
-        Command::Start { template, detach: true, timeout, pause_on_timeout, resume_on_traffic } => {
+        Command::Start { machine, detach: true, timeout, pause_on_timeout, resume_on_traffic } => {
             let lifecycle = Lifecycle { pause_on_timeout, resume_on_traffic };
-            writeln!(out, "{}", api()?.create_with(&template, timeout, lifecycle).await?.id)?
+            writeln!(out, "{}", create(&api()?, &images::new_sandbox(machine)?, timeout, lifecycle).await?.id)?
         }
-        Command::Start { template, timeout, .. } => return start(&api()?, &template, timeout).await,
+        Command::Start { machine, timeout, .. } => {
+            return start(&api()?, &images::new_sandbox(machine)?, timeout).await;
+        }
         Command::Exec { user, cwd, env, stdin, id, command } => {
             let mut launch = terminal::shell();
             if !command.is_empty() {
@@ -78,11 +82,15 @@ async fn run(command: Command) -> Result<u8> {
         Command::Ls { .. } => listing::sandboxes(api()?.list().await?)?,
         Command::Timeout { id, duration } => api()?.set_timeout(&id, duration).await?,
         Command::Delete { ids } => return each(&ids, async |api, id| api.kill(id).await).await,
-        Command::Pause { ids, disk_only } => return each(&ids, async |api, id| api.pause(id, !disk_only).await).await,
+        Command::Pause { ids, disk_only, wait } => {
+            let until = wait.until.unwrap_or(Durability::Captured);
+            return each(&ids, async |api, id| api.pause_until(id, !disk_only, until).await).await;
+        }
         Command::Resume { id, timeout, reboot } => drop(api()?.resume(&id, timeout, !reboot).await?),
         Command::Fork { id, count, timeout } => return fork(&api()?, &id, count, timeout).await,
         Command::Snapshot(SnapshotCommand::Create { id, name, disk_only, wait }) => {
-            let new = NewSnapshot { name, memory: !disk_only, wait_for_disk: wait };
+            let (wait_for_disk, wait_for_store) = (wait.until.is_some(), wait.until == Some(Durability::Store));
+            let new = NewSnapshot { name, memory: !disk_only, wait_for_disk, wait_for_store };
             writeln!(out, "{}", api()?.snapshot(&id, &new).await?.id)?
         }
         Command::Snapshot(SnapshotCommand::Ls { sandbox, json, quiet }) => {
@@ -100,6 +108,17 @@ async fn run(command: Command) -> Result<u8> {
             let lineage = api()?.lineage(id.as_deref()).await?;
             if json { print_json(&lineage)? } else { tree::print(&lineage)? }
         }
+        Command::Pull(pull) => images::pull::run(&api()?, pull).await?,
+        Command::Build(build) => images::build::run(&api()?, build).await?,
+        Command::Push { source, image, account } => images::push(&api()?, &source, &image, &account).await?,
+        Command::Template(TemplateCommand::Ls { json, quiet }) => match api()?.templates().await? {
+            all if json => print_json(&all)?,
+            all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.name()))?,
+            all => listing::templates(all)?,
+        },
+        Command::Template(TemplateCommand::Rm { templates }) => return each(&templates, Api::delete_template).await,
+        Command::Template(TemplateCommand::Warm { templates }) => return each(&templates, images::warm).await,
+        Command::Store(command) => images::store::run(&api()?, command).await?,
         Command::Doctor { json, firecracker_dir } => return Ok(u8::from(!doctor::run(&firecracker_dir, json).await?)),
         Command::Bench { template, only, count, concurrency, sizes, json } => {
             let groups = if only.is_empty() { bench::Group::value_variants() } else { &only };
@@ -124,9 +143,13 @@ async fn auth(url: &str) -> Result<()> {
     Ok(())
 }
 
-async fn start(api: &Api, template: &str, timeout: u64) -> Result<u8> {
-    let sandbox = api.create(template, timeout.max(SHELL_LEASE_SECONDS)).await?;
-    eprintln!("Sandbox {} is running {template}. It ends with this shell.", sandbox.id);
+async fn create(api: &Api, new: &NewSandbox, timeout: u64, lifecycle: Lifecycle) -> Result<Sandbox> {
+    images::progress::spin(format!("Starting {}", new.source()), api.create_new(new, timeout, lifecycle)).await
+}
+
+async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
+    let sandbox = create(api, new, timeout.max(SHELL_LEASE_SECONDS), Lifecycle::default()).await?;
+    eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, new.source());
     let keep_alive = async {
         loop {
             tokio::time::sleep(Duration::from_secs(SHELL_LEASE_SECONDS / 3)).await;

@@ -1,6 +1,9 @@
 //! A client of a node's public control API.
 
+mod builds;
+mod images;
 mod states;
+mod templates;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +14,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::states::{Kind, NewSnapshot, Origin, Snapshot};
+pub use self::builds::{Build, BuildStatus, LOG_PAGE, Login, Progress, Reason, Recipe, Shape, Step, UploadLink};
+pub use self::images::{Drive, NewSandbox};
+pub use self::states::{Durability, Kind, NewSnapshot, Origin, Snapshot};
+pub use self::templates::{Collected, Collection, ListedTemplate, Pushed, Storage, Warmed};
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
 use crate::process::Envd;
@@ -90,9 +96,11 @@ pub struct Template {
     pub detail: Option<String>,
 }
 
-/// A node is addressed directly, so a proxy that the shell names for the internet is not used.
+/// A node is addressed directly, so a proxy that the shell names for the internet is not used. It speaks plain HTTP,
+/// so the system's certificates are not loaded: that takes time, and fails where there are none.
 pub fn http_client() -> Client {
-    Client::builder().no_proxy().connect_timeout(CONNECT_LIMIT).build().expect("a client without TLS needs no set-up")
+    let builder = Client::builder().no_proxy().tls_certs_only([]).connect_timeout(CONNECT_LIMIT);
+    builder.build().expect("a client without certificates needs no set-up")
 }
 
 /// Sends a request, and turns an error status into the message that came with it.
@@ -126,14 +134,23 @@ impl Api {
 
     /// Each of `path`'s parts is escaped, so an id stays an id.
     pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        self.unlimited(method, path).timeout(ANSWER_LIMIT)
+    }
+
+    fn unlimited(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = Url::parse(&self.credentials.url).expect("credentials hold a checked URL");
         url.path_segments_mut().expect("an http URL has a path").pop_if_empty().extend(path);
-        self.client.request(method, url).header("x-api-key", &self.credentials.key).timeout(ANSWER_LIMIT)
+        self.client.request(method, url).header("x-api-key", &self.credentials.key)
     }
 
     /// A POST that may take minutes.
     async fn work(&self, path: &[&str], body: Value) -> Result<Response> {
         send(self.request(Method::POST, path).timeout(WORK_LIMIT).json(&body)).await
+    }
+
+    /// A POST that may move any number of bytes, and so has no time limit.
+    async fn transfer<T: DeserializeOwned>(&self, path: &[&str], body: &impl Serialize) -> Result<T> {
+        parse(send(self.unlimited(Method::POST, path).json(body)).await?).await
     }
 
     async fn pages<T: DeserializeOwned>(&self, path: &[&str], filter: &[(&str, Option<&str>)]) -> Result<Vec<T>> {
@@ -158,13 +175,8 @@ impl Api {
     }
 
     pub async fn create_with(&self, template: &str, timeout_seconds: u64, lifecycle: Lifecycle) -> Result<Sandbox> {
-        let body = json!({
-            "templateID": template,
-            "timeout": timeout_seconds,
-            "autoPause": lifecycle.pause_on_timeout,
-            "autoResume": {"enabled": lifecycle.resume_on_traffic},
-        });
-        parse(self.work(&["v2", "sandboxes"], body).await?).await
+        let new = NewSandbox { template: Some(template.to_owned()), ..NewSandbox::default() };
+        self.create_new(&new, timeout_seconds, lifecycle).await
     }
 
     /// Unlike connecting, this leaves the sandbox's timeout alone.

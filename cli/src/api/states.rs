@@ -8,17 +8,29 @@ use serde_json::json;
 use super::{Api, Sandbox, parse, send};
 use crate::error::{Error, Result};
 
+/// How far a state has got.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Durability {
+    #[value(skip)]
+    Captured,
+    Disk,
+    Store,
+}
+
 #[derive(Clone)]
 pub struct NewSnapshot {
     pub name: Option<String>,
     pub memory: bool,
     /// Answer only once the snapshot would outlive a crash of the host.
     pub wait_for_disk: bool,
+    /// Answer only once other nodes could start from it.
+    pub wait_for_store: bool,
 }
 
 impl Default for NewSnapshot {
     fn default() -> Self {
-        Self { name: None, memory: true, wait_for_disk: false }
+        Self { name: None, memory: true, wait_for_disk: false, wait_for_store: false }
     }
 }
 
@@ -90,7 +102,12 @@ struct Failure {
 impl Api {
     /// Without `memory`, only the disk is kept.
     pub async fn pause(&self, id: &str, memory: bool) -> Result<()> {
-        self.work(&["sandboxes", id, "pause"], json!({"memory": memory})).await.map(drop)
+        self.pause_until(id, memory, Durability::Captured).await
+    }
+
+    pub async fn pause_until(&self, id: &str, memory: bool, wait_for: Durability) -> Result<()> {
+        let request = self.unlimited(Method::POST, &["sandboxes", id, "pause"]);
+        send(request.json(&json!({"memory": memory, "waitFor": wait_for}))).await.map(drop)
     }
 
     /// Without `memory`, the sandbox boots from its disk. One that is running is refused.
@@ -111,11 +128,16 @@ impl Api {
     }
 
     pub async fn snapshot(&self, id: &str, new: &NewSnapshot) -> Result<Snapshot> {
-        let mut body = json!({"memory": new.memory, "waitFor": if new.wait_for_disk { "disk" } else { "captured" }});
+        let wait_for = match (new.wait_for_store, new.wait_for_disk) {
+            (true, _) => Durability::Store,
+            (_, true) => Durability::Disk,
+            _ => Durability::Captured,
+        };
+        let mut body = json!({"memory": new.memory, "waitFor": wait_for});
         if let Some(name) = &new.name {
             body["name"] = json!(name);
         }
-        parse(self.work(&["sandboxes", id, "snapshots"], body).await?).await
+        self.transfer(&["sandboxes", id, "snapshots"], &body).await
     }
 
     /// Newest first: all of them, or those that one sandbox took.

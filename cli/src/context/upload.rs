@@ -1,0 +1,128 @@
+//! The tar that a node is sent, and the hash by which it knows whether it has that already.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+use tar::{Builder, EntryType, Header};
+
+use super::{Entry, Error, Result, reading};
+
+const BUFFER: usize = 256 << 10;
+/// Changes with the way in which entries are hashed.
+const HASH_FORMAT: &[u8] = b"aenv files 1\0";
+
+pub enum Upload {
+    Entries(Vec<Entry>),
+    /// One file, from a here-document.
+    Text {
+        name: String,
+        text: String,
+    },
+    /// A tar that is sent as it is, compressed or not.
+    Archive(PathBuf),
+}
+
+impl Upload {
+    /// Covers names, modes and contents, but no times or owners: a fresh checkout still finds its steps cached.
+    pub fn hash(&self) -> Result<String> {
+        self.write(io::sink())
+    }
+
+    /// An unnamed file that holds what `hash` stands for. The node trusts that, so a change since then is an error.
+    pub fn pack(&self, hash: &str) -> Result<File> {
+        if let Self::Archive(path) = self {
+            return File::open(path).map_err(reading(path));
+        }
+        let mut file = tempfile::tempfile().map_err(Error::Pack)?;
+        if self.write(BufWriter::with_capacity(BUFFER, &file))? != hash {
+            return Err(Error::Changed);
+        }
+        file.rewind().map_err(Error::Pack)?;
+        Ok(file)
+    }
+
+    fn write(&self, out: impl Write) -> Result<String> {
+        let (mut tar, mut hash) = (Builder::new(out), Sha256::new_with_prefix(HASH_FORMAT));
+        match self {
+            Self::Entries(entries) => entries.iter().try_for_each(|entry| append(entry, &mut tar, &mut hash))?,
+            Self::Text { name, text } => {
+                let now = jiff::Timestamp::now().as_second();
+                let mut header = header(EntryType::Regular, name.as_ref(), 0o644, text.len() as u64, now, &mut hash);
+                hash.update(text);
+                tar.append_data(&mut header, name, text.as_bytes()).map_err(Error::Pack)?;
+            }
+            Self::Archive(path) => {
+                File::open(path).and_then(|mut file| io::copy(&mut file, &mut hash)).map_err(reading(path))?;
+            }
+        }
+        tar.into_inner().and_then(|mut out| out.flush()).map_err(Error::Pack)?;
+        Ok(hex::encode(hash.finalize()))
+    }
+}
+
+fn header(kind: EntryType, name: &Path, mode: u32, size: u64, mtime: i64, hash: &mut Sha256) -> Header {
+    hash.update([name.as_os_str().as_bytes(), &[0, kind.as_byte()], &mode.to_be_bytes(), &size.to_be_bytes()].concat());
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(mtime.try_into().unwrap_or(0));
+    header
+}
+
+fn append(Entry { name, path, metadata }: &Entry, tar: &mut Builder<impl Write>, hash: &mut Sha256) -> Result<()> {
+    let name = if name.as_os_str().is_empty() { Path::new(".") } else { name };
+    let mut header = |kind, size| header(kind, name, metadata.mode() & 0o7777, size, metadata.mtime(), hash);
+    if metadata.is_dir() {
+        return tar.append_data(&mut header(EntryType::Directory, 0), name, io::empty()).map_err(Error::Pack);
+    }
+    if metadata.is_symlink() {
+        let (mut header, target) = (header(EntryType::Symlink, 0), fs::read_link(path).map_err(reading(path))?);
+        hash.update([target.as_os_str().as_bytes(), &[0]].concat());
+        return tar.append_link(&mut header, name, target).map_err(Error::Pack);
+    }
+    let mut header = header(EntryType::Regular, metadata.len());
+    let mut content = Hashed { file: File::open(path).map_err(reading(path))?.take(metadata.len()), hash };
+    tar.append_data(&mut header, name, &mut content).map_err(Error::Pack)?;
+    if content.file.limit() == 0 { Ok(()) } else { Err(Error::Changed) }
+}
+
+struct Hashed<'a> {
+    file: io::Take<File>,
+    hash: &'a mut Sha256,
+}
+
+impl Read for Hashed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read(buffer)?;
+        self.hash.update(&buffer[..count]);
+        Ok(count)
+    }
+}
+
+/// Whether ADD unpacks this file. Like Docker, it goes by the content.
+pub fn is_archive(path: &Path) -> Result<bool> {
+    let open = || File::open(path).map_err(reading(path));
+    let start = match first_block(open()?) {
+        [0x1f, 0x8b, ..] => first_block(flate2::read::GzDecoder::new(open()?)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => first_block(zstd::Decoder::new(open()?).map_err(reading(path))?),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
+            return Err(Error::Compression(path.to_owned()));
+        }
+        plain => plain,
+    };
+    Ok(start[257..].starts_with(b"ustar"))
+}
+
+/// What cannot be read stays zero, and so is no tar.
+fn first_block(reader: impl Read) -> [u8; 512] {
+    let mut block = [0; 512];
+    let _ = io::copy(&mut reader.take(512), &mut &mut block[..]);
+    block
+}

@@ -1,0 +1,114 @@
+//! Turns a Dockerfile into the five kinds of step that a node builds.
+
+mod copy;
+mod expand;
+mod lines;
+mod run;
+mod stage;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use std::collections::BTreeMap;
+
+use crate::context::pattern::BadPattern;
+
+/// In FROM, this marks a template of the node. Anything else there is an image.
+pub const TEMPLATE_SCHEME: &str = "template://";
+
+#[derive(Debug, PartialEq)]
+pub struct Dockerfile {
+    pub base: Base,
+    /// Each with its line. Values are in the node's notation wherever the node expands them.
+    pub steps: Vec<(usize, Action)>,
+    /// What has no effect.
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Base {
+    Image(String),
+    Template(String),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Run(String),
+    Env(Vec<(String, String)>),
+    Workdir(String),
+    User(String),
+    Copy(Source, Target),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Source {
+    /// A path or a pattern in the context. ADD unpacks the archives among them.
+    Context {
+        pattern: String,
+        unpack: bool,
+    },
+    Heredoc {
+        name: String,
+        text: String,
+    },
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Target {
+    pub path: String,
+    /// Empty for root.
+    pub owner: String,
+    /// In octal. Empty keeps the source's.
+    pub mode: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {problem}")]
+pub struct Refusal {
+    pub line: usize,
+    pub problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("expected {0}")]
+    Expected(&'static str),
+    #[error("{0:?} is not an instruction; if it continues the line before, end that with a backslash")]
+    UnknownInstruction(String),
+    #[error("{what} is not supported; {remedy}")]
+    Unsupported { what: String, remedy: &'static str },
+    #[error("a closing {0} is missing")]
+    Unclosed(char),
+    #[error("no line that is just {0} ends this here-document")]
+    OpenHeredoc(String),
+    #[error(
+        "${0} is needed before the image's variables are known; set it with ARG or ENV, or write \\${0} for the text"
+    )]
+    UnknownHere(String),
+    #[error("${name} is not set{}{message}", if message.is_empty() { "" } else { ": " })]
+    Unset { name: String, message: String },
+    #[error("this changes ${name}, whose value in the image ARG {arg} needs; make {arg} an ENV")]
+    ChangesArg { name: String, arg: String },
+    #[error(transparent)]
+    Pattern(#[from] BadPattern),
+    #[error(transparent)]
+    Image(#[from] aenv_oci::Error),
+}
+
+pub fn parse(text: &str, build_args: &BTreeMap<String, String>) -> Result<Dockerfile, Refusal> {
+    if let Some(at) = text.lines().position(|line| line.contains('\0')) {
+        return Err(Refusal { line: at + 1, problem: Problem::Expected("UTF-8 text, which has no NUL bytes") });
+    }
+    let (escape, instructions) = lines::split(text.trim_start_matches('\u{feff}'))?;
+    let mut stage = stage::Stage::new(escape, build_args);
+    for instruction in &instructions {
+        stage.take(instruction).map_err(|problem| Refusal { line: instruction.line, problem })?;
+    }
+    stage
+        .finish()
+        .ok_or(Refusal { line: text.lines().count().max(1), problem: Problem::Expected("a FROM instruction") })
+}
+
+fn unsupported(what: impl Into<String>, remedy: &'static str) -> Problem {
+    Problem::Unsupported { what: what.into(), remedy }
+}

@@ -1,0 +1,46 @@
+//! Makes one shell command of a RUN.
+
+use super::expand::Scope;
+use super::lines::{self, Instruction};
+use super::value::quote;
+use super::{Problem, unsupported};
+
+/// `shell` is what a SHELL instruction chose, or empty.
+pub fn command(run: &Instruction, scope: &Scope, shell: &[String]) -> Result<String, Problem> {
+    for (name, value) in &run.flags {
+        let remedy = match (name.as_str(), value.as_str()) {
+            ("network", "default") | ("security", "sandbox") => continue,
+            ("mount", _) => "drop a cache mount, and COPY the files of any other",
+            _ => "remove it",
+        };
+        return Err(unsupported(format!("RUN --{name}"), remedy));
+    }
+    let in_shell = |script: String| match shell {
+        [] => Ok(script),
+        _ => exec(&[shell, &[script]].concat()),
+    };
+    let command = match (lines::json(&run.rest), &run.heredocs[..]) {
+        (Some(words), _) => exec(&words)?,
+        (None, [only]) if only.marker == run.rest && only.body.starts_with("#!") => format!(
+            r#"script=$(mktemp) && trap 'rm -f "$script"' EXIT && printf %s {} >"$script" && chmod +x "$script" && "$script""#,
+            quote(&only.body)
+        ),
+        (None, [only]) if only.marker == run.rest => in_shell(only.body.clone())?,
+        (None, heredocs) => {
+            in_shell(heredocs.iter().fold(run.rest.clone(), |text, one| text + "\n" + &one.body + &one.name))?
+        }
+    };
+    // An export lasts for this command, where an ENV step would stay in the template.
+    let args = scope.args.iter().filter(|(name, _)| is_shell_name(name));
+    let args: Vec<String> = args.map(|(name, value)| format!("{name}={}", value.for_shell())).collect();
+    Ok(if args.is_empty() { command } else { format!("export {}; {command}", args.join(" ")) })
+}
+
+fn exec(words: &[String]) -> Result<String, Problem> {
+    let joined = shlex::try_join(words.iter().map(String::as_str)).ok().filter(|joined| !joined.is_empty());
+    Ok(format!("exec {}", joined.ok_or(Problem::Expected("a program and its arguments, without NUL characters"))?))
+}
+
+fn is_shell_name(name: &str) -> bool {
+    !name.starts_with(|c: char| c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}

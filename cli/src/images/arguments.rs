@@ -1,0 +1,207 @@
+//! The command line of the commands about images, templates and the store.
+
+use std::path::PathBuf;
+
+use aenv_cli::api::{Drive, Shape};
+use clap::{Args, Subcommand, value_parser};
+
+use crate::arguments::seconds;
+
+#[derive(Args)]
+pub struct Pull {
+    /// An image in a registry, an archive from `docker save` or in OCI's format, or a folder in OCI's layout.
+    #[arg(value_name = "IMAGE|ARCHIVE|FOLDER")]
+    pub source: String,
+    /// The template's name. By default, the last part of the image's, with its tag.
+    #[arg(long, value_name = "NAME[:TAG]")]
+    pub name: Option<String>,
+    /// Which image to take from an archive or a folder that has several.
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+#[derive(Args)]
+pub struct Build {
+    /// The folder that COPY reads from.
+    #[arg(default_value = ".")]
+    pub context: PathBuf,
+    /// The template's name.
+    #[arg(long, value_name = "NAME[:TAG]")]
+    pub name: String,
+    /// The Dockerfile, or - for standard input. By default, CONTEXT/Dockerfile.
+    #[arg(short, long)]
+    pub file: Option<PathBuf>,
+    /// Give an ARG a value; with no value, that of this shell's variable. May be repeated.
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    pub build_arg: Vec<String>,
+    /// Run every step, even those that are cached.
+    #[arg(long)]
+    pub no_cache: bool,
+    /// A further tag for this build. May be repeated.
+    #[arg(long)]
+    pub tag: Vec<String>,
+    /// How long one step may take: seconds, or like 90s, 10m, 2h. By default, the node's limit.
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    pub step_timeout: Option<u64>,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+/// What `pull` and `build` have in common.
+#[derive(Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub sizes: Sizes,
+    /// A shell command that is already running in each new sandbox.
+    #[arg(long, value_name = "COMMAND")]
+    pub start_cmd: Option<String>,
+    /// A shell command to repeat until it succeeds, before the template is saved.
+    #[arg(long, value_name = "COMMAND")]
+    pub ready_cmd: Option<String>,
+    #[command(flatten)]
+    pub account: Account,
+}
+
+#[derive(Args)]
+#[group(id = "shape")]
+pub struct Sizes {
+    /// How many CPUs.
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// Its memory: MiB, or like 512M, 4G.
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    memory: Option<u32>,
+    /// Its disk: MiB, or like 512M, 4G.
+    #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
+    disk: Option<u32>,
+}
+
+impl Sizes {
+    pub fn shape(&self) -> Shape {
+        Shape { cpus: self.cpus, memory_mb: self.memory, disk_mb: self.disk }
+    }
+}
+
+#[derive(Args)]
+pub struct Account {
+    /// Sign in to the registry as this user, instead of as Docker's config file says.
+    #[arg(long, requires = "password_stdin")]
+    pub username: Option<String>,
+    /// Read that user's password or token from standard input.
+    #[arg(long, requires = "username")]
+    pub password_stdin: bool,
+}
+
+#[derive(Args)]
+pub struct Machine {
+    /// A template, or a snapshot's id or name.
+    #[arg(default_value = "base")]
+    pub template: String,
+    /// Start from this image in a registry instead. The node converts it first, unless it has before.
+    #[arg(long, conflicts_with = "template")]
+    pub image: Option<String>,
+    #[command(flatten)]
+    pub sizes: Sizes,
+    /// Add an image as a drive, read-only unless rw is given. May be repeated: they are /dev/vdb and on.
+    #[arg(long, value_name = "IMAGE[,at=PATH][,rw][,size=SIZE]", value_parser = drive)]
+    pub drive: Vec<Drive>,
+}
+
+#[derive(Subcommand)]
+pub enum TemplateCommand {
+    /// List the templates, by name.
+    Ls {
+        #[arg(long)]
+        json: bool,
+        /// Print only their names.
+        #[arg(short, long, conflicts_with = "json")]
+        quiet: bool,
+    },
+    /// Delete templates. What was started from them is not harmed.
+    #[command(visible_alias = "delete")]
+    Rm {
+        /// Names or ids. NAME:TAG removes only that tag.
+        #[arg(required = true)]
+        templates: Vec<String>,
+    },
+    /// Fetch all of a template or a snapshot into the node's cache.
+    Warm {
+        /// Names or ids.
+        #[arg(required = true)]
+        templates: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum StoreCommand {
+    /// Show where the store is, this node's traffic with it, and how full its cache is.
+    Status {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Delete from the store what no template, snapshot or sandbox needs.
+    Gc {
+        /// Only say what would be deleted.
+        #[arg(long)]
+        dry_run: bool,
+        /// Keep whatever is younger than this: seconds, or like 90s, 10m, 2h.
+        #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = seconds)]
+        min_age: u64,
+        /// Keep converted layers and cached build steps this long, even if nothing uses them.
+        #[arg(long, value_name = "DURATION", default_value = "168h", value_parser = seconds)]
+        keep_cache: u64,
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+fn mebibytes(text: &str) -> Result<u32, String> {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let factor = match &*unit.to_ascii_lowercase() {
+        "" | "m" | "mb" | "mib" => Some(1),
+        "g" | "gb" | "gib" => Some(1024),
+        _ => None,
+    };
+    let size = || number.parse::<u32>().ok()?.checked_mul(factor?).filter(|size| *size > 0);
+    size().ok_or_else(|| "expected whole MiB above 0, or a size like 512M or 4G".to_owned())
+}
+
+fn drive(text: &str) -> Result<Drive, String> {
+    let mut parts = text.split(',');
+    let image = parts.next().unwrap_or_default().to_owned();
+    let mut drive = Drive { image, mount_path: None, read_only: true, size_mb: None, image_registry: None };
+    for part in parts {
+        match part.split_once('=') {
+            Some(("at", path)) if path.starts_with('/') => drive.mount_path = Some(path.to_owned()),
+            Some(("size", size)) => drive.size_mb = Some(mebibytes(size)?),
+            None if matches!(part, "ro" | "rw") => drive.read_only = part == "ro",
+            _ => return Err(format!("{part:?} is none of at=/ABSOLUTE/PATH, rw, ro and size=SIZE")),
+        }
+    }
+    Ok(drive)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn sizes_are_in_mebibytes() {
+        assert_eq!(["512", "512M", "4g", "2GiB"].map(mebibytes), [Ok(512), Ok(512), Ok(4096), Ok(2048)]);
+        assert!(["0", "-1", "1.5G", "G", "4T", "9999999G", ""].map(mebibytes).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn a_drive_is_read_only_unless_asked() {
+        assert_eq!(json!(drive("data:1").unwrap()), json!({"image": "data:1", "readOnly": true}));
+        assert_eq!(
+            json!(drive("data,size=1G,rw,at=/a=b").unwrap()),
+            json!({"image": "data", "readOnly": false, "sizeMB": 1024, "mountPath": "/a=b"})
+        );
+        assert!(["data,at=mnt", "data,rw=1", "data,size=big", "data,"].map(drive).iter().all(Result::is_err));
+    }
+}

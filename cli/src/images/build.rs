@@ -1,0 +1,93 @@
+//! `aenv build`: a Dockerfile and its context, as steps and uploads.
+
+use std::path::Path;
+use std::{fs, io};
+
+use aenv_cli::api::{Api, Step};
+use aenv_cli::context::{self, Context, Selection, Upload};
+use aenv_cli::dockerfile::{self, Action, Base, Dockerfile, Source};
+use aenv_cli::error::{Error, Result};
+
+use super::arguments::Build;
+use super::follow::Job;
+use super::login;
+
+pub async fn run(api: &Api, build: Build) -> Result<()> {
+    let file = build.file.clone().unwrap_or_else(|| build.context.join("Dockerfile"));
+    let context = Context::open(&build.context, &file)?;
+    let (label, Dockerfile { base, steps, notes }) = read(&file, &build)?;
+    for note in notes {
+        eprintln!("note: {note}");
+    }
+    let mut job = Job::default();
+    (job.name, job.tags) = (build.name, build.tag);
+    (job.recipe.force, job.recipe.step_timeout_seconds) = (build.no_cache, build.step_timeout);
+    match base {
+        Base::Template(template) => job.recipe.from_template = Some(template),
+        Base::Image(image) => {
+            job.recipe.from_image_registry = login::choose(&build.settings.account, &image)?;
+            job.recipe.from_image = Some(image);
+        }
+    }
+    for (line, action) in steps {
+        let place = format!("{label}, line {line}");
+        add(&mut job, &context, action, &place).map_err(|error| Error::Build(format!("{place}: {error}")))?;
+        job.places.resize(job.recipe.steps.len(), place);
+    }
+    job.run(api, build.settings).await
+}
+
+/// Returns a name for the file too.
+fn read(file: &Path, build: &Build) -> Result<(String, Dockerfile)> {
+    let (label, text) = match file.to_str() {
+        Some("-") if build.settings.account.password_stdin => {
+            return Err(Error::Usage("standard input cannot hold both the Dockerfile and the password"));
+        }
+        Some("-") => ("standard input".to_owned(), io::read_to_string(io::stdin())),
+        _ => (file.strip_prefix(".").unwrap_or(file).display().to_string(), fs::read_to_string(file)),
+    };
+    let text = text.map_err(|source| context::Error::Read { path: label.clone().into(), source })?;
+    let args = build.build_arg.iter().filter_map(|arg| match arg.split_once('=') {
+        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+        None => Some((arg.clone(), std::env::var(arg).ok()?)),
+    });
+    match dockerfile::parse(&text, &args.collect()) {
+        Ok(parsed) => Ok((label, parsed)),
+        Err(refusal) => Err(Error::Build(format!("{label}, {refusal}"))),
+    }
+}
+
+fn add(job: &mut Job, context: &Context, action: Action, place: &str) -> Result<()> {
+    let (kind, args) = match action {
+        Action::Run(command) => ("RUN", vec![command]),
+        Action::Env(pairs) => ("ENV", pairs.into_iter().flat_map(<[String; 2]>::from).collect()),
+        Action::Workdir(path) => ("WORKDIR", vec![path]),
+        Action::User(user) => ("USER", vec![user]),
+        Action::Copy(source, target) => {
+            for Selection { source, upload, unpacked } in select(context, source, place)? {
+                let slash = if unpacked && !target.path.ends_with('/') { "/" } else { "" };
+                let files_hash = Some(job.attach(&source, upload)?);
+                let args = vec![source, target.path.clone() + slash, target.owner.clone(), target.mode.clone()];
+                job.recipe.steps.push(Step { kind: "COPY", args, files_hash });
+            }
+            return Ok(());
+        }
+    };
+    job.recipe.steps.push(Step { kind, args, files_hash: None });
+    Ok(())
+}
+
+fn select(context: &Context, source: Source, place: &str) -> Result<Vec<Selection>> {
+    match source {
+        Source::Heredoc { name, text } => {
+            Ok(vec![Selection { source: name.clone(), upload: Upload::Text { name, text }, unpacked: false }])
+        }
+        Source::Context { pattern, unpack } => {
+            let selections = context.select(&pattern, unpack)?;
+            if selections.is_empty() {
+                eprintln!("note: {place}: nothing matches {pattern}");
+            }
+            Ok(selections)
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Progress on standard error: bars on a terminal, and elsewhere a line for each change of phase.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use aenv_cli::api::Progress;
+use aenv_cli::table::bytes;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+
+const BAR: &str = "{prefix:12} {msg:11} [{bar:24}] {bytes}/{total_bytes}";
+
+#[derive(Default)]
+pub struct Display {
+    all: MultiProgress,
+    /// Each with its phase. A bar goes when its work is done, so an image of many layers fits the screen.
+    bars: HashMap<String, (String, ProgressBar)>,
+}
+
+impl Display {
+    pub fn line(&self, text: &str) {
+        // A reader that has had enough of the log does not fail the build.
+        let _ = self.all.suspend(|| writeln!(io::stderr(), "{text}"));
+    }
+
+    pub fn show(&mut self, Progress { name, phase, done, total }: &Progress) -> ProgressBar {
+        let (shown, bar) = self.bars.entry(name.clone()).or_insert_with(|| (String::new(), ProgressBar::hidden()));
+        let (changed, over) = (shown != phase, matches!(phase.as_str(), "done" | "cached"));
+        if changed {
+            bar.finish_and_clear();
+            self.all.remove(bar);
+            shown.clone_from(phase);
+            if !over && phase != "waiting" {
+                let style = ProgressStyle::with_template(BAR).expect("the template is valid").progress_chars("=> ");
+                let new = ProgressBar::hidden().with_style(style).with_finish(ProgressFinish::AndClear);
+                *bar = self.all.add(new.with_prefix(name.clone()).with_message(phase.clone()));
+            }
+        }
+        bar.update(|state| {
+            state.set_len(*total);
+            state.set_pos(*done);
+        });
+        let bar = bar.clone();
+        if changed && (over || (self.all.is_hidden() && phase != "waiting")) {
+            self.line(&format!("{name:12} {phase:11} {}", bytes(*total)));
+        }
+        bar
+    }
+}
+
+/// For a call that tells nothing until it is done. It shows only on a terminal.
+pub async fn spin<T>(message: String, work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    if let Ok(quick) = tokio::time::timeout(Duration::from_secs(1), &mut work).await {
+        return quick;
+    }
+    let spinner = ProgressBar::new_spinner().with_message(message).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    work.await
+}
