@@ -1,0 +1,22 @@
+//! Container images from registries, archives and layout folders. Only linux/amd64 and SHA-256 are supported.
+
+mod credentials;
+mod digest;
+mod documents;
+mod error;
+mod fetched;
+mod image;
+mod layer;
+mod local;
+mod reference;
+mod registry;
+mod span;
+
+pub use credentials::{Credentials, default_docker_config, docker_credentials};
+pub use digest::Digest;
+pub use error::{Error, ErrorKind, Result};
+pub use fetched::{Fetched, Tar};
+pub use image::{Config, Image};
+pub use layer::Layer;
+pub use reference::Reference;
+pub use registry::{Client, Repository};

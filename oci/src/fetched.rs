@@ -1,0 +1,117 @@
+//! Local bytes, and the tar stream that they decompress to.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+
+use sha2::{Digest as _, Sha256};
+
+use crate::Digest;
+use crate::error::{Error, Result};
+use crate::span::Span;
+
+/// Up to this size, any ratio is accepted.
+const HARMLESS_BYTES: u64 = 1 << 30;
+const MAX_RATIO: u64 = 100;
+const MAX_TAR_BYTES: u64 = 256 << 30;
+const BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Debug, Clone)]
+pub struct Fetched {
+    pub(crate) span: Span,
+    pub(crate) name: String,
+    /// What the bytes have been found to hash to.
+    pub(crate) digest: Option<Digest>,
+    pub(crate) diff_id: Option<Digest>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Tar {
+    span: Span,
+    compression: Compression,
+    bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    pub fn of(span: &Span) -> io::Result<Self> {
+        let mut head = Vec::new();
+        span.clone().take(4).read_to_end(&mut head)?;
+        Ok(match head[..] {
+            [0x1f, 0x8b, 8, _] => Self::Gzip,
+            // A zstd stream may start with a skippable frame.
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Self::Zstd,
+            _ => Self::None,
+        })
+    }
+
+    fn decode(self, span: &Span) -> io::Result<Box<dyn Read + Send>> {
+        let input = BufReader::with_capacity(BUFFER_BYTES, span.clone());
+        Ok(match self {
+            Self::None => Box::new(input),
+            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+        })
+    }
+}
+
+pub(crate) fn expansion_limit(size: u64) -> u64 {
+    size.saturating_mul(MAX_RATIO).clamp(HARMLESS_BYTES, MAX_TAR_BYTES)
+}
+
+impl Fetched {
+    /// All of any file, whatever its position. `name` stands for it in errors.
+    pub fn of_file(file: File, name: String) -> Result<Self> {
+        let span = Span::whole(file).map_err(|error| Error::io(format!("read {name}"), error))?;
+        Ok(Self { span, name, digest: None, diff_id: None })
+    }
+
+    pub fn raw(&self) -> impl Read + Send + 'static + use<> {
+        self.span.clone()
+    }
+
+    /// Decompresses it once to learn its size, stops as soon as it shows to be a bomb, and checks a layer's diff id.
+    /// Blocking.
+    pub fn measure(&self) -> Result<Tar> {
+        let failed = |error| Error::decoding(&self.name, error);
+        let compression = Compression::of(&self.span).map_err(failed)?;
+        let plain = compression == Compression::None;
+        let limit = expansion_limit(self.span.size);
+        let unchecked = self.diff_id.as_ref().filter(|_| !plain || self.digest != self.diff_id);
+        if plain && unchecked.is_none() && self.span.size <= limit {
+            return Ok(Tar { span: self.span.clone(), compression, bytes: self.span.size });
+        }
+
+        let mut reader = compression.decode(&self.span).map_err(failed)?;
+        let (mut hash, mut bytes, mut buffer) = (Sha256::new(), 0, vec![0; BUFFER_BYTES]);
+        while let count @ 1.. = reader.read(&mut buffer).map_err(failed)? {
+            bytes += count as u64;
+            if bytes > limit {
+                return Err(Error::Bomb { name: self.name.clone(), size: self.span.size, limit });
+            }
+            if unchecked.is_some() {
+                hash.update(&buffer[..count]);
+            }
+        }
+        if let Some(diff_id) = unchecked {
+            diff_id.check(format!("the uncompressed content of {}", self.name), Digest::finish(hash))?;
+        }
+        Ok(Tar { span: self.span.clone(), compression, bytes })
+    }
+}
+
+impl Tar {
+    /// The uncompressed size.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn reader(&self) -> io::Result<Box<dyn Read + Send>> {
+        Ok(Box::new(self.compression.decode(&self.span)?.take(self.bytes)))
+    }
+}
