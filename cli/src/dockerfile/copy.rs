@@ -10,7 +10,7 @@ pub fn actions(copy: &Instruction, scope: &Scope, escape: char) -> Result<Vec<Ac
     for (name, value) in &copy.flags {
         let refuse = |remedy| Err(unsupported(format!("{} --{name}", copy.keyword), remedy));
         match name.as_str() {
-            "chown" => target.owner = scope.known(value, escape)?,
+            "chown" => target.owner = scope.value(value, escape)?.for_node()?,
             "chmod" => {
                 let mode = u32::from_str_radix(&scope.known(value, escape)?, 8).ok().filter(|mode| *mode <= 0o7777);
                 target.mode = format!("{:04o}", mode.ok_or(Problem::Expected("an octal mode, like --chmod=755"))?);

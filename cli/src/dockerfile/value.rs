@@ -65,7 +65,7 @@ impl Value {
                 Part::Variable(name, _) if written.ends_with('\\') => return Err(Problem::UnknownHere(name.clone())),
                 Part::Variable(name, None) => written += &format!("${{{name}}}"),
                 Part::Variable(name, Some((operator, operand))) => {
-                    if operand.0.iter().any(|part| matches!(part, Part::Text(text) if text.contains('}'))) {
+                    if operand.0.iter().any(|part| matches!(part, Part::Text(text) if text.contains(['{', '}']))) {
                         return Err(Problem::UnknownHere(name.clone()));
                     }
                     written += &format!("${{{name}{operator}{}}}", operand.for_node()?);
