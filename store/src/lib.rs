@@ -1,0 +1,135 @@
+//! Blobs and records in an S3 bucket or a folder that many nodes share. `docs/store-format.md` describes the objects
+//! and why collection is safe beside uploads.
+
+mod announcements;
+mod collect;
+mod cut;
+mod envelope;
+mod error;
+mod failure;
+mod folder;
+mod frames;
+mod keys;
+mod listing;
+mod location;
+mod mark;
+mod objects;
+mod pins;
+mod read;
+mod recipe;
+mod recipes;
+mod records;
+mod send;
+mod upload;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+pub use collect::{Collected, Collection};
+pub use cut::Cut;
+pub use error::{Error, Result};
+pub use objects::Counters;
+pub use records::{Listed, Record};
+
+const IDENTITY: &str = "identity";
+
+/// The bytes of a blob to upload.
+pub trait BlobSource: Send + Sync {
+    fn size(&self) -> u64;
+    /// Exactly these bytes, verified by the source. At most 4 MiB are asked for at a time.
+    fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Bytes>>;
+    /// A file that holds the same bytes and no others, for a reflink.
+    fn file(&self) -> BoxFuture<'_, Option<File>>;
+}
+
+/// One node's handle on a store. Clones share pins, caches and connections.
+#[derive(Clone)]
+pub struct Store {
+    node: Arc<str>,
+    objects: Arc<objects::Objects>,
+    pins: Arc<pins::Pins>,
+    recipes: Arc<recipes::Cache>,
+    announcements: Arc<announcements::Cache>,
+    upload_slots: Arc<Semaphore>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    identity: String,
+}
+
+impl Store {
+    /// Opens `s3://bucket/prefix` with the `AWS_*` variables, or a folder given as `file:///path` or a plain path.
+    /// No request is made, but a missing folder is. `node` is 32 hex digits that name this node for good.
+    pub fn open(location: &str, node: &str) -> Result<Self> {
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        Self::open_with(location, node, variables)
+    }
+
+    /// Like [`Store::open`], with these variables in place of the environment's.
+    pub fn open_with(
+        location: &str,
+        node: &str,
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self> {
+        if node.len() != 32 || !node.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(Error::Invalid(format!("{node:?} cannot name a node; use 32 hex digits")));
+        }
+        Ok(Self {
+            node: node.into(),
+            objects: Arc::new(objects::Objects::new(location::open(location, variables)?)),
+            pins: Arc::default(),
+            recipes: Arc::default(),
+            announcements: Arc::default(),
+            upload_slots: Arc::new(Semaphore::new(send::SLOTS)),
+        })
+    }
+
+    /// Where the store is. It never holds credentials.
+    pub fn location(&self) -> &str {
+        self.objects.location()
+    }
+
+    /// A random name for the store, made by whoever asks first.
+    pub async fn identity(&self) -> Result<String> {
+        let bytes = match self.objects.get(IDENTITY).await? {
+            Some(bytes) => bytes,
+            None => self.objects.create(IDENTITY, envelope::to_json(&Identity { identity: random_name() })).await?,
+        };
+        let Identity { identity } = envelope::from_json(IDENTITY, &bytes)?;
+        if let Some(folder) = self.objects.folder() {
+            folder.expect_identity(bytes);
+        }
+        Ok(identity)
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.objects.counters()
+    }
+}
+
+impl std::fmt::Debug for Store {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Store").field(&self.location()).finish()
+    }
+}
+
+fn random_name() -> String {
+    hex::encode(rand::random::<[u8; 16]>())
+}
+
+/// Runs 16 requests at a time and gives their results in order.
+fn side_by_side<'a, T: Send + 'a>(
+    requests: impl IntoIterator<Item = impl Future<Output = Result<T>> + Send + 'a>,
+) -> BoxFuture<'a, Result<Vec<T>>> {
+    Box::pin(stream::iter(Vec::from_iter(requests)).buffered(16).try_collect())
+}

@@ -1,0 +1,176 @@
+//! A node's claims on blobs that no record may name. No lock is held across a request that `pin` would wait for.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, Store, envelope, random_name};
+
+pub const PINS: &str = "pins";
+pub const PIN_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+const RENEW_AFTER: Duration = Duration::from_secs(3600);
+/// How long `pin` relies on an earlier write that `repin` has not renewed.
+const TRUST_FOR: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Serialize, Deserialize)]
+pub struct Pin {
+    pub blobs: BTreeSet<String>,
+    /// Set if an upload of `blobs` began with this pin.
+    pub uploading: bool,
+}
+
+#[derive(Default)]
+pub struct Pins {
+    state: Mutex<State>,
+    one_repin: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Blobs in a stored pin that no `repin` is about to drop, and when that was written.
+    pinned: HashMap<String, SystemTime>,
+    /// Blobs of the calls under way, with their number.
+    held: HashMap<String, usize>,
+    /// Blobs of the calls that ended since `repin` last began.
+    released: HashSet<String>,
+    /// The pins of uploads under way, which `repin` leaves alone because their age matters.
+    markers: HashSet<String>,
+    /// When `repin` last succeeded.
+    renewed: Option<SystemTime>,
+    /// The store may hold pins or markers that `pinned` does not show.
+    untidy: bool,
+    serial: u64,
+}
+
+/// Keeps `repin` from dropping the blobs of a call.
+pub struct Hold<'a> {
+    pins: &'a Pins,
+    ids: Vec<String>,
+    markers: Vec<String>,
+    untidy: bool,
+}
+
+impl Pins {
+    pub fn hold(&self, ids: &[String]) -> Hold<'_> {
+        let mut state = self.state.lock();
+        for id in ids {
+            *state.held.entry(id.clone()).or_default() += 1;
+        }
+        Hold { pins: self, ids: ids.to_vec(), markers: Vec::new(), untidy: false }
+    }
+
+    pub fn is_marker(&self, name: &str) -> bool {
+        self.state.lock().markers.contains(name)
+    }
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        let mut state = self.pins.state.lock();
+        for id in self.ids.drain(..) {
+            if let Some(calls) = state.held.remove(&id).filter(|&calls| calls > 1) {
+                state.held.insert(id.clone(), calls - 1);
+            }
+            state.released.insert(id);
+        }
+        state.markers.retain(|name| !self.markers.contains(name));
+        state.untidy |= self.untidy;
+    }
+}
+
+impl State {
+    /// Names ascend, so that a listing in order cannot miss both a pin and the one that replaces it.
+    fn next_name(&mut self, node: &str) -> String {
+        self.serial = self.serial.saturating_add(1).max(jiff::Timestamp::now().as_microsecond().unsigned_abs());
+        format!("{PINS}/{node}/{:016x}-{}", self.serial, random_name())
+    }
+
+    fn add_calls(&self, blobs: &mut BTreeSet<String>) {
+        blobs.extend(self.held.keys().chain(&self.released).cloned());
+    }
+}
+
+impl Store {
+    /// Keeps these blobs from being collected, with one small write. Those that this node has pinned already cost
+    /// nothing. A blob is safe only if a record or a pin still named it when this returned.
+    pub async fn pin(&self, ids: &[String]) -> Result<()> {
+        let mut hold = self.pins.hold(ids);
+        let (name, blobs) = {
+            let mut state = self.pins.state.lock();
+            let new = ids.iter().filter(|&id| !is_within(state.pinned.get(id).copied(), TRUST_FOR));
+            let blobs = BTreeSet::from_iter(new.cloned());
+            if blobs.is_empty() {
+                return Ok(());
+            }
+            (state.next_name(&self.node), blobs)
+        };
+        hold.untidy = true;
+        self.write_pin(&name, Pin { blobs, uploading: false }).await?;
+        hold.untidy = false;
+        Ok(())
+    }
+
+    /// Replaces all of this node's pins, those of its earlier runs too, with what `needed` returns, plus uploads under
+    /// way. `needed` is called after every `pin` that it may undo has returned. Writes only if that differs from what
+    /// is pinned, or is an hour old.
+    pub async fn repin(&self, needed: impl FnOnce() -> HashSet<String> + Send) -> Result<()> {
+        let _alone = self.pins.one_repin.lock().await;
+        self.pins.state.lock().released.clear();
+        let mut blobs = BTreeSet::from_iter(needed());
+        let renewed = {
+            let mut state = self.pins.state.lock();
+            state.add_calls(&mut blobs);
+            let same = blobs.len() == state.pinned.len() && blobs.iter().all(|id| state.pinned.contains_key(id));
+            if same && !state.untidy && is_within(state.renewed, RENEW_AFTER) {
+                return Ok(());
+            }
+            (state.untidy, state.renewed) = (false, None);
+            SystemTime::now()
+        };
+
+        let listed = self.objects.list(&format!("{PINS}/{}", self.node)).await?;
+        let mut old = Vec::from_iter(listed.into_iter().map(|entry| entry.name));
+        let name = {
+            let mut state = self.pins.state.lock();
+            // Calls up to here may rely on a listed pin. Later ones find their blobs in the new pin or write their own.
+            state.add_calls(&mut blobs);
+            state.pinned.retain(|id, _| blobs.contains(id));
+            state.serial = old.iter().filter_map(|name| serial(name)).fold(state.serial, u64::max);
+            old.retain(|name| !state.markers.contains(name));
+            state.next_name(&self.node)
+        };
+        self.write_pin(&name, Pin { blobs, uploading: false }).await?;
+        self.objects.delete(&old).await?;
+        self.pins.state.lock().renewed = Some(renewed);
+        Ok(())
+    }
+
+    pub(crate) async fn pin_upload(&self, hold: &mut Hold<'_>) -> Result<()> {
+        let name = {
+            let mut state = self.pins.state.lock();
+            let name = state.next_name(&self.node);
+            state.markers.insert(name.clone());
+            name
+        };
+        hold.markers.push(name.clone());
+        hold.untidy = true;
+        self.write_pin(&name, Pin { blobs: hold.ids.iter().cloned().collect(), uploading: true }).await
+    }
+
+    async fn write_pin(&self, name: &str, pin: Pin) -> Result<()> {
+        let now = SystemTime::now();
+        self.objects.put(name, envelope::to_json(&pin)).await?;
+        self.pins.state.lock().pinned.extend(pin.blobs.into_iter().map(|id| (id, now)));
+        Ok(())
+    }
+}
+
+fn serial(name: &str) -> Option<u64> {
+    u64::from_str_radix(name.rsplit('/').next()?.split_once('-')?.0, 16).ok()
+}
+
+fn is_within(time: Option<SystemTime>, limit: Duration) -> bool {
+    time.and_then(|time| time.elapsed().ok()).is_some_and(|elapsed| elapsed < limit)
+}

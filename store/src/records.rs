@@ -1,0 +1,112 @@
+//! Small JSON documents that keep blobs alive.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::keys::{self, RECORDS};
+use crate::{Result, Store, envelope, random_name, side_by_side};
+
+const CLAIM_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// These are kept alive. An id with no recipe is ignored.
+    pub blobs: Vec<String>,
+    pub body: serde_json::Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listed {
+    pub key: String,
+    /// By the store's clock.
+    pub modified: Timestamp,
+}
+
+impl Record {
+    fn encode(&self) -> Bytes {
+        #[derive(Serialize)]
+        struct Stored<'a> {
+            /// Tells this write from any other of the same record.
+            write: String,
+            #[serde(flatten)]
+            record: &'a Record,
+        }
+        envelope::to_json(&Stored { write: random_name(), record: self })
+    }
+}
+
+impl Store {
+    pub async fn put_record(&self, key: &str, record: &Record) -> Result<()> {
+        self.objects.put(&keys::object_name(key)?, record.encode()).await
+    }
+
+    /// Writes the record unless there is one, atomically, and says whether it did. After an error it may have.
+    pub async fn create_record(&self, key: &str, record: &Record) -> Result<bool> {
+        let bytes = record.encode();
+        Ok(self.objects.create(&keys::object_name(key)?, bytes.clone()).await? == bytes)
+    }
+
+    pub async fn record(&self, key: &str) -> Result<Option<Record>> {
+        self.record_at(&keys::object_name(key)?).await
+    }
+
+    /// A missing one is fine.
+    pub async fn delete_record(&self, key: &str) -> Result<()> {
+        self.objects.delete(&[keys::object_name(key)?]).await
+    }
+
+    /// The records at any depth below `folder`, which may end in a slash, with their whole keys and in their order.
+    pub async fn list_records(&self, folder: &str) -> Result<Vec<Listed>> {
+        let folder = match folder.strip_suffix('/').unwrap_or(folder) {
+            "" => RECORDS.to_owned(),
+            folder => keys::object_name(folder)?,
+        };
+        let entries = self.objects.list(&folder).await?.into_iter();
+        let mut listed = Vec::from_iter(
+            entries.filter_map(|entry| Some(Listed { key: keys::key(&entry.name)?, modified: entry.modified })),
+        );
+        listed.sort_by(|a, b| a.key.cmp(&b.key));
+        Ok(listed)
+    }
+
+    /// Deletes (or, in a dry run, only lists) the records under `cache/` older than `keep_cache` that name a blob
+    /// which no record outside `cache/` names, and the records under `claims/` older than 7 days. Gives their keys.
+    pub async fn expire(&self, keep_cache: Duration, dry_run: bool) -> Result<Vec<String>> {
+        let now = self.objects.now().await?;
+        let (mut expired, mut old_cache, mut others) = (Vec::new(), Vec::new(), Vec::new());
+        for entry in self.objects.list(RECORDS).await? {
+            match entry.name.split('/').collect::<Vec<_>>()[..] {
+                [_, "cache", _, ..] if entry.age(now) >= keep_cache => old_cache.push(entry.name),
+                [_, "cache", _, ..] => {}
+                [_, "claims", _, ..] if entry.age(now) >= CLAIM_LIFE => expired.push(entry.name),
+                _ => others.push(entry.name),
+            }
+        }
+        if !old_cache.is_empty() {
+            let named = side_by_side(others.iter().map(|name| self.blobs_of(name))).await?;
+            let named: HashSet<_> = named.into_iter().flatten().collect();
+            let cached = side_by_side(old_cache.iter().map(|name| self.blobs_of(name))).await?;
+            let unused = old_cache.into_iter().zip(cached).filter(|(_, ids)| ids.iter().any(|id| !named.contains(id)));
+            expired.extend(unused.map(|(name, _)| name));
+        }
+        if !dry_run {
+            self.objects.delete(&expired).await?;
+        }
+        let mut keys = Vec::from_iter(expired.iter().filter_map(|name| keys::key(name)));
+        keys.sort();
+        Ok(keys)
+    }
+
+    /// None if the record is gone.
+    pub(crate) async fn blobs_of(&self, name: &str) -> Result<Vec<String>> {
+        Ok(self.record_at(name).await?.map(|record| record.blobs).unwrap_or_default())
+    }
+
+    async fn record_at(&self, name: &str) -> Result<Option<Record>> {
+        self.objects.get(name).await?.map(|bytes| envelope::from_json(name, &bytes)).transpose()
+    }
+}
