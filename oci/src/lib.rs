@@ -11,6 +11,8 @@ mod local;
 mod reference;
 mod registry;
 mod span;
+#[cfg(test)]
+mod tests;
 
 pub use credentials::{Credentials, default_docker_config, docker_credentials};
 pub use digest::Digest;
