@@ -33,7 +33,7 @@ pub struct Image {
 }
 
 pub(crate) enum Origin {
-    Registry(Repository),
+    Registry(Arc<Repository>),
     Local(Arc<Files>),
 }
 

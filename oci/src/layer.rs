@@ -26,7 +26,7 @@ pub struct Layer {
 
 #[derive(Clone)]
 pub(crate) enum Place {
-    Registry(Repository),
+    Registry(Arc<Repository>),
     Local {
         files: Arc<Files>,
         name: String,

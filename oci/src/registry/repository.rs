@@ -47,7 +47,7 @@ impl Repository {
         if let Some(expected) = pinned.or(claimed.as_ref()).filter(|_| !retired) {
             expected.check(&what, digest.clone())?;
         }
-        Origin::Registry(self.clone()).resolve(&name, digest, manifest?).await
+        Origin::Registry(Arc::new(self.clone())).resolve(&name, digest, manifest?).await
     }
 
     pub async fn has_blob(&self, blob: &Digest) -> Result<bool> {

@@ -12,7 +12,7 @@ const SIZE: usize = 100_000;
 /// Fetches `noise(SIZE)`.
 async fn fetch(repository: Repository) -> Result<()> {
     let (digest, scratch, reports) = (Digest::of(&noise(SIZE)), tempfile::tempdir().unwrap(), Mutex::new(Vec::new()));
-    let place = Place::Registry(repository);
+    let place = Place::Registry(repository.into());
     let layer = Layer { diff_id: digest.clone(), digest, size: SIZE as u64, overlaybd: false, place };
     let mut bytes = Vec::new();
     layer.fetch(scratch.path(), |done| reports.lock().push(done)).await?.raw().read_to_end(&mut bytes).unwrap();
