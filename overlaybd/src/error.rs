@@ -48,6 +48,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a [`Source`](crate::Source) has only declined to wait for its bytes.
+    pub fn would_block(&self) -> bool {
+        matches!(self, Self::Io { source, .. } if source.kind() == io::ErrorKind::WouldBlock)
+    }
+
     /// The positive error number that a block front end should answer with.
     pub fn errno(&self) -> i32 {
         let errno = match self {

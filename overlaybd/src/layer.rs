@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::{Named, unsupported};
 use crate::lsmt::{self, Mapping};
 use crate::zfile::{self, ZFile};
-use crate::{LayerWriter, Result, Source, tar_wrapper};
+use crate::{Error, LayerWriter, Result, Source, tar_wrapper};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const COPY_BYTES: u64 = 1 << 20;
@@ -26,9 +26,11 @@ impl Layer {
     /// The bytes may be hostile: all structure is validated here, and memory use follows the source's size.
     pub fn open(name: impl Into<String>, source: Arc<dyn Source>) -> Result<Self> {
         let name = name.into();
-        let stored_size = source.size();
-        let file = unwrap(source).named(&name)?;
-        let (size, mappings) = lsmt::load(&*file, stored_size).named(&name)?;
+        let load = || {
+            let file = unwrap(Arc::clone(&source))?;
+            Ok((lsmt::load(&*file, source.size())?, file))
+        };
+        let ((size, mappings), file) = load().named(&name).inspect_err(|error| blame(&*source, error))?;
         Ok(Self { name, file, size, mappings })
     }
 
@@ -66,7 +68,17 @@ impl Layer {
     }
 
     pub(crate) fn read_file(&self, buf: &mut [u8], position: u64) -> Result<()> {
-        self.file.read_exact_at(buf, position).named(&self.name)
+        self.file.read_exact_at(buf, position).named(&self.name).inspect_err(|error| blame(&*self.file, error))
+    }
+
+    pub(crate) fn file(&self) -> &dyn Source {
+        &*self.file
+    }
+}
+
+fn blame(source: &dyn Source, error: &Error) {
+    if matches!(error, Error::Damaged { .. }) {
+        source.distrust();
     }
 }
 

@@ -163,6 +163,7 @@ pub(crate) fn load(file: &dyn Source, stored_size: u64) -> io::Result<(u64, Vec<
 }
 
 fn load_index(file: &dyn Source, index_offset: u64, len: u64, disk_end: u64) -> io::Result<Vec<Mapping>> {
+    file.prefetch(index_offset..index_offset + len);
     let mut mappings = Vec::new();
     let mut buf = vec![0; len.min(INDEX_READ_BYTES) as usize];
     for done in (0..len).step_by(INDEX_READ_BYTES as usize) {

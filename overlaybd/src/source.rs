@@ -1,6 +1,7 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +16,20 @@ pub trait Source: Send + Sync {
     fn size(&self) -> u64;
 
     /// Fills `buf` from `offset`. After an error the contents of `buf` mean nothing.
+    ///
+    /// A source that has sent for the bytes and will not wait for them fails with [`io::ErrorKind::WouldBlock`].
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Says that all of this range, which lies inside the source, is about to be read.
+    fn prefetch(&self, _range: Range<u64>) {}
+
+    /// Whether this range, which lies inside the source, can be read without fetching anything.
+    fn is_local(&self, _range: Range<u64>) -> bool {
+        true
+    }
+
+    /// Says that bytes which it gave have turned out damaged, so that it drops any copies that it keeps.
+    fn distrust(&self) {}
 }
 
 impl<S: Source + ?Sized> Source for Arc<S> {
@@ -25,6 +39,18 @@ impl<S: Source + ?Sized> Source for Arc<S> {
 
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
         (**self).read_exact_at(buf, offset)
+    }
+
+    fn prefetch(&self, range: Range<u64>) {
+        (**self).prefetch(range);
+    }
+
+    fn is_local(&self, range: Range<u64>) -> bool {
+        (**self).is_local(range)
+    }
+
+    fn distrust(&self) {
+        (**self).distrust();
     }
 }
 

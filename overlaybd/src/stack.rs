@@ -20,6 +20,10 @@ impl Run {
     fn slice(&self, start: u64, end: u64) -> Self {
         Self { mapping: self.mapping.slice(start, end), layer: self.layer }
     }
+
+    fn position_of(&self, offset: u64) -> u64 {
+        self.mapping.position_of(offset).expect("zeroed runs are dropped")
+    }
 }
 
 /// Read-only layers seen as one image. The highest layer that maps a sector wins; the rest reads as zeros.
@@ -84,21 +88,45 @@ impl Stack {
             .map(|joined| joined[0].mapping.start..joined[joined.len() - 1].mapping.end)
     }
 
+    /// The ranges that cannot be read without fetching, ascending and with neighbours joined. Each layer is asked about
+    /// aligned pieces of `step` bytes of its file.
+    pub fn remote_ranges(&self, step: u64) -> Vec<Range<u64>> {
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for run in &self.runs {
+            let mut start = run.mapping.start;
+            while start < run.mapping.end {
+                let position = run.position_of(start);
+                let len = (step - position % step).min(run.mapping.end - start);
+                if !self.layers[usize::from(run.layer)].file().is_local(position..position + len) {
+                    match ranges.last_mut() {
+                        Some(last) if last.end == start => last.end += len,
+                        _ => ranges.push(start..start + len),
+                    }
+                }
+                start += len;
+            }
+        }
+        ranges
+    }
+
     /// Reads as if zeros followed the image, for a disk that is larger than its layers.
     pub(crate) fn read_extended(&self, buf: &mut [u8], offset: u64) -> Result<()> {
         let end = offset + buf.len() as u64;
         let first = self.ends.partition_point(|&run_end| run_end <= offset);
-        let mut filled = 0;
-        for Run { mapping, layer } in self.runs[first..].iter().take_while(|run| run.mapping.start < end) {
+        let (mut filled, mut outcome) = (0, Ok(()));
+        for run @ Run { mapping, layer } in self.runs[first..].iter().take_while(|run| run.mapping.start < end) {
             let start = mapping.start.max(offset);
             let part = (start - offset) as usize..(mapping.end.min(end) - offset) as usize;
             buf[filled..part.start].fill(0);
             filled = part.end;
-            let position = mapping.position_of(start).expect("zeroed runs are dropped");
-            self.layers[usize::from(*layer)].read_file(&mut buf[part], position)?;
+            match self.layers[usize::from(*layer)].read_file(&mut buf[part], run.position_of(start)) {
+                // Going on has all parts fetched side by side.
+                Err(error) if error.would_block() => outcome = Err(error),
+                other => other?,
+            }
         }
         buf[filled..].fill(0);
-        Ok(())
+        outcome
     }
 }
 

@@ -1,6 +1,7 @@
 //! The tar archive of one member in which registries hold a layer.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::sync::Arc;
 
 use tar::{EntryType, Header, PaxExtensions};
@@ -9,7 +10,7 @@ use crate::error::{damaged, require, unsupported};
 use crate::{Source, bounds};
 
 const BLOCK: u64 = 512;
-const CHECKSUM_FIELD: std::ops::Range<usize> = 148..156;
+const CHECKSUM_FIELD: Range<usize> = 148..156;
 /// Eleven octal digits. Only the PAX record can state a longer payload.
 const MAX_USTAR_SIZE: u64 = (1 << 33) - 1;
 /// Far more than a size record and some attributes need.
@@ -79,6 +80,18 @@ impl Source for Member {
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
         bounds::source_bytes(offset, buf.len(), self.size)?;
         self.archive.read_exact_at(buf, self.start + offset)
+    }
+
+    fn prefetch(&self, range: Range<u64>) {
+        self.archive.prefetch(self.start + range.start..self.start + range.end);
+    }
+
+    fn is_local(&self, range: Range<u64>) -> bool {
+        self.archive.is_local(self.start + range.start..self.start + range.end)
+    }
+
+    fn distrust(&self) {
+        self.archive.distrust();
     }
 }
 

@@ -1,7 +1,7 @@
 //! Turning what a machine has changed into layers.
 //!
-//! The disk and the memory each move to the record in one step, and only then is the evidence of their changes given
-//! up: the old top, Firecracker's file of pages, the hashes of QEMU's. So wherever a capture fails or the daemon dies,
+//! The disks together, and the memory, each move to the record in one step, and only then is the evidence of their changes given
+//! up: the old tops, Firecracker's file of pages, the hashes of QEMU's. So wherever a capture fails or the daemon dies,
 //! the next one takes all that is missing.
 
 use std::fs;
@@ -10,9 +10,11 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use aenv_proto::daemon::jail::{MEMORY, SAVED_PAGES, SAVED_STATE};
-use aenv_proto::daemon::{Blob, Captured, Vmm};
+use aenv_proto::daemon::{Blob, Blobs, Captured, Vmm};
 use overlaybd::{Disk, Stack};
+use parking_lot::RwLockWriteGuard;
 
+use crate::drive::Drive;
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::helper::Job;
 use crate::jail::MAX_STATE_BYTES;
@@ -24,14 +26,21 @@ use crate::record::{MAX_LAYERS, Record};
 use crate::store::Staged;
 use crate::ublk::Device;
 
+/// What one disk has sealed, and the disk that is to follow it.
+struct Sealed<'a> {
+    number: usize,
+    layers: Vec<Staged<'a>>,
+    next: Disk,
+}
+
 impl Machine {
     pub fn prepare_capture(&self, site: &Site) -> Result<()> {
         // Firecracker must not add to its file of pages while a capture whose caller has gone is still reading it.
         drop(self.changing.lock());
         let record = self.record();
         // The guest may still be sound, but a pause would be the end of it.
-        record.stacks().into_iter().flatten().try_for_each(|layer| site.store.require(layer))?;
-        let depth = record.stacks().map(<[_]>::len).into_iter().fold(0, usize::max);
+        record.stacks().flatten().try_for_each(|layer| site.store.require(layer))?;
+        let depth = record.stacks().map(<[_]>::len).fold(0, usize::max);
         if depth >= MAX_LAYERS {
             return Err(Error::TooDeep(self.id.clone(), depth));
         }
@@ -45,37 +54,43 @@ impl Machine {
             return Err(Error::VmmExited(self.id.clone()));
         }
         // Firecracker writes through the page cache, and only logs a flush that fails.
-        let device = self.device.lock().as_ref().map(Device::path);
-        if let Some(path) = device.filter(|_| platform.vmm == Vmm::Firecracker) {
+        let writable = |(device, drive): (&Device, &Arc<Drive>)| (!drive.is_read_only()).then(|| device.path());
+        let devices: Vec<_> = self.devices.lock().iter().zip(&self.drives).filter_map(writable).collect();
+        for path in devices.into_iter().filter(|_| platform.vmm == Vmm::Firecracker) {
             Job::WriteOut { path }.run(Stdio::null())?;
         }
         if let Some(fault) = self.fault() {
             return Err(Error::Fault(fault));
         }
-        let mut added_bytes = self.seal_disk(site)?;
+        let mut added_bytes = self.seal_disks(site)?;
         if with_memory {
             added_bytes += self.take_memory(site, platform.vmm, &mut hashes)?;
         }
-        let [disk_layers, memory_layers] = self.record().stacks().map(BlobId::texts);
-        Ok(Captured { disk_layers, memory_layers, added_bytes })
+        let record = self.record();
+        let (disk_layers, memory_layers) =
+            (BlobId::texts(&record.disks[0].layers), BlobId::texts(&record.memory_layers));
+        let drive_layers = record.disks[1..].iter().map(|disk| Blobs { ids: BlobId::texts(&disk.layers) }).collect();
+        Ok(Captured { disk_layers, memory_layers, added_bytes, drive_layers })
     }
 
     /// Puts `merged` in the place of `run`, in whichever stack has it.
     pub fn substitute(&self, site: &Site, run: &[BlobId], merged: &BlobId) -> Result<()> {
         let _changing = self.changing.lock();
         self.update(|record| {
-            for stack in [&mut record.disk_layers, &mut record.memory_layers] {
+            for stack in record.disks.iter_mut().map(|disk| &mut disk.layers).chain([&mut record.memory_layers]) {
                 if let Some(first) = stack.windows(run.len()).position(|window| window == run) {
                     stack.splice(first..first + run.len(), [merged.clone()]);
                 }
             }
         })?;
-        self.reopen_disk_layers(site)
+        self.owner.waiting(|| self.reopen_disk_layers(site))
     }
 
     /// Lets go of files that the store has replaced. The caller holds `changing`.
     pub fn reopen_disk_layers(&self, site: &Site) -> Result<()> {
-        self.drive.disk().replace_lower(site.store.stack(&self.record().disk_layers)?);
+        for (drive, disk) in self.drives.iter().zip(&self.record().disks) {
+            drive.disk().replace_lower(site.store.traced_stack(&disk.layers, self.trace.as_ref())?);
+        }
         Ok(())
     }
 
@@ -87,38 +102,49 @@ impl Machine {
         Ok(())
     }
 
-    /// The sealed top moves to the store as it is, and the guest goes on with a new disk over it. So a disk holds on to
-    /// no layer that compaction has done away with.
-    fn seal_disk(&self, site: &Site) -> Result<u64> {
-        let mut disk = self.drive.hold();
+    /// A sealed top moves to the store as it is, and the guest goes on with a new disk over it. So a disk holds on to no
+    /// layer that compaction has done away with.
+    fn seal_disks(&self, site: &Site) -> Result<u64> {
+        let (mut held, before): (Vec<_>, _) = (self.drives.iter().map(|drive| drive.hold()).collect(), self.record());
+        let seal = |(number, disk): (usize, &RwLockWriteGuard<Arc<Disk>>)| self.seal(site, number, disk).transpose();
+        let sealed = held.iter().enumerate().filter_map(seal).collect::<Result<Vec<_>>>()?;
+        if sealed.is_empty() {
+            return Ok(0);
+        }
+        self.update(|record| {
+            for Sealed { number, layers, .. } in &sealed {
+                record.disks[*number].top += 1;
+                record.disks[*number].layers.extend(layers.iter().map(|layer| layer.id().clone()));
+            }
+        })?;
+        let (mut bytes, mut spent) = (0, Vec::new());
+        for Sealed { number, layers, next } in sealed {
+            *held[number] = Arc::new(next);
+            bytes += layers.iter().map(Staged::bytes).sum::<u64>();
+            layers.into_iter().for_each(|layer| drop(layer.keep()));
+            spent.push(site.top(&self.id, number, before.disks[number].top));
+        }
+        drop(held);
+        // If this fails, the folder goes with the machine.
+        spent.into_iter().for_each(|folder| _ = fs::remove_dir_all(folder));
+        Ok(bytes)
+    }
+
+    fn seal<'a>(&self, site: &'a Site, number: usize, disk: &Disk) -> Result<Option<Sealed<'a>>> {
         if disk.has_unsealed_changes() {
             disk.snapshot_runtime()?;
         }
         // More than one after a failed capture.
         let sealed = disk.sealed_layers();
         if sealed.is_empty() {
-            return Ok(0);
+            return Ok(None);
         }
-        let staged = sealed.iter().map(|layer| site.store.stage_top(layer)).collect::<Result<Vec<_>>>()?;
+        let layers = sealed.iter().map(|layer| site.store.stage_top(layer)).collect::<Result<_>>()?;
         let lower = Stack::new([disk.lower().layers(), &sealed].concat())?;
-
-        let number = self.record().top;
-        let folder = site.top(&self.id, number + 1);
+        let folder = site.top(&self.id, number, self.record().disks[number].top + 1);
         let made = unless_absent(fs::remove_dir_all(&folder)).and_then(|()| fs::create_dir(&folder));
         made.context(|| format!("create {}", folder.display()))?;
-        let next = Disk::create(lower.into(), &folder, disk.size())?;
-        self.update(|record| {
-            record.top += 1;
-            record.disk_layers.extend(staged.iter().map(|layer| layer.id().clone()));
-        })?;
-        *disk = Arc::new(next);
-        drop(disk);
-
-        let bytes = staged.iter().map(Staged::bytes).sum();
-        staged.into_iter().for_each(|layer| drop(layer.keep()));
-        // If this fails, the folder goes with the machine.
-        let _ = fs::remove_dir_all(site.top(&self.id, number));
-        Ok(bytes)
+        Ok(Some(Sealed { number, layers, next: Disk::create(lower.into(), &folder, disk.size())? }))
     }
 
     pub fn collect_state(&self, site: &Site) -> Result<Blob> {
@@ -131,18 +157,16 @@ impl Machine {
             return Err(Error::Invalid { what: "a device state", rule: "between 1 byte and 1 MiB" });
         }
         let staged = site.store.stage(|out| out.write_all(&state).context(|| "store the device state"))?;
-        Ok(Blob { bytes: staged.bytes(), id: staged.keep().to_string() })
+        Ok(Blob { bytes: staged.bytes(), id: staged.keep().to_string(), remote: false })
     }
 
     fn take_memory(&self, site: &Site, vmm: Vmm, hashes: &mut PageHashes) -> Result<u64> {
         let record = self.record();
-        let size = record.spec.memory_bytes();
+        let size = record.memory_bytes();
         let pages = match (vmm, &self.memory) {
             (Vmm::Firecracker, _) => Pages::in_file(self.jail.open_saved(SAVED_PAGES)?, size)?,
             (_, None) => Pages::in_file(self.jail.open_saved(MEMORY)?, size)?,
-            (_, Some(image)) => {
-                Pages::private_to(Mapped::find(&site.cgroup.child(self.id.as_str()), image.inode(), size)?)?
-            }
+            (_, Some(image)) => Pages::private_to(Mapped::find(&self.owner.cgroup, image.inode(), size)?)?,
         };
         // Only Firecracker knows which pages have changed since the previous capture.
         let known = (vmm != Vmm::Firecracker).then_some(&*hashes);

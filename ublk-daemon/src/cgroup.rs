@@ -24,6 +24,11 @@ impl Cgroup {
         Ok(Self(aenv_host::cgroup_root()?.join(name)))
     }
 
+    #[cfg(test)]
+    pub fn for_test(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     pub fn child(&self, name: &str) -> Self {
         Self(self.0.join(name))
     }

@@ -1,4 +1,4 @@
-//! Hands the server descriptors that lead into a machine. `aenv_proto::daemon` describes the exchange.
+//! Hands the server descriptors that lead into a machine, or to a blob. `aenv_proto::daemon` describes the exchange.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::jail::API_SOCKET;
-use aenv_proto::daemon::{DIAL_GUEST, DIAL_VMM};
+use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_VMM};
 use rustix::fs::FileType;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -37,7 +37,10 @@ async fn open(node: &Node, caller: &mut UnixStream) -> Result<OwnedFd> {
     match request.split_first() {
         Some((&DIAL_GUEST, id)) => machine(id)?.slot.socket(),
         Some((&DIAL_VMM, id)) => connect_to_vmm(&*machine(id)?).await,
-        _ => Err(Error::Invalid { what: "a request", rule: "`g` or `v` and a machine's id" }),
+        Some((&DIAL_BLOB, id)) => {
+            Ok(node.site.store.open_file(&String::from_utf8_lossy(id).into_owned().try_into()?)?.into())
+        }
+        _ => Err(Error::Invalid { what: "a request", rule: "`g` or `v` and a machine's id, or `b` and a blob's" }),
     }
 }
 

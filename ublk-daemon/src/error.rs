@@ -38,8 +38,12 @@ pub enum Error {
     NoFreeUid,
     #[error("the VMM of machine {0} has exited")]
     VmmExited(VmId),
-    #[error("cannot read {blob} from the store: {source}; {REBUILD}")]
+    #[error("cannot read {blob} from the store: {source}")]
     Stored { blob: BlobId, source: io::Error },
+    #[error("{0} is only staged; store it first")]
+    NotStored(BlobId),
+    #[error("{blob} has {here} bytes on this node, not {said}")]
+    WrongSize { blob: BlobId, here: u64, said: u64 },
     #[error("the disk that holds {0} is full; free some of it, by deleting snapshots for one")]
     DiskFull(PathBuf),
     #[error("machine {0} has {1} layers, as compaction is behind; try again shortly")]
@@ -54,8 +58,6 @@ pub enum Error {
     #[error("cannot {action}: {source}")]
     System { action: String, source: io::Error },
 }
-
-const REBUILD: &str = "if it is a template's, delete its file and restart the node, which then rebuilds the template";
 
 impl Error {
     fn is_lack_of_space(&self) -> bool {
@@ -75,7 +77,7 @@ pub fn is_lack_of_space(errno: i32) -> bool {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::Invalid { .. } => Code::InvalidArgument,
+            Error::Invalid { .. } | Error::NotStored(_) | Error::WrongSize { .. } => Code::InvalidArgument,
             Error::UnknownMachine(_) => Code::NotFound,
             Error::MachineExists(_) => Code::AlreadyExists,
             Error::ForeignSnapshot => Code::FailedPrecondition,

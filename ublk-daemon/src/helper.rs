@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -26,10 +26,10 @@ pub enum Job {
     Launch(Launch),
     /// Leaves a process in `cgroup` that holds its standard input open, and does nothing else.
     Hold { cgroup: PathBuf },
-    /// Brings these parts of a file into the page cache.
-    ReadIn { path: PathBuf, ranges: Vec<Range<u64>> },
+    /// Brings the ranges on its standard input of a view into the page cache, as far as that needs no fetch.
+    ReadIn { path: PathBuf },
     /// Writes the pages on its standard input into the VMM in `cgroup`, where that has mapped a view.
-    Patch { cgroup: Cgroup, inode: u64, size: u64 },
+    Patch { cgroup: Cgroup, uid: u32, inode: u64, size: u64 },
     /// Drops these files from the page cache.
     Forget { paths: Vec<PathBuf> },
     /// Passes a block device's dirty pages to its server, and reports a failed write. It asks for no sync.
@@ -83,9 +83,9 @@ pub fn main(job: &str) -> Result<()> {
     match serde_json::from_str(job).context(|| "read the helper's job")? {
         Job::Launch(launch) => launch.run(),
         Job::Hold { cgroup } => hold(&cgroup),
-        Job::ReadIn { path, ranges } => read_in(&path, &ranges).context(|| format!("read {}", path.display())),
-        Job::Patch { cgroup, inode, size } => {
-            memory::receive_patch(&Mapped::find(&cgroup, inode, size)?, io::stdin().lock())
+        Job::ReadIn { path } => read_in(&path).context(|| format!("read {}", path.display())),
+        Job::Patch { cgroup, uid, inode, size } => {
+            memory::receive_patch(&Mapped::find(&cgroup, inode, size)?, uid, io::stdin().lock())
                 .context(|| "patch a guest's memory")
         }
         Job::Forget { paths } => paths.iter().try_for_each(|path| forget(path)).context(|| "drop cached pages"),
@@ -122,13 +122,20 @@ fn hold(cgroup: &Path) -> Result<()> {
     }
 }
 
-fn read_in(path: &Path, ranges: &[Range<u64>]) -> io::Result<()> {
+fn read_in(path: &Path) -> io::Result<()> {
     const STEP: usize = 1 << 20;
-    let file = File::open(path)?;
+    let ranges: Vec<Range<u64>> = serde_json::from_reader(io::stdin().lock())?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    // The kernel's read-ahead would run into what is remote, and fail the whole request.
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random)?;
     let mut buffer = vec![0; STEP];
     for range in ranges {
         for offset in range.clone().step_by(STEP) {
-            file.read_exact_at(&mut buffer[..STEP.min((range.end - offset) as usize)], offset)?;
+            match file.read_exact_at(&mut buffer[..STEP.min((range.end - offset) as usize)], offset) {
+                // A chunk was evicted since the ranges were listed.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                outcome => outcome?,
+            }
         }
     }
     Ok(())

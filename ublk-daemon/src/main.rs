@@ -1,6 +1,8 @@
 //! `uvm-ublk-daemon`: the half of a node that needs root. It owns every layer stack, serves disks and memory images,
 //! makes network slots and starts VMMs in jails. It knows nothing of E2B and speaks to no network.
 
+mod assemble;
+mod cache;
 mod capture;
 mod cgroup;
 mod console;
@@ -15,11 +17,13 @@ mod memory;
 mod names;
 mod network;
 mod node;
+mod owner;
 mod platform;
 mod record;
 mod service;
 mod settings;
 mod store;
+mod supply;
 mod ublk;
 mod upkeep;
 
@@ -32,6 +36,9 @@ use rustix::process::{Resource, Rlimit};
 use crate::error::{Context, Error, Result};
 use crate::node::Node;
 use crate::settings::{Folders, Settings};
+
+/// A start that waits for a chunk keeps its thread, and must not keep others from starting or being destroyed.
+const MAX_BLOCKED_CALLS: usize = 8192;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -70,14 +77,16 @@ fn prepare() -> Result<()> {
         return Err(Error::NotRoot);
     }
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-    // Each machine holds about ten descriptors.
+    // Each machine holds about ten descriptors, and a few for each further drive.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .context(|| "raise the limit on open files")
 }
 
 fn serve(settings: Settings) -> Result<()> {
-    let runtime = tokio::runtime::Runtime::new().context(|| "start the runtime")?;
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(MAX_BLOCKED_CALLS).enable_all().build();
+    let runtime = runtime.context(|| "start the runtime")?;
     let _entered = runtime.enter();
     let node = Arc::new(Node::open(settings)?);
     upkeep::start(node.clone())?;

@@ -42,6 +42,10 @@ impl BlobId {
         texts.into_iter().map(Self::try_from).collect()
     }
 
+    pub fn bytes(&self) -> [u8; 16] {
+        hex::FromHex::from_hex(&self.0).expect("an id is 32 hex digits")
+    }
+
     pub fn texts(ids: &[Self]) -> Vec<String> {
         ids.iter().map(Self::to_string).collect()
     }

@@ -5,20 +5,24 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET};
+use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET};
 use parking_lot::Mutex;
 use rustix::mount::MountFlags;
 
+use crate::cache::Cache;
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::fuse::{self, Views, Workers};
 use crate::machine::{self, Machine, Site};
 use crate::names::{BlobId, VmId};
+use crate::owner::Owner;
 use crate::platform::Platform;
 use crate::record::Spec;
 use crate::settings::{Folders, Settings};
 use crate::store::Store;
+use crate::supply;
 use crate::ublk::{self, Device};
 
 const UID_COUNT: u32 = 1 << 16;
@@ -44,15 +48,17 @@ struct Table {
 
 struct Entry {
     uid: u32,
-    spec: Spec,
+    owner: Arc<Owner>,
+    /// What it is started from.
+    blobs: Vec<BlobId>,
     /// Locked while the machine starts, so that a destroy which overtakes the start waits for it.
     starting: Mutex<()>,
     machine: std::sync::OnceLock<Arc<Machine>>,
 }
 
 impl Table {
-    fn insert(&mut self, id: &VmId, uid: u32, spec: Spec) -> Arc<Entry> {
-        let entry = Arc::new(Entry { uid, spec, starting: Mutex::default(), machine: Default::default() });
+    fn insert(&mut self, id: &VmId, uid: u32, owner: Arc<Owner>, blobs: Vec<BlobId>) -> Arc<Entry> {
+        let entry = Arc::new(Entry { uid, owner, blobs, starting: Mutex::default(), machine: Default::default() });
         self.uids.insert(uid);
         self.entries.insert(id.clone(), entry.clone());
         entry
@@ -76,23 +82,16 @@ impl Node {
         tracing::info!("VMM: {:?} {}, because {}", platform.vmm, host.vmm_version, host.vmm_reason);
         tracing::info!("disks: {}, because {}", host.disks, host.disks_reason);
 
-        let (site, locks) = open_site(&settings.folders)?;
+        let (site, locks) =
+            open_site(&settings.folders, settings.cache_mb << 20, Duration::from_secs(settings.fetch_timeout))?;
+        // Adopting a machine may need chunks.
+        supply::start(site.store.clone(), &site.folders, server_uid)?;
         let mut table = Table::default();
         let workers = match fuse::adopt(&site.cgroup)? {
             Some(connection) => {
-                for id in machine_ids(&site) {
-                    match Machine::adopt(&site, &id) {
-                        Ok(machine) => {
-                            let record = machine.record();
-                            let entry = table.insert(&id, record.uid, record.spec.clone());
-                            let _ = entry.machine.set(Arc::new(machine));
-                        }
-                        Err(error) => {
-                            tracing::warn!("giving up machine {id}: {error}");
-                            // Now, or it would see its disk fail once requests are answered again.
-                            site.cgroup.child(id.as_str()).kill()?;
-                        }
-                    }
+                for machine in adopt_all(&site)? {
+                    let entry = table.insert(&machine.id, machine.record().uid, machine.owner.clone(), Vec::new());
+                    let _ = entry.machine.set(Arc::new(machine));
                 }
                 tracing::info!("adopted {} machines", table.entries.len());
                 let workers = Workers::start(connection, site.views.clone(), true)?;
@@ -119,7 +118,7 @@ impl Node {
         })
     }
 
-    pub fn start(&self, id: &VmId, spec: Spec) -> Result<Arc<Machine>> {
+    pub fn start(&self, id: &VmId, spec: &Spec) -> Result<Arc<Machine>> {
         let mut table = self.table.lock();
         if table.entries.contains_key(id) {
             return Err(Error::MachineExists(id.clone()));
@@ -130,11 +129,12 @@ impl Node {
             .find(|offset| !table.uids.contains(&(self.first_uid + offset)))
             .ok_or(Error::NoFreeUid)?;
         table.next_uid = offset + 1;
-        let entry = table.insert(id, self.first_uid + offset, spec.clone());
+        let owner = Owner::new(self.site.cgroup.child(id.as_str()));
+        let entry = table.insert(id, self.first_uid + offset, owner, spec.blobs());
         let _starting = entry.starting.lock();
         drop(table);
 
-        let machine = Machine::start(&self.site, &self.platform, id, spec, entry.uid);
+        let machine = Machine::start(&self.site, &self.platform, id, spec, (entry.uid, &entry.owner));
         let machine = machine.inspect_err(|_| self.table.lock().remove(id))?;
         Ok(entry.machine.get_or_init(|| machine.into()).clone())
     }
@@ -147,6 +147,8 @@ impl Node {
 
     pub fn destroy(&self, id: &VmId) -> Result<Console> {
         let Some(entry) = self.table.lock().entries.get(id).cloned() else { return Ok(Console::default()) };
+        // Its start may be waiting for a chunk.
+        entry.owner.abandon()?;
         drop(entry.starting.lock());
         let Some(machine) = entry.machine.get() else { return Ok(Console::default()) };
         machine.destroy(&self.site)?;
@@ -168,8 +170,8 @@ impl Node {
         let mut used = HashSet::new();
         for entry in self.table.lock().entries.values() {
             match entry.machine.get() {
-                Some(machine) => used.extend(machine.record().stacks().into_iter().flatten().cloned()),
-                None => used.extend(entry.spec.disk_layers.iter().chain(entry.spec.memory_layers()).cloned()),
+                Some(machine) => used.extend(machine.record().stacks().flatten().cloned()),
+                None => used.extend(entry.blobs.iter().cloned()),
             }
         }
         used
@@ -183,18 +185,36 @@ impl Node {
 
 /// Leaves no process, mount, device, rule or cgroup, and all snapshots on disk.
 pub fn teardown(folders: &Folders) -> Result<()> {
-    let (site, _locks) = open_site(folders)?;
+    // The cache stays as large as it is, and nothing is read through it.
+    let (site, _locks) = open_site(folders, u64::MAX, Duration::ZERO)?;
     clear(&site)?;
     site.store.store_all();
     let action = || format!("empty {}", folders.run_dir.display());
     unless_absent(fs::remove_dir_all(folders.private())).context(action)?;
-    for socket in [GRPC_SOCKET, DIAL_SOCKET] {
+    for socket in [GRPC_SOCKET, DIAL_SOCKET, SUPPLY_SOCKET] {
         unless_absent(fs::remove_file(folders.run_dir.join(socket))).context(action)?;
     }
     Ok(())
 }
 
-fn open_site(folders: &Folders) -> Result<(Site, [File; 2])> {
+/// Side by side, so that their waits for chunks do not add up.
+fn adopt_all(site: &Site) -> Result<Vec<Machine>> {
+    let runtime = tokio::runtime::Handle::current();
+    let adopt = |id: VmId| {
+        let (_entered, owner) = (runtime.enter(), Owner::new(site.cgroup.child(id.as_str())));
+        Machine::adopt(site, &id, &owner).map(Some).or_else(|error| {
+            tracing::warn!("giving up machine {id}: {error}");
+            // Now, or it would see its disk fail once requests are answered again.
+            owner.abandon().map(|()| None)
+        })
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = machine_ids(site).into_iter().map(|id| scope.spawn(|| adopt(id))).collect();
+        threads.into_iter().filter_map(|thread| thread.join().expect("adopting does not panic").transpose()).collect()
+    })
+}
+
+fn open_site(folders: &Folders, cache_bytes: u64, fetch_timeout: Duration) -> Result<(Site, [File; 2])> {
     for (folder, mode) in [(&folders.run_dir, 0o755), (&folders.private(), 0o700), (&folders.tops(), 0o700)] {
         let created = DirBuilder::new().recursive(true).mode(mode).create(folder);
         created.context(|| format!("create {}", folder.display()))?;
@@ -203,7 +223,7 @@ fn open_site(folders: &Folders) -> Result<(Site, [File; 2])> {
     let site = Site {
         folders: folders.clone(),
         cgroup: Cgroup::of_node(&folders.node_name())?,
-        store: Store::open(&folders.store())?,
+        store: Store::open(&folders.store(), Cache::open(&folders.cache(), cache_bytes, fetch_timeout)?)?.into(),
         views: Arc::new(Views::new(folders.views())),
     };
     Ok((site, locks))
@@ -252,7 +272,7 @@ fn sweep(site: &Site, kept: impl Fn(&VmId) -> bool) -> Result<()> {
             device.delete()?;
         }
     }
-    strays.iter().try_for_each(|id| machine::remove(site, id, &mut None))
+    strays.iter().try_for_each(|id| machine::remove(site, id, &mut Vec::new()))
 }
 
 fn clear(site: &Site) -> Result<()> {

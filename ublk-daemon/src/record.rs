@@ -1,4 +1,4 @@
-//! What a machine was started from, what it has become, and the file that tells the next daemon.
+//! What a machine is started from, what it has become, and the file that tells the next daemon.
 
 use std::fs;
 use std::path::Path;
@@ -9,63 +9,83 @@ use crate::error::{Context, Result};
 use crate::names::BlobId;
 
 pub const MAX_LAYERS: usize = 255;
-const FILE: &str = "record-v1.json";
+const FILE: &str = "record-v2.json";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Spec {
     pub cpu_count: u32,
     pub memory_mib: u32,
-    pub disk_mib: u32,
-    pub disk_layers: Vec<BlobId>,
+    /// The root disk first.
+    pub disks: Vec<DiskRecord>,
     pub start: Start,
+    pub trace: bool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Start {
-    Boot { builder: bool },
+    Boot { standby: bool },
     Restore { memory_layers: Vec<BlobId>, device_state: BlobId, template: bool, max_patch_bytes: u64 },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    pub spec: Spec,
-    pub uid: u32,
-    pub ublk_device: Option<u32>,
-    /// The number of the folder that holds the disk's writable top.
+pub struct DiskRecord {
+    pub size_mib: u32,
+    pub read_only: bool,
+    /// What lies under its top.
+    pub layers: Vec<BlobId>,
+    /// The number of the folder that holds its writable top.
     pub top: u64,
-    /// What lies under that top.
-    pub disk_layers: Vec<BlobId>,
+    pub ublk_device: Option<u32>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub uid: u32,
+    pub cpu_count: u32,
+    pub memory_mib: u32,
+    pub trace: bool,
+    /// The root disk first.
+    pub disks: Vec<DiskRecord>,
     /// The guest's memory as of the last capture that took it.
     pub memory_layers: Vec<BlobId>,
     /// Those in the file that its VMM maps. None if it was booted.
     pub mapped_layers: Vec<BlobId>,
+    /// The one that it was restored with.
+    pub device_state: Option<BlobId>,
 }
 
 impl Spec {
-    pub fn memory_layers(&self) -> &[BlobId] {
+    pub fn memory(&self) -> (&[BlobId], Option<&BlobId>) {
         match &self.start {
-            Start::Boot { .. } => &[],
-            Start::Restore { memory_layers, .. } => memory_layers,
+            Start::Boot { .. } => (&[], None),
+            Start::Restore { memory_layers, device_state, .. } => (memory_layers, Some(device_state)),
         }
+    }
+
+    pub fn blobs(&self) -> Vec<BlobId> {
+        let (layers, device_state) = self.memory();
+        self.disks.iter().flat_map(|disk| &disk.layers).chain(layers).chain(device_state).cloned().collect()
+    }
+}
+
+impl DiskRecord {
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.size_mib) << 20
+    }
+}
+
+impl Record {
+    pub fn new(spec: &Spec, uid: u32) -> Self {
+        let (&Spec { cpu_count, memory_mib, trace, .. }, (layers, device_state)) = (spec, spec.memory());
+        let (disks, memory_layers, device_state) = (spec.disks.clone(), layers.to_vec(), device_state.cloned());
+        Self { uid, cpu_count, memory_mib, trace, disks, memory_layers, mapped_layers: Vec::new(), device_state }
     }
 
     pub fn memory_bytes(&self) -> u64 {
         u64::from(self.memory_mib) << 20
     }
 
-    pub fn disk_bytes(&self) -> u64 {
-        u64::from(self.disk_mib) << 20
-    }
-}
-
-impl Record {
-    pub fn new(spec: Spec, uid: u32) -> Self {
-        let (disk_layers, memory_layers) = (spec.disk_layers.clone(), spec.memory_layers().to_vec());
-        Self { spec, uid, ublk_device: None, top: 0, disk_layers, memory_layers, mapped_layers: Vec::new() }
-    }
-
-    pub fn stacks(&self) -> [&[BlobId]; 2] {
-        [&self.disk_layers, &self.memory_layers]
+    /// Those of the disks, and then that of the memory.
+    pub fn stacks(&self) -> impl Iterator<Item = &[BlobId]> {
+        self.disks.iter().map(|disk| &disk.layers[..]).chain([&self.memory_layers[..]])
     }
 
     pub fn load(folder: &Path) -> Result<Self> {

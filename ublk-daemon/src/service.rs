@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::daemon::daemon_server::{Daemon, DaemonServer};
-use aenv_proto::daemon::{self as wire, DIAL_SOCKET, Empty, GRPC_SOCKET};
+use aenv_proto::daemon::{self as wire, DIAL_SOCKET, Empty, GRPC_SOCKET, MAX_DRIVES};
 use futures_util::{Stream, StreamExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -16,13 +16,15 @@ use crate::dial;
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::names::{BlobId, VmId};
 use crate::node::Node;
-use crate::record::{MAX_LAYERS, Spec, Start};
+use crate::record::{DiskRecord, MAX_LAYERS, Spec, Start};
+use crate::settings::Folders;
 use crate::upkeep;
 
 /// Serves until SIGTERM or SIGINT.
 pub async fn run(node: Arc<Node>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).context(|| "catch SIGTERM")?;
-    let dials = listen(&node, DIAL_SOCKET)?.for_each(|stream| {
+    let listen = |name| listen(&node.site.folders, node.server_uid, name);
+    let dials = listen(DIAL_SOCKET)?.for_each(|stream| {
         tokio::spawn(dial::answer(node.clone(), stream));
         std::future::ready(())
     });
@@ -31,7 +33,7 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
     let grpc = tonic::transport::Server::builder()
         // The server keeps a call open for every machine.
         .max_concurrent_streams(u32::MAX >> 1)
-        .serve_with_incoming(service, listen(&node, GRPC_SOCKET)?.map(Ok::<_, Error>));
+        .serve_with_incoming(service, listen(GRPC_SOCKET)?.map(Ok::<_, Error>));
     tracing::info!("serving in {}", node.site.folders.run_dir.display());
     tokio::select! {
         outcome = grpc => outcome.map_err(std::io::Error::other).context(|| "serve gRPC"),
@@ -42,8 +44,8 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
 }
 
 /// The connections of the server's account and of root. The file's mode says the same, but anyone can loosen a mode.
-fn listen(node: &Node, name: &str) -> Result<impl Stream<Item = UnixStream> + use<>> {
-    let (path, server_uid) = (node.site.folders.run_dir.join(name), node.server_uid);
+pub fn listen(folders: &Folders, server_uid: u32, name: &str) -> Result<impl Stream<Item = UnixStream> + use<>> {
+    let path = folders.run_dir.join(name);
     let action = || format!("listen on {}", path.display());
     unless_absent(fs::remove_file(&path)).context(action)?;
     let listener = UnixListener::bind(&path).context(action)?;
@@ -65,14 +67,18 @@ fn listen(node: &Node, name: &str) -> Result<impl Stream<Item = UnixStream> + us
 
 struct Service(Arc<Node>);
 
-type Answer<T> = std::result::Result<Response<T>, Status>;
+pub type Answer<T> = std::result::Result<Response<T>, Status>;
+
+/// Work that has begun is finished even if its caller goes away.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Answer<T> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    Ok(Response::new(outcome.map_err(|panic| Status::internal(panic.to_string()))??))
+}
 
 impl Service {
-    /// Work that has begun is finished even if its caller goes away.
     async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Node) -> Result<T> + Send + 'static) -> Answer<T> {
         let node = self.0.clone();
-        let outcome = tokio::task::spawn_blocking(move || work(&node)).await;
-        Ok(Response::new(outcome.map_err(|panic| Status::internal(panic.to_string()))??))
+        blocking(move || work(&node)).await
     }
 }
 
@@ -80,17 +86,27 @@ fn id_in(request: &Request<wire::VmId>) -> Result<VmId> {
     VmId::parse(&request.get_ref().id)
 }
 
+fn require(holds: bool, what: &'static str, rule: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid { what, rule }) }
+}
+
+fn stack(layers: Vec<String>) -> Result<Vec<BlobId>> {
+    require(layers.len() <= MAX_LAYERS, "a stack", "of at most 255 layers")?;
+    BlobId::parse_all(layers)
+}
+
+fn disk_in(wire::Drive { size_mib, layers, read_only }: wire::Drive) -> Result<DiskRecord> {
+    require((1..=1 << 20).contains(&size_mib), "a drive's size", "from 1 MiB to 1 TiB")?;
+    Ok(DiskRecord { size_mib, read_only, layers: stack(layers)?, top: 0, ublk_device: None })
+}
+
 fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
-    let require = |holds: bool, what, rule| if holds { Ok(()) } else { Err(Error::Invalid { what, rule }) };
     require((1..=32).contains(&request.cpu_count), "the CPU count", "from 1 to 32")?;
     require((128..=1 << 20).contains(&request.memory_mib), "the memory size", "from 128 MiB to 1 TiB")?;
     require((16..=1 << 20).contains(&request.disk_mib), "the disk size", "from 16 MiB to 1 TiB")?;
-    let stack = |layers: Vec<String>| {
-        require(layers.len() <= MAX_LAYERS, "a stack", "of at most 255 layers")?;
-        BlobId::parse_all(layers)
-    };
+    require(request.drives.len() <= MAX_DRIVES, "the number of drives", "at most 8")?;
     let start = match request.snapshot {
-        None => Start::Boot { builder: request.builder },
+        None => Start::Boot { standby: request.standby },
         Some(snapshot) if snapshot.fingerprint != fingerprint => return Err(Error::ForeignSnapshot),
         Some(snapshot) => Start::Restore {
             memory_layers: stack(snapshot.memory_layers)?,
@@ -99,8 +115,9 @@ fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
             max_patch_bytes: request.max_patch_bytes,
         },
     };
-    let wire::StartVmRequest { cpu_count, memory_mib, disk_mib, .. } = request;
-    Ok(Spec { cpu_count, memory_mib, disk_mib, disk_layers: stack(request.disk_layers)?, start })
+    let root = wire::Drive { size_mib: request.disk_mib, layers: request.disk_layers, read_only: false };
+    let disks = [root].into_iter().chain(request.drives).map(disk_in).collect::<Result<_>>()?;
+    Ok(Spec { cpu_count: request.cpu_count, memory_mib: request.memory_mib, disks, start, trace: request.trace })
 }
 
 #[tonic::async_trait]
@@ -112,12 +129,19 @@ impl Daemon for Service {
     async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<wire::Started> {
         let id = VmId::parse(&request.get_ref().id)?;
         let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
-        self.blocking(move |node| Ok(wire::Started { needs_patch: node.start(&id, spec)?.needs_patch() })).await
+        self.blocking(move |node| {
+            if spec.trace {
+                // A staged top has other chunks than it will have in the end.
+                upkeep::store(node, &spec.blobs())?;
+            }
+            Ok(wire::Started { needs_patch: node.start(&id, &spec)?.needs_patch() })
+        })
+        .await
     }
 
     async fn patch_memory(&self, request: Request<wire::VmId>) -> Answer<Empty> {
         let machine = self.0.machine(&id_in(&request)?)?;
-        self.blocking(move |node| machine.patch_memory(&node.site, node.platform.vmm).map(|()| Empty {})).await
+        self.blocking(move |node| machine.patch_memory(node.platform.vmm).map(|()| Empty {})).await
     }
 
     async fn wait_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
@@ -168,5 +192,27 @@ impl Daemon for Service {
     async fn delete_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
         let blobs = BlobId::parse_all(request.into_inner().ids)?;
         self.blocking(move |node| upkeep::delete(node, blobs).map(|()| Empty {})).await
+    }
+
+    async fn mark_remote(&self, request: Request<wire::SizedBlobs>) -> Answer<Empty> {
+        let sized = |blob: wire::Blob| Ok((blob.id.try_into()?, blob.bytes));
+        let blobs = request.into_inner().blobs.into_iter().map(sized).collect::<Result<Vec<_>>>()?;
+        self.blocking(move |node| node.site.store.mark_remote(&blobs).map(|()| Empty {})).await
+    }
+
+    async fn read_blob(&self, request: Request<wire::BlobRange>) -> Answer<wire::BlobData> {
+        let wire::BlobRange { id, offset, length } = request.into_inner();
+        self.blocking(move |node| node.site.store.read_range(&id.try_into()?, offset, length)).await
+    }
+
+    async fn measure_stack(&self, request: Request<wire::Blobs>) -> Answer<wire::Size> {
+        let layers = stack(request.into_inner().ids)?;
+        self.blocking(move |node| Ok(wire::Size { bytes: node.site.store.stack(&layers)?.size() })).await
+    }
+
+    async fn get_trace(&self, request: Request<wire::VmId>) -> Answer<wire::Chunks> {
+        let trace = self.0.machine(&id_in(&request)?)?.trace.clone();
+        let untraced = Error::Invalid { what: "a machine whose trace is asked for", rule: "one started with `trace`" };
+        Ok(Response::new(trace.ok_or(untraced)?.chunks()))
     }
 }

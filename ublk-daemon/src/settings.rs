@@ -39,6 +39,12 @@ pub struct Settings {
     #[arg(long, env = "AENV_FIRST_UID", default_value_t = 0x7000_0000,
           value_parser = clap::value_parser!(u32).range(0x1_0000..=0x7ffe_0000))]
     pub first_uid: u32,
+    /// The most disk space, in MiB, that chunks of remote layers and memory images may take.
+    #[arg(long, env = "AENV_CACHE_MB", default_value_t = 51_200, value_parser = clap::value_parser!(u64).range(1..=1 << 24))]
+    pub cache_mb: u64,
+    /// How many seconds a read waits for a chunk. After that its sandbox ends.
+    #[arg(long, env = "AENV_FETCH_TIMEOUT", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    pub fetch_timeout: u64,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,7 +73,12 @@ impl Folders {
         self.state_dir.join("store")
     }
 
-    /// A folder per machine, with its disk's writable top.
+    /// Chunks of remote blobs.
+    pub fn cache(&self) -> PathBuf {
+        self.state_dir.join("cache")
+    }
+
+    /// A folder per machine, with its disks' writable tops.
     pub fn tops(&self) -> PathBuf {
         self.state_dir.join("tops")
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aenv_proto::daemon::{Blob, Blobs, Inventory};
 
+use crate::cache::{Errand, Mode};
 use crate::error::{Context, Error, Result};
 use crate::machine::Machine;
 use crate::names::BlobId;
@@ -21,18 +22,23 @@ pub fn start(node: Arc<Node>) -> Result<()> {
     let chores = move || loop {
         std::thread::sleep(INTERVAL);
         node.site.views.drop_memory(|image| image.is_stale());
-        let drives: Vec<_> = node.machines().iter().map(|machine| Arc::downgrade(&machine.drive)).collect();
+        node.site.store.cache.tidy();
+        // The cache makes way for what guests write. On a disk that stays full, their writes report it.
+        let _ = node.site.store.require_room(0);
+        let drives: Vec<_> =
+            node.machines().iter().flat_map(|machine| machine.drives.iter().map(Arc::downgrade)).collect();
         drives.iter().filter_map(|drive| drive.upgrade()).for_each(|drive| drive.catch_up_on_flushes());
     };
     std::thread::Builder::new().name("upkeep".to_owned()).spawn(chores).map(drop).context(|| "start a thread")
 }
 
 pub fn inventory(node: &Node) -> Inventory {
-    let of_machine = |machine: Arc<Machine>| machine.record().stacks().map(|stack| Blobs { ids: BlobId::texts(stack) });
+    let of_machine = |machine: Arc<Machine>| -> Vec<Blobs> {
+        machine.record().stacks().map(|stack| Blobs { ids: BlobId::texts(stack) }).collect()
+    };
     // First, so that every layer in them is listed.
     let stacks = node.machines().into_iter().flat_map(of_machine).collect();
-    let blobs = node.site.store.list().into_iter().map(|(id, bytes)| Blob { id: id.to_string(), bytes }).collect();
-    Inventory { blobs, stacks }
+    Inventory { blobs: node.site.store.list(), stacks }
 }
 
 pub fn store(node: &Node, blobs: &[BlobId]) -> Result<()> {
@@ -41,14 +47,21 @@ pub fn store(node: &Node, blobs: &[BlobId]) -> Result<()> {
     let outcome = politely(|| site.store.store(blobs, |id| moved.extend([id.clone()])));
     // From now on their reads are checked, and the space of the staged files is freed.
     let affected = |layers: &[BlobId]| layers.iter().any(|layer| moved.contains(layer));
-    for machine in node.machines().iter().filter(|machine| affected(&machine.record().disk_layers)) {
+    for machine in
+        node.machines().iter().filter(|machine| machine.record().disks.iter().any(|disk| affected(&disk.layers)))
+    {
         let _changing = machine.changing.lock();
-        carry_on(machine.reopen_disk_layers(site));
+        carry_on(locally(|| machine.reopen_disk_layers(site)));
     }
     for image in site.views.memory_images().iter().filter(|image| affected(image.layers())) {
-        carry_on(image.reopen(&site.store));
+        carry_on(locally(|| image.reopen(&site.store)));
     }
     outcome
+}
+
+/// Storing must work while nothing can be fetched.
+fn locally<T>(work: impl FnOnce() -> T) -> T {
+    Errand::default().run(Mode::Local, work)
 }
 
 pub fn merge(node: &Node, run: &[BlobId]) -> Result<Blob> {
@@ -58,11 +71,11 @@ pub fn merge(node: &Node, run: &[BlobId]) -> Result<Blob> {
     let _tidying = node.tidying.lock();
     let (merged, bytes) = politely(|| node.site.store.merge(run))?;
     for machine in node.machines() {
-        if machine.record().stacks().iter().any(|stack| stack.contains(&run[0])) {
+        if machine.record().stacks().any(|stack| stack.contains(&run[0])) {
             carry_on(machine.substitute(&node.site, run, &merged));
         }
     }
-    Ok(Blob { id: merged.to_string(), bytes })
+    Ok(Blob { id: merged.to_string(), bytes, remote: false })
 }
 
 pub fn delete(node: &Node, blobs: Vec<BlobId>) -> Result<()> {

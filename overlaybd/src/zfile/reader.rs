@@ -53,6 +53,12 @@ impl ZFile {
         Ok(Self { source, summary, positions })
     }
 
+    /// Where the blocks that hold this range of the content are.
+    fn stored_range(&self, range: Range<u64>) -> Range<u64> {
+        let block_size = u64::from(self.summary.block_size);
+        self.positions[(range.start / block_size) as usize]..self.positions[range.end.div_ceil(block_size) as usize]
+    }
+
     /// Copies out of `blocks` whatever falls inside `buf`, which holds the content from `offset` on.
     fn read_batch(&self, scratch: &mut Scratch, blocks: Range<usize>, buf: &mut [u8], offset: u64) -> io::Result<()> {
         let Scratch { stored, block, zstd } = scratch;
@@ -122,6 +128,18 @@ impl Source for ZFile {
         SCRATCH.set(scratch);
         result
     }
+
+    fn prefetch(&self, range: Range<u64>) {
+        self.source.prefetch(self.stored_range(range));
+    }
+
+    fn is_local(&self, range: Range<u64>) -> bool {
+        self.source.is_local(self.stored_range(range))
+    }
+
+    fn distrust(&self) {
+        self.source.distrust();
+    }
 }
 
 fn sized(buffer: &mut Vec<u8>, len: u64) -> &mut [u8] {
@@ -135,6 +153,7 @@ fn load_table(source: &dyn Source, summary: &Summary) -> io::Result<Vec<u64>> {
     // There is no uncompressed form, so a block can grow, but neither codec comes near doubling one.
     let plausible = if summary.block_crcs { 5 } else { 1 }..=2 * summary.block_size;
     let len = summary.blocks * 4;
+    source.prefetch(summary.table_offset..summary.table_offset + len);
     let mut buf = vec![0; len.min(TABLE_READ_BYTES) as usize];
     let mut position = FRAME as u64;
     let mut positions = vec![position];

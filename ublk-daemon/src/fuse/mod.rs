@@ -3,6 +3,7 @@
 //! A holder process keeps the connection's descriptor open, so a dead daemon only stalls the guests. The next daemon
 //! takes the descriptor from it, and has the kernel send the unanswered requests again.
 
+mod reads;
 mod views;
 mod workers;
 

@@ -10,8 +10,9 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_proto::daemon::MAX_DRIVES;
 use fuse_backend_rs::abi::fuse_abi::{Attr, FsOptions, OpenOptions, ROOT_ID, stat64};
-use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem, ZeroCopyReader, ZeroCopyWriter};
+use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem, ZeroCopyReader};
 use parking_lot::RwLock;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
@@ -23,7 +24,8 @@ use crate::error::Result;
 use crate::helper::Job;
 use crate::memory::MemoryImage;
 use crate::names::{BlobId, VmId};
-use crate::store::Store;
+use crate::owner::Owner;
+use crate::store::{Store, Trace};
 
 /// Nothing about a view ever changes.
 const VALID_FOR: Duration = Duration::from_secs(365 * 86_400);
@@ -36,13 +38,13 @@ thread_local! {
 }
 
 #[derive(Clone)]
-enum View {
+pub(super) enum View {
     Memory(Arc<MemoryImage>),
     Disk(Arc<Drive>),
 }
 
 impl View {
-    fn size(&self) -> u64 {
+    pub fn size(&self) -> u64 {
         match self {
             Self::Memory(image) => image.size(),
             Self::Disk(drive) => drive.size(),
@@ -53,6 +55,8 @@ impl View {
 pub struct Views {
     mount: PathBuf,
     table: RwLock<HashMap<u64, View>>,
+    /// By the uid of its VMM, which is all that tells whose page fault a read of shared memory is.
+    owners: RwLock<HashMap<u32, (VmId, Arc<Owner>)>>,
 }
 
 fn node_id(description: &str) -> u64 {
@@ -65,13 +69,17 @@ fn memory_node(layers: &[BlobId]) -> u64 {
     node_id(&layers.iter().fold("memory".to_owned(), |text, layer| text + " " + layer.as_str()))
 }
 
-fn disk_node(machine: &VmId) -> u64 {
-    node_id(&format!("disk {machine}"))
+fn disk_node(machine: &VmId, number: usize) -> u64 {
+    node_id(&format!("disk {machine} {number}"))
+}
+
+fn traced_node(machine: &VmId) -> u64 {
+    node_id(&format!("traced memory {machine}"))
 }
 
 impl Views {
     pub fn new(mount: PathBuf) -> Self {
-        Self { mount, table: RwLock::default() }
+        Self { mount, table: RwLock::default(), owners: RwLock::default() }
     }
 
     fn path(&self, node: u64) -> PathBuf {
@@ -89,10 +97,24 @@ impl Views {
             image.note_use();
             return Ok((image, self.path(node)));
         }
-        let opened = Arc::new(MemoryImage::open(node, layers, store)?);
+        let opened = Arc::new(MemoryImage::open(node, layers, store, None)?);
         let mut table = self.table.write();
         let image = sound(&table).unwrap_or(opened);
         table.insert(node, View::Memory(image.clone()));
+        Ok((image, self.path(node)))
+    }
+
+    /// A view that shares no cached page with any other, and goes with its machine.
+    pub fn traced_memory(
+        &self,
+        machine: &VmId,
+        layers: &[BlobId],
+        store: &Store,
+        trace: &Arc<Trace>,
+    ) -> Result<(Arc<MemoryImage>, PathBuf)> {
+        let node = traced_node(machine);
+        let image = Arc::new(MemoryImage::open(node, layers, store, Some(trace))?);
+        self.table.write().insert(node, View::Memory(image.clone()));
         Ok((image, self.path(node)))
     }
 
@@ -112,26 +134,45 @@ impl Views {
         let nodes: Vec<u64> =
             self.table.read().iter().filter(|(_, view)| picked(view)).map(|(node, _)| *node).collect();
         for batch in nodes.chunks(FORGET_BATCH) {
-            let paths = batch.iter().map(|node| self.path(*node)).collect();
-            // The kernel then frees the pages when it needs the room.
-            if let Err(error) = (Job::Forget { paths }).run(Stdio::null()) {
-                tracing::debug!("{error}");
-            }
+            self.forget(batch);
             self.table.write().retain(|node, view| !(batch.contains(node) && unused(view)));
         }
     }
 
-    pub fn add_disk(&self, machine: &VmId, drive: Arc<Drive>) -> PathBuf {
-        let node = disk_node(machine);
+    fn forget(&self, nodes: &[u64]) {
+        let paths = nodes.iter().map(|node| self.path(*node)).collect();
+        // The kernel then frees the pages when it needs the room.
+        if let Err(error) = (Job::Forget { paths }).run(Stdio::null()) {
+            tracing::debug!("{error}");
+        }
+    }
+
+    pub fn add_disk(&self, machine: &VmId, number: usize, drive: Arc<Drive>) -> PathBuf {
+        let node = disk_node(machine, number);
         self.table.write().insert(node, View::Disk(drive));
         self.path(node)
     }
 
-    pub fn remove_disk(&self, machine: &VmId) {
-        self.table.write().remove(&disk_node(machine));
+    pub fn add_owner(&self, machine: &VmId, uid: u32, owner: Arc<Owner>) {
+        self.owners.write().insert(uid, (machine.clone(), owner));
     }
 
-    fn view(&self, node: u64) -> io::Result<View> {
+    pub fn remove_machine(&self, machine: &VmId) {
+        let traced = traced_node(machine);
+        if self.view(traced).is_ok() {
+            self.forget(&[traced]);
+        }
+        for node in (0..=MAX_DRIVES).map(|number| disk_node(machine, number)).chain([traced]) {
+            self.table.write().remove(&node);
+        }
+        self.owners.write().retain(|_, (id, _)| id != machine);
+    }
+
+    pub(super) fn owner(&self, uid: u32) -> Option<Arc<Owner>> {
+        self.owners.read().get(&uid).map(|(_, owner)| owner.clone())
+    }
+
+    pub(super) fn view(&self, node: u64) -> io::Result<View> {
         Ok(self.table.read().get(&node).cloned().ok_or(Errno::NOENT)?)
     }
 
@@ -153,6 +194,7 @@ impl Views {
     }
 }
 
+/// All but reads, which may be answered later, and so do not go through here.
 impl FileSystem for Views {
     type Inode = u64;
     type Handle = u64;
@@ -183,30 +225,6 @@ impl FileSystem for Views {
 
     fn release(&self, _: &Context, _: u64, _: u32, _: u64, _: bool, _: bool, _: Option<u64>) -> io::Result<()> {
         Ok(())
-    }
-
-    fn read(
-        &self,
-        _: &Context,
-        node: u64,
-        _: u64,
-        out: &mut dyn ZeroCopyWriter,
-        size: u32,
-        offset: u64,
-        _: Option<u64>,
-        _: u32,
-    ) -> io::Result<usize> {
-        let view = self.view(node)?;
-        let length = view.size().saturating_sub(offset).min(size.into()) as usize;
-        SCRATCH.with_borrow_mut(|scratch| {
-            let buffer = scratch.get_mut(..length).ok_or(Errno::INVAL)?;
-            match &view {
-                _ if length == 0 => {}
-                View::Memory(image) => image.read(buffer, offset)?,
-                View::Disk(drive) => drive.read(buffer, offset)?,
-            }
-            out.write_all(buffer).map(|()| length)
-        })
     }
 
     fn write(

@@ -6,7 +6,9 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
+use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode};
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use parking_lot::{Mutex, RwLock};
@@ -14,7 +16,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::Views;
+use super::{Views, reads};
 use crate::error::{Context, Result};
 
 /// The most that the kernel reads or writes in one request.
@@ -22,9 +24,13 @@ pub const MAX_TRANSFER: usize = 1 << 20;
 const MAX_MESSAGE: usize = MAX_TRANSFER + 4096;
 /// Threads are started on demand, and each pins three buffers.
 const MAX_THREADS: usize = 32;
+/// How long a planned exit is put off for reads that wait for a chunk.
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Workers {
-    connection: OwnedFd,
+    /// Each read that waits has a clone.
+    connection: Arc<OwnedFd>,
+    views: Arc<Views>,
     server: Server<Arc<Views>>,
     listener: Mutex<()>,
     /// Held for reading from taking a request until it is answered.
@@ -46,7 +52,8 @@ impl Workers {
     pub fn start(connection: OwnedFd, views: Arc<Views>, adopted: bool) -> Result<Arc<Self>> {
         rustix::fs::fcntl_setfl(&connection, OFlags::NONBLOCK).context(|| "set up the FUSE connection")?;
         let workers = Arc::new(Self {
-            connection,
+            connection: connection.into(),
+            views: views.clone(),
             server: Server::new(views),
             listener: Mutex::default(),
             answering: RwLock::default(),
@@ -60,9 +67,13 @@ impl Workers {
         Ok(workers)
     }
 
-    /// Answers the requests already taken, and takes no more.
+    /// Answers the requests already taken, and takes no more. A read whose chunk does not come is left to the next daemon.
     pub fn drain(&self) {
         std::mem::forget(self.answering.write());
+        let began = Instant::now();
+        while Arc::strong_count(&self.connection) > 1 && began.elapsed() < DRAIN_LIMIT {
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 
     fn ask_for_resend(&self) -> std::result::Result<(), Box<dyn std::error::Error>> {
@@ -112,6 +123,12 @@ impl Workers {
 
     fn answer(&self, request: &mut [u8], reply: &mut [u8]) -> std::result::Result<(), Box<dyn std::error::Error>> {
         let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(request))?;
+        let mut ahead = reader.clone();
+        let header: InHeader = ahead.read_obj()?;
+        if header.opcode == Opcode::Read as u32 {
+            reads::answer(&self.views, &self.connection, &header, &ahead.read_obj()?, reply);
+            return Ok(());
+        }
         let writer = FuseDevWriter::new(self.connection.as_raw_fd(), reply)?;
         self.server.handle_message(reader, writer.into(), None, None)?;
         Ok(())

@@ -75,7 +75,7 @@ impl Jail {
         platform: &Platform,
         spec: &Spec,
         (cgroup, slot): (&Cgroup, &Slot),
-        disk: &DiskFile,
+        disks: &[DiskFile],
         restore: Option<&Restore>,
     ) -> Result<()> {
         let action = || format!("fill the jail {}", self.folder.display());
@@ -85,9 +85,11 @@ impl Jail {
             binds.push(Bind { source, name: name.to_owned(), writable });
             Ok::<_, Error>(())
         };
-        match disk {
-            DiskFile::Device(path) => self.copy_device(path, jail::DISK).context(action)?,
-            DiskFile::View(path) => bind(path.clone(), jail::DISK, true)?,
+        for (number, (file, disk)) in disks.iter().zip(&spec.disks).enumerate() {
+            match file {
+                DiskFile::Device(path) => self.copy_device(path, &jail::disk(number)).context(action)?,
+                DiskFile::View(path) => bind(path.clone(), &jail::disk(number), !disk.read_only)?,
+            }
         }
         if let Some(restore) = restore {
             let writable = platform.vmm != Vmm::Firecracker && qemu::opens_memory_for_writing(platform);
@@ -105,7 +107,7 @@ impl Jail {
         } else {
             binds.push(qemu::furnish(self, platform).context(action)?);
             let confine = Confine { uid: self.uid, pipe_in_state: restore.is_some() };
-            (platform.program.path.clone(), qemu::arguments(platform, spec, disk), Some(confine))
+            (platform.program.path.clone(), qemu::arguments(platform, spec, disks), Some(confine))
         };
         let launch = Launch {
             cgroup: cgroup.path().to_owned(),

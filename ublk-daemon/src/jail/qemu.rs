@@ -6,8 +6,8 @@ use std::path::Path;
 
 use aenv_host::Version;
 use aenv_proto::daemon::Vmm;
-use aenv_proto::daemon::jail::{API_SOCKET, DISK, INITRD, KERNEL, MEMORY, TAP};
-use aenv_proto::guest::{BUILDER_FLAG, GUEST_MAC};
+use aenv_proto::daemon::jail::{self, API_SOCKET, INITRD, KERNEL, MEMORY, TAP};
+use aenv_proto::guest::{GUEST_MAC, STANDBY_FLAG};
 
 use super::launch::Bind;
 use super::{DiskFile, Jail};
@@ -39,7 +39,20 @@ pub fn furnish(jail: &Jail, platform: &Platform) -> io::Result<Bind> {
     Ok(Bind { source: "/usr".into(), name: "usr".to_owned(), writable: false })
 }
 
-pub fn arguments(platform: &Platform, spec: &Spec, disk: &DiskFile) -> Vec<String> {
+fn disk_arguments(number: usize, file: &DiskFile, read_only: bool) -> String {
+    let driver = match file {
+        DiskFile::Device(_) => "host_device,cache.direct=on",
+        DiskFile::View(_) => "file",
+    };
+    let (name, access) = (jail::disk(number), if read_only { "read-only=on" } else { "discard=unmap" });
+    format!(
+        "-blockdev node-name=disk{number},driver={driver},filename={name},locking=off,{access} \
+         -device virtio-blk-device,drive=disk{number},werror=report,rerror=report"
+    )
+}
+
+/// Devices take the 24 virtio-mmio transports in the order given, and the guest finds them in that order.
+pub fn arguments(platform: &Platform, spec: &Spec, files: &[DiskFile]) -> Vec<String> {
     let (accelerator, cpu) = match platform.vmm {
         Vmm::QemuKvm => ("kvm", "host,-svm,-vmx"),
         // With a thread per vCPU, one can run a stale translation of kernel code that another has patched.
@@ -51,10 +64,8 @@ pub fn arguments(platform: &Platform, spec: &Spec, disk: &DiskFile) -> Vec<Strin
         Start::Restore { .. } if opens_memory_for_writing(platform) => "share=off",
         Start::Restore { .. } => "share=off,readonly=on,rom=off",
     };
-    let disk_driver = match disk {
-        DiskFile::Device(_) => "host_device,cache.direct=on",
-        DiskFile::View(_) => "file",
-    };
+    let disk = |number: usize| disk_arguments(number, &files[number], spec.disks[number].read_only);
+    let (root, drives) = (disk(0), (1..files.len()).map(disk).collect::<Vec<_>>().join(" "));
     let Spec { cpu_count, memory_mib, .. } = spec;
     let common = format!(
         "-nodefaults -no-user-config -display none -no-reboot -S \
@@ -63,19 +74,19 @@ pub fn arguments(platform: &Platform, spec: &Spec, disk: &DiskFile) -> Vec<Strin
          -global migration.send-configuration=off -global virtio-mmio.force-legacy=false \
          -accel {accelerator} -cpu {cpu} -smp {cpu_count} -m {memory_mib} \
          -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},{sharing} \
-         -blockdev node-name=disk,driver={disk_driver},filename={DISK},locking=off,discard=unmap \
-         -device virtio-blk-device,drive=disk,werror=report,rerror=report \
+         {root} \
          -netdev tap,id=net,ifname={TAP},script=no,downscript=no \
          -device virtio-net-device,netdev=net,mac={GUEST_MAC} \
          -device virtio-balloon-device,deflate-on-oom=on \
+         {drives} \
          -chardev stdio,id=console,signal=off -serial chardev:console \
          -qmp unix:{API_SOCKET},server=on,wait=off"
     );
-    let mut arguments: Vec<String> = common.split(' ').map(str::to_owned).collect();
+    let mut arguments: Vec<String> = common.split_whitespace().map(str::to_owned).collect();
     match spec.start {
-        Start::Boot { builder } => {
+        Start::Boot { standby } => {
             let command_line =
-                format!("{} {}", platform.description.boot_args, if builder { BUILDER_FLAG } else { "" });
+                format!("{} {}", platform.description.boot_args, if standby { STANDBY_FLAG } else { "" });
             arguments.extend(["-kernel", KERNEL, "-initrd", INITRD, "-append", &command_line].map(str::to_owned));
         }
         Start::Restore { .. } => arguments.extend(["-incoming", "defer"].map(str::to_owned)),

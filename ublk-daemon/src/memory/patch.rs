@@ -59,6 +59,9 @@ impl Patch {
         let (mut mapped, mut pages, mut above) = (layers.len(), PageSet::default(), Vec::new());
         // A new view leaves out half of the limit, so that it also serves earlier snapshots and their other branches.
         let mut best = (mapped, pages.clone());
+        // To write a page is to read it first, which must not take a round trip each.
+        let is_local = || layers.iter().all(|layer| store.is_local(layer));
+        let is_local = std::cell::LazyCell::new(is_local);
         while mapped > 1 && !is_cached(&layers[..mapped]) {
             mapped -= 1;
             let layer = store.layer(&layers[mapped])?;
@@ -72,19 +75,21 @@ impl Patch {
             if pages.bytes > limit {
                 break;
             }
-            if pages.bytes <= limit / 2 || is_cached(&layers[..mapped]) {
+            if is_cached(&layers[..mapped]) || (pages.bytes <= limit / 2 && *is_local) {
                 best = (mapped, pages.clone());
             }
         }
         let (mapped, pages) = best;
         above.truncate(layers.len() - mapped);
         above.reverse();
+        layers[mapped..].iter().for_each(|layer| store.prefetch(layer));
         let patch = Self { stack: Stack::new(above)?, offsets: pages.offsets() };
         Ok((&layers[..mapped], Some(patch).filter(|patch| !patch.offsets.is_empty())))
     }
 
-    pub fn apply(&self, vmm: &Cgroup, view: &MemoryImage, hashes: Option<&mut PageHashes>) -> Result<()> {
-        Job::Patch { cgroup: vmm.clone(), inode: view.inode(), size: view.size() }.feed(|out| self.send(out, hashes))
+    pub fn apply(&self, vmm: &Cgroup, uid: u32, view: &MemoryImage, hashes: Option<&mut PageHashes>) -> Result<()> {
+        Job::Patch { cgroup: vmm.clone(), uid, inode: view.inode(), size: view.size() }
+            .feed(|out| self.send(out, hashes))
     }
 
     /// Each run of pages comes after its offset and its length.
@@ -104,8 +109,11 @@ impl Patch {
 }
 
 /// The helper's side.
-pub fn receive_patch(mapped: &Mapped, input: impl BufRead) -> io::Result<()> {
-    receive(input, mapped.writer()?)
+pub fn receive_patch(mapped: &Mapped, uid: u32, input: impl BufRead) -> io::Result<()> {
+    let writer = mapped.writer()?;
+    // Its reads of the view then count as the machine's, and stop waiting when that is destroyed.
+    nix::unistd::setfsuid(uid.into());
+    receive(input, writer)
 }
 
 fn receive(mut input: impl BufRead, mut write: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
@@ -132,7 +140,7 @@ mod tests {
     #[test]
     fn the_nearest_cached_view_within_the_limit_is_patched_into_the_whole_stack() {
         let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(dir.path()).unwrap();
+        let store = Store::for_test(dir.path());
         let layer = |(pages, value): (Range<u64>, u8)| {
             let (offset, len) = (pages.start * PAGE, (pages.end - pages.start) * PAGE);
             let staged = store.stage(|out| {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use overlaybd::Layer;
 
@@ -23,13 +23,12 @@ pub struct Staged<'a> {
 impl Store {
     pub fn stage(&self, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Staged<'_>> {
         let action = || format!("write to {}", self.staged.display());
-        let mut entry = Entry { form: Form::Staged, bytes: 0, open: Weak::new() };
-        let mut staged = Staged { store: self, id: BlobId::fresh(), entry: Some(Entry { open: Weak::new(), ..entry }) };
+        let mut staged = Staged { store: self, id: BlobId::fresh(), entry: Some(Entry::new(Form::Staged, 0)) };
         let file = File::create_new(self.path(&staged.id, Form::Staged)).context(action)?;
         let mut out = BufWriter::with_capacity(WRITE_BUFFER, &file);
         produce(&mut out)?;
-        entry.bytes = out.flush().and_then(|()| file.metadata()).context(action)?.len();
-        staged.entry = Some(entry);
+        let bytes = out.flush().and_then(|()| file.metadata()).context(action)?.len();
+        staged.entry = Some(Entry::new(Form::Staged, bytes));
         Ok(staged)
     }
 
@@ -37,7 +36,7 @@ impl Store {
     pub fn stage_top(&self, top: &Arc<Layer>) -> Result<Staged<'_>> {
         let id = BlobId::fresh();
         fs::hard_link(top.name(), self.path(&id, Form::StagedTop)).context(|| format!("link {}", top.name()))?;
-        let entry = Entry { form: Form::StagedTop, bytes: top.data_bytes(), open: Arc::downgrade(top) };
+        let entry = Entry { open: Arc::downgrade(top), ..Entry::new(Form::StagedTop, top.data_bytes()) };
         Ok(Staged { store: self, id, entry: Some(entry) })
     }
 }

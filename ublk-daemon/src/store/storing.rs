@@ -6,9 +6,8 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::sync::Weak;
 
-use overlaybd::{ChecksumWriter, Stack};
+use overlaybd::ChecksumWriter;
 use tempfile::NamedTempFile;
 
 use super::stage::WRITE_BUFFER;
@@ -19,12 +18,15 @@ use crate::names::BlobId;
 impl Store {
     /// Tells `moved` of each blob that was not stored before.
     pub fn store(&self, blobs: &[BlobId], mut moved: impl FnMut(&BlobId)) -> Result<()> {
-        let _storing = self.storing.lock();
         for id in blobs {
+            if self.form_and_size(id)?.0.is_stored() {
+                continue;
+            }
+            let _storing = self.storing.lock();
             let (form, bytes) = self.form_and_size(id)?;
             let staged = self.path(id, form);
             let bytes = match form {
-                Form::Stored => continue,
+                Form::Stored | Form::Remote => continue,
                 Form::Staged => self.store_in_place(id, &staged)?,
                 Form::StagedTop => self.store_copy(id, bytes, |out| {
                     self.layer(id)?.write_to(out)?;
@@ -40,7 +42,8 @@ impl Store {
 
     /// For a daemon that is about to exit, and has nobody to answer.
     pub fn store_all(&self) {
-        for (id, _) in self.list() {
+        let ids: Vec<BlobId> = self.index.lock().entries.keys().cloned().collect();
+        for id in ids {
             if let Err(error) = self.store(&[id], |_| ()) {
                 tracing::warn!("a blob will not outlive this boot: {error}");
             }
@@ -49,11 +52,11 @@ impl Store {
 
     /// Stores one layer that equals `run`, and returns it with its size.
     pub fn merge(&self, run: &[BlobId]) -> Result<(BlobId, u64)> {
-        let stack = Stack::new(run.iter().map(|id| self.layer(id)).collect::<Result<_>>()?)?;
+        let stack = self.stack_of(run, |id| self.layer(id))?;
         let expected = stack.data_ranges().map(|range| range.end - range.start).sum();
         // Only now does a layer that the host failed to write back show itself.
         let sound = |id: &BlobId| {
-            let form = self.form_and_size(id).ok().map(|(form, _)| form).filter(|form| *form != Form::Stored);
+            let form = self.form_and_size(id).ok().map(|(form, _)| form).filter(|form| !form.is_stored());
             let staged = form.and_then(|form| File::open(self.path(id, form)).ok());
             staged.map_or(Ok(()), |file| self.unless_lost(id, file, written_back))
         };
@@ -67,7 +70,7 @@ impl Store {
     }
 
     fn enter(&self, id: &BlobId, bytes: u64) {
-        self.index.lock().replace(id, Some(Entry { form: Form::Stored, bytes, open: Weak::new() }));
+        self.index.lock().replace(id, Some(Entry::new(Form::Stored, bytes)));
     }
 
     fn store_in_place(&self, id: &BlobId, staged: &Path) -> Result<u64> {

@@ -70,12 +70,12 @@ pub fn add() -> io::Result<u32> {
     Ok(command(sys::UBLK_U_CMD_ADD_DEV, ANY_NUMBER, 0, wanted)?.dev_id)
 }
 
-pub fn set_size(number: u32, bytes: u64) -> io::Result<()> {
+pub fn set_parameters(number: u32, bytes: u64, read_only: bool) -> io::Result<()> {
     let parameters = sys::ublk_params {
         len: size_of::<sys::ublk_params>() as u32,
         types: sys::UBLK_PARAM_TYPE_BASIC | sys::UBLK_PARAM_TYPE_DISCARD,
         basic: sys::ublk_param_basic {
-            attrs: sys::UBLK_ATTR_VOLATILE_CACHE,
+            attrs: sys::UBLK_ATTR_VOLATILE_CACHE | if read_only { sys::UBLK_ATTR_READ_ONLY } else { 0 },
             logical_bs_shift: 9,
             physical_bs_shift: 12,
             io_opt_shift: 12,

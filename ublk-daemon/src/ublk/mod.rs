@@ -73,7 +73,7 @@ impl Device {
         let name = block_name(self.number);
         let action = || format!("start {name}");
         fs::write(&self.marker, machine.as_str()).context(action)?;
-        control::set_size(self.number, drive.size()).context(action)?;
+        control::set_parameters(self.number, drive.size(), drive.is_read_only()).context(action)?;
         self.queue = Some(queue::start(self.number, drive).context(action)?);
         control::start(self.number).context(action)?;
 

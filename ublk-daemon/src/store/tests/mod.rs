@@ -1,6 +1,18 @@
+mod remote;
+
 use overlaybd::Disk;
 
 use super::*;
+
+impl Store {
+    pub fn for_test(dir: &Path) -> Self {
+        open_in_boot(dir, "boot")
+    }
+}
+
+fn open_in_boot(dir: &Path, boot: &str) -> Store {
+    Store::open_in_boot(dir, boot, Cache::open(&dir.join("cache"), 16 << 20, cache::tests::NEVER).unwrap()).unwrap()
+}
 
 fn stage(store: &Store, data: &[u8]) -> BlobId {
     store.stage(|out| out.write_all(data).context(|| "write")).unwrap().keep()
@@ -32,37 +44,37 @@ fn files(store: &Store) -> (usize, usize) {
 #[test]
 fn a_staged_blob_outlives_its_daemon_and_only_a_stored_one_its_boot() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open_in_boot(dir.path(), "first").unwrap();
+    let store = open_in_boot(dir.path(), "first");
     let blobs = [b"lost", b"kept"].map(|data| [stage(&store, data), seal(&store, dir.path(), &[(1, data[0])])]);
-    let store = Store::open_in_boot(dir.path(), "first").unwrap();
-    assert_eq!(store.read(&blobs[0][0], 100).unwrap(), b"lost");
+    let store = open_in_boot(dir.path(), "first");
+    assert_eq!(store.read(&blobs[0][0], 100, None).unwrap(), b"lost");
     assert_eq!(first_sectors(&store, &blobs[0][1..]), [0, b'l', 0, 0]);
     store.store(&blobs[1], |_| ()).unwrap();
     assert_eq!(files(&store), (2, 4));
 
-    let store = Store::open_in_boot(dir.path(), "second").unwrap();
+    let store = open_in_boot(dir.path(), "second");
     assert_eq!((files(&store), store.list().len()), ((0, 4), 2));
-    assert!(store.read(&blobs[0][0], 100).is_err() && store.stack(&blobs[0][1..]).is_err());
-    assert_eq!(store.read(&blobs[1][0], 100).unwrap(), b"kept");
+    assert!(store.read(&blobs[0][0], 100, None).is_err() && store.stack(&blobs[0][1..]).is_err());
+    assert_eq!(store.read(&blobs[1][0], 100, None).unwrap(), b"kept");
     assert_eq!(first_sectors(&store, &blobs[1][1..]), [0, b'k', 0, 0]);
-    assert!(store.list().iter().all(|(_, bytes)| *bytes < 32 << 10), "a stored top is no longer sparse");
+    assert!(store.list().iter().all(|blob| blob.bytes < 32 << 10), "a stored top is no longer sparse");
 }
 
 #[test]
 fn damage_is_an_error_that_names_the_blob() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(dir.path()).unwrap();
+    let store = Store::for_test(dir.path());
     let id = stage(&store, b"device state");
     store.store_all();
     fs::write(store.path(&id, Form::Stored), b"device stale").unwrap();
-    let error = store.read(&id, 100).unwrap_err().to_string();
+    let error = store.read(&id, 100, None).unwrap_err().to_string();
     assert!(error.contains(id.as_str()), "{error}");
 }
 
 #[test]
 fn what_fails_is_dropped_or_is_deleted_leaves_no_file() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(dir.path()).unwrap();
+    let store = Store::for_test(dir.path());
     assert!(store.stage(|_| Err(Error::NoFreeUid)).is_err());
     drop(store.stage(|_| Ok(())).unwrap());
     let stored = stage(&store, b"stored");
@@ -76,7 +88,7 @@ fn what_fails_is_dropped_or_is_deleted_leaves_no_file() {
 #[test]
 fn a_merged_layer_hides_what_its_parts_hid() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::open(dir.path()).unwrap();
+    let store = Store::for_test(dir.path());
     let layers = [&[(0, 1), (1, 1), (2, 1), (3, 1)][..], &[(1, 2), (2, 2)], &[(2, 3), (3, 0)]];
     let layers = layers.map(|sectors| seal(&store, dir.path(), sectors));
     let (merged, _) = store.merge(&layers[1..]).unwrap();

@@ -1,0 +1,193 @@
+//! Putting a machine together: from nothing, or from what an earlier daemon left.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use overlaybd::Disk;
+use parking_lot::Mutex;
+use tokio::io::unix::AsyncFd;
+
+use crate::console::Console;
+use crate::drive::Drive;
+use crate::error::{Context, Error, Result};
+use crate::jail::{DiskFile, Jail, MAX_STATE_BYTES, Restore};
+use crate::machine::{self, Machine, Site};
+use crate::memory::{MemoryImage, Patch};
+use crate::names::VmId;
+use crate::network::Slot;
+use crate::owner::Owner;
+use crate::platform::Platform;
+use crate::record::{Record, Spec, Start};
+use crate::store::Trace;
+use crate::ublk::Device;
+
+/// A machine's storage, as far as it has been set up.
+struct Parts<'a> {
+    site: &'a Site,
+    id: &'a VmId,
+    owner: &'a Arc<Owner>,
+    record: Record,
+    trace: Option<Arc<Trace>>,
+    drives: Vec<Arc<Drive>>,
+    devices: Vec<Device>,
+    memory: Option<Arc<MemoryImage>>,
+    patch: Option<Patch>,
+}
+
+/// What its VMM runs in.
+struct Cell {
+    jail: Jail,
+    slot: Slot,
+    console: Console,
+    process: Option<OwnedFd>,
+}
+
+impl Machine {
+    /// On failure nothing is left.
+    pub fn start(
+        site: &Site,
+        platform: &Platform,
+        id: &VmId,
+        spec: &Spec,
+        (uid, owner): (u32, &Arc<Owner>),
+    ) -> Result<Self> {
+        let mut parts = Parts::new(site, id, owner, Record::new(spec, uid));
+        owner.waiting(|| parts.launch(platform, spec)).and_then(|cell| parts.finish(cell)).inspect_err(|_| {
+            if let Err(error) = owner.abandon().and_then(|()| machine::remove(site, id, &mut parts.devices)) {
+                tracing::error!("cleaning up after machine {id}: {error}");
+            }
+        })
+    }
+
+    /// Takes over a machine that an earlier daemon started. It must not touch the FUSE mount, which nobody serves yet.
+    pub fn adopt(site: &Site, id: &VmId, owner: &Arc<Owner>) -> Result<Self> {
+        let mut parts = Parts::new(site, id, owner, Record::load(&site.folders.machines().join(id.as_str()))?);
+        owner.waiting(|| parts.recover()).and_then(|cell| parts.finish(cell))
+    }
+}
+
+impl<'a> Parts<'a> {
+    fn new(site: &'a Site, id: &'a VmId, owner: &'a Arc<Owner>, record: Record) -> Self {
+        site.views.add_owner(id, record.uid, owner.clone());
+        site.store.prefetch_ends(record.stacks().flatten().chain(&record.mapped_layers));
+        let trace = record.trace.then(Arc::default);
+        Self { site, id, owner, record, trace, drives: Vec::new(), devices: Vec::new(), memory: None, patch: None }
+    }
+
+    fn jail(&self) -> Jail {
+        Jail::at(&self.site.folders.machines(), self.id, self.record.uid)
+    }
+
+    fn launch(&mut self, platform: &Platform, spec: &Spec) -> Result<Cell> {
+        let (site, id, uid, cgroup) = (self.site, self.id, self.record.uid, &self.owner.cgroup);
+        let jail = self.jail();
+        jail.create()?;
+        cgroup.create()?;
+        let restore = self.restore(platform, &spec.start)?;
+        for (number, disk) in spec.disks.iter().enumerate() {
+            let top = site.top(id, number, disk.top);
+            fs::create_dir_all(&top).context(|| format!("create {}", top.display()))?;
+            let made = Disk::create(site.store.traced_stack(&disk.layers, self.trace.as_ref())?, &top, disk.bytes())?;
+            self.drives.push(Drive::new(made, disk.read_only, self.owner.clone()).into());
+        }
+        // Both spend their time in the kernel, under different locks.
+        let (slot, files) = std::thread::scope(|scope| {
+            let slot = scope.spawn(|| Slot::create(uid));
+            let files: Result<Vec<_>> = (0..self.drives.len()).map(|number| self.expose(number, platform)).collect();
+            (slot.join().expect("making a slot does not panic"), files)
+        });
+        let (slot, files) = (slot?, files?);
+
+        let console = Console::follow(&jail.console())?;
+        jail.launch(platform, spec, (cgroup, &slot), &files, restore.as_ref())?;
+        self.record.save(&jail.folder)?;
+        Ok(Cell { jail, slot, console, process: cgroup.process().map(|(_, process)| process) })
+    }
+
+    fn restore(&mut self, platform: &Platform, start: &Start) -> Result<Option<Restore>> {
+        let Start::Restore { memory_layers, device_state, template, max_patch_bytes } = start else { return Ok(None) };
+        let Site { store, views, .. } = self.site;
+        store.prefetch(device_state);
+        let (image, memory_view) = match &self.trace {
+            Some(trace) => views.traced_memory(self.id, memory_layers, store, trace)?,
+            None => {
+                let limit = if platform.allows_patches() { *max_patch_bytes } else { 0 };
+                let (mapped, patch) = Patch::plan(memory_layers, limit, store, |layers| views.has_memory(layers))?;
+                self.patch = patch;
+                views.memory(mapped, store)?
+            }
+        };
+        if image.size() != self.record.memory_bytes() {
+            return Err(Error::Invalid { what: "the memory size", rule: "that of the snapshot" });
+        }
+        if *template && self.trace.is_none() {
+            image.read_in(&memory_view, store)?;
+        }
+        self.record.mapped_layers = image.layers().to_vec();
+        self.memory = Some(image);
+        Ok(Some(Restore { memory_view, device_state: store.read(device_state, MAX_STATE_BYTES, self.trace.as_ref())? }))
+    }
+
+    fn expose(&mut self, number: usize, platform: &Platform) -> Result<DiskFile> {
+        let drive = self.drives[number].clone();
+        if !platform.ublk {
+            return Ok(DiskFile::View(self.site.views.add_disk(self.id, number, drive)));
+        }
+        let device = Device::create(&self.site.folders, self.id, drive)?;
+        let file = DiskFile::Device(device.path());
+        self.record.disks[number].ublk_device = Some(device.number);
+        self.devices.push(device);
+        Ok(file)
+    }
+
+    fn recover(&mut self) -> Result<Cell> {
+        let (site, id, jail) = (self.site, self.id, self.jail());
+        if self.record.trace {
+            return Err(Error::Fault("its trace has ended with the daemon that kept it".to_owned()));
+        }
+        let (pid, process) = self.owner.cgroup.process().ok_or_else(|| Error::VmmExited(id.clone()))?;
+        let (slot, console) = (Slot::of_process(pid)?, Console::follow(&jail.console())?);
+        if !self.record.mapped_layers.is_empty() {
+            self.memory = Some(site.views.memory(&self.record.mapped_layers, &site.store)?.0);
+        }
+        for (number, disk) in self.record.disks.iter().enumerate() {
+            let opened = Disk::open(site.store.stack(&disk.layers)?, &site.top(id, number, disk.top))?;
+            if opened.rolled_back() {
+                return Err(Error::Fault("its disk has lost writes that the guest relies on".to_owned()));
+            }
+            self.drives.push(Drive::new(opened, disk.read_only, self.owner.clone()).into());
+        }
+        for (number, (disk, drive)) in self.record.disks.iter().zip(self.drives.iter().cloned()).enumerate() {
+            match disk.ublk_device {
+                Some(device) => self.devices.push(Device::recover(&site.folders, device, drive)?),
+                None => drop(site.views.add_disk(id, number, drive)),
+            }
+        }
+        Ok(Cell { jail, slot, console, process: Some(process) })
+    }
+
+    fn finish(&mut self, Cell { jail, slot, console, process }: Cell) -> Result<Machine> {
+        let process = process.map(watch).transpose()?;
+        Ok(Machine {
+            id: self.id.clone(),
+            owner: self.owner.clone(),
+            jail,
+            slot,
+            drives: std::mem::take(&mut self.drives),
+            devices: std::mem::take(&mut self.devices).into(),
+            record: Arc::new(self.record.clone()).into(),
+            changing: Mutex::default(),
+            memory: self.memory.take(),
+            trace: self.trace.take(),
+            patch: self.patch.take().into(),
+            console,
+            process,
+        })
+    }
+}
+
+fn watch(process: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an owned descriptor stays open and the same for as long as its wrapper lives.
+    unsafe { AsyncFd::register_with_interest(process, tokio::io::Interest::READABLE) }.context(|| "watch a VMM")
+}
