@@ -19,12 +19,12 @@ unpack_kernel() {
 
 # All of a guest that comes from Debian: the kernel, and an initramfs that still lacks the agent.
 debian_parts() {
-    local tree=$1/tree root=$1/root release library
+    local tree=$1/tree root=$1/root release library applet
     say "Fetching Debian's cloud kernel"
-    debian_tree "$tree" --variant=extract --include=linux-image-cloud-amd64,busybox-static,e2fsprogs
+    debian_tree "$tree" --variant=extract --include=linux-image-cloud-amd64,busybox-static,bash-static,e2fsprogs
     unpack_kernel "$tree"/boot/vmlinuz-* >"$1/vmlinux"
 
-    mkdir -p "$root"/{proc,sys,dev,newroot,etc,sbin,lib,lib64,.aenv/modules}
+    mkdir -p "$root"/{proc,sys,dev,newroot,etc,sbin,lib,lib64,.aenv/modules,.aenv/applets}
     mknod -m 600 "$root/dev/console" c 5 1
     release=$(ls "$tree/usr/lib/modules")
     mv "$tree/usr/lib/modules/$release" "$root/.aenv/modules/"
@@ -32,8 +32,14 @@ debian_parts() {
     ln -s ../.aenv/modules "$root/lib/modules"
     depmod -b "$root" "$release"
     cp "$tree/usr/bin/busybox" "$root/.aenv/"
+    cp "$tree/usr/bin/bash-static" "$root/.aenv/bash"
     ln -s busybox "$root/.aenv/modprobe"
     ln -s .aenv/agent "$root/init"
+    # The commands of an image that has no shell.
+    for applet in $(chroot "$tree" /usr/bin/busybox --list); do
+        ln -s ../busybox "$root/.aenv/applets/$applet"
+    done
+    ln -s ../bash "$root/.aenv/applets/bash"
 
     cp "$tree/usr/sbin/mke2fs" "$root/sbin/"
     cp "$tree/etc/mke2fs.conf" "$root/etc/"

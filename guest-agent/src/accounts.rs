@@ -1,9 +1,13 @@
 //! Users and groups. A static binary has no NSS, and commands may add accounts, so the files are read for each request.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 
 use crate::error::{Context, OsError};
+use crate::paths::is_absent;
+
+/// The comment of the account that init adds to an image.
+pub const ADDED_MARK: &str = "aenv";
 
 const MAX_TABLE_BYTES: u64 = 16 << 20;
 
@@ -38,8 +42,12 @@ impl Accounts {
     /// naming a group drops the supplementary ones.
     pub fn user(&self, spec: &str) -> Result<User, AccountError> {
         let (name, group) = spec.split_once(':').unwrap_or((spec, ""));
+        let name = if name.is_empty() { "0" } else { name };
         let uid = parse_id(name);
-        let listed = self.users().find(|user| user.name == name).or_else(|| self.users().find(|u| Some(u.uid) == uid));
+        let by_name = self.users().find(|(user, _)| user.name == name);
+        // An image that says `USER 1000` does not mean the account that was added to it.
+        let by_uid = || self.users().find(|(user, added)| Some(user.uid) == uid && !added);
+        let listed = by_name.or_else(by_uid).map(|(user, _)| user);
         let unlisted = || Some(User { name: name.into(), uid: uid?, gid: 0, groups: Vec::new(), home: "/".into() });
         let mut user = listed.or_else(unlisted).ok_or_else(|| AccountError::NoUser(name.into()))?;
         if group.is_empty() {
@@ -53,6 +61,11 @@ impl Accounts {
         Ok(user)
     }
 
+    /// By the rules of `COPY --chown`, where a uid with no group is the gid too.
+    pub fn owner(&self, spec: &str) -> Result<(u32, u32), AccountError> {
+        parse_id(spec).map_or_else(|| self.user(spec).map(|user| (user.uid, user.gid)), |id| Ok((id, id)))
+    }
+
     pub fn user_name(&self, uid: u32) -> String {
         name_in(&self.passwd, uid)
     }
@@ -61,12 +74,14 @@ impl Accounts {
         name_in(&self.group, gid)
     }
 
-    fn users(&self) -> impl Iterator<Item = User> {
+    /// Each with whether init added it.
+    fn users(&self) -> impl Iterator<Item = (User, bool)> {
         records(&self.passwd).filter_map(|record| {
             let mut fields = record.rest.split(':');
             let gid = parse_id(fields.next()?)?;
-            let home = fields.nth(1).filter(|home| home.starts_with('/')).unwrap_or("/");
-            Some(User { name: record.name.into(), uid: record.id, gid, groups: Vec::new(), home: home.into() })
+            let added = fields.next() == Some(ADDED_MARK);
+            let home = fields.next().filter(|home| home.starts_with('/')).unwrap_or("/");
+            Some((User { name: record.name.into(), uid: record.id, gid, groups: Vec::new(), home: home.into() }, added))
         })
     }
 }
@@ -96,7 +111,7 @@ fn name_in(table: &str, id: u32) -> String {
 fn read_table(path: &str) -> Result<String, OsError> {
     let mut bytes = Vec::with_capacity(4096);
     match File::open(path).and_then(|file| file.take(MAX_TABLE_BYTES).read_to_end(&mut bytes)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) if is_absent(&error) => {}
         read => _ = read.context(format_args!("read {path}"))?,
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
@@ -109,13 +124,17 @@ mod tests {
     #[test]
     fn users_resolve_as_in_an_oci_image() {
         let accounts = Accounts {
-            passwd: "root:x:0:0::/root:/bin/sh\nbroken\nann:x:1000:100:Ann:/home/ann:/bin/sh\n".into(),
+            passwd: "root:x:0:0::/root:/bin/sh\nbroken\nann:x:1000:100:Ann:/home/ann:/bin/sh\n\
+                     user:x:1001:1001:aenv:/home/user:/bin/bash\n"
+                .into(),
             group: "users:x:100:ann\nsudo:x:27:bob,ann\nvideo:x:44:anna\n".into(),
         };
         let resolve = |spec| accounts.user(spec).map(|user| (user.uid, user.gid, user.groups, user.home)).ok();
         assert_eq!(resolve("ann"), Some((1000, 100, vec![100, 27], "/home/ann".into())));
         assert_eq!(resolve("1000"), resolve("ann"));
         assert_eq!(resolve("ann:video"), Some((1000, 44, vec![44], "/home/ann".into())));
+        assert_eq!(resolve("1001"), Some((1001, 0, vec![0], "/".into())));
+        assert_eq!(resolve("user"), Some((1001, 1001, vec![1001], "/home/user".into())));
         assert_eq!(resolve("5:6"), Some((5, 6, vec![6], "/".into())));
         assert_eq!([resolve("bob"), resolve("ann:nope"), resolve("4294967295")], [None, None, None]);
     }

@@ -1,5 +1,6 @@
 //! A sandbox's control port.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use aenv_proto::guest::{Identity, Prepare};
@@ -10,31 +11,46 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
 
+use crate::accounts::AccountError;
 use crate::connections::Connection;
 use crate::error::{OsError, blocking};
 use crate::interpreter::{Interpreter, InterpreterError};
-use crate::machine;
 use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
 use crate::warm_up::{self, WarmUpError};
+use crate::{disk, machine, steps};
 
 #[derive(Debug, thiserror::Error)]
-enum ControlError {
+pub enum ControlError {
     #[error("the body is not what this route takes; the node and the agent may be of different versions: {0}")]
     Body(#[from] serde_json::Error),
     #[error(transparent)]
     Variable(#[from] InvalidVariable),
     #[error(transparent)]
-    Os(#[from] OsError),
+    Account(#[from] AccountError),
+    #[error(transparent)]
+    Os(OsError),
+    #[error("{0}; the disk is full, so ask for a larger disk (diskSizeMB)")]
+    DiskFull(OsError),
     #[error(transparent)]
     WarmUp(#[from] WarmUpError),
     #[error(transparent)]
     Interpreter(#[from] InterpreterError),
 }
 
+impl From<OsError> for ControlError {
+    fn from(error: OsError) -> Self {
+        if error.source.kind() == ErrorKind::StorageFull { Self::DiskFull(error) } else { Self::Os(error) }
+    }
+}
+
 impl IntoResponse for ControlError {
     fn into_response(self) -> Response {
-        let status = match self {
-            Self::Body(_) | Self::Variable(_) => StatusCode::BAD_REQUEST,
+        let status = match &self {
+            Self::Body(_) | Self::Variable(_) | Self::Account(_) => StatusCode::BAD_REQUEST,
+            Self::Os(error) if matches!(error.source.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof) => {
+                StatusCode::BAD_REQUEST
+            }
+            Self::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         (status, self.to_string()).into_response()
@@ -51,6 +67,11 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>) -> Router {
         .route("/clock", post(clock))
         .route("/catch-up", post(catch_up))
         .route("/sync", post(sync))
+        .route("/exercise", post(exercise))
+        .route("/run", post(steps::run))
+        .route("/copy", post(steps::copy))
+        .route("/workdir", post(steps::workdir))
+        .route("/freeze", post(steps::freeze))
         .with_state(sandbox)
 }
 
@@ -60,7 +81,8 @@ async fn prepare(
 ) -> Result<StatusCode, ControlError> {
     let image = parse_image(&body)?;
     let with_interpreter = image.interpreter;
-    sandbox.set_image(image);
+    blocking(disk::thaw).await?;
+    take_image(&sandbox, image).await?;
     warm_up::envd(sandbox.settings()).await?;
     if with_interpreter {
         interpreter.warm_up().await?;
@@ -69,7 +91,20 @@ async fn prepare(
 }
 
 async fn image(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
-    sandbox.set_image(parse_image(&body)?);
+    take_image(&sandbox, parse_image(&body)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn take_image(sandbox: &Sandbox, image: Prepare) -> Result<(), OsError> {
+    let mounts = image.mounts.clone();
+    blocking(move || disk::mount_drives(&mounts)).await?;
+    sandbox.set_image(image);
+    Ok(())
+}
+
+async fn exercise(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, ControlError> {
+    blocking(disk::thaw).await?;
+    warm_up::exercise(&sandbox.settings()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -5,12 +5,10 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 
-use aenv_proto::guest::{BUILDER_FLAG, Clock, Lag};
+use aenv_proto::guest::{Clock, Lag, STANDBY_FLAG};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{Context, OsError};
-
-pub const ROOT_DISK: &str = "/dev/vda";
 
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
@@ -25,8 +23,8 @@ struct RandPoolInfo {
     bytes: [u8; 32],
 }
 
-pub fn is_builder() -> bool {
-    fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.split_whitespace().any(|word| word == BUILDER_FLAG))
+pub fn boots_to_standby() -> bool {
+    fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.split_whitespace().any(|word| word == STANDBY_FLAG))
 }
 
 pub fn set_clock(clock: Clock) -> Result<(), OsError> {

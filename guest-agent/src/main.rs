@@ -2,23 +2,28 @@
 //!
 //! | Invocation | Role |
 //! |---|---|
-//! | as PID 1 | Sets the guest up, starts one of the two below, and reaps orphans |
+//! | as PID 1 | Sets the guest up, waits in standby if asked to, starts one of the two below, and reaps orphans |
 //! | `serve` | A sandbox's control port, tunnel, envd protocol and code interpreter |
 //! | `build` | A builder's control port, which turns OCI layers into a file system |
 
 mod accounts;
+mod archive;
 mod builder;
 mod child;
 mod connections;
 mod control;
 mod cors;
+mod disk;
 mod envd;
 mod error;
 mod init;
 mod interpreter;
 mod machine;
+mod paths;
 mod sandbox;
 mod server;
+mod shell;
+mod steps;
 mod tunnel;
 mod warm_up;
 
@@ -41,7 +46,7 @@ const IDLE_THREAD_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
 fn main() -> ExitCode {
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("serve") => run(serve()),
-        Some("build") if machine::is_builder() => run(builder::serve()),
+        Some("build") if init::is_builder() => run(builder::serve()),
         // The kernel hands init the words of its command line that it does not know, so arguments prove nothing.
         _ if init::is_first_process() => init::run(),
         _ => {
@@ -61,7 +66,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(role: impl Future<Output = Result<(), OsError>>) -> Result<(), OsError> {
+fn run<T>(role: impl Future<Output = Result<T, OsError>>) -> Result<T, OsError> {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .thread_keep_alive(IDLE_THREAD_LIFE)

@@ -10,7 +10,7 @@ use crate::accounts::User;
 pub type Variables = BTreeMap<String, String>;
 
 const DEFAULT_USER: &str = "user";
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -28,6 +28,10 @@ impl Settings {
 
     pub fn workdir(&self) -> Option<&str> {
         self.image.workdir.as_deref().filter(|workdir| !workdir.is_empty())
+    }
+
+    pub fn has_interpreter(&self) -> bool {
+        self.image.interpreter
     }
 
     /// The image's variables under the sandbox's.

@@ -59,14 +59,19 @@ impl Port {
         let router: Router = router.with_state(());
         loop {
             let (stream, connection) = self.accept().await;
-            let routes = TowerToHyperService::new(router.clone());
-            tokio::spawn(connection.clone().serve(stream, async move |stream| {
-                let service = service_fn(move |mut request: Request<Incoming>| {
-                    request.extensions_mut().insert(connection.clone());
-                    routes.call(request)
-                });
-                http1::Builder::new().auto_date_header(false).serve_connection(TokioIo::new(stream), service).await
-            }));
+            tokio::spawn(serve_connection(stream, connection, router.clone()));
         }
     }
+}
+
+pub async fn serve_connection(stream: TcpStream, connection: Connection, router: Router) {
+    let routes = TowerToHyperService::new(router);
+    let serving = connection.clone().serve(stream, async move |stream| {
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(connection.clone());
+            routes.call(request)
+        });
+        http1::Builder::new().auto_date_header(false).serve_connection(TokioIo::new(stream), service).await
+    });
+    serving.await;
 }

@@ -1,13 +1,16 @@
-//! Sends the agent real requests before a template's snapshot, so that every page they touch is already in memory.
+//! Sends the agent real requests: before a template's snapshot, so that every page they touch is already in memory, and
+//! after it, so that the host sees which pages those are.
 
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use aenv_proto::guest::ENVD_PORT;
+use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::Request;
+use hyper::http::request::Builder;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::net::TcpStream;
@@ -16,10 +19,17 @@ use crate::accounts::{AccountError, Accounts};
 use crate::envd::connect;
 use crate::error::{Context, OsError, blocking};
 use crate::sandbox::Settings;
+use crate::{paths, shell};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Ends a login script that never returns, with room for a slow one under emulation.
 const COMMAND_TIMEOUT_MS: u32 = 60_000;
+const EXERCISE_TIMEOUT: Duration = Duration::from_secs(90);
+
+const JSON: &str = "application/json";
+const FILE: &str = "/files?path=/tmp/.aenv-exercise";
+const FORM_TYPE: &str = "multipart/form-data; boundary=b";
+const FORM: &str = "--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"f\"\r\n\r\ntext\r\n--b--\r\n";
 
 #[derive(Debug, thiserror::Error)]
 pub enum WarmUpError {
@@ -31,43 +41,71 @@ pub enum WarmUpError {
 
 pub async fn envd(settings: Arc<Settings>) -> Result<(), WarmUpError> {
     let image = settings.clone();
-    blocking(move || -> Result<(), WarmUpError> {
+    let has_bash = blocking(move || -> Result<bool, WarmUpError> {
         Accounts::read()?.user(image.default_user())?;
         // An image may name a WORKDIR that none of its layers holds. Container runtimes create it.
         if let Some(workdir) = image.workdir().filter(|workdir| workdir.starts_with('/')) {
-            std::fs::create_dir_all(workdir).context(format_args!("create the image's WORKDIR {workdir}"))?;
+            paths::make_folder(workdir, None).context(format_args!("create the image's WORKDIR {workdir}"))?;
         }
-        Ok(())
+        Ok(shell::image_has_bash())
     })
     .await?;
 
-    let token = settings.access_token.as_deref();
-    let start = json!({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", "true"]}, "stdin": false});
-    // The first round loads things and the second takes the paths that find them loaded. The answers do not matter:
-    // an image without bash is still a usable one.
+    let client = Client(settings.access_token.as_deref().unwrap_or_default());
+    // Login scripts written for another shell are left for a user's first command to run.
+    let arguments: &[&str] = if has_bash { &["-l", "-c", "true"] } else { &["-c", "true"] };
+    // The first round loads things and the second takes the paths that find them loaded. The answers do not matter.
     for _ in 0..2 {
-        post("/process.Process/Start", connect::STREAM_TYPE, token, connect::message(&start)).await?;
-        post("/filesystem.Filesystem/Stat", "application/json", token, r#"{"path":"/"}"#.into()).await?;
+        client.bash(arguments).await?;
+        client.send(ENVD_PORT, Request::post("/filesystem.Filesystem/Stat"), JSON, r#"{"path":"/"}"#).await?;
     }
     Ok(())
 }
 
-/// Returns once the connection has closed.
-async fn post(path: &str, content_type: &str, token: Option<&str>, body: Bytes) -> Result<(), OsError> {
-    let exchange = async {
-        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, ENVD_PORT)).await?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        let request = Request::post(path)
-            .header("host", "localhost")
-            .header("content-type", content_type)
-            .header("connect-timeout-ms", COMMAND_TIMEOUT_MS)
-            .header("x-access-token", token.unwrap_or_default())
-            .body(Full::new(body))?;
-        let answer = async move {
-            let response = sender.send_request(request).await?;
-            Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await
-        };
-        tokio::join!(answer, connection).0.map(drop)
+/// What the image's programs answer does not matter, and neither does running out of time.
+pub async fn exercise(settings: &Settings) -> Result<(), OsError> {
+    let client = Client(settings.access_token.as_deref().unwrap_or_default());
+    let first_uses = async {
+        client.send(ENVD_PORT, Request::post(FILE), FORM_TYPE, FORM).await?;
+        client.send(ENVD_PORT, Request::get(FILE), JSON, "").await?;
+        client.bash(&["-l", "-c", "true"]).await?;
+        client.bash(&["-l", "-c", "python3 -c pass"]).await?;
+        if settings.has_interpreter() {
+            client.send(INTERPRETER_PORT, Request::post("/execute"), JSON, r#"{"code":"print(1); 1 + 1"}"#).await?;
+        }
+        Ok(())
     };
-    exchange.await.map_err(io::Error::other).context(format_args!("warm up {path}"))
+    tokio::time::timeout(EXERCISE_TIMEOUT, first_uses).await.unwrap_or(Ok(()))
+}
+
+/// Holds the access token.
+struct Client<'a>(&'a str);
+
+impl Client<'_> {
+    async fn bash(&self, arguments: &[&str]) -> Result<(), OsError> {
+        let start = connect::message(&json!({"process": {"cmd": shell::BASH, "args": arguments}, "stdin": false}));
+        self.send(ENVD_PORT, Request::post("/process.Process/Start"), connect::STREAM_TYPE, start).await
+    }
+
+    /// Returns once the connection has closed. An answer that is too long or breaks off is no failure.
+    async fn send(&self, port: u16, request: Builder, kind: &str, body: impl Into<Bytes>) -> Result<(), OsError> {
+        let action = format!("warm up {}", request.uri_ref().map_or("", |uri| uri.path()));
+        let request = request
+            .header("host", "localhost")
+            .header("content-type", kind)
+            .header("connect-timeout-ms", COMMAND_TIMEOUT_MS)
+            .header("x-access-token", self.0)
+            .body(Full::new(body.into()));
+        let exchange = async {
+            let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+            let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+            let answer = async move {
+                let response = sender.send_request(request?).await?;
+                let _ = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await;
+                Ok::<(), axum::BoxError>(())
+            };
+            tokio::join!(answer, connection).0
+        };
+        exchange.await.map_err(io::Error::other).context(action)
+    }
 }

@@ -1,37 +1,34 @@
-//! Applies one OCI layer to a folder that holds the layers below it.
+//! Applies one OCI layer to a folder that holds the layers below it, with the result that `umoci unpack` has.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, OpenOptions, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufRead, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
-use std::path::{Component, Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
-use rustix::io::Errno;
-use tar::{Archive, Entry, EntryType};
+use rustix::fs::{Timespec, Timestamps};
 
+use crate::archive::place::{self, Spot};
+use crate::archive::{Entry, Kind, Reader, inside, invalid};
 use crate::error::{Context, OsError};
+use crate::paths::{self, is_absent, is_folder};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
-const XATTR_RECORD: &[u8] = b"SCHILY.xattr.";
-const COPY_BUFFER_BYTES: usize = 1 << 20;
 
-/// Links are followed as the kernel resolves them, so an untrusted archive needs a caller that has changed root.
-pub fn apply(root: &Path, archive: impl Read) -> Result<(), OsError> {
-    let mut layer =
-        Layer { root, added: HashSet::new(), folder_times: BTreeMap::new(), buffer: vec![0; COPY_BUFFER_BYTES] };
-    for entry in Archive::new(archive).entries().context("read the layer")? {
-        let mut entry = entry.context("read the layer as an uncompressed tar archive")?;
-        let path = layer.locate(&entry.path_bytes());
-        layer.apply_entry(&path, &mut entry).context(format_args!("unpack {}", path.display()))?;
+/// Links resolve as if `root` were `/`, so an image's links mean what they will mean in a sandbox.
+pub fn apply(root: &Path, archive: impl BufRead) -> Result<(), OsError> {
+    let mut layer = Layer { root, added: HashSet::new(), folder_times: BTreeMap::new(), parent: None };
+    let mut archive = Reader::new(archive);
+    while let Some(mut entry) = archive.next_entry().context("read the layer")? {
+        layer.apply_entry(&mut entry, &mut archive).context(format_args!("unpack {}", entry.name.display()))?;
     }
-    for (path, time) in &layer.folder_times {
-        if is_folder(path) {
-            set_time(path, *time).context(format_args!("set the time of {}", path.display()))?;
-        }
+    for (path, times) in &layer.folder_times {
+        place::set_times(path, times).context(format_args!("set the times of {}", path.display()))?;
     }
     Ok(())
 }
@@ -39,233 +36,145 @@ pub fn apply(root: &Path, archive: impl Read) -> Result<(), OsError> {
 struct Layer<'a> {
     root: &'a Path,
     /// What this layer has put down, with all ancestors. Whiteouts hide lower layers only, wherever they are listed.
-    added: HashSet<PathBuf>,
-    /// Set last, because each change inside a folder moves its time.
-    folder_times: BTreeMap<PathBuf, Timespec>,
-    buffer: Vec<u8>,
+    added: HashSet<OsString>,
+    /// Set last, because each change inside a folder moves its time. One that the layer does not list keeps its own.
+    folder_times: BTreeMap<PathBuf, Timestamps>,
+    /// That of the last entry, which is mostly that of the next.
+    parent: Option<Rc<Parent>>,
+}
+
+struct Parent {
+    listed: OsString,
+    path: PathBuf,
+    folder: File,
+    has_default_acl: bool,
 }
 
 impl Layer<'_> {
-    fn locate(&self, name: &[u8]) -> PathBuf {
-        let mut inside = PathBuf::new();
-        for component in Path::new(OsStr::from_bytes(name)).components() {
-            match component {
-                Component::Normal(part) => inside.push(part),
-                Component::ParentDir => _ = inside.pop(),
-                _ => {}
-            }
-        }
-        self.root.components().chain(inside.components()).collect()
-    }
-
-    fn apply_entry(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
-        let kind = entry.header().entry_type();
-        if kind.is_pax_global_extensions() {
-            return Ok(());
-        }
-        // Old archives mark a folder with a trailing slash only.
-        let names_folder = kind.is_dir() || (kind.is_file() && entry.path_bytes().ends_with(b"/"));
-        if path == self.root {
-            if !names_folder {
+    fn apply_entry(&mut self, entry: &mut Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
+        let listed = inside(&entry.name)?;
+        let (Some(folder), Some(name)) = (listed.parent(), listed.file_name()) else {
+            if entry.kind != Kind::Folder {
                 return Err(invalid("the root must be a folder"));
             }
-        } else if let (Some(folder), Some(name)) = (path.parent(), path.file_name())
-            && name.as_bytes().starts_with(WHITEOUT)
-        {
-            return self.apply_whiteout(folder, name.as_bytes());
+            self.folder_times.insert(self.root.to_owned(), entry.times.clone());
+            return Spot::new(self.root).update_folder(entry);
+        };
+        if name.as_bytes().starts_with(WHITEOUT) {
+            return self.apply_whiteout(&paths::resolve(self.root, folder)?, name.as_bytes());
         }
 
-        self.record(path);
-        let attributes = Attributes::read(entry)?;
-        if names_folder {
-            if !is_folder(path) {
-                replace(path, || fs::create_dir(path))?;
+        let parent = self.enter(folder)?;
+        let path = parent.path.join(name);
+        self.added.insert(path.clone().into());
+        if let Kind::HardLink(target) = &mut entry.kind {
+            *target = self.link_target(target)?.into();
+            if *target == path {
+                return Ok(());
             }
-            self.folder_times.insert(path.to_owned(), attributes.modified);
-            return attributes.set(path, kind);
         }
-        match kind {
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => self.write_file(path, entry)?,
-            EntryType::Symlink => {
-                let target = link_target(entry)?;
-                replace(path, || symlink(&target, path))?;
-            }
-            EntryType::Link => {
-                let target = self.locate(link_target(entry)?.as_bytes());
-                // The inode has its attributes already.
-                return if target == path { Ok(()) } else { replace(path, || fs::hard_link(&target, path)) };
-            }
-            EntryType::Fifo => make_node(path, FileType::Fifo, 0)?,
-            EntryType::Char => make_node(path, FileType::CharacterDevice, device_number(entry)?)?,
-            EntryType::Block => make_node(path, FileType::BlockDevice, device_number(entry)?)?,
-            other => return Err(invalid(format!("entries of type {other:?} are not supported"))),
+        let spot = Spot { path: &path, at: (parent.folder.as_fd(), name), inherits_acl: parent.has_default_acl };
+        match spot.create(entry, archive) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            Err(_) if entry.kind == Kind::Folder && is_folder(&path) => spot.update_folder(entry)?,
+            // Always a new inode: a lower layer's file may have other names, which keep the old content.
+            Err(_) => self.remove(&path).and_then(|()| spot.create(entry, archive))?,
+            Ok(()) => {}
         }
-        attributes.set(path, kind)?;
-        set_time(path, attributes.modified)
+        if entry.kind == Kind::Folder {
+            self.folder_times.insert(path, entry.times.clone());
+        }
+        Ok(())
     }
 
-    fn record(&mut self, path: &Path) {
+    /// The last part is not followed, since a hard link may be to a symbolic one.
+    fn link_target(&self, target: &OsStr) -> io::Result<PathBuf> {
+        let listed = inside(target)?;
+        let folder = paths::resolve(self.root, listed.parent().unwrap_or(&listed))?;
+        let path = folder.join(listed.file_name().unwrap_or_default());
+        match path.symlink_metadata() {
+            Err(error) if is_absent(&error) => Err(invalid(format!("its target {} is missing", target.display()))),
+            found => found.map(|_| path),
+        }
+    }
+
+    fn enter(&mut self, listed: &Path) -> io::Result<Rc<Parent>> {
+        if let Some(parent) = self.parent.as_ref().filter(|parent| parent.listed == listed.as_os_str()) {
+            return Ok(parent.clone());
+        }
+        // A folder with times is a real one, so no link lies on the way to it.
+        let mut path = self.root.join(listed);
+        if !self.folder_times.contains_key(&path) {
+            path = paths::resolve(self.root, listed)?;
+            self.make_folder(&path)?;
+        }
+        // Without the trailing slash that joining an empty path leaves.
+        let path: PathBuf = path.components().collect();
         for ancestor in path.ancestors() {
-            if !self.added.insert(ancestor.to_owned()) {
+            if !self.added.insert(ancestor.into()) {
                 break;
             }
         }
+        let folder = File::open(&path)?;
+        let has_default_acl = rustix::fs::fgetxattr(&folder, c"system.posix_acl_default", &mut [0_u8; 0]).is_ok();
+        let parent = Rc::new(Parent { listed: listed.into(), path, folder, has_default_acl });
+        Ok(self.parent.insert(parent).clone())
+    }
+
+    fn make_folder(&mut self, path: &Path) -> io::Result<()> {
+        match path.symlink_metadata() {
+            Ok(found) if found.is_dir() => {
+                self.keep_times(path, &found);
+                return Ok(());
+            }
+            Ok(_) => self.remove(path)?,
+            Err(error) if !is_absent(&error) => return Err(error),
+            Err(error) => self.make_folder(path.parent().ok_or(error)?)?,
+        }
+        fs::create_dir(path)
+    }
+
+    fn keep_times(&mut self, folder: &Path, found: &Metadata) {
+        self.folder_times.entry(folder.to_owned()).or_insert(Timestamps {
+            last_access: Timespec { tv_sec: found.atime(), tv_nsec: found.atime_nsec() },
+            last_modification: Timespec { tv_sec: found.mtime(), tv_nsec: found.mtime_nsec() },
+        });
     }
 
     fn apply_whiteout(&mut self, folder: &Path, name: &[u8]) -> io::Result<()> {
-        if name == OPAQUE {
-            if !is_folder(folder) {
-                replace(folder, || fs::create_dir(folder))?;
-            }
-            self.record(folder);
-            return self.hide_lower(folder);
-        }
         match &name[WHITEOUT.len()..] {
             b"" | b"." | b".." => Err(invalid("the whiteout names no file")),
-            hidden => self.hide_lower(&folder.join(OsStr::from_bytes(hidden))),
-        }
-    }
-
-    fn hide_lower(&self, path: &Path) -> io::Result<()> {
-        if !self.added.contains(path) {
-            return remove(path);
-        }
-        if is_folder(path) {
-            for child in fs::read_dir(path)? {
-                self.hide_lower(&child?.path())?;
+            _ if !is_folder(folder) => Ok(()),
+            _ if name == OPAQUE => self.hide_lower_children(folder),
+            hidden => {
+                self.keep_times(folder, &folder.metadata()?);
+                self.hide_lower(&folder.join(OsStr::from_bytes(hidden)))
             }
         }
-        Ok(())
     }
 
-    fn write_file(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
-        // Always a new inode: a lower layer's file may have other names, which keep the old content.
-        let mut file = replace(path, || OpenOptions::new().write(true).create_new(true).open(path))?;
-        let mut remaining = entry.size();
-        while remaining > 0 {
-            let length = usize::try_from(remaining).unwrap_or(usize::MAX).min(self.buffer.len());
-            entry.read_exact(&mut self.buffer[..length])?;
-            file.write_all(&self.buffer[..length])?;
-            remaining -= length as u64;
+    fn hide_lower(&mut self, path: &Path) -> io::Result<()> {
+        match self.added.contains(path.as_os_str()) {
+            true if is_folder(path) => self.hide_lower_children(path),
+            true => Ok(()),
+            false => self.remove(path),
         }
-        Ok(())
     }
-}
 
-struct Attributes {
-    uid: u32,
-    gid: u32,
-    mode: u32,
-    modified: Timespec,
-    xattrs: Vec<(OsString, Vec<u8>)>,
-}
+    fn hide_lower_children(&mut self, folder: &Path) -> io::Result<()> {
+        self.keep_times(folder, &folder.metadata()?);
+        // Listed first, so that a deep tree does not hold a descriptor for each level.
+        let children = fs::read_dir(folder)?.map(|child| Ok(child?.path())).collect::<io::Result<Vec<_>>>()?;
+        children.iter().try_for_each(|child| self.hide_lower(child))
+    }
 
-impl Attributes {
-    fn read(entry: &mut Entry<impl Read>) -> io::Result<Self> {
-        let header = entry.header();
-        let old = header.as_old();
-        let id = |field: &[u8], id: io::Result<u64>| u32::try_from(or_blank(field, id)?).map_err(invalid);
-        let mut attributes = Self {
-            uid: id(&old.uid, header.uid())?,
-            gid: id(&old.gid, header.gid())?,
-            mode: or_blank(&old.mode, header.mode())? & 0o7777,
-            modified: Timespec { tv_sec: or_blank(&old.mtime, header.mtime())?.cast_signed(), tv_nsec: 0 },
-            xattrs: Vec::new(),
-        };
-        for record in entry.pax_extensions()?.into_iter().flatten() {
-            let record = record?;
-            let key = record.key_bytes();
-            if let Some(name) = key.strip_prefix(XATTR_RECORD) {
-                attributes.xattrs.push((OsStr::from_bytes(name).to_owned(), record.value_bytes().to_owned()));
-            } else if key == b"mtime" {
-                attributes.modified = record.value().ok().and_then(parse_time).ok_or_else(|| invalid("bad mtime"))?;
-            } else if key.starts_with(b"GNU.sparse.") {
-                return Err(invalid("sparse files in pax form are not supported; pack the layer without --sparse"));
-            }
+    fn remove(&mut self, path: &Path) -> io::Result<()> {
+        self.parent = None;
+        let later = self.folder_times.range(path.to_owned()..).map(|(folder, _)| folder);
+        let gone: Vec<PathBuf> = later.take_while(|folder| folder.starts_with(path)).cloned().collect();
+        for folder in gone {
+            self.folder_times.remove(&folder);
         }
-        Ok(attributes)
+        place::remove(path)
     }
-
-    /// The owner comes first, because changing it clears set-id bits and file capabilities.
-    fn set(&self, path: &Path, kind: EntryType) -> io::Result<()> {
-        lchown(path, Some(self.uid), Some(self.gid))?;
-        if !kind.is_symlink() {
-            fs::set_permissions(path, Permissions::from_mode(self.mode))?;
-        }
-        for (name, value) in &self.xattrs {
-            match rustix::fs::lsetxattr(path, name, value, XattrFlags::empty()) {
-                // Archives made on other systems carry namespaces that Linux lacks, and `user.` ones on links.
-                Err(Errno::NOTSUP) => {}
-                Err(Errno::PERM) if name.as_bytes().starts_with(b"user.") && !kind.is_file() && !kind.is_dir() => {}
-                set => set?,
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Some writers leave a numeric field empty to mean zero.
-fn or_blank<T: Default>(field: &[u8], parsed: io::Result<T>) -> io::Result<T> {
-    if field.iter().all(|byte| matches!(byte, 0 | b' ')) { Ok(T::default()) } else { parsed }
-}
-
-fn parse_time(text: &str) -> Option<Timespec> {
-    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let nanos: u32 = format!("{fraction:0<9.9}").parse().ok()?;
-    Some(Timespec { tv_sec: seconds.parse().ok()?, tv_nsec: nanos.into() })
-}
-
-fn link_target(entry: &Entry<impl Read>) -> io::Result<OsString> {
-    let target = entry.link_name_bytes().ok_or_else(|| invalid("the link has no target"))?;
-    Ok(OsStr::from_bytes(&target).to_owned())
-}
-
-fn device_number(entry: &Entry<impl Read>) -> io::Result<u64> {
-    let header = entry.header();
-    Ok(rustix::fs::makedev(header.device_major()?.unwrap_or(0), header.device_minor()?.unwrap_or(0)))
-}
-
-fn make_node(path: &Path, kind: FileType, device: u64) -> io::Result<()> {
-    replace(path, || Ok(rustix::fs::mknodat(CWD, path, kind, Mode::empty(), device)?))
-}
-
-/// Tries `create` first, since nearly every entry is new and in a folder that exists.
-fn replace<T>(path: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    match create() {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => remove(path)?,
-        Err(error) if is_absent(&error) => make_parents(path)?,
-        created => return created,
-    }
-    create()
-}
-
-fn make_parents(path: &Path) -> io::Result<()> {
-    match path.parent() {
-        Some(parent) if !parent.is_dir() => replace(parent, || fs::create_dir(parent)),
-        _ => Ok(()),
-    }
-}
-
-fn remove(path: &Path) -> io::Result<()> {
-    match if is_folder(path) { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
-        Err(error) if is_absent(&error) => Ok(()),
-        removed => removed,
-    }
-}
-
-fn set_time(path: &Path, time: Timespec) -> io::Result<()> {
-    let times = Timestamps { last_access: time, last_modification: time };
-    Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
-}
-
-fn is_folder(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
-}
-
-fn is_absent(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
-}
-
-fn invalid(reason: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, reason)
 }

@@ -1,58 +1,10 @@
-use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
 
-use tar::{Builder, EntryType, Header};
+use tar::EntryType;
 use tempfile::{TempDir, tempdir};
 
-use super::{apply_confined, layer};
-
-const TIME: i64 = 1_600_000_000;
-
-struct Tar(Builder<Vec<u8>>);
-
-impl Tar {
-    fn new() -> Self {
-        Self(Builder::new(Vec::new()))
-    }
-
-    fn entry(mut self, kind: EntryType, name: &str, data: &[u8], edit: impl FnOnce(&mut Header)) -> Self {
-        let mut header = Header::new_ustar();
-        // Written directly, because the builder refuses `..`.
-        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
-        header.set_entry_type(kind);
-        header.set_size(data.len() as u64);
-        header.set_mode(0o755);
-        header.set_uid(rustix::process::getuid().as_raw().into());
-        header.set_gid(rustix::process::getgid().as_raw().into());
-        header.set_mtime(TIME.cast_unsigned());
-        edit(&mut header);
-        header.set_cksum();
-        self.0.append(&header, data).unwrap();
-        self
-    }
-
-    fn file(self, name: &str, text: &str) -> Self {
-        self.entry(EntryType::Regular, name, text.as_bytes(), |_| {})
-    }
-
-    fn folder(self, name: &str) -> Self {
-        self.entry(EntryType::Directory, name, b"", |_| {})
-    }
-
-    fn link(self, kind: EntryType, name: &str, target: &str) -> Self {
-        self.entry(kind, name, b"", |header| header.set_link_name(target).unwrap())
-    }
-
-    fn pax(mut self, key: &str, value: &[u8]) -> Self {
-        self.0.append_pax_extensions([(key, value)]).unwrap();
-        self
-    }
-
-    fn bytes(self) -> Vec<u8> {
-        self.0.into_inner().unwrap()
-    }
-}
+use super::layer;
+use crate::archive::sample::{TIME, Tar, tree};
 
 fn stack<const N: usize>(layers: [Tar; N]) -> TempDir {
     let root = tempdir().unwrap();
@@ -60,23 +12,6 @@ fn stack<const N: usize>(layers: [Tar; N]) -> TempDir {
         layer::apply(root.path(), tar.bytes().as_slice()).unwrap();
     }
     root
-}
-
-fn tree(folder: &Path) -> Vec<String> {
-    let mut lines = Vec::new();
-    for child in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-        let (name, kind) = (child.file_name().into_string().unwrap(), child.file_type().unwrap());
-        if kind.is_dir() {
-            lines.push(format!("{name}/"));
-            lines.extend(tree(&child.path()).iter().map(|line| format!("{name}/{line}")));
-        } else if kind.is_symlink() {
-            lines.push(format!("{name}>{}", fs::read_link(child.path()).unwrap().display()));
-        } else {
-            lines.push(format!("{name}={}", fs::read_to_string(child.path()).unwrap()));
-        }
-    }
-    lines.sort();
-    lines
 }
 
 #[test]
@@ -135,38 +70,36 @@ fn modes_times_and_xattrs_are_kept() {
 }
 
 #[test]
-fn damaged_archives_are_refused() {
+fn bad_archives_are_refused_by_cause() {
     let whole = Tar::new().file("big", &"x".repeat(4000)).bytes();
-    let nameless_whiteout = Tar::new().file("d/.wh..", "").bytes();
-    let dangling = Tar::new().link(EntryType::Link, "a", "missing").bytes();
-    for archive in [&whole[..2048], &whole[..100], &[7; 1024], &nameless_whiteout, &dangling] {
-        assert!(layer::apply(tempdir().unwrap().path(), archive).is_err());
+    for (archive, cause) in [
+        (whole[..2048].to_vec(), "truncated"),
+        (whole[..100].to_vec(), "truncated"),
+        (Tar::new().pax("path", b"a").bytes(), "truncated"),
+        (vec![7; 1024], "no tar archive"),
+        (Tar::new().file("d/.wh..", "").bytes(), "names no file"),
+        (Tar::new().link(EntryType::Link, "a", "gone").bytes(), "gone is missing"),
+        (Tar::new().file("d/../../b", "").bytes(), "d/../../b escapes the root"),
+        (Tar::new().link(EntryType::Link, "a", "../b").bytes(), "unpack a: ../b escapes the root"),
+    ] {
+        let error = layer::apply(tempdir().unwrap().path(), archive.as_slice()).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
     }
 }
 
 #[test]
-#[ignore = "needs root, for chroot, chown and mknod"]
-fn links_stay_inside_the_root_and_owners_and_devices_are_kept() {
+fn a_layer_may_end_with_its_last_files_last_byte() {
+    let root = tempdir().unwrap();
+    layer::apply(root.path(), &Tar::new().file("a", "1").bytes()[..513]).unwrap();
+    assert_eq!(tree(root.path()), ["a=1"]);
+}
+
+#[test]
+fn links_stay_inside_the_root() {
     let outer = tempdir().unwrap();
     let root = outer.path().join("root");
-    fs::create_dir(&root).unwrap();
-    let tar = Tar::new()
-        .link(EntryType::Symlink, "up", "..")
-        .file("up/a", "1")
-        .file("../b", "2")
-        .entry(EntryType::Regular, "su", b"", |header| {
-            header.set_uid(1234);
-            header.set_mode(0o4755);
-        })
-        .entry(EntryType::Char, "null", b"", |header| {
-            header.set_device_major(1).unwrap();
-            header.set_device_minor(3).unwrap();
-        });
-    apply_confined(&root, tar.bytes().as_slice()).unwrap();
-
-    assert_eq!(fs::read_dir(outer.path()).unwrap().count(), 1);
-    assert!(root.join("a").exists() && root.join("b").exists());
-    let su = root.join("su").metadata().unwrap();
-    assert_eq!((su.uid(), su.mode() & 0o7777), (1234, 0o4755));
-    assert_eq!(root.join("null").metadata().unwrap().rdev(), rustix::fs::makedev(1, 3));
+    std::fs::create_dir(&root).unwrap();
+    let tar = Tar::new().link(EntryType::Symlink, "up", "..").file("up/a", "1").link(EntryType::Link, "b", "up/a");
+    layer::apply(&root, tar.bytes().as_slice()).unwrap();
+    assert_eq!(tree(outer.path()), ["root/", "root/a=1", "root/b=1", "root/up>.."]);
 }

@@ -5,20 +5,21 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use crate::accounts::ADDED_MARK;
 use crate::error::{Context, OsError};
+use crate::paths;
 
 const FIRST_ORDINARY_ID: u32 = 1000;
 
 /// Safe to repeat, because a disk that has booted before may boot again.
 pub fn complete(root: &Path, hostname: &str) -> Result<(), OsError> {
-    let etc = root.join("etc");
-    fs::create_dir_all(&etc).context("create /etc")?;
-    add_host_names(&etc, hostname)?;
+    let etc = paths::make_folder(root.join("etc"), None).context("create /etc")?;
+    let named = add_host_names(&etc, hostname);
     if let Some((uid, gid)) = add_accounts(&etc)? {
-        let home = root.join("home/user");
-        fs::create_dir_all(&home).and_then(|()| chown(&home, Some(uid), Some(gid))).context("create /home/user")?;
+        let home = paths::make_folder(root.join("home/user"), None);
+        home.and_then(|home| chown(home, Some(uid), Some(gid))).context("create /home/user")?;
     }
-    Ok(())
+    named
 }
 
 fn add_host_names(etc: &Path, hostname: &str) -> Result<(), OsError> {
@@ -55,7 +56,7 @@ fn add_accounts(etc: &Path) -> Result<Option<(u32, u32)>, OsError> {
             gid
         }
     };
-    passwd.append(&format!("user:x:{uid}:{gid}::/home/user:/bin/bash"))?;
+    passwd.append(&format!("user:x:{uid}:{gid}:{ADDED_MARK}:/home/user:/bin/bash"))?;
     // PAM turns away an account that the shadow file does not list, even where no password is asked for.
     if etc.join("shadow").exists() {
         Table::read(etc.join("shadow"))?.append("user:*:::::::")?;
@@ -86,7 +87,11 @@ impl Table {
         let separator = if self.text.is_empty() || self.text.ends_with('\n') { "" } else { "\n" };
         let addition = format!("{separator}{record}\n");
         self.text.push_str(&addition);
-        let file = OpenOptions::new().create(true).append(true).open(&self.path);
+        // The file may be a link into a folder that the image lacks.
+        let file = paths::resolve(Path::new("/"), &self.path).and_then(|path| {
+            paths::make_folder(path.parent().unwrap_or(&path), None)?;
+            OpenOptions::new().create(true).append(true).open(path)
+        });
         file.and_then(|mut file| file.write_all(addition.as_bytes()))
             .context(format_args!("add to {}", self.path.display()))
     }
@@ -125,7 +130,7 @@ mod tests {
         assert_eq!(add_accounts(etc.path()).unwrap(), None);
         assert_eq!(
             fs::read_to_string(etc.path().join("passwd")).unwrap(),
-            format!("{passwd}\nuser:x:1001:1002::/home/user:/bin/bash\n")
+            format!("{passwd}\nuser:x:1001:1002:aenv:/home/user:/bin/bash\n")
         );
     }
 

@@ -4,6 +4,7 @@
 
 mod image;
 mod mounts;
+mod standby;
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -11,13 +12,15 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use aenv_proto::guest::{GUEST_ADDRESS, PREFIX_LENGTH};
+use aenv_proto::guest::{GUEST_ADDRESS, PREFIX_LENGTH, Role};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 use rustix::system::RebootCommand;
 
+use crate::disk::ROOT_DISK;
 use crate::error::{Context, OsError};
-use crate::machine::{self, ROOT_DISK, run_tool};
+use crate::machine::{self, run_tool};
+use crate::shell;
 
 const AGENT: &str = "/.aenv/agent";
 const BUSYBOX: &str = "/.aenv/busybox";
@@ -44,7 +47,16 @@ enum InitError {
 
 /// The first process of a container is PID 1 too, but its root is not our initramfs.
 pub fn is_first_process() -> bool {
-    std::process::id() == 1 && Path::new(AGENT).exists() && Path::new(mounts::NEW_ROOT).is_dir()
+    std::process::id() == 1 && in_initramfs()
+}
+
+/// A builder formats a disk, so nothing but a guest's init may start one.
+pub fn is_builder() -> bool {
+    std::os::unix::process::parent_id() == 1 && in_initramfs()
+}
+
+fn in_initramfs() -> bool {
+    Path::new(AGENT).exists() && Path::new(mounts::NEW_ROOT).is_dir()
 }
 
 pub fn run() -> ! {
@@ -65,16 +77,28 @@ fn boot_and_supervise() -> Result<Infallible, InitError> {
     wait_for(ROOT_DISK)?;
     wait_for("/sys/class/net/eth0")?;
     configure_network()?;
+    shell::install_scripts()?;
 
-    let role = if machine::is_builder() {
-        "build"
-    } else {
-        mounts::enter_root_disk()?;
-        machine::set_hostname(HOSTNAME)?;
-        image::complete(Path::new("/"), HOSTNAME)?;
-        "serve"
+    let role = if machine::boots_to_standby() { crate::run(standby::wait())? } else { Role::Sandbox };
+    let argument = match role {
+        Role::Builder => "build",
+        Role::Sandbox => {
+            enter_image()?;
+            "serve"
+        }
     };
-    reap_until_exit(start_agent(role)?)
+    reap_until_exit(start_agent(argument)?)
+}
+
+fn enter_image() -> Result<(), OsError> {
+    mounts::enter_root_disk()?;
+    machine::set_hostname(HOSTNAME)?;
+    // An image may have a file where these want a folder, or no room left. It runs commands all the same.
+    let additions = [mounts::temporary_folders(), mounts::kernel_modules(), image::complete(Path::new("/"), HOSTNAME)];
+    for error in additions.into_iter().filter_map(Result::err) {
+        eprintln!("aenv init: {error}");
+    }
+    Ok(())
 }
 
 fn wait_for(device: &'static str) -> Result<(), InitError> {

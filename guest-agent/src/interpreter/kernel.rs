@@ -27,7 +27,7 @@ use crate::sandbox::{Sandbox, Settings};
 
 const LAUNCHER: &str = include_str!("../../python/launcher.py");
 const READY_LINE: &[u8] = b"aenv kernel ready";
-const RUNTIME_FOLDER: &str = "/run/aenv";
+const RUNTIME_FOLDER: &str = "/dev/.aenv";
 /// With the ipc transport, a port number is the suffix of a socket's name.
 const SHELL_PORT: u8 = 1;
 const IOPUB_PORT: u8 = 2;

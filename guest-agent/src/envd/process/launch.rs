@@ -14,11 +14,12 @@ use tokio::process::{Child, Command};
 
 use super::messages::{Size, Source, Start};
 use crate::accounts::User;
-use crate::child::{self, Channel, Terminal};
+use crate::child::{Channel, Terminal};
 use crate::envd::caller::Caller;
 use crate::envd::error::ApiError;
 use crate::error::Context;
 use crate::sandbox::check_variables;
+use crate::shell;
 
 pub struct Launched {
     pub child: Child,
@@ -43,8 +44,8 @@ pub fn launch(caller: &Caller, request: &Start) -> Result<Launched, ApiError> {
     environment.extend(config.envs.clone());
 
     let terminal = if request.pty.is_some() { Terminal::Stdin } else { Terminal::None };
-    let mut command = child::command(&config.cmd, &caller.user, &environment, terminal);
-    command.args(&config.args).current_dir(working_directory(caller, config.cwd.as_deref().unwrap_or_default())?);
+    let mut command = shell::command(&config.cmd, &config.args, &caller.user, environment, terminal);
+    command.current_dir(working_directory(caller, config.cwd.as_deref().unwrap_or_default())?);
     let ends = match request.pty {
         Some(pty) => open_terminal(&mut command, &caller.user, pty.size).context("open a terminal")?,
         None => open_pipes(&mut command, &caller.user, request.stdin.unwrap_or(true)).context("open pipes")?,

@@ -1,0 +1,194 @@
+//! A Dockerfile's COPY. The tar holds what the source matched, named by its path in the build's context.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io::{self, BufRead, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use aenv_proto::guest::CopyFiles;
+use rustix::fs::Timestamps;
+
+use super::pattern::Pattern;
+use crate::archive::place::{self, Spot};
+use crate::archive::{Entry, Kind, Reader, inside, invalid};
+use crate::error::{Context, OsError};
+use crate::paths::{self, is_folder};
+
+pub fn copy(request: &CopyFiles, workdir: &Path, owner: (u32, u32), archive: impl BufRead) -> Result<(), OsError> {
+    let action = format!("copy {} to {}", request.source, request.destination);
+    let destination = paths::resolve(Path::new("/"), &workdir.join(&request.destination)).context(&action)?;
+    let last = request.destination.rsplit('/').next();
+    let mut copy = Copying {
+        pattern: Pattern::new(&request.source).context(&action)?,
+        into_folder: matches!(last, Some("" | "." | "..")) || destination.is_dir(),
+        destination,
+        owner,
+        mode: request.mode,
+        matched: false,
+        placed: HashMap::new(),
+        links: HashSet::new(),
+        folder_times: Vec::new(),
+    };
+    let mut archive = Reader::new(archive);
+    while let Some(mut entry) = archive.next_entry().context(&action)? {
+        let copied = copy.entry(&mut entry, &mut archive);
+        copied.context(format_args!("copy {} to {}", entry.name.display(), request.destination))?;
+    }
+    if !copy.matched {
+        return Err(invalid("nothing in the upload matches that source")).context(&action);
+    }
+    copy.folder_times.iter().try_for_each(|(folder, times)| place::set_times(folder, times)).context(&action)
+}
+
+struct Copying {
+    pattern: Pattern,
+    destination: PathBuf,
+    into_folder: bool,
+    owner: (u32, u32),
+    mode: Option<u32>,
+    matched: bool,
+    /// Where each entry went, for the hard links to it.
+    placed: HashMap<PathBuf, PathBuf>,
+    /// The image's links are followed, as /bin to /usr/bin must be. Those that came with the upload are not.
+    links: HashSet<PathBuf>,
+    folder_times: Vec<(PathBuf, Timestamps)>,
+}
+
+impl Copying {
+    fn entry(&mut self, entry: &mut Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
+        let listed = inside(&entry.name)?;
+        let Some(depth) = self.pattern.matched_depth(&listed) else { return Ok(()) };
+        let below: PathBuf = listed.iter().skip(depth).collect();
+        let is_match = below.as_os_str().is_empty();
+        let first = !std::mem::replace(&mut self.matched, true);
+        // What a matched folder holds is copied, and the folder is not.
+        if !is_match || entry.kind == Kind::Folder {
+            if first || !self.into_folder {
+                paths::make_folder(&self.destination, Some(self.owner))?;
+            }
+            self.into_folder = true;
+            if is_match {
+                return Ok(());
+            }
+        }
+        let path = match (is_match, self.into_folder) {
+            (false, _) => self.locate(&below)?,
+            (true, true) => self.locate(listed.file_name().ok_or_else(|| invalid("it has no name"))?.as_ref())?,
+            (true, false) if first => {
+                paths::make_folder(self.destination.parent().unwrap_or(&self.destination), Some(self.owner))?;
+                self.destination.clone()
+            }
+            (true, false) => return Err(invalid("several files match, so the destination must end with /")),
+        };
+
+        (entry.uid, entry.gid) = self.owner;
+        entry.mode = self.mode.map_or(entry.mode, |mode| mode & 0o7777);
+        if let Kind::HardLink(target) = &mut entry.kind {
+            let placed = self.placed.get(&inside(target)?);
+            *target = placed.ok_or_else(|| invalid(format!("its target {} was not copied", target.display())))?.into();
+            if *target == path {
+                return Ok(());
+            }
+        }
+        self.put(&path, entry, archive)?;
+        if entry.kind != Kind::Folder {
+            let is_link = matches!(entry.kind, Kind::Symlink(_) | Kind::HardLink(_)) && path.is_symlink();
+            _ = if is_link { self.links.insert(path.clone()) } else { self.links.remove(&path) };
+            self.placed.insert(listed, path);
+        }
+        Ok(())
+    }
+
+    /// Makes the parents of a path below the destination.
+    fn locate(&self, below: &Path) -> io::Result<PathBuf> {
+        let mut path = self.destination.clone();
+        for name in below {
+            if self.links.contains(&path) {
+                return Err(invalid(format!("it escapes the root of the copy through the link {}", path.display())));
+            }
+            if !is_folder(&path) {
+                let resolved = paths::resolve(Path::new("/"), &path)?;
+                path = paths::make_folder(resolved, Some(self.owner))?;
+            }
+            path.push(name);
+        }
+        Ok(path)
+    }
+
+    fn put(&mut self, path: &Path, entry: &Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
+        let spot = Spot::new(path);
+        match spot.create(entry, archive) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => match (&entry.kind, is_folder(path)) {
+                (Kind::Folder, true) => spot.update_folder(entry)?,
+                (Kind::Folder, false) if path.is_dir() => return Ok(()),
+                (Kind::Folder, false) => return Err(invalid(format!("{} is not a folder", path.display()))),
+                (_, true) => return Err(invalid(format!("a file cannot replace the folder {}", path.display()))),
+                (_, false) => fs::remove_file(path).and_then(|()| spot.create(entry, archive))?,
+            },
+            created => created?,
+        }
+        if entry.kind == Kind::Folder {
+            self.folder_times.push((path.to_owned(), entry.times.clone()));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{MetadataExt, symlink};
+
+    use tar::EntryType::{Link, Symlink};
+    use tempfile::tempdir;
+
+    use super::*;
+    use crate::archive::sample::{Tar, tree};
+
+    fn copy_into(workdir: &Path, source: &str, destination: &str, mode: Option<u32>, tar: Tar) -> Result<(), String> {
+        let request = CopyFiles { source: source.into(), destination: destination.into(), owner: None, mode };
+        let owner = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+        copy(&request, workdir, owner, tar.bytes().as_slice()).map_err(|error| error.to_string())
+    }
+
+    fn copied(source: &str, destination: &str) -> Result<Vec<String>, String> {
+        let workdir = tempdir().unwrap();
+        fs::create_dir(workdir.path().join("old")).unwrap();
+        let context = Tar::new().folder("./").file("a.py", "1").file("b.py", "2").folder("d/").file("d/x", "3");
+        copy_into(workdir.path(), source, destination, None, context.link(Symlink, "d/l", "x"))?;
+        Ok(tree(workdir.path()))
+    }
+
+    #[test]
+    fn sources_land_where_docker_puts_them() {
+        assert_eq!(copied("a.py", "n/c").unwrap(), ["n/", "n/c=1", "old/"]);
+        assert_eq!(copied("a.py", "n/").unwrap(), ["n/", "n/a.py=1", "old/"]);
+        assert_eq!(copied("d/x", "old").unwrap(), ["old/", "old/x=3"]);
+        assert_eq!(copied("d", "n").unwrap(), ["n/", "n/l>x", "n/x=3", "old/"]);
+        assert_eq!(copied("*.py", ".").unwrap(), ["a.py=1", "b.py=2", "old/"]);
+        assert_eq!(copied("*", "old").unwrap(), ["old/", "old/a.py=1", "old/b.py=2", "old/l>x", "old/x=3"]);
+        assert_eq!(copied(".", ".").unwrap(), ["a.py=1", "b.py=2", "d/", "d/l>x", "d/x=3", "old/"]);
+        assert!(copied("*.py", "n").unwrap_err().contains("must end with /"));
+        assert!(copied("*.rs", "n").unwrap_err().contains("nothing in the upload matches"));
+    }
+
+    #[test]
+    fn folders_merge_through_the_images_links() {
+        let workdir = tempdir().unwrap();
+        copy_into(workdir.path(), ".", ".", None, Tar::new().file("usr/kept", "1").file("usr/a", "1")).unwrap();
+        symlink("usr", workdir.path().join("bin")).unwrap();
+        let tar = Tar::new().folder("r/bin").file("r/bin/a", "2").link(Link, "r/b", "r/bin/a");
+        copy_into(workdir.path(), "r", ".", Some(0o600), tar).unwrap();
+        assert_eq!(tree(workdir.path()), ["b=2", "bin>usr", "usr/", "usr/a=2", "usr/kept=1"]);
+        let linked = workdir.path().join("b").metadata().unwrap();
+        assert_eq!((linked.mode() & 0o7777, linked.nlink()), (0o600, 2));
+    }
+
+    #[test]
+    fn no_entry_leaves_the_destination() {
+        for tar in [Tar::new().file("../x", "1"), Tar::new().link(Symlink, "up", "..").file("up/x", "1")] {
+            let workdir = tempdir().unwrap();
+            assert!(copy_into(workdir.path(), ".", "n", None, tar).unwrap_err().contains("escapes the root"));
+            assert!(!workdir.path().join("x").exists());
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The control routes with which the host builds a template.
+
+mod cgroup;
+mod copy;
+mod pattern;
+mod run;
+
+use std::io::{BufRead, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_proto::guest::{CopyFiles, Run};
+use axum::body::{Body, Bytes};
+use axum::extract::State;
+use axum::http::StatusCode;
+use tokio::sync::mpsc;
+
+use self::run::Running;
+use crate::accounts::{Accounts, User};
+use crate::archive::Received;
+use crate::control::ControlError;
+use crate::error::{Context, blocking};
+use crate::sandbox::{Sandbox, Settings};
+use crate::{disk, paths};
+
+const QUEUED_EVENTS: usize = 32;
+const MAX_COPY_REQUEST_BYTES: u64 = 64 << 10;
+
+pub async fn run(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<Body, ControlError> {
+    let request: Run = serde_json::from_slice(&body)?;
+    let settings = sandbox.settings();
+    let (sender, mut events) = mpsc::channel(QUEUED_EVENTS);
+    // One piece of blocking work, so that a host that leaves halfway cannot strand the process.
+    blocking(move || -> Result<(), ControlError> {
+        disk::thaw()?;
+        let named = request.user.as_deref().filter(|user| !user.is_empty());
+        let user = Accounts::read()?.user(named.unwrap_or(settings.default_user()))?;
+        let workdir = working_directory(&settings, &user);
+        paths::make_folder(&workdir, None).context(format_args!("create the WORKDIR {}", workdir.display()))?;
+        let running = Running::start(request, &user, settings.environment(&user), &workdir);
+        tokio::spawn(running.context("start the command")?.follow(sender));
+        Ok(())
+    })
+    .await?;
+    Ok(Body::from_stream(futures_util::stream::poll_fn(move |context| {
+        events.poll_recv(context).map(|event| Some(serde_json::to_string(&event?).map(|line| line + "\n")))
+    })))
+}
+
+pub async fn copy(State(sandbox): State<Arc<Sandbox>>, body: Body) -> Result<StatusCode, ControlError> {
+    let (settings, mut body) = (sandbox.settings(), Received::new(body));
+    blocking(move || {
+        let copied = copy_from(&settings, &mut body);
+        let drained = body.drain().context("receive the files");
+        copied?;
+        Ok(drained.map(|()| StatusCode::NO_CONTENT)?)
+    })
+    .await
+}
+
+fn copy_from(settings: &Settings, body: &mut Received) -> Result<(), ControlError> {
+    let mut line = Vec::new();
+    body.take(MAX_COPY_REQUEST_BYTES).read_until(b'\n', &mut line).context("receive the request")?;
+    let request: CopyFiles = serde_json::from_slice(&line)?;
+    disk::thaw()?;
+    let accounts = Accounts::read()?;
+    let owner = request.owner.as_deref().filter(|owner| !owner.is_empty());
+    let owner = owner.map_or(Ok((0, 0)), |owner| accounts.owner(owner))?;
+    // A Dockerfile may name its USER before it creates the account.
+    let workdir = match settings.workdir().filter(|workdir| workdir.starts_with('/')) {
+        Some(workdir) => workdir.into(),
+        None if request.destination.starts_with('/') => "/".into(),
+        None => working_directory(settings, &accounts.user(settings.default_user())?),
+    };
+    Ok(copy::copy(&request, &workdir, owner, body)?)
+}
+
+pub async fn workdir(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, ControlError> {
+    let settings = sandbox.settings();
+    blocking(move || {
+        disk::thaw()?;
+        let user = Accounts::read()?.user(settings.default_user())?;
+        let workdir = working_directory(&settings, &user);
+        paths::make_folder(&workdir, Some((user.uid, user.gid)))
+            .context(format_args!("create the WORKDIR {}", workdir.display()))?;
+        Ok(StatusCode::NO_CONTENT)
+    })
+    .await
+}
+
+pub async fn freeze() -> Result<StatusCode, ControlError> {
+    blocking(disk::freeze).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// That of an SDK's command that names none.
+fn working_directory(settings: &Settings, user: &User) -> PathBuf {
+    let home = Path::new(&user.home);
+    match settings.workdir() {
+        Some(workdir) => home.join(workdir),
+        None if home.is_dir() => home.into(),
+        None => "/".into(),
+    }
+}

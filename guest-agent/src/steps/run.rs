@@ -1,0 +1,142 @@
+//! A build's shell commands.
+
+use std::io;
+use std::os::unix::fs::fchown;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use aenv_proto::guest::{Run, RunEvent, RunKind};
+use rustix::pipe::PipeFlags;
+use rustix::process::{Pid, Signal};
+use tokio::process::Child;
+use tokio::sync::mpsc;
+
+use super::cgroup::Cgroup;
+use crate::accounts::User;
+use crate::child::{Channel, Terminal};
+use crate::sandbox::Variables;
+use crate::shell::{self, BASH};
+
+const MAX_LINE_BYTES: usize = 16 << 10;
+const CHUNK_BYTES: usize = 32 << 10;
+/// The most that a pipe holds unless root has enlarged it further.
+const LEFTOVER_BYTES: usize = 1 << 20;
+
+pub struct Running {
+    kind: RunKind,
+    child: Child,
+    output: Channel,
+    cgroup: Option<Cgroup>,
+}
+
+impl Running {
+    pub fn start(request: Run, user: &User, mut environment: Variables, workdir: &Path) -> io::Result<Self> {
+        if request.kind == RunKind::Ready {
+            shell::add_ready_tools(&mut environment);
+        }
+        let arguments = ["-l".into(), "-c".into(), request.command];
+        let mut command = shell::command(BASH, &arguments, user, environment, Terminal::None);
+        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        // `echo > /dev/stderr` opens the pipe anew, which only its owner may do.
+        fchown(&reader, Some(user.uid), Some(user.gid))?;
+        command.current_dir(workdir).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let cgroup = (request.kind == RunKind::Step).then(|| Cgroup::around(&mut command)).transpose()?;
+        Ok(Self { kind: request.kind, output: Channel::new(reader)?, child: command.spawn()?, cgroup })
+    }
+
+    /// A closed `events` means that the host has hung up. After a failure, the events end with its reason and no exit.
+    pub async fn follow(mut self, events: mpsc::Sender<RunEvent>) {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        let last = match self.report(&mut chunk, &events).await {
+            Ok(code) => RunEvent::Exit(code),
+            Err(error) => RunEvent::Output(format!("aenv: cannot follow the command: {error}\n")),
+        };
+        let _ = events.send(last).await;
+        drop(events);
+        // Descendants may still hold the pipe, and closing it would kill them with SIGPIPE.
+        while self.output.read(&mut chunk).await.is_ok() && !chunk.is_empty() {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn report(&mut self, chunk: &mut Vec<u8>, events: &mpsc::Sender<RunEvent>) -> io::Result<i32> {
+        let mut lines = Lines::default();
+        let send = async |text: String| {
+            if !text.is_empty() {
+                let _ = events.send(RunEvent::Output(text)).await;
+            }
+            // With the host gone nothing else here waits, and a chatty process would keep the only thread to itself.
+            tokio::task::yield_now().await;
+        };
+        let (mut pipe_open, mut dies_with_host) = (true, self.kind != RunKind::Start);
+        let status = loop {
+            tokio::select! {
+                biased;
+                status = self.child.wait() => break status?,
+                () = events.closed(), if dies_with_host => {
+                    dies_with_host = false;
+                    if let Some(leader) = self.child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
+                        let _ = rustix::process::kill_process_group(leader, Signal::KILL);
+                    }
+                }
+                read = self.output.read(chunk), if pipe_open => {
+                    pipe_open = read.is_ok() && !chunk.is_empty();
+                    if !events.is_closed() {
+                        send(lines.push(chunk)).await;
+                    } else {
+                        tokio::task::yield_now().await;
+                    }
+                }
+            }
+        };
+        if let Some(cgroup) = self.cgroup.take() {
+            cgroup.kill().await?;
+        }
+        let mut leftover = 0;
+        while leftover < LEFTOVER_BYTES && self.output.read_now(chunk).is_ok() && !chunk.is_empty() {
+            leftover += chunk.len();
+            send(lines.push(chunk)).await;
+        }
+        send(lines.finish()).await;
+        Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()))
+    }
+}
+
+/// Holds back a line until it is whole or too long.
+#[derive(Default)]
+struct Lines(Vec<u8>);
+
+impl Lines {
+    fn push(&mut self, bytes: &[u8]) -> String {
+        self.0.extend_from_slice(bytes);
+        let mut end = self.0.iter().rposition(|byte| *byte == b'\n').map_or(0, |newline| newline + 1);
+        if self.0.len() - end > MAX_LINE_BYTES {
+            // The last character may be unfinished.
+            end = self.0.len() - self.0[end..].utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+        }
+        let text = String::from_utf8_lossy(&self.0[..end]).into_owned();
+        self.0.drain(..end);
+        text
+    }
+
+    fn finish(self) -> String {
+        String::from_utf8_lossy(&self.0).into_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_is_cut_between_lines_or_else_between_characters() {
+        let mut lines = Lines::default();
+        assert_eq!(lines.push(b"a\n\nb"), "a\n\n");
+        assert_eq!(lines.push(b"c"), "");
+        let long = "x".repeat(MAX_LINE_BYTES);
+        assert_eq!(lines.push(&[long.as_bytes(), b"\xc3"].concat()), format!("bc{long}"));
+        assert_eq!(lines.push(b"\xa9"), "");
+        assert_eq!(lines.finish(), "é");
+    }
+}
