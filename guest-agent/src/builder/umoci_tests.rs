@@ -30,10 +30,12 @@ const GNU_LAYERS: &str = r#"
         ln -s "$long/$long/holes" "s$number/link"
         chown 3000000:4000000 "s$number/void"
         touch -d '1960-01-01 00:00:00.25' "s$number/void"
-        tar --sparse --sort=name --format=$format -cf "$number.tar" "s$number"
+        [ "$format" = gnu ] || format="$format --sparse"
+        tar --sort=name --format=$format -cf "$number.tar" "s$number"
         number=$((number + 1))
     done
-    mkdir -p "u/$long/$long" && rmdir "u/$long/$long" && echo 1 >"u/$long/$long" && tar --format=ustar -cf 6.tar u"#;
+    tar --sparse --format=gnu -cf old-sparse.tar s2
+    mkdir -p "u/$long" && echo 1 >"u/$long/$long" && tar --format=ustar -cf 6.tar u"#;
 
 const UMOCI: &str = r#"
     umoci init --layout image && umoci new --image image:t
@@ -139,9 +141,9 @@ fn describe(root: &Path) -> BTreeMap<PathBuf, String> {
             pending.sort();
         }
         let content = found.is_file().then(|| hex::encode(Sha256::digest(fs::read(&path).unwrap())));
-        // Folders that no layer lists have the time at which they were made.
-        let implicit = ["implicit", "not"].iter().any(|folder| name.starts_with(folder)) && found.is_dir();
-        let time = (!implicit && name != Path::new("")).then(|| (found.mtime(), found.mtime_nsec()));
+        // umoci leaves the present time on folders that no layer lists, and on those that a late whiteout changes.
+        let undated = ["implicit", "not", "late/sub"].iter().any(|folder| name.starts_with(folder)) && found.is_dir();
+        let time = (!undated && name != Path::new("")).then(|| (found.mtime(), found.mtime_nsec()));
         let inode = inodes.entry(found.ino()).or_insert(name.clone());
         let facts =
             (found.uid(), found.gid(), found.rdev(), time, inode, content, path.read_link().ok(), xattrs(&path));
@@ -171,4 +173,8 @@ fn layers_unpack_as_with_umoci() {
         assert_eq!(facts, &theirs[name], "{}", name.display());
     }
     assert_eq!(xattrs(&root.join("capable"))["security.capability"], CAPABILITY);
+
+    // umoci refuses GNU tar's oldest kind of sparse file, so this is compared with the same files stored whole.
+    layer::apply(&root, BufReader::new(File::open(work.join("old-sparse.tar")).unwrap())).unwrap();
+    assert_eq!(describe(&root), ours);
 }

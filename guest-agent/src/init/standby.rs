@@ -20,8 +20,8 @@ use crate::error::{Context, OsError};
 use crate::machine;
 use crate::server::{self, Peers, Port};
 
-/// More than a boot frees, most of which is the packed initramfs.
-const SCRUBBED_BYTES: u64 = 96 << 20;
+/// The free memory that a woken guest uses first. Reaching the rest would mean touching all of it.
+const SCRUBBED_BYTES: u64 = 48 << 20;
 
 struct Woken {
     role: Role,
@@ -74,7 +74,7 @@ async fn wake(
     Ok((StatusCode::NO_CONTENT, [(header::CONNECTION, "close")]))
 }
 
-/// The kernel hands out the pages that it freed last, and zeroes them. Zeros take no room in a snapshot.
+/// The kernel hands out the pages that it freed last, and zeroes them. Zeros are neither stored nor fetched.
 fn scrub_freed_memory() -> Result<(), OsError> {
     let memory = rustix::system::sysinfo();
     let length = SCRUBBED_BYTES.min(memory.freeram * u64::from(memory.mem_unit) / 2) as usize;
