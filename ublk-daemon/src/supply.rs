@@ -119,3 +119,34 @@ impl Supply for Service {
         Ok(Response::new(self.0.cache.describe()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use aenv_proto::daemon::supply_client::SupplyClient;
+
+    use super::*;
+    use crate::cache::tests::noise;
+
+    #[tokio::test]
+    async fn a_read_is_asked_for_on_the_socket_and_served_by_the_largest_delivery() {
+        let (dir, id, data) = (tempfile::tempdir().unwrap(), BlobId::fresh(), noise(16 << 20));
+        let store = Arc::new(Store::for_test(dir.path()));
+        store.mark_remote(&[(id.clone(), data.len() as u64)]).unwrap();
+        let folders = Folders { state_dir: dir.path().into(), run_dir: dir.path().into() };
+        start(store.clone(), &folders, rustix::process::geteuid().as_raw()).unwrap();
+        let mut client =
+            SupplyClient::connect(format!("unix://{}/{SUPPLY_SOCKET}", dir.path().display())).await.unwrap();
+        let chunks = |numbers: std::ops::Range<u32>| BlobChunks { id: id.to_string(), numbers: numbers.collect() };
+        let last = || Chunks { blobs: vec![chunks(255..256)] };
+
+        let (mut wants, wanted) = (client.wants(Empty {}).await.unwrap().into_inner(), id.clone());
+        let read = tokio::task::spawn_blocking(move || store.read_range(&wanted, 255 << 16, 100).unwrap().data);
+        assert_eq!(wants.message().await.unwrap().unwrap(), last());
+        assert_eq!(client.lacking(last()).await.unwrap().into_inner(), last());
+        client.deliver(wire::Delivery { chunks: Some(chunks(0..256)), data: data.clone() }).await.unwrap();
+        assert_eq!(read.await.unwrap(), data[255 << 16..][..100]);
+        assert_eq!(client.lacking(last()).await.unwrap().into_inner(), Chunks::default());
+        let cache = client.describe_cache(Empty {}).await.unwrap().into_inner();
+        assert!((15 << 20..=cache.limit_bytes).contains(&cache.used_bytes));
+    }
+}

@@ -23,6 +23,10 @@ pub fn start(node: Arc<Node>) -> Result<()> {
         std::thread::sleep(INTERVAL);
         node.site.views.drop_memory(|image| image.is_stale());
         node.site.store.cache.tidy();
+        // An index is read only once, but the next daemon serves no guest until it has read them all again.
+        let mapped = node.machines().into_iter().flat_map(|machine| machine.record().mapped_layers.clone());
+        let layers: HashSet<BlobId> = mapped.chain(node.blobs_in_use()).collect();
+        layers.iter().for_each(|layer| node.site.store.touch_ends(layer));
         // The cache makes way for what guests write. On a disk that stays full, their writes report it.
         let _ = node.site.store.require_room(0);
         let drives: Vec<_> =

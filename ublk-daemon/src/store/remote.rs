@@ -102,6 +102,14 @@ impl Store {
         }
     }
 
+    /// Counts the parts where a layer has its header and its index as just used.
+    pub fn touch_ends(&self, layer: &BlobId) {
+        if let Some(blob) = self.remote(layer) {
+            let tail = cache::numbers(blob.size().saturating_sub(MAX_TAIL)..blob.size());
+            self.cache.keep_lacking(blob, &mut tail.chain([0]).collect());
+        }
+    }
+
     /// Sends at once for what opening these layers will read one by one.
     pub fn prefetch_ends<'a>(&self, layers: impl IntoIterator<Item = &'a BlobId>) {
         let is_open =
