@@ -1,5 +1,6 @@
 //! Errors in the one form that E2B's SDKs understand: `{code, message}`.
 
+use aenv_oci::ErrorKind;
 use aenv_orchestrator::Error;
 use axum::Json;
 use axum::http::StatusCode;
@@ -37,23 +38,42 @@ impl From<Error> for ApiError {
 }
 
 fn status_of(error: &Error) -> StatusCode {
-    match error {
-        Error::UnknownTemplate { .. } | Error::UnknownSandbox { .. } | Error::UnknownSnapshot(_) => {
-            StatusCode::NOT_FOUND
-        }
-        Error::OtherShape { .. } | Error::SnapshotOfOtherShape => StatusCode::BAD_REQUEST,
+    match error.root() {
+        Error::Image(error) => match error.kind() {
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorKind::Io => StatusCode::INTERNAL_SERVER_ERROR,
+            // Not 401, which SDKs would blame on the API key.
+            _ => StatusCode::BAD_REQUEST,
+        },
+        Error::Store(error) if error.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
+        Error::UnknownBuild(_)
+        | Error::UnknownTemplate { .. }
+        | Error::UnknownSandbox { .. }
+        | Error::UnknownSnapshot(_) => StatusCode::NOT_FOUND,
+        Error::OtherShape { .. }
+        | Error::SnapshotOfOtherShape
+        | Error::Invalid { .. }
+        | Error::DiskTooSmall(_)
+        | Error::NoFiles(_)
+        | Error::CommandFailed { .. }
+        | Error::Refused { step: "/layer" | "/prepare", .. } => StatusCode::BAD_REQUEST,
         Error::Paused(_)
         | Error::Running(_)
         | Error::DiskNotSynced(_)
         | Error::NameTaken(_)
         | Error::BuiltIn(_)
+        | Error::BuildStarted(_)
         | Error::Unfit(_) => StatusCode::CONFLICT,
         Error::Lost => StatusCode::GONE,
         Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
         // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.
-        Error::TemplateBuilding { .. } | Error::DaemonAway(_) | Error::Busy(_) | Error::Unresponsive(_) => {
-            StatusCode::SERVICE_UNAVAILABLE
-        }
+        Error::TemplateBuilding { .. }
+        | Error::DaemonAway(_)
+        | Error::Busy(_)
+        | Error::Unresponsive(_)
+        | Error::Unclaimed(_)
+        | Error::StoreSilent(_) => StatusCode::SERVICE_UNAVAILABLE,
         Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
         Error::NotOnDisk { cause, .. } if matches!(**cause, Error::DiskFull(_)) => StatusCode::INSUFFICIENT_STORAGE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,

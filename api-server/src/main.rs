@@ -40,7 +40,7 @@ struct Arguments {
     /// Sandbox ports are served as <port>-<id>.<domain> [default: sbx.localhost:<listening port>]
     #[arg(long, env = "AENV_DOMAIN")]
     domain: Option<String>,
-    /// The catalog and the API key.
+    /// The catalog, the API key, uploads and downloads.
     #[arg(long, env = "AENV_SERVER_STATE_DIR", default_value = "/var/lib/aenv/server")]
     state_dir: PathBuf,
     /// Where uvm-ublk-daemon has its sockets.
@@ -49,13 +49,13 @@ struct Arguments {
     /// Each folder in it is an OCI image layout, and becomes the template of that name.
     #[arg(long, env = "AENV_IMAGES_DIR", default_value = "/var/cache/aenv/images")]
     images_dir: PathBuf,
-    /// vCPUs of each sandbox.
+    /// vCPUs of a sandbox or a template that asks for no number.
     #[arg(long, env = "AENV_CPU_COUNT", default_value_t = 1, value_parser = value_parser!(u32).range(1..=32))]
     cpu_count: u32,
-    /// Memory of each sandbox, in MiB.
+    /// Its memory, in MiB.
     #[arg(long, env = "AENV_MEMORY_MB", default_value_t = 1024, value_parser = value_parser!(u32).range(256..=1 << 20))]
     memory_mb: u32,
-    /// Disk of each sandbox, in MiB. Only what is written takes space.
+    /// Its disk, in MiB. Only what is written takes space.
     #[arg(long, env = "AENV_DISK_MB", default_value_t = 10240, value_parser = value_parser!(u32).range(256..=1 << 20))]
     disk_mb: u32,
     /// Further creates and resumes get 429. Paused sandboxes do not count.
@@ -64,6 +64,21 @@ struct Arguments {
     /// The shortest retention that a paused sandbox may be given, in seconds. The default is E2B's.
     #[arg(long, env = "AENV_MIN_PAUSED_RETENTION", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
     min_paused_retention: u32,
+    /// s3://BUCKET/PREFIX, with the usual AWS_* variables, or a folder that nodes share [default: <state-dir>/store]
+    #[arg(long, env = "AENV_STORE")]
+    store: Option<String>,
+    /// A create that has this key in its metadata starts from the image that it names.
+    #[arg(long, env = "AENV_IMAGE_METADATA_KEY", default_value = "aenv.image")]
+    image_metadata_key: String,
+    /// HOST[:PORT] of a registry that speaks plain HTTP. Those on loopback are taken to.
+    #[arg(long, env = "AENV_INSECURE_REGISTRIES", value_delimiter = ',')]
+    insecure_registry: Vec<String>,
+    /// Docker's config.json, for requests that bring no registry credentials.
+    #[arg(long, env = "AENV_DOCKER_CONFIG")]
+    docker_config: Option<PathBuf>,
+    /// How long a step of a build may take, in seconds.
+    #[arg(long, env = "AENV_BUILD_STEP_TIMEOUT", default_value_t = 1800, value_parser = value_parser!(u32).range(1..))]
+    build_step_timeout: u32,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -106,6 +121,11 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
         disk_mb,
         max_sandboxes,
         min_paused_retention,
+        store,
+        image_metadata_key,
+        insecure_registry,
+        docker_config,
+        build_step_timeout,
     } = arguments;
     if rustix::process::geteuid().is_root() {
         return Err(StartError::Root);
@@ -123,7 +143,10 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
         .and_then(|()| ApiKey::load_or_create(&state_dir))
         .map_err(|error| StartError::State(state_dir.join(key::FILE), error))?;
     let shape = Shape { cpu_count, memory_mib: memory_mb, disk_mib: disk_mb };
-    let node = Node::open(Settings::new(state_dir, run_dir, images_dir, shape, max_sandboxes.into())).await?;
+    let mut settings = Settings::new(state_dir, run_dir, images_dir, shape, max_sandboxes.into());
+    (settings.store, settings.insecure_registries, settings.docker_config) = (store, insecure_registry, docker_config);
+    settings.step_limit = Duration::from_secs(build_step_timeout.into());
+    let node = Node::open(settings).await?;
 
     let platform = node.platform();
     tracing::info!("guests run on {} {}, because {}", platform.vmm, platform.vmm_version, platform.vmm_reason);
@@ -136,7 +159,7 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     let proxy = Arc::new(Proxy::new(node.clone(), &domain));
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        never = serve(listener, proxy, api::router(node, key, domain, min_paused_retention)) => match never {},
+        never = serve(listener, proxy, api::router(node, key, domain, min_paused_retention, image_metadata_key)) => match never {},
         _ = terminate.recv() => Ok(()),
         _ = tokio::signal::ctrl_c() => Ok(()),
     }

@@ -6,7 +6,7 @@ use std::io::Read;
 use crate::error::{Context, OsError};
 use crate::paths::is_absent;
 
-/// The comment of the account that init adds to an image.
+/// The comment of the account that the agent adds to an image.
 pub const ADDED_MARK: &str = "aenv";
 
 const MAX_TABLE_BYTES: u64 = 16 << 20;
@@ -74,7 +74,7 @@ impl Accounts {
         name_in(&self.group, gid)
     }
 
-    /// Each with whether init added it.
+    /// Each with whether the agent added it.
     fn users(&self) -> impl Iterator<Item = (User, bool)> {
         records(&self.passwd).filter_map(|record| {
             let mut fields = record.rest.split(':');

@@ -82,6 +82,10 @@ async fn prepare(
     let image = parse_image(&body)?;
     let with_interpreter = image.interpreter;
     blocking(disk::thaw).await?;
+    // An image whose /etc cannot take the account still runs commands as its own users.
+    if let Err(error) = blocking(crate::additions::add_user).await {
+        eprintln!("aenv-guest-agent: {error}");
+    }
     take_image(&sandbox, image).await?;
     warm_up::envd(sandbox.settings()).await?;
     if with_interpreter {

@@ -7,6 +7,7 @@
 //! | `build` | A builder's control port, which turns OCI layers into a file system |
 
 mod accounts;
+mod additions;
 mod archive;
 mod builder;
 mod child;

@@ -1,18 +1,25 @@
 //! The client of the guest agent's control port.
 
 use std::collections::BTreeMap;
+use std::io::{self, Cursor, Read};
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_proto::guest::{CONTROL_PORT, Clock, Identity, Lag, Prepare};
+use aenv_proto::guest::{CONTROL_PORT, Clock, CopyFiles, Identity, Lag, Prepare, Role, Run, RunEvent, Wake};
+use futures_util::{StreamExt, TryStreamExt};
+use http_body_util::BodyExt;
 use hyper::Method;
+use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::io::StreamReader;
 
 use crate::error::{Error, Result};
-use crate::http::{self, Body, Connection};
+use crate::http::{self, Body, Connection, Refusal};
 use crate::link::Link;
 
 const HOSTNAME: &str = "sandbox";
 /// A guest's clock is behind by as long as the request that set it was under way.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(100);
+/// Room for 16 KiB of output in which every byte is escaped.
+const MAX_EVENT_BYTES: usize = 128 << 10;
 
 pub struct Agent(Connection);
 
@@ -90,12 +97,59 @@ impl Agent {
         self.call(Method::POST, "/format", Body::default()).await
     }
 
-    pub async fn apply_layer(&mut self, tar: Body) -> Result<()> {
-        self.call(Method::POST, "/layer", tar).await
+    pub async fn apply_layer(&mut self, tar: impl Read + Send + 'static) -> Result<()> {
+        self.call(Method::POST, "/layer", http::stream(tar)).await
+    }
+
+    /// The guest answers again once it has its role.
+    pub async fn wake(mut self, role: Role) -> Result<()> {
+        self.call(Method::POST, "/wake", http::json(&Wake { role, clock: now(), entropy: rand::random() })).await
+    }
+
+    pub async fn exercise(&mut self) -> Result<()> {
+        self.call(Method::POST, "/exercise", Body::default()).await
+    }
+
+    /// Returns the exit code.
+    pub async fn run(&mut self, run: &Run, mut output: impl FnMut(String)) -> Result<i32> {
+        let exchange = async {
+            let body = self.0.open(Method::POST, "/run", http::json(run)).await?.into_data_stream();
+            let reader = StreamReader::new(body.map_err(io::Error::other));
+            let (mut lines, mut exit) =
+                (FramedRead::new(reader, LinesCodec::new_with_max_length(MAX_EVENT_BYTES)), None);
+            while let Some(line) = lines.next().await {
+                match serde_json::from_str(&line.map_err(io::Error::other)?)? {
+                    RunEvent::Output(text) => output(text),
+                    RunEvent::Exit(code) => exit = Some(code),
+                }
+            }
+            exit.ok_or_else(|| io::Error::other("the answer ended before the command did"))
+        };
+        exchange.await.map_err(failed("/run"))
+    }
+
+    pub async fn copy(&mut self, copy: &CopyFiles, tar: impl Read + Send + 'static) -> Result<()> {
+        let line = Cursor::new(serde_json::to_string(copy)? + "\n");
+        self.call(Method::POST, "/copy", http::stream(line.chain(tar))).await
+    }
+
+    pub async fn make_workdir(&mut self) -> Result<()> {
+        self.call(Method::POST, "/workdir", Body::default()).await
+    }
+
+    pub async fn freeze(&mut self) -> Result<()> {
+        self.call(Method::POST, "/freeze", Body::default()).await
     }
 
     async fn call(&mut self, method: Method, step: &'static str, body: Body) -> Result<()> {
-        self.0.call(method, step, body).await.map_err(|error| Error::Agent { step, cause: error.to_string() })
+        self.0.call(method, step, body).await.map_err(failed(step))
+    }
+}
+
+fn failed(step: &'static str) -> impl FnOnce(io::Error) -> Error {
+    move |error| match error.downcast() {
+        Ok(Refusal(cause)) => Error::Refused { step, cause },
+        Err(error) => Error::Agent { step, cause: error.to_string() },
     }
 }
 

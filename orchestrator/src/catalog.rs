@@ -21,14 +21,27 @@ const LOG_RESERVE: u64 = 16 << 20;
 #[derive(Debug, Clone, Copy)]
 pub enum Table {
     Manifests,
-    /// The manifest of a converted chain of image layers, or of a template, by all that it depends on.
-    Builds,
     Sandboxes,
     /// Snapshots and forks.
     Steps,
     /// A snapshot's id by its name.
     Names,
+    /// This node's copies of records in the store, and those that are on their way there.
+    Shelf,
+    /// The blobs that the daemon can be supplied with.
+    RemoteBlobs,
+    /// Credentials by repository, for the layers that stay in a registry.
+    Logins,
+    /// Template builds that have not succeeded.
+    Jobs,
+    /// Who this node is, and which store it belongs to.
+    Facts,
 }
+
+const TABLES: [Table; 9] = {
+    use Table::*;
+    [Manifests, Sandboxes, Steps, Names, Shelf, RemoteBlobs, Logins, Jobs, Facts]
+};
 
 type Job = Box<dyn FnOnce(&Connection) + Send>;
 
@@ -46,7 +59,7 @@ impl Catalog {
             return Err(Error::CatalogVersion(format));
         }
         database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
-        for table in [Table::Manifests, Table::Builds, Table::Sandboxes, Table::Steps, Table::Names] {
+        for table in TABLES {
             let columns = "key TEXT PRIMARY KEY, record TEXT NOT NULL";
             database.execute_batch(&format!("CREATE TABLE IF NOT EXISTS {table:?} ({columns}) WITHOUT ROWID"))?;
         }

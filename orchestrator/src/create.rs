@@ -1,4 +1,4 @@
-//! Making sandboxes: from a template, from a snapshot, or as forks of another.
+//! Making sandboxes: from a template, an image or a snapshot, or as forks of another.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,10 @@ use crate::error::{Error, Result};
 use crate::lineage::Origin;
 use crate::machine::{Machine, Start, random_id};
 use crate::node::Node;
+use crate::remote::ImageName;
 use crate::sandbox::{Life, Lifecycle, Sandbox, SandboxInfo, State};
+use crate::snapshots::Named;
+use crate::template::{NewDrive, Sizes, template_id};
 
 /// How long the first children of a fork may have to wait for the last. If the server dies meanwhile, it is also how
 /// long they live on unclaimed.
@@ -31,6 +34,10 @@ pub struct NewSandbox {
     pub env: BTreeMap<String, String>,
     pub cpu_count: Option<u32>,
     pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+    /// Instead of the template.
+    pub image: Option<ImageName>,
+    pub drives: Vec<NewDrive>,
     pub lifecycle: Lifecycle,
 }
 
@@ -39,12 +46,8 @@ type Started = Result<Arc<Sandbox>>;
 impl Node {
     /// If the caller stops waiting, no sandbox is left that it never heard of.
     pub async fn create(self: &Arc<Self>, mut new: NewSandbox) -> Started {
-        let origin = self.origin(&new.template)?;
-        let shape = origin.kept.manifest().shape;
-        shape.require(new.cpu_count, new.memory_mib)?;
-        if let Some(snapshot) = &origin.step {
-            new.template = snapshot.id.clone();
-        }
+        let origin;
+        (new.template, origin) = self.origin(&new).await?;
         let node = self.clone();
         let started =
             unless_abandoned(async move |abandoned| vec![node.start(&origin, Start::SHARED, new, &abandoned).await])
@@ -76,6 +79,35 @@ impl Node {
         Ok(children.await)
     }
 
+    /// With what the sandbox will name as its template.
+    async fn origin(&self, new: &NewSandbox) -> Result<(String, Origin)> {
+        let sizes = Sizes { cpu_count: new.cpu_count, memory_mib: new.memory_mib, disk_mib: new.disk_mib };
+        let origin = |kept, root| Origin { kept, root, step: None, env: BTreeMap::new() };
+        if let Some(image) = &new.image {
+            let (kept, name) =
+                (self.library.start_of_image(image, sizes, &new.drives).await?, image.reference.to_string());
+            return Ok((name.clone(), origin(kept, name)));
+        }
+        match self.resolve(&new.template).await? {
+            Named::Template(built) => {
+                let name = built.name().to_owned();
+                let id = if self.library.is_built_in(&name) { name.clone() } else { template_id(&name) };
+                Ok((id, origin(self.library.start_of_template(*built, sizes, &new.drives).await?, name)))
+            }
+            Named::Snapshot(id, origin) => {
+                let shape = origin.kept.manifest().shape;
+                shape.require(new.cpu_count, new.memory_mib)?;
+                if sizes.over(shape) != shape {
+                    return Err(Error::OtherShape { what: "diskSizeMB", available: shape.disk_mib });
+                }
+                if !new.drives.is_empty() {
+                    return Err(Error::Invalid { what: "drives", rule: "left out for a snapshot, which has its own" });
+                }
+                Ok((id, origin))
+            }
+        }
+    }
+
     async fn start(
         self: &Arc<Self>,
         origin: &Origin,
@@ -101,6 +133,7 @@ impl Node {
             timeout: new.timeout,
             env: origin.env.clone().into_iter().chain(new.env).collect(),
             image: manifest.image.clone(),
+            drives: manifest.bays(),
         };
         let finish = async |mut agent: Agent, _| {
             agent.identify(&info.access_token, info.variables()).await?;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::daemon::daemon_client::DaemonClient;
-use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET, VmId};
+use aenv_proto::daemon::supply_client::SupplyClient;
+use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET, VmId};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
@@ -17,10 +18,13 @@ use tonic::transport::{Channel, Endpoint};
 use crate::error::{Error, Result};
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// Lets a whole answer to `ReadBlob` through at once.
+const WINDOW_BYTES: u32 = 8 << 20;
 
 #[derive(Clone)]
 pub struct Daemon {
-    client: DaemonClient<Channel>,
+    client: Arc<DaemonClient<Channel>>,
+    supply: Arc<SupplyClient<Channel>>,
     dial_socket: Arc<PathBuf>,
 }
 
@@ -30,15 +34,28 @@ pub fn vm_id(id: &str) -> VmId {
 
 impl Daemon {
     pub fn at(run_dir: &Path) -> Result<Self> {
-        let endpoint = Endpoint::from_shared(format!("unix:{}", run_dir.join(GRPC_SOCKET).display()))
-            .map_err(|error| Error::DaemonAway(error.to_string()))?;
-        // An inventory is as long as the store is large.
-        let client = DaemonClient::new(endpoint.connect_lazy()).max_decoding_message_size(usize::MAX);
-        Ok(Self { client, dial_socket: run_dir.join(DIAL_SOCKET).into() })
+        let channel = |socket| -> Result<Channel> {
+            let endpoint = Endpoint::from_shared(format!("unix:{}", run_dir.join(socket).display()))
+                .map_err(|error| Error::DaemonAway(error.to_string()))?;
+            Ok(endpoint
+                .initial_stream_window_size(WINDOW_BYTES)
+                .initial_connection_window_size(WINDOW_BYTES)
+                .connect_lazy())
+        };
+        Ok(Self {
+            // An inventory is as long as the store is large.
+            client: DaemonClient::new(channel(GRPC_SOCKET)?).max_decoding_message_size(usize::MAX).into(),
+            supply: SupplyClient::new(channel(SUPPLY_SOCKET)?).max_decoding_message_size(usize::MAX).into(),
+            dial_socket: run_dir.join(DIAL_SOCKET).into(),
+        })
+    }
+
+    pub fn supply(&self) -> SupplyClient<Channel> {
+        SupplyClient::clone(&self.supply)
     }
 
     pub fn rpc(&self) -> DaemonClient<Channel> {
-        self.client.clone()
+        DaemonClient::clone(&self.client)
     }
 
     /// Resolves when a machine has ended, however often the daemon restarts meanwhile. `None` if it knows no such one.
@@ -69,7 +86,7 @@ impl Daemon {
         }
     }
 
-    /// A descriptor that leads into a machine. `kind` is `DIAL_GUEST` or `DIAL_VMM`.
+    /// A descriptor that leads into a machine, or to a blob. `kind` is one of the `DIAL_` bytes.
     pub async fn dial(&self, kind: u8, id: &str) -> Result<OwnedFd> {
         let exchange = async {
             let mut socket = UnixStream::connect(&*self.dial_socket).await?;

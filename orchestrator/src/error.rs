@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -9,13 +10,30 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("template '{name}' does not exist, nor does a snapshot of that name; this node has: {known}")]
-    UnknownTemplate { name: String, known: String },
+    #[error("template '{name}' does not exist, nor does a snapshot of that name; `aenv template ls` lists them all")]
+    UnknownTemplate { name: String },
+    #[error("build {0} does not exist; start one with POST /v3/templates")]
+    UnknownBuild(String),
+    #[error("build {0} has been started already")]
+    BuildStarted(String),
+    #[error("{what} must be {rule}")]
+    Invalid { what: &'static str, rule: &'static str },
+    #[error("the disk must have at least {0} MiB for this image or template; ask for that, or for no size")]
+    DiskTooSmall(u32),
+    #[error("the files with hash {0} have not been uploaded; upload them before starting the build")]
+    NoFiles(String),
+    #[error("{what} {outcome}{}", if output.is_empty() { String::new() } else { format!("; its output ends with:\n{output}") })]
+    CommandFailed { what: String, outcome: String, output: String },
+    #[error("{what} failed: {cause}")]
+    Within { what: String, cause: Box<Error> },
+    /// The outcome of work that several callers waited for.
+    #[error(transparent)]
+    Shared(Arc<Error>),
     #[error("template '{name}' is not ready yet ({step}); try again shortly")]
     TemplateBuilding { name: String, step: String },
     #[error("template '{name}' could not be built: {cause}")]
     TemplateFailed { name: String, cause: String },
-    #[error("{what} must be {available}, as in the template; sizes per sandbox are not supported")]
+    #[error("{what} must be {available}, as in the snapshot; only a template or an image can start in another size")]
     OtherShape { what: &'static str, available: u32 },
     /// `ended` says why, for a sandbox that neither was killed nor timed out.
     #[error("sandbox {id} was not found{}", ended.as_ref().map(|cause| format!(": it ended because {cause}")).unwrap_or_default())]
@@ -31,11 +49,13 @@ pub enum Error {
     DiskNotSynced(String),
     #[error("snapshot '{0}' was not found")]
     UnknownSnapshot(String),
-    #[error("'{0}' is the name of a template or the id of a snapshot; choose another")]
+    #[error("'{0}' is taken by a template or a snapshot; choose another name")]
     NameTaken(String),
-    #[error("'{0}' is a template, which comes from the node's images folder; remove it there")]
+    #[error("'{0}' is a template, which comes from the node's images folder; change or remove it there")]
     BuiltIn(String),
-    #[error("the snapshot has other CPUs, memory or disk size than the sandbox; create a sandbox from it instead")]
+    #[error(
+        "the snapshot has other CPUs, memory, disk size or drives than the sandbox; create a sandbox from it instead"
+    )]
     SnapshotOfOtherShape,
     #[error("part of the saved state is lost, to a power cut before it was on disk or to a failing disk; delete it")]
     Lost,
@@ -44,6 +64,10 @@ pub enum Error {
     Unfit(String),
     #[error("{done}, but is not on disk yet: {cause}")]
     NotOnDisk { done: String, cause: Box<Error> },
+    #[error("{done}, but is not in the store yet, and will follow: {cause}")]
+    NotInStore { done: String, cause: Box<Error> },
+    #[error("the sandbox is in the store, which must answer so that no two nodes resume it: {0}")]
+    Unclaimed(Box<Error>),
     #[error("the guest's agent does not answer ({0}); a pause or snapshot with memory does not need it")]
     Unresponsive(Box<Error>),
     #[error("{0}")]
@@ -66,6 +90,9 @@ pub enum Error {
     Vmm { step: String, cause: String },
     #[error("the guest agent failed at {step}: {cause}")]
     Agent { step: &'static str, cause: String },
+    /// The agent answered, with this reason.
+    #[error("{cause}")]
+    Refused { step: &'static str, cause: String },
     #[error("the machine stopped")]
     Stopped,
     #[error("the machine took more than {0:?}; the host may be overloaded")]
@@ -76,8 +103,21 @@ pub enum Error {
     #[error("{cause}; its console ends with:\n{console}")]
     WithConsole { cause: Box<Error>, console: String },
 
-    #[error("cannot use the image file {path}: {cause}; build the image again")]
-    Image { path: PathBuf, cause: String },
+    #[error(transparent)]
+    Image(#[from] aenv_oci::Error),
+    #[error(transparent)]
+    Store(#[from] aenv_store::Error),
+    #[error("the store did not answer within {0:?}")]
+    StoreSilent(Duration),
+    #[error("the store's record {key} cannot be read: {cause}; if a later release wrote it, upgrade aenv")]
+    StoreRecord { key: String, cause: String },
+    #[error(
+        "this node's data is in the store at {0}, and --store names another; \
+         copy all of the old one there first, or start with empty state folders"
+    )]
+    OtherStore(String),
+    #[error("cannot {action}: {source}")]
+    Io { action: &'static str, source: io::Error },
     #[error("cannot open {path}: {source}")]
     Folder { path: PathBuf, source: io::Error },
     #[error("another aenv-server is using {0}; stop it first")]
@@ -90,6 +130,28 @@ pub enum Error {
     CatalogRecord(#[from] serde_json::Error),
     #[error("the catalog has format {0}, which is from a later release; upgrade aenv")]
     CatalogVersion(u32),
+}
+
+impl Error {
+    /// What the errors that only add to another come down to.
+    pub fn root(&self) -> &Self {
+        match self {
+            Self::Shared(cause) => cause.root(),
+            Self::Within { cause, .. } => cause.root(),
+            _ => self,
+        }
+    }
+
+    pub(crate) fn within(what: impl Into<String>) -> impl FnOnce(Self) -> Self {
+        |cause| match cause {
+            Self::CommandFailed { .. } => cause,
+            _ => Self::Within { what: what.into(), cause: cause.into() },
+        }
+    }
+
+    pub(crate) fn io(action: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Io { action, source }
+    }
 }
 
 impl From<tonic::Status> for Error {

@@ -1,10 +1,11 @@
 //! One HTTP/1.1 connection to a guest agent or to Firecracker. Either may be hostile, so answers are cut short.
 
-use std::io;
+use std::io::{self, Read};
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Full, Limited, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper::client::conn::http1;
 use hyper::{Method, Request, header};
 use hyper_util::rt::TokioIo;
@@ -13,12 +14,31 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
+const FRAME_BYTES: u64 = 256 << 10;
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 pub fn json(value: &impl Serialize) -> Body {
     let bytes = serde_json::to_vec(value).expect("requests are plain data with string keys");
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+/// Reads on a thread of its own.
+pub fn stream(mut reader: impl Read + Send + 'static) -> Body {
+    let (sender, mut frames) = tokio::sync::mpsc::channel(4);
+    tokio::task::spawn_blocking(move || {
+        loop {
+            let mut data = Vec::with_capacity(FRAME_BYTES as usize);
+            let frame = match (&mut reader).take(FRAME_BYTES).read_to_end(&mut data) {
+                Ok(0) => return,
+                outcome => outcome.map(|_| Frame::data(Bytes::from(data))),
+            };
+            if sender.blocking_send(frame).is_err() {
+                return;
+            }
+        }
+    });
+    StreamBody::new(futures_util::stream::poll_fn(move |context| frames.poll_recv(context))).boxed_unsync()
 }
 
 pub struct Connection {
@@ -32,8 +52,12 @@ impl Connection {
         Ok(Self { sender, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
     }
 
-    /// An answer other than a success is an error that holds its text.
     pub async fn call(&mut self, method: Method, path: &str, body: Body) -> io::Result<()> {
+        text(self.open(method, path, body).await?).await.map(drop)
+    }
+
+    /// An answer other than a success is an error that holds its text.
+    pub async fn open(&mut self, method: Method, path: &str, body: Body) -> io::Result<Incoming> {
         let request = Request::builder()
             .method(method)
             .uri(path)
@@ -42,13 +66,22 @@ impl Connection {
             .body(body)
             .map_err(io::Error::other)?;
         self.sender.ready().await.map_err(with_cause)?;
-        let (answer, text) = self.sender.send_request(request).await.map_err(with_cause)?.into_parts();
-        let text = Limited::new(text, MAX_ANSWER_BYTES).collect().await.map_err(io::Error::other)?.to_bytes();
+        let (answer, body) = self.sender.send_request(request).await.map_err(with_cause)?.into_parts();
         if answer.status.is_success() {
-            return Ok(());
+            return Ok(body);
         }
-        Err(io::Error::other(format!("{}: {}", answer.status, String::from_utf8_lossy(&text).trim())))
+        Err(io::Error::other(Refusal(text(body).await?)))
     }
+}
+
+/// The peer's own words.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(pub String);
+
+async fn text(body: Incoming) -> io::Result<String> {
+    let bytes = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(io::Error::other)?.to_bytes();
+    Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
 }
 
 fn with_cause(error: hyper::Error) -> io::Error {

@@ -3,27 +3,40 @@
 //! It knows nothing of HTTP routes or of E2B's JSON, and gets everything that needs root from the daemon.
 
 mod agent;
+mod build;
 mod catalog;
+mod collect;
 mod create;
 mod daemon;
 mod error;
+mod flights;
+mod handover;
 mod http;
 mod lineage;
 mod link;
 mod machine;
 mod manifest;
 mod node;
+mod remote;
 mod sandbox;
+mod shelf;
+mod snapshots;
 mod storage;
 mod template;
 mod vmm;
 
+pub use build::{Action, BuildStep, Journal, Level, LogEntry, Phase, Progress, Startup};
+pub use collect::{Collect, Collected, StoreStatus};
 pub use create::NewSandbox;
 pub use error::{Error, Result};
 pub use lineage::{Place, Step, StepInfo, StepKind};
 pub use link::GuestStream;
 pub use manifest::Shape;
 pub use node::{Node, Platform, Settings};
+pub use remote::ImageName;
 pub use sandbox::{Lifecycle, NewSnapshot, OnTimeout, Pause, Resume, Sandbox, SandboxInfo};
 pub use storage::Durability;
-pub use template::TemplateState;
+pub use template::{
+    Base, BuildInfo, BuildReport, BuildStatus, Files, Library, NewBuild, NewDrive, Pushed, Recipe, Sizes, Tag,
+    TemplateInfo, TemplateState, template_id,
+};

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host, StartVmRequest, Started};
-use aenv_proto::guest::Prepare;
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use tokio_util::sync::CancellationToken;
@@ -13,7 +12,8 @@ use crate::agent::Agent;
 use crate::daemon::{Daemon, vm_id};
 use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::manifest::{Manifest, Memory, Shape};
+use crate::manifest::{Drive, Manifest, Memory, Shape};
+use crate::remote::Remote;
 use crate::storage::{Kept, Storage};
 use crate::vmm::Driver;
 
@@ -27,12 +27,17 @@ const CAPTURE_LIMIT: Duration = Duration::from_secs(600);
 const PATCH_BUDGET: u64 = 32 << 20;
 /// Copying more takes longer than those faults.
 const MAX_PATCH: u64 = 16 << 20;
+const ID_LENGTH: usize = 20;
 const CONSOLE_LINES: usize = 15;
 
 /// The id alone opens a sandbox's ports, so it has 103 bits.
 pub fn random_id() -> String {
     let alphabet = b"abcdefghijklmnopqrstuvwxyz0123456789";
-    (0..20).filter_map(|_| alphabet.choose(&mut rand::rng())).copied().map(char::from).collect()
+    (0..ID_LENGTH).filter_map(|_| alphabet.choose(&mut rand::rng())).copied().map(char::from).collect()
+}
+
+pub fn is_random_id(text: &str) -> bool {
+    text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
 }
 
 /// What all machines share.
@@ -41,6 +46,7 @@ pub struct Site {
     pub daemon: Daemon,
     pub host: Arc<Host>,
     pub storage: Arc<Storage>,
+    pub remote: Arc<Remote>,
 }
 
 pub struct Machine {
@@ -65,6 +71,8 @@ pub enum Start {
     Boot,
     /// With its memory if it has that, as one of so many that do the same.
     AsOneOf(u64),
+    /// With its memory, while the daemon notes what it reads.
+    Traced,
 }
 
 impl Start {
@@ -79,23 +87,21 @@ impl Machine {
         Self { link: Link::new(site.daemon.clone(), id.clone()), id, site: site.clone(), driver: None.into(), abort }
     }
 
-    /// Boots a guest and gives it to `work`. It stays running if that succeeds.
+    /// Boots a guest from the disks of `manifest`, and gives it to `work`. It stays running if that succeeds.
     pub async fn boot<T, Work: Future<Output = Result<T>>>(
         &self,
-        shape: Shape,
-        disk_layers: &[String],
-        builder: bool,
-        work_limit: Duration,
+        manifest: &Manifest,
+        standby: bool,
         work: impl FnOnce(Agent) -> Work,
     ) -> Result<T> {
-        let request = StartVmRequest { builder, ..self.request(shape, disk_layers) };
+        let request = StartVmRequest { standby, ..self.request(manifest) };
         let steps = async |_| {
             let mut driver = self.take_driver().await?;
-            driver.boot(&self.site.host, shape, builder).await?;
+            driver.boot(&self.site.host, manifest, standby).await?;
             self.put_back(driver);
             work(self.within(BOOT_LIMIT, Agent::after_boot(&self.link)).await?).await
         };
-        self.launch(request, BOOT_LIMIT + work_limit, steps).await
+        self.launch(request, BOOT_LIMIT + RESTORE_LIMIT, steps).await
     }
 
     /// Restores a guest, or boots it, and gives it to `greet`, which is told
@@ -107,18 +113,22 @@ impl Machine {
         greet: impl FnOnce(Agent, bool) -> Greet,
     ) -> Result<()> {
         let manifest = kept.sound_manifest()?;
-        let Manifest { shape, image, disk_layers, memory } = &*manifest;
-        let (Some(Memory { layers, device_state, fingerprint }), Start::AsOneOf(siblings)) = (memory.clone(), start)
-        else {
+        let (max_patch_bytes, memory) = match start {
+            Start::Boot => (0, None),
+            Start::AsOneOf(siblings) => (MAX_PATCH.min(PATCH_BUDGET / siblings), manifest.memory.clone()),
+            Start::Traced => (0, manifest.memory.clone()),
+        };
+        let Some(Memory { layers, device_state, fingerprint }) = memory else {
             let work = async |mut agent: Agent| {
-                agent.set_image(image).await?;
+                agent.set_image(&manifest.image).await?;
                 greet(agent, false).await
             };
-            return self.boot(*shape, disk_layers, false, RESTORE_LIMIT, work).await;
+            return self.boot(&manifest, false, work).await;
         };
+        self.abort.run_until_cancelled(Box::pin(self.site.remote.prefetch(kept))).await;
         let snapshot = Some(wire::Snapshot { memory_layers: layers, device_state, fingerprint });
-        let (template, max_patch_bytes) = (kept.is_template(), MAX_PATCH.min(PATCH_BUDGET / siblings));
-        let request = StartVmRequest { snapshot, template, max_patch_bytes, ..self.request(*shape, disk_layers) };
+        let (template, trace) = (kept.is_template(), matches!(start, Start::Traced));
+        let request = StartVmRequest { snapshot, template, max_patch_bytes, trace, ..self.request(&manifest) };
         let steps = async |Started { needs_patch }| {
             let patch = async { Ok(self.site.daemon.rpc().patch_memory(vm_id(&self.id)).await.map(drop)?) };
             let mut driver = self.take_driver().await?;
@@ -130,7 +140,8 @@ impl Machine {
     }
 
     /// Stops the guest, and takes what it has changed. Whatever the outcome, `stopped` then says if it has to be let go on.
-    pub async fn capture(&self, shape: Shape, image: &Prepare, memory: bool, stopped: &mut bool) -> Result<Capture> {
+    /// `outline` gives all of the manifest but its data.
+    pub async fn capture(&self, outline: &Manifest, memory: bool, stopped: &mut bool) -> Result<Capture> {
         let steps = async {
             self.site.daemon.rpc().prepare_capture(vm_id(&self.id)).await?;
             let mut driver = self.take_driver().await?;
@@ -138,7 +149,7 @@ impl Machine {
             driver.stop().await?;
             if !memory {
                 self.put_back(driver);
-                return self.capture_disk(shape, image).await;
+                return self.capture_disk(outline).await;
             }
             let _capturing = self.site.storage.capturing().await;
             let captured = driver.save(self.take_layers(true)).await;
@@ -146,22 +157,28 @@ impl Machine {
             if !matches!(captured, Err(Error::Vmm { .. })) {
                 self.put_back(driver);
             }
-            let wire::Captured { disk_layers, memory_layers: layers, added_bytes } = captured?;
+            let mut captured = captured?;
             let state = self.site.daemon.rpc().collect_state(vm_id(&self.id)).await?.into_inner();
-            let memory =
-                Some(Memory { layers, device_state: state.id, fingerprint: self.site.host.fingerprint.clone() });
-            let kept = self.site.storage.keep(Manifest { shape, image: image.clone(), disk_layers, memory });
-            Ok(Capture { kept, added_bytes: added_bytes + state.bytes })
+            let (layers, fingerprint) =
+                (std::mem::take(&mut captured.memory_layers), self.site.host.fingerprint.clone());
+            captured.added_bytes += state.bytes;
+            Ok(self.keep(outline, captured, Some(Memory { layers, device_state: state.id, fingerprint })))
         };
         self.within(CAPTURE_LIMIT, steps).await
     }
 
     /// Of a guest that is stopped, or known to write nothing.
-    pub async fn capture_disk(&self, shape: Shape, image: &Prepare) -> Result<Capture> {
+    pub async fn capture_disk(&self, outline: &Manifest) -> Result<Capture> {
         let _capturing = self.site.storage.capturing().await;
-        let wire::Captured { disk_layers, added_bytes, .. } = self.take_layers(false).await?;
-        let kept = self.site.storage.keep(Manifest { shape, image: image.clone(), disk_layers, memory: None });
-        Ok(Capture { kept, added_bytes })
+        Ok(self.keep(outline, self.take_layers(false).await?, None))
+    }
+
+    fn keep(&self, outline: &Manifest, captured: wire::Captured, memory: Option<Memory>) -> Capture {
+        let wire::Captured { disk_layers, drive_layers, added_bytes, .. } = captured;
+        let drives = outline.drives.iter().zip(drive_layers).map(|(bay, stack)| Drive { layers: stack.ids, ..*bay });
+        let empty = Manifest::new(outline.shape, outline.image.clone());
+        let kept = self.site.storage.keep(Manifest { disk_layers, memory, drives: drives.collect(), ..empty });
+        Capture { kept, added_bytes }
     }
 
     /// Lets the guest go on, and returns how far its clock has fallen behind, if that is known. It can be tried again.
@@ -177,6 +194,14 @@ impl Machine {
     pub async fn within<T>(&self, limit: Duration, steps: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = self.abort.run_until_cancelled(tokio::time::timeout(limit, steps)).await;
         outcome.ok_or(Error::Stopped)?.unwrap_or(Err(Error::TooSlow(limit)))
+    }
+
+    /// The same, and when its VMM exits.
+    pub async fn while_alive<T>(&self, limit: Duration, steps: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = self.within(limit, steps) => outcome,
+            _ = self.site.daemon.wait(&self.id) => Err(Error::Stopped),
+        }
     }
 
     pub async fn destroy(&self) -> Console {
@@ -202,10 +227,12 @@ impl Machine {
         *self.driver.lock() = Some(driver);
     }
 
-    fn request(&self, shape: Shape, disk_layers: &[String]) -> StartVmRequest {
-        let Shape { cpu_count, memory_mib, disk_mib } = shape;
-        let (id, disk_layers) = (self.id.clone(), disk_layers.to_vec());
-        StartVmRequest { id, cpu_count, memory_mib, disk_mib, disk_layers, ..Default::default() }
+    fn request(&self, manifest: &Manifest) -> StartVmRequest {
+        let Shape { cpu_count, memory_mib, disk_mib } = manifest.shape;
+        let (id, disk_layers) = (self.id.clone(), manifest.disk_layers.clone());
+        let drive = |Drive { size_mib, read_only, layers }| wire::Drive { size_mib, read_only, layers };
+        let drives = manifest.drives.iter().cloned().map(drive).collect();
+        StartVmRequest { id, cpu_count, memory_mib, disk_mib, disk_layers, drives, ..Default::default() }
     }
 
     async fn launch<T, Steps: Future<Output = Result<T>>>(
@@ -217,10 +244,7 @@ impl Machine {
         let attempt = async {
             // Never abandoned, or the destroy could reach the daemon first.
             let started = self.site.daemon.rpc().start_vm(request).await?.into_inner();
-            tokio::select! {
-                outcome = self.within(limit, steps(started)) => outcome,
-                _ = self.site.daemon.wait(&self.id) => Err(Error::Stopped),
-            }
+            self.while_alive(limit, steps(started)).await
         };
         match tokio::time::timeout(limit, attempt).await.unwrap_or(Err(Error::TooSlow(limit))) {
             Ok(made) => Ok(made),
@@ -235,8 +259,7 @@ pub fn explain(error: Error, console: Console) -> Error {
     if !console.storage_error.is_empty() {
         return Error::Storage(console.storage_error);
     }
-    // The guest chose this text, and it goes to logs and terminals.
-    let printable = console.tail.replace(|c: char| c.is_control() && c != '\n', "");
+    let printable = printable(&console.tail);
     let mut lines: Vec<&str> = printable.lines().filter(|line| !line.is_empty()).collect();
     // The stack trace that follows a panic would push its reason out.
     if let Some(panic) = lines.iter().rposition(|line| line.contains("Kernel panic")) {
@@ -246,4 +269,9 @@ pub fn explain(error: Error, console: Console) -> Error {
         [] => error,
         last => Error::WithConsole { cause: error.into(), console: last.join("\n") },
     }
+}
+
+/// For text that a guest chose, on its way to logs and terminals.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "")
 }

@@ -1,5 +1,7 @@
 //! What a machine can be started from. Templates, snapshots, paused sandboxes and forks all have one.
 
+use std::ops::Range;
+
 use aenv_proto::guest::Prepare;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,33 @@ pub struct Manifest {
     pub image: Prepare,
     pub disk_layers: Vec<String>,
     pub memory: Option<Memory>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drives: Vec<Drive>,
+    /// What a start reads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bundles: Vec<Bundle>,
+}
+
+/// A disk beside the root disk.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drive {
+    pub size_mib: u32,
+    pub read_only: bool,
+    pub layers: Vec<String>,
+}
+
+/// A blob in the store that is a copy of some chunks of others, so that a few requests bring them all.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bundle {
+    pub id: String,
+    /// Each blob with ascending runs of chunks, in the bundle's order. A short chunk is filled up with zeros.
+    pub parts: Vec<(String, Vec<Range<u32>>)>,
+}
+
+impl Bundle {
+    pub fn chunks(&self) -> impl Iterator<Item = (&String, u32)> {
+        self.parts.iter().flat_map(|(blob, runs)| runs.iter().cloned().flatten().map(move |number| (blob, number)))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,21 +72,45 @@ pub struct Memory {
 }
 
 impl Manifest {
-    pub fn stacks(&self) -> impl Iterator<Item = &Vec<String>> {
-        [&self.disk_layers].into_iter().chain(self.memory.iter().map(|memory| &memory.layers))
+    /// Of a machine with an empty disk.
+    pub fn new(shape: Shape, image: Prepare) -> Self {
+        Self { shape, image, disk_layers: Vec::new(), memory: None, drives: Vec::new(), bundles: Vec::new() }
     }
 
+    /// The drives without their data.
+    pub fn bays(&self) -> Vec<Drive> {
+        self.drives.iter().map(|drive| Drive { layers: Vec::new(), ..*drive }).collect()
+    }
+
+    pub fn stacks(&self) -> impl Iterator<Item = &Vec<String>> {
+        let drives = self.drives.iter().map(|drive| &drive.layers);
+        [&self.disk_layers].into_iter().chain(drives).chain(self.memory.iter().map(|memory| &memory.layers))
+    }
+
+    fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<String>> {
+        let drives = self.drives.iter_mut().map(|drive| &mut drive.layers);
+        [&mut self.disk_layers].into_iter().chain(drives).chain(self.memory.iter_mut().map(|memory| &mut memory.layers))
+    }
+
+    /// Those that the daemon must have.
     pub fn blobs(&self) -> impl Iterator<Item = &String> {
         self.stacks().flatten().chain(self.memory.iter().map(|memory| &memory.device_state))
+    }
+
+    pub fn blobs_and_bundles(&self) -> impl Iterator<Item = &String> {
+        self.blobs().chain(self.bundles.iter().map(|bundle| &bundle.id))
     }
 
     /// The same with `merged` in the place of the layers of `run`, if it has those.
     pub fn with_merged(&self, run: &[String], merged: &str) -> Option<Self> {
         let find = |stack: &[String]| stack.windows(run.len()).position(|window| window == run);
-        let (index, first) = self.stacks().enumerate().find_map(|(index, stack)| Some((index, find(stack)?)))?;
+        self.stacks().find_map(|stack| find(stack))?;
         let mut next = self.clone();
-        let stack = if index == 0 { &mut next.disk_layers } else { &mut next.memory.as_mut()?.layers };
-        stack.splice(first..first + run.len(), [merged.to_owned()]);
+        for stack in next.stacks_mut() {
+            if let Some(first) = find(stack) {
+                stack.splice(first..first + run.len(), [merged.to_owned()]);
+            }
+        }
         Some(next)
     }
 }

@@ -1,4 +1,4 @@
-//! A node: its templates, its snapshots and its table of sandboxes.
+//! A node: its parts, its start, and its table of sandboxes.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fs::{File, TryLockError};
@@ -11,20 +11,25 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
+use crate::build::Builder;
 use crate::catalog::{Catalog, Table};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
-use crate::lineage::{Lineage, Origin, StepInfo};
+use crate::lineage::{Lineage, StepInfo};
 use crate::machine::{Machine, Site};
 use crate::manifest::Shape;
+use crate::remote::{Registries, Remote};
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
+use crate::shelf::Shelf;
 use crate::storage::{Found, Storage};
-use crate::template::{Builder, TemplateState, Templates};
+use crate::template::{Files, Library, TemplateState};
 
 /// How long a starting server waits for a daemon that was started beside it.
 const DAEMON_LIMIT: Duration = Duration::from_secs(120);
 /// More starts at once than this per CPU only make each of them slower.
 const STARTS_PER_CPU: usize = 2;
+/// Enough for the templates that an earlier run built to be ready with the first request.
+const TEMPLATES_LIMIT: Duration = Duration::from_secs(3);
 const REMEMBERED_FAILURES: usize = 1024;
 
 #[derive(Debug, Clone)]
@@ -38,11 +43,31 @@ pub struct Settings {
     pub images_dir: PathBuf,
     pub shape: Shape,
     pub max_sandboxes: usize,
+    /// An `s3://` URL or a folder. By default, one in the state folder.
+    pub store: Option<String>,
+    /// Registries beside those on loopback that speak plain HTTP.
+    pub insecure_registries: Vec<String>,
+    /// Docker's `config.json`, for requests that bring no credentials.
+    pub docker_config: Option<PathBuf>,
+    /// For a step of a build that names none.
+    pub step_limit: Duration,
 }
 
 impl Settings {
     pub fn new(state_dir: PathBuf, run_dir: PathBuf, images_dir: PathBuf, shape: Shape, max_sandboxes: usize) -> Self {
-        Self { state_dir, run_dir, images_dir, shape, max_sandboxes }
+        let (store, insecure_registries, docker_config) = Default::default();
+        let step_limit = Duration::from_secs(1800);
+        Self {
+            state_dir,
+            run_dir,
+            images_dir,
+            shape,
+            max_sandboxes,
+            store,
+            insecure_registries,
+            docker_config,
+            step_limit,
+        }
     }
 }
 
@@ -62,7 +87,8 @@ pub struct Node {
     pub(crate) site: Site,
     pub(crate) catalog: Catalog,
     pub(crate) lineage: Lineage,
-    templates: Templates,
+    pub(crate) shelf: Arc<Shelf>,
+    pub(crate) library: Arc<Library>,
     sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
     /// Ids and causes, oldest first.
     failures: Mutex<VecDeque<(String, String)>>,
@@ -78,6 +104,14 @@ impl Node {
         let lock = lock(&settings.state_dir)?;
         let catalog = Catalog::open(&settings.state_dir.join("catalog.db"))?;
         let daemon = Daemon::at(&settings.run_dir)?;
+        let registries =
+            Registries::open(settings.insecure_registries, settings.docker_config, catalog.clone()).await?;
+        let own_store = settings.state_dir.join("store").to_string_lossy().into_owned();
+        let remote =
+            Remote::open(settings.store.as_ref().unwrap_or(&own_store), registries, daemon.clone(), catalog.clone())
+                .await?;
+        // First, as a daemon that adopts machines may need chunks before it answers.
+        tokio::spawn(remote.clone().supply());
         let host = describe(&daemon).await?;
 
         let records: Vec<(String, SandboxInfo)> = catalog.all(Table::Sandboxes).await?;
@@ -90,11 +124,14 @@ impl Node {
                 daemon.destroy(&id).await;
             }
         }
-        let (storage, found) = Storage::open(daemon.clone(), catalog.clone()).await?;
-        let site = Site { daemon, host: host.into(), storage };
-        let mut builder = Builder::open(site.clone(), catalog.clone(), &found).await?;
+        let (storage, found) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
+        let shelf = Shelf::open(catalog.clone(), storage.clone(), remote.clone(), &found).await?;
+        let site = Site { daemon, host: host.into(), storage, remote };
+        let files = Files::open(settings.state_dir.join("uploads"))?;
+        let builder = Builder::new(site.clone(), shelf.clone(), settings.shape, files.folder().to_owned());
         let node = Arc::new(Self {
-            templates: Templates::load(&settings.images_dir, &mut builder, settings.shape)?,
+            library: Library::open(builder, shelf.clone(), catalog.clone(), files, settings.step_limit).await?,
+            shelf,
             lineage: Lineage::open(catalog.clone(), &found).await?,
             site,
             catalog,
@@ -109,9 +146,14 @@ impl Node {
             node.adopt(info, &found).await?;
         }
         drop(found);
-        let (building, tidying) = (node.clone(), node.clone());
-        tokio::spawn(async move { building.templates.build(builder, settings.shape).await });
+        node.reconcile_snapshots().await?;
+        let strays = node.stray_offers().await?;
+        node.shelf.resume_publishing();
+        tokio::spawn(node.clone().keep_up(strays, settings.store.is_none()));
+        let tidying = node.clone();
         tokio::spawn(async move { tidying.site.storage.keep_tidy(|| tidying.lineage.prune()).await });
+        let _ = tokio::time::timeout(TEMPLATES_LIMIT, tokio::spawn(node.library.load_built_in(&settings.images_dir)?))
+            .await;
         Ok(node)
     }
 
@@ -152,8 +194,13 @@ impl Node {
         Ok(self.site.daemon.rpc().describe(Empty {}).await.map(drop)?)
     }
 
+    /// Those of the images folder.
     pub fn templates(&self) -> BTreeMap<String, TemplateState> {
-        self.templates.states()
+        self.library.built_in_states()
+    }
+
+    pub fn library(&self) -> &Arc<Library> {
+        &self.library
     }
 
     pub fn sandboxes(&self) -> Vec<Arc<SandboxInfo>> {
@@ -168,34 +215,6 @@ impl Node {
     /// Snapshots, and the forks and deleted snapshots that something descends from, in no order.
     pub fn steps(&self) -> Vec<StepInfo> {
         self.lineage.steps()
-    }
-
-    pub fn snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
-        self.lineage.snapshot(id_or_name)
-    }
-
-    /// Harms nothing that was made from it.
-    pub async fn delete_snapshot(self: &Arc<Self>, id_or_name: &str) -> Result<()> {
-        if self.templates.has(id_or_name) {
-            return Err(Error::BuiltIn(id_or_name.to_owned()));
-        }
-        let (node, id_or_name) = (self.clone(), id_or_name.to_owned());
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        tokio::spawn(async move { node.lineage.delete(&id_or_name).await }).await.unwrap_or(Err(Error::Stopped))
-    }
-
-    pub(crate) fn check_snapshot_name(&self, name: &str) -> Result<()> {
-        let is_an_id = self.lineage.snapshot(name).is_ok_and(|snapshot| snapshot.step.id == name);
-        if is_an_id || self.templates.has(name) { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
-    }
-
-    /// Of a template, or else of a snapshot.
-    pub(crate) fn origin(&self, name: &str) -> Result<Origin> {
-        match self.templates.snapshot(name) {
-            Ok(kept) => Ok(Origin { kept, root: name.to_owned(), step: None, env: BTreeMap::new() }),
-            Err(unknown @ Error::UnknownTemplate { .. }) => self.lineage.origin(name).or(Err(unknown)),
-            Err(error) => Err(error),
-        }
     }
 
     /// A place among the running sandboxes.

@@ -47,9 +47,14 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
         let object: serde_json::Map<_, _> = serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
             .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))?;
-        let parsed = serde_path_to_error::deserialize(serde_json::Value::Object(object));
-        parsed.map(Self).map_err(|error| ApiError::bad_request(format!("invalid request: {error}")))
+        parse(object).map(Self)
     }
+}
+
+/// An error names the field.
+pub fn parse<T: DeserializeOwned>(object: serde_json::Map<String, serde_json::Value>) -> Result<T, ApiError> {
+    let parsed = serde_path_to_error::deserialize(serde_json::Value::Object(object));
+    parsed.map_err(|error| ApiError::bad_request(format!("invalid request: {error}")))
 }
 
 pub struct Parameters<T>(pub T);
@@ -64,14 +69,14 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Parameters<T> {
     }
 }
 
-/// The id or name in the path.
-pub struct Id(pub String);
+/// The id or name in the path, or a tuple of them.
+pub struct Id<T = String>(pub T);
 
-impl<S: Send + Sync> FromRequestParts<S> for Id {
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        let path = Path::<String>::from_request_parts(parts, state).await;
+        let path = Path::<T>::from_request_parts(parts, state).await;
         path.map(|Path(id)| Self(id)).map_err(|error| ApiError::bad_request(error.body_text()))
     }
 }
@@ -83,7 +88,7 @@ impl FromRequestParts<Arc<Api>> for Named {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
-        Ok(Self(api.node.sandbox(&Id::from_request_parts(parts, api).await?.0)?))
+        Ok(Self(api.node.find_sandbox(&Id::<String>::from_request_parts(parts, api).await?.0).await?))
     }
 }
 
@@ -98,6 +103,7 @@ pub fn untagged(name: &str) -> &str {
 pub enum WaitFor {
     Captured,
     Disk,
+    Store,
 }
 
 /// Whole seconds, up to a year.

@@ -60,7 +60,7 @@ impl Listing {
         let mut found = api.node.sandboxes();
         found.retain(|info| {
             (states.is_empty() || states.contains(&views::state(info)))
-                && template.is_none_or(|template| template == info.template)
+                && template.is_none_or(|template| template == info.template || template == views::alias(info))
                 && self.started_after.is_none_or(|time| info.started_at >= time)
                 && pairs.iter().all(|(key, value)| info.metadata.get(key) == Some(value))
         });

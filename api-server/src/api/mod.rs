@@ -1,24 +1,28 @@
-//! The control API: E2B's routes, with rollback, `/lineage` and `/node`.
+//! The control API: E2B's routes, with rollback, images, `/lineage`, `/node` and `/store`.
 
+mod builds;
 mod extract;
+mod images;
 mod lineage;
 mod listing;
+mod node;
 mod paging;
 mod pausing;
 mod sandboxes;
 mod snapshots;
+mod templates;
+mod uploads;
 mod views;
 
 use std::sync::Arc;
 
-use aenv_orchestrator::{Node, TemplateState};
+use aenv_orchestrator::Node;
+use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{delete, get, post, put};
-use axum::{Json, Router};
-use serde_json::{Value, json};
+use axum::routing::{get, post, put};
 
 use crate::error::ApiError;
 use crate::key::ApiKey;
@@ -30,13 +34,21 @@ struct Api {
     key: ApiKey,
     domain: String,
     min_paused_retention: u32,
+    image_metadata_key: String,
+    links: uploads::Links,
 }
 
 type Shared = State<Arc<Api>>;
 type Answer<T> = Result<T, ApiError>;
 
-pub fn router(node: Arc<Node>, key: ApiKey, domain: String, min_paused_retention: u32) -> Router {
-    let api = Arc::new(Api { node, key, domain, min_paused_retention });
+pub fn router(
+    node: Arc<Node>,
+    key: ApiKey,
+    domain: String,
+    min_paused_retention: u32,
+    image_metadata_key: String,
+) -> Router {
+    let api = Arc::new(Api { node, key, domain, min_paused_retention, image_metadata_key, links: Default::default() });
     Router::new()
         .route("/sandboxes", post(sandboxes::create_v1).get(listing::list_v1))
         .route("/v2/sandboxes", post(sandboxes::create_v2).get(listing::list_v2))
@@ -52,15 +64,30 @@ pub fn router(node: Arc<Node>, key: ApiKey, domain: String, min_paused_retention
         .route("/sandboxes/{id}/rollback", post(snapshots::rollback))
         .route("/snapshots", get(snapshots::list))
         .route("/snapshots/{id}", get(snapshots::detail))
-        .route("/templates/{id}", delete(snapshots::delete).fallback(unknown_route))
+        .route("/templates", get(templates::list_v1))
+        .route("/v2/templates", get(templates::list_v2))
+        .route("/v3/templates", post(builds::request))
+        .route("/templates/{id}", get(templates::detail).delete(templates::delete).fallback(unknown_route))
+        .route("/v2/templates/{id}", get(templates::detail).fallback(unknown_route))
+        .route("/templates/aliases/{name}", get(templates::exists))
+        .route("/templates/tags", post(templates::assign_tags).delete(templates::remove_tags))
+        .route("/templates/{id}/tags", get(templates::tags))
+        .route("/templates/{id}/builds", get(templates::builds))
+        .route("/templates/{id}/files/{hash}", get(uploads::link))
+        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
+        .route("/templates/{id}/builds/{build}/status", get(builds::status))
+        .route("/templates/{id}/push", post(templates::push))
+        .route("/templates/{id}/warm", post(templates::warm))
+        .route("/store/gc", post(node::collect))
         .route("/lineage", get(lineage::show))
-        .route("/node", get(describe_node))
+        .route("/node", get(node::describe))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .fallback(unknown_route)
         .layer(middleware::from_fn_with_state(api.clone(), require_key))
         .route("/health", get(async || StatusCode::NO_CONTENT))
+        .route("/uploads/{token}", put(uploads::receive))
         .with_state(api)
 }
 
@@ -83,24 +110,4 @@ async fn unknown_route(method: Method, uri: Uri) -> ApiError {
         }
         _ => ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {path}")),
     }
-}
-
-async fn describe_node(State(api): Shared) -> Answer<Json<Value>> {
-    api.node.check_daemon().await?;
-    let template = |(name, state)| match state {
-        TemplateState::Ready => json!({"name": name, "status": "ready"}),
-        TemplateState::Building { step } => json!({"name": name, "status": "building", "detail": step}),
-        TemplateState::Failed { cause } => json!({"name": name, "status": "error", "detail": cause}),
-    };
-    let platform = api.node.platform();
-    Ok(Json(json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "vmm": platform.vmm,
-        "vmmVersion": platform.vmm_version,
-        "vmmReason": platform.vmm_reason,
-        "emulated": platform.emulated,
-        "disks": platform.disks,
-        "disksReason": platform.disks_reason,
-        "templates": api.node.templates().into_iter().map(template).collect::<Vec<_>>(),
-    })))
 }

@@ -28,6 +28,7 @@ pub async fn pause(Named(sandbox): Named, Body(body): Body<PauseRequest>) -> Ans
     pause.memory = body.memory != Some(false);
     pause.require_healthy_guest = body.require_healthy_guest == Some(true);
     pause.wait_for_disk = body.wait_for == Some(WaitFor::Disk);
+    pause.wait_for_store = body.wait_for == Some(WaitFor::Store);
     sandbox.pause(pause).await?;
     Ok(StatusCode::NO_CONTENT)
 }

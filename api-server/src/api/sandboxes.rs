@@ -8,9 +8,10 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
-use serde_json::{Number, Value, json};
+use serde_json::{Map, Number, Value, json};
 
-use super::extract::{Body, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, untagged};
+use super::extract::{Body, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, parse};
+use super::images::Parts;
 use super::{Answer, Api, Shared, pausing, views};
 use crate::error::ApiError;
 
@@ -25,20 +26,15 @@ const UNSUPPORTED: [&str; 4] = ["network", "volumeMounts", "mcp", "iam"];
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Create {
-    #[serde(rename = "templateID")]
-    template: String,
     timeout: Option<Timeout>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
-    cpu_count: Option<u32>,
-    #[serde(rename = "memoryMB")]
-    memory_mb: Option<u32>,
     auto_pause: Option<bool>,
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
     paused_retention_seconds: Option<Number>,
     #[serde(flatten)]
-    other: BTreeMap<String, Value>,
+    other: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -81,11 +77,10 @@ impl Create {
             return Err(ApiError::bad_request(format!("{field} is not supported by this node; leave it out")));
         }
         let mut new = NewSandbox::default();
-        new.template = untagged(&self.template).to_owned();
         new.lifecycle = self.lifecycle(api)?;
         new.timeout = self.timeout.map_or(default_timeout, |timeout| timeout.0);
         (new.metadata, new.env) = (self.metadata.unwrap_or_default(), self.env_vars.unwrap_or_default());
-        (new.cpu_count, new.memory_mib) = (self.cpu_count, self.memory_mb);
+        parse::<Parts>(self.other)?.fill(&mut new, &api.image_metadata_key)?;
 
         if new.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
             return Err(ApiError::bad_request("metadata is larger than the limit of 64 KiB"));

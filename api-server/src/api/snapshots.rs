@@ -1,4 +1,4 @@
-//! Taking, listing and deleting snapshots, and rolling back to one.
+//! Taking and listing snapshots, and rolling back to one.
 
 use aenv_orchestrator::{NewSnapshot, StepInfo};
 use axum::Json;
@@ -11,9 +11,6 @@ use serde_json::Value;
 use super::extract::{Body, Id, Named, Parameters, Timeout, WaitFor, untagged};
 use super::paging::{Paging, Position};
 use super::{Answer, Shared, views};
-use crate::error::ApiError;
-
-const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -23,24 +20,12 @@ pub struct Create {
     wait_for: Option<WaitFor>,
 }
 
-fn checked_name(given: &str) -> Answer<String> {
-    let is_word = |part: &str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._/-".contains(&byte))
-    };
-    if untagged(given).len() > MAX_NAME_BYTES || !given.splitn(2, ':').all(is_word) {
-        return Err(ApiError::bad_request(format!(
-            "name must be 1 to {MAX_NAME_BYTES} of A-Z a-z 0-9 . _ / - with an optional :tag, and start with a letter or digit"
-        )));
-    }
-    Ok(untagged(given).to_owned())
-}
-
 pub async fn create(Named(sandbox): Named, Body(body): Body<Create>) -> Answer<(StatusCode, Json<Value>)> {
     let mut new = NewSnapshot::default();
-    new.name = body.name.as_deref().map(checked_name).transpose()?;
+    new.name = body.name.as_deref().map(|name| untagged(name).to_owned());
     new.memory = body.memory != Some(false);
     new.wait_for_disk = body.wait_for == Some(WaitFor::Disk);
+    new.wait_for_store = body.wait_for == Some(WaitFor::Store);
     Ok((StatusCode::CREATED, Json(views::snapshot(&sandbox.snapshot(new).await?))))
 }
 
@@ -67,10 +52,9 @@ pub async fn list(
     Parameters(filter): Parameters<Filter>,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
-    let mut found = api.node.steps();
+    let mut found = api.node.snapshots().await?;
     found.retain(|info| {
-        info.durability.is_some()
-            && filter.sandbox.as_ref().is_none_or(|sandbox| *sandbox == info.step.sandbox)
+        filter.sandbox.as_ref().is_none_or(|sandbox| *sandbox == info.step.sandbox)
             && filter.name.as_ref().is_none_or(|name| is_called(info, name))
     });
     found.sort_by(|a, b| position(b).cmp(&position(a)));
@@ -78,12 +62,7 @@ pub async fn list(
 }
 
 pub async fn detail(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
-    Ok(Json(views::snapshot(&api.node.snapshot(untagged(&id))?)))
-}
-
-pub async fn delete(State(api): Shared, Id(id): Id) -> Answer<StatusCode> {
-    api.node.delete_snapshot(untagged(&id)).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(Json(views::snapshot(&api.node.find_snapshot(untagged(&id)).await?)))
 }
 
 #[derive(Deserialize)]

@@ -1,6 +1,6 @@
 //! Sandboxes and snapshots as the API shows them. The Python SDK fails on any field that it expects and does not find.
 
-use aenv_orchestrator::{Durability, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo};
+use aenv_orchestrator::{Durability, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo, template_id};
 use aenv_proto::guest::ENVD_VERSION;
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -35,15 +35,21 @@ fn durability(durability: Durability) -> &'static str {
     match durability {
         Durability::Lost => "lost",
         Durability::Captured => "captured",
+        Durability::Store => "store",
         _ => "disk",
     }
+}
+
+/// The name of its template, where it has that template's id.
+pub fn alias(info: &SandboxInfo) -> &str {
+    if info.template == template_id(&info.place.root) { &info.place.root } else { &info.template }
 }
 
 fn identity(info: &SandboxInfo) -> Value {
     json!({
         "sandboxID": info.id,
         "templateID": info.template,
-        "alias": info.template,
+        "alias": alias(info),
         "clientID": "aenv",
         "envdVersion": ENVD_VERSION,
         "cpuCount": info.shape.cpu_count,

@@ -2,7 +2,6 @@
 //!
 //! The servers live in a child so that waiting for any orphan here never steals an exit status from them.
 
-mod image;
 mod mounts;
 mod standby;
 
@@ -94,7 +93,7 @@ fn enter_image() -> Result<(), OsError> {
     mounts::enter_root_disk()?;
     machine::set_hostname(HOSTNAME)?;
     // An image may have a file where these want a folder, or no room left. It runs commands all the same.
-    let additions = [mounts::temporary_folders(), mounts::kernel_modules(), image::complete(Path::new("/"), HOSTNAME)];
+    let additions = [mounts::temporary_folders(), mounts::kernel_modules(), crate::additions::complete(HOSTNAME)];
     for error in additions.into_iter().filter_map(Result::err) {
         eprintln!("aenv init: {error}");
     }

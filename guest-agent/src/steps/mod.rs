@@ -21,7 +21,7 @@ use crate::archive::Received;
 use crate::control::ControlError;
 use crate::error::{Context, blocking};
 use crate::sandbox::{Sandbox, Settings};
-use crate::{disk, paths};
+use crate::{additions, disk, paths};
 
 const QUEUED_EVENTS: usize = 32;
 const MAX_COPY_REQUEST_BYTES: u64 = 64 << 10;
@@ -34,7 +34,7 @@ pub async fn run(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<Bod
     blocking(move || -> Result<(), ControlError> {
         disk::thaw()?;
         let named = request.user.as_deref().filter(|user| !user.is_empty());
-        let user = Accounts::read()?.user(named.unwrap_or(settings.default_user()))?;
+        let user = user(named.unwrap_or(settings.default_user()))?;
         let workdir = working_directory(&settings, &user);
         paths::make_folder(&workdir, None).context(format_args!("create the WORKDIR {}", workdir.display()))?;
         let running = Running::start(request, &user, settings.environment(&user), &workdir);
@@ -63,14 +63,16 @@ fn copy_from(settings: &Settings, body: &mut Received) -> Result<(), ControlErro
     body.take(MAX_COPY_REQUEST_BYTES).read_until(b'\n', &mut line).context("receive the request")?;
     let request: CopyFiles = serde_json::from_slice(&line)?;
     disk::thaw()?;
-    let accounts = Accounts::read()?;
     let owner = request.owner.as_deref().filter(|owner| !owner.is_empty());
-    let owner = owner.map_or(Ok((0, 0)), |owner| accounts.owner(owner))?;
+    let owner = match owner {
+        Some(owner) => accounts_for(owner)?.owner(owner)?,
+        None => (0, 0),
+    };
     // A Dockerfile may name its USER before it creates the account.
     let workdir = match settings.workdir().filter(|workdir| workdir.starts_with('/')) {
         Some(workdir) => workdir.into(),
         None if request.destination.starts_with('/') => "/".into(),
-        None => working_directory(settings, &accounts.user(settings.default_user())?),
+        None => working_directory(settings, &user(settings.default_user())?),
     };
     Ok(copy::copy(&request, &workdir, owner, body)?)
 }
@@ -79,7 +81,7 @@ pub async fn workdir(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, 
     let settings = sandbox.settings();
     blocking(move || {
         disk::thaw()?;
-        let user = Accounts::read()?.user(settings.default_user())?;
+        let user = user(settings.default_user())?;
         let workdir = working_directory(&settings, &user);
         paths::make_folder(&workdir, Some((user.uid, user.gid)))
             .context(format_args!("create the WORKDIR {}", workdir.display()))?;
@@ -91,6 +93,18 @@ pub async fn workdir(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, 
 pub async fn freeze() -> Result<StatusCode, ControlError> {
     blocking(disk::freeze).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// SDKs name `user` in their steps without making it.
+fn accounts_for(spec: &str) -> Result<Accounts, ControlError> {
+    if spec.split(':').next() == Some("user") {
+        additions::add_user()?;
+    }
+    Ok(Accounts::read()?)
+}
+
+fn user(spec: &str) -> Result<User, ControlError> {
+    Ok(accounts_for(spec)?.user(spec)?)
 }
 
 /// That of an SDK's command that names none.

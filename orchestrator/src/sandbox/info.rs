@@ -8,13 +8,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::lineage::Place;
-use crate::manifest::Shape;
+use crate::manifest::{Drive, Manifest, Shape};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SandboxInfo {
     pub id: String,
-    /// The template's name or the snapshot's id that it, or the sandbox that it was forked from, was created with.
+    /// The template, image or snapshot that it, or the sandbox that it was forked from, was created with.
     pub template: String,
     pub shape: Shape,
     pub access_token: String,
@@ -29,12 +29,22 @@ pub struct SandboxInfo {
     pub(crate) timeout: Duration,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) image: Prepare,
+    /// Without their data.
+    #[serde(default)]
+    pub(crate) drives: Vec<Drive>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum State {
-    Running { machine: String },
-    Paused { manifest: String, memory: bool },
+    Running {
+        machine: String,
+    },
+    /// `pause` tells this pause from its others, on all nodes.
+    Paused {
+        manifest: String,
+        memory: bool,
+        pause: String,
+    },
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -69,6 +79,11 @@ impl SandboxInfo {
     /// When a paused sandbox will be deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
         self.lifecycle.paused_retention.filter(|_| self.is_paused()).map(|retention| later(self.ends_at, retention))
+    }
+
+    /// Its manifest, but for the data.
+    pub(crate) fn outline(&self) -> Manifest {
+        Manifest { drives: self.drives.clone(), ..Manifest::new(self.shape, self.image.clone()) }
     }
 
     pub(crate) fn restart_timeout(&mut self, timeout: Duration) {

@@ -23,6 +23,7 @@ use crate::error::{Error, Result};
 use crate::lineage::{Origin, StepInfo};
 use crate::link::{GuestStream, Link};
 use crate::node::Node;
+use crate::shelf::Stage;
 use crate::storage::{Durability, Kept};
 
 #[derive(Debug, Clone, Copy)]
@@ -34,11 +35,13 @@ pub struct Pause {
     pub require_healthy_guest: bool,
     /// Return only when it would survive a power cut.
     pub wait_for_disk: bool,
+    /// Return only when other nodes can use it.
+    pub wait_for_store: bool,
 }
 
 impl Default for Pause {
     fn default() -> Self {
-        Self { memory: true, require_healthy_guest: false, wait_for_disk: false }
+        Self { memory: true, require_healthy_guest: false, wait_for_disk: false, wait_for_store: false }
     }
 }
 
@@ -50,11 +53,13 @@ pub struct NewSnapshot {
     pub memory: bool,
     /// Return only when it would survive a power cut.
     pub wait_for_disk: bool,
+    /// Return only when other nodes can use it.
+    pub wait_for_store: bool,
 }
 
 impl Default for NewSnapshot {
     fn default() -> Self {
-        Self { name: None, memory: true, wait_for_disk: false }
+        Self { name: None, memory: true, wait_for_disk: false, wait_for_store: false }
     }
 }
 
@@ -129,7 +134,7 @@ impl Sandbox {
     }
 
     pub async fn set_paused_retention(&self, retention: Option<Duration>) -> Result<()> {
-        self.ask(move |owner| owner.change(move |info| info.lifecycle.paused_retention = retention).boxed()).await
+        self.ask(move |owner| owner.set_paused_retention(retention).boxed()).await
     }
 
     /// Makes sure that it runs for at least the timeout. Tells whether it had to be resumed.
@@ -144,24 +149,50 @@ impl Sandbox {
 
     /// If this fails to capture it, it goes on running.
     pub async fn pause(&self, pause: Pause) -> Result<()> {
-        let kept = self.ask(move |owner| owner.pause(pause).boxed()).await?;
-        if pause.wait_for_disk { self.store(&kept, "the sandbox is paused".to_owned()).await } else { Ok(()) }
+        let (kept, offer) = self.ask(move |owner| owner.pause(pause).boxed()).await?;
+        let done = || "the sandbox is paused".to_owned();
+        if pause.wait_for_disk {
+            self.store(&kept, done()).await?;
+        }
+        if pause.wait_for_store {
+            self.node
+                .shelf
+                .publish(&offer)
+                .await
+                .map_err(|cause| Error::NotInStore { done: done(), cause: cause.into() })?;
+        }
+        Ok(())
+    }
+
+    /// Ends a paused sandbox that another node has resumed or killed.
+    pub(crate) async fn is_still_here(&self) -> bool {
+        let is_shared = self.info().offer().is_some_and(|key| self.node.shelf.stage(&key) != Some(Stage::Unsent));
+        if is_shared && self.ask(|owner| owner.check_offer().boxed()).await.is_err() && self.killed.is_cancelled() {
+            self.gone.cancelled().await;
+            return false;
+        }
+        true
     }
 
     pub async fn snapshot(&self, new: NewSnapshot) -> Result<StepInfo> {
-        let NewSnapshot { name, memory, wait_for_disk } = new;
+        let NewSnapshot { name, memory, wait_for_disk, wait_for_store } = new;
         name.as_deref().map_or(Ok(()), |name| self.node.check_snapshot_name(name))?;
         let (origin, mut info) = self.ask(move |owner| owner.snapshot(name, memory).boxed()).await?;
+        let done = format!("snapshot {} was taken", info.step.id);
         if wait_for_disk {
-            self.store(&origin.kept, format!("snapshot {} was taken", info.step.id)).await?;
+            self.store(&origin.kept, done.clone()).await?;
             info.durability = Some(Durability::Disk);
+        }
+        if wait_for_store {
+            self.node.publish_snapshot(&info).await.map_err(|cause| Error::NotInStore { done, cause: cause.into() })?;
+            info.durability = Some(Durability::Store);
         }
         Ok(info)
     }
 
     /// Puts it in the state of a snapshot, running. After a failure it is as it was.
     pub async fn rollback(&self, snapshot: &str, timeout: Option<Duration>) -> Result<()> {
-        let origin = self.node.lineage.origin(snapshot)?;
+        let (_, origin) = self.node.snapshot_origin(snapshot).await?;
         self.ask(move |owner| owner.rollback(origin, timeout).boxed()).await
     }
 

@@ -46,7 +46,27 @@ impl Owner {
         }
     }
 
-    pub async fn pause(&mut self, pause: Pause) -> Result<Arc<Kept>> {
+    pub async fn set_paused_retention(&mut self, retention: Option<Duration>) -> Result<()> {
+        self.change(|info| info.lifecycle.paused_retention = retention).await?;
+        match &self.life {
+            Life::Paused(kept) => self.node.offer(&self.info(), kept).await,
+            Life::Running(_) => Ok(()),
+        }
+    }
+
+    /// Follows what other nodes have done to a paused sandbox.
+    pub async fn check_offer(&mut self) -> Result<()> {
+        let info = self.sandbox.info();
+        let Some(key) = info.offer() else { return Ok(()) };
+        match self.node.check_offer(&key).await?.map(|shared| shared.lifecycle.paused_retention) {
+            Some(retention) if retention == info.lifecycle.paused_retention => Ok(()),
+            Some(retention) => self.change(|info| info.lifecycle.paused_retention = retention).await,
+            None => Err(self.give_way()),
+        }
+    }
+
+    /// Returns its state, and the key of its record in the store.
+    pub async fn pause(&mut self, pause: Pause) -> Result<(Arc<Kept>, String)> {
         self.require_running()?;
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
@@ -54,15 +74,20 @@ impl Owner {
                 self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await?;
             }
             let kept = self.capture(pause.memory).await?;
-            self.node.site.storage.record(&kept).await?;
-            let state = State::Paused { manifest: kept.key.clone(), memory: pause.memory };
-            self.commit(SandboxInfo { state, ends_at: Timestamp::now(), ..self.info() }).await.map(|()| kept)
+            let state = State::Paused { manifest: kept.key.clone(), memory: pause.memory, pause: random_id() };
+            let info = SandboxInfo { state, ends_at: Timestamp::now(), ..self.info() };
+            let offer = info.offer().unwrap_or_default();
+            self.node.offer(&info, &kept).await?;
+            if let Err(error) = self.commit(info).await {
+                return self.node.shelf.forget(&offer).await.and(Err(error));
+            }
+            Ok((kept, offer))
         };
-        let kept = steps.await.inspect_err(|_| self.open_gate())?;
+        let (kept, offer) = steps.await.inspect_err(|_| self.open_gate())?;
         self.go_over_to(Life::Paused(kept.clone()));
         self.node.site.storage.store_later(&kept);
         tracing::info!("sandbox {} was paused", self.sandbox.info().id);
-        Ok(kept)
+        Ok((kept, offer))
     }
 
     pub async fn resume(&mut self, resume: Resume) -> Result<()> {
@@ -76,7 +101,7 @@ impl Owner {
     pub async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
         let manifest = origin.kept.manifest();
         let info = SandboxInfo { place: origin.place(), image: manifest.image.clone(), ..self.info() };
-        if manifest.shape != info.shape {
+        if manifest.shape != info.shape || manifest.bays() != info.drives {
             return Err(Error::SnapshotOfOtherShape);
         }
         let timeout = timeout.or(info.is_paused().then_some(info.timeout.max(WAKE_TIMEOUT)));
@@ -96,6 +121,9 @@ impl Owner {
             self.node.catalog.sync().await?;
         }
         self.node.site.storage.store_later(&origin.kept);
+        if let Err(error) = self.node.share_snapshot(&step).await {
+            tracing::warn!("snapshot {} goes to the store only after the next start: {error}", step.step.id);
+        }
         Ok((origin, step))
     }
 
@@ -135,14 +163,34 @@ impl Owner {
             Life::Running(run) => run,
             Life::Paused(kept) => return Ok(kept.clone()),
         };
-        let capture = run.machine.capture(info.shape, &info.image, memory, &mut run.stopped).await?;
+        let capture = run.machine.capture(&info.outline(), memory, &mut run.stopped).await?;
         info.place.added_bytes += capture.added_bytes;
         *self.sandbox.info.write() = info.into();
         Ok(capture.kept)
     }
 
-    /// Moves the sandbox to a new machine. The former one, if any, runs until that has worked.
+    /// A paused sandbox must first be this node's alone.
     async fn restart(
+        &mut self,
+        kept: &Kept,
+        start: Start,
+        new_identity: bool,
+        info: SandboxInfo,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let Some(offer) = info.offer() else { return self.move_on(kept, start, new_identity, info, timeout).await };
+        let claim = self.node.claim(offer).await?.ok_or_else(|| self.give_way())?;
+        let outcome = self.move_on(kept, start, new_identity, info, timeout).await;
+        if outcome.is_err() {
+            self.node.release(claim).await;
+        } else if let Err(error) = self.node.shelf.retract(&claim.key).await {
+            tracing::warn!("{} stays in the store until the next start: {error}", claim.key);
+        }
+        outcome
+    }
+
+    /// Moves the sandbox to a new machine. The former one, if any, runs until that has worked.
+    async fn move_on(
         &mut self,
         kept: &Kept,
         start: Start,

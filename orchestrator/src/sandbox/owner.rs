@@ -70,13 +70,23 @@ pub(super) struct Owner {
     /// Destroys the machines that it has left.
     retiring: TaskTracker,
     next_pause_attempt: Timestamp,
+    /// Another node has resumed or killed it.
+    taken: bool,
 }
 
 impl Owner {
     pub fn new(sandbox: Arc<Sandbox>, life: Life) -> Self {
         let node = sandbox.node.clone();
         let parent = sandbox.info().place.parent.as_ref().and_then(|id| node.lineage.pin(id));
-        Self { sandbox, node, life, parent, retiring: TaskTracker::new(), next_pause_attempt: Timestamp::MIN }
+        Self {
+            sandbox,
+            node,
+            life,
+            parent,
+            retiring: TaskTracker::new(),
+            next_pause_attempt: Timestamp::MIN,
+            taken: false,
+        }
     }
 
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Job>) {
@@ -96,7 +106,7 @@ impl Owner {
             tokio::select! {
                 biased;
                 () = sandbox.killed.cancelled() => {
-                    tracing::info!("sandbox {id} was killed");
+                    tracing::info!("sandbox {id} was {}", if self.taken { "taken by another node" } else { "killed" });
                     break None;
                 }
                 console = self.life.exit() => {
@@ -106,6 +116,8 @@ impl Owner {
                 }
                 () = tokio::time::sleep(left), if in_time == 0 => match info.lifecycle.on_timeout {
                     OnTimeout::Pause { memory } if !info.is_paused() => self.pause_at_timeout(memory).await,
+                    // Another node may have given it longer.
+                    _ if self.check_offer().await.is_ok() && sandbox.info().expires_at() != info.expires_at() => {}
                     _ => {
                         tracing::info!("sandbox {id} timed out");
                         break None;
@@ -118,6 +130,13 @@ impl Owner {
                 () = tokio::time::sleep(RETRY_INTERVAL), if stopped => {}
             }
         };
+        // Or it could be taken up from the store again. If the server dies now, the next one finds it gone.
+        if let Some(offer) = sandbox.info().offer() {
+            let shelf = &self.node.shelf;
+            let withdrawn = if self.taken { shelf.forget(&offer).await } else { shelf.retract(&offer).await };
+            withdrawn.unwrap_or_else(|error| tracing::warn!("sandbox {id} stays in the store: {error}"));
+            shelf.settle(&offer).await;
+        }
         // Out of the table first: a client whose stream is cut asks at once whether the sandbox still runs.
         self.node.leave(id, failure);
         drop(inbox);
@@ -151,6 +170,13 @@ impl Owner {
             machine.link.cut();
             self.retiring.spawn(async move { machine.destroy().await });
         }
+    }
+
+    /// Ends it here, and leaves its record in the store to the node that has it now.
+    pub fn give_way(&mut self) -> Error {
+        self.taken = true;
+        self.sandbox.killed.cancel();
+        Error::Stopped
     }
 
     pub fn open_gate(&self) {

@@ -16,6 +16,7 @@ use crate::catalog::{Catalog, Table};
 use crate::daemon::Daemon;
 use crate::error::{Error, Result};
 use crate::manifest::Manifest;
+use crate::remote::{Remote, RemoteBlobs};
 
 /// Lets the answer to a capture, and the request that follows it, have the CPU first.
 const STORE_DELAY: Duration = Duration::from_millis(250);
@@ -29,6 +30,8 @@ pub enum Durability {
     Captured,
     /// A power cut.
     Disk,
+    /// The loss of the node.
+    Store,
     /// Some of its data is gone.
     Lost,
 }
@@ -40,6 +43,8 @@ pub struct Kept {
     manifest: Mutex<Arc<Manifest>>,
     durability: Mutex<Durability>,
     template: AtomicBool,
+    /// When its bundles were last known to be cached. Held while they are fetched.
+    pub prefetched: tokio::sync::Mutex<Option<Instant>>,
     /// Whether it has a row. Held while that is written.
     recorded: tokio::sync::Mutex<bool>,
     changed: Arc<Notify>,
@@ -57,6 +62,14 @@ impl Kept {
 
     pub fn durability(&self) -> Durability {
         *self.durability.lock()
+    }
+
+    /// Never goes back.
+    pub fn reach(&self, stage: Durability) {
+        let mut durability = self.durability.lock();
+        if matches!(*durability, Durability::Captured | Durability::Disk) {
+            *durability = stage;
+        }
     }
 
     /// A template's layers are shared by all that is made from it, so they are never merged.
@@ -85,9 +98,13 @@ struct Register {
 pub struct Storage {
     daemon: Daemon,
     catalog: Catalog,
+    remote: Arc<Remote>,
     register: Mutex<Register>,
     /// Held for reading by the captures under way.
     captures: Mutex<Arc<RwLock<()>>>,
+    /// Held for writing from finding garbage until it is gone, as an adoption can make any blob needed again.
+    adoptions: RwLock<()>,
+    tidying: tokio::sync::Mutex<()>,
     storing: Semaphore,
     /// Layers whose merge failed, and when. One that is damaged or too large must not hold up all others.
     unmergeable: Mutex<HashMap<String, Instant>>,
@@ -98,11 +115,22 @@ pub struct Storage {
 pub type Found = HashMap<String, Arc<Kept>>;
 
 impl Storage {
-    pub async fn open(daemon: Daemon, catalog: Catalog) -> Result<(Arc<Self>, Found)> {
+    pub async fn open(daemon: Daemon, catalog: Catalog, remote: Arc<Remote>) -> Result<(Arc<Self>, Found)> {
         let rows: Vec<(String, Manifest)> = catalog.all(Table::Manifests).await?;
-        let (register, captures, unmergeable, changed) = Default::default();
+        let (register, captures, adoptions, tidying, unmergeable, changed) = Default::default();
         let storing = Semaphore::new(1);
-        let storage = Arc::new(Self { daemon, catalog, register, captures, storing, unmergeable, changed });
+        let storage = Arc::new(Self {
+            daemon,
+            catalog,
+            remote,
+            register,
+            captures,
+            adoptions,
+            tidying,
+            storing,
+            unmergeable,
+            changed,
+        });
         let found = rows.into_iter().map(|(key, manifest)| (key.clone(), storage.enter(key, manifest, true))).collect();
         storage.inventory().await?;
         Ok((storage, found))
@@ -117,6 +145,17 @@ impl Storage {
     pub fn keep(&self, manifest: Manifest) -> Arc<Kept> {
         self.tidy_soon();
         self.enter(hex::encode(rand::random::<[u8; 16]>()), manifest, false)
+    }
+
+    /// Keeps a manifest whose data is in the store or in a registry.
+    pub async fn adopt(&self, manifest: Manifest, blobs: &RemoteBlobs) -> Result<Arc<Kept>> {
+        let _adopting = self.adoptions.read().await;
+        self.remote.learn(&manifest, blobs).await?;
+        Ok(self.keep(manifest))
+    }
+
+    pub fn templates(&self) -> Vec<Arc<Manifest>> {
+        self.all_kept().iter().filter(|kept| kept.is_template()).map(|kept| kept.manifest()).collect()
     }
 
     /// Comes before any row that names it.
@@ -134,7 +173,7 @@ impl Storage {
         let manifest = kept.sound_manifest()?;
         self.daemon.rpc().store_blobs(Blobs { ids: manifest.blobs().cloned().collect() }).await?;
         self.catalog.sync().await?;
-        *kept.durability.lock() = Durability::Disk;
+        kept.reach(Durability::Disk);
         Ok(())
     }
 
@@ -167,6 +206,7 @@ impl Storage {
             manifest: self.enter_version(manifest).into(),
             durability: Durability::Captured.into(),
             template: AtomicBool::new(false),
+            prefetched: None.into(),
             recorded: recorded.into(),
             changed: self.changed.clone(),
         });
@@ -184,14 +224,17 @@ impl Storage {
         self.register.lock().kept.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// What the daemon has. Whatever needs more than that is marked as lost.
+    /// What the daemon has. Whatever needs more than that and the store can give is marked as lost.
     async fn inventory(&self) -> Result<Inventory> {
         let earlier = self.all_kept();
         let inventory = self.daemon.rpc().list_blobs(Empty {}).await?.into_inner();
         let present: HashSet<&String> = inventory.blobs.iter().map(|blob| &blob.id).collect();
         for kept in earlier.iter().filter(|kept| kept.durability() != Durability::Lost) {
-            if let Some(blob) = kept.manifest().blobs().find(|blob| !present.contains(blob)) {
-                tracing::warn!("a snapshot is lost, as the store lacks {blob}");
+            let manifest = kept.manifest();
+            let absent = || manifest.blobs().filter(|blob| !present.contains(blob));
+            self.remote.mark(absent()).await?;
+            if let Some(blob) = absent().find(|blob| self.remote.blob(blob).is_none()) {
+                tracing::warn!("a snapshot is lost, as the daemon lacks {blob}");
                 *kept.durability.lock() = Durability::Lost;
             }
         }

@@ -1,12 +1,12 @@
-//! The one task that deletes and merges blobs.
+//! Deleting and merging blobs.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use aenv_proto::daemon::{Blobs, Inventory};
+use aenv_proto::daemon::{Blobs, Empty, Inventory};
 
-use super::{Storage, compaction};
+use super::{Durability, Kept, Storage, compaction};
 use crate::catalog::Table;
 use crate::error::Result;
 
@@ -36,7 +36,8 @@ impl Storage {
     }
 
     /// Returns how long the last look at all manifests took.
-    async fn tidy(&self, also: impl Future<Output = Result<()>>) -> Result<Duration> {
+    pub async fn tidy(&self, also: impl Future<Output = Result<()>>) -> Result<Duration> {
+        let _tidying = self.tidying.lock().await;
         // On a full disk this may fail, and deleting must not wait for it.
         let mut outcome = also.await;
         loop {
@@ -44,15 +45,22 @@ impl Storage {
             self.register.lock().manifests.retain(|manifest| Arc::strong_count(manifest) > 1);
             let inventory = self.inventory().await?;
             self.settle_captures().await;
+            let no_adoptions = self.adoptions.write().await;
             let began = Instant::now();
-            let (garbage, run) = (self.garbage(&inventory), self.next_merge(&inventory));
+            let (needed, run) = (self.needed(&inventory), self.next_merge(&inventory));
+            let present = || inventory.blobs.iter().map(|blob| &blob.id);
+            let garbage: Vec<String> = present().filter(|id| !needed.contains(*id)).cloned().collect();
             let work = began.elapsed();
             if !garbage.is_empty() {
                 // Or a power cut could bring back a row that names them.
                 self.catalog.sync().await?;
                 self.daemon.rpc().delete_blobs(Blobs { ids: garbage }).await?;
             }
-            outcome = outcome.and(self.forget_dropped().await);
+            // The daemon keeps what a VMM still maps, so only it can tell what is left.
+            let left = self.daemon.rpc().list_blobs(Empty {}).await?.into_inner().blobs;
+            let in_use = needed.into_iter().chain(left.into_iter().map(|blob| blob.id)).collect();
+            outcome = outcome.and(self.forget_dropped().await).and(self.remote.retain(&in_use).await);
+            drop(no_adoptions);
             match run {
                 Some(run) => self.merge(run).await?,
                 None => return outcome.map(|()| work),
@@ -66,12 +74,30 @@ impl Storage {
         drop(earlier.write().await);
     }
 
-    fn garbage(&self, inventory: &Inventory) -> Vec<String> {
+    fn needed(&self, inventory: &Inventory) -> HashSet<String> {
         let manifests = self.register.lock().manifests.clone();
         let of_machines = inventory.stacks.iter().flat_map(|stack| &stack.ids);
         let needed: HashSet<&String> =
-            manifests.iter().flat_map(|manifest| manifest.blobs()).chain(of_machines).collect();
-        inventory.blobs.iter().map(|blob| &blob.id).filter(|id| !needed.contains(id)).cloned().collect()
+            manifests.iter().flat_map(|manifest| manifest.blobs_and_bundles()).chain(of_machines).collect();
+        needed.into_iter().cloned().collect()
+    }
+
+    /// What would be needed if one holder let go of each of these.
+    pub async fn needed_without(&self, released: Vec<Arc<Kept>>) -> Result<HashSet<String>> {
+        let mut holders = HashMap::new();
+        released.iter().for_each(|kept| *holders.entry(kept.key.clone()).or_insert(0) += 1);
+        drop(released);
+        let stacks = self.daemon.rpc().list_blobs(Empty {}).await?.into_inner().stacks;
+        let held = |kept: &Arc<Kept>| Arc::strong_count(kept) - 1 > holders.get(&kept.key).copied().unwrap_or(0);
+        let manifests: Vec<_> = self.all_kept().iter().filter(|kept| held(kept)).map(|kept| kept.manifest()).collect();
+        let of_manifests = manifests.iter().flat_map(|manifest| manifest.blobs_and_bundles()).cloned();
+        Ok(of_manifests.chain(stacks.into_iter().flat_map(|stack| stack.ids)).collect())
+    }
+
+    /// Those that are in the store but for a merged layer, which cannot leave the local disk until it follows.
+    pub fn merged_since_upload(&self) -> Vec<Arc<Kept>> {
+        let is_behind = |kept: &Arc<Kept>| kept.manifest().blobs().any(|blob| self.remote.blob(blob).is_none());
+        self.all_kept().into_iter().filter(|kept| kept.durability() == Durability::Store).filter(is_behind).collect()
     }
 
     async fn forget_dropped(&self) -> Result<()> {
@@ -93,6 +119,7 @@ impl Storage {
         for blob in fixed.chain(unmergeable.keys()) {
             sizes.remove(blob);
         }
+        sizes.retain(|blob, _| self.remote.blob(blob).is_none_or(|remote| !remote.fixed));
         let stacks = manifests.iter().flat_map(|(_, manifest)| manifest.stacks());
         let stacks: Vec<&[String]> =
             stacks.chain(inventory.stacks.iter().map(|stack| &stack.ids)).map(Vec::as_slice).collect();

@@ -1,105 +1,307 @@
-//! Templates: a name for a snapshot. Each folder in the images directory is one, and is built when the node starts.
+//! Templates. One is a name with builds, each a snapshot, and tags that point at builds. All of that is on the shelf.
 
-mod build;
-mod image;
+mod built_in;
+mod files;
+mod jobs;
+mod names;
+mod push;
+mod recipe;
+mod start;
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::RwLock;
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
 
-pub use self::build::Builder;
-use self::image::Image;
+pub use self::built_in::TemplateState;
+pub use self::files::Files;
+use self::jobs::Job;
+pub use self::jobs::{BuildReport, BuildStatus, NewBuild};
+use self::names::{DEFAULT_TAG, Name, build_key, folder, ids_for, tag_key};
+pub use self::names::{check_name, template_id};
+pub use self::push::Pushed;
+pub use self::recipe::{Base, Recipe};
+pub use self::start::{NewDrive, Sizes};
+use crate::build::{Builder, Disk, Startup};
+use crate::catalog::Catalog;
 use crate::error::{Error, Result};
-use crate::manifest::Shape;
+use crate::flights::Flights;
+use crate::manifest::{Manifest, Shape};
+use crate::shelf::{Item, Put, Shelf};
 use crate::storage::Kept;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum TemplateState {
-    Building { step: String },
-    Ready,
-    Failed { cause: String },
+pub(crate) const TEMPLATES: &str = "templates";
+/// How long a node may go on using a tag or a name that another has moved.
+pub(crate) const NAME_TRUSTED_FOR: Duration = Duration::from_secs(2);
+const BUILD_TRUSTED_FOR: Duration = Duration::from_secs(60);
+
+/// A build that has succeeded.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Build {
+    id: String,
+    name: String,
+    created_at: Timestamp,
+    finished_at: Timestamp,
+    shape: Shape,
+    startup: Startup,
+    /// The disk that its guest was started on: how many of the snapshot's layers that is, its size, and its data.
+    base_layers: usize,
+    base_mib: u32,
+    base_bytes: u64,
+    /// The node in whose images folder it is.
+    folder_of: Option<String>,
 }
 
-/// Only a template that is ready has a snapshot.
-type Entry = (TemplateState, Option<Arc<Kept>>);
-
-pub struct Templates {
-    layouts: BTreeMap<String, PathBuf>,
-    states: RwLock<BTreeMap<String, Entry>>,
-    /// Once it is done, for the conversions that it keeps.
-    builder: OnceLock<Builder>,
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tag {
+    pub build: String,
+    pub created_at: Timestamp,
 }
 
-impl Templates {
-    /// Those that an earlier run built are ready at once.
-    pub fn load(images_dir: &Path, builder: &mut Builder, shape: Shape) -> Result<Self> {
-        let templates =
-            Self { layouts: image::layouts(images_dir)?, states: RwLock::default(), builder: OnceLock::new() };
-        for (name, layout) in &templates.layouts {
-            match Image::open(layout).map(|image| builder.cached(&image, shape)).transpose() {
-                Some(outcome) => templates.finish(name, outcome),
-                None => templates.set(name, TemplateState::Building { step: "waiting".to_owned() }, None),
-            }
-        }
-        Ok(templates)
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Record {
+    Build(Build),
+    Tag(Tag),
+}
+
+/// A build with its snapshot.
+#[derive(Clone)]
+pub(crate) struct Built {
+    build: Build,
+    pub kept: Arc<Kept>,
+}
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct BuildInfo {
+    pub id: String,
+    pub status: BuildStatus,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    pub shape: Shape,
+}
+
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct TemplateInfo {
+    pub id: String,
+    pub name: String,
+    /// It comes from this node's images folder.
+    pub built_in: bool,
+    /// Oldest first, and never none.
+    pub builds: Vec<BuildInfo>,
+    pub tags: BTreeMap<String, Tag>,
+}
+
+impl TemplateInfo {
+    pub fn default_build(&self) -> Option<&BuildInfo> {
+        self.builds.iter().find(|build| self.tags.get(DEFAULT_TAG).is_some_and(|tag| tag.build == build.id))
+    }
+}
+
+/// A node's view of all templates, and its builds.
+pub struct Library {
+    pub files: Files,
+    builder: Builder,
+    shelf: Arc<Shelf>,
+    catalog: Catalog,
+    step_limit: Duration,
+    built_in: RwLock<BTreeMap<String, built_in::Slot>>,
+    jobs: Mutex<HashMap<String, Arc<Job>>>,
+    /// Snapshots that creates wait for.
+    starts: Flights<Arc<Kept>>,
+}
+
+impl Library {
+    pub(crate) async fn open(
+        builder: Builder,
+        shelf: Arc<Shelf>,
+        catalog: Catalog,
+        files: Files,
+        step_limit: Duration,
+    ) -> Result<Arc<Self>> {
+        let jobs = Job::load_all(&catalog).await?.into();
+        let (built_in, starts) = Default::default();
+        Ok(Arc::new(Self { files, builder, shelf, catalog, step_limit, built_in, jobs, starts }))
     }
 
-    /// Builds the others, one at a time.
-    pub async fn build(&self, mut builder: Builder, shape: Shape) {
-        for (name, state) in self.states() {
-            if let TemplateState::Building { .. } = state {
-                let progress = |step: String| {
-                    tracing::info!("template {name}: {step}");
-                    self.set(&name, TemplateState::Building { step }, None);
-                };
-                let built = async { builder.build(&Image::open(&self.layouts[&name])?, shape, progress).await };
-                self.finish(&name, built.await);
+    /// In no order.
+    pub async fn templates(&self) -> Result<Vec<TemplateInfo>> {
+        Ok(self.gather(self.shelf.list(TEMPLATES).await?).into_values().collect())
+    }
+
+    pub async fn template(&self, id_or_name: &str) -> Result<TemplateInfo> {
+        for id in ids_for(id_or_name) {
+            if let Some(template) = self.gather(self.shelf.list(&folder(&id)).await?).remove(&id) {
+                return Ok(template);
             }
         }
-        // What a failed template needs is not known, and may be just what would be deleted.
-        if self.states().values().all(|state| *state == TemplateState::Ready)
-            && let Err(error) = builder.collect_garbage().await
+        Err(Error::UnknownTemplate { name: id_or_name.to_owned() })
+    }
+
+    /// The template's id, if a sandbox can start from `name:tag` or, for a name alone, from any of its tags.
+    pub async fn ready(&self, name: &str) -> Result<String> {
+        match self.find(name).await? {
+            Some(built) => Ok(template_id(&built.build.name)),
+            None => {
+                let tagged = Some(self.template(name).await?).filter(|template| !template.tags.is_empty());
+                tagged.map(|template| template.id).ok_or_else(|| Error::UnknownTemplate { name: name.to_owned() })
+            }
+        }
+    }
+
+    /// Points these tags at the build that `target` names, and returns its id.
+    pub async fn tag(&self, target: &str, tags: &[String]) -> Result<String> {
+        let build = self.require(target).await?.build;
+        let tags = self.checked_tags(&build.name, tags)?;
+        self.settle(&self.put_tags(&build, &tags).await?).await;
+        Ok(build.id)
+    }
+
+    pub async fn untag(&self, name: &str, tags: &[String]) -> Result<()> {
+        let template = self.template(name).await?;
+        let keys: Vec<_> =
+            self.checked_tags(&template.name, tags)?.iter().map(|tag| tag_key(&template.id, tag)).collect();
+        self.delete_all(&keys).await
+    }
+
+    /// A template with all its builds, or one `name:tag`. Harms nothing that was made from them.
+    pub async fn delete(&self, given: &str) -> Result<()> {
+        let unknown = || Error::UnknownTemplate { name: given.to_owned() };
+        let Name { base, tag } = Name::parse(given).map_err(|_| unknown())?;
+        let template = self.template(base).await?;
+        match tag {
+            Some(tag) if template.tags.contains_key(tag) => return self.untag(base, &[tag.to_owned()]).await,
+            Some(_) => return Err(unknown()),
+            None if template.built_in => return Err(Error::BuiltIn(template.name)),
+            None => self.cancel_jobs(&template.name).await?,
+        }
+        let tags = template.tags.keys().map(|tag| tag_key(&template.id, tag));
+        let builds = template.builds.iter().map(|build| build_key(&template.id, &build.id));
+        self.delete_all(&tags.chain(builds).collect::<Vec<_>>()).await
+    }
+
+    /// As far as this node knows without asking the store.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        let base = name.split_once(':').map_or(name, |(base, _)| base);
+        self.is_built_in(base) || ids_for(base).iter().any(|id| !self.shelf.local_keys(&folder(id)).is_empty())
+    }
+
+    /// By a name or an id, with a tag, a build's id or neither.
+    pub(crate) async fn find(&self, given: &str) -> Result<Option<Built>> {
+        let Ok(Name { base, tag }) = Name::parse(given) else { return Ok(None) };
+        let tag = tag.unwrap_or(DEFAULT_TAG);
+        if tag == DEFAULT_TAG
+            && let Some(built) = self.find_built_in(base)?
         {
-            tracing::warn!("cannot delete the data of old templates: {error}");
+            return Ok(Some(built));
         }
-        let _ = self.builder.set(builder);
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.layouts.contains_key(name)
-    }
-
-    pub fn states(&self) -> BTreeMap<String, TemplateState> {
-        self.states.read().iter().map(|(name, (state, _))| (name.clone(), state.clone())).collect()
-    }
-
-    pub fn snapshot(&self, name: &str) -> Result<Arc<Kept>> {
-        let states = self.states.read();
-        let name = name.to_owned();
-        match states.get(&name).cloned() {
-            Some((_, Some(snapshot))) => Ok(snapshot),
-            Some((TemplateState::Building { step }, _)) => Err(Error::TemplateBuilding { name, step }),
-            Some((TemplateState::Failed { cause }, _)) => Err(Error::TemplateFailed { name, cause }),
-            _ => Err(Error::UnknownTemplate { name, known: states.keys().cloned().collect::<Vec<_>>().join(", ") }),
-        }
-    }
-
-    fn finish(&self, name: &str, outcome: Result<Arc<Kept>>) {
-        match outcome {
-            Ok(snapshot) => {
-                tracing::info!("template {name}: ready");
-                self.set(name, TemplateState::Ready, Some(snapshot));
-            }
-            Err(error) => {
-                tracing::error!("template {name}: {error}");
-                self.set(name, TemplateState::Failed { cause: error.to_string() }, None);
+        for id in ids_for(base) {
+            let build = match names::is_build_id(tag) {
+                true => Some(tag.to_owned()),
+                false => self.shelf.get::<Tag>(&tag_key(&id, tag), NAME_TRUSTED_FOR).await?.map(|tag| tag.value.build),
+            };
+            if let Some(build) = build
+                && let Some(Item { value: build, kept: Some(kept), .. }) =
+                    self.shelf.get(&build_key(&id, &build), BUILD_TRUSTED_FOR).await?
+            {
+                return Ok(Some(Built { build, kept }));
             }
         }
+        Ok(None)
     }
 
-    fn set(&self, name: &str, state: TemplateState, snapshot: Option<Arc<Kept>>) {
-        self.states.write().insert(name.to_owned(), (state, snapshot));
+    async fn require(&self, name: &str) -> Result<Built> {
+        self.find(name).await?.ok_or_else(|| Error::UnknownTemplate { name: name.to_owned() })
+    }
+
+    fn base_disk(&self, Built { build, kept }: &Built) -> Result<Disk> {
+        let snapshot = kept.sound_manifest()?;
+        let disk_layers = snapshot.disk_layers.iter().take(build.base_layers).cloned().collect();
+        let outline = Manifest::new(Shape { disk_mib: build.base_mib, ..build.shape }, snapshot.image.clone());
+        let kept = self.builder.site.storage.keep(Manifest { disk_layers, ..outline });
+        kept.mark_as_template();
+        Ok(Disk { kept, data_bytes: build.base_bytes })
+    }
+
+    /// These records with this node's builds, by template id.
+    fn gather(&self, records: BTreeMap<String, Record>) -> HashMap<String, TemplateInfo> {
+        let mut templates: HashMap<String, TemplateInfo> = HashMap::new();
+        let mut builds = self.job_infos();
+        for (key, record) in records {
+            match (record, names::parts_of(&key)) {
+                (Record::Tag(tag), Some((id, name))) => {
+                    drop(templates.entry(id.to_owned()).or_default().tags.insert(name.to_owned(), tag))
+                }
+                (Record::Build(build), _) if !builds.contains_key(&build.id) => {
+                    drop(builds.insert(build.id.clone(), (build.name.clone(), build.info())))
+                }
+                _ => {}
+            }
+        }
+        for (name, build) in builds.into_values() {
+            let template = templates.entry(template_id(&name)).or_default();
+            (template.id, template.built_in) = (template_id(&name), self.is_built_in(&name));
+            template.name = name;
+            template.builds.push(build);
+        }
+        templates.retain(|_, template| !template.builds.is_empty());
+        templates.values_mut().for_each(|template| template.builds.sort_by_key(|build| build.created_at));
+        templates
+    }
+
+    /// The default tag of a template from the images folder follows that folder.
+    fn checked_tags(&self, name: &str, tags: &[String]) -> Result<Vec<String>> {
+        let tags = names::checked_tags(name, tags)?;
+        if self.is_built_in(name) && tags.iter().any(|tag| tag == DEFAULT_TAG) {
+            return Err(Error::BuiltIn(name.to_owned()));
+        }
+        Ok(tags)
+    }
+
+    async fn put_build(&self, Built { build, kept }: &Built) -> Result<String> {
+        let key = build_key(&template_id(&build.name), &build.id);
+        self.shelf.put(&key, build, Put { kept: Some(kept.clone()), ..Put::default() }).await.map(|()| key)
+    }
+
+    async fn put_tags(&self, build: &Build, tags: &[String]) -> Result<Vec<String>> {
+        let id = template_id(&build.name);
+        let keys: Vec<String> = tags.iter().map(|tag| tag_key(&id, tag)).collect();
+        for key in &keys {
+            let tag = Tag { build: build.id.clone(), created_at: Timestamp::now() };
+            self.shelf.put(key, &tag, Put { after: Some(build_key(&id, &build.id)), ..Put::default() }).await?;
+        }
+        self.catalog.sync().await.map(|()| keys)
+    }
+
+    async fn delete_all(&self, keys: &[String]) -> Result<()> {
+        for key in keys {
+            self.shelf.delete(key).await?;
+        }
+        self.settle(keys).await;
+        Ok(())
+    }
+
+    async fn settle(&self, keys: &[String]) {
+        join_all(keys.iter().map(|key| self.shelf.settle(key))).await;
+    }
+}
+
+impl Build {
+    fn info(&self) -> BuildInfo {
+        let Self { id, created_at, finished_at: updated_at, shape, .. } = self.clone();
+        BuildInfo { id, status: BuildStatus::Ready, created_at, updated_at, shape }
+    }
+}
+
+impl Built {
+    pub fn name(&self) -> &str {
+        &self.build.name
     }
 }

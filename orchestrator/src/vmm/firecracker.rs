@@ -1,7 +1,7 @@
 //! Stock Firecracker, through its REST API.
 
-use aenv_proto::daemon::jail::{DISK, INITRD, KERNEL, MEMORY, SAVED_PAGES, SAVED_STATE, STATE, TAP};
-use aenv_proto::guest::{BUILDER_FLAG, GUEST_MAC};
+use aenv_proto::daemon::jail::{self, INITRD, KERNEL, MEMORY, SAVED_PAGES, SAVED_STATE, STATE, TAP};
+use aenv_proto::guest::{GUEST_MAC, STANDBY_FLAG};
 use hyper::Method;
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
@@ -9,7 +9,7 @@ use tokio::net::UnixStream;
 use super::failed;
 use crate::error::Result;
 use crate::http::{self, Connection};
-use crate::manifest::Shape;
+use crate::manifest::Manifest;
 
 pub struct Firecracker(Connection);
 
@@ -18,19 +18,26 @@ impl Firecracker {
         Connection::over(socket).await.map(Self).map_err(failed("connecting"))
     }
 
-    pub async fn boot(&mut self, boot_args: &str, shape: Shape, builder: bool) -> Result<()> {
-        let boot_args = format!("{boot_args} {}", if builder { BUILDER_FLAG } else { "" });
+    pub async fn boot(&mut self, boot_args: &str, manifest: &Manifest, standby: bool) -> Result<()> {
+        let (shape, boot_args) = (manifest.shape, format!("{boot_args} {}", if standby { STANDBY_FLAG } else { "" }));
+        // The guest finds them in this order.
+        for (number, read_only) in
+            [false].into_iter().chain(manifest.drives.iter().map(|drive| drive.read_only)).enumerate()
+        {
+            let name = jail::disk(number);
+            // The agent mounts the root itself. By default the guest would be told that there is nothing to flush.
+            let drive = json!({
+                "drive_id": name, "path_on_host": name,
+                "is_root_device": false, "is_read_only": read_only, "cache_type": "Writeback",
+            });
+            self.call(Method::PUT, &format!("/drives/{name}"), drive).await?;
+        }
         for (path, body) in [
             (
                 "/machine-config",
                 json!({"vcpu_count": shape.cpu_count, "mem_size_mib": shape.memory_mib, "track_dirty_pages": true}),
             ),
             ("/boot-source", json!({"kernel_image_path": KERNEL, "initrd_path": INITRD, "boot_args": boot_args})),
-            // The agent mounts the root itself. By default the guest would be told that there is nothing to flush.
-            (
-                "/drives/disk",
-                json!({"drive_id": "disk", "path_on_host": DISK, "is_root_device": false, "cache_type": "Writeback"}),
-            ),
             ("/network-interfaces/net", json!({"iface_id": "net", "host_dev_name": TAP, "guest_mac": GUEST_MAC})),
             // A balloon cannot be added to a snapshot later.
             ("/balloon", json!({"amount_mib": 0, "deflate_on_oom": true})),

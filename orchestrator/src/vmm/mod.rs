@@ -14,7 +14,7 @@ use self::firecracker::Firecracker;
 use self::qemu::Qemu;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result};
-use crate::manifest::Shape;
+use crate::manifest::Manifest;
 
 pub enum Driver {
     Firecracker(Firecracker),
@@ -34,9 +34,9 @@ impl Driver {
         }
     }
 
-    pub async fn boot(&mut self, host: &Host, shape: Shape, builder: bool) -> Result<()> {
+    pub async fn boot(&mut self, host: &Host, manifest: &Manifest, standby: bool) -> Result<()> {
         match self {
-            Self::Firecracker(vmm) => vmm.boot(&host.boot_args, shape, builder).await,
+            Self::Firecracker(vmm) => vmm.boot(&host.boot_args, manifest, standby).await,
             // QEMU has its whole machine on the command line.
             Self::Qemu(vmm) => vmm.run().await,
         }

@@ -12,14 +12,18 @@ use crate::paths;
 const FIRST_ORDINARY_ID: u32 = 1000;
 
 /// Safe to repeat, because a disk that has booted before may boot again.
-pub fn complete(root: &Path, hostname: &str) -> Result<(), OsError> {
-    let etc = paths::make_folder(root.join("etc"), None).context("create /etc")?;
-    let named = add_host_names(&etc, hostname);
-    if let Some((uid, gid)) = add_accounts(&etc)? {
-        let home = paths::make_folder(root.join("home/user"), None);
+pub fn complete(hostname: &str) -> Result<(), OsError> {
+    let etc = paths::make_folder("/etc", None).context("create /etc")?;
+    add_host_names(&etc, hostname).and(add_root(&etc))
+}
+
+/// As late as can be, since a build's steps may want that name or the first free uid for an account of their own.
+pub fn add_user() -> Result<(), OsError> {
+    if let Some((uid, gid)) = add_account(Path::new("/etc"))? {
+        let home = paths::make_folder("/home/user", None);
         home.and_then(|home| chown(home, Some(uid), Some(gid))).context("create /home/user")?;
     }
-    named
+    Ok(())
 }
 
 fn add_host_names(etc: &Path, hostname: &str) -> Result<(), OsError> {
@@ -33,16 +37,20 @@ fn add_host_names(etc: &Path, hostname: &str) -> Result<(), OsError> {
     Ok(())
 }
 
+fn add_root(etc: &Path) -> Result<(), OsError> {
+    for (file, record) in [("passwd", "root:x:0:0:root:/root:/bin/sh"), ("group", "root:x:0:")] {
+        let mut table = Table::read(etc.join(file))?;
+        if table.id_of("root").is_none() {
+            table.append(record)?;
+        }
+    }
+    Ok(())
+}
+
 /// Returns the uid and gid of `user` if the account is new.
-fn add_accounts(etc: &Path) -> Result<Option<(u32, u32)>, OsError> {
+fn add_account(etc: &Path) -> Result<Option<(u32, u32)>, OsError> {
     let mut passwd = Table::read(etc.join("passwd"))?;
     let mut group = Table::read(etc.join("group"))?;
-    if passwd.id_of("root").is_none() {
-        passwd.append("root:x:0:0:root:/root:/bin/sh")?;
-    }
-    if group.id_of("root").is_none() {
-        group.append("root:x:0:")?;
-    }
     if passwd.id_of("user").is_some() {
         return Ok(None);
     }
@@ -126,8 +134,8 @@ mod tests {
         fs::write(etc.path().join("passwd"), passwd).unwrap();
         fs::write(etc.path().join("group"), "root:x:0:\nnode:x:1000:\ndocker:x:1001:\n").unwrap();
 
-        assert_eq!(add_accounts(etc.path()).unwrap(), Some((1001, 1002)));
-        assert_eq!(add_accounts(etc.path()).unwrap(), None);
+        assert_eq!(add_account(etc.path()).unwrap(), Some((1001, 1002)));
+        assert_eq!(add_account(etc.path()).unwrap(), None);
         assert_eq!(
             fs::read_to_string(etc.path().join("passwd")).unwrap(),
             format!("{passwd}\nuser:x:1001:1002:aenv:/home/user:/bin/bash\n")

@@ -1,0 +1,108 @@
+//! How requests name images, their credentials, sizes and drives.
+
+use std::collections::BTreeMap;
+
+use aenv_oci::Credentials;
+use aenv_orchestrator::{Error, ImageName, NewDrive, NewSandbox};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::Answer;
+use crate::error::ApiError;
+
+const IMAGE_SCHEME: &str = "docker://";
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+pub enum Registry {
+    #[serde(rename = "registry")]
+    Login {
+        username: String,
+        password: String,
+    },
+    Gcp {
+        service_account_json: String,
+    },
+    Aws {},
+}
+
+pub fn image_name(reference: &str, registry: Option<Registry>) -> Answer<ImageName> {
+    let credentials = match registry {
+        None => None,
+        Some(Registry::Login { username, password }) => Some(Credentials { username, password }),
+        Some(Registry::Gcp { service_account_json: password }) => {
+            Some(Credentials { username: "_json_key".to_owned(), password })
+        }
+        Some(Registry::Aws {}) => {
+            return Err(ApiError::bad_request(
+                "registry credentials of type aws are not supported; \
+                 give the user AWS and the output of `aws ecr get-login-password` instead",
+            ));
+        }
+    };
+    let reference = reference.strip_prefix(IMAGE_SCHEME).unwrap_or(reference).parse().map_err(Error::Image)?;
+    Ok(ImageName { reference, credentials })
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Drive {
+    image: String,
+    image_registry: Option<Registry>,
+    mount_path: Option<String>,
+    read_only: Option<bool>,
+    #[serde(rename = "sizeMB")]
+    size_mb: Option<u32>,
+}
+
+/// The part of a create that says what its machine is made of.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Parts {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    image: Option<String>,
+    image_registry: Option<Registry>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    #[serde(rename = "diskSizeMB")]
+    disk_mb: Option<u32>,
+    drives: Option<Vec<Drive>>,
+}
+
+/// Stock SDKs can send no field of ours, but any metadata.
+fn or_metadata<T: DeserializeOwned>(
+    field: Option<T>,
+    metadata: &BTreeMap<String, String>,
+    key: &str,
+) -> Answer<Option<T>> {
+    let parse = |text: &String| {
+        serde_json::from_str(text).map_err(|error| ApiError::bad_request(format!("metadata {key}: {error}")))
+    };
+    field.map(Ok).or_else(|| metadata.get(key).map(parse)).transpose()
+}
+
+impl Parts {
+    /// `new` has its metadata. An image wins over a template, as SDKs always send one.
+    pub fn fill(self, new: &mut NewSandbox, image_key: &str) -> Answer<()> {
+        let as_template = self.template.clone().filter(|template| template.starts_with(IMAGE_SCHEME));
+        match (self.image.or_else(|| new.metadata.get(image_key).cloned()).or(as_template), self.template) {
+            (Some(image), _) => new.image = Some(image_name(&image, self.image_registry)?),
+            (None, Some(template)) => new.template = super::extract::untagged(&template).to_owned(),
+            (None, None) => {
+                return Err(ApiError::bad_request("invalid request: missing field `templateID`, or `image`"));
+            }
+        }
+        new.cpu_count = or_metadata(self.cpu_count, &new.metadata, "aenv.cpuCount")?;
+        new.memory_mib = or_metadata(self.memory_mb, &new.metadata, "aenv.memoryMB")?;
+        new.disk_mib = or_metadata(self.disk_mb, &new.metadata, "aenv.diskSizeMB")?;
+        for wanted in or_metadata(self.drives, &new.metadata, "aenv.drives")?.unwrap_or_default() {
+            let mut drive = NewDrive::new(image_name(&wanted.image, wanted.image_registry)?);
+            (drive.mount_path, drive.size_mib) = (wanted.mount_path, wanted.size_mb);
+            drive.read_only = wanted.read_only != Some(false);
+            new.drives.push(drive);
+        }
+        Ok(())
+    }
+}

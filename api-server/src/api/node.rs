@@ -1,0 +1,67 @@
+//! The node itself, and its store.
+
+use aenv_orchestrator::{Collect, TemplateState};
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::{Body, Timeout};
+use super::{Answer, Shared};
+
+pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
+    api.node.check_daemon().await?;
+    let template = |(name, state)| match state {
+        TemplateState::Ready => json!({"name": name, "status": "ready"}),
+        TemplateState::Building { step } => json!({"name": name, "status": "building", "detail": step}),
+        TemplateState::Failed { cause } => json!({"name": name, "status": "error", "detail": cause}),
+    };
+    let (platform, store) = (api.node.platform(), api.node.store_status().await?);
+    Ok(Json(json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "vmm": platform.vmm,
+        "vmmVersion": platform.vmm_version,
+        "vmmReason": platform.vmm_reason,
+        "emulated": platform.emulated,
+        "disks": platform.disks,
+        "disksReason": platform.disks_reason,
+        "templates": api.node.templates().into_iter().map(template).collect::<Vec<_>>(),
+        "store": {
+            "location": store.location,
+            "pendingRecords": store.pending_records,
+            "requests": store.requests,
+            "fetchedBytes": store.fetched_bytes,
+            "uploadedBytes": store.uploaded_bytes,
+        },
+        "cache": {
+            "limitBytes": store.cache_limit_bytes,
+            "usedBytes": store.cache_used_bytes,
+            "waitSeconds": store.wait.as_secs(),
+        },
+    })))
+}
+
+/// A misspelt `dryRun` must not delete anything.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Collection {
+    dry_run: Option<bool>,
+    min_age_seconds: Option<Timeout>,
+    keep_cache_seconds: Option<Timeout>,
+}
+
+pub async fn collect(State(api): Shared, Body(body): Body<Collection>) -> Answer<Json<Value>> {
+    let mut collect = Collect::default();
+    collect.dry_run = body.dry_run == Some(true);
+    collect.min_age = body.min_age_seconds.map_or(collect.min_age, |age| age.0);
+    collect.keep_cache = body.keep_cache_seconds.map_or(collect.keep_cache, |age| age.0);
+    let collected = api.node.collect(collect).await?;
+    Ok(Json(json!({
+        "dryRun": collect.dry_run,
+        "cacheEntries": collected.cache_entries,
+        "blobs": collected.blobs,
+        "pieces": collected.pieces,
+        "bytes": collected.bytes,
+        "keptBytes": collected.kept_bytes,
+    })))
+}

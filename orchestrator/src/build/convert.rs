@@ -1,0 +1,215 @@
+//! From an OCI image to a disk. The host checks and decompresses its layers, and a builder guest unpacks them.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_oci::{Config, Image, Layer, Reference, Tar};
+use aenv_proto::daemon::Blobs;
+use aenv_proto::guest::{Prepare, Role};
+use sha2::{Digest, Sha256};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Bench, Disk, Journal, Phase, key, require_depth};
+use crate::agent::Agent;
+use crate::error::{Error, Result};
+use crate::flights::blocking;
+use crate::manifest::{Manifest, Shape};
+use crate::remote::{RemoteBlob, RemoteBlobs};
+
+/// An image with this label set to `true` has its Python kernel started before the snapshot.
+pub const INTERPRETER_LABEL: &str = "aenv.interpreter";
+/// Raise this when the builder's results change, and cached conversions are made again.
+const CONVERSION: u32 = 2;
+/// Enough for a layer of several GiB on an emulated CPU.
+const LAYER_LIMIT: Duration = Duration::from_secs(3600);
+const DOWNLOADS_AHEAD: usize = 3;
+const MAX_DISK_MIB: u32 = 1 << 20;
+
+/// What an image says about its commands.
+pub fn settings_of(config: &Config) -> Prepare {
+    let Config { env, user, workdir, labels } = config.clone();
+    let interpreter = labels.get(INTERPRETER_LABEL).is_some_and(|value| value == "true");
+    Prepare { env, user, workdir, interpreter, mounts: Vec::new() }
+}
+
+fn short(layer: &Layer) -> String {
+    layer.digest.hex()[..12].to_owned()
+}
+
+/// Doubles a disk until the data leaves a third of it free, for the file system's own needs and for the sandbox.
+fn room_for(data_bytes: u64, mut size_mib: u32, limit_mib: u32) -> u32 {
+    while u64::from(size_mib) << 20 < data_bytes + data_bytes / 2 && size_mib < limit_mib {
+        size_mib = limit_mib.min(size_mib * 2);
+    }
+    size_mib
+}
+
+/// Reports how much has been read.
+struct Watched<R> {
+    reader: R,
+    journal: Arc<Journal>,
+    name: String,
+    bytes: (u64, u64),
+}
+
+impl<R: Read> Read for Watched<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.reader.read(buffer)?;
+        self.bytes.0 += length as u64;
+        self.journal.report(&self.name, Phase::Converting, self.bytes.0, self.bytes.1);
+        Ok(length)
+    }
+}
+
+impl Bench<'_> {
+    /// The disk has the node's default size, or less if `limit_mib` is less, or more if the image needs more. So images
+    /// share their layers whatever larger size is asked for later. `origin` is the registry that the image is in.
+    pub async fn convert(&mut self, image: &Image, origin: Option<&Reference>, limit_mib: Option<u32>) -> Result<Disk> {
+        require_depth(image.layers.len() + 1)?;
+        if image.layers.iter().any(|layer| layer.overlaybd) {
+            let rule = "in a registry, where its layers stay; push it to one";
+            return self
+                .link(image, origin.ok_or(Error::Invalid { what: "an image in overlaybd format", rule })?)
+                .await;
+        }
+        let limit_mib = limit_mib.unwrap_or(MAX_DISK_MIB);
+        let shape = Shape { disk_mib: self.builder.shape.disk_mib.min(limit_mib), ..self.builder.shape };
+        // A key for the empty file system, then one for each layer with all those below it.
+        let mut chain = vec![key("layers", (CONVERSION, shape.disk_mib))];
+        for layer in &image.layers {
+            chain.push(key("layers", (&chain[chain.len() - 1], &layer.diff_id)));
+        }
+        let (mut done, mut disk) = (0, None);
+        for (link, key) in chain.iter().enumerate().rev() {
+            if let Some(cached) = self.builder.cached(key).await? {
+                (done, disk) = (link, Some(cached));
+                break;
+            }
+        }
+        for (number, layer) in image.layers.iter().enumerate() {
+            let phase = if number < done { Phase::Cached } else { Phase::Waiting };
+            self.journal.report(&short(layer), phase, 0, layer.size);
+        }
+        let outcome = self.convert_rest(&image.layers[done..], &chain[done..], disk, shape, limit_mib).await;
+        let disk = self.or_dismiss(outcome).await?;
+        self.dismiss().await;
+        Ok(disk)
+    }
+
+    /// `chain` starts with the key of `disk`, which is missing only if it is the empty one.
+    async fn convert_rest(
+        &mut self,
+        layers: &[Layer],
+        chain: &[String],
+        disk: Option<Disk>,
+        shape: Shape,
+        limit_mib: u32,
+    ) -> Result<Disk> {
+        let mut disk = match disk {
+            Some(disk) => disk,
+            None => self.format(&chain[0], shape).await?,
+        };
+        let mut downloads: Vec<Option<AbortOnDropHandle<Result<Tar>>>> = layers.iter().map(|_| None).collect();
+        for (number, (layer, key)) in layers.iter().zip(&chain[1..]).enumerate() {
+            let _making = self.claim(key).await?;
+            if let Some(cached) = self.builder.cached(key).await? {
+                self.dismiss().await;
+                self.journal.report(&short(layer), Phase::Cached, 0, layer.size);
+                (disk, downloads[number]) = (cached, None);
+                continue;
+            }
+            for (download, layer) in downloads.iter_mut().zip(layers).skip(number).take(DOWNLOADS_AHEAD) {
+                download.get_or_insert_with(|| self.download(layer.clone()));
+            }
+            self.journal.say(format!("[base] Converting layer {} ({} of {})", short(layer), number + 1, layers.len()));
+            let download =
+                self.cancel.run_until_cancelled(downloads[number].take().expect("it was just started")).await;
+            let tar = download.and_then(std::result::Result::ok).ok_or(Error::Stopped)??;
+
+            let disk_mib = room_for(disk.data_bytes + tar.bytes(), disk.size_mib(), limit_mib);
+            if disk_mib > disk.size_mib() {
+                self.dismiss().await;
+            }
+            let outline = Manifest::new(Shape { disk_mib, ..shape }, Prepare::default());
+            let machine =
+                self.guest(&Manifest { disk_layers: disk.layers(), ..outline.clone() }, Role::Builder).await?;
+            let (reader, journal) = (tar.reader().map_err(Error::io("read a layer"))?, self.journal.clone());
+            let reader = Watched { reader, journal, name: short(layer), bytes: (0, tar.bytes()) };
+            let apply = async { Agent::connect(&machine.link).await?.apply_layer(reader).await };
+            machine.while_alive(LAYER_LIMIT, apply).await.map_err(|error| match error {
+                Error::Refused { step, cause } => {
+                    Error::Refused { step, cause: format!("layer {}: {cause}", layer.digest) }
+                }
+                _ => error,
+            })?;
+            let captured = machine.capture_disk(&outline).await?;
+            disk = self.builder.remember(key, captured.kept, disk.data_bytes + captured.added_bytes).await?;
+            self.journal.report(&short(layer), Phase::Done, layer.size, layer.size);
+        }
+        Ok(disk)
+    }
+
+    async fn format(&mut self, key: &str, shape: Shape) -> Result<Disk> {
+        let _making = self.claim(key).await?;
+        if let Some(cached) = self.builder.cached(key).await? {
+            return Ok(cached);
+        }
+        let outline = Manifest::new(shape, Prepare::default());
+        let machine = self.guest(&outline, Role::Builder).await?;
+        machine.while_alive(LAYER_LIMIT, async { Agent::connect(&machine.link).await?.format().await }).await?;
+        self.builder.remember(key, machine.capture_disk(&outline).await?.kept, 0).await
+    }
+
+    /// No byte of a layer reaches a guest before all of it has been checked.
+    fn download(&self, layer: Layer) -> AbortOnDropHandle<Result<Tar>> {
+        let (journal, scratch) = (self.journal.clone(), self.builder.scratch.clone());
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let progress = |bytes| journal.report(&short(&layer), Phase::Downloading, bytes, layer.size);
+            let fetched = layer.fetch(&scratch, progress).await?;
+            Ok(blocking(move || fetched.measure()).await?)
+        }))
+    }
+
+    /// An image in overlaybd format is a disk already. Only its indexes are read now.
+    async fn link(&mut self, image: &Image, origin: &Reference) -> Result<Disk> {
+        let id = |layer: &Layer| {
+            hex::encode(
+                &Sha256::digest(format!("{}/{}@{}", origin.registry(), origin.repository(), layer.digest))[..16],
+            )
+        };
+        let ids: Vec<String> = image.layers.iter().map(id).collect();
+        let (key, site) = (key("overlaybd", &ids), &self.builder.site);
+        let _making = self.claim(&key).await?;
+        if let Some(cached) = self.builder.cached(&key).await? {
+            return Ok(cached);
+        }
+        self.journal.say("[base] The image is in overlaybd format, and is read from its registry on demand");
+        let remote = |layer: &Layer| {
+            (
+                id(layer),
+                RemoteBlob { bytes: layer.size, fixed: true, registry: Some((origin.clone(), layer.digest.clone())) },
+            )
+        };
+        let blobs: RemoteBlobs = image.layers.iter().map(remote).collect();
+        let mut manifest =
+            Manifest { disk_layers: ids.clone(), ..Manifest::new(self.builder.shape, Prepare::default()) };
+        let _readable = site.storage.adopt(manifest.clone(), &blobs).await?;
+        let bytes = site.daemon.rpc().measure_stack(Blobs { ids }).await?.into_inner().bytes;
+        manifest.shape.disk_mib = u32::try_from(bytes.div_ceil(1 << 20)).unwrap_or(u32::MAX);
+        let data_bytes = image.layers.iter().map(|layer| layer.size).sum();
+        self.builder.remember(&key, site.storage.keep(manifest), data_bytes).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disk_doubles_only_for_an_image_that_needs_it_and_never_beyond_its_limit() {
+        assert_eq!(room_for(6 << 30, 10240, MAX_DISK_MIB), 10240);
+        assert_eq!(room_for(17 << 30, 10240, MAX_DISK_MIB), 40960);
+        assert_eq!(room_for(17 << 30, 10240, 24000), 24000);
+    }
+}

@@ -1,0 +1,123 @@
+//! From disks to the snapshot of a guest that is ready for its first request.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_proto::guest::{Role, Run, RunKind};
+use serde::{Deserialize, Serialize};
+
+use super::guest::SETTLING;
+use super::{Bench, key};
+use crate::agent::Agent;
+use crate::daemon::vm_id;
+use crate::error::Result;
+use crate::machine::{Machine, Start};
+use crate::manifest::Manifest;
+use crate::remote::plan_bundles;
+use crate::storage::Kept;
+
+/// Enough for the interpreter's on a CPU that is emulated twice over.
+const WARM_UP_LIMIT: Duration = Duration::from_secs(3600);
+const READY_LIMIT: Duration = Duration::from_secs(600);
+const READY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// What runs in every sandbox of a template.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Startup {
+    pub start: Option<String>,
+    /// Repeated until it succeeds.
+    pub ready: Option<String>,
+}
+
+/// All that a template's snapshot depends on, the host aside.
+#[derive(Serialize)]
+pub struct Plan {
+    /// With the disks, and no memory.
+    pub outline: Manifest,
+    pub startup: Startup,
+}
+
+impl Bench<'_> {
+    pub async fn snapshot(&mut self, plan: &Plan, force: bool) -> Result<Arc<Kept>> {
+        let (builder, host) = (self.builder, &self.builder.site.host);
+        let key = key("snapshots", (&host.fingerprint, &host.guest_fingerprint, plan));
+        self.journal.begin("finalize");
+        let _making = self.claim(&key).await?;
+        if !force && let Some(cached) = builder.cached(&key).await? {
+            self.journal.say("[finalize] CACHED snapshot");
+            return Ok(cached.kept);
+        }
+        self.journal.say("[finalize] Warming up");
+        let machine = self.guest(&plan.outline, Role::Sandbox).await?;
+        let captured = self.capture(&machine, plan).await;
+        let captured = self.or_dismiss(captured).await?;
+        self.dismiss().await;
+        self.journal.say("[finalize] Trying the snapshot");
+        let traced = self.trace(&captured, plan).await?;
+        builder.remember(&key, traced, 0).await.map(|cached| cached.kept)
+    }
+
+    async fn capture(&self, machine: &Machine, Plan { outline, startup }: &Plan) -> Result<Arc<Kept>> {
+        let warm_up = async { Agent::connect(&machine.link).await?.prepare(&outline.image).await };
+        machine.while_alive(WARM_UP_LIMIT, warm_up).await?;
+        if *startup != Startup::default() {
+            let what = match &startup.ready {
+                Some(ready) => format!("the ready command ({ready})"),
+                None => "the start command".to_owned(),
+            };
+            let started = machine.while_alive(self.step_limit.min(READY_LIMIT), self.start_up(machine, startup)).await;
+            self.in_time(&what, started)?;
+        }
+        tokio::time::sleep(SETTLING).await;
+        Ok(machine.capture(outline, true, &mut false).await?.kept)
+    }
+
+    async fn start_up(&self, machine: &Machine, startup: &Startup) -> Result<()> {
+        let run = async |command: &String, kind| {
+            let run = Run { command: command.clone(), user: None, kind };
+            Agent::connect(&machine.link).await?.run(&run, |text| self.journal.output(&text)).await
+        };
+        let start = async {
+            if let Some(command) = &startup.start {
+                self.journal.say(format!("[finalize] Starting {command}"));
+                self.require_success(&format!("the start command ({command})"), run(command, RunKind::Start).await?)?;
+            }
+            // It may have left a server in the background.
+            std::future::pending().await
+        };
+        let ready = async {
+            loop {
+                tokio::time::sleep(READY_INTERVAL).await;
+                match &startup.ready {
+                    Some(command) if run(command, RunKind::Ready).await? != 0 => {}
+                    _ => return Ok(()),
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            failure = start => failure,
+            outcome = ready => outcome,
+        }
+    }
+
+    /// Notes what a start reads. A snapshot that does not restore also fails here, and not in a create.
+    async fn trace(&self, captured: &Kept, plan: &Plan) -> Result<Arc<Kept>> {
+        let (site, trial) = (&self.builder.site, self.machine());
+        let exercise = async |mut agent: Agent, _| {
+            agent.identify("trial", Default::default()).await?;
+            agent.exercise().await
+        };
+        trial.start(captured, Start::Traced, exercise).await?;
+        let trace = site.daemon.rpc().get_trace(vm_id(&trial.id)).await;
+        trial.destroy().await;
+
+        let manifest = captured.manifest();
+        let standby = manifest.memory.iter().flat_map(|memory| memory.layers.first());
+        let shared: HashSet<&String> = plan.outline.blobs().chain(standby).collect();
+        let known = site.storage.templates();
+        let bundles = plan_bundles(trace?.into_inner().blobs, &shared, &known);
+        Ok(site.storage.keep(Manifest { bundles, ..Manifest::clone(&manifest) }))
+    }
+}

@@ -1,0 +1,155 @@
+//! Paused sandboxes in the store, where any node can take one up.
+//!
+//! Each pause has a record of its own. Several nodes may hold it as a paused sandbox, but to resume it a node must be the
+//! first to create its claim, and find the record still there. The record then goes, and the claim outlasts it by days.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_store::Record;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use crate::catalog::Table;
+use crate::error::{Error, Result};
+use crate::flights::Held;
+use crate::machine::is_random_id;
+use crate::node::Node;
+use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
+use crate::shelf::{Item, Put, Stage};
+use crate::snapshots::UPLOAD_DELAY;
+use crate::storage::Kept;
+
+pub(crate) const SANDBOXES: &str = "sandboxes";
+const CHECK_LIMIT: Duration = Duration::from_secs(1);
+
+fn claim_key(record: &str) -> String {
+    record.replacen(SANDBOXES, "claims", 1)
+}
+
+impl SandboxInfo {
+    /// The key of its record, if it is paused.
+    pub(crate) fn offer(&self) -> Option<String> {
+        if let State::Paused { pause, .. } = &self.state {
+            Some(format!("{SANDBOXES}/{}/{pause}", self.id))
+        } else {
+            None
+        }
+    }
+}
+
+/// The right to resume a pause.
+pub(crate) struct Claim {
+    pub key: String,
+    in_store: bool,
+    _unchanging: Held,
+}
+
+impl Node {
+    /// A sandbox of this node, or one that any node on the store has paused.
+    pub async fn find_sandbox(self: &Arc<Self>, id: &str) -> Result<Arc<Sandbox>> {
+        let unknown = match self.sandbox(id) {
+            Ok(sandbox) if sandbox.is_still_here().await => return Ok(sandbox),
+            Err(failed @ Error::UnknownSandbox { ended: Some(_), .. }) => return Err(failed),
+            _ => Error::UnknownSandbox { id: id.to_owned(), ended: None },
+        };
+        if !is_random_id(id) {
+            return Err(unknown);
+        }
+        let (node, id) = (self.clone(), id.to_owned());
+        // A task of its own, so that a caller who hangs up cannot leave it half done.
+        tokio::spawn(async move { node.take_up(&id).await }).await.unwrap_or(Err(Error::Stopped))?.ok_or(unknown)
+    }
+
+    async fn take_up(self: &Arc<Self>, id: &str) -> Result<Option<Arc<Sandbox>>> {
+        let folder = format!("{SANDBOXES}/{id}");
+        let _one_at_a_time = self.shelf.hold(&folder).await;
+        if let Ok(sandbox) = self.sandbox(id) {
+            return Ok(Some(sandbox));
+        }
+        for listed in self.site.remote.store.list_records(&folder).await? {
+            if self.claimant(&listed.key).await?.is_none()
+                && let Some(Item::<SandboxInfo> { value: mut info, kept: Some(kept), .. }) =
+                    self.shelf.get(&listed.key, Duration::ZERO).await?
+                && let State::Paused { manifest, .. } = &mut info.state
+            {
+                *manifest = kept.key.clone();
+                info.place.parent = info.place.parent.filter(|step| self.lineage.pin(step).is_some());
+                self.catalog.put(Table::Sandboxes, id, &info).await?;
+                tracing::info!("sandbox {id} was taken up from the store");
+                return Ok(Some(Sandbox::run(self, info, Life::Paused(kept), CancellationToken::new())));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Comes before the catalog has the sandbox as paused, so a paused one without a record has gone elsewhere.
+    pub(crate) async fn offer(&self, info: &SandboxInfo, kept: &Arc<Kept>) -> Result<()> {
+        let Some(key) = info.offer() else { return Ok(()) };
+        let delay = if self.shelf.stage(&key) == Some(Stage::Sent) { Duration::ZERO } else { UPLOAD_DELAY };
+        self.shelf.put(&key, info, Put { kept: Some(kept.clone()), after: None, delay }).await
+    }
+
+    /// The record as it is now, unless another node has resumed or killed the sandbox. In doubt, it has not.
+    pub(crate) async fn check_offer(&self, key: &str) -> Result<Option<SandboxInfo>> {
+        let claimant = tokio::time::timeout(CHECK_LIMIT, self.claimant(key));
+        let (claimant, record) = tokio::join!(claimant, self.shelf.get(key, Duration::ZERO));
+        let is_taken = matches!(claimant, Ok(Ok(Some(node))) if node != self.site.remote.node);
+        Ok(record?.map(|item| item.value).filter(|_| !is_taken))
+    }
+
+    /// `None` if another node has resumed or killed the sandbox. A pause that was never sent needs no store.
+    pub(crate) async fn claim(&self, key: String) -> Result<Option<Claim>> {
+        let (_unchanging, remote) = (self.shelf.hold(&key).await, &self.site.remote);
+        let Some(stage) = self.shelf.stage(&key) else { return Ok(None) };
+        if stage == Stage::Unsent {
+            return Ok(Some(Claim { key, in_store: false, _unchanging }));
+        }
+        let exchange = async {
+            let claim = Record { blobs: Vec::new(), body: json!(remote.node) };
+            let is_ours = remote.store.create_record(&claim_key(&key), &claim).await?
+                || self.claimant(&key).await?.as_ref() == Some(&remote.node);
+            Ok(is_ours && (stage == Stage::Sending || remote.store.record(&key).await?.is_some()))
+        };
+        let granted = exchange.await.map_err(|cause: Error| Error::Unclaimed(cause.into()))?;
+        Ok(granted.then_some(Claim { key, in_store: true, _unchanging }))
+    }
+
+    /// After a resume that failed, so that another node may try.
+    pub(crate) async fn release(&self, claim: Claim) {
+        if claim.in_store
+            && let Err(error) = self.site.remote.store.delete_record(&claim_key(&claim.key)).await
+        {
+            tracing::warn!("only this node can resume {} now: {error}", claim.key);
+        }
+    }
+
+    /// The records that a crash has left without a sandbox, as those that nobody else has seen are dropped.
+    pub(crate) async fn stray_offers(&self) -> Result<Vec<String>> {
+        let held: Vec<String> = self.sandboxes().iter().filter_map(|info| info.offer()).collect();
+        let mut strays = Vec::new();
+        for key in self.shelf.local_keys(SANDBOXES).into_iter().filter(|key| !held.contains(key)) {
+            if self.shelf.stage(&key) == Some(Stage::Unsent) {
+                self.shelf.forget(&key).await?
+            } else {
+                strays.push(key)
+            }
+        }
+        Ok(strays)
+    }
+
+    /// One that has been resumed goes. Any other stays in the store for whoever asks for it.
+    pub(crate) async fn settle_stray(&self, key: &str) -> Result<()> {
+        let _no_taking_up = self.shelf.hold(key.rsplit_once('/').map_or(key, |(folder, _)| folder)).await;
+        match self.claimant(key).await? {
+            _ if self.sandboxes().iter().any(|info| info.offer().as_deref() == Some(key)) => Ok(()),
+            Some(node) if node == self.site.remote.node => self.shelf.delete(key).await,
+            _ => self.shelf.forget(key).await,
+        }
+    }
+
+    async fn claimant(&self, key: &str) -> Result<Option<String>> {
+        let claim = self.site.remote.store.record(&claim_key(key)).await?;
+        Ok(claim.map(|claim| claim.body.as_str().unwrap_or_default().to_owned()))
+    }
+}

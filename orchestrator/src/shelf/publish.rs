@@ -1,0 +1,141 @@
+//! Sending records to the store, each after all the data that it names.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_store::Record;
+
+use super::{Entry, Envelope, Row, Shelf, Stage};
+use crate::error::{Error, Result};
+use crate::manifest::Manifest;
+use crate::storage::{Durability, Kept};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// How long after the first failure a caller stops waiting for the store.
+const PATIENCE: Duration = Duration::from_secs(30);
+const SETTLE_LIMIT: Duration = Duration::from_secs(3);
+
+impl Shelf {
+    /// Takes up what an earlier run left unsent.
+    pub fn resume_publishing(self: &Arc<Self>) {
+        for (key, _) in self.entries.lock().iter().filter(|(_, entry)| entry.row.stage != Stage::Sent) {
+            self.publish_later(key.clone(), Duration::ZERO);
+        }
+    }
+
+    /// Returns when the store has the record as it is now. After a failure it still follows later.
+    pub async fn publish(self: &Arc<Self>, key: &str) -> Result<()> {
+        let (shelf, key) = (self.clone(), key.to_owned());
+        let insist = async move {
+            let mut first_failure = None;
+            loop {
+                match shelf.send(&key).await {
+                    Err(Error::Store(error))
+                        if error.is_transient()
+                            && first_failure.get_or_insert_with(Instant::now).elapsed() < PATIENCE => {}
+                    outcome => return outcome,
+                }
+                tokio::time::sleep(FIRST_PAUSE).await;
+            }
+        };
+        // A task of its own, so that a caller who hangs up cannot leave it half done.
+        tokio::spawn(insist).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Gives a small change a moment to reach the store, so that other nodes see it once the caller has its answer.
+    pub async fn settle(self: &Arc<Self>, key: &str) {
+        let _ = tokio::time::timeout(SETTLE_LIMIT, self.publish(key)).await;
+    }
+
+    pub(super) fn publish_later(self: &Arc<Self>, key: String, delay: Duration) {
+        let shelf = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            let mut pause = FIRST_PAUSE;
+            loop {
+                // A tag or a deletion need not queue behind large uploads.
+                let has_data = shelf.entry(&key).is_some_and(|entry| entry.kept.is_some() || entry.row.after.is_some());
+                let turn = if has_data { shelf.uploads.acquire().await.ok() } else { None };
+                match shelf.send(&key).await {
+                    Ok(()) | Err(Error::Lost) => return,
+                    Err(error) if pause == FIRST_PAUSE => tracing::warn!("{key} is not in the store yet: {error}"),
+                    Err(_) => {}
+                }
+                drop(turn);
+                tokio::time::sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+        });
+    }
+
+    /// Returns the manifest whose data is now in the store.
+    pub async fn upload(&self, kept: &Kept) -> Result<Arc<Manifest>> {
+        // Compaction may replace it at any time. A layer that it makes is on disk from the start.
+        self.storage.store(kept).await?;
+        let manifest = kept.sound_manifest()?;
+        self.remote.upload(&manifest, kept.is_template()).await?;
+        Ok(manifest)
+    }
+
+    async fn send(&self, key: &str) -> Result<()> {
+        while let Some(Entry { row, kept, .. }) = self.entry(key).filter(|entry| entry.row.stage != Stage::Sent) {
+            if let Some(first) = &row.after {
+                Box::pin(self.send(first)).await?;
+            }
+            let uploaded = match &kept {
+                Some(kept) => Some(self.upload(kept).await?),
+                None => None,
+            };
+            let _in_transit = self.hold(key).await;
+            if !self.advance(key, &row, Stage::Sending).await? {
+                continue;
+            }
+            // From here on another node may act on it, so not even a power cut may undo that note.
+            self.catalog.sync().await?;
+            match row.value.clone() {
+                Some(value) => {
+                    self.remote.store.put_record(key, &self.record(&row, value, uploaded.as_deref())?).await?
+                }
+                None => self.remote.store.delete_record(key).await?,
+            }
+            kept.iter().for_each(|kept| kept.reach(Durability::Store));
+            match row.value {
+                Some(_) => self.advance(key, &row, Stage::Sent).await?,
+                None => self.forget_if(key, |now| now.written == row.written).await?,
+            };
+        }
+        Ok(())
+    }
+
+    /// Fails to if the entry has been changed or sent meanwhile.
+    async fn advance(&self, key: &str, row: &Row, stage: Stage) -> Result<bool> {
+        let _changing = self.changing.lock().await;
+        let is_due = |entry: &Entry| entry.row.written == row.written && entry.row.stage != Stage::Sent;
+        let Some(mut entry) = self.entry(key).filter(is_due) else { return Ok(false) };
+        (entry.row.stage, entry.checked) = (stage, Some(Instant::now()));
+        self.save(key, entry).await.map(|()| true)
+    }
+
+    fn record(&self, row: &Row, value: serde_json::Value, manifest: Option<&Manifest>) -> Result<Record> {
+        let manifest = manifest.map(|manifest| self.with_bundles(manifest));
+        let blobs = manifest.as_ref().map(|manifest| self.remote.blobs_of(manifest)).unwrap_or_default();
+        let ids = blobs.keys().cloned().collect();
+        let envelope = Envelope { written: row.written, value, manifest, template: row.template, blobs };
+        Ok(Record { blobs: ids, body: serde_json::to_value(envelope)? })
+    }
+
+    /// A snapshot's start reads much the same as its template's.
+    fn with_bundles(&self, manifest: &Manifest) -> Manifest {
+        let mut manifest = manifest.clone();
+        let is_its_template = |template: &&Arc<Manifest>| match (&template.memory, &manifest.memory) {
+            (Some(below), Some(own)) => !template.bundles.is_empty() && own.layers.starts_with(&below.layers),
+            _ => false,
+        };
+        if let Some(template) = self.storage.templates().iter().find(is_its_template) {
+            manifest.bundles = template.bundles.clone();
+            manifest.bundles.retain(|bundle| self.remote.blob(&bundle.id).is_some());
+        }
+        manifest
+    }
+}

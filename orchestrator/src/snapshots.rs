@@ -1,0 +1,239 @@
+//! Finding what a name stands for, a template or a snapshot, on this node or in the store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::lineage::{Origin, Step, StepInfo};
+use crate::node::Node;
+use crate::remote::ImageName;
+use crate::shelf::{Item, Put};
+use crate::storage::{Durability, Kept};
+use crate::template::{Built, NAME_TRUSTED_FOR, NewBuild, Pushed, Sizes, check_name};
+
+pub(crate) const SNAPSHOTS: &str = "snapshots";
+pub(crate) const NAMES: &str = "names";
+/// Most snapshots of a search, and most pauses between two turns, are gone before this has passed.
+pub(crate) const UPLOAD_DELAY: Duration = Duration::from_secs(5);
+
+/// A snapshot on the shelf.
+#[derive(Serialize, Deserialize)]
+struct Shared {
+    step: Step,
+    env: BTreeMap<String, String>,
+    /// The name may have moved on since.
+    name: Option<String>,
+}
+
+pub(crate) enum Named {
+    Template(Box<Built>),
+    /// With its id.
+    Snapshot(String, Origin),
+}
+
+fn snapshot_key(id: &str) -> String {
+    format!("{SNAPSHOTS}/{id}")
+}
+
+/// No name has a `+`, and no key may be the folder of another.
+fn name_key(name: &str) -> String {
+    format!("{NAMES}/{}", name.replace('/', "+"))
+}
+
+fn info_of(Shared { step, name, .. }: Shared, named: impl FnOnce(&str) -> Option<String>) -> StepInfo {
+    let name = name.filter(|name| named(&name_key(name)).as_ref() == Some(&step.id));
+    StepInfo { step: step.into(), name, durability: Some(Durability::Store) }
+}
+
+impl Node {
+    /// One of this node's own.
+    pub fn snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
+        self.lineage.snapshot(id_or_name)
+    }
+
+    /// Of any node on the store.
+    pub async fn find_snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
+        let id = self.snapshot_id(id_or_name).await?;
+        if let Ok(own) = self.lineage.snapshot(&id) {
+            return Ok(own);
+        }
+        let shared = self.shared_snapshot(&id, id_or_name).await?.0;
+        let named = match &shared.name {
+            Some(name) => self.shelf.get(&name_key(name), NAME_TRUSTED_FOR).await?.map(|item| item.value),
+            None => None,
+        };
+        Ok(info_of(shared, |_| named))
+    }
+
+    /// Of all nodes on the store, in no order.
+    pub async fn snapshots(&self) -> Result<Vec<StepInfo>> {
+        let mut all: Vec<StepInfo> = self.steps().into_iter().filter(|info| info.durability.is_some()).collect();
+        let mut foreign: BTreeMap<String, Shared> = self.shelf.list(SNAPSHOTS).await?;
+        all.iter().for_each(|own| drop(foreign.remove(&snapshot_key(&own.step.id))));
+        if !foreign.is_empty() {
+            let names: BTreeMap<String, String> = self.shelf.list(NAMES).await?;
+            all.extend(foreign.into_values().map(|shared| info_of(shared, |key| names.get(key).cloned())));
+        }
+        Ok(all)
+    }
+
+    /// Harms nothing that was made from it.
+    pub async fn delete_snapshot(self: &Arc<Self>, id_or_name: &str) -> Result<()> {
+        let (node, StepInfo { step, name, .. }) = (self.clone(), self.find_snapshot(id_or_name).await?);
+        let delete = async move {
+            let key = snapshot_key(&step.id);
+            let is_own = node.lineage.snapshot(&step.id).is_ok();
+            if is_own {
+                node.lineage.delete(&step.id).await?;
+            } else if node.shelf.local::<Shared>(&key)?.is_none() {
+                return Err(Error::UnknownSnapshot(step.id.clone()));
+            }
+            node.shelf.retract(&key).await?;
+            if let Some(name) = name.as_deref().map(name_key)
+                && node
+                    .shelf
+                    .get::<String>(&name, NAME_TRUSTED_FOR)
+                    .await
+                    .ok()
+                    .flatten()
+                    .is_some_and(|named| named.value == step.id)
+            {
+                node.shelf.delete(&name).await?;
+            }
+            node.shelf.settle(&key).await;
+            Ok(())
+        };
+        // A task of its own, so that a caller who hangs up cannot leave it half done.
+        tokio::spawn(delete).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Returns the build's id, and the request with the tags that it will give.
+    pub async fn request_build(&self, request: NewBuild) -> Result<(String, NewBuild)> {
+        let base = |name: &str| name.split(':').next().map(str::to_owned);
+        let is_it = |info: &StepInfo| {
+            [Some(&info.step.id), info.name.as_ref()]
+                .into_iter()
+                .flatten()
+                .any(|name| base(name) == base(&request.name))
+        };
+        if self.steps().iter().any(is_it) {
+            return Err(Error::NameTaken(request.name));
+        }
+        self.library.request_build(request).await
+    }
+
+    /// Publishes the root disk of a template or a snapshot.
+    pub async fn push(self: &Arc<Self>, name: &str, target: ImageName) -> Result<Pushed> {
+        let (library, named) = (self.library.clone(), self.resolve(name).await?);
+        let push = async move {
+            match named {
+                Named::Template(built) => library.push_template(&built, &target).await,
+                Named::Snapshot(_, origin) => library.push_snapshot(origin.kept, &target).await,
+            }
+        };
+        // A task of its own, so that a caller who hangs up leaves no machine behind.
+        tokio::spawn(push).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Fetches all of a template or a snapshot. Returns its size, and about how much of that was not cached.
+    pub async fn warm(&self, name: &str) -> Result<(u64, u64)> {
+        let kept = match self.resolve(name).await? {
+            Named::Template(built) => self.library.start_of_template(*built, Sizes::default(), &[]).await?,
+            Named::Snapshot(_, origin) => origin.kept,
+        };
+        self.site.remote.warm(kept.sound_manifest()?.blobs().cloned().collect()).await
+    }
+
+    pub(crate) async fn resolve(&self, name: &str) -> Result<Named> {
+        if self.lineage.snapshot(name).is_err()
+            && let Some(built) = self.library.find(name).await?
+        {
+            return Ok(Named::Template(built.into()));
+        }
+        match self.snapshot_origin(name).await {
+            Err(Error::UnknownSnapshot(name)) => Err(Error::UnknownTemplate { name }),
+            found => found.map(|(id, origin)| Named::Snapshot(id, origin)),
+        }
+    }
+
+    /// With its id. Another node's snapshot is no step in this node's lineage.
+    pub(crate) async fn snapshot_origin(&self, id_or_name: &str) -> Result<(String, Origin)> {
+        let id = self.snapshot_id(id_or_name).await?;
+        if let Ok(own) = self.lineage.origin(&id) {
+            return Ok((id, own));
+        }
+        let (Shared { step, env, .. }, kept) = self.shared_snapshot(&id, id_or_name).await?;
+        Ok((id, Origin { kept, root: step.place.root, step: None, env }))
+    }
+
+    pub(crate) fn check_snapshot_name(&self, name: &str) -> Result<()> {
+        check_name(name)?;
+        let is_an_id = self.lineage.snapshot(name).is_ok_and(|snapshot| snapshot.step.id == name);
+        if is_an_id || self.library.has(name) { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
+    }
+
+    /// Sends one of this node's snapshots on its way to the store.
+    pub(crate) async fn share_snapshot(&self, info: &StepInfo) -> Result<()> {
+        let Origin { kept, env, .. } = self.lineage.origin(&info.step.id)?;
+        // One that has the data of a pause is reported as in the store whenever that is.
+        let delay = if kept.durability() == Durability::Store { Duration::ZERO } else { UPLOAD_DELAY };
+        let (key, shared) =
+            (snapshot_key(&info.step.id), Shared { step: Step::clone(&info.step), env, name: info.name.clone() });
+        self.shelf.put(&key, &shared, Put { kept: Some(kept), after: None, delay }).await?;
+        if let Some(name) = &info.name {
+            self.shelf.put(&name_key(name), &info.step.id, Put { kept: None, after: Some(key), delay }).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn publish_snapshot(&self, info: &StepInfo) -> Result<()> {
+        self.shelf.publish(&snapshot_key(&info.step.id)).await?;
+        match &info.name {
+            Some(name) => self.shelf.publish(&name_key(name)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Finishes what a crash between the lineage and the shelf has left.
+    pub(crate) async fn reconcile_snapshots(&self) -> Result<()> {
+        for info in self.steps().iter().filter(|info| info.durability.is_some()) {
+            if self.shelf.stage(&snapshot_key(&info.step.id)).is_none() {
+                self.share_snapshot(info).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets go of the snapshots that another node has deleted.
+    pub(crate) async fn follow_deletions(&self) -> Result<()> {
+        for key in self.shelf.forget_deleted(SNAPSHOTS).await? {
+            match self.lineage.delete(&key[SNAPSHOTS.len() + 1..]).await {
+                Err(Error::UnknownSnapshot(_)) => {}
+                outcome => outcome?,
+            }
+        }
+        self.shelf.forget_deleted(NAMES).await.map(drop)
+    }
+
+    async fn snapshot_id(&self, id_or_name: &str) -> Result<String> {
+        let own = self.lineage.snapshot(id_or_name).map(|info| info.step.id.clone());
+        if own.as_ref().is_ok_and(|id| id == id_or_name) || check_name(id_or_name).is_err() {
+            return own;
+        }
+        let named = self.shelf.get(&name_key(id_or_name), NAME_TRUSTED_FOR).await?;
+        Ok(named.map(|item| item.value).or(own.ok()).unwrap_or_else(|| id_or_name.to_owned()))
+    }
+
+    async fn shared_snapshot(&self, id: &str, given: &str) -> Result<(Shared, Arc<Kept>)> {
+        if crate::machine::is_random_id(id)
+            && let Some(Item { value, kept: Some(kept), .. }) =
+                self.shelf.get(&snapshot_key(id), NAME_TRUSTED_FOR).await?
+        {
+            return Ok((value, kept));
+        }
+        Err(Error::UnknownSnapshot(given.to_owned()))
+    }
+}

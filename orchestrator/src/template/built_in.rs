@@ -1,0 +1,148 @@
+//! The templates of the images folder. Each folder in it is one, and is built when the node starts.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_oci::Image;
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
+
+use super::names::{DEFAULT_TAG, tag_key};
+use super::{Build, Built, Library, Record, TEMPLATES, template_id};
+use crate::build::{Bench, Journal, Plan, Startup, settings_of};
+use crate::error::{Error, Result};
+use crate::flights::blocking;
+use crate::manifest::{Manifest, Shape};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum TemplateState {
+    Building { step: String },
+    Ready,
+    Failed { cause: String },
+}
+
+pub(super) enum Slot {
+    Building(Arc<Journal>),
+    Ready(Box<Built>),
+    Failed(String),
+}
+
+impl Slot {
+    fn state(&self) -> TemplateState {
+        match self {
+            Self::Building(journal) => {
+                TemplateState::Building { step: journal.last_message().unwrap_or("waiting".to_owned()) }
+            }
+            Self::Ready(_) => TemplateState::Ready,
+            Self::Failed(cause) => TemplateState::Failed { cause: cause.clone() },
+        }
+    }
+}
+
+/// The folders in `dir`, by name. Hidden ones are still being written.
+fn layouts(dir: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    let entries = std::fs::read_dir(dir).map_err(|source| Error::Folder { path: dir.to_owned(), source })?;
+    let named = entries.flatten().map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()));
+    Ok(named.filter(|(name, path)| !name.starts_with('.') && path.is_dir()).collect())
+}
+
+impl Library {
+    /// Enters them all as building. The result builds them.
+    pub(crate) fn load_built_in(self: &Arc<Self>, images_dir: &Path) -> Result<impl Future<Output = ()> + use<>> {
+        let build = |(name, layout): (String, PathBuf)| {
+            let (library, journal) = (self.clone(), Arc::new(Journal::default()));
+            self.built_in.write().insert(name.clone(), Slot::Building(journal.clone()));
+            async move {
+                let slot = match library.build_folder(&name, layout, journal).await {
+                    Ok(built) => Slot::Ready(built.into()),
+                    Err(error) => Slot::Failed(error.to_string()),
+                };
+                match &slot {
+                    Slot::Failed(cause) => tracing::error!("template {name}: {cause}"),
+                    _ => tracing::info!("template {name}: ready"),
+                }
+                library.built_in.write().insert(name, slot);
+            }
+        };
+        let (builds, library) = (layouts(images_dir)?.into_iter().map(build).collect::<Vec<_>>(), self.clone());
+        Ok(async move {
+            join_all(builds).await;
+            if let Err(error) = library.delete_outdated().await {
+                tracing::warn!("cannot delete old templates: {error}");
+            }
+        })
+    }
+
+    pub(crate) fn built_in_states(&self) -> BTreeMap<String, TemplateState> {
+        self.built_in.read().iter().map(|(name, slot)| (name.clone(), slot.state())).collect()
+    }
+
+    pub(crate) fn is_built_in(&self, name: &str) -> bool {
+        self.built_in.read().contains_key(name)
+    }
+
+    pub(super) fn find_built_in(&self, id_or_name: &str) -> Result<Option<Built>> {
+        let slots = self.built_in.read();
+        let by_id = || slots.iter().find(|(name, _)| template_id(name) == id_or_name);
+        let Some((name, slot)) = slots.get_key_value(id_or_name).or_else(by_id) else { return Ok(None) };
+        match (slot, slot.state()) {
+            (Slot::Ready(built), _) => Ok(Some(Built::clone(built))),
+            (_, TemplateState::Building { step }) => Err(Error::TemplateBuilding { name: name.clone(), step }),
+            (_, TemplateState::Failed { cause }) => Err(Error::TemplateFailed { name: name.clone(), cause }),
+            _ => Ok(None),
+        }
+    }
+
+    async fn build_folder(&self, name: &str, layout: PathBuf, journal: Arc<Journal>) -> Result<Built> {
+        super::check_name(name)?;
+        let (created_at, builder) = (Timestamp::now(), &self.builder);
+        let image = blocking(move || Image::open(&layout, None)).await?;
+        let mut bench = Bench::new(builder, journal, CancellationToken::new(), self.step_limit);
+        let disk = bench.convert(&image, None, None).await?;
+        let shape = Shape { disk_mib: disk.size_for(None, builder.shape.disk_mib)?, ..builder.shape };
+        let outline = Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings_of(&image.config)) };
+        let kept = bench.snapshot(&Plan { outline, startup: Startup::default() }, false).await?;
+        builder.site.storage.store(&kept).await?;
+
+        // The same snapshot is the same build, at every start and on every node.
+        let hash = Sha256::digest(serde_json::to_vec(&(name, &kept.manifest().memory))?);
+        let id = uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index])).into_uuid().to_string();
+        let folder_of = Some(builder.site.remote.node.clone());
+        let build =
+            Build { folder_of, ..Build::new(id, name.to_owned(), created_at, shape, Startup::default(), &disk) };
+        let built = Built { build, kept };
+        let tag = self.shelf.local::<super::Tag>(&tag_key(&template_id(name), DEFAULT_TAG))?;
+        if tag.is_none_or(|tag| tag.value.build != built.build.id) {
+            self.put_build(&built).await?;
+            self.put_tags(&built.build, &[DEFAULT_TAG.to_owned()]).await?;
+        }
+        Ok(built)
+    }
+
+    /// Of the builds that this node made from its folder, those that it has replaced and nobody has tagged, and those
+    /// whose folder has gone.
+    async fn delete_outdated(&self) -> Result<()> {
+        let (mut tags, mut builds) = (Vec::new(), Vec::new());
+        for key in self.shelf.local_keys(TEMPLATES) {
+            match self.shelf.local(&key)?.map(|item| item.value) {
+                Some(Record::Tag(tag)) => tags.push((key, tag.build)),
+                Some(Record::Build(build)) if build.folder_of.as_ref() == Some(&self.builder.site.remote.node) => {
+                    builds.push((key, build))
+                }
+                _ => {}
+            }
+        }
+        for (key, build) in builds {
+            let its_tags: Vec<&String> = tags.iter().filter(|(_, id)| *id == build.id).map(|(key, _)| key).collect();
+            if its_tags.is_empty() || !self.is_built_in(&build.name) {
+                for key in its_tags.into_iter().chain([&key]) {
+                    self.shelf.delete(key).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

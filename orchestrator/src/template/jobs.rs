@@ -1,0 +1,222 @@
+//! This node's builds: asked for, started, watched and forgotten.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::names::{DEFAULT_TAG, Name, build_key, ids_for};
+use super::{BuildInfo, Library, Recipe, Sizes, template_id};
+use crate::build::{Journal, Level};
+use crate::catalog::{Catalog, Table};
+use crate::error::{Error, Result};
+use crate::shelf::Stage;
+
+const MAX_UNFINISHED: usize = 4096;
+/// Beyond so many, builds that are not under way are forgotten an hour after their last change, and their logs too.
+const REMEMBERED: usize = 64;
+const KEPT_FOR: SignedDuration = SignedDuration::from_hours(1);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BuildStatus {
+    /// For its recipe.
+    Waiting,
+    Building,
+    Ready,
+    Failed {
+        step: String,
+        message: String,
+    },
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NewBuild {
+    /// With a tag or without.
+    pub name: String,
+    pub tags: Vec<String>,
+    pub sizes: Sizes,
+    /// The disk grows until about this much is free after the steps.
+    pub min_free_mib: Option<u32>,
+}
+
+#[non_exhaustive]
+pub struct BuildReport {
+    pub template_id: String,
+    pub status: BuildStatus,
+    pub journal: Arc<Journal>,
+    pub in_store: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Row {
+    pub id: String,
+    /// Its name has no tag.
+    pub request: NewBuild,
+    pub created_at: Timestamp,
+    updated_at: Timestamp,
+    status: BuildStatus,
+}
+
+pub(super) struct Job {
+    row: Mutex<Row>,
+    pub journal: Arc<Journal>,
+    pub cancel: CancellationToken,
+}
+
+impl Job {
+    pub async fn load_all(catalog: &Catalog) -> Result<HashMap<String, Arc<Self>>> {
+        let load = |(id, mut row): (String, Row)| {
+            if row.status == BuildStatus::Building {
+                let message = "the server was restarted; build again, and the finished steps come from the cache";
+                row.status = BuildStatus::Failed { step: "base".to_owned(), message: message.to_owned() };
+            }
+            (id, Self::new(row))
+        };
+        Ok(catalog.all::<_, Vec<_>>(Table::Jobs).await?.into_iter().map(load).collect())
+    }
+
+    fn new(row: Row) -> Arc<Self> {
+        Arc::new(Self { row: row.into(), journal: Arc::default(), cancel: CancellationToken::new() })
+    }
+
+    pub fn row(&self) -> Row {
+        self.row.lock().clone()
+    }
+
+    fn set(&self, status: BuildStatus) -> Row {
+        let mut row = self.row.lock();
+        (row.status, row.updated_at) = (status, Timestamp::now());
+        row.clone()
+    }
+}
+
+impl Library {
+    /// Returns the build's id, and the request with the tags that it will give.
+    pub(crate) async fn request_build(&self, mut request: NewBuild) -> Result<(String, NewBuild)> {
+        let Name { base, tag } = Name::parse(&request.name)?;
+        let mut tags: Vec<String> = tag.map(str::to_owned).into_iter().chain(request.tags.clone()).collect();
+        if tags.is_empty() {
+            tags.push(DEFAULT_TAG.to_owned());
+        }
+        (request.tags, request.name) = (self.checked_tags(base, &tags)?, base.to_owned());
+        request.sizes.check()?;
+        let is_unfinished =
+            |job: &&Arc<Job>| matches!(job.row.lock().status, BuildStatus::Waiting | BuildStatus::Building);
+        if self.jobs.lock().values().filter(is_unfinished).count() >= MAX_UNFINISHED {
+            return Err(Error::Busy(format!("this node has {MAX_UNFINISHED} unfinished builds; try again later")));
+        }
+        let (id, now) = (uuid::Uuid::new_v4().to_string(), Timestamp::now());
+        let row = Row {
+            id: id.clone(),
+            request: request.clone(),
+            created_at: now,
+            updated_at: now,
+            status: BuildStatus::Waiting,
+        };
+        self.catalog.put(Table::Jobs, &id, &row).await?;
+        self.jobs.lock().insert(id.clone(), Job::new(row));
+        Ok((id, request))
+    }
+
+    /// Returns at once. Starting a build again changes nothing, as clients repeat this call when its answer is lost.
+    pub fn start_build(self: &Arc<Self>, template: &str, id: &str, recipe: Recipe) -> Result<()> {
+        let job = self.job(template, id).ok_or_else(|| Error::UnknownBuild(id.to_owned()))?;
+        recipe.check(&self.files)?;
+        {
+            let status = &mut job.row.lock().status;
+            match status {
+                BuildStatus::Waiting => *status = BuildStatus::Building,
+                BuildStatus::Building => return Ok(()),
+                _ => return Err(Error::BuildStarted(id.to_owned())),
+            }
+        }
+        let (library, id) = (self.clone(), id.to_owned());
+        tokio::spawn(async move {
+            let (worker, running) = (library.clone(), job.clone());
+            let work = tokio::spawn(async move {
+                let row = running.row();
+                worker.catalog.put(Table::Jobs, &row.id, &row).await?;
+                worker.follow(&running, recipe).await
+            });
+            let recorded = match work.await.unwrap_or(Err(Error::Stopped)) {
+                Err(error) if !job.cancel.is_cancelled() => {
+                    let message = error.to_string();
+                    // The output that the rest of it repeats is in the log already.
+                    job.journal.log(Level::Error, message.split("; its output").next().unwrap_or_default());
+                    tracing::info!("build {id} failed: {message}");
+                    let row = job.set(BuildStatus::Failed { step: job.journal.step(), message });
+                    library.catalog.put(Table::Jobs, &id, &row).await
+                }
+                _ => {
+                    job.set(BuildStatus::Ready);
+                    library.catalog.delete(Table::Jobs, &id).await
+                }
+            };
+            recorded.unwrap_or_else(|error| tracing::warn!("the record of build {id} is behind: {error}"));
+        });
+        Ok(())
+    }
+
+    /// Only the node that ran a build has its log.
+    pub async fn build_report(&self, template: &str, id: &str) -> Result<BuildReport> {
+        let (name, status, journal) = match self.job(template, id) {
+            Some(job) => (job.row().request.name, job.row().status, job.journal.clone()),
+            None => match self.find(&format!("{template}:{id}")).await?.filter(|built| built.build.id == id) {
+                Some(built) => (built.build.name, BuildStatus::Ready, Arc::default()),
+                None => return Err(Error::UnknownBuild(id.to_owned())),
+            },
+        };
+        let template_id = template_id(&name);
+        let in_store = self.shelf.stage(&build_key(&template_id, id)) == Some(Stage::Sent);
+        Ok(BuildReport { template_id, status, journal, in_store })
+    }
+
+    pub(crate) async fn forget_old_jobs(&self) -> Result<()> {
+        let mut rows = self.rows();
+        rows.retain(|row| row.status != BuildStatus::Building);
+        rows.sort_by_key(|row| std::cmp::Reverse(row.updated_at));
+        for row in rows.iter().skip(REMEMBERED).filter(|row| Timestamp::now().duration_since(row.updated_at) > KEPT_FOR)
+        {
+            self.forget_job(&row.id).await?;
+        }
+        Ok(())
+    }
+
+    /// Those that are not on the shelf, with their templates' names, by id.
+    pub(super) fn job_infos(&self) -> HashMap<String, (String, BuildInfo)> {
+        let info = |Row { id, request, created_at, updated_at, status }| {
+            let shape = request.sizes.over(self.builder.shape);
+            (id.clone(), (request.name, BuildInfo { id, status, created_at, updated_at, shape }))
+        };
+        self.rows().into_iter().filter(|row| row.status != BuildStatus::Ready).map(info).collect()
+    }
+
+    pub(super) async fn cancel_jobs(&self, name: &str) -> Result<()> {
+        for row in self.rows().iter().filter(|row| row.request.name == name) {
+            self.forget_job(&row.id).await?;
+        }
+        Ok(())
+    }
+
+    async fn forget_job(&self, id: &str) -> Result<()> {
+        self.catalog.delete(Table::Jobs, id).await?;
+        self.jobs.lock().remove(id).inspect(|job| job.cancel.cancel());
+        Ok(())
+    }
+
+    fn rows(&self) -> Vec<Row> {
+        self.jobs.lock().values().map(|job| job.row()).collect()
+    }
+
+    fn job(&self, template: &str, id: &str) -> Option<Arc<Job>> {
+        self.jobs
+            .lock()
+            .get(id)
+            .filter(|job| ids_for(template).contains(&template_id(&job.row().request.name)))
+            .cloned()
+    }
+}

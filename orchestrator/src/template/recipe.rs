@@ -1,0 +1,180 @@
+//! What a build is made of, and making it.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aenv_oci::{Fetched, Image};
+use aenv_proto::guest::Prepare;
+use jiff::Timestamp;
+use tempfile::NamedTempFile;
+
+use super::jobs::{Job, Row};
+use super::{Build, Built, Files, Library};
+use crate::build::{Action, Bench, BuildStep, Disk, Journal, Level, Phase, Plan, Startup, settings_of};
+use crate::error::{Error, Result};
+use crate::flights::blocking;
+use crate::manifest::{Manifest, Shape};
+use crate::remote::ImageName;
+
+const MAX_STEPS: usize = 1000;
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+const GIB: u64 = 1 << 30;
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Base {
+    Image(ImageName),
+    /// Its disk as it was before its start command, its settings, and that command unless the recipe has its own.
+    Template(String),
+    /// An upload of `docker save` or an OCI archive, and which of its images is meant if it has several.
+    Archive {
+        files: String,
+        image: Option<String>,
+    },
+}
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Recipe {
+    pub base: Base,
+    pub steps: Vec<BuildStep>,
+    pub startup: Startup,
+    /// Take no step and no snapshot from the cache.
+    pub force: bool,
+    /// Instead of the node's.
+    pub step_limit: Option<Duration>,
+}
+
+impl Recipe {
+    pub fn new(base: Base) -> Self {
+        Self { base, steps: Vec::new(), startup: Startup::default(), force: false, step_limit: None }
+    }
+
+    pub(super) fn check(&self, files: &Files) -> Result<()> {
+        if self.steps.len() > MAX_STEPS {
+            return Err(Error::Invalid { what: "a build", rule: "of at most 1,000 steps" });
+        }
+        let copied = self
+            .steps
+            .iter()
+            .filter_map(|step| if let Action::Copy { files, .. } = &step.action { Some(files) } else { None });
+        for hash in copied.chain(if let Base::Archive { files, .. } = &self.base { Some(files) } else { None }) {
+            if !files.has(hash)? {
+                return Err(Error::NoFiles(hash.clone()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// As `docker exec` has it.
+pub(super) fn docker_settings(image: &Image) -> Prepare {
+    let mut settings = settings_of(&image.config);
+    settings.user.get_or_insert_with(|| "root".to_owned());
+    settings.workdir.get_or_insert_with(|| "/".to_owned());
+    settings
+}
+
+/// With the decompressed copy that the image is in, if it needed one.
+fn open_archive(path: &Path, name: Option<&str>, scratch: &Path) -> Result<(Image, Option<NamedTempFile>)> {
+    let unpacking = || Error::io("decompress the archive");
+    let file = File::open(path).map_err(unpacking())?;
+    let size = file.metadata().map_err(unpacking())?.len();
+    let tar = Fetched::of_file(file, "the archive".to_owned())?.measure()?;
+    if tar.bytes() == size {
+        return Ok((Image::open(path, name)?, None));
+    }
+    let mut copy = NamedTempFile::new_in(scratch).map_err(unpacking())?;
+    tar.reader().and_then(|mut reader| io::copy(&mut reader, &mut copy)).map_err(unpacking())?;
+    Ok((Image::open(copy.path(), name)?, Some(copy)))
+}
+
+impl Build {
+    pub(super) fn new(
+        id: String,
+        name: String,
+        created_at: Timestamp,
+        shape: Shape,
+        startup: Startup,
+        disk: &Disk,
+    ) -> Self {
+        let (base_layers, base_mib, base_bytes) = (disk.layers().len(), disk.size_mib(), disk.data_bytes);
+        let finished_at = Timestamp::now();
+        Self { id, name, created_at, finished_at, shape, startup, base_layers, base_mib, base_bytes, folder_of: None }
+    }
+}
+
+impl Library {
+    pub(super) async fn follow(&self, job: &Job, recipe: Recipe) -> Result<()> {
+        let Recipe { base, mut steps, mut startup, force, step_limit } = recipe;
+        let (Row { id, request, created_at, .. }, journal) = (job.row(), &job.journal);
+        let mut bench =
+            Bench::new(&self.builder, journal.clone(), job.cancel.clone(), step_limit.unwrap_or(self.step_limit));
+        let (mut default_shape, limit_mib) = (self.builder.shape, request.sizes.disk_mib);
+        let (disk, mut settings) = match base {
+            Base::Image(name) => {
+                journal.say(format!("[base] FROM {}", name.reference));
+                let image = self.builder.site.remote.registries.look_up(&name).await?;
+                (bench.convert(&image, Some(&name.reference), limit_mib).await?, docker_settings(&image))
+            }
+            Base::Archive { files, image } => {
+                journal.say("[base] FROM an archive");
+                let (path, scratch): (PathBuf, _) = (self.files.path(&files)?, self.builder.scratch.clone());
+                let (image, _copy) = blocking(move || open_archive(&path, image.as_deref(), &scratch)).await?;
+                (bench.convert(&image, None, limit_mib).await?, docker_settings(&image))
+            }
+            Base::Template(name) => {
+                journal.say(format!("[base] FROM template {name}"));
+                let built = self.require(&name).await?;
+                default_shape = built.build.shape;
+                if startup == Startup::default() {
+                    startup = built.build.startup.clone();
+                }
+                (self.base_disk(&built)?, built.kept.manifest().image.clone())
+            }
+        };
+        let mut shape = request.sizes.over(default_shape);
+        shape.disk_mib = disk.size_for(limit_mib, default_shape.disk_mib)?;
+
+        steps.iter_mut().for_each(|step| step.force |= force);
+        let disk = bench.run_steps(disk, &mut settings, shape, &steps, self.files.folder()).await?;
+        if let Some(free_mib) = request.min_free_mib {
+            // Whole GiB, so that such templates still share a guest on standby.
+            let needed = (disk.data_bytes + (u64::from(free_mib) << 20)) / 9 * 10;
+            shape.disk_mib = shape.disk_mib.max((needed.next_multiple_of(GIB) >> 20).min(1 << 20) as u32);
+        }
+        let plan = Plan { outline: Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings) }, startup };
+        let kept = bench.snapshot(&plan, force).await?;
+        self.builder.site.storage.store(&kept).await?;
+
+        let built = Built { build: Build::new(id, request.name, created_at, shape, plan.startup, &disk), kept };
+        let key = self.put_build(&built).await?;
+        let uploaded = job.cancel.run_until_cancelled(self.upload(&key, journal)).await;
+        if job.cancel.is_cancelled() {
+            return self.shelf.delete(&key).await;
+        }
+        let tags = self.put_tags(&built.build, &request.tags).await?;
+        match uploaded {
+            Some(Err(error)) => journal.log(Level::Warn, format!("[finalize] Other nodes will get it later: {error}")),
+            _ => self.settle(&tags).await,
+        }
+        journal.say("[finalize] Ready");
+        Ok(())
+    }
+
+    async fn upload(&self, key: &str, journal: &Journal) -> Result<()> {
+        journal.say("[finalize] Uploading to the store");
+        let uploaded = || self.builder.site.remote.store.counters().uploaded_bytes;
+        let (before, mut publishing) = (uploaded(), std::pin::pin!(self.shelf.publish(key)));
+        loop {
+            let outcome = tokio::time::timeout(PROGRESS_INTERVAL, &mut publishing).await;
+            let bytes = uploaded() - before;
+            match outcome {
+                Ok(outcome) => return outcome.inspect(|()| journal.report("store", Phase::Done, bytes, bytes)),
+                Err(_) => journal.report("store", Phase::Uploading, bytes, 0),
+            }
+        }
+    }
+}

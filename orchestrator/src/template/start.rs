@@ -1,0 +1,181 @@
+//! The snapshot for a create that names an image, other sizes or drives, or a template that another kind of host built.
+
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use aenv_proto::daemon::MAX_DRIVES;
+use futures_util::FutureExt;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::recipe::docker_settings;
+use super::{Built, Library};
+use crate::build::{Bench, Plan, Startup};
+use crate::error::{Error, Result};
+use crate::manifest::{Drive, Manifest, Shape};
+use crate::remote::ImageName;
+use crate::storage::Kept;
+
+const MAX_PATH_BYTES: usize = 1024;
+/// The guest's own.
+const RESERVED_MOUNTS: [&str; 4] = ["/dev", "/proc", "/sys", "/.aenv"];
+
+/// Those that a caller has asked for.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Sizes {
+    pub cpu_count: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl Sizes {
+    pub(crate) fn check(&self) -> Result<()> {
+        for (size, range, what, rule) in [
+            (self.cpu_count, 1..=32, "cpuCount", "from 1 to 32"),
+            (self.memory_mib, 256..=1 << 20, "memoryMB", "from 256 to 1048576"),
+            (self.disk_mib, 64..=1 << 20, "a disk's size in MiB", "from 64 to 1048576"),
+        ] {
+            if size.is_some_and(|size| !range.contains(&size)) {
+                return Err(Error::Invalid { what, rule });
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn over(&self, default: Shape) -> Shape {
+        Shape {
+            cpu_count: self.cpu_count.unwrap_or(default.cpu_count),
+            memory_mib: self.memory_mib.unwrap_or(default.memory_mib),
+            disk_mib: self.disk_mib.unwrap_or(default.disk_mib),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct NewDrive {
+    pub image: ImageName,
+    pub mount_path: Option<String>,
+    pub read_only: bool,
+    pub size_mib: Option<u32>,
+}
+
+impl NewDrive {
+    pub fn new(image: ImageName) -> Self {
+        Self { image, mount_path: None, read_only: true, size_mib: None }
+    }
+}
+
+fn check_drives(drives: &[NewDrive]) -> Result<()> {
+    if drives.len() > MAX_DRIVES {
+        return Err(Error::Invalid { what: "the number of drives", rule: "at most 8" });
+    }
+    let mut earlier: Vec<&Path> = Vec::new();
+    for drive in drives {
+        Sizes { disk_mib: drive.size_mib, ..Sizes::default() }.check()?;
+        let Some(text) = &drive.mount_path else { continue };
+        let path = Path::new(text);
+        let is_plain = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
+        let is_taken = RESERVED_MOUNTS.iter().any(|reserved| path.starts_with(reserved))
+            || path.parent().is_none()
+            || earlier.iter().any(|earlier| earlier.starts_with(path));
+        if !is_plain || is_taken || text.contains('\0') || text.len() > MAX_PATH_BYTES {
+            let rule = "absolute, without `..`, at most 1 KiB, outside /dev, /proc and /sys, and hide neither / nor an earlier drive";
+            return Err(Error::Invalid { what: "a drive's mountPath", rule });
+        }
+        earlier.push(path);
+    }
+    Ok(())
+}
+
+enum Root {
+    Image(ImageName),
+    Template(Box<Built>),
+}
+
+impl Library {
+    pub(crate) async fn start_of_image(
+        self: &Arc<Self>,
+        image: &ImageName,
+        sizes: Sizes,
+        drives: &[NewDrive],
+    ) -> Result<Arc<Kept>> {
+        self.start_of(serde_json::to_string(image)?, Root::Image(image.clone()), sizes, drives).await
+    }
+
+    pub(crate) async fn start_of_template(
+        self: &Arc<Self>,
+        built: Built,
+        sizes: Sizes,
+        drives: &[NewDrive],
+    ) -> Result<Arc<Kept>> {
+        let manifest = built.kept.manifest();
+        let fits_host =
+            manifest.memory.as_ref().is_some_and(|memory| memory.fingerprint == self.builder.site.host.fingerprint);
+        if fits_host && drives.is_empty() && sizes.over(manifest.shape) == manifest.shape {
+            return Ok(built.kept);
+        }
+        self.start_of(built.build.id.clone(), Root::Template(built.into()), sizes, drives).await
+    }
+
+    async fn start_of(
+        self: &Arc<Self>,
+        name: String,
+        root: Root,
+        sizes: Sizes,
+        drives: &[NewDrive],
+    ) -> Result<Arc<Kept>> {
+        sizes.check()?;
+        check_drives(drives)?;
+        let (key, library, drives) = (serde_json::to_string(&(name, sizes, drives))?, self.clone(), drives.to_vec());
+        self.starts.join(key, async move { library.make_start(root, sizes, drives).await }.boxed()).await
+    }
+
+    async fn make_start(&self, root: Root, sizes: Sizes, drives: Vec<NewDrive>) -> Result<Arc<Kept>> {
+        let mut bench = Bench::new(&self.builder, Arc::default(), CancellationToken::new(), self.step_limit);
+        let registries = &self.builder.site.remote.registries;
+        let (disk, settings, default_shape, startup) = match root {
+            Root::Image(name) => {
+                let image = registries.recall(&name).await?;
+                let disk = bench.convert(&image, Some(&name.reference), sizes.disk_mib).await?;
+                (disk, docker_settings(&image), self.builder.shape, Startup::default())
+            }
+            Root::Template(built) => {
+                (self.base_disk(&built)?, built.kept.manifest().image.clone(), built.build.shape, built.build.startup)
+            }
+        };
+        let shape =
+            Shape { disk_mib: disk.size_for(sizes.disk_mib, default_shape.disk_mib)?, ..sizes.over(default_shape) };
+        let mut outline = Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings) };
+        let mut held = vec![disk];
+        for (number, NewDrive { image: name, mount_path, read_only, size_mib }) in (1..).zip(drives) {
+            let of_drive = || Error::within(format!("drive {number}"));
+            let image = registries.recall(&name).await.map_err(of_drive())?;
+            let disk = bench.convert(&image, Some(&name.reference), size_mib).await.map_err(of_drive())?;
+            let size_mib = disk.size_for(size_mib, 0).map_err(of_drive())?;
+            outline.drives.push(Drive { size_mib, read_only, layers: disk.layers() });
+            outline.image.mounts.push(mount_path);
+            held.push(disk);
+        }
+        bench.snapshot(&Plan { outline, startup }, false).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_hides_nothing_that_is_needed() {
+        let check = |paths: &[&str]| {
+            let image = ImageName { reference: "data".parse().unwrap(), credentials: None };
+            let drive = |path: &&str| NewDrive { mount_path: Some(path.to_string()), ..NewDrive::new(image.clone()) };
+            check_drives(&paths.iter().map(drive).collect::<Vec<_>>())
+        };
+        assert!(check(&["/mnt/a b", "/mnt/a b/c", "/device"]).is_ok());
+        for paths in [&["data"][..], &["/"], &["//."], &["/mnt/../dev"], &["/proc/1"], &["/a", "/a/"], &["/a/b", "/a"]]
+        {
+            assert!(check(paths).is_err(), "{paths:?}");
+        }
+    }
+}
