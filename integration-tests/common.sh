@@ -54,6 +54,12 @@ first_start() {
     local -x AENV_HOME=$1 AENV_RUN_DIR=$scratch/first AENV_USER=nobody AENV_VMM=qemu AENV_DISKS=fuse AENV_ALLOW_EMULATION=true
     "$repo/packaging/node.sh" install "$repo/target"
     "$repo/packaging/node.sh" start || status=$?
+    # Or every test node would begin by uploading them.
+    while [ $status = 0 ] && [ "$(sed 's/^/X-API-Key: /' "$1/server/api-key" | curl -fs -H @- http://127.0.0.1:8000/node |
+        jq .store.pendingRecords)" != 0 ]; do
+        [ $SECONDS -lt 1800 ] || status=1
+        sleep 0.5
+    done
     "$repo/packaging/node.sh" stop
     rm -r "$1/log" "$1/server/api-key"
     return "$status"

@@ -10,7 +10,7 @@ selection=() skipped=()
 if "$AENV_ON_NODE" test -e /lab-init && [ "${AENV_FULL_LAB:-}" != 1 ]; then
     say "!!! THE LAB LEAVES OUT TESTS THAT ARE THE SAME ON THE MACHINE, AND HALF OF THE RANDOM CHAIN: AENV_FULL_LAB=1 runs all !!!"
     selection=(-m 'not machine_only')
-    skipped=(--skip a_damaged_snapshot --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node)
+    skipped=(--skip a_damaged_snapshot --skip a_damaged_chunk --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node)
     [ -n "${AENV_FIRECRACKER_DIR:-}" ] || skipped+=(--skip on_a_full_disk)
     export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17} AENV_SKIP_MACHINE_ONLY=1
 fi

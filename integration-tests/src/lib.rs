@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use aenv_cli::api::Api;
 use aenv_cli::credentials::Credentials;
-use aenv_proto::daemon::GRPC_SOCKET;
 use aenv_proto::daemon::daemon_client::DaemonClient;
+use aenv_proto::daemon::{BlobRange, GRPC_SOCKET, MAX_READ_BYTES};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal};
 use serde::Deserialize;
@@ -27,28 +27,27 @@ pub struct TestNode {
     script: PathBuf,
 }
 
-/// What the daemon records of a running machine.
+/// What the daemon records of a running machine. Its layers are as of its last capture.
 #[derive(Deserialize)]
 pub struct Record {
-    pub spec: Spec,
-    /// As of its last capture.
-    pub disk_layers: Vec<String>,
-    pub memory_layers: Vec<String>,
-}
-
-/// What a machine was started from.
-#[derive(Deserialize)]
-pub struct Spec {
     pub cpu_count: u32,
     pub memory_mib: u32,
-    pub disk_mib: u32,
-    pub disk_layers: Vec<String>,
-    pub start: Start,
+    disks: Vec<Disk>,
+    pub memory_layers: Vec<String>,
+    /// The one that it was restored with.
+    pub device_state: String,
 }
 
 #[derive(Deserialize)]
-pub enum Start {
-    Restore { memory_layers: Vec<String>, device_state: String },
+struct Disk {
+    layers: Vec<String>,
+}
+
+impl Record {
+    /// Of its root disk.
+    pub fn disk_layers(&self) -> Vec<String> {
+        self.disks[0].layers.clone()
+    }
 }
 
 impl TestNode {
@@ -111,14 +110,24 @@ impl TestNode {
         self.run_dir.join("private/machines")
     }
 
-    pub fn spec(&self, sandbox: &str) -> Result<Spec> {
-        Ok(self.record(sandbox)?.spec)
-    }
-
     pub fn record(&self, sandbox: &str) -> Result<Record> {
-        Ok(serde_json::from_slice(&fs::read(self.machines().join(self.machine(sandbox)?).join("record-v1.json"))?)?)
+        Ok(serde_json::from_slice(&fs::read(self.machines().join(self.machine(sandbox)?).join("record-v2.json"))?)?)
     }
 
+    /// Wherever it is.
+    pub async fn read_blob(&self, id: &str) -> Result<Vec<u8>> {
+        let (mut daemon, mut bytes) = (self.daemon()?.max_decoding_message_size(usize::MAX), Vec::new());
+        loop {
+            let range = BlobRange { id: id.to_owned(), offset: bytes.len() as u64, length: MAX_READ_BYTES };
+            let mut part = daemon.read_blob(range).await?.into_inner();
+            bytes.append(&mut part.data);
+            if bytes.len() as u64 == part.size {
+                return Ok(bytes);
+            }
+        }
+    }
+
+    /// Where a blob is until it has gone to the store.
     pub fn stored(&self, blob: &str) -> PathBuf {
         self.home.join("daemon/store/v1").join(blob)
     }

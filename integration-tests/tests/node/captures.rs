@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use rustix::fs::FallocateFlags;
 use rustix::process::Signal;
 
-use crate::{LIFE_SECONDS, idle_node, refusal, start};
+use crate::{LIFE_SECONDS, NoUploads, idle_node, refusal, start};
 
 const MIB: u64 = 1 << 20;
 
@@ -28,7 +28,7 @@ async fn run_from(node: &TestNode, snapshot: &str, script: &str) -> Result<Strin
     Ok(output?)
 }
 
-/// Puts the daemon's state on a small file system, with links to the templates.
+/// Puts the daemon's state on a small file system, with links to the templates and their cache.
 struct SmallDisk {
     state: PathBuf,
 }
@@ -45,6 +45,7 @@ impl SmallDisk {
         for blob in entries(&real.join("store/v1")) {
             std::os::unix::fs::symlink(&blob, disk.state.join(blob.strip_prefix(&real)?))?;
         }
+        std::os::unix::fs::symlink(real.join("cache"), disk.state.join("cache"))?;
         node.script("start").await.map(|()| disk)
     }
 
@@ -172,6 +173,7 @@ async fn a_service_that_dies_in_a_capture_spoils_no_later_one() -> Result<()> {
 #[ignore = "needs a node: run integration-tests/run.sh"]
 async fn paused_sandboxes_and_snapshots_outlive_the_node_and_a_loss_is_reported() -> Result<()> {
     let node = idle_node().await?;
+    let _local = NoUploads::begin(&node)?;
     let (sandbox, guest) = start(&node).await?;
     guest.run("echo first | tee /dev/shm/note >note").await?;
     let named = NewSnapshot { name: Some("first".to_owned()), ..NewSnapshot::default() };

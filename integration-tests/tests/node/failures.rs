@@ -5,7 +5,7 @@ use std::process::Command;
 
 use aenv_cli::error::Error;
 use aenv_cli::process::Launch;
-use aenv_integration_tests::{DAEMON, Process, Start, TestNode, entries, eventually, run};
+use aenv_integration_tests::{DAEMON, Process, TestNode, entries, eventually, run};
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 
@@ -29,9 +29,6 @@ async fn starting_vmm(node: &TestNode) -> Result<Process> {
 async fn a_create_that_fails_at_any_step_leaves_nothing() -> Result<()> {
     let node = idle_node().await?;
     let before = node.footprint()?;
-    let (sandbox, _) = start(&node).await?;
-    let Start::Restore { device_state, .. } = node.spec(&sandbox.id)?.start;
-    node.api.kill(&sandbox.id).await?;
     let check = async |(status, message): (u16, String), expected: &str| {
         let wanted = if message.contains("No space left") { 507 } else { 500 };
         ensure!(status == wanted && message.contains(expected), "expected {expected:?}, got {status}: {message}");
@@ -52,14 +49,11 @@ async fn a_create_that_fails_at_any_step_leaves_nothing() -> Result<()> {
     fs::write(&limit, "max")?;
     check(outcome?, "create the cgroup").await?;
 
-    let (state, tops) = (node.stored(&device_state), node.home.join("daemon/tops"));
-    for (path, expected) in [(state, device_state.as_str()), (tops, "tops")] {
-        let aside = node.home.join("aside");
-        fs::rename(&path, &aside)?;
-        let outcome = failed_create(&node).await;
-        fs::rename(&aside, &path)?;
-        check(outcome?, expected).await?;
-    }
+    let (tops, aside) = (node.home.join("daemon/tops"), node.home.join("aside"));
+    fs::rename(&tops, &aside)?;
+    let outcome = failed_create(&node).await;
+    fs::rename(&aside, &tops)?;
+    check(outcome?, "tops").await?;
 
     // Room for the jail's folders and console but not its files, so the disk and the network slot exist by then.
     let used = rustix::fs::statfs(node.machines()).map(|tmpfs| (tmpfs.f_files, tmpfs.f_files - tmpfs.f_ffree))?;

@@ -9,7 +9,9 @@ mod restarts;
 mod storage;
 mod upkeep;
 
-use std::path::Path;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use aenv_cli::api::Sandbox;
 use aenv_cli::error::Error;
@@ -31,8 +33,7 @@ async fn idle_node() -> Result<TestNode> {
         node.api.delete_snapshot(&snapshot.id).await?;
     }
     let catalog = rusqlite::Connection::open(node.home.join("server/catalog.db"))?;
-    let query =
-        "SELECT group_concat(Manifests.record) FROM Builds JOIN Manifests ON Manifests.key = Builds.record ->> '$'";
+    let query = "SELECT group_concat(Manifests.record) FROM Shelf JOIN Manifests ON Manifests.key = Shelf.record ->> 'manifest'";
     // The daemon lets go of a machine's last descriptors just after it has answered.
     eventually(async || {
         let held = node.footprint()?;
@@ -43,15 +44,34 @@ async fn idle_node() -> Result<TestNode> {
             "{held:?}"
         );
         let templates: String = catalog.query_row(query, [], |row| row.get(0))?;
-        let blobs = held
-            .iter()
-            .filter(|path| path.contains("/store/"))
-            .filter_map(|path| Path::new(path).file_stem()?.to_str());
-        ensure!(blobs.clone().all(|blob| templates.contains(blob)), "{:?}", blobs.collect::<Vec<_>>());
+        let is_a_templates = |path: &&String| {
+            let marker = Path::new(path).file_name().and_then(|name| name.to_str()?.strip_suffix(".remote"));
+            marker.is_some_and(|blob| templates.contains(blob))
+        };
+        let others: Vec<_> = held.iter().filter(|path| path.contains("/store/") && !is_a_templates(path)).collect();
+        ensure!(others.is_empty() && node.api.storage().await?.store.pending_records == 0, "{others:?}");
         Ok(())
     })
     .await?;
     Ok(node)
+}
+
+/// While this lives the server can add no blob to its store, so new blobs stay on the daemon's disk.
+struct NoUploads(PathBuf, Permissions);
+
+impl NoUploads {
+    fn begin(node: &TestNode) -> Result<Self> {
+        let folder = node.home.join("server/store/v1/blobs");
+        let this = Self(folder.clone(), fs::metadata(&folder)?.permissions());
+        fs::set_permissions(folder, Permissions::from_mode(0o500))?;
+        Ok(this)
+    }
+}
+
+impl Drop for NoUploads {
+    fn drop(&mut self) {
+        fs::set_permissions(&self.0, self.1.clone()).unwrap();
+    }
 }
 
 async fn start(node: &TestNode) -> Result<(Sandbox, Envd)> {

@@ -5,12 +5,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
-use aenv_integration_tests::{Start, eventually};
+use aenv_cli::api::NewSnapshot;
 use aenv_proto::daemon::{StartVmRequest, VmId};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::fs::FallocateFlags;
 
-use crate::{LIFE_SECONDS, idle_node, refusal, start};
+use crate::{LIFE_SECONDS, NoUploads, idle_node, refusal, start};
 
 /// Flips a bit, and flips it back when dropped.
 struct Damage(File, u64);
@@ -35,60 +35,78 @@ impl Drop for Damage {
     }
 }
 
+/// Of the first block that starts with `content`, as a file's content does in a layer.
+fn find_block(path: &Path, content: &[u8]) -> Result<u64> {
+    let (file, mut block) = (File::open(path)?, vec![0; content.len()]);
+    let mut blocks = (0..file.metadata()?.len()).step_by(4096);
+    blocks.find(|at| file.read_exact_at(&mut block, *at).is_ok() && block == content).context("not found")
+}
+
+fn on_disk() -> NewSnapshot {
+    NewSnapshot { wait_for_disk: true, ..NewSnapshot::default() }
+}
+
 #[tokio::test]
 #[ignore = "needs a node: run integration-tests/run.sh"]
 async fn a_damaged_disk_layer_ends_the_sandbox_and_is_named() -> Result<()> {
     let node = idle_node().await?;
+    let _local = NoUploads::begin(&node)?;
     let (sandbox, guest) = start(&node).await?;
-    // The image's own layer lies on the empty file system. A file's content starts a block in it.
-    let layer = node.spec(&sandbox.id)?.disk_layers.remove(1);
-    let content = b"user ALL=(ALL:ALL) NOPASSWD: ALL\n";
-    let file = File::open(node.stored(&layer))?;
-    let mut block = [0; 33];
-    let mut blocks = (0..file.metadata()?.len()).step_by(4096);
-    let offset =
-        blocks.find(|at| file.read_exact_at(&mut block, *at).is_ok() && block == *content).context("not found")?;
+    guest.run("echo precious >note; sync; sudo sysctl -q vm.drop_caches=1").await?;
+    let snapshot = node.api.snapshot(&sandbox.id, &on_disk()).await?.id;
+    let layer = node.record(&sandbox.id)?.disk_layers().pop().context("no layers")?;
+    let second = node.api.create(&snapshot, LIFE_SECONDS).await?;
 
-    let damage = Damage::at(&node.stored(&layer), offset)?;
+    let damage = Damage::at(&node.stored(&layer), find_block(&node.stored(&layer), b"precious\n")?)?;
     // The guest gets neither wrong bytes nor an I/O error that it could report as its own failure.
-    let outcome = guest.run("cat /etc/sudoers.d/user; sudo true; echo survived").await;
+    let outcome = node.api.envd(&second).run("cat note; echo survived").await;
     assert!(outcome.is_err(), "{outcome:?}");
-    let (status, message) = refusal(node.api.get(&sandbox.id).await)?;
+    let (status, message) = refusal(node.api.get(&second.id).await)?;
     assert!(status == 404 && message.contains(&layer), "{message}");
 
     drop(damage);
-    assert_eq!(start(&node).await?.1.run("sudo cat /etc/sudoers.d/user").await?.as_bytes(), content);
+    assert_eq!(node.api.envd(&node.api.create(&snapshot, LIFE_SECONDS).await?).run("cat note").await?, "precious\n");
     Ok(())
 }
 
 #[tokio::test]
 #[ignore = "needs a node: run integration-tests/run.sh"]
-async fn a_damaged_snapshot_fails_the_create_is_named_and_can_be_rebuilt() -> Result<()> {
+async fn a_damaged_chunk_in_the_cache_is_fetched_again() -> Result<()> {
     let node = idle_node().await?;
+    let (read, content) = ("sudo cat /etc/sudoers.d/user", "user ALL=(ALL:ALL) NOPASSWD: ALL\n");
+    assert_eq!(start(&node).await?.1.run(read).await?, content);
+    let chunks = node.home.join("daemon/cache/v1/chunks");
+    let layer = node.record(&start(&node).await?.0.id)?.disk_layers().remove(1);
+    let sound = node.read_blob(&layer).await?;
+
+    // Every chunk, of whichever blob.
+    let file = File::options().write(true).open(&chunks)?;
+    (0..file.metadata()?.len()).step_by(64 << 10).try_for_each(|at| file.write_all_at(b"damage", at))?;
+    let fetched = node.api.storage().await?.store.fetched_bytes;
+    assert_eq!(start(&node).await?.1.run(read).await?, content);
+    assert!(node.read_blob(&layer).await? == sound && node.api.storage().await?.store.fetched_bytes > fetched);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a node: run integration-tests/run.sh"]
+async fn a_damaged_snapshot_fails_the_create_and_is_named() -> Result<()> {
+    let node = idle_node().await?;
+    let _local = NoUploads::begin(&node)?;
     let (sandbox, _) = start(&node).await?;
-    let Start::Restore { memory_layers, device_state } = node.spec(&sandbox.id)?.start;
+    let snapshot = node.api.snapshot(&sandbox.id, &on_disk()).await?.id;
+    let mut record = node.record(&node.api.create(&snapshot, LIFE_SECONDS).await?.id)?;
     // So that nothing of the snapshot is cached.
     node.script("stop").await?;
     node.script("start").await?;
-    let before = node.footprint()?;
 
-    for blob in [&memory_layers[0], &device_state] {
-        let path = node.stored(blob);
-        let _damage = Damage::at(&path, fs::metadata(&path)?.len() / 2)?;
-        let (status, message) = refusal(node.api.create("base", LIFE_SECONDS).await)?;
-        assert!(status == 500 && message.contains(blob), "{message}");
-        node.back_to(&before).await?;
+    for blob in [record.memory_layers.pop().context("no layers")?, record.device_state] {
+        let _damage = Damage::at(&node.stored(&blob), 0)?;
+        let (status, message) = refusal(node.api.create(&snapshot, LIFE_SECONDS).await)?;
+        assert!(status == 500 && message.contains(&blob), "{message}");
     }
-
-    fs::remove_file(node.stored(&memory_layers[0]))?;
-    node.script("stop").await?;
-    node.script("start").await?;
-    assert_eq!(start(&node).await?.1.run("echo rebuilt").await?, "rebuilt\n");
-    eventually(async || {
-        ensure!(!node.stored(&device_state).exists(), "the old snapshot's data is still stored");
-        Ok(())
-    })
-    .await
+    assert_eq!(node.api.envd(&node.api.create(&snapshot, LIFE_SECONDS).await?).run("echo sound").await?, "sound\n");
+    Ok(())
 }
 
 #[tokio::test]

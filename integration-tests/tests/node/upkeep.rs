@@ -24,7 +24,7 @@ fn after_steps(count: usize) -> String {
 async fn compacted(node: &TestNode, sandbox: &str, disk: usize, memory: usize) -> Result<()> {
     eventually(async || {
         let record = node.record(sandbox)?;
-        let depths = (record.disk_layers.len(), record.memory_layers.len());
+        let depths = (record.disk_layers().len(), record.memory_layers.len());
         ensure!(depths.0 <= disk && depths.1 <= memory, "the stacks have {depths:?} layers");
         Ok(())
     })
@@ -38,7 +38,7 @@ async fn stacks_are_compacted_under_a_running_sandbox_and_all_goes_with_the_last
     let node = idle_node().await?;
     let before = node.footprint()?;
     let (sandbox, guest) = start(&node).await?;
-    let template = node.record(&sandbox.id)?.disk_layers;
+    let template = node.record(&sandbox.id)?.disk_layers();
     let mut snapshots = Vec::new();
     for number in 0..70 {
         if number < STEPS {
@@ -53,12 +53,12 @@ async fn stacks_are_compacted_under_a_running_sandbox_and_all_goes_with_the_last
     node.api.kill(&middle.id).await?;
 
     // Now nothing ends inside the stacks, so their layers go, even though the guest's disk was made of them.
-    let layers = node.record(&sandbox.id)?.disk_layers;
+    let layers = node.record(&sandbox.id)?.disk_layers();
     for snapshot in &snapshots {
         node.api.delete_snapshot(snapshot).await?;
     }
     compacted(&node, &sandbox.id, template.len() + 7, 1 + 14).await?;
-    assert!(node.record(&sandbox.id)?.disk_layers.starts_with(&template));
+    assert!(node.record(&sandbox.id)?.disk_layers().starts_with(&template));
     eventually(async || {
         let (held, merged) = (node.footprint()?, &layers[template.len() + 3]);
         ensure!(!held.iter().any(|path| path.contains(merged) || path.contains("(deleted)")), "{held:?}");

@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 use aenv_cli::api::{Sandbox, http_client, send};
 use aenv_cli::bench::{self, SETTLE};
 use aenv_cli::process::Envd;
-use aenv_integration_tests::{Spec, Start, TestNode, run};
+use aenv_integration_tests::{Record, TestNode, run};
 use aenv_proto::daemon::jail::{API_SOCKET, DISK, INITRD, KERNEL, MEMORY, STATE, TAP};
 use aenv_proto::daemon::{Empty, Host, Vmm};
 use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LENGTH, Prepare};
 use anyhow::{Result, ensure};
-use overlaybd::{FileSource, Layer, Stack};
+use overlaybd::{Layer, Stack};
 use rustix::fs::{Mode, OFlags};
 use serde_json::json;
 use tempfile::TempDir;
@@ -36,7 +36,7 @@ const FULL_STATE: &str = "full-state";
 pub struct ByHand {
     dir: TempDir,
     host: Host,
-    spec: Spec,
+    record: Record,
     firecracker: PathBuf,
     /// The command line that the node gave QEMU for a restore, less its sandbox and its need for a block device.
     qemu: Vec<String>,
@@ -58,15 +58,14 @@ impl ByHand {
     /// Writes a template's snapshot out as plain files.
     pub async fn copy(node: &TestNode, template: &str) -> Result<Self> {
         let sandbox = node.api.create(template, HOUR).await?;
-        let spec = node.spec(&sandbox.id)?;
+        let record = node.record(&sandbox.id)?;
         let command_line = fs::read_to_string(node.vmm(&sandbox.id)?.file("cmdline"))?;
         node.api.kill(&sandbox.id).await?;
 
         let dir = tempfile::tempdir_in(&node.home)?;
-        let Start::Restore { memory_layers, device_state } = &spec.start;
-        flatten(node, memory_layers, &File::create(dir.path().join(MEMORY))?)?;
-        flatten(node, &spec.disk_layers, &File::create(dir.path().join(DISK))?)?;
-        fs::copy(node.stored(device_state), dir.path().join(STATE))?;
+        flatten(node, &record.memory_layers, &File::create(dir.path().join(MEMORY))?).await?;
+        flatten(node, &record.disk_layers(), &File::create(dir.path().join(DISK))?).await?;
+        fs::write(dir.path().join(STATE), node.read_blob(&record.device_state).await?)?;
         for name in [KERNEL, INITRD] {
             std::os::unix::fs::symlink(node.home.join("guest").join(name), dir.path().join(name))?;
         }
@@ -76,7 +75,7 @@ impl ByHand {
         };
         let qemu = command_line.split_terminator('\0').map(plain).collect();
         let host = node.daemon()?.describe(Empty {}).await?.into_inner();
-        Ok(Self { dir, host, spec, firecracker: node.home.join("firecracker/firecracker"), qemu })
+        Ok(Self { dir, host, record, firecracker: node.home.join("firecracker/firecracker"), qemu })
     }
 
     /// The floor: from the VMM's start until the first command's result.
@@ -157,7 +156,7 @@ impl ByHand {
         let mut vmm;
         if self.host.vmm() == Vmm::Firecracker {
             let machine = json!({
-                "machine-config": {"vcpu_count": self.spec.cpu_count, "mem_size_mib": self.spec.memory_mib},
+                "machine-config": {"vcpu_count": self.record.cpu_count, "mem_size_mib": self.record.memory_mib},
                 "boot-source": {"kernel_image_path": KERNEL, "initrd_path": INITRD, "boot_args": self.host.boot_args},
                 "drives": [{"drive_id": "disk", "path_on_host": DISK, "is_root_device": false}],
                 "network-interfaces": [{"iface_id": "net", "host_dev_name": TAP, "guest_mac": GUEST_MAC}],
@@ -165,7 +164,7 @@ impl ByHand {
             fs::write(self.dir.path().join("machine.json"), machine.to_string())?;
             vmm = self.spawn_firecracker(&["--config-file", "machine.json"])?;
         } else {
-            let anonymous = format!("memory-backend-ram,id=ram,size={}M", self.spec.memory_mib);
+            let anonymous = format!("memory-backend-ram,id=ram,size={}M", self.record.memory_mib);
             let fresh =
                 |word: &String| if word.starts_with("memory-backend-file") { anonymous.clone() } else { word.clone() };
             let mut arguments: Vec<String> =
@@ -229,10 +228,13 @@ impl ByHand {
     }
 }
 
-fn flatten(node: &TestNode, layers: &[String], out: &File) -> Result<()> {
+async fn flatten(node: &TestNode, layers: &[String], out: &File) -> Result<()> {
     const STEP: u64 = 1 << 20;
-    let open = |digest: &String| Ok(Arc::new(Layer::open(digest, Arc::new(FileSource::open(&node.stored(digest))?))?));
-    let stack = Stack::new(layers.iter().map(open).collect::<Result<_>>()?)?;
+    let mut opened = Vec::new();
+    for id in layers {
+        opened.push(Arc::new(Layer::open(id, Arc::new(node.read_blob(id).await?))?));
+    }
+    let stack = Stack::new(opened)?;
     out.set_len(stack.size())?;
     let mut buffer = vec![0; STEP as usize];
     for range in stack.data_ranges() {
