@@ -63,7 +63,7 @@ async fn run(command: Command) -> Result<u8> {
             let mut launch = terminal::shell();
             if !command.is_empty() {
                 // A login shell, as in the SDKs, but one that only passes the words on.
-                launch = Launch { stdin, ..Launch::script(r#"exec "$@""#) };
+                launch = Launch { stdin, ..Launch::script(r#"exec -- "$@""#) };
                 launch.arguments.extend(["aenv".to_owned()].into_iter().chain(command));
             }
             (launch.user, launch.cwd) = (user, cwd);
