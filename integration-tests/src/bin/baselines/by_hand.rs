@@ -126,7 +126,8 @@ impl ByHand {
         let (vmm, control);
         if self.host.vmm() == Vmm::Firecracker {
             vmm = self.spawn_firecracker(&[])?;
-            let client = reqwest::Client::builder().unix_socket(self.dir.path().join(API_SOCKET)).build()?;
+            let client =
+                reqwest::Client::builder().tls_certs_only([]).unix_socket(self.dir.path().join(API_SOCKET)).build()?;
             let memory = json!({"backend_type": "File", "backend_path": MEMORY});
             let load = json!({"snapshot_path": STATE, "mem_backend": memory, "resume_vm": true});
             drop(self.api_socket().await?);
