@@ -91,7 +91,9 @@ pub struct BuildStatus {
 
 #[derive(Deserialize)]
 pub struct LogEntry {
+    pub level: String,
     pub message: String,
+    pub step: Option<String>,
 }
 
 #[derive(Deserialize)]

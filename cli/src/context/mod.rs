@@ -150,7 +150,7 @@ impl Context {
         Ok(names)
     }
 
-    /// Follows the links in a source's own path, as Docker does, but not out of the context. `None` if nothing is there.
+    /// Follows the links in a source's own path, as Docker does, but not out of the context.
     fn resolve(&self, name: &Path) -> Result<Option<PathBuf>> {
         let excluded = self.ignore.excludes(name);
         if excluded && !self.ignore.may_include_below(name) {

@@ -33,7 +33,11 @@ pub enum Base {
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    Run(String),
+    Run {
+        command: String,
+        /// As in the Dockerfile, without its shell, its ARGs and its here-documents' bodies.
+        written: String,
+    },
     Env(Vec<(String, String)>),
     Workdir(String),
     User(String),

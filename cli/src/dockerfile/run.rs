@@ -5,7 +5,7 @@ use super::lines::{self, Instruction};
 use super::value::quote;
 use super::{Problem, unsupported};
 
-/// `shell` is what a SHELL instruction chose, or empty.
+/// The node runs it with bash, whose `echo` for one differs from that of the `shell` that the Dockerfile expects.
 pub fn command(run: &Instruction, scope: &Scope, shell: &[String]) -> Result<String, Problem> {
     for (name, value) in &run.flags {
         let remedy = match (name.as_str(), value.as_str()) {
@@ -15,14 +15,11 @@ pub fn command(run: &Instruction, scope: &Scope, shell: &[String]) -> Result<Str
         };
         return Err(unsupported(format!("RUN --{name}"), remedy));
     }
-    let in_shell = |script: String| match shell {
-        [] => Ok(script),
-        _ => exec(&[shell, &[script]].concat()),
-    };
+    let in_shell = |script: String| exec(&[shell, &[script]].concat());
     let command = match (lines::json(&run.rest), &run.heredocs[..]) {
         (Some(words), _) => exec(&words)?,
         (None, [only]) if only.marker == run.rest && only.body.starts_with("#!") => format!(
-            r#"script=$(mktemp) && trap 'rm -f "$script"' EXIT && printf %s {} >"$script" && chmod +x "$script" && "$script""#,
+            r#"_f=$(mktemp) && trap 'rm -f "$_f"' EXIT && printf %s {} >"$_f" && chmod +x "$_f" && "$_f""#,
             quote(&only.body)
         ),
         (None, [only]) if only.marker == run.rest => in_shell(only.body.clone())?,

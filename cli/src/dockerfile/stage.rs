@@ -36,7 +36,7 @@ impl<'a> Stage<'a> {
             unused: build_args.keys().map(String::as_str).collect(),
             global_args: BTreeMap::new(),
             scope: Scope { args: ["BUILD", "TARGET"].into_iter().flat_map(platform).collect(), ..Scope::default() },
-            shell: Vec::new(),
+            shell: ["/bin/sh", "-c"].map(str::to_owned).into(),
             base: None,
             steps: Vec::new(),
             ignored: BTreeSet::new(),
@@ -56,7 +56,10 @@ impl<'a> Stage<'a> {
             "FROM" => self.from(instruction)?,
             "ARG" => self.arg(rest)?,
             "ENV" => actions.push(self.env(rest)?),
-            "RUN" => actions.push(Action::Run(run::command(instruction, &self.scope, &self.shell)?)),
+            "RUN" => {
+                let command = run::command(instruction, &self.scope, &self.shell)?;
+                actions.push(Action::Run { command, written: rest.clone() });
+            }
             "COPY" | "ADD" => actions = copy::actions(instruction, &self.scope, self.escape)?,
             "WORKDIR" => actions.push(Action::Workdir(self.argument(rest)?)),
             "USER" => actions.push(Action::User(self.argument(rest)?)),

@@ -9,8 +9,9 @@ fn actions(text: &str) -> Vec<Action> {
     with_args(&format!("FROM x\n{text}"), &[]).unwrap().steps.into_iter().map(|(_, action)| action).collect()
 }
 
-fn run(command: &str) -> Action {
-    Action::Run(command.to_owned())
+fn run(exports: &str, script: &str) -> Action {
+    let command = format!("{exports}exec /bin/sh -c {}", value::quote(script));
+    Action::Run { command, written: script.lines().next().unwrap().to_owned() }
 }
 
 fn env(pairs: &[(&str, &str)]) -> Action {
@@ -24,8 +25,8 @@ fn copy(pattern: &str, path: &str) -> Action {
 
 /// What the last step prints in a real shell, in an image whose only variable is `FROM_IMAGE`.
 fn printed(text: &str) -> String {
-    let Some(Action::Run(command)) = actions(text).pop() else { panic!("the last step is no RUN") };
-    let done = std::process::Command::new("sh").env("FROM_IMAGE", "a  b").args(["-c", &command]).output().unwrap();
+    let Some(Action::Run { command, .. }) = actions(text).pop() else { panic!("the last step is no RUN") };
+    let done = std::process::Command::new("bash").env("FROM_IMAGE", "a  b").args(["-c", &command]).output().unwrap();
     assert!(done.status.success(), "{command}: {done:?}");
     String::from_utf8(done.stdout).unwrap()
 }
@@ -42,7 +43,11 @@ fn other_spellings_read_like_the_clean_file() {
     ];
     for text in spellings {
         let read: Vec<Action> = with_args(&text, &[]).unwrap().steps.into_iter().map(|step| step.1).collect();
-        assert_eq!(read, [env(&[("A", "1"), ("B", "2")]), run("a && b"), run("cat <<EOF\n# kept\n\nEOF")], "{text:?}");
+        assert_eq!(
+            read,
+            [env(&[("A", "1"), ("B", "2")]), run("", "a && b"), run("", "cat <<EOF\n# kept\n\nEOF")],
+            "{text:?}"
+        );
     }
 }
 
@@ -97,7 +102,7 @@ fn args_before_from_need_declaring_again() {
         "ARG TAG=1 GIVEN=no HIDDEN=h\nFROM --platform=$BUILDPLATFORM x:${TAG}$NONE\nARG TAG GIVEN TARGETARCH\nRUN a";
     let read = with_args(text, &[("GIVEN", "yes"), ("TYPO", "1"), ("no_proxy", "n")]).unwrap();
     assert_eq!(read.base, Base::Image("x:1".to_owned()));
-    assert_eq!(read.steps, [(4, run("export GIVEN=yes TAG=1 TARGETARCH=amd64 no_proxy=n; a"))]);
+    assert_eq!(read.steps, [(4, run("export GIVEN=yes TAG=1 TARGETARCH=amd64 no_proxy=n; ", "a"))]);
     assert_eq!(read.notes, ["no ARG takes --build-arg TYPO"]);
     assert_eq!(with_args("FROM template://a/b:c", &[]).unwrap().base, Base::Template("a/b:c".to_owned()));
 }
@@ -106,13 +111,14 @@ fn args_before_from_need_declaring_again() {
 fn args_reach_run_as_they_are_until_an_env_takes_over() {
     let text = r#"ARG A="it's \$(x) \"`y`\"" B=<$FROM_IMAGE>${NONE:-"c  d"} odd-name=1"#;
     assert_eq!(printed(&format!("{text}\nRUN printenv A B")), "it's $(x) \"`y`\"\n<a  b>c  d\n");
-    assert_eq!(actions("ARG A=1\nENV A=2\nRUN a"), [env(&[("A", "2")]), run("a")]);
+    assert_eq!(actions("ARG A=1\nENV A=2\nRUN a"), [env(&[("A", "2")]), run("", "a")]);
 }
 
 #[test]
 fn each_form_of_run_does_what_it_says() {
     let cases = [
         (r#"RUN ["printf", "%s|", "$A b", ""]"#, "$A b||"),
+        ("RUN echo $0", "/bin/sh\n"),
         ("RUN [ -n x ] && echo test # no comment", "test\n"),
         ("RUN echo $(( 1 << 4 )) '<<A' \\\\\n", "16 <<A \\\n"),
         ("ARG A=1\nRUN <<EOF\necho $A\necho 2\nEOF", "1\n2\n"),

@@ -43,7 +43,7 @@ pub struct Build {
     #[arg(long)]
     pub tag: Vec<String>,
     /// How long one step may take: seconds, or like 90s, 10m, 2h. By default, the node's limit.
-    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    #[arg(long, value_name = "DURATION", value_parser = limit)]
     pub step_timeout: Option<u64>,
     #[command(flatten)]
     pub settings: Settings,
@@ -155,6 +155,10 @@ pub enum StoreCommand {
         #[arg(long)]
         json: bool,
     },
+}
+
+fn limit(text: &str) -> Result<u64, String> {
+    Some(seconds(text)?).filter(|seconds| *seconds > 0).ok_or_else(|| "expected at least 1 second".to_owned())
 }
 
 fn mebibytes(text: &str) -> Result<u32, String> {

@@ -9,7 +9,7 @@ use aenv_cli::dockerfile::{self, Action, Base, Dockerfile, Source};
 use aenv_cli::error::{Error, Result};
 
 use super::arguments::Build;
-use super::follow::Job;
+use super::follow::{Job, Origin};
 use super::login;
 
 pub async fn run(api: &Api, build: Build) -> Result<()> {
@@ -32,7 +32,6 @@ pub async fn run(api: &Api, build: Build) -> Result<()> {
     for (line, action) in steps {
         let place = format!("{label}, line {line}");
         add(&mut job, &context, action, &place).map_err(|error| Error::Build(format!("{place}: {error}")))?;
-        job.places.resize(job.recipe.steps.len(), place);
     }
     job.run(api, build.settings).await
 }
@@ -58,22 +57,29 @@ fn read(file: &Path, build: &Build) -> Result<(String, Dockerfile)> {
 }
 
 fn add(job: &mut Job, context: &Context, action: Action, place: &str) -> Result<()> {
+    let mut origin = Origin { place: place.to_owned(), written: None };
     let (kind, args) = match action {
-        Action::Run(command) => ("RUN", vec![command]),
+        Action::Run { command, written } => {
+            origin.written = Some(format!("RUN {written}"));
+            ("RUN", vec![command])
+        }
         Action::Env(pairs) => ("ENV", pairs.into_iter().flat_map(<[String; 2]>::from).collect()),
         Action::Workdir(path) => ("WORKDIR", vec![path]),
         Action::User(user) => ("USER", vec![user]),
         Action::Copy(source, target) => {
             for Selection { source, upload, unpacked } in select(context, source, place)? {
                 let slash = if unpacked && !target.path.ends_with('/') { "/" } else { "" };
-                let files_hash = Some(job.attach(&source, upload)?);
+                let archive = if let Upload::Archive(path) = &upload { path.file_name() } else { None };
+                let label = archive.map_or_else(|| source.clone(), |name| name.display().to_string());
+                origin.written = unpacked.then(|| format!("ADD {label} {}", target.path));
+                let files_hash = Some(job.attach(&label, upload)?);
                 let args = vec![source, target.path.clone() + slash, target.owner.clone(), target.mode.clone()];
-                job.recipe.steps.push(Step { kind: "COPY", args, files_hash });
+                job.add(Step { kind: "COPY", args, files_hash }, origin.clone());
             }
             return Ok(());
         }
     };
-    job.recipe.steps.push(Step { kind, args, files_hash: None });
+    job.add(Step { kind, args, files_hash: None }, origin);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use aenv_cli::api::{Api, Build, LOG_PAGE, Progress, Reason, Recipe};
+use aenv_cli::api::{Api, Build, LOG_PAGE, Progress, Reason, Recipe, Step};
 use aenv_cli::context::Upload;
 use aenv_cli::error::{Error, Result};
 
@@ -19,11 +19,24 @@ pub struct Job {
     pub recipe: Recipe,
     /// Each with its label and its hash.
     uploads: Vec<(String, String, Upload)>,
-    /// Where each step stands in the Dockerfile.
-    pub places: Vec<String>,
+    /// One for each step.
+    origins: Vec<Origin>,
+}
+
+/// A step as the user knows it.
+#[derive(Clone)]
+pub struct Origin {
+    pub place: String,
+    /// To show in place of the node's echo of the step, where that differs: a RUN is wrapped, and an ADD is a COPY.
+    pub written: Option<String>,
 }
 
 impl Job {
+    pub fn add(&mut self, step: Step, origin: Origin) {
+        self.recipe.steps.push(step);
+        self.origins.push(origin);
+    }
+
     /// Returns the hash by which the recipe names it.
     pub fn attach(&mut self, label: &str, upload: Upload) -> Result<String> {
         let hash = upload.hash()?;
@@ -47,20 +60,33 @@ impl Job {
 
     async fn follow(&self, api: &Api, build: &Build) -> Result<()> {
         let (mut display, mut offset) = (Display::default(), 0);
+        let (mut step, mut echo) = (None, None);
         loop {
             let status = api.build_status(build, offset).await?;
+            // The layers belong between the base's log and the rest of it. An error is printed once, at the end.
+            let mut entries = status.log_entries.iter().filter(|entry| entry.level != "error").peekable();
+            while let Some(entry) = entries.next_if(|entry| entry.step.as_deref() == Some("base")) {
+                display.line(&entry.message);
+            }
             for progress in &status.progress {
                 display.show(progress);
             }
-            // The node logs a failure's reason too, which is printed once, as the error.
-            let reason = status.reason.as_ref().map(|reason| &reason.message);
-            for entry in status.log_entries.iter().filter(|entry| Some(&entry.message) != reason) {
-                display.line(entry.message.trim_end_matches('\n'));
+            for entry in entries {
+                let mut message = entry.message.clone();
+                // A step's first entry is its heading.
+                if entry.step != step {
+                    step.clone_from(&entry.step);
+                    let written = self.origin(&step).and_then(|origin| origin.written.as_ref());
+                    let sent = message.split_once("] ").map(|(_, sent)| sent.trim_start_matches("CACHED "));
+                    echo = sent.map(str::to_owned).zip(written);
+                    message = as_written(message, &echo);
+                }
+                display.line(&message);
             }
             offset += status.log_entries.len();
             match status.status.as_str() {
                 _ if status.log_entries.len() >= LOG_PAGE => {}
-                "error" => return Err(self.failure(status.reason)),
+                "error" => return Err(self.failure(status.reason, &echo)),
                 "ready" => {
                     if status.durability.as_deref() == Some("disk") {
                         display.line("note: the store does not answer, so only this node has the template for now");
@@ -72,14 +98,19 @@ impl Job {
         }
     }
 
-    fn failure(&self, reason: Option<Reason>) -> Error {
-        let Some(Reason { message, step }) = reason else { return Error::Build("the build failed".to_owned()) };
-        let message = message.trim_end();
-        match step.and_then(|step| self.places.get(step.parse::<usize>().ok()?.checked_sub(1)?)) {
-            Some(place) => Error::Build(format!("{place}: {message}")),
-            None => Error::Build(message.to_owned()),
-        }
+    fn origin(&self, step: &Option<String>) -> Option<&Origin> {
+        self.origins.get(step.as_ref()?.parse::<usize>().ok()?.checked_sub(1)?)
     }
+
+    fn failure(&self, reason: Option<Reason>, echo: &Option<(String, &String)>) -> Error {
+        let Some(Reason { message, step }) = reason else { return Error::Build("the build failed".to_owned()) };
+        let place = self.origin(&step).map(|origin| format!("{}: ", origin.place)).unwrap_or_default();
+        Error::Build(place + as_written(message, echo).trim_end())
+    }
+}
+
+fn as_written(message: String, echo: &Option<(String, &String)>) -> String {
+    echo.as_ref().map(|(sent, written)| message.replacen(sent, written, 1)).unwrap_or(message)
 }
 
 async fn send(api: &Api, url: &str, label: &str, file: std::fs::File) -> Result<()> {

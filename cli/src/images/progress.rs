@@ -41,7 +41,9 @@ impl Display {
             state.set_pos(*done);
         });
         let bar = bar.clone();
-        if changed && (over || (self.all.is_hidden() && phase != "waiting")) {
+        // The log tells when the upload to the store is over.
+        let worth_a_line = if over { name != "store" } else { self.all.is_hidden() && phase != "waiting" };
+        if changed && worth_a_line {
             self.line(&format!("{name:12} {phase:11} {}", bytes(*total)));
         }
         bar
