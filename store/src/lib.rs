@@ -9,6 +9,8 @@ mod error;
 mod failure;
 mod folder;
 mod frames;
+#[cfg(test)]
+mod interleavings;
 mod keys;
 mod listing;
 mod location;
