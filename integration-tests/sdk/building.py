@@ -1,5 +1,6 @@
 """Building templates and starting images, on a node that others use too."""
 
+import re
 import uuid
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,7 +26,7 @@ class Built:
     @property
     def cached(self) -> list[str]:
         """The steps that did not run."""
-        return [line.partition("] CACHED ")[2] for line in self.log if "] CACHED " in line]
+        return [found[1] for line in self.log if (found := re.match(r"\[\d+/\d+\] CACHED (.*)", line))]
 
 
 class Builder:

@@ -148,6 +148,18 @@ USER 1000
 
 
 @pytest.mark.machine_only
+def test_a_dockerfile_without_a_user_gets_the_one_that_the_sdk_presumes(
+    builder: Builder, owner: Owner, busybox_image: str, tmp_path: Path
+) -> None:
+    write(tmp_path, {".hidden": "", "secret": "", "sub/kept": "", ".dockerignore": "secret\n.dockerignore\n"})
+    sbx = owner.create(builder.build(Template(tmp_path).from_dockerfile(f"FROM {busybox_image}\nCOPY . /app")).name)
+    assert lines(sbx, "whoami", "pwd", "touch writable", "find /app -type f | sort") == [
+        *("user", "/home/user"),
+        *("/app/.hidden", "/app/sub/kept"),
+    ]
+
+
+@pytest.mark.machine_only
 def test_steps_are_cached_up_to_the_first_change(
     builder: Builder, owner: Owner, busybox_image: str, tmp_path: Path
 ) -> None:

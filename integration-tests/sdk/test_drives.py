@@ -1,10 +1,10 @@
-"""Drives from images. All tests use one set, since each set of sizes costs the node a boot."""
+"""Drives from images. Most tests use one set, of one size, since each other one costs the node a boot."""
 
 import json
 from typing import Any
 
 import pytest
-from building import CREATE_SECONDS, Builder, create, lines, refusal
+from building import CREATE_SECONDS, Builder, create, lines, push, refusal
 from e2b import Sandbox, Template, wait_for_file
 from images import file, folder, scratch
 from servers import Registry
@@ -19,9 +19,9 @@ def drives(registry: Registry) -> Drives:
     data = registry.push(scratch(file("name", "data\n")))
     work = registry.push(scratch(file("note", "work\n"), folder("own", uid=1000)))
     return [
-        {"image": data, "mountPath": "/data"},
+        {"image": data, "mountPath": "/data", "sizeMB": 256},
         {"image": work, "mountPath": "/mnt/work space", "readOnly": False, "sizeMB": 256},
-        {"image": data},
+        {"image": data, "sizeMB": 256},
     ]
 
 
@@ -106,6 +106,16 @@ def test_a_template_takes_drives_from_metadata_and_keeps_its_start_command(
 
 
 @pytest.mark.machine_only
+def test_a_drive_needs_no_size_and_may_be_a_pushed_image(
+    builder: Builder, owner: Owner, registry: Registry, busybox_image: str, drives: Drives
+) -> None:
+    pushed = push(builder.build(Template().from_image(busybox_image)).name, registry.reference())["image"]
+    wanted = [{"image": drives[0]["image"], "mountPath": "/data"}, {"image": pushed, "mountPath": "/pushed"}]
+    sbx = create(owner, templateID="base", drives=wanted)
+    assert lines(sbx, "/pushed/bin/busybox cat /data/name") == ["data"]
+
+
+@pytest.mark.machine_only
 def test_bad_drives_are_refused(owner: Owner, busybox_image: str) -> None:
     drive = {"image": busybox_image}
     for bad, status, words in [
@@ -113,8 +123,8 @@ def test_bad_drives_are_refused(owner: Owner, busybox_image: str) -> None:
         ([{"mountPath": "/data"}], 400, "image"),
         ([{**drive, "mountPath": "relative"}], 400, "mountPath"),
         ([{**drive, "mountPath": "/"}], 400, "mountPath"),
-        ([{**drive, "mountPath": "/data"}] * 2, 400, "/data"),
-        ([{**drive, "sizeMB": 0}], 400, "sizeMB"),
+        ([{**drive, "mountPath": "/data"}] * 2, 400, "earlier drive"),
+        ([{**drive, "sizeMB": 0}], 400, "size"),
         ([{"image": busybox_image.replace(":latest", ":absent")}], 404, "absent"),
     ]:
         assert words in refusal(owner, status, image=busybox_image, drives=bad)

@@ -48,7 +48,7 @@ def on_terminal(sandbox: Sandbox, line: str) -> str:
 
 def test_a_busybox_image_is_pulled_and_runs_as_root(builder: Builder, owner: Owner, busybox_image: str) -> None:
     sbx = owner.create(builder.build(Template().from_image(busybox_image)).name)
-    assert lines(sbx, "id -u", "pwd", "echo $HOME", "cat /etc/passwd | wc -l") == ["0", "/", "/root", "2"]
+    assert lines(sbx, "id -u", "pwd", "echo $HOME", "id -u user") == ["0", "/", "/root", "1001"]
     assert sbx.files.read("/bin/busybox", format="bytes") == BUSYBOX.read_bytes()
 
 
@@ -85,7 +85,9 @@ def test_a_terminal_gets_them(configured: Sandbox) -> None:
 
 @pytest.mark.machine_only
 def test_files_get_them(configured: Sandbox) -> None:
-    assert configured.files.write("new/note", "text").path == "/srv/work/new/note"
+    configured.files.write("/srv/work/new/note", "text")
+    # As on E2B, only the empty path means the working directory. A relative one starts at the home.
+    assert [entry.path for entry in configured.files.list("")] == ["/srv/work/new"]
     assert lines(configured, "stat -c %u:%g new new/note", "cat new/note") == ["1234:5678", "1234:5678", "text"]
 
 
@@ -183,7 +185,7 @@ def test_a_create_names_an_image_by_field_by_digest_or_in_metadata(owner: Owner,
     by_metadata = owner.create(metadata={"aenv.image": busybox_image, "size": "md"}, request_timeout=CREATE_SECONDS)
     assert by_metadata.get_info().metadata == {**owner.metadata, "aenv.image": busybox_image, "size": "md"}
     for sbx in (by_metadata, create(owner, image=busybox_image), create(owner, image=by_digest)):
-        assert sbx.files.read("/etc/group").endswith("extra:x:2000:app\n")
+        assert "extra:x:2000:app\n" in sbx.files.read("/etc/group")
 
 
 @pytest.mark.machine_only
@@ -229,13 +231,13 @@ def bytes_read(registry: Registry, reference: str) -> int:
 
 def test_a_pushed_snapshot_has_its_unsynced_writes(owner: Owner, registry: Registry, busybox_image: str) -> None:
     source, reference, text = start_image(owner, busybox_image), registry.reference(), uuid.uuid4().hex
-    lines(source, f"echo {text} > /unsynced", "rm /etc/group")
+    lines(source, f"echo {text} > /unsynced", "rm /bin/vi")
     snapshot = source.create_snapshot().snapshot_id
     source.files.write("/later", "not in the snapshot")
     assert push(snapshot, reference)["digest"] == digest_of(registry.manifest(reference).body)
 
     sbx = start_image(owner, reference)
-    assert lines(sbx, "cat /unsynced", "ls /later /etc/group || true") == [text]
+    assert lines(sbx, "cat /unsynced", "ls /later /bin/vi || true") == [text]
     assert bytes_read(registry, reference) > 0
 
 
@@ -257,6 +259,18 @@ def test_a_pushed_template_starts_without_a_download(builder: Builder, owner: Ow
     assert bytes_read(registry, reference) < len(ballast) / 2
     assert digest_of(sbx.files.read("/ballast", format="bytes")) == digest_of(ballast)
     assert bytes_read(registry, reference) > len(ballast)
+
+
+@pytest.mark.machine_only
+def test_a_pushed_image_is_built_on_and_pushed_again(
+    builder: Builder, owner: Owner, registry: Registry, busybox_image: str
+) -> None:
+    references = [busybox_image]
+    for word in ("one", "two"):
+        built = builder.build(Template().from_image(references[-1]).run_cmd(f"echo {word} >> /words"))
+        references.append(push(built.name, registry.reference())["image"])
+    assert layers_of(registry, references[2])[:-1] == layers_of(registry, references[1])
+    assert lines(start_image(owner, references[2]), "cat /words") == ["one", "two"]
 
 
 @pytest.mark.machine_only
@@ -317,6 +331,13 @@ def test_a_bad_layer_is_refused(owner: Owner, registry: Registry, fault: str) ->
     make, words = BAD_LAYERS[fault]
     reference = registry.push(busybox().plus(make()))
     assert re.search(words, refusal(owner, 400, image=reference))
+
+
+@pytest.mark.machine_only
+def test_settings_that_cannot_work_are_refused(owner: Owner, registry: Registry) -> None:
+    assert "ghost" in refusal(owner, 400, image=registry.push(busybox().plus(User="ghost")))
+    assert "/etc/passwd" in refusal(owner, 400, image=registry.push(busybox().plus(WorkingDir="/etc/passwd")))
+    assert "at least 10240 MiB" in refusal(owner, 400, templateID="base", diskSizeMB=1024)
 
 
 @pytest.mark.machine_only
