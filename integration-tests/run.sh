@@ -17,7 +17,9 @@ for group; do
     unit)
         offline "$(id -u)" cargo test --release --frozen --workspace --target-dir target
         offline 0 target/aenv-guest-agent-tests --ignored
-        offline 0 target/store-tests --ignored
+        skipped=()
+        find_weed || skipped=(--skip on_seaweedfs)
+        offline 0 target/store-tests --ignored "${skipped[@]}"
         ;;
     *) "$tests/$group.sh" ;;
     esac
