@@ -34,8 +34,9 @@ pub async fn any_key_survives(place: &Place) {
 }
 
 pub async fn one_creator_wins(place: &Place) {
-    let nodes = Vec::from_iter((0..8).map(|number| place.node(number)));
-    for round in 0..25 {
+    let nodes = Vec::from_iter((0..4).map(|number| place.node(number)));
+    // SeaweedFS can keep the losers waiting for seconds, hence so few.
+    for round in 0..8 {
         let key = &format!("claims/{round}");
         let creates = (0..).zip(&nodes).map(async |(number, node)| node.create_record(key, &record(&[number])).await);
         let won = try_join_all(creates).await.unwrap();

@@ -36,6 +36,7 @@ impl Server {
         command.env_clear().env("HOME", folder.path()).env("TMPDIR", folder.path()).kill_on_drop(true);
         command.args(["server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]);
         command.args(["-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"]);
+        command.arg("-master.peers=none");
         command.args(["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]);
         command.args(["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]);
         let listeners = [(); 8].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
