@@ -48,6 +48,7 @@ fn status_of(error: &Error) -> StatusCode {
         },
         Error::Store(error) if error.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
         Error::UnknownBuild(_)
+        | Error::UnknownTag { .. }
         | Error::UnknownTemplate { .. }
         | Error::UnknownSandbox { .. }
         | Error::UnknownSnapshot(_) => StatusCode::NOT_FOUND,

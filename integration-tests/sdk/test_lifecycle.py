@@ -168,7 +168,7 @@ def test_a_sandbox_that_is_left_alone_expires():
 def test_the_sdk_raises_the_right_errors():
     with pytest.raises(e2b.AuthenticationException):
         Sandbox.create(api_key="e2b_" + "0" * 40)
-    with pytest.raises(e2b.SandboxException, match="'missing' does not exist.*base"):
+    with pytest.raises(e2b.SandboxException, match="'missing' does not exist.*template ls"):
         Sandbox.create("missing")
     with pytest.raises(e2b.SandboxException, match="pausedRetentionSeconds"):
         Sandbox.create(lifecycle={"paused_retention": 0})

@@ -35,8 +35,8 @@ pub enum Error {
     Layers(usize),
     #[error("{image} is not built for the architecture linux/amd64; it offers {offered}")]
     Architecture { image: String, offered: String },
-    #[error("{path} holds several images; name one of: {offered}")]
-    Ambiguous { path: PathBuf, offered: String },
+    #[error("{place} holds several images; name one of: {offered}")]
+    Ambiguous { place: String, offered: String },
     #[error("{name} is refused as a decompression bomb: its {size} bytes expand to more than {limit}")]
     Bomb { name: String, size: u64, limit: u64 },
     #[error("the registry {registry} {cause}")]

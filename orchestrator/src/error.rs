@@ -12,6 +12,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("template '{name}' does not exist, nor does a snapshot of that name; `aenv template ls` lists them all")]
     UnknownTemplate { name: String },
+    /// Harbor takes the words "does not exist" to mean that a build is still to come.
+    #[error("template '{name}' does not exist with that tag; its tags are: {tags}")]
+    UnknownTag { name: String, tags: String },
     #[error("build {0} does not exist; start one with POST /v3/templates")]
     UnknownBuild(String),
     #[error("build {0} has been started already")]

@@ -154,7 +154,7 @@ impl Node {
             return Ok(Named::Template(built.into()));
         }
         match self.snapshot_origin(name).await {
-            Err(Error::UnknownSnapshot(name)) => Err(Error::UnknownTemplate { name }),
+            Err(Error::UnknownSnapshot(_)) => Err(self.library.unknown(name).await),
             found => found.map(|(id, origin)| Named::Snapshot(id, origin)),
         }
     }

@@ -132,7 +132,10 @@ pub async fn start(
     }
     recipe.startup = Startup { start: given(body.start_cmd.as_ref()), ready: given(body.ready_cmd.as_ref()) };
     recipe.force = body.force == Some(true);
-    recipe.step_limit = body.step_timeout_seconds.map(|timeout| timeout.0).filter(|limit| !limit.is_zero());
+    recipe.step_limit = body.step_timeout_seconds.map(|timeout| timeout.0);
+    if recipe.step_limit.is_some_and(|limit| limit.is_zero()) {
+        return Err(ApiError::bad_request("stepTimeoutSeconds must be at least 1"));
+    }
     api.node.library().start_build(&template, &build, recipe)?;
     Ok(StatusCode::ACCEPTED)
 }

@@ -51,7 +51,9 @@ async fn a_create_that_fails_at_any_step_leaves_nothing() -> Result<()> {
 
     let (tops, aside) = (node.home.join("daemon/tops"), node.home.join("aside"));
     fs::rename(&tops, &aside)?;
+    fs::write(&tops, "")?;
     let outcome = failed_create(&node).await;
+    fs::remove_file(&tops)?;
     fs::rename(&aside, &tops)?;
     check(outcome?, "tops").await?;
 

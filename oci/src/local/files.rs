@@ -18,7 +18,9 @@ const MAX_HEADER_BYTES: u64 = 32 << 20;
 const MAX_LINKS: usize = 8;
 
 pub struct Files {
-    pub path: PathBuf,
+    path: PathBuf,
+    /// For errors. An archive may be an upload, whose path means nothing to its sender.
+    pub name: String,
     /// `None` for a folder.
     members: Option<HashMap<String, Member>>,
 }
@@ -96,14 +98,15 @@ fn open_file(path: &Path) -> Result<Span> {
 impl Files {
     pub fn new(path: &Path) -> Result<Self> {
         if path.is_dir() {
-            return Ok(Self { path: path.to_owned(), members: None });
+            return Ok(Self { path: path.to_owned(), name: path.display().to_string(), members: None });
         }
         let archive = open_file(path)?;
-        let failed = |error| Error::decoding(format!("the tar archive {}", path.display()), error);
+        let name = "the archive";
+        let failed = |error| Error::decoding(name.to_owned(), error);
         if Compression::of(&archive).map_err(failed)? != Compression::None {
-            return Err(Error::format(path.display(), "it is compressed; decompress it first"));
+            return Err(Error::format(name, "it is compressed; decompress it first"));
         }
-        Ok(Self { path: path.to_owned(), members: Some(members(&archive).map_err(failed)?) })
+        Ok(Self { path: path.to_owned(), name: name.to_owned(), members: Some(members(&archive).map_err(failed)?) })
     }
 
     pub fn blob_name(digest: &Digest) -> String {
@@ -119,7 +122,7 @@ impl Files {
     }
 
     pub fn describe(&self, name: &str) -> String {
-        format!("{} in {}", printable(name), self.path.display())
+        format!("{} in {}", printable(name), self.name)
     }
 
     /// In a folder, `name` must not come from the image, unless through `blob_name`.
@@ -133,7 +136,7 @@ impl Files {
                 None => break,
             }
         }
-        let what = self.path.display().to_string();
+        let what = self.name.clone();
         Err(Error::Corrupt { what, cause: format!("it has no file {}", printable(name)) })
     }
 

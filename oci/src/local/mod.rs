@@ -50,7 +50,7 @@ impl Image {
         }
         let cause = "it is truncated or no image: an OCI layout lists images in index.json, and a tar from \
                      `docker save` in manifest.json";
-        Err(Error::format(path.display(), cause))
+        Err(Error::format(&files.name, cause))
     }
 }
 
@@ -59,14 +59,14 @@ fn list(labels: impl Iterator<Item = String>) -> String {
 }
 
 /// Keeps the entries that go by `wanted`. Each entry has at least one name, and the first is the one to show.
-fn keep_named<T>(path: &Path, entries: &mut Vec<T>, wanted: Option<&str>, names: fn(&T) -> Vec<String>) -> Result<()> {
+fn keep_named<T>(place: &str, entries: &mut Vec<T>, wanted: Option<&str>, names: fn(&T) -> Vec<String>) -> Result<()> {
     let Some(wanted) = wanted else { return Ok(()) };
     let reference = wanted.parse::<Reference>().ok();
     let matches = |name: &String| name == wanted || (reference.is_some() && name.parse().ok() == reference);
     let offered = list(entries.iter().map(|entry| names(entry).remove(0)));
     entries.retain(|entry| names(entry).iter().any(matches));
     if entries.is_empty() {
-        let detail = format!(" in {}, which holds: {offered}", path.display());
+        let detail = format!(" in {place}, which holds: {offered}");
         return Err(Error::NotFound { what: format!("the image {}", printable(wanted)), detail });
     }
     Ok(())
@@ -78,13 +78,13 @@ fn from_index(files: Arc<Files>, digest: Digest, mut index: Manifest, wanted: Op
         given.chain([entry.digest.to_string()]).collect()
     };
     index.manifests.retain(Descriptor::is_image);
-    keep_named(&files.path, &mut index.manifests, wanted, names)?;
+    keep_named(&files.name, &mut index.manifests, wanted, names)?;
     let fitting = || index.manifests.iter().filter(|entry| entry.may_fit());
     if fitting().map(|entry| &entry.digest).collect::<BTreeSet<_>>().len() > 1 {
         let offered = list(fitting().map(|entry| names(entry).remove(0)));
-        return Err(Error::Ambiguous { path: files.path.clone(), offered });
+        return Err(Error::Ambiguous { place: files.name.clone(), offered });
     }
-    let name = files.path.display().to_string();
+    let name = files.name.clone();
     Origin::Local(files).resolve(&name, digest, index).now_or_never().expect("local files are read without waiting")
 }
 
@@ -94,16 +94,16 @@ fn digest_in(name: &str) -> Option<Digest> {
 }
 
 fn from_saved(files: Arc<Files>, wanted: Option<&str>) -> Result<Image> {
-    let image = files.path.display().to_string();
+    let image = files.name.clone();
     let names = |entry: &Saved| -> Vec<String> {
         let id = digest_in(&entry.config).map_or_else(|| entry.config.clone(), String::from);
         entry.repo_tags.iter().cloned().chain([id]).collect()
     };
     let mut entries: Vec<Saved> = parse(files.describe(SAVED), &files.document(SAVED)?)?;
-    keep_named(&files.path, &mut entries, wanted, names)?;
+    keep_named(&files.name, &mut entries, wanted, names)?;
     if entries.iter().any(|entry| entry.config != entries[0].config) {
         let offered = list(entries.iter().map(|entry| names(entry).remove(0)));
-        return Err(Error::Ambiguous { path: files.path.clone(), offered });
+        return Err(Error::Ambiguous { place: files.name.clone(), offered });
     }
     let saved = entries.pop().ok_or_else(|| Error::format(&image, "it holds no container image"))?;
 

@@ -123,7 +123,6 @@ impl Bench<'_> {
             let _making = self.claim(&key).await?;
             if !force && let Some(cached) = self.builder.cached(&key).await? {
                 self.journal.say(format!("{count} CACHED {}", step.action));
-                self.dismiss().await;
                 disk = cached;
                 continue;
             }
@@ -135,9 +134,10 @@ impl Bench<'_> {
             };
             let captured = captured.await;
             let captured = self.or_dismiss(captured).await.map_err(Error::within(&what))?;
+            // A mount or a kernel setting that reached the next step would make that depend on what is cached.
+            self.dismiss().await;
             disk = self.builder.remember(&key, captured.kept, disk.data_bytes + captured.added_bytes).await?;
         }
-        self.dismiss().await;
         Ok(disk)
     }
 

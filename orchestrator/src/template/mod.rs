@@ -218,7 +218,21 @@ impl Library {
     }
 
     async fn require(&self, name: &str) -> Result<Built> {
-        self.find(name).await?.ok_or_else(|| Error::UnknownTemplate { name: name.to_owned() })
+        match self.find(name).await? {
+            Some(built) => Ok(built),
+            None => Err(self.unknown(name).await),
+        }
+    }
+
+    /// Says what is missing of a name that was not found.
+    pub(crate) async fn unknown(&self, given: &str) -> Error {
+        let name = given.to_owned();
+        match self.template(given.split_once(':').map_or(given, |(base, _)| base)).await {
+            Ok(template) if !template.tags.is_empty() => {
+                Error::UnknownTag { name, tags: Vec::from_iter(template.tags.into_keys()).join(", ") }
+            }
+            _ => Error::UnknownTemplate { name },
+        }
     }
 
     fn base_disk(&self, Built { build, kept }: &Built) -> Result<Disk> {

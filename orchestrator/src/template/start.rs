@@ -64,26 +64,30 @@ impl NewDrive {
     pub fn new(image: ImageName) -> Self {
         Self { image, mount_path: None, read_only: true, size_mib: None }
     }
+
+    fn check(&self, earlier: &[Self]) -> Result<()> {
+        Sizes { disk_mib: self.size_mib, ..Sizes::default() }.check()?;
+        let Some(text) = &self.mount_path else { return Ok(()) };
+        let path = Path::new(text);
+        let is_plain = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
+        let is_taken = RESERVED_MOUNTS.iter().any(|reserved| path.starts_with(reserved))
+            || path.parent().is_none()
+            || earlier.iter().flat_map(|drive| &drive.mount_path).any(|earlier| Path::new(earlier).starts_with(path));
+        if !is_plain || is_taken || text.contains('\0') || text.len() > MAX_PATH_BYTES {
+            let rule = "absolute, without `..`, at most 1 KiB, outside /dev, /proc and /sys, \
+                        and hide neither / nor an earlier drive";
+            return Err(Error::Invalid { what: "its mountPath", rule });
+        }
+        Ok(())
+    }
 }
 
 fn check_drives(drives: &[NewDrive]) -> Result<()> {
     if drives.len() > MAX_DRIVES {
         return Err(Error::Invalid { what: "the number of drives", rule: "at most 8" });
     }
-    let mut earlier: Vec<&Path> = Vec::new();
-    for drive in drives {
-        Sizes { disk_mib: drive.size_mib, ..Sizes::default() }.check()?;
-        let Some(text) = &drive.mount_path else { continue };
-        let path = Path::new(text);
-        let is_plain = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
-        let is_taken = RESERVED_MOUNTS.iter().any(|reserved| path.starts_with(reserved))
-            || path.parent().is_none()
-            || earlier.iter().any(|earlier| earlier.starts_with(path));
-        if !is_plain || is_taken || text.contains('\0') || text.len() > MAX_PATH_BYTES {
-            let rule = "absolute, without `..`, at most 1 KiB, outside /dev, /proc and /sys, and hide neither / nor an earlier drive";
-            return Err(Error::Invalid { what: "a drive's mountPath", rule });
-        }
-        earlier.push(path);
+    for (index, drive) in drives.iter().enumerate() {
+        drive.check(&drives[..index]).map_err(Error::within(format!("drive {}", index + 1)))?;
     }
     Ok(())
 }
