@@ -55,9 +55,13 @@ done
 ssh=(ssh -F none -q -i "$scratch/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes
     -o KexAlgorithms=curve25519-sha256)
 export AENV_ON_NODE=$scratch/on-node AENV_LAB_PORT=5000
-# This one ends with the lab.
-"${ssh[@]}" -f -N -o ExitOnForwardFailure=yes -R "127.0.0.1:$AENV_LAB_PORT:127.0.0.1:$AENV_LAB_PORT" root@127.0.0.1 \
-    >/dev/null 2>&1 || die "could not forward port $AENV_LAB_PORT out of the lab"
+# This one ends with the lab, whose SSH server may not be listening yet.
+deadline=$((SECONDS + 120))
+until "${ssh[@]}" -f -N -o ExitOnForwardFailure=yes -R "127.0.0.1:$AENV_LAB_PORT:127.0.0.1:$AENV_LAB_PORT" root@127.0.0.1 \
+    >/dev/null 2>&1; do
+    [ $SECONDS -lt $deadline ] || die "could not forward port $AENV_LAB_PORT out of the lab"
+    sleep 1
+done
 cat >"$AENV_ON_NODE" <<END
 #!/bin/bash
 exec ${ssh[*]} root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"

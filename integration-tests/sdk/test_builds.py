@@ -186,6 +186,17 @@ def test_steps_are_cached_up_to_the_first_change(
 
 
 @pytest.mark.machine_only
+def test_a_step_sees_only_the_disk_of_the_one_before(builder: Builder, owner: Owner, busybox_image: str) -> None:
+    template = (
+        Template()
+        .from_image(busybox_image)
+        .run_cmd(["touch /dev/shm/left", "hostname left", "mkdir /m", f"mount -t tmpfs {uuid.uuid4().hex} /m"])
+        .run_cmd("(ls /dev/shm; hostname) > /m/seen")
+    )
+    assert "left" not in owner.create(builder.build(template).name).files.read("/m/seen")
+
+
+@pytest.mark.machine_only
 def test_a_failed_step_gives_its_number_command_and_output(builder: Builder, busybox_image: str) -> None:
     name, good, bad = builder.name(), f"true {uuid.uuid4().hex}", "seq 5000; echo $((6 * 7)) broke >&2; exit 3"
     template = Template().from_image(busybox_image).run_cmd(good).run_cmd(bad).run_cmd("echo never")

@@ -100,7 +100,10 @@ def test_a_template_takes_drives_from_metadata_and_keeps_its_start_command(
 ) -> None:
     template = Template().from_image(busybox_image).set_envs({"KEPT": "yes"})
     built = builder.build(template.set_start_cmd("touch /dev/shm/up; exec sleep 9999", wait_for_file("/dev/shm/up")))
-    sbx = owner.create(built.name, metadata={"aenv.drives": json.dumps(drives)}, request_timeout=CREATE_SECONDS)
+    login = {"imageRegistry": {"type": "registry", "username": "someone", "password": "not for listings"}}
+    metadata = {"aenv.drives": json.dumps([{**drive, **login} for drive in drives])}
+    sbx = owner.create(built.name, metadata=metadata, request_timeout=CREATE_SECONDS)
+    assert json.loads(sbx.get_info().metadata["aenv.drives"]) == drives
     assert on_drives(sbx) == ["data", "work"]
     assert lines(sbx, "echo $KEPT", "ls /dev/shm", "ps | grep -c '[s]leep 999[9]'") == ["yes", "up", "1"]
 
@@ -124,7 +127,7 @@ def test_bad_drives_are_refused(owner: Owner, busybox_image: str) -> None:
         ([{**drive, "mountPath": "relative"}], 400, "mountPath"),
         ([{**drive, "mountPath": "/"}], 400, "mountPath"),
         ([{**drive, "mountPath": "/data"}] * 2, 400, "earlier drive"),
-        ([{**drive, "sizeMB": 0}], 400, "size"),
+        ([drive, {**drive, "sizeMB": 0}], 400, "drive 2"),
         ([{"image": busybox_image.replace(":latest", ":absent")}], 404, "absent"),
     ]:
         assert words in refusal(owner, status, image=busybox_image, drives=bad)

@@ -63,7 +63,7 @@ impl Node {
     pub async fn store_status(&self) -> Result<StoreStatus> {
         let (cache, counters) = (self.site.remote.cache().await?, self.site.remote.store.counters());
         Ok(StoreStatus {
-            location: self.site.remote.location.clone(),
+            location: self.site.remote.store.location().to_owned(),
             pending_records: self.shelf.backlog(),
             requests: counters.requests,
             fetched_bytes: counters.fetched_bytes,

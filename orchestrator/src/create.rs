@@ -115,7 +115,7 @@ impl Node {
         new: NewSandbox,
         abandoned: &CancellationToken,
     ) -> Started {
-        let _turn = abandoned.run_until_cancelled(self.turn_to_start()).await.ok_or(Error::Stopped)?;
+        let _turn = abandoned.run_until_cancelled(self.turn_to_start(&origin.kept)).await.ok_or(Error::Stopped)?;
         let (began, seat) = (Instant::now(), self.seat()?);
         let (id, manifest, killed) = (random_id(), origin.kept.manifest(), CancellationToken::new());
         let machine = Machine::new(&self.site, id.clone(), killed.clone());

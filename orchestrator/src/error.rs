@@ -115,8 +115,8 @@ pub enum Error {
     #[error("the store's record {key} cannot be read: {cause}; if a later release wrote it, upgrade aenv")]
     StoreRecord { key: String, cause: String },
     #[error(
-        "this node's data is in the store at {0}, and --store names another; \
-         copy all of the old one there first, or start with empty state folders"
+        "this node's data is in the store that was at {0}, and --store leads to another; \
+         mount that one or copy all of it there, or start with empty state folders"
     )]
     OtherStore(String),
     #[error("cannot {action}: {source}")]

@@ -1,7 +1,7 @@
 //! Paused sandboxes in the store, where any node can take one up.
 //!
-//! Each pause has a record of its own. Several nodes may hold it as a paused sandbox, but to resume it a node must be the
-//! first to create its claim, and find the record still there. The record then goes, and the claim outlasts it by days.
+//! Each pause has a record of its own. Several nodes may hold it as a paused sandbox, but to resume or kill it a node must
+//! be the first to create its claim, and find the record still there. The record then goes, and the claim outlasts it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +22,7 @@ use crate::storage::Kept;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
 const CHECK_LIMIT: Duration = Duration::from_secs(1);
+const WITHDRAW_LIMIT: Duration = Duration::from_secs(3);
 
 fn claim_key(record: &str) -> String {
     record.replacen(SANDBOXES, "claims", 1)
@@ -113,6 +114,17 @@ impl Node {
         };
         let granted = exchange.await.map_err(|cause: Error| Error::Unclaimed(cause.into()))?;
         Ok(granted.then_some(Claim { key, in_store: true, _unchanging }))
+    }
+
+    /// Ends a pause, and tells whether that came before any other node took it. If the store does not answer, the
+    /// deletion follows later.
+    pub(crate) async fn withdraw(&self, key: String, known_taken: bool) -> bool {
+        let is_ours = !known_taken
+            && !matches!(tokio::time::timeout(WITHDRAW_LIMIT, self.claim(key.clone())).await, Ok(Ok(None)));
+        let withdrawn = if is_ours { self.shelf.retract(&key).await } else { self.shelf.forget(&key).await };
+        withdrawn.unwrap_or_else(|error| tracing::warn!("{key} stays in the store: {error}"));
+        self.shelf.settle(&key).await;
+        is_ours
     }
 
     /// After a resume that failed, so that another node may try.

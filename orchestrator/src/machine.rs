@@ -125,7 +125,6 @@ impl Machine {
             };
             return self.boot(&manifest, false, work).await;
         };
-        self.abort.run_until_cancelled(Box::pin(self.site.remote.prefetch(kept))).await;
         let snapshot = Some(wire::Snapshot { memory_layers: layers, device_state, fingerprint });
         let (template, trace) = (kept.is_template(), matches!(start, Start::Traced));
         let request = StartVmRequest { snapshot, template, max_patch_bytes, trace, ..self.request(&manifest) };

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Empty, Host, Vmm};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::build::Builder;
 use crate::catalog::{Catalog, Table};
@@ -21,7 +22,7 @@ use crate::manifest::Shape;
 use crate::remote::{Registries, Remote};
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::shelf::Shelf;
-use crate::storage::{Found, Storage};
+use crate::storage::{Found, Kept, Storage};
 use crate::template::{Files, Library, TemplateState};
 
 /// How long a starting server waits for a daemon that was started beside it.
@@ -94,7 +95,7 @@ pub struct Node {
     failures: Mutex<VecDeque<(String, String)>>,
     max_sandboxes: usize,
     seats: Arc<Semaphore>,
-    starts: Semaphore,
+    starts: Arc<Semaphore>,
     _lock: File,
 }
 
@@ -139,7 +140,7 @@ impl Node {
             failures: Mutex::default(),
             max_sandboxes: settings.max_sandboxes,
             seats: Semaphore::new(settings.max_sandboxes).into(),
-            starts: Semaphore::new(STARTS_PER_CPU * std::thread::available_parallelism().map_or(1, usize::from)),
+            starts: Semaphore::new(STARTS_PER_CPU * std::thread::available_parallelism().map_or(1, usize::from)).into(),
             _lock: lock,
         });
         for (_, info) in records {
@@ -222,8 +223,16 @@ impl Node {
         self.seats.clone().try_acquire_owned().map_err(|_| Error::Full(self.max_sandboxes))
     }
 
-    pub(crate) async fn turn_to_start(&self) -> SemaphorePermit<'_> {
-        self.starts.acquire().await.expect("it is never closed")
+    /// Fetches what the start is known to read, and waits for a CPU. A start that waits for the store after all gives
+    /// its turn up, so that it holds up none whose data is cached.
+    pub(crate) async fn turn_to_start(&self, kept: &Kept) -> AbortOnDropHandle<()> {
+        let (remote, manifest) = (self.site.remote.clone(), kept.manifest());
+        Box::pin(remote.prefetch(kept)).await;
+        let turn = self.starts.clone().acquire_owned().await;
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            remote.stalled(&manifest).await;
+            drop(turn);
+        }))
     }
 
     pub(crate) fn not_found(&self, id: &str) -> Error {

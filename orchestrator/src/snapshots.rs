@@ -148,13 +148,16 @@ impl Node {
     }
 
     pub(crate) async fn resolve(&self, name: &str) -> Result<Named> {
-        if self.lineage.snapshot(name).is_err()
+        // One that is known needs no answer from the store on whether it is a template.
+        let is_snapshot = [snapshot_key(name), name_key(name)].iter().any(|key| self.shelf.stage(key).is_some());
+        if (self.library.has(name) || !is_snapshot)
+            && self.lineage.snapshot(name).is_err()
             && let Some(built) = self.library.find(name).await?
         {
             return Ok(Named::Template(built.into()));
         }
         match self.snapshot_origin(name).await {
-            Err(Error::UnknownSnapshot(_)) => Err(self.library.unknown(name).await),
+            Err(Error::UnknownSnapshot(_)) => Ok(Named::Template(self.library.require(name).await?.into())),
             found => found.map(|(id, origin)| Named::Snapshot(id, origin)),
         }
     }
@@ -222,6 +225,9 @@ impl Node {
         let own = self.lineage.snapshot(id_or_name).map(|info| info.step.id.clone());
         if own.as_ref().is_ok_and(|id| id == id_or_name) || check_name(id_or_name).is_err() {
             return own;
+        }
+        if self.shelf.stage(&snapshot_key(id_or_name)).is_some() {
+            return Ok(id_or_name.to_owned());
         }
         let named = self.shelf.get(&name_key(id_or_name), NAME_TRUSTED_FOR).await?;
         Ok(named.map(|item| item.value).or(own.ok()).unwrap_or_else(|| id_or_name.to_owned()))

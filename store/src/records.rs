@@ -74,7 +74,8 @@ impl Store {
     }
 
     /// Deletes (or, in a dry run, only lists) the records under `cache/` older than `keep_cache` that name a blob
-    /// which no record outside `cache/` names, and the records under `claims/` older than 7 days. Gives their keys.
+    /// which no record outside `cache/` names, and the records under `claims/` older than 7 days whose like under
+    /// `sandboxes/` has gone. Gives their keys.
     pub async fn expire(&self, keep_cache: Duration, dry_run: bool) -> Result<Vec<String>> {
         let now = self.objects.now().await?;
         let (mut expired, mut old_cache, mut others) = (Vec::new(), Vec::new(), Vec::new());
@@ -86,6 +87,8 @@ impl Store {
                 _ => others.push(entry.name),
             }
         }
+        let standing: HashSet<&String> = others.iter().collect();
+        expired.retain(|claim| !standing.contains(&claim.replacen("/claims/", "/sandboxes/", 1)));
         if !old_cache.is_empty() {
             let named = side_by_side(others.iter().map(|name| self.blobs_of(name))).await?;
             let named: HashSet<_> = named.into_iter().flatten().collect();

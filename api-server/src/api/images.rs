@@ -6,11 +6,13 @@ use aenv_oci::Credentials;
 use aenv_orchestrator::{Error, ImageName, NewDrive, NewSandbox};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 use super::Answer;
 use crate::error::ApiError;
 
 const IMAGE_SCHEME: &str = "docker://";
+const DRIVES_KEY: &str = "aenv.drives";
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
@@ -83,6 +85,14 @@ fn or_metadata<T: DeserializeOwned>(
     field.map(Ok).or_else(|| metadata.get(key).map(parse)).transpose()
 }
 
+/// Metadata is listed, and goes to the store with a pause.
+fn drop_credentials(drives: &mut String) {
+    let mut parsed: Vec<Map<String, Value>> = serde_json::from_str(drives).unwrap_or_default();
+    if parsed.iter_mut().filter_map(|drive| drive.remove("imageRegistry")).count() > 0 {
+        *drives = Value::from(parsed).to_string();
+    }
+}
+
 impl Parts {
     /// `new` has its metadata. An image wins over a template, as SDKs always send one.
     pub fn fill(self, new: &mut NewSandbox, image_key: &str) -> Answer<()> {
@@ -97,12 +107,13 @@ impl Parts {
         new.cpu_count = or_metadata(self.cpu_count, &new.metadata, "aenv.cpuCount")?;
         new.memory_mib = or_metadata(self.memory_mb, &new.metadata, "aenv.memoryMB")?;
         new.disk_mib = or_metadata(self.disk_mb, &new.metadata, "aenv.diskSizeMB")?;
-        for wanted in or_metadata(self.drives, &new.metadata, "aenv.drives")?.unwrap_or_default() {
+        for wanted in or_metadata(self.drives, &new.metadata, DRIVES_KEY)?.unwrap_or_default() {
             let mut drive = NewDrive::new(image_name(&wanted.image, wanted.image_registry)?);
             (drive.mount_path, drive.size_mib) = (wanted.mount_path, wanted.size_mb);
             drive.read_only = wanted.read_only != Some(false);
             new.drives.push(drive);
         }
+        new.metadata.entry(DRIVES_KEY.to_owned()).and_modify(drop_credentials);
         Ok(())
     }
 }

@@ -1,17 +1,18 @@
 """A store that is down, hangs or is damaged, and services that die. A guest gets the right bytes or none."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
-from nodes import DAEMON, SERVER
+from nodes import DAEMON, MIB, SERVER
 from relay import Exchange
 from s3 import Bucket, S3Node
 from waiting import wait_until
 
 from store.conftest import EmptyNode
-from store.stock import Stocked, cause_of_end, md5, of_pieces
+from store.stock import Stocked, cause_of_end, md5, of_pieces, snapshot
 
 pytestmark = pytest.mark.machine_only
 
@@ -23,7 +24,7 @@ def piece(bucket: Bucket, templates: list[Stocked]) -> tuple[str, int]:
 
 @pytest.fixture
 def pool() -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor()
+    pool = ThreadPoolExecutor(1024)
     yield pool
     # After a failure, a read may be stuck until its node goes.
     pool.shutdown(wait=False)
@@ -60,6 +61,25 @@ def test_in_an_outage_cached_data_is_served_and_other_reads_wait(
     read.result()
 
 
+def test_in_an_outage_cold_starts_hold_up_no_cached_one(
+    builder: S3Node, templates: list[Stocked], empty_node: EmptyNode, pool: ThreadPoolExecutor
+) -> None:
+    source = builder.create(templates[0].name)
+    source.files.write("/dev/shm/own", os.urandom(MIB))
+    node, cached, cold = empty_node(), snapshot(builder, source), templates[1].name
+    node.call("POST", f"/templates/{cached}/warm", 200)
+    assert node.sdk.Template.exists(cold)
+
+    with node.relay.recording() as log, node.relay.hanging():
+        # More than may start at once.
+        starts = [pool.submit(node.create, cold) for _ in range(2 * (os.cpu_count() or 1) + 1)]
+        wait_until(lambda: of_pieces(log, "GET"))
+        # Another node's snapshot, too, needs no answer once it is known.
+        assert node.create(cached).files.exists("/dev/shm/own")
+        assert not any(start.done() for start in starts)
+    assert all(start.result().is_running() for start in starts)
+
+
 def test_a_read_that_waits_too_long_ends_its_sandbox(template: Stocked, empty_node: EmptyNode) -> None:
     node = empty_node(AENV_FETCH_TIMEOUT="4")
     assert node.call("GET", "/node", 200)["cache"]["waitSeconds"] == 4
@@ -67,7 +87,7 @@ def test_a_read_that_waits_too_long_ends_its_sandbox(template: Stocked, empty_no
     template.check(sandbox, "/small")
     with node.relay.down():
         cause = cause_of_failed_read(node, sandbox)
-    assert "store" in cause and "4 s" in cause, cause
+    assert "store" in cause and "limit of 4s" in cause, cause
     template.check(node.create(template.name), "/large")
 
 

@@ -10,13 +10,14 @@ from nodes import Node
 from s3 import S3Node
 from servers import Registry
 from states import LIFE, assert_echoes, start_echo
+from waiting import wait_until
 
 from store.conftest import EmptyNode
-from store.stock import Stocked, checksum, durability, snapshot, stock, write_random
+from store.stock import Stocked, checksum, durability, md5, snapshot, stock, write_random
 
 pytestmark = pytest.mark.machine_only
 # A start reads several hundred chunks.
-FEW_REQUESTS = 60
+FEW_REQUESTS = 40
 
 
 def pause(node: Node, sandbox: e2b.Sandbox) -> None:
@@ -86,12 +87,24 @@ def test_of_racing_resumes_exactly_one_wins(builder: S3Node, template: Stocked, 
         assert sandbox.files.read("/dev/shm/step") == str(step)
 
 
+def test_of_a_kill_and_a_resume_on_two_nodes_one_wins(
+    builder: S3Node, template: Stocked, empty_node: EmptyNode
+) -> None:
+    node, sandbox = empty_node(), builder.create(template.name)
+    pause(builder, sandbox)
+    node.call("GET", f"/sandboxes/{sandbox.sandbox_id}", 200)
+    with ThreadPoolExecutor() as pool:
+        killed = pool.submit(builder.request, "DELETE", f"/sandboxes/{sandbox.sandbox_id}")
+        assert (resume(node, sandbox), killed.result()[0]) in [(201, 404), (404, 204)]
+
+
 def test_another_node_sees_a_rebuilt_tag(builder: S3Node, registry: Registry, empty_node: EmptyNode) -> None:
     node = empty_node()
     first = stock(builder, registry, "rebuilt:v1", data=1)
     earlier = node.create("rebuilt:v1")
     second = stock(builder, registry, "rebuilt:v1", data=1)
-    second.check(node.create("rebuilt:v1"))
+    # A node trusts a name for a moment.
+    wait_until(lambda: checksum(node.create("rebuilt:v1"), "/data") == md5(second.files["/data"]))
     first.check(earlier)
 
 

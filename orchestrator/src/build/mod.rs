@@ -36,7 +36,7 @@ pub const CACHE: &str = "cache";
 const MAX_LAYERS: usize = 170;
 /// Guests that build, at once. A step may hang until its limit, so there are more than CPUs on a small host.
 const MIN_GUESTS: usize = 8;
-/// An entry only changes by being deleted, and its data is pinned here until this node has noticed that.
+/// Most entries only change by being deleted, and their data is pinned here until this node has noticed that.
 const CHECK_INTERVAL: Duration = Duration::from_secs(3600);
 /// The collector goes by when an entry was written, so one that is in use is written again.
 const TOUCH_INTERVAL: SignedDuration = SignedDuration::from_hours(24);
@@ -93,7 +93,15 @@ impl Builder {
 
     /// What the store cannot say now counts as missing.
     async fn cached(&self, key: &str) -> Result<Option<Disk>> {
-        let item = match self.shelf.get(key, CHECK_INTERVAL).await {
+        self.cached_within(key, CHECK_INTERVAL).await
+    }
+
+    /// For an entry that a forced build on another node may have replaced.
+    async fn cached_within(&self, key: &str, max_age: Duration) -> Result<Option<Disk>> {
+        let is_old = |written| Timestamp::now().duration_since(written) > TOUCH_INTERVAL;
+        // Writing an old copy again must not undo such a replacement.
+        let will_touch = self.shelf.local::<u64>(key)?.is_some_and(|item| is_old(item.written));
+        let item = match self.shelf.get(key, if will_touch { Duration::ZERO } else { max_age }).await {
             Err(Error::Store(error)) if error.is_transient() => None,
             item => item?,
         };
@@ -101,7 +109,7 @@ impl Builder {
         if kept.durability() == Durability::Lost {
             return Ok(None);
         }
-        if Timestamp::now().duration_since(written) > TOUCH_INTERVAL {
+        if is_old(written) {
             self.shelf.put(key, &data_bytes, Put { kept: Some(kept.clone()), ..Put::default() }).await?;
         }
         Ok(Some(Disk { kept, data_bytes }))

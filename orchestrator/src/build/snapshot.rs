@@ -8,7 +8,7 @@ use aenv_proto::guest::{Role, Run, RunKind};
 use serde::{Deserialize, Serialize};
 
 use super::guest::SETTLING;
-use super::{Bench, key};
+use super::{Bench, CHECK_INTERVAL, key};
 use crate::agent::Agent;
 use crate::daemon::vm_id;
 use crate::error::Result;
@@ -16,6 +16,7 @@ use crate::machine::{Machine, Start};
 use crate::manifest::Manifest;
 use crate::remote::plan_bundles;
 use crate::storage::Kept;
+use crate::template::NAME_TRUSTED_FOR;
 
 /// Enough for the interpreter's on a CPU that is emulated twice over.
 const WARM_UP_LIMIT: Duration = Duration::from_secs(3600);
@@ -44,7 +45,8 @@ impl Bench<'_> {
         let key = key("snapshots", (&host.fingerprint, &host.guest_fingerprint, plan));
         self.journal.begin("finalize");
         let _making = self.claim(&key).await?;
-        if !force && let Some(cached) = builder.cached(&key).await? {
+        let max_age = if plan.startup == Startup::default() { CHECK_INTERVAL } else { NAME_TRUSTED_FOR };
+        if !force && let Some(cached) = builder.cached_within(&key, max_age).await? {
             self.journal.say("[finalize] CACHED snapshot");
             return Ok(cached.kept);
         }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use aenv_oci::Fetched;
 use aenv_proto::guest::{CopyFiles, Prepare, Role, Run, RunKind};
@@ -121,7 +122,7 @@ impl Bench<'_> {
             require_depth(outline.disk_layers.len() + 1)?;
             let key = key("steps", (&outline.disk_layers, shape.disk_mib, &outline.image, &action));
             let _making = self.claim(&key).await?;
-            if !force && let Some(cached) = self.builder.cached(&key).await? {
+            if !force && let Some(cached) = self.builder.cached_within(&key, Duration::ZERO).await? {
                 self.journal.say(format!("{count} CACHED {}", step.action));
                 disk = cached;
                 continue;

@@ -6,7 +6,8 @@ mod supply;
 mod upload;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use aenv_oci::{Digest, Reference};
 use aenv_proto::daemon::{Blob, SizedBlobs};
@@ -23,6 +24,8 @@ use crate::error::{Error, Result};
 use crate::flights::Locks;
 use crate::manifest::Manifest;
 
+const IDENTITY_LIMIT: Duration = Duration::from_secs(2);
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RemoteBlob {
     pub bytes: u64,
@@ -37,7 +40,6 @@ pub type RemoteBlobs = BTreeMap<String, RemoteBlob>;
 
 pub struct Remote {
     pub store: Store,
-    pub location: String,
     /// This node's name in the store.
     pub node: String,
     pub registries: Registries,
@@ -47,6 +49,8 @@ pub struct Remote {
     /// The blobs whose upload has begun, which the store must keep like the others.
     begun: Mutex<HashSet<String>>,
     uploads: Locks,
+    /// The fetches that reads wait for: their blobs, and when they began.
+    fetches: Mutex<Vec<Weak<(String, Instant)>>>,
 }
 
 impl Remote {
@@ -56,8 +60,13 @@ impl Remote {
         let node = facts.get("node").cloned().unwrap_or_else(|| hex::encode(rand::random::<[u8; 16]>()));
         let store = Store::open(location, &node)?;
         let blobs: HashMap<String, RemoteBlob> = catalog.all(Table::RemoteBlobs).await?;
-        if facts.get("location").is_none_or(|known| known != location) {
-            let identity = store.identity().await?;
+        // Even the same location may be another store, such as the empty folder under a missing mount.
+        let is_known = facts.get("location").is_some_and(|known| known == location);
+        let identity = match is_known {
+            true => tokio::time::timeout(IDENTITY_LIMIT, store.identity()).await.ok().and_then(|answer| answer.ok()),
+            false => Some(store.identity().await?),
+        };
+        if let Some(identity) = identity.filter(|identity| !is_known || facts.get("store") != Some(identity)) {
             if !blobs.is_empty() && facts.get("store") != Some(&identity) {
                 return Err(Error::OtherStore(facts.get("location").cloned().unwrap_or_default()));
             }
@@ -66,9 +75,8 @@ impl Remote {
             }
             catalog.sync().await?;
         }
-        let (begun, uploads) = Default::default();
-        let location = location.to_owned();
-        Ok(Arc::new(Self { store, location, node, registries, daemon, catalog, blobs: blobs.into(), begun, uploads }))
+        let (begun, uploads, fetches) = Default::default();
+        Ok(Arc::new(Self { store, node, registries, daemon, catalog, blobs: blobs.into(), begun, uploads, fetches }))
     }
 
     pub fn blob(&self, id: &str) -> Option<RemoteBlob> {

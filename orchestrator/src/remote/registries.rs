@@ -99,17 +99,27 @@ impl Registries {
     pub(super) async fn read(&self, reference: &Reference, layer: &Digest, range: Range<u64>) -> Result<Bytes> {
         let name = repository_of(reference);
         let known = self.readers.lock().get(&name).cloned();
-        let reader = match known {
-            Some(reader) => reader,
-            None => {
-                let credentials = self.logins.lock().get(&name).cloned();
-                let reader = self.repository(&ImageName { reference: reference.clone(), credentials }).await?;
-                self.readers.lock().insert(name.clone(), reader.clone());
-                reader
-            }
+        if let Some(reader) = known {
+            // The next attempt reads the Docker configuration again.
+            return Ok(reader
+                .read_range(layer, range)
+                .await
+                .inspect_err(|_| drop(self.readers.lock().remove(&name)))?);
+        }
+        let read_with = async |credentials| {
+            let reader = self.repository(&ImageName { reference: reference.clone(), credentials }).await?;
+            let bytes = reader.read_range(layer, range.clone()).await?;
+            self.readers.lock().insert(name.clone(), reader);
+            Ok(bytes)
         };
-        // The next attempt reads the Docker configuration again.
-        Ok(reader.read_range(layer, range).await.inspect_err(|_| drop(self.readers.lock().remove(&name)))?)
+        let login = self.logins.lock().get(&name).cloned();
+        match read_with(login.clone()).await {
+            // A login expires, and the operator may have a better one.
+            Err(crate::Error::Image(error)) if error.kind() == ErrorKind::Denied && login.is_some() => {
+                read_with(None).await.map_err(|_| error.into())
+            }
+            outcome => outcome,
+        }
     }
 
     fn remember(&self, name: &ImageName, image: &Arc<Image>) {

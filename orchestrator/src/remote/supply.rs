@@ -1,7 +1,7 @@
 //! Fetching the chunks that the daemon lacks. Nothing here waits for a sandbox's task or for the catalog.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_oci::ErrorKind;
@@ -13,9 +13,11 @@ use tokio::task::JoinSet;
 use super::Remote;
 use crate::daemon::RETRY_INTERVAL;
 use crate::error::{Error, Result};
+use crate::manifest::Manifest;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const STALLED_AFTER: Duration = Duration::from_secs(1);
 pub(super) const DELIVERY_CHUNKS: usize = 64;
 const PARALLEL_DELIVERIES: usize = 16;
 
@@ -98,7 +100,23 @@ impl Remote {
         Ok(())
     }
 
+    /// Returns once a read of one of its blobs has been waiting for a while.
+    pub async fn stalled(&self, manifest: &Manifest) {
+        let is_stalled = |fetch: Arc<(String, Instant)>| {
+            fetch.1.elapsed() > STALLED_AFTER && manifest.blobs().any(|blob| *blob == fetch.0)
+        };
+        while !self.fetches.lock().iter().filter_map(Weak::upgrade).any(is_stalled) {
+            tokio::time::sleep(STALLED_AFTER / 4).await;
+        }
+    }
+
     async fn serve(&self, chunks: BlobChunks, patience: Duration) {
+        let under_way = Arc::new((chunks.id.clone(), Instant::now()));
+        {
+            let mut fetches = self.fetches.lock();
+            fetches.retain(|fetch| fetch.strong_count() > 0);
+            fetches.push(Arc::downgrade(&under_way));
+        }
         if self.persist(chunks.clone(), patience).await.is_ok() {
             return;
         }

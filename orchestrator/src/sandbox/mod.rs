@@ -97,6 +97,8 @@ pub struct Sandbox {
     jobs: mpsc::Sender<Job>,
     node: Arc<Node>,
     has_killer: AtomicBool,
+    /// Another node has resumed or killed it.
+    taken: AtomicBool,
     killed: CancellationToken,
     gone: CancellationToken,
 }
@@ -111,6 +113,7 @@ impl Sandbox {
             jobs,
             node: node.clone(),
             has_killer: AtomicBool::new(false),
+            taken: AtomicBool::new(false),
             killed,
             gone: CancellationToken::new(),
         });
@@ -205,7 +208,7 @@ impl Sandbox {
         let first = !self.has_killer.swap(true, Ordering::Relaxed);
         self.killed.cancel();
         self.gone.cancelled().await;
-        if first { Ok(()) } else { Err(self.not_found()) }
+        if first && !self.taken.load(Ordering::Relaxed) { Ok(()) } else { Err(self.not_found()) }
     }
 
     /// Waits until traffic can reach the guest, which may take a resume. The result changes whenever earlier

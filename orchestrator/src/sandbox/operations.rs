@@ -199,7 +199,7 @@ impl Owner {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let (node, killed) = (self.node.clone(), self.sandbox.killed.clone());
-        let _turn = killed.run_until_cancelled(node.turn_to_start()).await.ok_or(Error::Stopped)?;
+        let _turn = killed.run_until_cancelled(node.turn_to_start(kept)).await.ok_or(Error::Stopped)?;
         let new_seat = info.is_paused().then(|| self.node.seat()).transpose()?;
         // A machine's parts are named after it, and those of the former one may not be gone yet.
         let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], killed);

@@ -1,6 +1,7 @@
 //! The task that owns a sandbox: what it holds, what it waits for, and how it ends.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use aenv_proto::daemon::Console;
@@ -70,23 +71,13 @@ pub(super) struct Owner {
     /// Destroys the machines that it has left.
     retiring: TaskTracker,
     next_pause_attempt: Timestamp,
-    /// Another node has resumed or killed it.
-    taken: bool,
 }
 
 impl Owner {
     pub fn new(sandbox: Arc<Sandbox>, life: Life) -> Self {
         let node = sandbox.node.clone();
         let parent = sandbox.info().place.parent.as_ref().and_then(|id| node.lineage.pin(id));
-        Self {
-            sandbox,
-            node,
-            life,
-            parent,
-            retiring: TaskTracker::new(),
-            next_pause_attempt: Timestamp::MIN,
-            taken: false,
-        }
+        Self { sandbox, node, life, parent, retiring: TaskTracker::new(), next_pause_attempt: Timestamp::MIN }
     }
 
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Job>) {
@@ -106,7 +97,8 @@ impl Owner {
             tokio::select! {
                 biased;
                 () = sandbox.killed.cancelled() => {
-                    tracing::info!("sandbox {id} was {}", if self.taken { "taken by another node" } else { "killed" });
+                    let taken = sandbox.taken.load(Ordering::Relaxed);
+                    tracing::info!("sandbox {id} was {}", if taken { "taken by another node" } else { "killed" });
                     break None;
                 }
                 console = self.life.exit() => {
@@ -131,11 +123,10 @@ impl Owner {
             }
         };
         // Or it could be taken up from the store again. If the server dies now, the next one finds it gone.
-        if let Some(offer) = sandbox.info().offer() {
-            let shelf = &self.node.shelf;
-            let withdrawn = if self.taken { shelf.forget(&offer).await } else { shelf.retract(&offer).await };
-            withdrawn.unwrap_or_else(|error| tracing::warn!("sandbox {id} stays in the store: {error}"));
-            shelf.settle(&offer).await;
+        if let Some(offer) = sandbox.info().offer()
+            && !self.node.withdraw(offer, sandbox.taken.load(Ordering::Relaxed)).await
+        {
+            sandbox.taken.store(true, Ordering::Relaxed);
         }
         // Out of the table first: a client whose stream is cut asks at once whether the sandbox still runs.
         self.node.leave(id, failure);
@@ -174,7 +165,7 @@ impl Owner {
 
     /// Ends it here, and leaves its record in the store to the node that has it now.
     pub fn give_way(&mut self) -> Error {
-        self.taken = true;
+        self.sandbox.taken.store(true, Ordering::Relaxed);
         self.sandbox.killed.cancel();
         Error::Stopped
     }

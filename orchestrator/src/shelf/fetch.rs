@@ -30,7 +30,17 @@ impl Shelf {
         if is_current() {
             return self.local(key);
         }
-        let _in_transit = self.hold(key).await;
+        let _in_transit = match self.in_transit.try_lock(key) {
+            Some(held) => held,
+            None => {
+                drop(self.hold(key).await);
+                // If whoever went first found nothing, or no store, the others do not take turns to learn the same.
+                if self.entry(key).is_none() && self.envelope(key).await?.is_none() {
+                    return self.local(key);
+                }
+                self.hold(key).await
+            }
+        };
         if is_current() {
             return self.local(key);
         }
@@ -54,10 +64,19 @@ impl Shelf {
 
     /// The values below a folder, by key. While the store does not answer, those that this node has, if it has any.
     pub async fn list<T: DeserializeOwned>(&self, folder: &str) -> Result<BTreeMap<String, T>> {
+        self.list_or_recall(folder, true).await
+    }
+
+    /// For a decision that a missing record would make wrong.
+    pub async fn list_whole<T: DeserializeOwned>(&self, folder: &str) -> Result<BTreeMap<String, T>> {
+        self.list_or_recall(folder, false).await
+    }
+
+    async fn list_or_recall<T: DeserializeOwned>(&self, folder: &str, recall: bool) -> Result<BTreeMap<String, T>> {
         let before = self.under(folder);
         let mut values = match self.list_in_store(folder).await {
             Ok(values) => values,
-            Err(Error::Store(error)) if error.is_transient() && !before.is_empty() => {
+            Err(Error::Store(error)) if recall && error.is_transient() && !before.is_empty() => {
                 before.iter().filter_map(|(key, entry)| Some((key.clone(), entry.row.value.clone()?))).collect()
             }
             Err(error) => return Err(error),

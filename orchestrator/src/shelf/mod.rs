@@ -202,8 +202,9 @@ impl Shelf {
         let _changing = self.changing.lock().await;
         let holds = self.entry(key).is_some_and(|entry| condition(&entry.row));
         if holds {
+            // First, so that it is not sent even if the catalog fails.
+            let _kept_until_the_row_has_gone = self.entries.lock().remove(key);
             self.catalog.delete(Table::Shelf, key).await?;
-            self.entries.lock().remove(key);
         }
         Ok(holds)
     }

@@ -8,7 +8,7 @@ use aenv_proto::daemon::{Blobs, Empty, Inventory};
 
 use super::{Durability, Kept, Storage, compaction};
 use crate::catalog::Table;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A burst of changes is dealt with at once.
 const DELAY: Duration = Duration::from_secs(1);
@@ -16,6 +16,7 @@ const DELAY: Duration = Duration::from_secs(1);
 const REST_PER_WORK: u32 = 10;
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const MERGE_RETRY: Duration = Duration::from_secs(60);
+const FETCH_LIMIT: Duration = Duration::from_secs(10);
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Storage {
@@ -127,13 +128,18 @@ impl Storage {
     }
 
     async fn merge(&self, run: Vec<String>) -> Result<()> {
-        let merged = match self.daemon.rpc().merge_layers(Blobs { ids: run.clone() }).await {
-            Ok(merged) => merged.into_inner().id,
-            Err(status) => {
-                self.unmergeable.lock().extend(run.into_iter().map(|layer| (layer, Instant::now())));
-                return Err(status.into());
+        let merge = async {
+            // Deleting waits for a merge, which must therefore not wait long for the store.
+            match tokio::time::timeout(FETCH_LIMIT, self.remote.warm(run.clone())).await {
+                Ok(Ok(_) | Err(Error::Invalid { .. })) => {}
+                Ok(Err(error)) => return Err(error),
+                Err(_) => return Err(Error::StoreSilent(FETCH_LIMIT)),
             }
+            Ok(self.daemon.rpc().merge_layers(Blobs { ids: run.clone() }).await?.into_inner().id)
         };
+        let merged = merge.await.inspect_err(|_| {
+            self.unmergeable.lock().extend(run.iter().map(|layer| (layer.clone(), Instant::now())));
+        })?;
         self.settle_captures().await;
         for kept in self.all_kept() {
             let recorded = kept.recorded.lock().await;

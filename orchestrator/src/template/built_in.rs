@@ -1,6 +1,6 @@
 //! The templates of the images folder. Each folder in it is one, and is built when the node starts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,12 +10,13 @@ use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
-use super::names::{DEFAULT_TAG, tag_key};
+use super::names::{DEFAULT_TAG, folder, parts_of, tag_key};
 use super::{Build, Built, Library, Record, TEMPLATES, template_id};
 use crate::build::{Bench, Journal, Plan, Startup, settings_of};
 use crate::error::{Error, Result};
 use crate::flights::blocking;
 use crate::manifest::{Manifest, Shape};
+use crate::shelf::Item;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TemplateState {
@@ -126,10 +127,23 @@ impl Library {
     /// whose folder has gone.
     async fn delete_outdated(&self) -> Result<()> {
         let (mut tags, mut builds) = (Vec::new(), Vec::new());
-        for key in self.shelf.local_keys(TEMPLATES) {
-            match self.shelf.local(&key)?.map(|item| item.value) {
-                Some(Record::Tag(tag)) => tags.push((key, tag.build)),
-                Some(Record::Build(build)) if build.folder_of.as_ref() == Some(&self.builder.site.remote.node) => {
+        let from_a_folder = |key: &&String| {
+            matches!(
+                self.shelf.local(key),
+                Ok(Some(Item { value: Record::Build(Build { folder_of: Some(_), .. }), .. }))
+            )
+        };
+        let keys = self.shelf.local_keys(TEMPLATES);
+        let folders: BTreeSet<String> =
+            keys.iter().filter(from_a_folder).filter_map(|key| Some(folder(parts_of(key)?.0))).collect();
+        let mut records = BTreeMap::new();
+        for folder in folders {
+            records.append(&mut self.shelf.list_whole(&folder).await?);
+        }
+        for (key, record) in records {
+            match record {
+                Record::Tag(tag) => tags.push((key, tag.build)),
+                Record::Build(build) if build.folder_of.as_ref() == Some(&self.builder.site.remote.node) => {
                     builds.push((key, build))
                 }
                 _ => {}

@@ -15,6 +15,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 pub use self::built_in::TemplateState;
@@ -168,7 +169,7 @@ impl Library {
         let template = self.template(name).await?;
         let keys: Vec<_> =
             self.checked_tags(&template.name, tags)?.iter().map(|tag| tag_key(&template.id, tag)).collect();
-        self.delete_all(&keys).await
+        self.delete_all(keys).await
     }
 
     /// A template with all its builds, or one `name:tag`. Harms nothing that was made from them.
@@ -182,9 +183,9 @@ impl Library {
             None if template.built_in => return Err(Error::BuiltIn(template.name)),
             None => self.cancel_jobs(&template.name).await?,
         }
-        let tags = template.tags.keys().map(|tag| tag_key(&template.id, tag));
-        let builds = template.builds.iter().map(|build| build_key(&template.id, &build.id));
-        self.delete_all(&tags.chain(builds).collect::<Vec<_>>()).await
+        // Tags first, so that none points at a build that has gone.
+        let records = self.shelf.list_whole::<IgnoredAny>(&folder(&template.id)).await?;
+        self.delete_all(records.into_keys().rev().collect()).await
     }
 
     /// As far as this node knows without asking the store.
@@ -217,7 +218,7 @@ impl Library {
         Ok(None)
     }
 
-    async fn require(&self, name: &str) -> Result<Built> {
+    pub(crate) async fn require(&self, name: &str) -> Result<Built> {
         match self.find(name).await? {
             Some(built) => Ok(built),
             None => Err(self.unknown(name).await),
@@ -225,7 +226,7 @@ impl Library {
     }
 
     /// Says what is missing of a name that was not found.
-    pub(crate) async fn unknown(&self, given: &str) -> Error {
+    async fn unknown(&self, given: &str) -> Error {
         let name = given.to_owned();
         match self.template(given.split_once(':').map_or(given, |(base, _)| base)).await {
             Ok(template) if !template.tags.is_empty() => {
@@ -294,11 +295,16 @@ impl Library {
         self.catalog.sync().await.map(|()| keys)
     }
 
-    async fn delete_all(&self, keys: &[String]) -> Result<()> {
-        for key in keys {
-            self.shelf.delete(key).await?;
-        }
-        self.settle(keys).await;
+    async fn delete_all(&self, keys: Vec<String>) -> Result<()> {
+        let shelf = self.shelf.clone();
+        let delete = async move {
+            for key in &keys {
+                shelf.delete(key).await?;
+            }
+            Ok(keys)
+        };
+        // A task of its own, so that a caller who hangs up cannot leave it half done.
+        self.settle(&tokio::spawn(delete).await.unwrap_or(Err(Error::Stopped))?).await;
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-"""Garbage collection, with no grace period to hide behind."""
+"""Garbage collection with no grace period. That frees the booted builder too, so no build comes after it."""
 
 import os
 import threading
@@ -17,14 +17,20 @@ from store.stock import PIECES, PREFIX, Stocked, checksum, md5, snapshot, stock
 pytestmark = pytest.mark.machine_only
 
 
+@pytest.fixture(scope="module")
+def removable(_builder: S3Node, registry: Registry) -> list[Stocked]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda n: stock(_builder, registry, f"removable-{n}", data=8), range(2)))
+
+
 def collect(node: Node, dry_run: bool = False) -> dict[str, Any]:
     return node.call("POST", "/store/gc", 200, {"dryRun": dry_run, "minAgeSeconds": 0, "keepCacheSeconds": 0})
 
 
 def test_a_removed_template_is_freed_but_not_by_a_dry_run(
-    bucket: Bucket, builder: S3Node, registry: Registry, template: Stocked, empty_node: EmptyNode
+    bucket: Bucket, builder: S3Node, removable: list[Stocked], template: Stocked, empty_node: EmptyNode
 ) -> None:
-    removed = stock(builder, registry, "removed", data=4)
+    removed = removable[0]
     key, _ = removed.piece(bucket, "/data")
     collect(builder)
     builder.call("DELETE", f"/templates/{removed.name}", 204)
@@ -47,9 +53,9 @@ def test_a_removed_template_is_freed_but_not_by_a_dry_run(
 
 
 def test_what_a_running_sandbox_needs_is_kept(
-    bucket: Bucket, builder: S3Node, registry: Registry, empty_node: EmptyNode
+    bucket: Bucket, builder: S3Node, removable: list[Stocked], empty_node: EmptyNode
 ) -> None:
-    removed, node = stock(builder, registry, "in-use", data=8), empty_node()
+    removed, node = removable[1], empty_node()
     key, _ = removed.piece(bucket, "/data")
     sandbox = node.create(removed.name)
     builder.call("DELETE", f"/templates/{removed.name}", 204)
