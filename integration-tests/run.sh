@@ -9,20 +9,37 @@ cd "$repo"
 for group; do
     [[ $group =~ ^(unit|machine|lab)$ ]] || die "usage: $0 [unit] [machine] [lab]"
 done
+groups=("$@")
 "$tests/setup.sh"
 find_weed || s3_untested
-for group; do
-    say "Tests: $group"
-    case $group in
-    unit)
-        offline "$(id -u)" cargo test --release --frozen --workspace --target-dir target
-        offline 0 target/aenv-guest-agent-tests --ignored
-        skipped=()
-        find_weed || skipped=(--skip on_seaweedfs)
-        offline 0 target/store-tests --ignored "${skipped[@]}"
-        ;;
-    *) "$tests/$group.sh" ;;
-    esac
-done
+wanted() { [[ " ${groups[*]} " == *" $1 "* ]]; }
+
+unit() {
+    say "Tests: unit"
+    offline "$(id -u)" cargo test --release --frozen --workspace --target-dir target
+    offline 0 target/aenv-guest-agent-tests --ignored
+    local skipped=()
+    find_weed || skipped=(--skip on_seaweedfs)
+    offline 0 target/store-tests --ignored "${skipped[@]}"
+}
+
+if wanted unit; then unit; fi
+status=0
+if wanted machine && wanted lab; then
+    # Each keeps about one CPU busy. This makes the templates that both start from.
+    "$tests/machine.sh" true
+    say "Tests: lab, in the background; its output is in target/lab.log"
+    "$tests/lab.sh" >target/lab.log 2>&1 &
+    lab=$!
+    say "Tests: machine"
+    "$tests/machine.sh" || status=$?
+    wait $lab || status=$?
+    cat target/lab.log
+    [ $status = 0 ] || die "tests failed on the machine or in the lab; see above"
+elif wanted machine; then
+    "$tests/machine.sh"
+elif wanted lab; then
+    "$tests/lab.sh"
+fi
 find_weed || s3_untested
 say "All passed: $*"
