@@ -73,7 +73,7 @@ def test_in_an_outage_cold_starts_hold_up_no_cached_one(
     with node.relay.recording() as log, node.relay.hanging():
         # More than may start at once.
         starts = [pool.submit(node.create, cold) for _ in range(2 * (os.cpu_count() or 1) + 1)]
-        wait_until(lambda: of_pieces(log, "GET"))
+        wait_until(lambda: log)
         # Another node's snapshot, too, needs no answer once it is known.
         assert node.create(cached).files.exists("/dev/shm/own")
         assert not any(start.done() for start in starts)

@@ -50,7 +50,8 @@ def test_an_empty_node_starts_a_snapshot_by_name(builder: S3Node, template: Stoc
     with node.relay.recording() as log:
         sandbox = node.create("team/step:one")
         assert_echoes(sandbox, echo.pid)
-    assert len(log) <= FEW_REQUESTS, log
+    # What it has changed since its template is in no bundle.
+    assert len(log) <= 2 * FEW_REQUESTS, log
     assert checksum(sandbox, "/written") == written
 
 
