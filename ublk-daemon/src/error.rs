@@ -103,7 +103,7 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
 /// For clean-up, which must be safe to repeat.
 pub fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
     match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(()),
         other => other,
     }
 }
