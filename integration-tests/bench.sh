@@ -18,4 +18,4 @@ if [ "$1" = store ]; then
 fi
 [[ $* != *--help* ]] || exec "$repo/target/release/aenv-baselines" --help
 # shellcheck disable=SC2016
-"$tests/$1.sh" sh -c '"$AENV_ON_NODE" aenv-baselines "$@"' sh "${@:2}"
+AENV_LAB_TESTS=all "$tests/$1.sh" sh -c '"$AENV_ON_NODE" aenv-baselines "$@"' sh "${@:2}"

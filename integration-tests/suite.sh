@@ -6,10 +6,12 @@ set -euo pipefail
 cd "$tests/sdk"
 
 aenv doctor
-selection=() skipped=()
-if "$AENV_ON_NODE" test -e /lab-init && [ "${AENV_FULL_LAB:-}" != 1 ]; then
-    say "!!! THE LAB LEAVES OUT TESTS THAT ARE THE SAME ON THE MACHINE, AND HALF OF THE RANDOM CHAIN: AENV_FULL_LAB=1 runs all !!!"
+selection=() skipped=() tests_here=all
+if "$AENV_ON_NODE" test -e /lab-init; then tests_here=${AENV_LAB_TESTS:-few}; fi
+if [ "$tests_here" != all ]; then
+    say "!!! THE LAB RUNS ${tests_here^^} OF THE TESTS, AND THE MACHINE RUNS ALL: set AENV_LAB_TESTS to most or all for more !!!"
     selection=(-m 'not machine_only')
+    [ "$tests_here" = most ] || selection=(-m 'not machine_only and not slow_in_lab')
     skipped=(--skip a_damaged_snapshot --skip a_damaged_chunk --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node)
     [ -n "${AENV_FIRECRACKER_DIR:-}" ] || skipped+=(--skip on_a_full_disk)
     export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17} AENV_SKIP_MACHINE_ONLY=1
@@ -17,7 +19,9 @@ fi
 say "Python SDK and CLI"
 PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 --durations 5 -q \
     "${selection[@]}"
-say "TypeScript SDK"
-npm test
+if [ "$tests_here" != few ]; then
+    say "TypeScript SDK"
+    npm test
+fi
 say "The node, from its host"
 "$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture "${skipped[@]}"

@@ -22,6 +22,15 @@ CLI_TESTS_FOR_THE_LAB = {
     "test_doctor_gives_a_fix_for_whatever_is_missing",
     "test_pause_and_resume",
 }
+# These boot further guests, or need the interpreter's template.
+SLOW_IN_THE_LAB = {
+    "test_a_build_copies_runs_and_leaves_its_server_running",
+    "test_every_state_in_a_random_chain_holds_what_was_written",
+    "test_drives_follow_a_snapshot_and_a_fork",
+    "test_a_disk_only_snapshot_boots_and_that_guest_can_be_captured_whole",
+    "test_interpreters_keep_their_state_and_draw_their_own_numbers",
+    "test_the_readme_example",
+}
 
 
 def is_loopback(url: str) -> bool:
@@ -47,6 +56,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if item.path.name.startswith("test_cli") and item.name not in CLI_TESTS_FOR_THE_LAB:
             item.add_marker("machine_only")
+        if item.name in SLOW_IN_THE_LAB or item.path.name == "test_interpreter.py":
+            item.add_marker("slow_in_lab")
 
 
 @pytest.fixture
