@@ -16,7 +16,7 @@ wanted() { [[ " ${groups[*]} " == *" $1 "* ]]; }
 
 unit() {
     say "Tests: unit"
-    offline "$(id -u)" cargo test --release --frozen --workspace --target-dir target
+    offline "$(id -u)" cargo test --release --frozen --workspace --target-dir target --no-fail-fast
     offline 0 target/aenv-guest-agent-tests --ignored
     local skipped=()
     find_weed || skipped=(--skip on_seaweedfs)

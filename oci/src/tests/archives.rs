@@ -74,7 +74,7 @@ fn unusable_archives_name_their_cause() {
         assert_fails(open(&archive[..length], None), ErrorKind::Damaged, &["truncated"]);
     }
     assert_fails(open(&gzip(&archive), None), ErrorKind::Invalid, &["decompress"]);
-    assert_fails(open(&noise(2000), None), ErrorKind::Damaged, &["tar archive"]);
+    assert_fails(open(&noise(2000), None), ErrorKind::Damaged, &["the archive is damaged"]);
     assert_fails(open(&tar(&[("a", b"b")]).into_inner().unwrap(), None), ErrorKind::Invalid, &["manifest.json"]);
     let large = tar(&[("index.json", &vec![b' '; 5 << 20])]).into_inner().unwrap();
     assert_fails(open(&large, None), ErrorKind::Invalid, &["4 MiB"]);
