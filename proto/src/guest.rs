@@ -13,6 +13,11 @@
 //! | `POST /resume` | [`Clock`] | sandbox | Sets the wall clock of a restored guest that stays the same sandbox |
 //! | `POST /clock` | [`Clock`] | sandbox | Sets the wall clock |
 //! | `POST /catch-up` | [`Lag`] | sandbox | Moves the wall clock forward |
+//! | `POST /hang-up` | | sandbox | Resets the established TCP connections to the outside, whose peers are gone |
+//! | `POST /trust` | [`Trust`] | sandbox | Makes the guest's programs trust a certificate authority |
+//! | `POST /volumes` | a list of [`VolumeMount`] | sandbox | Makes these the mounted volumes, and unmounts others |
+//! | `GET /usage` | | sandbox | Answers 200 with [`Usage`] |
+//! | `GET /log` | | sandbox | Answers 200 with the newest [`LogLine`]s as a list, oldest first |
 //! | `POST /sync` | | sandbox | Writes the guest's caches to its disk |
 //! | `POST /exercise` | | sandbox | Does what sandboxes do first, so that the host sees what that reads |
 //! | `POST /run` | [`Run`] | sandbox | Answers 200 with a line of JSON for each [`RunEvent`] |
@@ -38,6 +43,11 @@ use serde::{Deserialize, Serialize};
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 2);
 /// The other end of the guest's link. It exists only inside that namespace.
 pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 1);
+/// Reached, like all of the outside, by a default route through [`HOST_ADDRESS`].
+pub const DNS_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 53);
+/// Serves NFS 3 and its mount protocol, both on TCP port [`VOLUMES_PORT`].
+pub const VOLUMES_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 49);
+pub const VOLUMES_PORT: u16 = 2049;
 pub const PREFIX_LENGTH: u8 = 30;
 pub const GUEST_MAC: &str = "06:00:c6:13:ff:02";
 pub const HOST_MAC: &str = "06:00:c6:13:ff:01";
@@ -145,4 +155,37 @@ pub struct Clock {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Lag {
     pub nanos: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Trust {
+    /// In PEM. It replaces the one that an earlier call gave.
+    pub certificate: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeMount {
+    /// Exported as `/<id>`.
+    pub id: String,
+    pub path: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    /// Since the boot, summed over the CPUs.
+    pub cpu_busy_ticks: u64,
+    pub cpu_total_ticks: u64,
+    pub memory_total_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub memory_cache_bytes: u64,
+    pub disk_total_bytes: u64,
+    pub disk_used_bytes: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LogLine {
+    pub unix_nanos: u64,
+    pub is_warning: bool,
+    pub message: String,
+    pub fields: BTreeMap<String, String>,
 }
