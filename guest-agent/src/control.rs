@@ -1,9 +1,10 @@
 //! A sandbox's control port.
 
 use std::io::ErrorKind;
+use std::path::Path;
 use std::sync::Arc;
 
-use aenv_proto::guest::{Identity, Prepare};
+use aenv_proto::guest::{Identity, Prepare, Trust};
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -16,8 +17,9 @@ use crate::connections::Connection;
 use crate::error::{OsError, blocking};
 use crate::interpreter::{Interpreter, InterpreterError};
 use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
+use crate::volumes::Volumes;
 use crate::warm_up::{self, WarmUpError};
-use crate::{disk, machine, steps};
+use crate::{disk, hang_up, machine, steps, trust};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -66,6 +68,9 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>) -> Router {
         .route("/resume", post(resume))
         .route("/clock", post(clock))
         .route("/catch-up", post(catch_up))
+        .route("/hang-up", post(hang_up))
+        .route("/trust", post(trust))
+        .route("/volumes", post(volumes).with_state(Arc::default()))
         .route("/sync", post(sync))
         .route("/exercise", post(exercise))
         .route("/run", post(steps::run))
@@ -147,6 +152,23 @@ async fn clock(body: Bytes) -> Result<StatusCode, ControlError> {
 
 async fn catch_up(body: Bytes) -> Result<StatusCode, ControlError> {
     machine::advance_clock(serde_json::from_slice(&body)?)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn hang_up() -> Result<StatusCode, ControlError> {
+    hang_up::outside_connections()?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn trust(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
+    let Trust { certificate } = serde_json::from_slice(&body)?;
+    sandbox.set_trust(blocking(move || trust::install(Path::new("/"), &certificate)).await?);
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn volumes(State(volumes): State<Arc<Volumes>>, body: Bytes) -> Result<StatusCode, ControlError> {
+    let wanted = serde_json::from_slice(&body)?;
+    blocking(move || volumes.set(wanted)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

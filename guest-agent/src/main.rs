@@ -17,6 +17,7 @@ mod cors;
 mod disk;
 mod envd;
 mod error;
+mod hang_up;
 mod init;
 mod interpreter;
 mod machine;
@@ -25,7 +26,9 @@ mod sandbox;
 mod server;
 mod shell;
 mod steps;
+mod trust;
 mod tunnel;
+mod volumes;
 mod warm_up;
 
 use std::process::ExitCode;

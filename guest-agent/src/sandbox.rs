@@ -14,6 +14,7 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 
 #[derive(Clone, Default)]
 pub struct Settings {
+    trust_variables: Variables,
     image: Prepare,
     sandbox_variables: Variables,
     pub access_token: Option<String>,
@@ -34,9 +35,10 @@ impl Settings {
         self.image.interpreter
     }
 
-    /// The image's variables under the sandbox's.
+    /// The agent's variables under the image's, and those under the sandbox's.
     pub fn variables(&self) -> Variables {
         let mut variables = Variables::from([("E2B_SANDBOX".into(), "true".into())]);
+        variables.extend(self.trust_variables.clone());
         variables.extend(self.image.env.clone());
         variables.extend(self.sandbox_variables.clone());
         variables
@@ -67,6 +69,10 @@ impl Sandbox {
             settings.access_token = access_token;
             settings.sandbox_variables = variables;
         });
+    }
+
+    pub fn set_trust(&self, variables: Variables) {
+        self.change(|settings| settings.trust_variables = variables);
     }
 
     fn change(&self, edit: impl FnOnce(&mut Settings)) {

@@ -3,6 +3,7 @@
 //! The servers live in a child so that waiting for any orphan here never steals an exit status from them.
 
 mod mounts;
+mod network;
 mod standby;
 
 use std::convert::Infallible;
@@ -11,7 +12,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use aenv_proto::guest::{GUEST_ADDRESS, PREFIX_LENGTH, Role};
+use aenv_proto::guest::Role;
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 use rustix::system::RebootCommand;
@@ -72,10 +73,10 @@ fn boot_and_supervise() -> Result<Infallible, InitError> {
     rustix::process::umask(0o022.into());
     mounts::kernel_file_systems()?;
     fs::write("/proc/sys/kernel/modprobe", MODPROBE).context("tell the kernel where modprobe is")?;
-    run_tool(MODPROBE, &["-a", "virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon"])?;
+    run_tool(MODPROBE, &["-a", "virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "tcp_diag"])?;
     wait_for(ROOT_DISK)?;
     wait_for("/sys/class/net/eth0")?;
-    configure_network()?;
+    network::configure()?;
     shell::install_scripts()?;
 
     let role = if machine::boots_to_standby() { crate::run(standby::wait())? } else { Role::Sandbox };
@@ -90,10 +91,16 @@ fn boot_and_supervise() -> Result<Infallible, InitError> {
 }
 
 fn enter_image() -> Result<(), OsError> {
+    let resolv_conf = network::ResolvConf::new()?;
     mounts::enter_root_disk()?;
     machine::set_hostname(HOSTNAME)?;
     // An image may have a file where these want a folder, or no room left. It runs commands all the same.
-    let additions = [mounts::temporary_folders(), mounts::kernel_modules(), crate::additions::complete(HOSTNAME)];
+    let additions = [
+        mounts::temporary_folders(),
+        mounts::kernel_modules(),
+        crate::additions::complete(HOSTNAME),
+        resolv_conf.mount(),
+    ];
     for error in additions.into_iter().filter_map(Result::err) {
         eprintln!("aenv init: {error}");
     }
@@ -109,17 +116,6 @@ fn wait_for(device: &'static str) -> Result<(), InitError> {
         thread::sleep(DEVICE_POLL);
     }
     Ok(())
-}
-
-/// There is no default route, so a connection to the outside fails at once instead of timing out.
-fn configure_network() -> Result<(), OsError> {
-    match fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        written => written.context("turn IPv6 off on eth0")?,
-    }
-    run_tool(BUSYBOX, &["ip", "link", "set", "lo", "up"])?;
-    run_tool(BUSYBOX, &["ip", "addr", "add", &format!("{GUEST_ADDRESS}/{PREFIX_LENGTH}"), "dev", "eth0"])?;
-    run_tool(BUSYBOX, &["ip", "link", "set", "eth0", "up"])
 }
 
 fn start_agent(role: &str) -> Result<Pid, OsError> {
