@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::io::{self, Cursor, Read};
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_proto::guest::{CONTROL_PORT, Clock, CopyFiles, Identity, Lag, Prepare, Role, Run, RunEvent, Wake};
+use aenv_proto::guest::{
+    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LogLine, Prepare, Role, Run, RunEvent, Usage, Wake,
+};
 use futures_util::{StreamExt, TryStreamExt};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use hyper::Method;
+use serde::de::DeserializeOwned;
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
 
@@ -20,6 +23,7 @@ const HOSTNAME: &str = "sandbox";
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(100);
 /// Room for 16 KiB of output in which every byte is escaped.
 const MAX_EVENT_BYTES: usize = 128 << 10;
+const MAX_REPORT_BYTES: usize = 8 << 20;
 
 pub struct Agent(Connection);
 
@@ -139,6 +143,22 @@ impl Agent {
 
     pub async fn freeze(&mut self) -> Result<()> {
         self.call(Method::POST, "/freeze", Body::default()).await
+    }
+
+    pub async fn usage(&mut self) -> Result<Usage> {
+        self.get("/usage").await
+    }
+
+    pub async fn log(&mut self) -> Result<Vec<LogLine>> {
+        self.get("/log").await
+    }
+
+    async fn get<T: DeserializeOwned>(&mut self, route: &'static str) -> Result<T> {
+        let exchange = async {
+            let body = Limited::new(self.0.open(Method::GET, route, Body::default()).await?, MAX_REPORT_BYTES);
+            Ok(serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes())?)
+        };
+        exchange.await.map_err(failed(route))
     }
 
     async fn call(&mut self, method: Method, step: &'static str, body: Body) -> Result<()> {

@@ -144,7 +144,7 @@ impl Node {
         };
         machine.start(&origin.kept, start, finish).await?;
         tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, began.elapsed());
-        Ok(Sandbox::run(self, info, Life::running(self, machine, false, Some(seat)), killed))
+        Ok(Sandbox::run(self, info, Life::running(self, machine, false, Some(seat)), killed, true))
     }
 }
 

@@ -78,7 +78,7 @@ impl Node {
                 info.place.parent = info.place.parent.filter(|step| self.lineage.pin(step).is_some());
                 self.catalog.put(Table::Sandboxes, id, &info).await?;
                 tracing::info!("sandbox {id} was taken up from the store");
-                return Ok(Some(Sandbox::run(self, info, Life::Paused(kept), CancellationToken::new())));
+                return Ok(Some(Sandbox::run(self, info, Life::Paused(kept), CancellationToken::new(), false)));
             }
         }
         Ok(None)

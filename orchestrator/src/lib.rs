@@ -9,6 +9,7 @@ mod collect;
 mod create;
 mod daemon;
 mod error;
+mod events;
 mod flights;
 mod handover;
 mod http;
@@ -29,6 +30,7 @@ pub use build::{Action, BuildStep, Journal, Level, LogEntry, Phase, Progress, St
 pub use collect::{Collect, Collected, StoreStatus};
 pub use create::NewSandbox;
 pub use error::{Error, Result};
+pub use events::{Event, EventKind};
 pub use lineage::{Place, Step, StepInfo, StepKind};
 pub use link::GuestStream;
 pub use manifest::Shape;

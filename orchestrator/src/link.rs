@@ -38,6 +38,10 @@ impl Link {
         self.cut.cancel();
     }
 
+    pub fn is_cut(&self) -> bool {
+        self.cut.is_cancelled()
+    }
+
     /// Connects to a port on the guest's own address.
     pub async fn connect(&self, port: u16) -> Result<GuestStream> {
         let socket = self.cut.run_until_cancelled(self.socket()).await.ok_or(Error::Stopped)??;

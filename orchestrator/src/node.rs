@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Empty, Host, Vmm};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -16,6 +16,7 @@ use crate::build::Builder;
 use crate::catalog::{Catalog, Table};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
+use crate::events::{self, Event};
 use crate::lineage::{Lineage, StepInfo};
 use crate::machine::{Machine, Site};
 use crate::manifest::Shape;
@@ -90,6 +91,7 @@ pub struct Node {
     pub(crate) lineage: Lineage,
     pub(crate) shelf: Arc<Shelf>,
     pub(crate) library: Arc<Library>,
+    pub(crate) events: broadcast::Sender<Arc<Event>>,
     sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
     /// Ids and causes, oldest first.
     failures: Mutex<VecDeque<(String, String)>>,
@@ -136,6 +138,7 @@ impl Node {
             lineage: Lineage::open(catalog.clone(), &found).await?,
             site,
             catalog,
+            events: broadcast::Sender::new(events::BACKLOG),
             sandboxes: RwLock::default(),
             failures: Mutex::default(),
             max_sandboxes: settings.max_sandboxes,
@@ -173,7 +176,7 @@ impl Node {
                 None => return self.catalog.delete(Table::Sandboxes, &info.id).await,
             },
         };
-        Sandbox::run(self, info, life, killed);
+        Sandbox::run(self, info, life, killed, false);
         Ok(())
     }
 
@@ -202,6 +205,11 @@ impl Node {
 
     pub fn library(&self) -> &Arc<Library> {
         &self.library
+    }
+
+    /// From now on.
+    pub fn events(&self) -> broadcast::Receiver<Arc<Event>> {
+        self.events.subscribe()
     }
 
     pub fn sandboxes(&self) -> Vec<Arc<SandboxInfo>> {

@@ -5,6 +5,8 @@ mod extract;
 mod images;
 mod lineage;
 mod listing;
+mod logs;
+mod metrics;
 mod node;
 mod paging;
 mod pausing;
@@ -24,6 +26,7 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post, put};
 
+use crate::arguments::Arguments;
 use crate::error::ApiError;
 use crate::key::ApiKey;
 
@@ -35,7 +38,10 @@ struct Api {
     domain: String,
     min_paused_retention: u32,
     image_metadata_key: String,
+    /// The generated CA's certificate.
+    authority: Option<String>,
     links: uploads::Links,
+    metrics: metrics::Metrics,
 }
 
 type Shared = State<Arc<Api>>;
@@ -45,10 +51,19 @@ pub fn router(
     node: Arc<Node>,
     key: ApiKey,
     domain: String,
-    min_paused_retention: u32,
-    image_metadata_key: String,
+    authority: Option<String>,
+    arguments: &Arguments,
 ) -> Router {
-    let api = Arc::new(Api { node, key, domain, min_paused_retention, image_metadata_key, links: Default::default() });
+    let api = Arc::new(Api {
+        node,
+        key,
+        domain,
+        min_paused_retention: arguments.min_paused_retention,
+        image_metadata_key: arguments.image_metadata_key.clone(),
+        authority,
+        links: Default::default(),
+        metrics: Default::default(),
+    });
     Router::new()
         .route("/sandboxes", post(sandboxes::create_v1).get(listing::list_v1))
         .route("/v2/sandboxes", post(sandboxes::create_v2).get(listing::list_v2))
@@ -56,6 +71,11 @@ pub fn router(
         .route("/sandboxes/{id}/connect", post(pausing::connect_v1))
         .route("/v2/sandboxes/{id}/connect", post(pausing::connect_v2))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
+        .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
+        .route("/sandboxes/metrics", get(metrics::of_several))
+        .route("/sandboxes/{id}/metrics", get(metrics::of_one))
+        .route("/sandboxes/{id}/logs", get(logs::v1))
+        .route("/v2/sandboxes/{id}/logs", get(logs::v2))
         .route("/sandboxes/{id}/pause", post(pausing::pause))
         .route("/sandboxes/{id}/resume", post(pausing::resume))
         .route("/sandboxes/{id}/paused-retention", put(pausing::set_retention))
@@ -87,6 +107,7 @@ pub fn router(
         .fallback(unknown_route)
         .layer(middleware::from_fn_with_state(api.clone(), require_key))
         .route("/health", get(async || StatusCode::NO_CONTENT))
+        .route("/ca.pem", get(node::authority))
         .route("/uploads/{token}", put(uploads::receive))
         .with_state(api)
 }

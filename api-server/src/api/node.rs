@@ -3,11 +3,13 @@
 use aenv_orchestrator::{Collect, TemplateState};
 use axum::Json;
 use axum::extract::State;
+use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Timeout};
 use super::{Answer, Shared};
+use crate::error::ApiError;
 
 pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
     api.node.check_daemon().await?;
@@ -19,6 +21,7 @@ pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
     let (platform, store) = (api.node.platform(), api.node.store_status().await?);
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
+        "domain": api.domain,
         "vmm": platform.vmm,
         "vmmVersion": platform.vmm_version,
         "vmmReason": platform.vmm_reason,
@@ -39,6 +42,10 @@ pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
             "waitSeconds": store.wait.as_secs(),
         },
     })))
+}
+
+pub async fn authority(State(api): Shared) -> Answer<String> {
+    api.authority.clone().ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "this node has a certificate of its own"))
 }
 
 /// A misspelt `dryRun` must not delete anything.

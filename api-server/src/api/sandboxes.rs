@@ -143,6 +143,16 @@ pub async fn set_timeout(Named(sandbox): Named, Body(body): Body<NewTimeout>) ->
     Ok(StatusCode::NO_CONTENT)
 }
 
+#[derive(Deserialize)]
+pub struct Refresh {
+    duration: Option<Timeout>,
+}
+
+pub async fn refresh(Named(sandbox): Named, Body(body): Body<Refresh>) -> Answer<StatusCode> {
+    sandbox.extend_timeout(body.duration.map_or(V1_TIMEOUT, |duration| duration.0)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 pub async fn detail(State(api): Shared, Named(sandbox): Named) -> Json<Value> {
     Json(views::detail(&sandbox, &api.domain))
 }

@@ -5,10 +5,10 @@ use std::io;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
+use axum::{Extension, Json};
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use tokio_util::io::StreamReader;
@@ -16,6 +16,7 @@ use tokio_util::io::StreamReader;
 use super::extract::Id;
 use super::{Answer, Shared};
 use crate::error::ApiError;
+use crate::listener::Encrypted;
 
 const VALID_FOR: Duration = Duration::from_secs(3600);
 
@@ -50,12 +51,13 @@ impl Links {
 pub async fn link(
     State(api): Shared,
     Id((_, hash)): Id<(String, String)>,
+    encrypted: Option<Extension<Encrypted>>,
     headers: HeaderMap,
 ) -> Answer<(StatusCode, Json<Value>)> {
     let present = api.node.library().files.has(&hash)?;
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let host = text(header::HOST.as_str()).ok_or_else(|| ApiError::bad_request("the Host header is missing"))?;
-    let scheme = text("x-forwarded-proto").filter(|scheme| *scheme == "https").unwrap_or("http");
+    let scheme = if encrypted.is_some() || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
     let url = format!("{scheme}://{host}/uploads/{}", api.links.give(hash));
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }

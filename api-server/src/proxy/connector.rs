@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 #[derive(Clone)]
 pub struct Connector(pub Arc<Node>);
 
-impl tower_service::Service<Uri> for Connector {
+impl tower::Service<Uri> for Connector {
     type Response = Guest;
     type Error = Error;
     type Future = Pin<Box<dyn Future<Output = Result<Guest, Error>> + Send>>;

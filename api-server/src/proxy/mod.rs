@@ -21,6 +21,7 @@ use serde_json::json;
 
 use self::connector::Connector;
 use self::route::Target;
+pub use self::route::without_port;
 use crate::api::KEY_HEADER;
 use crate::error::ApiError;
 
@@ -48,7 +49,7 @@ impl Proxy {
             .pool_idle_timeout(IDLE_LIMIT)
             .pool_max_idle_per_host(MAX_IDLE_PER_PORT)
             .build(Connector(node.clone()));
-        Self { node, host_suffix: route::without_port(domain).to_owned(), client }
+        Self { node, host_suffix: without_port(domain).to_owned(), client }
     }
 
     /// `None` for a request to the control API.

@@ -4,14 +4,17 @@
 mod info;
 mod operations;
 mod owner;
+mod reports;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use parking_lot::RwLock;
+use jiff::Timestamp;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -20,6 +23,7 @@ pub use self::info::{Lifecycle, OnTimeout, SandboxInfo};
 pub(crate) use self::owner::Life;
 use self::owner::Owner;
 use crate::error::{Error, Result};
+use crate::events::EventKind;
 use crate::lineage::{Origin, StepInfo};
 use crate::link::{GuestStream, Link};
 use crate::node::Node;
@@ -96,6 +100,7 @@ pub struct Sandbox {
     gate: watch::Sender<Gate>,
     jobs: mpsc::Sender<Job>,
     node: Arc<Node>,
+    history: Mutex<VecDeque<(Timestamp, EventKind, String)>>,
     has_killer: AtomicBool,
     /// Another node has resumed or killed it.
     taken: AtomicBool,
@@ -105,19 +110,29 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// Enters a sandbox in the node's table and starts its task. Its machine must be one that `killed` aborts.
-    pub(crate) fn run(node: &Arc<Node>, info: SandboxInfo, life: Life, killed: CancellationToken) -> Arc<Self> {
+    pub(crate) fn run(
+        node: &Arc<Node>,
+        info: SandboxInfo,
+        life: Life,
+        killed: CancellationToken,
+        is_new: bool,
+    ) -> Arc<Self> {
         let (jobs, inbox) = mpsc::channel(16);
         let sandbox = Arc::new(Self {
             info: RwLock::new(info.into()),
             gate: watch::Sender::new(life.gate()),
             jobs,
             node: node.clone(),
+            history: Mutex::default(),
             has_killer: AtomicBool::new(false),
             taken: AtomicBool::new(false),
             killed,
             gone: CancellationToken::new(),
         });
         node.enter(sandbox.clone());
+        if is_new {
+            sandbox.announce(EventKind::Created, &sandbox.info().template);
+        }
         tokio::spawn(Owner::new(sandbox.clone(), life).run(inbox));
         sandbox
     }
@@ -134,6 +149,11 @@ impl Sandbox {
     /// Counts from now, and may shorten the sandbox's life.
     pub async fn set_timeout(&self, timeout: Duration) -> Result<()> {
         self.ask(move |owner| owner.set_timeout(timeout).boxed()).await
+    }
+
+    /// Counts from now, and never shortens the sandbox's life.
+    pub async fn extend_timeout(&self, timeout: Duration) -> Result<()> {
+        self.ask(move |owner| owner.extend_timeout(timeout).boxed()).await
     }
 
     pub async fn set_paused_retention(&self, retention: Option<Duration>) -> Result<()> {

@@ -11,6 +11,7 @@ use super::owner::{Life, Owner};
 use super::{Gate, Pause, Resume, SandboxInfo, State};
 use crate::agent::Agent;
 use crate::error::{Error, Result};
+use crate::events::EventKind;
 use crate::lineage::{Origin, Step, StepInfo, StepKind};
 use crate::machine::{Machine, Start, random_id};
 use crate::storage::Kept;
@@ -26,12 +27,20 @@ impl Owner {
         self.change(|info| info.restart_timeout(timeout)).await
     }
 
+    pub async fn extend_timeout(&mut self, timeout: Duration) -> Result<()> {
+        self.require_running()?;
+        if later(Timestamp::now(), timeout) > self.sandbox.info().ends_at {
+            self.set_timeout(timeout).await?;
+        }
+        Ok(())
+    }
+
     pub async fn ensure_running(&mut self, resume: Resume) -> Result<bool> {
         let info = self.sandbox.info();
         if info.is_paused() {
             self.resume(resume).await?;
-        } else if later(Timestamp::now(), resume.timeout) > info.ends_at {
-            self.set_timeout(resume.timeout).await?;
+        } else {
+            self.extend_timeout(resume.timeout).await?;
         }
         Ok(info.is_paused())
     }
@@ -87,6 +96,7 @@ impl Owner {
         self.go_over_to(Life::Paused(kept.clone()));
         self.node.site.storage.store_later(&kept);
         tracing::info!("sandbox {} was paused", self.sandbox.info().id);
+        self.sandbox.announce(EventKind::Paused, "");
         Ok((kept, offer))
     }
 
@@ -95,7 +105,9 @@ impl Owner {
         let Life::Paused(kept) = &self.life else { return Err(Error::Running(info.id)) };
         info.lifecycle.on_timeout = resume.on_timeout.unwrap_or(info.lifecycle.on_timeout);
         let start = if resume.memory { Start::ALONE } else { Start::Boot };
-        self.restart(&kept.clone(), start, false, info, Some(resume.timeout)).await
+        self.restart(&kept.clone(), start, false, info, Some(resume.timeout)).await?;
+        self.sandbox.announce(EventKind::Resumed, "");
+        Ok(())
     }
 
     pub async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
@@ -106,6 +118,7 @@ impl Owner {
         }
         let timeout = timeout.or(info.is_paused().then_some(info.timeout.max(WAKE_TIMEOUT)));
         self.restart(&origin.kept, Start::ALONE, true, info, timeout).await?;
+        self.sandbox.announce(EventKind::RolledBack, origin.step.as_ref().map_or("", |step| &step.id));
         self.parent = origin.step;
         Ok(())
     }
@@ -150,6 +163,8 @@ impl Owner {
             tracing::warn!("the record of sandbox {} is behind: {error}", info.id);
             *self.sandbox.info.write() = info.into();
         }
+        let event = if kind == StepKind::Snapshot { EventKind::Snapshotted } else { EventKind::Forked };
+        self.sandbox.announce(event, &step.step.id);
         Ok((origin, step))
     }
 

@@ -15,6 +15,7 @@ use crate::agent::Agent;
 use crate::catalog::Table;
 use crate::daemon::RETRY_INTERVAL;
 use crate::error::{Error, Result};
+use crate::events::EventKind;
 use crate::lineage::Step;
 use crate::machine::{Machine, explain};
 use crate::node::Node;
@@ -85,7 +86,7 @@ impl Owner {
         let id = &sandbox.info().id;
         // Requests that queued up behind one that began before the deadline. They may yet move it.
         let mut in_time = 0_usize;
-        let failure = loop {
+        let (ending, failure) = loop {
             self.go_on().await;
             let info = sandbox.info();
             let deadline = match &self.life {
@@ -99,12 +100,12 @@ impl Owner {
                 () = sandbox.killed.cancelled() => {
                     let taken = sandbox.taken.load(Ordering::Relaxed);
                     tracing::info!("sandbox {id} was {}", if taken { "taken by another node" } else { "killed" });
-                    break None;
+                    break (EventKind::Killed, None);
                 }
                 console = self.life.exit() => {
                     let cause = explain(Error::Stopped, console);
                     tracing::warn!("sandbox {id} ended because {cause}");
-                    break Some(cause.to_string());
+                    break (EventKind::Failed, Some(cause.to_string()));
                 }
                 () = tokio::time::sleep(left), if in_time == 0 => match info.lifecycle.on_timeout {
                     OnTimeout::Pause { memory } if !info.is_paused() => self.pause_at_timeout(memory).await,
@@ -112,7 +113,7 @@ impl Owner {
                     _ if self.check_offer().await.is_ok() && sandbox.info().expires_at() != info.expires_at() => {}
                     _ => {
                         tracing::info!("sandbox {id} timed out");
-                        break None;
+                        break (EventKind::TimedOut, None);
                     }
                 },
                 Some(job) = inbox.recv() => {
@@ -129,7 +130,9 @@ impl Owner {
             sandbox.taken.store(true, Ordering::Relaxed);
         }
         // Out of the table first: a client whose stream is cut asks at once whether the sandbox still runs.
-        self.node.leave(id, failure);
+        self.node.leave(id, failure.clone());
+        let ending = if sandbox.taken.load(Ordering::Relaxed) { EventKind::Moved } else { ending };
+        sandbox.announce(ending, failure.unwrap_or_default());
         drop(inbox);
         self.end(id).await;
         sandbox.gone.cancel();

@@ -1,0 +1,65 @@
+//! The server's settings.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Parser, value_parser};
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Arguments {
+    /// It takes both TLS and plain HTTP.
+    #[arg(long, env = "AENV_LISTEN", default_value = "127.0.0.1:8000")]
+    pub listen: SocketAddr,
+    /// A certificate chain for *.<domain>, in PEM [default: one from a CA that the node makes]
+    #[arg(long, env = "AENV_TLS_CERT", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its key.
+    #[arg(long, env = "AENV_TLS_KEY", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Refuse plain HTTP, except from loopback.
+    #[arg(long, env = "AENV_REQUIRE_TLS")]
+    pub require_tls: bool,
+    /// Sandbox ports are served as <port>-<id>.<domain> [default: sbx.localhost:<listening port>]
+    #[arg(long, env = "AENV_DOMAIN")]
+    pub domain: Option<String>,
+    /// The catalog, the API key, uploads and downloads.
+    #[arg(long, env = "AENV_SERVER_STATE_DIR", default_value = "/var/lib/aenv/server")]
+    pub state_dir: PathBuf,
+    /// Where uvm-ublk-daemon has its sockets.
+    #[arg(long, env = "AENV_RUN_DIR", default_value = "/run/aenv")]
+    pub run_dir: PathBuf,
+    /// Each folder in it is an OCI image layout, and becomes the template of that name.
+    #[arg(long, env = "AENV_IMAGES_DIR", default_value = "/var/cache/aenv/images")]
+    pub images_dir: PathBuf,
+    /// vCPUs of a sandbox or a template that asks for no number.
+    #[arg(long, env = "AENV_CPU_COUNT", default_value_t = 1, value_parser = value_parser!(u32).range(1..=32))]
+    pub cpu_count: u32,
+    /// Its memory, in MiB.
+    #[arg(long, env = "AENV_MEMORY_MB", default_value_t = 1024, value_parser = value_parser!(u32).range(256..=1 << 20))]
+    pub memory_mb: u32,
+    /// Its disk, in MiB. Only what is written takes space.
+    #[arg(long, env = "AENV_DISK_MB", default_value_t = 10240, value_parser = value_parser!(u32).range(256..=1 << 20))]
+    pub disk_mb: u32,
+    /// Further creates and resumes get 429. Paused sandboxes do not count.
+    #[arg(long, env = "AENV_MAX_SANDBOXES", default_value_t = 1024, value_parser = value_parser!(u16).range(1..))]
+    pub max_sandboxes: u16,
+    /// The shortest retention that a paused sandbox may be given, in seconds. The default is E2B's.
+    #[arg(long, env = "AENV_MIN_PAUSED_RETENTION", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
+    pub min_paused_retention: u32,
+    /// s3://BUCKET/PREFIX, with the usual AWS_* variables, or a folder that nodes share [default: <state-dir>/store]
+    #[arg(long, env = "AENV_STORE")]
+    pub store: Option<String>,
+    /// A create that has this key in its metadata starts from the image that it names.
+    #[arg(long, env = "AENV_IMAGE_METADATA_KEY", default_value = "aenv.image")]
+    pub image_metadata_key: String,
+    /// HOST[:PORT] of a registry that speaks plain HTTP. Those on loopback are taken to.
+    #[arg(long, env = "AENV_INSECURE_REGISTRIES", value_delimiter = ',')]
+    pub insecure_registry: Vec<String>,
+    /// Docker's config.json, for requests that bring no registry credentials.
+    #[arg(long, env = "AENV_DOCKER_CONFIG")]
+    pub docker_config: Option<PathBuf>,
+    /// How long a step of a build may take, in seconds.
+    #[arg(long, env = "AENV_BUILD_STEP_TIMEOUT", default_value_t = 1800, value_parser = value_parser!(u32).range(1..))]
+    pub build_step_timeout: u32,
+}

@@ -1,0 +1,54 @@
+//! What happens to sandboxes, for those who follow the node and for each sandbox's log.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use crate::sandbox::SandboxInfo;
+
+/// How far a follower may fall behind before it is told that it has missed some.
+pub(crate) const BACKLOG: usize = 16_384;
+
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Event {
+    pub time: Timestamp,
+    /// As it was just afterwards.
+    pub sandbox: Arc<SandboxInfo>,
+    pub kind: EventKind,
+    /// The template, the snapshot or the cause, where there is one.
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind {
+    Created,
+    Paused,
+    Resumed,
+    Snapshotted,
+    Forked,
+    RolledBack,
+    Killed,
+    TimedOut,
+    Failed,
+    /// Another node has resumed or killed it.
+    Moved,
+}
+
+impl EventKind {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Created => "Sandbox created",
+            Self::Paused => "Sandbox paused",
+            Self::Resumed => "Sandbox resumed",
+            Self::Snapshotted => "Snapshot taken",
+            Self::Forked => "Sandbox forked",
+            Self::RolledBack => "Sandbox rolled back",
+            Self::Killed => "Sandbox killed",
+            Self::TimedOut => "Sandbox timed out",
+            Self::Failed => "Sandbox failed",
+            Self::Moved => "Sandbox taken by another node",
+        }
+    }
+}
