@@ -32,7 +32,8 @@ pub fn check<B>(token: Option<&str>, request: &Request<B>) -> Result<(), ApiErro
 fn check_signature<B>(token: &str, request: &Request<B>) -> Result<(), ApiError> {
     let Query(Signed { path, username, signature, signature_expiration }) =
         Query::try_from_uri(request.uri()).map_err(ApiError::malformed)?;
-    let offered = signature.ok_or(ApiError::BadToken)?;
+    // A `+` that a client left unescaped has become a space.
+    let offered = signature.ok_or(ApiError::BadToken)?.replace(' ', "+");
     let operation = if request.method() == Method::POST { "write" } else { "read" };
     let expiry = signature_expiration.map(|seconds| format!(":{seconds}")).unwrap_or_default();
     let digest = Sha256::digest(format!("{path}:{operation}:{username}:{token}{expiry}"));
@@ -71,6 +72,7 @@ mod tests {
     fn a_signature_covers_one_path_user_and_operation() {
         let signed = "/files?path=a+b&username=user&signature=v1_DpAl1eP7GCSz1yL%2Bl3ErE%2F1K3VtI%2FIBIvF2liuanNyM";
         assert!(verdict(Method::GET, signed, None).is_ok());
+        assert!(verdict(Method::GET, &signed.replace("%2B", "+"), None).is_ok());
         assert!(matches!(verdict(Method::POST, signed, None), Err(ApiError::BadSignature)));
         for altered in
             [signed.replace("a+b", "c"), signed.replace("=user", "=root"), format!("{signed}&signature_expiration=9")]

@@ -5,7 +5,10 @@ mod caller;
 pub mod connect;
 mod error;
 mod files;
+mod journal;
 mod process;
+mod reports;
+mod usage;
 
 use std::sync::Arc;
 
@@ -17,6 +20,9 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 
 use self::error::ApiError;
+pub use self::journal::log;
+pub use self::reports::reports;
+pub use self::usage::usage;
 use crate::cors;
 use crate::sandbox::Sandbox;
 
@@ -34,9 +40,11 @@ pub fn router(sandbox: Arc<Sandbox>) -> Router {
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/envs", get(async |State(envd): Shared| Json(envd.sandbox.settings().variables())))
+        .route("/metrics", get(reports::metrics))
         .route("/files", get(files::download).post(files::upload))
         .route("/process.Process/{method}", post(process::call))
         .route("/filesystem.Filesystem/{method}", post(files::call))
+        .merge(reports().with_state(()))
         .fallback(async || ApiError::NoRoute.into_plain())
         .method_not_allowed_fallback(async || ApiError::WrongMethod.into_plain())
         .layer(middleware::from_fn_with_state(envd.clone(), admit))

@@ -25,6 +25,13 @@ pub struct Config {
     pub cwd: Option<String>,
 }
 
+impl Config {
+    /// For people to read: the words are not quoted.
+    pub fn command(&self) -> String {
+        self.args.iter().fold(self.cmd.clone(), |line, word| line + " " + word)
+    }
+}
+
 #[derive(Deserialize)]
 pub struct Start {
     pub process: Config,

@@ -19,6 +19,7 @@ use super::messages::{Config, Event, Input, Report, Size, Source, Start};
 use crate::child::Channel;
 use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
+use crate::envd::journal;
 use crate::error::Context;
 use crate::sandbox::lock;
 
@@ -64,7 +65,13 @@ impl Process {
             kill_requested: CancellationToken::new(),
             reaped: CancellationToken::new(),
         };
+        process.note("process started", &[]);
         (process, child, outputs)
+    }
+
+    fn note(&self, message: &str, more: &[(&str, &str)]) {
+        let (pid, command) = (self.pid.to_string(), self.config.command());
+        journal::note(false, message, &[&[("pid", pid.as_str()), ("command", command.as_str())], more].concat());
     }
 
     pub fn is_running(&self) -> bool {
@@ -150,6 +157,9 @@ impl Process {
                 }
             };
             self.reaped.cancel();
+            if let Ok(Event::End { exit_code, status, .. }) = status.as_ref().map(|status| Event::end(*status)) {
+                self.note("process ended", &[("exit_code", &exit_code.to_string()), ("status", &status)]);
+            }
             if self.terminal.is_some() || self.kill_requested.is_cancelled() {
                 stop.cancel();
             }
