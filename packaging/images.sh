@@ -54,9 +54,27 @@ base() {
     finish_image "$1" '{}'
 }
 
+# download_packages ROOT FOLDER PACKAGE...: what ROOT lacks of these, from its own sources, into FOLDER/archives.
+download_packages() {
+    local root=$1 folder=$2
+    shift 2
+    mkdir -p "$folder"/{lists,archives}/partial
+    cat >"$folder/apt.conf" <<END
+Dir "$root";
+Dir::State::status "$root/var/lib/dpkg/status";
+Dir::State::lists "$folder/lists";
+Dir::Cache "$folder";
+Acquire::Languages "none";
+APT::Sandbox::User "root";
+END
+    APT_CONFIG=$folder/apt.conf apt-get -qq --error-on=any update
+    APT_CONFIG=$folder/apt.conf apt-get -qq --download-only --no-install-recommends install "$@"
+}
+
 interpreter() {
-    say "Building the image of 'code-interpreter-v1' from PyPI"
-    local root=$1/root version minor platforms=(--platform manylinux2014_x86_64)
+    say "Building the image of 'code-interpreter-v1' from Debian packages and PyPI"
+    local root version minor platforms=(--platform manylinux2014_x86_64)
+    root=$(realpath "$1")/root
     cp -al "$images/base/blobs" "$1/"
     cp "$images/base"/{.layers,.diff-ids} "$1/"
     mkdir "$root"
@@ -64,12 +82,17 @@ interpreter() {
     version=$(chroot "$root" /usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
     for minor in {17..39}; do platforms+=(--platform "manylinux_2_${minor}_x86_64"); done
     python3 -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: \
-        --python-version "$version" "${platforms[@]}" -r "$requirements" -d "$root/wheels"
-    say "Installing and byte-compiling $(find "$root/wheels" -name '*.whl' | wc -l) wheels"
-    env -i PATH=/usr/sbin:/usr/bin chroot "$root" /bin/sh -c \
-        'pip install --quiet --no-index --no-warn-script-location --root-user-action=ignore --ignore-installed \
-            --root /layer /wheels/*.whl'
-    tar -C "$root/layer" --numeric-owner --sort=name -cf "$1/layer.tar" usr
+        --python-version "$version" "${platforms[@]}" -r "$requirements" -d "$root/downloads"
+    download_packages "$root" "$root/downloads" nodejs esbuild
+    say "Installing Node, and byte-compiling $(find "$root/downloads" -name '*.whl' | wc -l) wheels"
+    touch "$root/downloads/before"
+    # Half of esbuild's package is a second copy, for browsers.
+    env -i PATH=/usr/sbin:/usr/bin chroot "$root" /bin/sh -ec \
+        'dpkg --force-unsafe-io --path-exclude="*/esbuild-wasm/*" --install /downloads/archives/*.deb >/dev/null
+        pip install --quiet --no-index --no-warn-script-location --root-user-action=ignore --ignore-installed \
+            /downloads/*.whl'
+    (cd "$root" && find etc usr var/lib/dpkg -cnewer downloads/before -print0) | LC_ALL=C sort -z |
+        tar -C "$root" --numeric-owner --no-recursion --null -T - -cf "$1/layer.tar"
     rm -rf --one-file-system "$root"
     add_layer "$1" "$1/layer.tar"
     finish_image "$1" '{"aenv.interpreter": "true"}'

@@ -20,23 +20,21 @@ import select
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 import zmq
+from aenv_displays import add_formats, display_saved_images, without_nan
 from ipykernel.iostream import OutStream
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
-from IPython.core.formatters import BaseFormatter
 from jupyter_client.jsonutil import json_default
 from tornado.ioloop import IOLoop
 
 READY_LINE = b"\naenv kernel ready\n"
 PIPE_BYTES = 65536
-# Larger values still have their text form. Converting them would cost more than the cell did.
-MAX_JSON_CHARACTERS = 4 << 20
-MAX_FRAME_CELLS = 250_000
 
 
 class Stream(OutStream):
@@ -109,43 +107,6 @@ class Stream(OutStream):
                 self._empty_pipe()
 
 
-def plain(value: Any) -> Any:
-    """The JSON form of the NumPy values and dates that `json` refuses."""
-    for method in ("isoformat", "tolist"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    raise TypeError(type(value))
-
-
-def without_nan(text: str) -> Any:
-    return json.loads(text, parse_constant=lambda _: None)
-
-
-def as_json(value: Any) -> Any:
-    """`None`, which leaves the format out, for what JSON cannot hold."""
-    try:
-        text = json.dumps(value, default=plain)
-    except (TypeError, ValueError, RecursionError):
-        return None
-    return without_nan(text) if len(text) <= MAX_JSON_CHARACTERS else None
-
-
-class FrameFormatter(BaseFormatter):
-    """Gives a DataFrame's columns as lists, without importing pandas for those who never use it."""
-
-    def __call__(self, value: Any) -> Any:
-        frame_type = getattr(sys.modules.get("pandas"), "DataFrame", ())
-        if not isinstance(value, frame_type):
-            return None
-        frame: Any = value
-        if frame.size > MAX_FRAME_CELLS:
-            return None
-        columns = {str(name): cells.astype(object).where(cells.notna(), None).tolist() for name, cells in frame.items()}
-        return as_json(columns) or as_json(
-            {name: [None if cell is None else str(cell) for cell in cells] for name, cells in columns.items()}
-        )
-
-
 def pack(message: Any) -> bytes:
     """The stock packer raises on a lone surrogate, on a thread where that silently drops the message."""
     try:
@@ -191,20 +152,29 @@ class Generator:
             self._seed()
 
 
-class NumpyFinder:
-    """Watches NumPy's generator from its import on, since the cell that imports it may also seed it."""
+class AfterImport:
+    """Changes a module as soon as it is imported, since the cell that imports it may also use it."""
+
+    def __init__(self, name: str, change: Callable[[ModuleType], None]) -> None:
+        self._name, self._change = name, change
+
+    def install(self) -> None:
+        if self._name in sys.modules:
+            self._change(sys.modules[self._name])
+        else:
+            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == "numpy.random" else None
+        spec = PathFinder.find_spec(name, path, target) if name == self._name else None
         if spec is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
 
-            def execute_and_watch(module: ModuleType) -> None:
+            def execute_and_change(module: ModuleType) -> None:
                 execute(module)
-                watch_numpy(module)
+                self._change(module)
 
-            loader.exec_module = execute_and_watch
+            loader.exec_module = execute_and_change
         return spec
 
 
@@ -214,10 +184,7 @@ def watch_numpy(module: ModuleType) -> None:
 
 def watch_generators() -> None:
     GENERATORS["random"] = Generator(random, "a", "setstate")
-    if "numpy.random" in sys.modules:
-        watch_numpy(sys.modules["numpy.random"])
-    else:
-        sys.meta_path.insert(0, NumpyFinder())
+    AfterImport("numpy.random", watch_numpy).install()
 
 
 class Surroundings:
@@ -335,10 +302,8 @@ def main() -> None:
             handler.setStream(log)
 
     shell: Any = app.shell
-    display = shell.display_formatter
-    for container in (dict, list):
-        display.formatters["application/json"].for_type(container, as_json)
-    display.formatters["e2b/data"] = FrameFormatter(parent=display)
+    add_formats(shell.display_formatter)
+    AfterImport("PIL.Image", display_saved_images).install()
     # IPython's own `exit` lets the cell run on, then ends the kernel under whichever cell comes next.
     shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
     watch_generators()

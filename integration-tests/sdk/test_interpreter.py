@@ -1,6 +1,8 @@
 """`run_code` and its contexts."""
 
 import base64
+import io
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -107,6 +109,7 @@ def test_values_come_as_json_when_they_can(interpreter: Sandbox) -> None:
     assert run(interpreter, code).results[0].json == {"big": 2**80 + 1, "nan": None, "n": 3}
     [result] = run(interpreter, "{(1, 2): 3}").results
     assert (result.text, result.json) == ("{(1, 2): 3}", None)
+    assert run(interpreter, "[0] * 1001").text.count("0") == 1001
 
 
 @pytest.mark.machine_only
@@ -122,6 +125,38 @@ def test_a_figure_is_displayed_and_is_not_the_main_result(interpreter: Sandbox) 
     figure, main = run(interpreter, "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show(); 7").results
     assert base64.b64decode(figure.png).startswith(b"\x89PNG")
     assert (figure.is_main_result, main.is_main_result, main.text) == (False, True, "7")
+    assert (figure.chart.type, figure.chart.elements[0].points) == ("line", [(0, 1), (1, 2)])
+
+
+@pytest.mark.machine_only
+def test_an_image_is_displayed_when_it_is_shown_or_saved_under_a_name(interpreter: Sandbox) -> None:
+    code = (
+        "import io, PIL.Image; i = PIL.Image.new('L', (2, 2)); i.show(); i.save('a.gif'); i.save(io.BytesIO(), 'gif')"
+    )
+    assert [base64.b64decode(result.png)[:4] for result in run(interpreter, code).results] == [b"\x89PNG"] * 2
+
+
+@pytest.mark.machine_only
+def test_an_answer_raised_as_a_base_exception_comes_back_whole(interpreter: Sandbox) -> None:
+    code = "class FinalAnswerException(BaseException): pass\nraise FinalAnswerException('é\\n' * 50_000)"
+    assert failure(interpreter, code) == ("FinalAnswerException", "é\n" * 50_000)
+
+
+@pytest.mark.full
+def test_what_pip_installs_can_be_imported_at_once(interpreter: Sandbox) -> None:
+    wheel = io.BytesIO()
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("tiny.py", "answer = 42")
+        archive.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1")
+        archive.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        archive.writestr("tiny-1.dist-info/RECORD", "")
+    interpreter.files.write("tiny-1-py3-none-any.whl", wheel.getvalue())
+    assert run(interpreter, "!pip install --no-index tiny-1-py3-none-any.whl\nimport tiny; tiny.answer").text == "42"
+
+
+@pytest.mark.machine_only
+def test_the_port_answers_from_inside(interpreter: Sandbox) -> None:
+    assert interpreter.commands.run("curl -sf http://0.0.0.0:49999/health").stdout == "OK"
 
 
 @pytest.mark.machine_only
@@ -156,7 +191,7 @@ def test_leaving_interrupts_the_cell_and_keeps_the_state(interpreter: Sandbox, s
 @pytest.mark.machine_only
 def test_a_context_is_separate_and_survives_its_kernel(interpreter: Sandbox) -> None:
     context = interpreter.create_code_context(cwd="/tmp", **SLOW)
-    assert [listed.cwd for listed in interpreter.list_code_contexts()] == ["/home/user", "/tmp"]
+    assert [listed.cwd for listed in interpreter.list_code_contexts()] == ["/home/user", "/home/user", "/tmp"]
     where = "import os; [os.getcwd(), os.getenv('FROM_SANDBOX'), 'mine' in dir()]"
     run(interpreter, "mine = 1", context=context)
     assert run(interpreter, where, context=context).results[0].json == ["/tmp", "given", True]
@@ -178,7 +213,7 @@ def test_a_context_is_separate_and_survives_its_kernel(interpreter: Sandbox) -> 
 
 @pytest.mark.machine_only
 def test_a_restart_fails_the_running_cell_and_clears_the_state(interpreter: Sandbox) -> None:
-    [context] = interpreter.list_code_contexts()
+    context = interpreter.list_code_contexts()[0]
     with ThreadPoolExecutor(1) as pool:
         stuck = pool.submit(failure, interpreter, "import time; open('/tmp/began', 'w'); time.sleep(10000)")
         wait_until(lambda: interpreter.files.exists("/tmp/began"))
@@ -186,9 +221,3 @@ def test_a_restart_fails_the_running_cell_and_clears_the_state(interpreter: Sand
         assert stuck.result()[0] == "ExecutionAborted"
     after = run(interpreter, "'time' in dir()")
     assert (after.text, after.execution_count) == ("False", 1)
-
-
-@pytest.mark.machine_only
-def test_other_languages_are_refused_by_name(interpreter: Sandbox) -> None:
-    with pytest.raises(e2b.SandboxException, match="javascript.*Python only"):
-        interpreter.run_code("1", language="javascript")

@@ -9,9 +9,11 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::MissedTickBehavior;
 
 use super::InterpreterError;
-use super::jupyter::{Cell, Content, Message};
-use super::kernel::{Death, Kernel, StartError};
+use super::jupyter::Cell;
+use super::kernel::{Kernel, StartError};
+use super::language::Language;
 use super::lines::Line;
+use super::process::Death;
 use crate::machine::random_id;
 use crate::sandbox::{Sandbox, Settings};
 
@@ -24,9 +26,16 @@ const STATE_LOST: &str =
 #[derive(Clone)]
 pub struct Context {
     pub id: String,
+    pub language: Arc<Language>,
     pub cwd: PathBuf,
     jobs: mpsc::Sender<Job>,
     orders: mpsc::Sender<Order>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Start {
+    Now,
+    OnFirstCell,
 }
 
 struct Job {
@@ -41,17 +50,26 @@ enum Order {
 }
 
 impl Context {
-    pub async fn start(sandbox: Arc<Sandbox>, cwd: PathBuf) -> Result<Self, InterpreterError> {
-        let id = random_id()?;
-        let kernel = Kernel::start(&sandbox, &cwd).await?;
+    pub async fn new(
+        sandbox: Arc<Sandbox>,
+        language: Language,
+        cwd: PathBuf,
+        start: Start,
+    ) -> Result<Self, InterpreterError> {
+        let (id, language) = (random_id()?, Arc::new(language));
+        let kernel = match start {
+            Start::Now => Some(Kernel::start(&sandbox, &language, &cwd).await?),
+            Start::OnFirstCell => None,
+        };
         let ((jobs, job_queue), (orders, order_queue)) = (mpsc::channel(MAX_QUEUED_CELLS), mpsc::channel(1));
-        let owner = Owner { sandbox, cwd: cwd.clone(), kernel: Some(kernel), died_unseen: false };
+        let owner = Owner { sandbox, language: language.clone(), cwd: cwd.clone(), kernel, died_unseen: false };
         tokio::spawn(owner.run(job_queue, order_queue));
-        Ok(Self { id, cwd, jobs, orders })
+        Ok(Self { id, language, cwd, jobs, orders })
     }
 
     /// Dropping the receiver interrupts the cell, or withdraws it if it is still queued.
     pub fn execute(&self, cell: Cell) -> Result<mpsc::Receiver<Line>, InterpreterError> {
+        self.language.check(&cell.variables)?;
         let (client, lines) = mpsc::channel(1);
         match self.jobs.try_send(Job { cell, client }) {
             Ok(()) => Ok(lines),
@@ -75,6 +93,7 @@ impl Context {
 
 struct Owner {
     sandbox: Arc<Sandbox>,
+    language: Arc<Language>,
     cwd: PathBuf,
     kernel: Option<Kernel>,
     /// The kernel died between cells, and no client has been told yet.
@@ -95,7 +114,7 @@ impl Owner {
             self.died_unseen = false;
             match order {
                 Some(Order::Restart(done)) => {
-                    let started = Kernel::start(&self.sandbox, &self.cwd).await;
+                    let started = Kernel::start(&self.sandbox, &self.language, &self.cwd).await;
                     let _ = done.send(started.map(|kernel| self.kernel = Some(kernel)));
                 }
                 Some(Order::Stop(done)) => return done.send(()).unwrap_or_default(),
@@ -135,25 +154,36 @@ impl Owner {
         let kernel = match &mut self.kernel {
             Some(kernel) => kernel,
             vacant => {
-                let started = Kernel::start(&self.sandbox, &self.cwd).await;
+                let started = Kernel::start(&self.sandbox, &self.language, &self.cwd).await;
                 vacant.insert(started.map_err(|error| Line::fault("KernelStartError", error))?)
             }
         };
+        // The client may have tired of the kernel's start.
+        if job.client.is_closed() {
+            return Ok(());
+        }
         if self.died_unseen {
             self.died_unseen = job.client.send(Line::stream(true, STATE_LOST.into())).await.is_err();
         }
-        let Err(death) = run_cell(kernel, job, &self.sandbox.settings()).await else { return Ok(()) };
+        let death = match run_cell(kernel, job, &self.sandbox.settings()).await {
+            Ok(fault) => return fault.map_or(Ok(()), Err),
+            Err(death) => death,
+        };
         (self.kernel, self.died_unseen) = (None, job.client.is_closed());
         let value = format!("{death} while running this cell; the next cell gets a new kernel with no state");
         Err(Line::Error { name: "KernelDied".into(), value, traceback: death.log })
     }
 }
 
-/// Returns once the kernel is idle again, whether or not the client is still there.
-async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result<(), Death> {
-    let mut progress = Progress { id: kernel.submit(&job.cell, settings).await?, ..Progress::default() };
+/// Returns once the kernel is idle again, whether or not the client is still there, with any error not yet sent.
+async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result<Option<Line>, Death> {
+    let mut progress = match kernel.submit(&job.cell, settings).await? {
+        Ok(progress) => progress,
+        Err(fault) => return Ok(Some(fault)),
+    };
     let mut interrupts = tokio::time::interval(INTERRUPT_INTERVAL);
     interrupts.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut unheeded = 0;
     while !progress.idle {
         let abandoned = async {
             job.client.closed().await;
@@ -163,7 +193,8 @@ async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result
             biased;
             // An idle kernel ignores the signal, so it is sent only once the cell has begun.
             _ = abandoned, if progress.began => {
-                kernel.interrupt();
+                kernel.interrupt(unheeded).await;
+                unheeded += 1;
                 continue;
             }
             message = kernel.next() => message?,
@@ -172,46 +203,5 @@ async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result
             let _ = job.client.send(line).await;
         }
     }
-    Ok(())
-}
-
-#[derive(Default)]
-struct Progress {
-    id: String,
-    began: bool,
-    raised: bool,
-    concluded: bool,
-    idle: bool,
-}
-
-impl Progress {
-    /// Output belongs to whichever cell is running. Some kernels credit a pool's threads to the cell that made them.
-    fn advance(&mut self, Message { parent, content }: Message) -> Option<Line> {
-        let ours = parent == self.id;
-        match content {
-            Content::Began { execution_count } if ours => {
-                self.began = true;
-                Some(Line::NumberOfExecutions { execution_count })
-            }
-            Content::Idle if ours => {
-                self.idle = true;
-                (!self.concluded && !self.raised)
-                    .then(|| Line::fault("ExecutionAborted", "the kernel abandoned the cell without a result"))
-            }
-            // Some failures, such as a misused magic, are in the reply alone.
-            Content::Outcome(failure) if ours => {
-                self.concluded = true;
-                failure.filter(|_| !self.raised).map(Line::raised)
-            }
-            _ if !self.began => None,
-            Content::Stream { is_stderr, text } => Some(Line::stream(is_stderr, text)),
-            Content::Display { is_main, data } => Some(Line::result(is_main, data)),
-            Content::Error(failure) => {
-                self.raised = true;
-                Some(Line::raised(failure))
-            }
-            Content::Unreadable(reason) => Some(Line::fault("OutputLost", reason)),
-            _ => None,
-        }
-    }
+    kernel.conclude(progress).await
 }

@@ -1,10 +1,12 @@
-//! Jupyter's messages. They are unsigned, because only root can reach the kernel's sockets.
+//! Jupyter's messages. What a kernel of any other kind says is put into the same terms.
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::json;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::zmtp::{MAX_MESSAGE_BYTES, Received};
 use crate::sandbox::Variables;
@@ -21,19 +23,33 @@ pub struct Cell {
 }
 
 impl Cell {
-    /// The launcher reads `generation` and `environment` to catch up with the sandbox before it runs the code.
-    pub fn request(&self, id: &str, generation: u64, environment: &Variables) -> [Vec<u8>; 6] {
-        let header = json!({
-            "msg_id": id, "msg_type": "execute_request", "session": "aenv", "username": "aenv", "version": "5.3",
-        });
-        let metadata = json!({"aenv": {"generation": generation, "environment": environment, "once": self.variables}});
-        let content = json!({
-            "code": self.code, "silent": false, "store_history": self.counted, "allow_stdin": false,
-            "stop_on_error": false,
-        });
-        let text = |value: serde_json::Value| value.to_string().into_bytes();
-        [DELIMITER.to_vec(), Vec::new(), text(header), b"{}".to_vec(), text(metadata), text(content)]
+    pub fn content(&self) -> Value {
+        json!({
+            "code": self.code, "silent": false, "store_history": self.counted, "user_expressions": {},
+            "allow_stdin": false, "stop_on_error": false,
+        })
     }
+}
+
+/// A request's frames. An empty `key` leaves it unsigned.
+pub fn request(key: &str, kind: &str, id: &str, metadata: &Value, content: &Value) -> Vec<Vec<u8>> {
+    let header = json!({
+        "msg_id": id, "msg_type": kind, "session": "aenv", "username": "aenv", "version": "5.3",
+        "date": format!("{:.6}", Timestamp::now()),
+    });
+    let parts = [&header, &json!({}), metadata, content].map(|part| part.to_string().into_bytes());
+    let signature = if key.is_empty() { String::new() } else { sign(key, &parts) };
+    [DELIMITER.to_vec(), signature.into_bytes()].into_iter().chain(parts).collect()
+}
+
+/// HMAC-SHA256, for a key no longer than the hash's block.
+fn sign(key: &str, parts: &[Vec<u8>]) -> String {
+    let keyed = |pad: u8| {
+        let block: [u8; 64] = std::array::from_fn(|index| key.as_bytes().get(index).unwrap_or(&0) ^ pad);
+        Sha256::new_with_prefix(block)
+    };
+    let inner = parts.iter().fold(keyed(0x36), Digest::chain_update).finalize();
+    hex::encode(keyed(0x5c).chain_update(inner).finalize())
 }
 
 /// Values stay as the kernel wrote them, so large integers and the order of keys survive.
@@ -60,7 +76,7 @@ pub enum Content {
         data: Bundle,
     },
     Error(Failure),
-    /// The launcher's copy of the reply.
+    /// The reply, or the launcher's copy of it.
     Outcome(Option<Failure>),
     Idle,
     /// Something was published that cannot be passed on, for this reason.
@@ -75,11 +91,22 @@ pub struct Message {
 }
 
 impl Message {
+    /// Output, which belongs to whichever cell is running.
+    pub fn orphan(content: Content) -> Self {
+        Self { parent: String::new(), content }
+    }
+
+    pub fn oversized() -> Self {
+        let limit = MAX_MESSAGE_BYTES >> 20;
+        Self::orphan(Content::Unreadable(format!(
+            "one piece of output was over {limit} MiB; write it to a file instead"
+        )))
+    }
+
     pub fn parse(received: &Received) -> Self {
-        let unreadable = |reason| Self { parent: String::new(), content: Content::Unreadable(reason) };
+        let unreadable = |reason| Self::orphan(Content::Unreadable(reason));
         if !received.whole {
-            let limit = MAX_MESSAGE_BYTES >> 20;
-            return unreadable(format!("one piece of output was over {limit} MiB; write it to a file instead"));
+            return Self::oversized();
         }
         let mut parts = received.frames.splitn(2, |frame| frame == DELIMITER);
         match parts.nth(1) {
@@ -114,10 +141,10 @@ fn decode(header: &[u8], parent: &[u8], content: &[u8]) -> serde_json::Result<Me
         "execute_result" => Content::Display { is_main: true, data: fields()?.data },
         "display_data" | "update_display_data" => Content::Display { is_main: false, data: fields()?.data },
         "error" => Content::Error(serde_json::from_slice(content)?),
-        "aenv_outcome" if fields()?.status == "ok" => Content::Outcome(None),
-        "aenv_outcome" => Content::Outcome(Some(serde_json::from_slice(content)?)),
+        "aenv_outcome" | "execute_reply" if fields()?.status == "ok" => Content::Outcome(None),
+        "aenv_outcome" | "execute_reply" => Content::Outcome(Some(serde_json::from_slice(content)?)),
         "status" if fields()?.execution_state == "idle" => Content::Idle,
         _ => Content::Other,
     };
-    Ok(Message { parent: serde_json::from_slice::<Header>(parent)?.msg_id, content })
+    Ok(Message { parent: serde_json::from_slice::<Option<Header>>(parent)?.unwrap_or_default().msg_id, content })
 }

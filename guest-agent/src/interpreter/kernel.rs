@@ -1,110 +1,206 @@
-//! One ipykernel process and the agent's connections to it.
+//! One running kernel of any kind, and the cells that are sent to it.
 
-use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
-use serde_json::json;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::net::UnixStream;
-use tokio::net::unix::OwnedWriteHalf;
-use tokio::process::{Child, ChildStderr, ChildStdout};
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::jupyter::{Cell, Content, Message};
-use super::zmtp;
-use crate::accounts::{Accounts, User};
-use crate::child::{self, Terminal};
-use crate::error::{Context, OsError, blocking};
-use crate::machine::random_id;
-use crate::sandbox::{Sandbox, Settings};
-
-const LAUNCHER: &str = include_str!("../../python/launcher.py");
-const READY_LINE: &[u8] = b"aenv kernel ready";
-const RUNTIME_FOLDER: &str = "/dev/.aenv";
-/// With the ipc transport, a port number is the suffix of a socket's name.
-const SHELL_PORT: u8 = 1;
-const IOPUB_PORT: u8 = 2;
+use super::language::{Language, Runner};
+use super::lines::Line;
+use super::process::{self, Death, Folder, LAST_WORDS, Launch, Process};
+use super::progress::Progress;
+use super::variables::{Dialect, Told};
+use super::{piped, sockets};
+use crate::error::{OsError, blocking};
+use crate::sandbox::{Sandbox, Settings, Variables};
 
 /// A start takes a second natively and can take minutes under nested emulation.
 const START_LIMIT: Duration = Duration::from_secs(600);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long the rest of a dying kernel's messages, exit status and log may lag behind the first sign of its death.
-const LAST_WORDS: Duration = Duration::from_secs(5);
-const LOG_TAIL_BYTES: usize = 8 << 10;
-const MAX_START_OUTPUT_BYTES: u64 = 1 << 20;
+/// Node cannot be interrupted in a loop that follows an `await`, nor bash once a cell has trapped the signal.
+const MAX_UNHEEDED_INTERRUPTS: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "the Python kernel did not start. Use the `code-interpreter-v1` template, or an image whose `python3` has \
-     ipykernel. Cause: {0}"
-)]
-pub struct StartError(String);
+#[error("the {language} kernel did not start.{remedy} Cause: {cause}")]
+pub struct StartError {
+    language: String,
+    remedy: &'static str,
+    cause: String,
+}
 
-#[derive(Debug, thiserror::Error)]
-#[error("the kernel ended ({status})")]
-pub struct Death {
-    status: String,
-    /// The end of what the kernel wrote to its own standard error.
-    pub log: String,
+enum Link {
+    Jupyter(sockets::Link),
+    Piped(piped::Link),
+}
+
+enum Spawned {
+    Jupyter(sockets::Starting, mpsc::Sender<Message>),
+    Piped(piped::Link),
 }
 
 pub struct Kernel {
+    language: Arc<Language>,
     process: Process,
-    shell: OwnedWriteHalf,
+    link: Link,
     published: mpsc::Receiver<Message>,
+    /// A message of the agent's own making, which goes first.
+    announced: Option<Message>,
+    told: Told,
     requests: u64,
+    counted_cells: u64,
 }
 
 impl Kernel {
-    pub async fn start(sandbox: &Sandbox, cwd: &Path) -> Result<Self, StartError> {
-        let (settings, cwd) = (sandbox.settings(), cwd.to_owned());
-        let spawned = blocking(move || Process::spawn(&settings, &cwd)).await;
-        let (mut process, stdout) = spawned.map_err(|error| StartError(error.to_string()))?;
-        let died = |death: Death| StartError(format!("{death}\n{}", death.log));
-        let started = async {
-            let Ok((shell, published)) = process.connect(stdout).await else { return Err(died(process.end().await)) };
-            let mut kernel = Self { process, shell, published, requests: 0 };
-            kernel.await_subscription(&sandbox.settings()).await.map_err(died)?;
-            Ok(kernel)
+    pub async fn start(sandbox: &Sandbox, language: &Arc<Language>, cwd: &Path) -> Result<Self, StartError> {
+        let started = timeout(START_LIMIT, Self::launch(sandbox, language.clone(), cwd)).await;
+        started.unwrap_or_else(|_| Err(format!("no answer in {START_LIMIT:?}"))).map_err(|cause| {
+            let remedy = match language.runner {
+                Runner::Python => " Use the `code-interpreter-v1` template, or an image whose `python3` has ipykernel.",
+                Runner::Node => " It needs Node 20 or later.",
+                _ => "",
+            };
+            StartError { language: language.name.clone(), remedy, cause }
+        })
+    }
+
+    async fn launch(sandbox: &Sandbox, language: Arc<Language>, cwd: &Path) -> Result<Self, String> {
+        // What a slow client has not taken waits in the kernel, where the OOM killer can reach it.
+        let (sender, published) = mpsc::channel(1);
+        let (settings, chosen, cwd) = (sandbox.settings(), language.clone(), cwd.to_owned());
+        let spawned = blocking(move || spawn(&settings, &chosen, &cwd, sender)).await;
+        let (mut process, spawned, environment) = spawned.map_err(|error| error.to_string())?;
+        let died = |death: Death| format!("{death}\n{}", death.log);
+        let link = match spawned {
+            Spawned::Piped(link) => Link::Piped(link),
+            Spawned::Jupyter(starting, sender) => match starting.connect(&mut process, sender).await {
+                Ok(link) => Link::Jupyter(link),
+                Err(_) => return Err(died(process.end().await)),
+            },
         };
-        timeout(START_LIMIT, started).await.unwrap_or_else(|_| Err(StartError(format!("no answer in {START_LIMIT:?}"))))
+        // No variable is a JVM's property until it is made one.
+        let is_java = language.dialect() == Some(Dialect::Java);
+        let told = if is_java { Told::default() } else { Told::after(environment, &Variables::new()) };
+        let mut kernel =
+            Self { language, process, link, published, announced: None, told, requests: 0, counted_cells: 0 };
+        kernel.await_readiness(&sandbox.settings()).await.map_err(died)?;
+        Ok(kernel)
     }
 
     /// A publisher discards messages until it has taken in the subscription, and older kernels do not say when that
-    /// is. So empty cells are sent until something comes back.
-    async fn await_subscription(&mut self, settings: &Settings) -> Result<(), Death> {
-        let probe = Cell { code: "pass".into(), ..Cell::default() };
-        loop {
-            self.submit(&probe, settings).await?;
+    /// is. So they are asked until something comes back.
+    async fn await_readiness(&mut self, settings: &Settings) -> Result<(), Death> {
+        while let Link::Jupyter(_) = self.link {
+            self.request("kernel_info_request", json!({}), json!({})).await?;
             if timeout(PROBE_INTERVAL, self.next()).await.is_ok() {
                 break;
             }
         }
-        let last = self.submit(&probe, settings).await?;
-        while !matches!(self.next().await?, Message { parent, content: Content::Idle } if parent == last) {}
+        let probe = if let Runner::Python = self.language.runner { "pass" } else { "" };
+        let mut progress = match self.language.runner {
+            Runner::Installed(_) => self.request("kernel_info_request", json!({}), json!({})).await?,
+            _ => match self.submit(&Cell { code: probe.into(), ..Cell::default() }, settings).await? {
+                Ok(progress) => progress,
+                // The first cell will meet the same fault, and has a client to tell.
+                Err(_) => return Ok(()),
+            },
+        };
+        while !progress.idle {
+            if let Some(Line::Stderr { text, .. }) = progress.advance(self.next().await?) {
+                self.process.note(&text);
+            }
+        }
         Ok(())
     }
 
-    /// Returns the id that the cell's messages name as their parent.
-    pub async fn submit(&mut self, cell: &Cell, settings: &Settings) -> Result<String, Death> {
+    /// The inner error is why the cell was not sent.
+    pub async fn submit(&mut self, cell: &Cell, settings: &Settings) -> Result<Result<Progress, Line>, Death> {
+        let environment = settings.environment(&self.process.user);
+        if let Link::Piped(link) = &mut self.link {
+            self.requests += 1;
+            let (id, changes) = (self.requests.to_string(), self.told.changes(&environment, &cell.variables));
+            let sent = match link.prepare(&self.process.folder, &id, &cell.code, &changes) {
+                Ok(request) => link.send(&request).await,
+                Err(error) => return Ok(Err(Line::fault("ExecutionAborted", error))),
+            };
+            self.check(sent).await?;
+            self.told = Told::after(environment, &cell.variables);
+            self.counted_cells += u64::from(cell.counted);
+            let content = Content::Began { execution_count: self.counted_cells };
+            self.announced = Some(Message { parent: id.clone(), content });
+            return Ok(Ok(Progress::new(id)));
+        }
+        let metadata = if let Runner::Python = self.language.runner {
+            // The launcher reads this to catch up with the sandbox before it runs the code.
+            json!({"aenv": {"generation": settings.generation, "environment": environment, "once": cell.variables}})
+        } else if let Some(fault) = self.set_variables(environment, &cell.variables).await? {
+            return Ok(Err(fault));
+        } else {
+            json!({})
+        };
+        self.request("execute_request", metadata, cell.content()).await.map(Ok)
+    }
+
+    /// An installed kernel is told in a cell of its own language, which takes no execution count.
+    async fn set_variables(&mut self, environment: Variables, once: &Variables) -> Result<Option<Line>, Death> {
+        let changes = self.told.changes(&environment, once);
+        if let Some(code) = self.language.dialect().map(|dialect| dialect.code(&changes))
+            && !code.is_empty()
+        {
+            let mut content = Cell { code, ..Cell::default() }.content();
+            content["silent"] = true.into();
+            let mut progress = self.request("execute_request", json!({}), content).await?;
+            let mut raised = None;
+            while !progress.idle {
+                raised =
+                    progress.advance(self.next().await?).filter(|line| matches!(line, Line::Error { .. })).or(raised);
+            }
+            if let Some(Line::Error { name, value, .. }) = self.conclude(progress).await?.or(raised) {
+                let value = format!("the cell was not run, as its variables could not be set: {name}: {value}");
+                return Ok(Some(Line::fault("ExecutionAborted", value)));
+            }
+        }
+        self.told = Told::after(environment, once);
+        Ok(None)
+    }
+
+    async fn request(&mut self, kind: &str, metadata: Value, content: Value) -> Result<Progress, Death> {
         self.requests += 1;
         let id = self.requests.to_string();
-        let frames = cell.request(&id, settings.generation, &settings.environment(&self.process.user));
-        match zmtp::send(&mut self.shell, &frames.each_ref().map(Vec::as_slice)).await {
-            Ok(()) => Ok(id),
-            Err(_) => Err(self.process.end().await),
+        let Link::Jupyter(link) = &mut self.link else { unreachable!("only Jupyter's kernels take its requests") };
+        let sent = link.request(kind, &id, &metadata, &content).await;
+        self.check(sent).await.map(|()| Progress::new(id))
+    }
+
+    async fn check(&mut self, sent: io::Result<()>) -> Result<(), Death> {
+        if sent.is_err() { Err(self.process.end().await) } else { Ok(()) }
+    }
+
+    /// For a cell after which the kernel has gone idle. An installed kernel's reply comes by another socket, and may
+    /// still be on its way.
+    pub async fn conclude(&mut self, mut progress: Progress) -> Result<Option<Line>, Death> {
+        if let Runner::Installed(_) = self.language.runner {
+            let replied = async {
+                while !progress.concluded {
+                    progress.advance(self.next().await?);
+                }
+                Ok(())
+            };
+            timeout(LAST_WORDS, replied).await.unwrap_or(Ok(()))?;
         }
+        Ok(progress.untold())
     }
 
     /// Safe to cancel. All that the kernel sent before it died is delivered first.
     pub async fn next(&mut self) -> Result<Message, Death> {
+        if let Some(message) = self.announced.take() {
+            return Ok(message);
+        }
         let message = tokio::select! {
             biased;
             message = self.published.recv() => message,
@@ -118,12 +214,20 @@ impl Kernel {
     }
 
     pub fn has_exited(&mut self) -> bool {
-        !matches!(self.process.child.try_wait(), Ok(None))
+        self.process.has_exited()
     }
 
-    /// Reaches the whole group, as a terminal's Ctrl-C does: a kernel inside `os.system` ignores the signal itself.
-    pub fn interrupt(&self) {
-        self.process.signal_group(Signal::INT);
+    /// A signal reaches the whole group, as a terminal's Ctrl-C does: a kernel inside `os.system` ignores it itself.
+    pub async fn interrupt(&mut self, unheeded: u32) {
+        self.requests += 1;
+        let signal = match &mut self.link {
+            Link::Piped(_) if unheeded >= MAX_UNHEEDED_INTERRUPTS => Some(Signal::KILL),
+            Link::Piped(_) => Some(Signal::INT),
+            Link::Jupyter(link) => (!link.interrupt(&self.requests.to_string()).await).then_some(Signal::INT),
+        };
+        if let Some(signal) = signal {
+            self.process.signal_group(signal);
+        }
     }
 
     pub async fn kill(mut self) {
@@ -132,114 +236,23 @@ impl Kernel {
     }
 }
 
-struct Process {
-    child: Child,
-    /// `None` once the leader is reaped, when the number is free for reuse.
-    group: Option<Pid>,
-    user: User,
-    folder: Folder,
-    log: watch::Receiver<Vec<u8>>,
-    readers: JoinSet<()>,
-}
-
-impl Process {
-    fn spawn(settings: &Settings, cwd: &Path) -> Result<(Self, ChildStdout), OsError> {
-        let user = Accounts::read()?.user("0").map_err(io::Error::other).context("look up root")?;
-        let folder = Folder(Path::new(RUNTIME_FOLDER).join(random_id()?));
-        let (launcher, connection) = (folder.0.join("launcher.py"), folder.0.join("connection.json"));
-        let addresses = json!({
-            "transport": "ipc", "ip": folder.0.join("socket"), "key": "", "signature_scheme": "hmac-sha256",
-            "shell_port": SHELL_PORT, "iopub_port": IOPUB_PORT, "stdin_port": 3, "control_port": 4, "hb_port": 5,
-        });
-        (DirBuilder::new().recursive(true).mode(0o700).create(&folder.0))
-            .and_then(|()| fs::write(&launcher, LAUNCHER))
-            .and_then(|()| fs::write(&connection, addresses.to_string()))
-            .context(format_args!("write to {}", folder.0.display()))?;
-
-        let mut command = child::command("python3", &user, &settings.environment(&user), Terminal::None);
-        command.args([launcher, connection]).current_dir(cwd);
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().context(format_args!("run python3 in {}", cwd.display()))?;
-        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
-        let group = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
-        let (tail, log) = watch::channel(Vec::new());
-        let mut readers = JoinSet::new();
-        readers.spawn(keep_tail(stderr, tail));
-        Ok((Self { child, group, user, folder, log, readers }, stdout))
-    }
-
-    async fn connect(&mut self, stdout: ChildStdout) -> io::Result<(OwnedWriteHalf, mpsc::Receiver<Message>)> {
-        let mut lines = BufReader::new(stdout.take(MAX_START_OUTPUT_BYTES)).split(b'\n');
-        while lines.next_segment().await?.ok_or(io::ErrorKind::UnexpectedEof)? != READY_LINE {}
-
-        let mut iopub = self.dial(IOPUB_PORT, "SUB").await?;
-        zmtp::subscribe_to_all(&mut iopub).await?;
-        let (mut replies, shell) = self.dial(SHELL_PORT, "DEALER").await?.into_split();
-        // The launcher publishes what matters of each reply.
-        self.readers.spawn(async move { drop(tokio::io::copy(&mut replies, &mut tokio::io::sink()).await) });
-        // What a slow client has not taken waits in the kernel's memory, where the OOM killer can reach it.
-        let (sender, published) = mpsc::channel(1);
-        self.readers.spawn(async move {
-            let mut iopub = BufReader::new(iopub);
-            while let Ok(message) = zmtp::receive(&mut iopub).await.map(|received| Message::parse(&received))
-                && sender.send(message).await.is_ok()
-            {}
-        });
-        Ok((shell, published))
-    }
-
-    async fn dial(&self, port: u8, socket_type: &str) -> io::Result<UnixStream> {
-        let mut stream = UnixStream::connect(self.folder.0.join(format!("socket-{port}"))).await?;
-        zmtp::handshake(&mut stream, socket_type).await?;
-        Ok(stream)
-    }
-
-    fn signal_group(&self, signal: Signal) {
-        if let Some(group) = self.group {
-            let _ = rustix::process::kill_process_group(group, signal);
-        }
-    }
-
-    /// Waits for the kernel to exit, and takes its workers with it.
-    async fn exit(&mut self) {
-        let _ = self.child.wait().await;
-        self.signal_group(Signal::KILL);
-        self.group = None;
-    }
-
-    /// For a kernel that has stopped talking: it is killed unless it exits by itself.
-    async fn end(&mut self) -> Death {
-        if timeout(LAST_WORDS, self.exit()).await.is_err() {
-            self.signal_group(Signal::KILL);
-            self.exit().await;
-        }
-        let status = self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-        let _ = timeout(LAST_WORDS, async { while self.log.changed().await.is_ok() {} }).await;
-        Death { status, log: String::from_utf8_lossy(&self.log.borrow()).into_owned() }
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.signal_group(Signal::KILL);
-    }
-}
-
-/// Holds a kernel's launcher and sockets. It is on a tmpfs, so removing it does not block.
-struct Folder(PathBuf);
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
-}
-
-async fn keep_tail(mut stderr: ChildStderr, tail: watch::Sender<Vec<u8>>) {
-    let mut chunk = vec![0; LOG_TAIL_BYTES];
-    while let Ok(length @ 1..) = stderr.read(&mut chunk).await {
-        tail.send_modify(|tail| {
-            tail.extend(&chunk[..length]);
-            tail.drain(..tail.len().saturating_sub(LOG_TAIL_BYTES));
-        });
-    }
+/// Also returns the environment that the kernel was given.
+fn spawn(
+    settings: &Settings,
+    language: &Language,
+    cwd: &Path,
+    sender: mpsc::Sender<Message>,
+) -> Result<(Process, Spawned, Variables), OsError> {
+    let user = process::root()?;
+    let environment = settings.environment(&user);
+    let launch = Launch { user, environment: environment.clone(), cwd: cwd.into(), folder: Folder::new()? };
+    let piped = |(process, link)| (process, Spawned::Piped(link));
+    let jupyter = |(process, starting), sender| (process, Spawned::Jupyter(starting, sender));
+    let (process, spawned) = match &language.runner {
+        Runner::Python => jupyter(sockets::spawn_python(launch)?, sender),
+        Runner::Installed(spec) => jupyter(sockets::spawn_installed(launch, spec)?, sender),
+        Runner::Node => piped(piped::spawn_node(launch, &language.name, sender)?),
+        Runner::Bash => piped(piped::spawn_bash(launch, sender)?),
+    };
+    Ok((process, spawned, environment))
 }

@@ -78,7 +78,7 @@ impl Line {
     }
 
     pub fn raised(failure: Failure) -> Self {
-        Self::Error { name: failure.ename, value: failure.evalue, traceback: failure.traceback.join("\n") }
+        Self::Error { name: failure.ename, value: failure.evalue, traceback: uncolour(&failure.traceback.join("\n")) }
     }
 
     /// A failure of the interpreter rather than of the cell's code.
@@ -101,6 +101,14 @@ impl Line {
         }
         json + "\n"
     }
+}
+
+/// Drops a terminal's control sequences, each of which ends at its first letter.
+fn uncolour(text: &str) -> String {
+    let mut pieces = text.split("\x1b[");
+    let first = pieces.next();
+    let rest = pieces.map(|piece| piece.split_once(|c: char| c.is_ascii_alphabetic()).map_or(piece, |(_, rest)| rest));
+    first.into_iter().chain(rest).collect()
 }
 
 /// E2B shows a string result without the quotes of its `repr`.

@@ -1,22 +1,32 @@
-//! E2B's code interpreter protocol, for Python, backed by the image's own ipykernel.
+//! E2B's code interpreter protocol, backed by the image's own ipykernel, Node, bash and other Jupyter kernels.
 //!
 //! The port takes no access token, because the SDKs send none on most of its routes.
 
 mod context;
 mod jupyter;
 mod kernel;
+mod kernelspec;
+mod language;
 mod lines;
+mod piped;
+mod process;
+mod progress;
 mod routes;
+mod sockets;
+mod variables;
 mod zmtp;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use self::context::{Context, MAX_QUEUED_CELLS};
+use self::context::{Context, MAX_QUEUED_CELLS, Start};
 use self::jupyter::Cell;
 use self::kernel::StartError;
+use self::kernelspec::BadKernelspec;
+use self::language::{JAVASCRIPT, Language, PYTHON};
 use self::lines::Line;
 pub use self::routes::router;
 use crate::error::{OsError, blocking};
@@ -32,8 +42,12 @@ pub enum InterpreterError {
     Malformed(String),
     #[error("give either a context or a language, not both")]
     ContextAndLanguage,
-    #[error("the language {0:?} is not supported; this interpreter runs Python only. Run other languages as commands")]
-    Language(String),
+    #[error("this sandbox cannot run the language {name:?}; install {remedy} in its template, or use one of: {known}")]
+    Language { name: String, remedy: String, known: String },
+    #[error(transparent)]
+    Kernelspec(#[from] BadKernelspec),
+    #[error("env_vars cannot set {name:?} in a running {language} kernel; give it to the sandbox, or set it in code")]
+    Unsettable { name: String, language: String },
     #[error(transparent)]
     Variable(#[from] InvalidVariable),
     #[error("the working directory {0} does not exist or is not a directory")]
@@ -58,20 +72,25 @@ pub struct Interpreter {
     contexts: Mutex<Vec<(Context, OwnedSemaphorePermit)>>,
     /// Counts contexts that are still starting, too.
     room: Arc<Semaphore>,
-    /// Held while the default context starts, so that concurrent first cells share one.
-    default_id: tokio::sync::Mutex<String>,
+    /// Each language's default context. An id is locked while that starts, so that concurrent first cells share one.
+    default_ids: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<String>>>>,
 }
 
 impl Interpreter {
     pub fn new(sandbox: Arc<Sandbox>) -> Self {
         let room = Arc::new(Semaphore::new(MAX_CONTEXTS));
-        Self { sandbox, contexts: Mutex::default(), room, default_id: Default::default() }
+        Self { sandbox, contexts: Mutex::default(), room, default_ids: Mutex::default() }
     }
 
     pub async fn warm_up(&self) -> Result<(), InterpreterError> {
         // A JSON string is also a Python one. The empty dictionary keeps the script's names from the user.
         let code = format!("exec({}, {{}})", serde_json::Value::from(WARM_UP));
-        let mut lines = self.default_context().await?.execute(Cell { code, ..Cell::default() })?;
+        let mut lines = self.default_context(PYTHON, Start::Now).await?.execute(Cell { code, ..Cell::default() })?;
+        // Clients expect to find this one listed.
+        match self.default_context(JAVASCRIPT, Start::OnFirstCell).await {
+            Ok(_) | Err(InterpreterError::Language { .. } | InterpreterError::Kernelspec(_)) => {}
+            Err(error) => return Err(error),
+        }
         while let Some(line) = lines.recv().await {
             match line {
                 Line::EndOfExecution => return Ok(()),
@@ -84,17 +103,28 @@ impl Interpreter {
         Err(InterpreterError::WarmUp("its context was restarted or removed".into()))
     }
 
-    async fn default_context(&self) -> Result<Context, InterpreterError> {
-        let mut id = self.default_id.lock().await;
+    async fn language(&self, name: &str) -> Result<Language, InterpreterError> {
+        let (name, settings) = (name.to_owned(), self.sandbox.settings());
+        blocking(move || Language::find(name, &settings.environment(&process::root()?))).await
+    }
+
+    async fn default_context(&self, language: &str, start: Start) -> Result<Context, InterpreterError> {
+        // Only languages that exist get an entry.
+        if !lock(&self.default_ids).contains_key(language) {
+            self.language(language).await?;
+        }
+        let id = lock(&self.default_ids).entry(language.into()).or_default().clone();
+        let mut id = id.lock().await;
         if let Ok(context) = self.find(&id) {
             return Ok(context);
         }
-        let context = self.create(None).await?;
+        let context = self.create(language, None, start).await?;
         id.clone_from(&context.id);
         Ok(context)
     }
 
-    async fn create(&self, cwd: Option<String>) -> Result<Context, InterpreterError> {
+    async fn create(&self, language: &str, cwd: Option<String>, start: Start) -> Result<Context, InterpreterError> {
+        let language = self.language(language).await?;
         let permit = self.room.clone().try_acquire_owned().map_err(|_| InterpreterError::TooManyContexts)?;
         let cwd = blocking(move || match cwd.map(|cwd| Path::new(DEFAULT_CWD).join(cwd)) {
             Some(cwd) if cwd.is_dir() => Ok(cwd),
@@ -102,7 +132,7 @@ impl Interpreter {
             // An image's own `user` may live elsewhere.
             None => Ok(if Path::new(DEFAULT_CWD).is_dir() { DEFAULT_CWD } else { "/" }.into()),
         });
-        let context = Context::start(self.sandbox.clone(), cwd.await?).await?;
+        let context = Context::new(self.sandbox.clone(), language, cwd.await?, start).await?;
         lock(&self.contexts).push((context.clone(), permit));
         Ok(context)
     }

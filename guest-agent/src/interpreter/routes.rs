@@ -12,9 +12,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::context::Context;
+use super::context::{Context, Start};
 use super::jupyter::Cell;
-use super::{Interpreter, InterpreterError, lines};
+use super::{Interpreter, InterpreterError, language, lines};
 use crate::cors;
 use crate::sandbox::{Variables, check_variables};
 
@@ -67,15 +67,8 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, InterpreterError> {
     serde_json::from_slice(text).map_err(|error| InterpreterError::Malformed(error.to_string()))
 }
 
-fn check_language(language: Option<String>) -> Result<(), InterpreterError> {
-    match language {
-        Some(other) if !other.eq_ignore_ascii_case("python") => Err(InterpreterError::Language(other)),
-        _ => Ok(()),
-    }
-}
-
 fn describe(context: &Context) -> Value {
-    json!({"id": context.id, "language": "python", "cwd": context.cwd})
+    json!({"id": context.id, "language": context.language.name, "cwd": context.cwd})
 }
 
 async fn execute(State(interpreter): Shared, body: Body) -> Result<Response, InterpreterError> {
@@ -85,10 +78,10 @@ async fn execute(State(interpreter): Shared, body: Body) -> Result<Response, Int
     let context = match (request.context_id, request.language) {
         (Some(_), Some(_)) => return Err(InterpreterError::ContextAndLanguage),
         (Some(id), None) => interpreter.find(&id)?,
-        (None, language) => {
-            check_language(language)?;
+        (None, name) => {
+            let name = language::canonical(name.as_deref());
             // A task of its own, so that a client which tires of a slow start leaves the kernel to its retry.
-            let found = tokio::spawn(async move { interpreter.default_context().await }).await;
+            let found = tokio::spawn(async move { interpreter.default_context(&name, Start::Now).await }).await;
             found.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?
         }
     };
@@ -98,8 +91,8 @@ async fn execute(State(interpreter): Shared, body: Body) -> Result<Response, Int
 
 async fn create(State(interpreter): Shared, body: Body) -> Result<Json<Value>, InterpreterError> {
     let request: NewContext = parse(body).await?;
-    check_language(request.language)?;
-    Ok(Json(describe(&interpreter.create(request.cwd.filter(|cwd| !cwd.is_empty())).await?)))
+    let (name, cwd) = (language::canonical(request.language.as_deref()), request.cwd.filter(|cwd| !cwd.is_empty()));
+    Ok(Json(describe(&interpreter.create(&name, cwd, Start::Now).await?)))
 }
 
 async fn list(State(interpreter): Shared) -> Json<Value> {

@@ -1,0 +1,156 @@
+//! A kernel's process, whatever it speaks.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::{Child, ChildStderr, ChildStdout};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use crate::accounts::{Accounts, User};
+use crate::child::{self, Terminal};
+use crate::error::{Context, OsError};
+use crate::machine::random_id;
+use crate::sandbox::Variables;
+
+const RUNTIME_FOLDER: &str = "/dev/.aenv";
+/// How long the rest of a dying kernel's messages, exit status and log may lag behind the first sign of its death.
+pub const LAST_WORDS: Duration = Duration::from_secs(5);
+const LOG_TAIL_BYTES: usize = 8 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the kernel ended ({status})")]
+pub struct Death {
+    status: String,
+    /// The end of what the kernel wrote outside its cells' output.
+    pub log: String,
+}
+
+/// Who kernels run as.
+pub fn root() -> Result<User, OsError> {
+    Accounts::read()?.user("0").map_err(io::Error::other).context("look up root")
+}
+
+pub struct Launch {
+    pub user: User,
+    pub environment: Variables,
+    pub cwd: PathBuf,
+    pub folder: Folder,
+}
+
+impl Launch {
+    pub fn spawn(self, arguments: &[String], stdin: Stdio) -> Result<(Process, ChildStdout, ChildStderr), OsError> {
+        let Self { user, environment, cwd, folder } = self;
+        let mut command = child::command(&arguments[0], &user, &environment, Terminal::None);
+        command.args(&arguments[1..]).current_dir(&cwd).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().context(format_args!("run {} in {}", arguments[0], cwd.display()))?;
+        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
+        let group = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
+        let process = Process { child, group, user, folder, log: Default::default(), readers: JoinSet::new() };
+        Ok((process, stdout, stderr))
+    }
+}
+
+pub struct Process {
+    child: Child,
+    /// `None` once the leader is reaped, when the number is free for reuse.
+    group: Option<Pid>,
+    pub user: User,
+    pub folder: Folder,
+    log: watch::Sender<Vec<u8>>,
+    /// These end with the process.
+    pub readers: JoinSet<()>,
+}
+
+impl Process {
+    /// Keeps the end of `output`, to explain a death.
+    pub fn log(&mut self, mut output: impl AsyncRead + Unpin + Send + 'static) {
+        // The receiver marks this reader as unfinished.
+        let (tail, reading) = (self.log.clone(), self.log.subscribe());
+        self.readers.spawn(async move {
+            let mut chunk = vec![0; LOG_TAIL_BYTES];
+            while let Ok(length @ 1..) = output.read(&mut chunk).await {
+                tail.send_modify(|tail| keep_tail(tail, &chunk[..length]));
+            }
+            drop(reading);
+        });
+    }
+
+    pub fn note(&self, text: &str) {
+        self.log.send_modify(|tail| keep_tail(tail, text.as_bytes()));
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
+    pub fn signal_group(&self, signal: Signal) {
+        if let Some(group) = self.group {
+            let _ = rustix::process::kill_process_group(group, signal);
+        }
+    }
+
+    /// Waits for the kernel to exit, and takes its workers with it.
+    pub async fn exit(&mut self) {
+        let _ = self.child.wait().await;
+        self.signal_group(Signal::KILL);
+        self.group = None;
+    }
+
+    /// For a kernel that has stopped talking: it is killed unless it exits by itself.
+    pub async fn end(&mut self) -> Death {
+        if timeout(LAST_WORDS, self.exit()).await.is_err() {
+            self.signal_group(Signal::KILL);
+            self.exit().await;
+        }
+        let status = self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
+        let _ = timeout(LAST_WORDS, self.log.closed()).await;
+        Death { status, log: String::from_utf8_lossy(&self.log.borrow()).into_owned() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.signal_group(Signal::KILL);
+    }
+}
+
+/// Holds a kernel's code and sockets. It is on a tmpfs, so using it does not block.
+pub struct Folder(PathBuf);
+
+impl Folder {
+    pub fn new() -> Result<Self, OsError> {
+        let path = Path::new(RUNTIME_FOLDER).join(random_id()?);
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).context(format_args!("make {}", path.display()))?;
+        Ok(Self(path))
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    /// Returns the file's path, which needs no quoting in a shell.
+    pub fn write(&self, name: &str, content: &str) -> Result<String, OsError> {
+        let path = self.path(name).display().to_string();
+        fs::write(&path, content).context(format_args!("write {path}"))?;
+        Ok(path)
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+fn keep_tail(tail: &mut Vec<u8>, more: &[u8]) {
+    tail.extend(more);
+    tail.drain(..tail.len().saturating_sub(LOG_TAIL_BYTES));
+}
