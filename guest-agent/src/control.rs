@@ -17,6 +17,7 @@ use crate::connections::Connection;
 use crate::error::{OsError, blocking};
 use crate::interpreter::{Interpreter, InterpreterError};
 use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
+use crate::systemd::{Boot, Systemd};
 use crate::volumes::Volumes;
 use crate::warm_up::{self, WarmUpError};
 use crate::{disk, hang_up, machine, steps, trust};
@@ -59,11 +60,11 @@ impl IntoResponse for ControlError {
     }
 }
 
-pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>) -> Router {
+pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc<Systemd>) -> Router {
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
-        .route("/prepare", post(prepare).with_state((sandbox.clone(), interpreter)))
-        .route("/image", post(image))
+        .route("/prepare", post(prepare).with_state((sandbox.clone(), interpreter, systemd.clone())))
+        .route("/image", post(image).with_state((sandbox.clone(), systemd)))
         .route("/identity", post(identity))
         .route("/resume", post(resume))
         .route("/clock", post(clock))
@@ -81,7 +82,7 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>) -> Router {
 }
 
 async fn prepare(
-    State((sandbox, interpreter)): State<(Arc<Sandbox>, Arc<Interpreter>)>,
+    State((sandbox, interpreter, systemd)): State<(Arc<Sandbox>, Arc<Interpreter>, Arc<Systemd>)>,
     body: Bytes,
 ) -> Result<StatusCode, ControlError> {
     let image = parse_image(&body)?;
@@ -91,7 +92,7 @@ async fn prepare(
     if let Err(error) = blocking(crate::additions::add_user).await {
         eprintln!("aenv-guest-agent: {error}");
     }
-    take_image(&sandbox, image).await?;
+    take_image(&sandbox, image, Some(systemd)).await?;
     warm_up::envd(sandbox.settings()).await?;
     if with_interpreter {
         interpreter.warm_up().await?;
@@ -99,14 +100,24 @@ async fn prepare(
     Ok(sync().await)
 }
 
-async fn image(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {
-    take_image(&sandbox, parse_image(&body)?).await?;
+async fn image(
+    State((sandbox, systemd)): State<(Arc<Sandbox>, Arc<Systemd>)>,
+    body: Bytes,
+) -> Result<StatusCode, ControlError> {
+    // A guest that was on standby gets this for a build's step, which runs with no init, as under Docker.
+    let systemd = (!machine::boots_to_standby()).then_some(systemd);
+    take_image(&sandbox, parse_image(&body)?, systemd).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn take_image(sandbox: &Sandbox, image: Prepare) -> Result<(), OsError> {
-    let mounts = image.mounts.clone();
-    blocking(move || disk::mount_drives(&mounts)).await?;
+async fn take_image(sandbox: &Sandbox, image: Prepare, systemd: Option<Arc<Systemd>>) -> Result<(), OsError> {
+    let (mounts, variables) = (image.mounts.clone(), image.env.clone());
+    blocking(move || {
+        let boot = systemd.map_or(Ok(None), |systemd| systemd.prepare(&variables))?;
+        disk::mount_drives(&mounts)?;
+        boot.map_or(Ok(()), Boot::run)
+    })
+    .await?;
     sandbox.set_image(image);
     Ok(())
 }

@@ -2,9 +2,10 @@
 //!
 //! | Invocation | Role |
 //! |---|---|
-//! | as PID 1 | Sets the guest up, waits in standby if asked to, starts one of the two below, and reaps orphans |
+//! | as PID 1 | Sets the guest up, waits in standby if asked to, starts one of the next two, and reaps orphans |
 //! | `serve` | A sandbox's control port, tunnel, envd protocol and code interpreter |
 //! | `build` | A builder's control port, which turns OCI layers into a file system |
+//! | `watch PID` | Where systemd has become PID 1, ends the guest when the agent ends |
 
 mod accounts;
 mod additions;
@@ -26,6 +27,7 @@ mod sandbox;
 mod server;
 mod shell;
 mod steps;
+mod systemd;
 mod trust;
 mod tunnel;
 mod volumes;
@@ -36,21 +38,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::guest::{CONTROL_PORT, ENVD_PORT, INTERPRETER_PORT, TUNNEL_PORT};
+use rustix::process::Pid;
 
 use crate::connections::Connections;
 use crate::error::{Context, OsError};
 use crate::interpreter::Interpreter;
 use crate::sandbox::Sandbox;
 use crate::server::{Peers, Port};
+use crate::systemd::Systemd;
 
 /// Threads that warm-up started are part of the snapshot. Retiring them would wake an idle guest and slow the next
 /// request.
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 fn main() -> ExitCode {
-    let outcome = match std::env::args().nth(1).as_deref() {
-        Some("serve") => run(serve()),
-        Some("build") if init::is_builder() => run(builder::serve()),
+    let pid = std::env::args().nth(2).and_then(|word| Pid::from_raw(word.parse().ok().filter(|pid| *pid > 0)?));
+    let outcome = match (std::env::args().nth(1).as_deref(), pid) {
+        (Some("serve"), _) => run(serve()),
+        (Some("build"), _) if init::is_builder() => run(builder::serve()),
+        (Some("watch"), Some(agent)) if init::is_watcher() => init::watch(agent),
         // The kernel hands init the words of its command line that it does not know, so arguments prove nothing.
         _ if init::is_first_process() => init::run(),
         _ => {
@@ -80,6 +86,7 @@ fn run<T>(role: impl Future<Output = Result<T, OsError>>) -> Result<T, OsError> 
 }
 
 async fn serve() -> Result<(), OsError> {
+    let systemd = Arc::new(Systemd::new(init::Succession::from_stdin()?));
     let sandbox = Arc::new(Sandbox::default());
     let interpreter = Arc::new(Interpreter::new(sandbox.clone()));
     let connections = Arc::new(Connections::default());
@@ -95,7 +102,7 @@ async fn serve() -> Result<(), OsError> {
         envd.serve_http(envd::router(sandbox.clone())),
         code.serve_http(interpreter::router(interpreter.clone())),
         tunnel::serve(tunnel),
-        control.serve_http(control::router(sandbox, interpreter))
+        control.serve_http(control::router(sandbox, interpreter, systemd))
     );
     Ok(())
 }

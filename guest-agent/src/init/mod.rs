@@ -1,14 +1,18 @@
-//! PID 1: sets the guest up, starts the agent proper, then only reaps.
+//! PID 1: sets the guest up, starts the agent proper, then only reaps, unless the image's systemd takes its place.
 //!
 //! The servers live in a child so that waiting for any orphan here never steals an exit status from them.
 
+mod devices;
 mod mounts;
 mod network;
 mod standby;
+mod succession;
 
 use std::convert::Infallible;
+use std::fmt::Display;
+use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -17,15 +21,16 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 use rustix::system::RebootCommand;
 
+pub use self::succession::{IMAGE_INIT, Succession, watch};
 use crate::disk::ROOT_DISK;
 use crate::error::{Context, OsError};
 use crate::machine::{self, run_tool};
 use crate::shell;
 
-const AGENT: &str = "/.aenv/agent";
-const BUSYBOX: &str = "/.aenv/busybox";
+pub const AGENT: &str = "/.aenv/agent";
+pub const BUSYBOX: &str = "/.aenv/busybox";
 const MODPROBE: &str = "/.aenv/modprobe";
-const HOSTNAME: &str = "sandbox";
+pub const HOSTNAME: &str = "sandbox";
 
 /// Devices appear within milliseconds, or within seconds under emulation on a busy host.
 const DEVICE_WAIT: Duration = Duration::from_secs(60);
@@ -55,13 +60,22 @@ pub fn is_builder() -> bool {
     std::os::unix::process::parent_id() == 1 && in_initramfs()
 }
 
+/// A watcher resets the machine, so it runs only as a service of a guest's PID 1.
+pub fn is_watcher() -> bool {
+    std::os::unix::process::parent_id() == 1 && std::env::current_exe().is_ok_and(|program| program == Path::new(AGENT))
+}
+
 fn in_initramfs() -> bool {
     Path::new(AGENT).exists() && Path::new(mounts::NEW_ROOT).is_dir()
 }
 
 pub fn run() -> ! {
     let Err(error) = boot_and_supervise();
-    eprintln!("aenv init: {error}");
+    end_guest(error)
+}
+
+fn end_guest(reason: impl Display) -> ! {
+    eprintln!("aenv init: {reason}");
     // The console is a slow serial port, and a reset discards what it has not sent.
     let _ = rustix::termios::tcdrain(io::stderr());
     let _ = rustix::system::reboot(RebootCommand::Restart);
@@ -93,6 +107,7 @@ fn boot_and_supervise() -> Result<Infallible, InitError> {
 fn enter_image() -> Result<(), OsError> {
     let resolv_conf = network::ResolvConf::new()?;
     mounts::enter_root_disk()?;
+    devices::make_nodes()?;
     machine::set_hostname(HOSTNAME)?;
     // An image may have a file where these want a folder, or no room left. It runs commands all the same.
     let additions = [
@@ -123,7 +138,7 @@ fn start_agent(role: &str) -> Result<Pid, OsError> {
     rustix::process::setrlimit(Resource::Nofile, limit).context("raise the limit on open files")?;
     // The agent inherits this, and gives it up in each of its own children.
     fs::write("/proc/self/oom_score_adj", "-1000").context("exempt the agent from the OOM killer")?;
-    let agent = Command::new(AGENT).arg(role).env_clear().stdin(Stdio::null()).spawn();
+    let agent = Command::new(AGENT).arg(role).env_clear().stdin(OwnedFd::from(succession::offer()?)).spawn();
     agent.map(|agent| Pid::from_child(&agent)).context(format_args!("start {AGENT}"))
 }
 

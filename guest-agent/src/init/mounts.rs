@@ -39,6 +39,7 @@ pub fn enter_root_disk() -> Result<(), OsError> {
     kernel_file_systems()?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, c"gid=5,mode=620,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", "tmpfs", NO_PRIVILEGE, c"mode=1777")?;
+    mount("mqueue", "/dev/mqueue", "mqueue", INERT, c"")?;
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", INERT, c"")?;
     for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}")).context(format_args!("link /dev/{link}"))?;

@@ -20,6 +20,10 @@ pub fn configure() -> Result<(), OsError> {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         written => written.context("turn IPv6 off on eth0")?,
     }
+    // As under Docker, any user may ping and listen on any port.
+    for (setting, value) in [("ping_group_range", "0 2147483647"), ("ip_unprivileged_port_start", "0")] {
+        fs::write(format!("/proc/sys/net/ipv4/{setting}"), value).context(format_args!("set {setting}"))?;
+    }
     run_tool(BUSYBOX, &["ip", "link", "set", "lo", "up"])?;
     run_tool(BUSYBOX, &["ip", "addr", "add", &format!("{GUEST_ADDRESS}/{PREFIX_LENGTH}"), "dev", "eth0"])?;
     run_tool(BUSYBOX, &["ip", "link", "set", "eth0", "up"])?;

@@ -1,0 +1,113 @@
+//! Boots the image's systemd, if it has one, and with it the units that the image has enabled.
+
+mod overrides;
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use rustix::mount::{MountFlags, mount_move};
+
+use crate::error::{Context, OsError};
+use crate::init::{BUSYBOX, HOSTNAME, IMAGE_INIT, Succession};
+use crate::machine::run_tool;
+use crate::sandbox::{Variables, lock};
+
+const SWITCH: &str = "AENV_SYSTEMD";
+/// Longer than the 90 seconds after which systemd gives a unit up.
+const BOOT_WAIT: Duration = Duration::from_secs(120);
+const BOOT_POLL: Duration = Duration::from_millis(20);
+/// systemd takes all processes in the root group for its own, and leaves other groups alone.
+const AGENT_GROUP: &str = "/sys/fs/cgroup/aenv";
+/// Where the new `/run` is filled.
+const DRAFT: &str = "/dev/.run";
+
+pub struct Systemd(Mutex<Option<Succession>>);
+
+/// A guest whose files are ready for systemd.
+pub struct Boot(Succession);
+
+impl Systemd {
+    pub fn new(succession: Succession) -> Self {
+        Self(Mutex::new(Some(succession)))
+    }
+
+    /// Returns `None` unless systemd is still to be started. It replaces `/run`, so drives are mounted after it.
+    pub fn prepare(&self, image_variables: &Variables) -> Result<Option<Boot>, OsError> {
+        if !is_wanted(image_variables)? || !is_image_init() {
+            return Ok(None);
+        }
+        let Some(succession) = lock(&self.0).take() else { return Ok(None) };
+        move_run_to_memory()?;
+        overrides::write().context("write systemd's settings to /run")?;
+        name_machine().context("write the machine's id and name to /etc")?;
+        leave_root_group().context("give the agent a control group")?;
+        Ok(Some(Boot(succession)))
+    }
+}
+
+impl Boot {
+    /// A unit that fails or never gets ready is the image's affair, and commands run all the same.
+    pub fn run(self) -> Result<(), OsError> {
+        self.0.request()?;
+        let started = Instant::now();
+        while fs::remove_file(overrides::BOOTED).is_err() {
+            if started.elapsed() > BOOT_WAIT {
+                eprintln!("aenv-guest-agent: systemd is still starting units after {BOOT_WAIT:?}");
+                break;
+            }
+            std::thread::sleep(BOOT_POLL);
+        }
+        Ok(())
+    }
+}
+
+fn is_wanted(image_variables: &Variables) -> Result<bool, OsError> {
+    match image_variables.get(SWITCH).map(String::as_str) {
+        None | Some("" | "1" | "true") => Ok(true),
+        Some("0" | "false") => Ok(false),
+        Some(_) => Err(io::Error::new(ErrorKind::InvalidData, "it must be 0, false, 1 or true"))
+            .context(format_args!("follow the image's {SWITCH}")),
+    }
+}
+
+/// Many packages pull systemd in. Only an image that is meant to boot has the link.
+fn is_image_init() -> bool {
+    fs::canonicalize(IMAGE_INIT).is_ok_and(|program| program.ends_with("systemd"))
+}
+
+/// On the disk, one boot's sockets and pid files would mislead the next. Packages need the folders that they left there.
+fn move_run_to_memory() -> Result<(), OsError> {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV;
+    fs::create_dir(DRAFT)
+        .and_then(|()| Ok(rustix::mount::mount("tmpfs", DRAFT, "tmpfs", flags, c"mode=755")?))
+        .context("make a /run in memory")?;
+    run_tool(BUSYBOX, &["cp", "-a", "/run/.", DRAFT])?;
+    mount_move(DRAFT, "/run").context("mount /run")?;
+    fs::remove_dir(DRAFT).context(format_args!("remove {DRAFT}"))
+}
+
+fn name_machine() -> io::Result<()> {
+    // Without an id systemd sees a first boot, and enables every unit. It fills an empty file in.
+    let id = Path::new("/etc/machine-id");
+    if !id.is_symlink() && !fs::read(id).is_ok_and(|id| !id.starts_with(b"uninitialized")) {
+        fs::write(id, "")?;
+        fs::set_permissions(id, fs::Permissions::from_mode(0o444))?;
+    }
+    // An image's is that of the machine that built it.
+    match fs::read("/etc/hostname") {
+        Ok(name) if name.trim_ascii() != HOSTNAME.as_bytes() => fs::write("/etc/hostname", format!("{HOSTNAME}\n")),
+        _ => Ok(()),
+    }
+}
+
+fn leave_root_group() -> io::Result<()> {
+    if fs::read_to_string("/proc/self/cgroup")?.trim() != "0::/" {
+        return Ok(());
+    }
+    fs::create_dir_all(AGENT_GROUP)?;
+    fs::write(format!("{AGENT_GROUP}/cgroup.procs"), "0")
+}
