@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use aenv_cli::api::Durability;
 use aenv_cli::bench::{Group, Sizes};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, value_parser};
 use jiff::SignedDuration;
 
@@ -25,7 +26,11 @@ pub enum Command {
         url: String,
     },
     /// Print the variables that E2B's SDKs need. Use it as: eval "$(aenv env)"
-    Env,
+    Env {
+        /// Have them use TLS. If the node made its own CA, that is saved with the system's roots for them to trust.
+        #[arg(long)]
+        tls: bool,
+    },
     /// Start a sandbox and open a shell in it. The sandbox ends with the shell.
     Start {
         #[command(flatten)]
@@ -56,13 +61,58 @@ pub enum Command {
         /// Set a variable. May be repeated.
         #[arg(short, long, value_name = "NAME=VALUE", value_parser = assignment)]
         env: Vec<(String, String)>,
-        /// Pass standard input on to the command.
+        /// Pass standard input on even if it is a terminal. A pipe or a file always is.
         #[arg(short = 'i', long)]
         stdin: bool,
+        /// Leave standard input unread, as in a loop that reads it.
+        #[arg(short = 'n', long, conflicts_with = "stdin", requires = "command")]
+        no_stdin: bool,
         id: String,
         /// A program and its arguments, passed as they are. For shell syntax use: sh -c '...'
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
+    },
+    /// Open a shell in a sandbox, resuming it if it is paused. It lives while the shell is open, and is kept after.
+    Connect {
+        /// Log in as this user instead of the template's.
+        #[arg(short, long)]
+        user: Option<String>,
+        id: String,
+    },
+    /// Copy a file or a folder into a sandbox.
+    Upload {
+        /// The owner, in whose home relative paths start, instead of the template's user.
+        #[arg(short, long)]
+        user: Option<String>,
+        id: String,
+        /// A file, a folder, or - for standard input.
+        #[arg(value_hint = clap::ValueHint::AnyPath)]
+        source: String,
+        /// Its new path, or a folder to put it in.
+        #[arg(default_value = ".", value_parser = NonEmptyStringValueParser::new())]
+        destination: String,
+    },
+    /// Copy a file or a folder out of a sandbox. It appears only once it is whole.
+    Download {
+        /// The user in whose home relative paths start, instead of the template's.
+        #[arg(short, long)]
+        user: Option<String>,
+        id: String,
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        source: String,
+        /// Its new path, a folder to put it in, or - for standard output, where a folder comes as a tar.
+        #[arg(default_value = ".")]
+        destination: PathBuf,
+    },
+    /// Print a sandbox's log, oldest first.
+    Logs {
+        id: String,
+        /// Go on printing until the sandbox ends.
+        #[arg(short, long)]
+        follow: bool,
+        /// Print one JSON object a line.
+        #[arg(long)]
+        json: bool,
     },
     /// List the sandboxes, newest first.
     Ls {
@@ -157,6 +207,8 @@ pub enum Command {
         #[arg(long, env = "AENV_FIRECRACKER_DIR", default_value = aenv_host::FIRECRACKER_DIR)]
         firecracker_dir: PathBuf,
     },
+    /// Print a script that completes aenv's commands. Use it as: source <(aenv completions bash)
+    Completions { shell: clap_complete::Shell },
     /// Time creates, snapshots, pauses, resumes, rollbacks and forks, as a client sees them.
     Bench {
         #[arg(default_value = "base")]

@@ -1,7 +1,7 @@
 //! Which node `aenv` talks to, and with which key.
 
 use std::fs::{self, DirBuilder};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 const FORMAT: u32 = 1;
+const FILE: &str = "credentials.json";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credentials {
@@ -22,14 +23,14 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn path() -> Result<PathBuf> {
+fn folder() -> Result<PathBuf> {
     let folder = variable("XDG_CONFIG_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".config")));
-    Ok(folder.ok_or(Error::NotSignedIn)?.join("aenv/credentials.json"))
+    Ok(folder.ok_or(Error::NotSignedIn)?.join("aenv"))
 }
 
 impl Credentials {
     pub fn new(url: &str, key: &str) -> Result<Self> {
-        if !reqwest::Url::parse(url).is_ok_and(|url| url.scheme() == "http") {
+        if !reqwest::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
             return Err(Error::Url(url.to_owned()));
         }
         let key = key.trim_start_matches('\u{feff}').trim();
@@ -44,7 +45,7 @@ impl Credentials {
         if let (Some(url), Some(key)) = (variable("E2B_API_URL"), variable("E2B_API_KEY")) {
             return Self::new(&url, &key);
         }
-        let path = path()?;
+        let path = folder()?.join(FILE);
         let parse = |text: String| Ok(serde_json::from_str::<Self>(text.trim_start_matches('\u{feff}'))?);
         match fs::read_to_string(&path).and_then(parse) {
             Ok(saved) if saved.version == FORMAT => Self::new(&saved.url, &saved.key),
@@ -54,17 +55,21 @@ impl Credentials {
         }
     }
 
-    /// Replaces the saved ones in one step, readable by this user only.
     pub fn save(&self) -> Result<PathBuf> {
-        let path = path()?;
-        let folder = path.parent().expect("the path ends in a file's name");
-        let write = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-            let file = tempfile::NamedTempFile::new_in(folder)?;
-            serde_json::to_writer_pretty(&file, self)?;
-            Ok(file.persist(&path).map(drop)?)
-        };
-        write().map_err(|source| Error::Credentials { path: path.clone(), source })?;
-        Ok(path)
+        save_beside(FILE, &serde_json::to_vec_pretty(self)?)
     }
+}
+
+/// Replaces a file of the config folder in one step, readable by this user only.
+pub fn save_beside(name: &str, content: &[u8]) -> Result<PathBuf> {
+    let folder = std::path::absolute(folder()?)?;
+    let path = folder.join(name);
+    let write = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        file.write_all(content)?;
+        Ok(file.persist(&path).map(drop)?)
+    };
+    write().map_err(|source| Error::Local { action: "write", path: path.clone(), source })?;
+    Ok(path)
 }

@@ -9,7 +9,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("not signed in; run `aenv auth`, or set E2B_API_URL and E2B_API_KEY")]
     NotSignedIn,
-    #[error("{0:?} is not an http:// URL")]
+    #[error("{0:?} is not an http:// or https:// URL")]
     Url(String),
     #[error("an API key is one word of printable ASCII")]
     Key,
@@ -17,10 +17,24 @@ pub enum Error {
     Credentials { path: PathBuf, source: io::Error },
     #[error("cannot reach the node at {url}: {cause}; is it running? `aenv doctor` checks")]
     Unreachable { url: String, cause: String },
+    #[error(
+        "cannot trust the node at {url}: {cause}; `aenv env --tls`, over http://, fetches its CA for SSL_CERT_FILE"
+    )]
+    Untrusted { url: String, cause: String },
     #[error("{message}")]
     Refused { status: u16, message: String },
     #[error("the connection to the sandbox was lost, as at a pause or rollback; `aenv ls` shows its state")]
     Lost,
+    #[error("the download was cut short: the file shrank, or the connection to the sandbox was lost")]
+    CutShort,
+    #[error("cannot {action} {path}: {source}")]
+    Local { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("{0} exists; a folder is downloaded only to a new name or into an empty folder")]
+    Exists(PathBuf),
+    #[error("{0} is a link, which a download neither follows nor replaces; name a file, or - for standard output")]
+    Link(PathBuf),
+    #[error("the answer is over {0} bytes, and so is not one of an aenv node")]
+    Oversized(usize),
     #[error("the answer is not one of an aenv node: {0}")]
     Answer(#[from] serde_json::Error),
     #[error("`{command}` ended with status {status}: {stderr}")]

@@ -8,5 +8,6 @@ pub mod context;
 pub mod credentials;
 pub mod dockerfile;
 pub mod error;
+pub mod files;
 pub mod process;
 pub mod table;

@@ -2,9 +2,12 @@
 
 mod arguments;
 mod doctor;
+mod environment;
 mod images;
 mod listing;
+mod logs;
 mod terminal;
+mod transfer;
 mod tree;
 
 use std::io::{self, IsTerminal, Write};
@@ -15,8 +18,10 @@ use aenv_cli::api::{Api, Durability, Lifecycle, NewSandbox, NewSnapshot, Sandbox
 use aenv_cli::bench;
 use aenv_cli::credentials::Credentials;
 use aenv_cli::error::{Error, Result};
+use aenv_cli::files::Files;
 use aenv_cli::process::Launch;
-use clap::{Parser, ValueEnum};
+use aenv_cli::table::printable;
+use clap::{CommandFactory, Parser, ValueEnum};
 use serde::Serialize;
 
 use crate::arguments::{Arguments, Command, SnapshotCommand};
@@ -24,7 +29,7 @@ use crate::images::arguments::TemplateCommand;
 
 /// While a shell is open, its sandbox is kept alive this far ahead.
 const SHELL_LEASE_SECONDS: u64 = 60;
-/// The timeout of a sandbox that `exec` had to resume.
+/// The timeout of a sandbox that had to be resumed for a command or a transfer.
 const WAKE_MINUTES: u64 = 5;
 
 #[tokio::main(flavor = "current_thread")]
@@ -35,7 +40,8 @@ async fn main() -> ExitCode {
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::from(141),
         Err(Error::Interrupted) => ExitCode::from(terminal::INTERRUPTED),
         Err(error) => {
-            eprintln!("aenv: {error}");
+            // It may quote a guest.
+            eprintln!("aenv: {}", error.to_string().lines().map(printable).collect::<Vec<_>>().join("\n"));
             ExitCode::FAILURE
         }
     }
@@ -46,12 +52,8 @@ async fn run(command: Command) -> Result<u8> {
     let mut out = io::stdout();
     match command {
         Command::Auth { url } => auth(&url).await?,
-        Command::Env => {
-            let Credentials { url, key, .. } = Credentials::load()?;
-            for (name, value) in [("E2B_API_URL", &url), ("E2B_SANDBOX_URL", &url), ("E2B_API_KEY", &key)] {
-                writeln!(out, "export {name}={}", shlex::try_quote(value).map_err(io::Error::other)?)?;
-            }
-        }
+        Command::Env { tls: false } => environment::plain(&Credentials::load()?)?,
+        Command::Env { tls: true } => environment::tls(&api()?).await?,
         Command::Start { machine, detach: true, timeout, pause_on_timeout, resume_on_traffic } => {
             let lifecycle = Lifecycle { pause_on_timeout, resume_on_traffic };
             writeln!(out, "{}", create(&api()?, &images::new_sandbox(machine)?, timeout, lifecycle).await?.id)?
@@ -59,9 +61,10 @@ async fn run(command: Command) -> Result<u8> {
         Command::Start { machine, timeout, .. } => {
             return start(&api()?, &images::new_sandbox(machine)?, timeout).await;
         }
-        Command::Exec { user, cwd, env, stdin, id, command } => {
+        Command::Exec { user, cwd, env, stdin, no_stdin, id, command } => {
             let mut launch = terminal::shell();
             if !command.is_empty() {
+                let stdin = stdin || !(no_stdin || io::stdin().is_terminal());
                 // A login shell, as in the SDKs, but one that only passes the words on.
                 launch = Launch { stdin, ..Launch::script(r#"exec -- "$@""#) };
                 launch.arguments.extend(["aenv".to_owned()].into_iter().chain(command));
@@ -69,11 +72,31 @@ async fn run(command: Command) -> Result<u8> {
             (launch.user, launch.cwd) = (user, cwd);
             launch.env.extend(env);
             let api = api()?;
-            let (sandbox, was_paused) = api.wake(&id, WAKE_MINUTES * 60).await?;
-            if was_paused {
-                eprintln!("Resumed {}, with a timeout of {WAKE_MINUTES} minutes.", sandbox.id);
-            }
-            return terminal::attach(&api.envd(&sandbox), launch).await;
+            return terminal::attach(&api.envd(&wake(&api, &id).await?), launch).await;
+        }
+        Command::Connect { user, id } => {
+            let api = api()?;
+            let sandbox = wake(&api, &id).await?;
+            api.extend(&id, SHELL_LEASE_SECONDS).await?;
+            let shell = Launch { user, ..terminal::shell() };
+            return keeping_alive(&api, &id, terminal::attach(&api.envd(&sandbox), shell)).await;
+        }
+        Command::Upload { user, id, source, destination } => {
+            let api = api()?;
+            let files = Files { envd: api.envd(&wake(&api, &id).await?), user };
+            transfer::upload(&files, &source, &destination).await?
+        }
+        Command::Download { user, id, source, destination } => {
+            let api = api()?;
+            let files = Files { envd: api.envd(&wake(&api, &id).await?), user };
+            terminal::interruptible(transfer::download(&files, &source, &destination)).await?
+        }
+        Command::Logs { id, follow, json } => logs::run(&api()?, &id, follow, json).await?,
+        Command::Completions { shell } => {
+            // The generator panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "aenv", &mut script);
+            out.write_all(&script)?
         }
         Command::Ls { json: true, .. } => print_json(&api()?.list().await?)?,
         Command::Ls { quiet: true, .. } => {
@@ -147,20 +170,31 @@ async fn create(api: &Api, new: &NewSandbox, timeout: u64, lifecycle: Lifecycle)
     images::progress::spin(format!("Starting {}", new.source()), api.create_new(new, timeout, lifecycle)).await
 }
 
-async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
-    let sandbox = create(api, new, timeout.max(SHELL_LEASE_SECONDS), Lifecycle::default()).await?;
-    eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, new.source());
+async fn wake(api: &Api, id: &str) -> Result<Sandbox> {
+    let (sandbox, was_paused) = api.wake(id, WAKE_MINUTES * 60).await?;
+    if was_paused {
+        eprintln!("Resumed {}, with a timeout of {WAKE_MINUTES} minutes.", sandbox.id);
+    }
+    Ok(sandbox)
+}
+
+async fn keeping_alive<T>(api: &Api, id: &str, shell: impl Future<Output = T>) -> T {
     let keep_alive = async {
         loop {
             tokio::time::sleep(Duration::from_secs(SHELL_LEASE_SECONDS / 3)).await;
-            let _ = api.extend(&sandbox.id, SHELL_LEASE_SECONDS).await;
+            let _ = api.extend(id, SHELL_LEASE_SECONDS).await;
         }
     };
-    let envd = api.envd(&sandbox);
-    let status = tokio::select! {
-        status = terminal::attach(&envd, terminal::shell()) => status,
+    tokio::select! {
+        outcome = shell => outcome,
         never = keep_alive => never,
-    };
+    }
+}
+
+async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
+    let sandbox = create(api, new, timeout.max(SHELL_LEASE_SECONDS), Lifecycle::default()).await?;
+    eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, new.source());
+    let status = keeping_alive(api, &sandbox.id, terminal::attach(&api.envd(&sandbox), terminal::shell())).await;
     // A pause or a rollback cuts the shell off, and whoever asked for it wants the sandbox kept.
     if matches!(status, Err(Error::Lost)) {
         return status;

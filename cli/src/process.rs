@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::{Buf, BytesMut};
-use reqwest::{Client, RequestBuilder, Response};
+use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 
-use crate::api::{Sandbox, send};
+use crate::api::{Sandbox, send, short_body};
 use crate::error::{Error, Result};
 
 const FRAME_HEADER: usize = 5;
@@ -129,13 +129,20 @@ impl Envd {
     }
 
     async fn call(&self, method: &str, message: Value) -> Result<()> {
-        send(self.request(method).json(&message)).await?.bytes().await.map(drop).map_err(|_| Error::Lost)
+        short_body(send(self.request(method).json(&message)).await?).await.map(drop)
     }
 
     fn request(&self, method: &str) -> RequestBuilder {
+        self.rpc(&format!("process.Process/{method}"))
+    }
+
+    pub(crate) fn rpc(&self, path: &str) -> RequestBuilder {
+        self.route(Method::POST, path).header("connect-protocol-version", "1")
+    }
+
+    pub(crate) fn route(&self, method: Method, path: &str) -> RequestBuilder {
         self.client
-            .post(format!("{}/process.Process/{method}", self.url))
-            .header("connect-protocol-version", "1")
+            .request(method, format!("{}/{path}", self.url))
             .header("e2b-sandbox-id", &self.sandbox.id)
             .header("x-access-token", &self.sandbox.token)
     }

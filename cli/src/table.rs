@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 
-/// Cells may hold users' metadata, so control characters are escaped before they reach a terminal.
+/// Escapes control characters, for text of users or guests that is to reach a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
 pub fn print<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
-    let printable = |cell: String| -> String {
-        cell.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
-    };
+    let printable = |cell: String| printable(&cell);
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(printable)).collect();
     let widths: [usize; N] =
         std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));

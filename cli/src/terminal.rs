@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Read};
 
-use aenv_cli::error::Result;
+use aenv_cli::error::{Error, Result};
 use aenv_cli::process::{Envd, Event, Launch, TerminalSize};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
@@ -51,13 +51,34 @@ pub fn shell() -> Launch {
     launch
 }
 
+/// Catches the signals that ask this program to end, from now on, and waits for one.
+fn interruption() -> io::Result<impl Future<Output = ()>> {
+    let mut interrupted = signal(SignalKind::interrupt())?;
+    let mut terminated = signal(SignalKind::terminate())?;
+    let mut hung_up = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupted.recv() => {}
+            _ = terminated.recv() => {}
+            _ = hung_up.recv() => {}
+        }
+    })
+}
+
+/// A signal drops `work`, which so gets to clean up.
+pub async fn interruptible(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let interrupted = interruption()?;
+    tokio::select! {
+        outcome = work => outcome,
+        () = interrupted => Err(Error::Interrupted),
+    }
+}
+
 /// Runs a process to its end, and returns its exit status. A signal to this program kills it.
 pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
     let (on_terminal, with_input) = (launch.terminal.is_some(), launch.stdin);
     let mut resized = signal(SignalKind::window_change())?;
-    let mut interrupted = signal(SignalKind::interrupt())?;
-    let mut terminated = signal(SignalKind::terminate())?;
-    let mut hung_up = signal(SignalKind::hangup())?;
+    let interrupted = interruption()?;
     let mut process = envd.start(launch).await?;
     let pid = process.pid;
     let _raw = on_terminal.then(RawMode::enter).transpose()?;
@@ -75,7 +96,7 @@ pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
     let input = async {
         if with_input {
             let mut chunks = read_input();
-            while let Some(chunk) = chunks.recv().await
+            while let Some(Ok(chunk)) = chunks.recv().await
                 && envd.send_input(pid, on_terminal, &chunk).await.is_ok()
             {}
             let _ = envd.close_stdin(pid).await;
@@ -96,9 +117,7 @@ pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
             failed => failed,
         },
         never = feeding => never,
-        _ = interrupted.recv() => Ok(INTERRUPTED),
-        _ = terminated.recv() => Ok(INTERRUPTED),
-        _ = hung_up.recv() => Ok(INTERRUPTED),
+        () = interrupted => Ok(INTERRUPTED),
     };
     let _ = tokio::time::timeout(std::time::Duration::from_secs(10), envd.kill(pid)).await;
     cut_short
@@ -110,13 +129,21 @@ async fn show(mut out: impl AsyncWrite + Unpin, data: &[u8]) -> io::Result<()> {
 }
 
 /// On a plain thread, as the runtime would wait at exit for a read that never returns.
-fn read_input() -> mpsc::Receiver<Vec<u8>> {
+pub fn read_input() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (sender, chunks) = mpsc::channel(1);
     std::thread::spawn(move || {
         let mut buffer = vec![0; INPUT_CHUNK];
-        while let Ok(count @ 1..) = io::stdin().read(&mut buffer)
-            && sender.blocking_send(buffer[..count].to_vec()).is_ok()
-        {}
+        loop {
+            let chunk = match io::stdin().read(&mut buffer) {
+                Ok(0) => return,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                read => read.map(|count| buffer[..count].to_vec()),
+            };
+            let failed = chunk.is_err();
+            if sender.blocking_send(chunk).is_err() || failed {
+                return;
+            }
+        }
     });
     chunks
 }

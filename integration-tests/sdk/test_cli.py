@@ -8,6 +8,7 @@ import signal
 import struct
 import subprocess
 import termios
+from pathlib import Path
 
 import pytest
 from raw import request
@@ -36,8 +37,42 @@ def test_auth_checks_and_saves_the_key_and_env_prints_it(tmp_path):
     assert refused.returncode == 1 and b"not this node's" in refused.stderr
     assert b"cannot reach" in aenv("auth", "--url", "http://127.0.0.1:1", input=b"any", env=fresh).stderr
 
-    script = 'eval "$(aenv env)"; echo "$E2B_API_URL $E2B_SANDBOX_URL $E2B_API_KEY"'
-    assert subprocess.check_output(["sh", "-c", script], env=fresh, text=True) == f"{url} {url} {key}\n"
+    script = 'eval "$(aenv env)"; echo "$E2B_API_URL $E2B_SANDBOX_URL $E2B_VOLUME_API_URL $E2B_API_KEY"'
+    assert subprocess.check_output(["sh", "-c", script], env=fresh, text=True) == f"{url} {url} {url} {key}\n"
+
+
+def test_env_tls_makes_clients_trust_the_node(sbx, tmp_path):
+    (tmp_path / "system.pem").write_text("# the system's roots\n")
+    plain = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path), "SSL_CERT_FILE": str(tmp_path / "system.pem")}
+    secure = plain["E2B_API_URL"].replace("http", "https")
+    assert b"aenv env --tls" in aenv("ls", env={**plain, "E2B_API_URL": secure}).stderr
+
+    # The second time is over TLS, and starts from the first one's bundle.
+    script = 'set -e; for _ in 1 2; do lines=$(aenv env --tls); eval "$lines"; done; env -0'
+    printed = subprocess.check_output(["sh", "-c", script], env=plain, text=True)
+    tls = dict(line.split("=", 1) for line in printed.split("\0") if line)
+    assert tls["E2B_API_URL"] == tls["E2B_VOLUME_API_URL"] == secure and "E2B_SANDBOX_URL" not in tls
+    assert tls["E2B_DOMAIN"] == sbx.sandbox_domain and tls["NODE_EXTRA_CA_CERTS"] == tls["SSL_CERT_FILE"]
+    bundle = Path(tls["SSL_CERT_FILE"]).read_bytes()
+    assert bundle.startswith(b"# the system's roots") and bundle.count(request("GET", "/ca.pem").body) == 1
+    assert output("exec", sbx.sandbox_id, "cat", input=b"secret", env=tls) == "secret"
+
+
+def test_logs_follow_a_sandbox_to_its_end_and_show_each_entry_once():
+    sandbox = output("start", "--detach").strip()
+    with subprocess.Popen(["aenv", "logs", "--follow", "--json", sandbox], stdout=subprocess.PIPE) as cli:
+        try:
+            followed = [cli.stdout.readline()]
+            output("pause", sandbox)
+            output("exec", sandbox, "true")
+            stored = request("GET", f"/v2/sandboxes/{sandbox}/logs?direction=forward").json()["logs"]
+            followed += [cli.stdout.readline() for _ in stored[1:]]
+            assert stored[0]["message"] in output("logs", sandbox).splitlines()[0]
+        finally:
+            output("delete", sandbox)
+        followed += cli.stdout.readlines()
+    assert cli.returncode == 0 and len(set(followed)) == len(followed) > 2
+    assert [json.loads(line)["message"] for line in followed[: len(stored)]] == [one["message"] for one in stored]
 
 
 def test_start_ls_timeout_and_delete():
@@ -64,7 +99,8 @@ def test_exec_passes_words_input_and_status_unchanged(sbx):
     )
     assert (failed.returncode, failed.stdout, failed.stderr) == (7, b"0\n/etc\n", b"b=c\n")
     data = bytes(range(256)) * 2048
-    assert aenv("exec", "-i", sbx.sandbox_id, "cat", input=data).stdout == data
+    assert aenv("exec", sbx.sandbox_id, "cat", input=data).stdout == data
+    assert output("exec", "-n", sbx.sandbox_id, "cat", input=b"unread") == ""
     assert aenv("exec", sbx.sandbox_id, "no-such-program").returncode == 127
 
 
@@ -104,6 +140,20 @@ def test_start_opens_a_shell_and_ends_the_sandbox_with_it():
 
 def test_start_reads_a_script_from_a_pipe():
     assert output("start", input=b"echo $((6 * 7))\n") == "42\n"
+
+
+def test_connect_resumes_a_sandbox_and_leaves_it_running(sbx):
+    output("pause", sbx.sandbox_id)
+    done = aenv("connect", "-u", "root", sbx.sandbox_id, input=b"id -u; exit 3\n")
+    assert (done.returncode, done.stdout) == (3, b"0\n") and b"Resumed" in done.stderr
+    assert sbx.get_info().state == "running"
+
+
+def test_bash_completes_commands_and_options():
+    script = """source <(aenv completions bash)
+    offer() { COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _aenv aenv "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}"; }
+    offer aenv dow; offer aenv logs --fo"""
+    assert subprocess.check_output(["bash", "-c", script], text=True) == "download\n--follow\n"
 
 
 def test_doctor_gives_a_fix_for_whatever_is_missing():

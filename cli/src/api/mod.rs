@@ -2,6 +2,7 @@
 
 mod builds;
 mod images;
+mod logs;
 mod states;
 mod templates;
 
@@ -9,13 +10,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use reqwest::redirect::Policy;
+use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::builds::{Build, BuildStatus, LOG_PAGE, Login, Progress, Reason, Recipe, Shape, Step, UploadLink};
 pub use self::images::{Drive, NewSandbox};
+pub use self::logs::{LogEntry, SANDBOX_LOG_PAGE};
 pub use self::states::{Durability, Kind, NewSnapshot, Origin, Snapshot};
 pub use self::templates::{Collected, Collection, ListedTemplate, Pushed, Storage, Warmed};
 use crate::credentials::Credentials;
@@ -27,6 +30,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const ANSWER_LIMIT: Duration = Duration::from_secs(300);
 /// For calls that may boot a guest, wait for a disk or start hundreds of machines. The node has limits of its own.
 const WORK_LIMIT: Duration = Duration::from_secs(3600);
+/// For answers that may be a guest's, and so of any length.
+const MAX_SHORT_BODY: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Api {
@@ -80,6 +85,8 @@ pub struct Listed {
 #[serde(rename_all = "camelCase")]
 pub struct NodeInfo {
     pub version: String,
+    #[serde(default)]
+    pub domain: String,
     pub vmm: String,
     pub vmm_version: String,
     pub vmm_reason: String,
@@ -96,11 +103,26 @@ pub struct Template {
     pub detail: Option<String>,
 }
 
-/// A node is addressed directly, so a proxy that the shell names for the internet is not used. It speaks plain HTTP,
-/// so the system's certificates are not loaded: that takes time, and fails where there are none.
+/// A node is addressed directly, so a proxy that the shell names for the internet is not used. It never redirects,
+/// but a guest might.
+fn client_builder() -> ClientBuilder {
+    Client::builder().no_proxy().redirect(Policy::none()).connect_timeout(CONNECT_LIMIT)
+}
+
+/// For plain HTTP, the system's certificates are not loaded: that takes time, and fails where there are none.
 pub fn http_client() -> Client {
-    let builder = Client::builder().no_proxy().tls_certs_only([]).connect_timeout(CONNECT_LIMIT);
-    builder.build().expect("a client without certificates needs no set-up")
+    client_builder().tls_certs_only([]).build().expect("a client without certificates needs no set-up")
+}
+
+pub(crate) async fn short_body(mut response: Response) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|_| Error::Lost)? {
+        body.extend_from_slice(&chunk);
+        if body.len() > MAX_SHORT_BODY {
+            return Err(Error::Oversized(MAX_SHORT_BODY));
+        }
+    }
+    Ok(body)
 }
 
 /// Sends a request, and turns an error status into the message that came with it.
@@ -108,13 +130,19 @@ pub async fn send(request: RequestBuilder) -> Result<Response> {
     let response = request.send().await.map_err(|error| {
         let url = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-        Error::Unreachable { url, cause: causes.last().map(ToString::to_string).unwrap_or_default() }
+        let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+        // The TLS library's error comes wrapped, and only as text.
+        if cause.contains("peer certificate") {
+            Error::Untrusted { url, cause }
+        } else {
+            Error::Unreachable { url, cause }
+        }
     })?;
     let status = response.status();
     if status.is_success() {
         return Ok(response);
     }
-    let body: Value = response.json().await.unwrap_or_default();
+    let body: Value = serde_json::from_slice(&short_body(response).await.unwrap_or_default()).unwrap_or_default();
     let message = body["message"].as_str().map_or_else(|| format!("the server answered {status}"), str::to_owned);
     Err(Error::Refused { status: status.as_u16(), message })
 }
@@ -125,7 +153,10 @@ async fn parse<T: DeserializeOwned>(response: Response) -> Result<T> {
 
 impl Api {
     pub fn new(credentials: Credentials) -> Self {
-        Self { client: http_client(), credentials }
+        let is_tls = Url::parse(&credentials.url).is_ok_and(|url| url.scheme() == "https");
+        // With no roots at all, the first request tells that the node is not trusted.
+        let client = is_tls.then(|| client_builder().build().ok()).flatten().unwrap_or_else(http_client);
+        Self { client, credentials }
     }
 
     pub fn credentials(&self) -> &Credentials {
@@ -167,6 +198,14 @@ impl Api {
 
     pub async fn node(&self) -> Result<NodeInfo> {
         parse(send(self.request(Method::GET, &["node"])).await?).await
+    }
+
+    /// The CA that the node made for itself, as PEM. `None` if it was given a certificate.
+    pub async fn authority(&self) -> Result<Option<String>> {
+        match send(self.request(Method::GET, &["ca.pem"])).await {
+            Err(Error::Refused { status: 404, .. }) => Ok(None),
+            answer => Ok(Some(String::from_utf8_lossy(&short_body(answer?).await?).into_owned())),
+        }
     }
 
     /// `template` may be a snapshot's id or name.

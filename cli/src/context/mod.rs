@@ -21,7 +21,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("cannot read {path}: {source}")]
     Read { path: PathBuf, source: io::Error },
-    #[error("cannot pack the files in a temporary file: {0}; TMPDIR chooses its folder")]
+    #[error("cannot pack the files: {0}; a build does that in TMPDIR")]
     Pack(io::Error),
     #[error("{0} was not found in the context, or .dockerignore leaves it out")]
     NotFound(String),
@@ -99,6 +99,15 @@ impl Context {
             context.ignore = Ignore::parse(&text).map_err(|source| Error::Ignore { path, source })?;
         }
         Ok(context)
+    }
+
+    /// All that is in the folder, without an entry for the folder itself.
+    pub fn contents(&self) -> Result<Upload> {
+        let mut entries = Vec::new();
+        for name in names_in(&self.root)? {
+            self.walk(PathBuf::from(&name), self.root.join(name), &mut entries)?;
+        }
+        Ok(Upload::Entries(entries))
     }
 
     /// With `unpack`, each archive is a selection of its own. A pattern may match nothing, as in Docker.

@@ -45,7 +45,8 @@ impl Upload {
         Ok(file)
     }
 
-    fn write(&self, out: impl Write) -> Result<String> {
+    /// Writes the tar, and returns its hash.
+    pub fn write(&self, out: impl Write) -> Result<String> {
         let (mut tar, mut hash) = (Builder::new(out), Sha256::new_with_prefix(HASH_FORMAT));
         match self {
             Self::Entries(entries) => entries.iter().try_for_each(|entry| append(entry, &mut tar, &mut hash))?,

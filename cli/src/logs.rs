@@ -1,0 +1,92 @@
+//! `aenv logs`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use aenv_cli::api::{Api, LogEntry, SANDBOX_LOG_PAGE};
+use aenv_cli::error::{Error, Result};
+use aenv_cli::table::printable;
+
+const POLL: Duration = Duration::from_millis(500);
+
+/// A page starts at a millisecond, so it repeats those of that millisecond's entries that were shown.
+#[derive(Default)]
+struct Position {
+    millisecond: i64,
+    shown: usize,
+}
+
+impl Position {
+    /// Returns what is new in a page that was asked for from here.
+    fn advance<'a>(&mut self, page: &'a [LogEntry]) -> &'a [LogEntry] {
+        let time = |entry: &LogEntry| entry.timestamp.as_millisecond();
+        let repeated = page.iter().take(self.shown).take_while(|entry| time(entry) == self.millisecond).count();
+        if let Some(millisecond) = page.last().map(time) {
+            let shown = page.iter().rev().take_while(|entry| time(entry) == millisecond).count();
+            *self = Self { millisecond, shown };
+        }
+        if self.shown >= SANDBOX_LOG_PAGE {
+            eprintln!("aenv: entries beyond {SANDBOX_LOG_PAGE} in one millisecond are left out");
+            *self = Self { millisecond: self.millisecond + 1, shown: 0 };
+        }
+        &page[repeated..]
+    }
+}
+
+pub async fn run(api: &Api, id: &str, follow: bool, json: bool) -> Result<()> {
+    let mut position = Position::default();
+    catch_up(api, id, &mut position, json).await?;
+    let mut going_on = follow;
+    while going_on {
+        tokio::time::sleep(POLL).await;
+        // In this order, the entries of a sandbox's end are not missed.
+        going_on = found(api.get(id).await)? & found(catch_up(api, id, &mut position, json).await)?;
+    }
+    Ok(())
+}
+
+fn found<T>(answer: Result<T>) -> Result<bool> {
+    match answer {
+        Err(Error::Refused { status: 404, .. }) => Ok(false),
+        answer => answer.map(|_| true),
+    }
+}
+
+async fn catch_up(api: &Api, id: &str, position: &mut Position, json: bool) -> Result<()> {
+    loop {
+        let page = api.logs(id, position.millisecond).await?;
+        for entry in position.advance(&page) {
+            writeln!(io::stdout(), "{}", if json { serde_json::to_string(entry)? } else { line(entry) })?;
+        }
+        if page.len() < SANDBOX_LOG_PAGE {
+            return Ok(());
+        }
+    }
+}
+
+fn line(LogEntry { timestamp, level, message, fields }: &LogEntry) -> String {
+    let fields: Vec<String> = fields.iter().map(|(name, value)| format!(" {name}={value}")).collect();
+    printable(&format!("{timestamp:.3} {level:5} {message}{}", fields.concat()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_that_overlap_show_each_entry_once() {
+        let entry = |number: usize| LogEntry {
+            timestamp: jiff::Timestamp::from_millisecond(number as i64 / 7).unwrap(),
+            level: "info".to_owned(),
+            message: number.to_string(),
+            fields: Default::default(),
+        };
+        let (mut position, mut shown) = (Position::default(), Vec::new());
+        for written in [0, 3, 3, 5, 2500, 2500, 2500, 2500] {
+            let later = (0..written).map(entry).filter(|one| one.timestamp.as_millisecond() >= position.millisecond);
+            let page: Vec<LogEntry> = later.take(SANDBOX_LOG_PAGE).collect();
+            shown.extend(position.advance(&page).iter().map(|one| one.message.parse::<usize>().unwrap()));
+        }
+        assert_eq!(shown, Vec::from_iter(0..2500));
+    }
+}

@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# run.sh quick|full|setup [SCENARIO...]: runs the frameworks that train on E2B against a node; see docs/acceptance.md.
+# `setup` only installs them. Inside machine.sh it installs nothing, and uses the node that is there.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+# shellcheck source=integration-tests/common.sh
+. "$here/../common.sh"
+
+# Each scenario is test_<name>.py, and runs in the environment of requirements/<framework>.txt.
+declare -A frameworks=([resume]=openai-agents [fork]=e2b [rewards]=smolagents [parity]=inspect [tasks]=harbor)
+envs=$repo/target/acceptance
+
+usage() { die "usage: $0 quick|full|setup [SCENARIO...], where the scenarios are ${!frameworks[*]}"; }
+form=${1:-}
+[[ $form =~ ^(quick|full|setup)$ ]] || usage
+shift
+[ $# != 0 ] || set -- resume fork rewards parity tasks
+for scenario; do [ -n "${frameworks[${scenario:-none}]:-}" ] || usage; done
+
+# uv, and with it Python 3.12 if that can be had from conda-forge. Otherwise uv finds or fetches one.
+tools() {
+    if command -v micromamba >/dev/null; then
+        micromamba create -q -y --no-pyc -p "$1/env" -c conda-forge python=3.12 uv
+    else
+        python_env <(echo uv) "$1/env"
+    fi
+}
+
+uv() {
+    PATH=$envs/tools/env/bin:$PATH UV_PYTHON_INSTALL_DIR=$envs/pythons UV_SYSTEM_CERTS=1 "$envs/tools/env/bin/uv" -q "$@"
+}
+
+# framework_env REQUIREMENTS FOLDER
+framework_env() {
+    uv venv --no-project --relocatable --python 3.12 "$2"
+    uv pip install --python "$2" -r "$1"
+}
+
+if [ -z "${AENV_ON_NODE:-}" ]; then
+    once "$envs/tools" 1 tools
+    if ! uv venv --no-project --clear --python 3.12 "$envs/trial"; then
+        say "!!! NO ACCEPTANCE SCENARIO IS RUN: there is no Python 3.12. Put micromamba or python3.12 on PATH !!!"
+        rm -r "$envs/tools"
+        exit
+    fi
+    for scenario; do
+        requirements=$here/requirements/${frameworks[$scenario]}.txt
+        once "$envs/${frameworks[$scenario]}" "$(stamp_of "$requirements")" framework_env "$requirements"
+    done
+    [ "$form" != setup ] || exit 0
+    exec "$tests/machine.sh" "$here/run.sh" "$form" "$@"
+fi
+
+# The node's network has no route out. These keep the frameworks from trying it.
+export OPENAI_AGENTS_DISABLE_TRACING=1 HARBOR_TELEMETRY=off HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 \
+    LITELLM_LOCAL_MODEL_COST_MAP=True
+unset INSPECT_TELEMETRY OPENAI_API_KEY PYTHONDONTWRITEBYTECODE
+# Only what is imported gets compiled, and outside the checkout.
+export PYTHONPYCACHEPREFIX=$AENV_CACHE/acceptance-bytecode AENV_ACCEPT_FORM=$form
+cd "$here"
+failed=()
+for scenario; do
+    say "Acceptance, $form: $scenario, with ${frameworks[$scenario]}"
+    "$envs/${frameworks[$scenario]}/bin/python" -m pytest "test_$scenario.py" || failed+=("$scenario")
+done
+[ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"

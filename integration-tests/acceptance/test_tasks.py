@@ -1,0 +1,141 @@
+"""Harbor's command line runs local tasks on a node that has too few seats for them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+import images
+import pytest
+from raw import request
+from scenario import AMPLE, count, restart_node
+from servers import Registry
+
+ATTEMPTS, SEATS = count("ATTEMPTS", 1, 4), count("SEATS", 1, 3)
+DOCKERFILE = """FROM {image}
+ENV GREETING="hello there" PATH=/opt/tools:$PATH
+COPY --chmod=755 shout /opt/tools/
+RUN mkdir -p /srv/work && chown app /srv/work
+WORKDIR /srv/work
+USER app
+"""
+
+
+def write_task(folder: Path, solution: str, answer: str, settings: str = "", **environment: str) -> None:
+    """The reward is 1 if the solution has left `answer` in /tmp/answer."""
+    files = {
+        "instruction.md": "Write the answer to /tmp/answer.",
+        "task.toml": f"[environment]\nbuild_timeout_sec = {AMPLE}\ncpus = 1\nmemory_mb = 512\n{settings}",
+        "solution/solve.sh": f"#!/bin/sh\n{solution} >/tmp/answer\n",
+        "tests/test.sh": f'#!/bin/sh\n[ "$(cat /tmp/answer)" = "{answer}" ]\necho $((!$?)) >/logs/verifier/reward.txt\n',
+        **{f"environment/{name}": text for name, text in environment.items()},
+    }
+    (folder / "environment").mkdir(parents=True)
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def harbor(job: Path, tasks: Path, *options: str) -> Counter[tuple[str, float]]:
+    """Runs a job, and counts the trials of each task that got each reward."""
+    command = [str(Path(sys.executable).with_name("harbor")), "run", "--env", "e2b", "--yes", "--quiet"]
+    command += ["--path", str(tasks), "--jobs-dir", str(job.parent), "--job-name", job.name, *options]
+    # Harbor keeps a cache in the home folder. The key is for the stub.
+    environment = {**os.environ, "HOME": str(job.parent), "OPENAI_API_KEY": "stub"}
+    subprocess.run(command, env=environment, cwd=job.parent, stdin=subprocess.DEVNULL, check=True)
+    trials = [json.loads(path.read_text()) for path in job.glob("*/result.json")]
+    assert not [trial["exception_info"] for trial in trials if trial["exception_info"]]
+    return Counter((trial["task_name"], trial["verifier_result"]["rewards"]["reward"]) for trial in trials)
+
+
+def builds() -> Counter[str]:
+    return Counter({one["templateID"]: one["buildCount"] for one in request("GET", "/templates").json()})
+
+
+@pytest.fixture
+def few_seats() -> Iterator[None]:
+    restart_node(f"AENV_MAX_SANDBOXES={SEATS}")
+    yield
+    restart_node()
+
+
+@pytest.mark.usefixtures("few_seats")
+def test_the_oracle_scores_and_nop_does_not(registry: Registry, tmp_path: Path) -> None:
+    tasks, busybox = tmp_path / "tasks", registry.push(images.busybox())
+    write_task(
+        tasks / "dockerfile",
+        'echo "$(shout "$GREETING") $PWD $(id -un)"',
+        "HELLO THERE /srv/work app",
+        Dockerfile=DOCKERFILE.format(image=busybox),
+        shout='#!/bin/sh\necho "$1" | tr a-z A-Z\n',
+    )
+    prebuilt = registry.push(images.debian().plus(Env=["FACTOR=7"]))
+    write_task(tasks / "prebuilt", "echo $(id -un) $((6 * FACTOR))", "root 42", f'docker_image = "{prebuilt}"')
+    write_task(tasks / "offline", "pwd", "/", f'docker_image = "{busybox}"\nnetwork_mode = "no-network"')
+    names = [task.name for task in tasks.iterdir()]
+    options = ["--n-attempts", str(ATTEMPTS), "--n-concurrent", str(SEATS + 1)]
+
+    before = builds()
+    assert harbor(tmp_path / "oracle", tasks, "--agent", "oracle", *options) == {(name, 1): ATTEMPTS for name in names}
+    built = builds()
+    assert list((built - before).values()) == [1] * len(names)
+    assert harbor(tmp_path / "nop", tasks, "--agent", "nop", *options) == {(name, 0): ATTEMPTS for name in names}
+    assert builds() == built
+    assert any("waiting for a slot" in log.read_text() for log in tmp_path.glob("*/*/trial.log"))
+
+
+class ScriptedModel(BaseHTTPRequestHandler):
+    """OpenAI's chat API. It types a sum, waits to read the result off the screen, and writes that down."""
+
+    def do_POST(self) -> None:
+        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
+        seen = json.dumps(messages)
+        if len(messages) == 1:
+            keys = "echo result=$((6 * 7))\n"
+        elif (result := re.search(r"result=(\d+)", seen)) and ">/tmp/answer" not in seen:
+            keys = f"echo {result[1]} >/tmp/answer; echo written=$?\n"
+        else:
+            keys = ""
+        commands = [{"keystrokes": keys, "duration": 1}]
+        content = json.dumps({"analysis": "", "plan": "", "commands": commands, "task_complete": "written=0" in seen})
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": content}}
+        usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
+        body = json.dumps({"id": "stub", "object": "chat.completion", "choices": [choice], "usage": usage}).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def with_tmux() -> Any:
+    """Debian, with this machine's tmux and those of its libraries that a minimal Debian lacks."""
+    linked = subprocess.check_output(["ldd", "/usr/bin/tmux"], text=True)
+    libraries = map(Path, re.findall(r"=> (\S+/lib(?:event|utempter|jemalloc)\S*)", linked))
+    files = {f"usr/lib/{path.name}": path for path in libraries} | {"usr/bin/tmux": Path("/usr/bin/tmux")}
+    return images.debian().plus(
+        images.layer(*(images.file(to, path.read_bytes(), 0o755) for to, path in files.items()))
+    )
+
+
+def test_terminus_types_into_tmux(registry: Registry, tmp_path: Path) -> None:
+    write_task(tmp_path / "typing", "false", "42", f'docker_image = "{registry.push(with_tmux())}"')
+    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as model:
+        threading.Thread(target=model.serve_forever, daemon=True).start()
+        settings = [
+            f"api_base=http://127.0.0.1:{model.server_port}/v1",
+            "record_terminal_session=false",
+            "max_turns=60",
+        ]
+        options = ["--agent", "terminus-2", "--model", "openai/gpt-4o", *(f"--ak={one}" for one in settings)]
+        try:
+            assert harbor(tmp_path / "terminus", tmp_path / "typing", *options) == {("typing", 1): 1}
+        finally:
+            model.shutdown()
