@@ -7,6 +7,7 @@ repo=$(dirname "$tests")
 . "$repo/packaging/common.sh"
 
 SEAWEEDFS=$AENV_CACHE/seaweedfs
+GRPCURL=$AENV_CACHE/grpcurl
 
 # Names the S3 server of the tests in AENV_WEED, and fails if there is none.
 find_weed() {
@@ -15,6 +16,15 @@ find_weed() {
 
 s3_untested() {
     say "!!! S3 IS NOT TESTED: there is no SeaweedFS. Put micromamba on PATH, or name a weed program in AENV_WEED !!!"
+}
+
+# Names the gRPC client of the tests in AENV_GRPCURL, and fails if there is none.
+find_grpcurl() {
+    AENV_GRPCURL=${AENV_GRPCURL:-$(PATH=$GRPCURL/bin:$PATH command -v grpcurl)} && export AENV_GRPCURL
+}
+
+grpc_untested() {
+    say "!!! gRPC IS NOT TESTED: there is no grpcurl. Put it or micromamba on PATH, or name it in AENV_GRPCURL !!!"
 }
 
 # offline UID COMMAND...: runs COMMAND as that user, with mounts of its own and a network that has only loopback.
@@ -33,6 +43,7 @@ offline() {
 isolate() {
     if [ -z "${AENV_ISOLATED:-}" ]; then
         find_weed || s3_untested
+        find_grpcurl || grpc_untested
         as_root env PATH="$PATH:/usr/sbin:/sbin" AENV_ISOLATED=1 unshare --net --mount "$0" "$@"
         exit
     fi

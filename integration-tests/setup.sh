@@ -18,6 +18,11 @@ if ! find_weed && micromamba=$(command -v micromamba); then
     as_root rm -rf --one-file-system "$SEAWEEDFS"
     as_root "$micromamba" create -q -y -p "$SEAWEEDFS" -c conda-forge seaweedfs
 fi
+if ! find_grpcurl && micromamba=$(command -v micromamba); then
+    say "Installing grpcurl from conda-forge"
+    as_root rm -rf --one-file-system "$GRPCURL"
+    as_root "$micromamba" create -q -y -p "$GRPCURL" -c conda-forge grpcurl
+fi
 command -v npm >/dev/null || install_packages nodejs npm
 [ "$(node -p 'parseInt(process.versions.node)')" -ge 20 ] ||
     die "E2B's TypeScript SDK needs Node.js 20 or later, and this is $(node --version); put a newer one on PATH"

@@ -39,6 +39,7 @@ pub struct Listener {
     pub require_tls: bool,
     pub proxy: Proxy,
     pub api: axum::Router,
+    pub grpc: axum::Router,
 }
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -113,8 +114,11 @@ impl Listener {
         if let Some(host) = request.uri().authority().and_then(|host| HeaderValue::from_str(host.as_str()).ok()) {
             request.headers_mut().insert(header::HOST, host);
         }
+        let content_type = request.headers().get(header::CONTENT_TYPE);
+        let is_grpc = content_type.is_some_and(|name| name.as_bytes().starts_with(b"application/grpc"));
         match self.proxy.route(&request) {
             Some(target) => Ok(self.proxy.forward(target, request).await),
+            None if is_grpc => self.grpc.clone().call(request).await,
             None => self.api.clone().call(request).await,
         }
     }

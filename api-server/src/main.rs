@@ -3,6 +3,7 @@
 mod api;
 mod arguments;
 mod error;
+mod grpc;
 mod key;
 mod listener;
 mod proxy;
@@ -89,8 +90,9 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     }
     tracing::info!("listening on {address}");
     let proxy = Proxy::new(node.clone(), &domain);
-    let api = api::router(node, key, domain, authority, &arguments);
-    let listener = Listener { tls: config.into(), require_tls: arguments.require_tls, proxy, api };
+    let api = api::router(node.clone(), key, domain, authority, &arguments);
+    let grpc = grpc::router(node, api.clone());
+    let listener = Listener { tls: config.into(), require_tls: arguments.require_tls, proxy, api, grpc };
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         never = listener.serve(socket) => match never {},

@@ -3,3 +3,14 @@
 #[cfg(feature = "daemon")]
 pub mod daemon;
 pub mod guest;
+
+/// The gRPC API that a node serves to its users.
+#[cfg(feature = "public")]
+pub mod public {
+    pub use prost_types::Timestamp;
+
+    tonic::include_proto!("aenv.v1");
+
+    /// `aenv.proto` and its imports, for reflection.
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("aenv.v1");
+}

@@ -31,6 +31,7 @@ use crate::error::ApiError;
 use crate::key::ApiKey;
 
 pub const KEY_HEADER: &str = "x-api-key";
+const OPENAPI: &str = include_str!("../../openapi.json");
 
 struct Api {
     node: Arc<Node>,
@@ -108,6 +109,7 @@ pub fn router(
         .layer(middleware::from_fn_with_state(api.clone(), require_key))
         .route("/health", get(async || StatusCode::NO_CONTENT))
         .route("/ca.pem", get(node::authority))
+        .route("/openapi.json", get(async || ([("content-type", "application/json")], OPENAPI)))
         .route("/uploads/{token}", put(uploads::receive))
         .with_state(api)
 }

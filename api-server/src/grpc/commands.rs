@@ -1,0 +1,143 @@
+//! Commands, run through the agent's process service: Connect RPC with the JSON codec.
+
+use std::convert::Infallible;
+use std::future::{pending, ready};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_orchestrator::Node;
+use aenv_proto::public::command_event::Event;
+use aenv_proto::public::exec_request::Input;
+use aenv_proto::public::{Command, CommandEvent, ExecRequest};
+use axum::body::{Body, Bytes};
+use axum::http::{Method, header};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tonic::{Code, Status, Streaming};
+
+use super::guest::{self, Guest, garbled};
+use super::reports::Reports;
+use super::{Answer, Feed, from_task};
+
+/// How long a start or a kill is waited for once the caller has left.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub async fn run(node: &Arc<Node>, command: Command) -> Answer<Feed<CommandEvent>> {
+    let input = (!command.stdin.is_empty()).then(|| stream::empty().boxed());
+    launch(node, command, input).await
+}
+
+pub async fn exec(node: &Arc<Node>, mut requests: Streaming<ExecRequest>) -> Answer<Feed<CommandEvent>> {
+    let Some(ExecRequest { input: Some(Input::Start(command)) }) = requests.message().await? else {
+        return Err(Status::invalid_argument("the first message must be `start`"));
+    };
+    let input = requests.map(|request| match request?.input {
+        Some(Input::Stdin(data)) => Ok(data),
+        _ => Err(Status::invalid_argument("each message after the first must be `stdin`")),
+    });
+    launch(node, command, Some(input.boxed())).await
+}
+
+/// `input` follows the command's own. Without it the command reads /dev/null.
+async fn launch(node: &Arc<Node>, command: Command, input: Option<Feed<Bytes>>) -> Answer<Feed<CommandEvent>> {
+    let (program, arguments) = match (command.shell.as_str(), command.argv.as_slice()) {
+        ("", [program, arguments @ ..]) => (program.as_str(), json!(arguments)),
+        (text, []) if !text.is_empty() => ("/bin/bash", json!(["-l", "-c", text])),
+        _ => return Err(Status::invalid_argument("a command has either `shell` or `argv`")),
+    };
+    let process = json!({"cmd": program, "args": arguments, "envs": command.env, "cwd": command.cwd});
+    let message = json!({"process": process, "stdin": input.is_some()}).to_string();
+    let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
+
+    let mut guest = Guest::find(node, &command.sandbox_id).await?;
+    let request = guest
+        .request(Method::POST, "/process.Process/Start")
+        .header(header::CONTENT_TYPE, "application/connect+json")
+        .header(header::AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(command.user + ":")))
+        .header("connect-timeout-ms", u64::from(command.timeout_seconds) * 1000);
+    let input = input.map(|later| stream::once(ready(Ok(command.stdin))).chain(later).boxed());
+
+    Ok(from_task(1, async move |events| {
+        let start = async {
+            let mut reports = Reports::new(Body::new(guest.send(request, frame.into()).await?));
+            match reports.next().await? {
+                Event::Pid(pid) => Ok((pid, reports)),
+                _ => Err(garbled("the first event is not the start")),
+            }
+        };
+        // If the caller leaves now, the pid is still needed for the kill.
+        let given_up = async {
+            events.closed().await;
+            tokio::time::sleep(PATIENCE).await;
+        };
+        let (pid, reports) = tokio::select! {
+            started = start => started?,
+            () = given_up => return Err(left()),
+        };
+        let outcome = tokio::select! {
+            outcome = relay(pid, reports, &events) => outcome,
+            Err(failure) = feed(guest.another(), pid, input) => Err(failure),
+            () = events.closed() => Err(left()),
+        };
+        // The agent has ended one that timed out. Nobody is left to hear if this fails.
+        if outcome.as_ref().is_err_and(|failure| failure.code() != Code::DeadlineExceeded) {
+            let kill = json!({"process": {"pid": pid}, "signal": "SIGNAL_SIGKILL"});
+            let _ = timeout(PATIENCE, call(&mut guest.another(), "SendSignal", kill)).await;
+        }
+        outcome
+    }))
+}
+
+fn left() -> Status {
+    Status::cancelled("the caller has left")
+}
+
+/// Succeeds only once the exit has been passed on.
+async fn relay(pid: u32, mut reports: Reports, events: &mpsc::Sender<CommandEvent>) -> Answer<()> {
+    let mut event = Event::Pid(pid);
+    loop {
+        let is_last = matches!(event, Event::Exit(_));
+        events.send(CommandEvent { event: Some(event) }).await.map_err(|_| left())?;
+        if is_last {
+            return Ok(());
+        }
+        event = reports.next().await?;
+        if matches!(event, Event::Pid(_)) {
+            return Err(garbled("the command started twice"));
+        }
+    }
+}
+
+/// As with a pipe, it is no failure that a command ends or closes its input before it has read it all.
+async fn feed(mut guest: Guest, pid: u32, input: Option<Feed<Bytes>>) -> Answer<Infallible> {
+    let Some(mut input) = input else { return pending().await };
+    let is_taken = |outcome: Answer<()>| match outcome {
+        Ok(()) => Ok(true),
+        Err(status) if status.code() == Code::NotFound => Ok(false),
+        Err(status) if status.code() == Code::Internal && status.message().to_lowercase().contains("broken pipe") => {
+            Ok(false)
+        }
+        Err(status) => Err(status),
+    };
+    let mut is_open = true;
+    while let Some(data) = input.try_next().await? {
+        if is_open && !data.is_empty() {
+            let message = json!({"process": {"pid": pid}, "input": {"stdin": BASE64_STANDARD.encode(data)}});
+            is_open = is_taken(call(&mut guest, "SendInput", message).await)?;
+        }
+    }
+    if is_open {
+        is_taken(call(&mut guest, "CloseStdin", json!({"process": {"pid": pid}})).await)?;
+    }
+    pending().await
+}
+
+async fn call(guest: &mut Guest, method: &str, message: Value) -> Answer<()> {
+    let request = guest.request(Method::POST, &format!("/process.Process/{method}"));
+    let answer =
+        guest.send(request.header(header::CONTENT_TYPE, "application/json"), message.to_string().into()).await?;
+    guest::whole(answer).await.map(drop)
+}

@@ -1,0 +1,82 @@
+//! The stream of lifecycle events.
+
+use std::collections::HashSet;
+use std::future::ready;
+use std::sync::Arc;
+
+use aenv_orchestrator::EventKind;
+use aenv_proto::public::event::Kind;
+use aenv_proto::public::{Event, WatchEventsRequest};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::RecvError;
+use tonic::Status;
+
+use super::{Feed, views};
+
+fn view(event: &aenv_orchestrator::Event) -> Event {
+    let kind = match event.kind {
+        EventKind::Created => Kind::Created,
+        EventKind::Paused => Kind::Paused,
+        EventKind::Resumed => Kind::Resumed,
+        EventKind::Snapshotted => Kind::Snapshotted,
+        EventKind::Forked => Kind::Forked,
+        EventKind::RolledBack => Kind::RolledBack,
+        EventKind::Killed => Kind::Killed,
+        EventKind::TimedOut => Kind::TimedOut,
+        EventKind::Failed => Kind::Failed,
+        EventKind::Moved => Kind::Moved,
+        _ => Kind::Unspecified,
+    };
+    Event {
+        kind: kind.into(),
+        time: Some(views::time(event.time)),
+        sandbox_id: event.sandbox.id.clone(),
+        template_id: event.sandbox.template.clone(),
+        metadata: event.sandbox.metadata.clone().into_iter().collect(),
+        detail: event.detail.clone(),
+    }
+}
+
+/// Ends only with an error.
+fn without_gaps<T: Clone + Send + 'static>(receiver: Receiver<T>) -> Feed<T> {
+    let events = stream::try_unfold(receiver, |mut receiver| async move {
+        match receiver.recv().await {
+            Ok(event) => Ok(Some((event, receiver))),
+            Err(RecvError::Lagged(count)) => Err(Status::data_loss(format!(
+                "{count} events were lost because they came faster than they were read; watch again, and then list"
+            ))),
+            Err(RecvError::Closed) => Err(Status::unavailable("the node is stopping")),
+        }
+    });
+    events.boxed()
+}
+
+pub fn watch(receiver: Receiver<Arc<aenv_orchestrator::Event>>, filter: WatchEventsRequest) -> Feed<Event> {
+    let (ids, pairs) = (HashSet::<String>::from_iter(filter.sandbox_ids), filter.metadata);
+    let wanted = without_gaps(receiver).try_filter(move |event| {
+        let has_pairs = pairs.iter().all(|(key, value)| event.sandbox.metadata.get(key) == Some(value));
+        ready(has_pairs && (ids.is_empty() || ids.contains(&event.sandbox.id)))
+    });
+    let first =
+        Event { kind: Kind::Watching.into(), time: Some(views::time(jiff::Timestamp::now())), ..Event::default() };
+    stream::once(ready(Ok(first))).chain(wanted.map_ok(|event| view(&event))).boxed()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reader_that_falls_behind_gets_an_error_and_nothing_more() {
+        let (sender, receiver) = tokio::sync::broadcast::channel(2);
+        let mut feed = without_gaps(receiver);
+        sender.send(0).unwrap();
+        assert_eq!(feed.next().await.unwrap().unwrap(), 0);
+        for number in 1..=3 {
+            sender.send(number).unwrap();
+        }
+        assert_eq!(feed.next().await.unwrap().unwrap_err().code(), tonic::Code::DataLoss);
+        assert!(feed.next().await.is_none());
+    }
+}

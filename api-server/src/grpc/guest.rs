@@ -1,0 +1,110 @@
+//! HTTP to a guest's agent. A guest may have replaced it, so what it answers is bounded.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use aenv_orchestrator::{Node, Sandbox};
+use aenv_proto::guest::ENVD_PORT;
+use axum::body::{Body, Bytes};
+use axum::http::request::Builder;
+use axum::http::{Method, Request, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use serde::Deserialize;
+use tonic::{Code, Status};
+
+use super::rest::required;
+use super::{Answer, status};
+
+const MAX_ANSWER_BYTES: usize = 64 << 10;
+
+/// One machine of a sandbox. After a pause or a rollback, a pid means something else.
+pub struct Guest {
+    sandbox: Arc<Sandbox>,
+    machine: String,
+    connection: Option<SendRequest<Body>>,
+}
+
+/// Not `Unavailable`, which invites a retry: part of the work may have been done.
+pub fn cut(cause: impl Display) -> Status {
+    let message =
+        format!("the connection to the guest was cut, as by a pause, a rollback or the sandbox's end: {cause}");
+    status::bounded(Code::Aborted, &message)
+}
+
+pub fn garbled(cause: impl Display) -> Status {
+    status::bounded(Code::Internal, &format!("the guest's agent broke its protocol: {cause}"))
+}
+
+pub async fn whole(answer: Incoming) -> Answer<Bytes> {
+    match Limited::new(answer, MAX_ANSWER_BYTES).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<hyper::Error>() => Err(cut(error)),
+        Err(error) => Err(garbled(error)),
+    }
+}
+
+impl Guest {
+    /// Resumes a sandbox that traffic resumes.
+    pub async fn find(node: &Arc<Node>, sandbox_id: &str) -> Answer<Self> {
+        let sandbox = node.find_sandbox(required("sandbox_id", sandbox_id)?).await.map_err(status::of_node)?;
+        let machine = sandbox.admit().await.map_err(status::of_node)?;
+        Ok(Self { sandbox, machine, connection: None })
+    }
+
+    /// The same machine, over a connection of its own.
+    pub fn another(&self) -> Self {
+        Self { sandbox: self.sandbox.clone(), machine: self.machine.clone(), connection: None }
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> Builder {
+        let request = Request::builder().method(method).uri(path).header(header::HOST, "localhost");
+        request.header("x-access-token", &self.sandbox.info().access_token)
+    }
+
+    /// The previous answer must have been read to its end.
+    pub async fn send(&mut self, request: Builder, body: Body) -> Answer<Incoming> {
+        let request = request.body(body).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let mut kept = self.connection.take();
+        if let Some(connection) = &mut kept
+            && connection.ready().await.is_err()
+        {
+            kept = None;
+        }
+        let connection = match kept {
+            Some(connection) => connection,
+            None => self.connect().await?,
+        };
+        let (head, answer) = self.connection.insert(connection).send_request(request).await.map_err(cut)?.into_parts();
+        if head.status == StatusCode::OK {
+            return Ok(answer);
+        }
+        #[derive(Deserialize)]
+        struct Refusal {
+            message: String,
+        }
+        let Refusal { message } = serde_json::from_slice(&whole(answer).await?).map_err(garbled)?;
+        // That is how the agent refuses an unknown user. The caller's key is not at fault.
+        let code = if head.status == StatusCode::UNAUTHORIZED { StatusCode::BAD_REQUEST } else { head.status };
+        Err(status::of_http(code.as_u16(), &message))
+    }
+
+    async fn connect(&self) -> Answer<SendRequest<Body>> {
+        let gone = || cut("its machine is gone");
+        // Cleaning up after a call must not resume the sandbox.
+        if self.sandbox.info().is_paused() {
+            return Err(gone());
+        }
+        let stream = self.sandbox.connect(ENVD_PORT).await;
+        if self.sandbox.info().is_paused() || self.sandbox.admit().await.ok().as_ref() != Some(&self.machine) {
+            return Err(gone());
+        }
+        let (connection, driver) =
+            http1::handshake(TokioIo::new(stream.map_err(status::of_node)?)).await.map_err(cut)?;
+        // It ends when the connection and its answer are dropped.
+        tokio::spawn(driver);
+        Ok(connection)
+    }
+}

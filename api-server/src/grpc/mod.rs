@@ -1,0 +1,97 @@
+//! The public gRPC API, with reflection and health.
+//!
+//! Control calls go through the HTTP API's router, in process, so that both APIs check and behave alike. Commands and
+//! files go to the guest's agent.
+
+mod commands;
+mod control;
+mod events;
+mod files;
+mod guest;
+mod reports;
+mod rest;
+mod service;
+mod status;
+mod views;
+
+use std::future::ready;
+use std::sync::Arc;
+
+use aenv_orchestrator::Node;
+use aenv_proto::public::DESCRIPTORS;
+use aenv_proto::public::sandboxes_server::SandboxesServer;
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
+use http_body_util::BodyExt;
+use tokio::sync::mpsc;
+use tonic::Status;
+use tonic::service::Routes;
+
+use self::rest::Rest;
+use self::service::Service;
+use crate::api::KEY_HEADER;
+
+type Answer<T> = Result<T, Status>;
+type Feed<T> = BoxStream<'static, Answer<T>>;
+
+pub fn router(node: Arc<Node>, api: Router) -> Router {
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let keyed = Routes::new(SandboxesServer::new(Service(node)))
+        .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
+        .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"))
+        .into_axum_router()
+        .layer(middleware::from_fn_with_state(api, admit));
+    let (reporter, health) = tonic_health::server::health_reporter();
+    tokio::spawn(async move { reporter.set_serving::<SandboxesServer<Service>>().await });
+    Routes::from(keyed).add_service(health).into_axum_router()
+}
+
+/// Checks the key, and leaves the call a [`Rest`] that has it.
+async fn admit(State(api): State<Router>, mut request: Request, next: Next) -> Response {
+    let rest = Rest::new(api, request.headers().get(KEY_HEADER).cloned());
+    if let Err(status) = rest.check_key().await {
+        return status.into_http();
+    }
+    request.extensions_mut().insert(rest);
+    // tonic takes a request that was cancelled for one that is complete, which would end a file or an input early.
+    let cut = |error| Status::aborted(format!("the request was cut: {error}"));
+    next.run(request.map(|body| Body::new(body.map_err(cut)))).await
+}
+
+/// What a task sends, followed by its failure if it fails or panics. The task goes on when the caller leaves.
+fn from_task<T, F>(capacity: usize, work: impl FnOnce(mpsc::Sender<T>) -> F) -> Feed<T>
+where
+    T: Send + 'static,
+    F: Future<Output = Answer<()>> + Send + 'static,
+{
+    let (sender, mut receiver) = mpsc::channel(capacity);
+    let failure = tokio::spawn(work(sender))
+        .map(|outcome| outcome.unwrap_or_else(|error| Err(Status::internal(error.to_string()))))
+        .into_stream()
+        .filter_map(|outcome| ready(outcome.err().map(Err)));
+    stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(failure).boxed()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_task_that_panics_is_no_clean_end() {
+        let feed = from_task(1, async |sender| {
+            sender.send(1).await.unwrap();
+            panic!("on purpose")
+        });
+        let codes: Vec<_> = feed.map(|item| item.map_err(|status| status.code())).collect().await;
+        assert_eq!(codes, [Ok(1), Err(tonic::Code::Internal)]);
+    }
+}
