@@ -41,6 +41,8 @@ enum StartError {
     #[error(transparent)]
     Node(#[from] aenv_orchestrator::Error),
     #[error(transparent)]
+    Volumes(#[from] aenv_volumes::Error),
+    #[error(transparent)]
     System(#[from] io::Error),
 }
 

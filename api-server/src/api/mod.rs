@@ -15,10 +15,12 @@ mod snapshots;
 mod templates;
 mod uploads;
 mod views;
+mod volumes;
 
 use std::sync::Arc;
 
 use aenv_orchestrator::Node;
+use aenv_volumes::Volumes;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri};
@@ -50,6 +52,7 @@ type Answer<T> = Result<T, ApiError>;
 
 pub fn router(
     node: Arc<Node>,
+    volumes: Arc<Volumes>,
     key: ApiKey,
     domain: String,
     authority: Option<String>,
@@ -105,6 +108,7 @@ pub fn router(
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
+        .merge(volumes.with_state(()))
         .fallback(unknown_route)
         .layer(middleware::from_fn_with_state(api.clone(), require_key))
         .route("/health", get(async || StatusCode::NO_CONTENT))
@@ -112,6 +116,7 @@ pub fn router(
         .route("/openapi.json", get(async || ([("content-type", "application/json")], OPENAPI)))
         .route("/uploads/{token}", put(uploads::receive))
         .with_state(api)
+        .merge(volume_content)
 }
 
 async fn require_key(State(api): Shared, request: Request, next: Next) -> Answer<Response> {

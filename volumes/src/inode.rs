@@ -1,0 +1,191 @@
+//! What is known of a file, and who may do what to it.
+
+use crate::{Error, Result};
+
+pub const ROOT: u64 = 1;
+pub const MAX_NAME_BYTES: usize = 255;
+pub const MAX_PATH_BYTES: usize = 4096;
+/// The owner of what the API makes: the first ordinary account of an image, and so most sandboxes' default user.
+pub const DEFAULT_OWNER: u32 = 1000;
+
+pub const READ: u32 = 4;
+pub const WRITE: u32 = 2;
+pub const EXECUTE: u32 = 1;
+pub const SET_UID: u32 = 0o4000;
+pub const SET_GID: u32 = 0o2000;
+pub const STICKY: u32 = 0o1000;
+pub const MODE_BITS: u32 = 0o7777;
+
+/// The numbers are those of NFS, and are stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    File = 1,
+    Directory = 2,
+    Symlink = 5,
+    Socket = 6,
+    Fifo = 7,
+}
+
+impl Kind {
+    pub(crate) fn from_number(number: u32) -> Option<Self> {
+        [Self::File, Self::Directory, Self::Symlink, Self::Socket, Self::Fifo].into_iter().find(|&k| k as u32 == number)
+    }
+}
+
+/// Times are nanoseconds since 1970.
+#[derive(Clone, Debug)]
+pub struct Inode {
+    /// Never given twice, so a handle of a deleted file cannot come to mean another.
+    pub number: u64,
+    pub kind: Kind,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub links: u32,
+    pub size: u64,
+    pub atime: i64,
+    pub mtime: i64,
+    pub ctime: i64,
+    pub target: Option<Vec<u8>>,
+}
+
+impl Inode {
+    pub(crate) fn new(kind: Kind, mode: u32, uid: u32, gid: u32) -> Self {
+        let (now, mode, links) = (now(), mode & MODE_BITS, if kind == Kind::Directory { 2 } else { 1 });
+        Self { number: 0, kind, mode, uid, gid, links, size: 0, atime: now, mtime: now, ctime: now, target: None }
+    }
+
+    pub(crate) fn is_directory(&self) -> bool {
+        self.kind == Kind::Directory
+    }
+
+    pub(crate) fn require_file(&self) -> Result<()> {
+        match self.kind {
+            Kind::File => Ok(()),
+            Kind::Directory => Err(Error::IsDirectory),
+            _ => Err(Error::Invalid("not a regular file")),
+        }
+    }
+
+    /// Guests keep what they have cached while this time stays the same, so it rises even if the clock does not.
+    pub(crate) fn mark_changed(&mut self) {
+        self.ctime = now().max(self.ctime + 1);
+    }
+
+    pub(crate) fn mark_modified(&mut self) {
+        self.mark_changed();
+        self.mtime = self.ctime;
+    }
+
+    pub(crate) fn drop_privileges(&mut self) {
+        self.mode &= !(SET_UID | if self.mode & 0o010 == 0 { 0 } else { SET_GID });
+    }
+}
+
+pub fn now() -> i64 {
+    jiff::Timestamp::now().as_nanosecond().try_into().unwrap_or_default()
+}
+
+/// Who a guest says is asking. Its kernel leaves these checks to the server. They keep a guest's users apart, as a
+/// local disk would, and are no defence against its root, who can claim to be anyone.
+pub struct Caller {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+impl Caller {
+    pub const ROOT: Self = Self { uid: 0, gid: 0, groups: Vec::new() };
+
+    pub fn is_root(&self) -> bool {
+        self.uid == 0
+    }
+
+    pub fn owns(&self, inode: &Inode) -> bool {
+        self.is_root() || self.uid == inode.uid
+    }
+
+    pub fn is_in(&self, group: u32) -> bool {
+        self.is_root() || self.gid == group || self.groups.contains(&group)
+    }
+
+    pub fn may(&self, wanted: u32, inode: &Inode) -> bool {
+        if self.is_root() {
+            return wanted & EXECUTE == 0 || inode.is_directory() || inode.mode & 0o111 != 0;
+        }
+        let shift = match (self.uid == inode.uid, self.is_in(inode.gid)) {
+            (true, _) => 6,
+            (false, true) => 3,
+            (false, false) => 0,
+        };
+        (inode.mode >> shift) & wanted == wanted
+    }
+
+    pub fn require_directory(&self, wanted: u32, inode: &Inode) -> Result<()> {
+        if !inode.is_directory() {
+            return Err(Error::NotDirectory);
+        }
+        self.may(wanted, inode).then_some(()).ok_or(Error::Denied)
+    }
+
+    /// NFS has no open files, so an owner passes whatever the mode: git writes to files that it made read-only.
+    /// And to run a program, a guest must read it.
+    pub fn require_data(&self, wanted: u32, inode: &Inode) -> Result<()> {
+        inode.require_file()?;
+        let allowed = self.owns(inode) || self.may(wanted, inode) || (wanted == READ && self.may(EXECUTE, inode));
+        allowed.then_some(()).ok_or(Error::Denied)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Time {
+    Now,
+    At(i64),
+}
+
+#[derive(Default)]
+pub struct Change {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub atime: Option<Time>,
+    pub mtime: Option<Time>,
+}
+
+impl Change {
+    pub fn check(&self, caller: &Caller, inode: &Inode) -> Result<()> {
+        let times = [self.atime, self.mtime];
+        let for_owner = self.mode.is_some() || times.iter().any(|time| matches!(time, Some(Time::At(_))));
+        if (for_owner && !caller.owns(inode))
+            || self.uid.is_some_and(|uid| uid != inode.uid && !caller.is_root())
+            || self.gid.is_some_and(|gid| gid != inode.gid && !(caller.owns(inode) && caller.is_in(gid)))
+        {
+            return Err(Error::NotOwner);
+        }
+        if times.iter().any(Option::is_some) && !caller.owns(inode) && !caller.may(WRITE, inode) {
+            return Err(Error::Denied);
+        }
+        self.size.map_or(Ok(()), |_| caller.require_data(WRITE, inode))
+    }
+
+    /// All but the size.
+    pub fn apply(&self, caller: &Caller, inode: &mut Inode) {
+        inode.mark_changed();
+        let new_owner = self.uid.is_some() || self.gid.is_some();
+        if inode.kind == Kind::File && (new_owner || (self.size.is_some() && !caller.is_root())) {
+            inode.drop_privileges();
+        }
+        (inode.uid, inode.gid) = (self.uid.unwrap_or(inode.uid), self.gid.unwrap_or(inode.gid));
+        if let Some(mode) = self.mode {
+            inode.mode = mode & MODE_BITS & !(if caller.is_in(inode.gid) { 0 } else { SET_GID });
+        }
+        for (time, field) in [(self.atime, &mut inode.atime), (self.mtime, &mut inode.mtime)] {
+            match time {
+                Some(Time::Now) => *field = inode.ctime,
+                Some(Time::At(time)) => *field = time,
+                None => {}
+            }
+        }
+    }
+}

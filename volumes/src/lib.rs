@@ -1,0 +1,152 @@
+//! Volumes: file trees that outlive sandboxes. The API reaches them by path, and guests through NFS.
+//!
+//! No name, link or owner that a client chooses reaches the host's file system. Each volume is a folder:
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `<id>/volume.json` | The name and the token |
+//! | `<id>/tree.db` | Names, attributes and link targets, in SQLite |
+//! | `<id>/data/<inode>` | A file's bytes |
+//! | `<id>/uploads/` | Files that are still arriving |
+//!
+//! A folder named `<id>.void` is a volume that is half made or half deleted.
+
+mod data;
+mod error;
+mod inode;
+mod names;
+mod nfs;
+mod paths;
+mod tree;
+mod upload;
+mod volume;
+
+use std::collections::HashMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use subtle::ConstantTimeEq;
+
+pub use error::{Error, Result};
+pub use inode::{Inode, Kind};
+pub use paths::{Entry, Ownership, VolumePath};
+pub use upload::Upload;
+pub use volume::Volume;
+
+const MAX_VOLUMES: usize = 4096;
+const MAX_VOLUME_NAME_BYTES: usize = 128;
+const RECORD: &str = "volume.json";
+const VOID: &str = "void";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VolumeInfo {
+    pub id: String,
+    pub name: String,
+    /// Opens the volume's content, and nothing else.
+    pub token: String,
+}
+
+impl VolumeInfo {
+    pub fn accepts(&self, token: &[u8]) -> bool {
+        self.token.as_bytes().ct_eq(token).into()
+    }
+}
+
+/// `find`, `get`, `list` and `volume` never wait for the disk. The other calls, and those of a [`Volume`], block.
+pub struct Volumes {
+    dir: PathBuf,
+    max_bytes_each: u64,
+    by_id: RwLock<HashMap<String, Arc<Volume>>>,
+    /// Held while a volume is made, so that a name is given once.
+    creating: Mutex<()>,
+    nfs: nfs::Server,
+}
+
+impl Volumes {
+    pub fn open(dir: &Path, max_bytes_each: u64) -> Result<Arc<Self>> {
+        // SQLite's integers are signed, and it adds two sizes.
+        let max_bytes_each = max_bytes_each.min(1 << 61);
+        let listed: io::Result<Vec<_>> =
+            DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| fs::read_dir(dir)?.collect());
+        let mut by_id = HashMap::new();
+        for entry in listed.map_err(|error| Error::Folder(dir.into(), error))? {
+            let folder = entry.path();
+            if folder.extension().is_some_and(|extension| extension == VOID) {
+                fs::remove_dir_all(&folder).map_err(|error| Error::Folder(folder, error))?;
+            } else if entry.file_name().to_str().is_some_and(|name| hex::decode(name).is_ok()) {
+                let record = folder.join(RECORD);
+                let info = fs::read(&record).and_then(|text| Ok(serde_json::from_slice::<VolumeInfo>(&text)?));
+                let info = info.map_err(|error| Error::Folder(record, error))?;
+                by_id.insert(info.id.clone(), Arc::new(Volume::new(info, folder, max_bytes_each)));
+            }
+        }
+        let by_id = RwLock::new(by_id);
+        Ok(Arc::new(Self { dir: dir.into(), max_bytes_each, by_id, creating: Mutex::new(()), nfs: nfs::Server::new() }))
+    }
+
+    pub fn find(&self, name: &str) -> Option<VolumeInfo> {
+        self.by_id.read().values().find(|volume| volume.info().name == name).map(|volume| volume.info().clone())
+    }
+
+    pub fn get(&self, id: &str) -> Option<VolumeInfo> {
+        self.by_id.read().get(id).map(|volume| volume.info().clone())
+    }
+
+    /// In the order of their names.
+    pub fn list(&self) -> Vec<VolumeInfo> {
+        let mut all: Vec<_> = self.by_id.read().values().map(|volume| volume.info().clone()).collect();
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        all
+    }
+
+    pub fn volume(&self, id: &str) -> Result<Arc<Volume>> {
+        self.by_id.read().get(id).cloned().ok_or_else(|| Error::UnknownVolume(id.into()))
+    }
+
+    pub fn create(&self, name: &str) -> Result<VolumeInfo> {
+        let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+        if !(1..=MAX_VOLUME_NAME_BYTES).contains(&name.len()) || !name.bytes().all(fits) {
+            return Err(Error::VolumeName);
+        }
+        let _creating = self.creating.lock();
+        if self.find(name).is_some() {
+            return Err(Error::NameTaken(name.into()));
+        }
+        if self.by_id.read().len() >= MAX_VOLUMES {
+            return Err(Error::TooManyVolumes);
+        }
+        let (id, token) = (hex::encode(rand::random::<[u8; 10]>()), hex::encode(rand::random::<[u8; 32]>()));
+        let info = VolumeInfo { id, name: name.into(), token };
+        let folder = self.dir.join(&info.id);
+        let draft = folder.with_extension(VOID);
+        fs::create_dir(&draft)?;
+        Volume::format(&draft)?;
+        let mut record = File::create(draft.join(RECORD))?;
+        record.write_all(&serde_json::to_vec(&info).map_err(io::Error::from)?)?;
+        record.sync_all()?;
+        sync(&draft)?;
+        fs::rename(&draft, &folder)?;
+        let volume = Arc::new(Volume::new(info.clone(), folder, self.max_bytes_each));
+        self.by_id.write().insert(info.id.clone(), volume);
+        sync(&self.dir)?;
+        Ok(info)
+    }
+
+    pub fn delete(&self, id: &str) -> Result<()> {
+        let volume = self.volume(id)?;
+        let void = self.dir.join(id).with_extension(VOID);
+        volume.retire(&void)?;
+        self.by_id.write().remove(id);
+        sync(&self.dir)?;
+        Ok(fs::remove_dir_all(void)?)
+    }
+}
+
+fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}

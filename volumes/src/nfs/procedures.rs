@@ -1,0 +1,219 @@
+//! What each NFS call does.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering;
+
+use super::calls::{Action, Call, Handle, New};
+use super::replies::{BLOCK_BYTES, IO_ERROR, NOT_IN_SYNC, NOT_SUPPORTED, OK, TOO_SMALL, status_of};
+use super::xdr::Writer;
+use super::{Connection, MAX_TRANSFER_BYTES};
+use crate::inode::{Caller, Change, EXECUTE, Inode, Kind, MAX_NAME_BYTES, MAX_PATH_BYTES, READ, SET_GID, WRITE};
+use crate::names::Place;
+use crate::tree::{Claim, MAX_ENTRIES, Tree};
+use crate::{Error, Result};
+
+const UNSTABLE: u32 = 0;
+const FILE_SYNC: u32 = 2;
+/// Hard links, symbolic links, the same limits throughout, and times that can be set.
+const PROPERTIES: u32 = 0x1b;
+const MAX_LISTING_BYTES: u32 = 64 << 10;
+/// The cookies 1 and 2 are those of `.` and `..`.
+const DOTS: u64 = 2;
+
+impl Connection {
+    pub(super) fn perform<'w>(&self, caller: &Caller, call: &Call, out: &'w mut Writer) -> &'w mut Writer {
+        let start = out.0.len();
+        let done = self.volume(call.handle.volume).and_then(|volume| {
+            let status = volume.with(|tree| self.act(tree, caller, call, out.u32(OK)))?;
+            if matches!(call.action, Action::Commit | Action::Write { stable: true, .. }) {
+                volume.sync_file(call.handle.inode)?;
+            }
+            Ok(status)
+        });
+        let status = done.unwrap_or_else(|error| {
+            if status_of(&error) == IO_ERROR && !self.has_logged.swap(true, Ordering::Relaxed) {
+                tracing::error!("volume {}: {error}", String::from_utf8_lossy(call.handle.volume));
+            }
+            status_of(&error)
+        });
+        if status != OK {
+            out.0.truncate(start);
+            out.failure(status, &call.action);
+        }
+        out
+    }
+
+    /// Returns a status, as some refusals exist only in NFS. Those come before any change.
+    fn act(&self, tree: &Tree, caller: &Caller, call: &Call, out: &mut Writer) -> Result<u32> {
+        let (volume, mut inode) = (tree.volume, tree.inode(call.handle.inode)?);
+        let before = inode.clone();
+        let here = |name| Place { parent: before.number, name };
+        let beside = |other: Handle| {
+            if other.volume == call.handle.volume { tree.inode(other.inode) } else { Err(Error::OtherVolume) }
+        };
+        match call.action {
+            Action::GetAttributes => out.attributes(volume, &inode),
+            Action::SetAttributes { if_ctime: Some(ctime), .. } if ctime != inode.ctime => return Ok(NOT_IN_SYNC),
+            Action::SetAttributes { ref change, .. } => {
+                tree.change(caller, &mut inode, change)?;
+                out.before_and_after(volume, &before, &inode)
+            }
+            Action::Lookup(name) => {
+                let found = tree.lookup(caller, here(name))?.ok_or(Error::NotFound)?;
+                out.handle(volume, found.number).after(volume, &found).after(volume, &inode)
+            }
+            Action::Access(asked) => out.after(volume, &inode).u32(asked & access(caller, &inode)),
+            Action::ReadLink => {
+                out.after(volume, &inode).bytes(inode.target.as_ref().ok_or(Error::Invalid("not a symbolic link"))?)
+            }
+            Action::Read { offset, count } => {
+                let data = tree.read(caller, &inode, offset, count.min(MAX_TRANSFER_BYTES))?;
+                let at_end = offset + data.len() as u64 >= inode.size;
+                out.after(volume, &inode).u32(data.len() as u32).bool(at_end).bytes(&data)
+            }
+            Action::Write { offset, stable, data } => {
+                tree.write(caller, &mut inode, offset, data)?;
+                out.before_and_after(volume, &before, &inode).u32(data.len() as u32);
+                out.u32(if stable { FILE_SYNC } else { UNSTABLE }).u64(self.volumes.nfs.write_verifier)
+            }
+            Action::Commit => out.before_and_after(volume, &before, &inode).u64(self.volumes.nfs.write_verifier),
+            Action::Make { name, ref what, ref change } => {
+                let Some(made) = self.make(tree, caller, here(name), what, change)? else { return Ok(NOT_SUPPORTED) };
+                out.bool(true).handle(volume, made.number).after(volume, &made);
+                out.before_and_after(volume, &before, &tree.inode(before.number)?)
+            }
+            Action::Remove { name, directory } => {
+                tree.remove(caller, here(name), directory)?;
+                out.before_and_after(volume, &before, &tree.inode(before.number)?)
+            }
+            Action::Rename { name, to, to_name } => {
+                let to = beside(to)?;
+                tree.rename(caller, here(name), Place { parent: to.number, name: to_name })?;
+                out.before_and_after(volume, &before, &tree.inode(before.number)?);
+                out.before_and_after(volume, &to, &tree.inode(to.number)?)
+            }
+            Action::Link { to, name } => {
+                let to = beside(to)?;
+                let linked = tree.link(caller, inode.number, Place { parent: to.number, name })?;
+                out.after(volume, &linked).before_and_after(volume, &to, &tree.inode(to.number)?)
+            }
+            Action::List { cookie, max_bytes, plus } => {
+                return list(tree, caller, &inode, cookie, max_bytes, plus, out);
+            }
+            Action::Usage => {
+                let (bytes, entries) = tree.usage()?;
+                let (bytes, entries) = (volume.max_bytes.saturating_sub(bytes), MAX_ENTRIES.saturating_sub(entries));
+                out.after(volume, &inode).u64(volume.max_bytes).u64(bytes).u64(bytes);
+                out.u64(MAX_ENTRIES).u64(entries).u64(entries).u32(0)
+            }
+            Action::Limits => {
+                let transfers = [MAX_TRANSFER_BYTES, MAX_TRANSFER_BYTES, BLOCK_BYTES];
+                out.after(volume, &inode).words(&transfers).words(&transfers).u32(MAX_LISTING_BYTES);
+                // The longest file, and times exact to a nanosecond.
+                out.u64(i64::MAX as u64).words(&[0, 1, PROPERTIES])
+            }
+            // Long names are refused, only root gives files away, and case matters and is kept.
+            Action::PathLimits => {
+                out.after(volume, &inode).words(&[MAX_ENTRIES as u32, MAX_NAME_BYTES as u32, 1, 1, 0, 1])
+            }
+        };
+        Ok(OK)
+    }
+
+    /// `None` for what a volume cannot hold.
+    fn make(&self, tree: &Tree, caller: &Caller, place: Place, what: &New, change: &Change) -> Result<Option<Inode>> {
+        match (what, tree.lookup(caller, place)?) {
+            (New::Unchecked, Some(mut file)) if file.kind == Kind::File => {
+                if change.size.is_some() {
+                    caller.may(WRITE, &file).then_some(()).ok_or(Error::Denied)?;
+                    tree.change(caller, &mut file, &Change { size: change.size, ..Change::default() })?;
+                }
+                return Ok(Some(file));
+            }
+            (&New::Exclusive(verifier), Some(file)) if self.repeats(tree.claim(file.number)?, verifier) => {
+                return Ok(Some(file));
+            }
+            _ => {}
+        }
+        let new = |kind, mode| Inode::new(kind, change.mode.unwrap_or(mode), caller.uid, caller.gid);
+        let inode = match *what {
+            New::Unchecked | New::Exclusive(_) => new(Kind::File, 0o600),
+            New::Plain(kind) => new(kind, 0o700),
+            New::Symlink(target) if target.len() >= MAX_PATH_BYTES => return Err(Error::NameTooLong),
+            New::Symlink(target) if target.is_empty() || target.contains(&0) => {
+                return Err(Error::Invalid("a link's target cannot be empty or hold a zero byte"));
+            }
+            New::Symlink(target) => {
+                Inode { mode: 0o777, size: target.len() as u64, target: Some(target.into()), ..new(Kind::Symlink, 0) }
+            }
+            New::Device => return Ok(None),
+        };
+        let mut inode = tree.create(caller, place, inode)?;
+        if inode.kind == Kind::File && !caller.is_in(inode.gid) {
+            inode.mode &= !SET_GID;
+        }
+        let size = change.size.filter(|_| inode.kind == Kind::File);
+        tree.change(caller, &mut inode, &Change { mode: None, size, ..*change })?;
+        if let &New::Exclusive(verifier) = what {
+            tree.set_claim(inode.number, Claim { verifier, connection: self.id })?;
+        }
+        Ok(Some(inode))
+    }
+
+    /// Linux makes a verifier of its clock and a process id, in which the children of a fork can agree. So a call is no
+    /// repeat of one that came on another connection that is still open.
+    fn repeats(&self, claim: Option<Claim>, verifier: i64) -> bool {
+        let is_rival = |connection| connection != self.id && self.volumes.nfs.connections.lock().contains(&connection);
+        claim.is_some_and(|claim| claim.verifier == verifier && !is_rival(claim.connection))
+    }
+}
+
+/// The bits are read, look up, modify, extend, delete and execute.
+fn access(caller: &Caller, inode: &Inode) -> u32 {
+    let rights = match inode.kind {
+        Kind::Directory => [(READ, 0x01), (EXECUTE, 0x02), (WRITE | EXECUTE, 0x1c)],
+        _ => [(READ, 0x01), (WRITE, 0x0c), (EXECUTE, 0x20)],
+    };
+    rights.into_iter().filter(|&(wanted, _)| caller.may(wanted, inode)).map(|(_, bits)| bits).sum()
+}
+
+fn list(
+    tree: &Tree,
+    caller: &Caller,
+    directory: &Inode,
+    cookie: u64,
+    max_bytes: u32,
+    plus: bool,
+    out: &mut Writer,
+) -> Result<u32> {
+    caller.require_directory(READ, directory)?;
+    let (volume, may_look) = (tree.volume, caller.may(EXECUTE, directory));
+    // Two words end the reply.
+    let end = (out.0.len() + max_bytes.min(MAX_LISTING_BYTES) as usize).saturating_sub(8);
+    // Cookies never go out of date, so their verifier is always the same.
+    let first = out.after(volume, directory).u64(0).0.len();
+    let mut add = |cookie, name: &[u8], inode: &Inode| {
+        let start = out.0.len();
+        out.bool(true).u64(inode.number).bytes(name).u64(cookie);
+        if plus && may_look {
+            out.after(volume, inode).bool(true).handle(volume, inode.number);
+        } else if plus {
+            out.bool(false).bool(false);
+        }
+        if out.0.len() <= end {
+            return ControlFlow::Continue(());
+        }
+        out.0.truncate(start);
+        ControlFlow::Break(())
+    };
+    let whole = (cookie >= 1 || add(1, b".", directory).is_continue())
+        && (cookie >= DOTS || add(DOTS, b"..", &tree.inode(tree.parent(directory.number)?)?).is_continue())
+        && tree.children(directory.number, cookie.saturating_sub(DOTS), |position, name, inode| {
+            add(position + DOTS, &name, &inode)
+        })?;
+    if !whole && out.0.len() == first {
+        return Ok(TOO_SMALL);
+    }
+    out.bool(false).bool(whole);
+    Ok(OK)
+}

@@ -1,0 +1,74 @@
+//! The parts that NFS replies are made of.
+
+use super::calls::{Action, HANDLE_FORMAT, NANOSECONDS};
+use super::xdr::Writer;
+use crate::{Error, Inode, Volume};
+
+pub const OK: u32 = 0;
+pub const IO_ERROR: u32 = 5;
+pub const NOT_IN_SYNC: u32 = 10_002;
+pub const NOT_SUPPORTED: u32 = 10_004;
+pub const TOO_SMALL: u32 = 10_005;
+pub const BLOCK_BYTES: u32 = 4096;
+
+pub fn status_of(error: &Error) -> u32 {
+    match error {
+        Error::NotOwner => 1,
+        Error::NotFound => 2,
+        Error::Denied => 13,
+        Error::Exists => 17,
+        Error::OtherVolume => 18,
+        Error::NotDirectory => 20,
+        Error::IsDirectory => 21,
+        Error::Invalid(_) => 22,
+        _ if error.is_full() => 28,
+        Error::NameTooLong => 63,
+        Error::NotEmpty => 66,
+        Error::Stale | Error::UnknownVolume(_) => 70,
+        _ => IO_ERROR,
+    }
+}
+
+impl Writer {
+    /// The status, and a "no" for each set of attributes that could follow it.
+    pub fn failure(&mut self, status: u32, action: &Action) -> &mut Self {
+        let absent = match action {
+            Action::GetAttributes => 0,
+            Action::SetAttributes { .. }
+            | Action::Write { .. }
+            | Action::Make { .. }
+            | Action::Remove { .. }
+            | Action::Commit => 2,
+            Action::Link { .. } => 3,
+            Action::Rename { .. } => 4,
+            _ => 1,
+        };
+        self.u32(status).words(&[0; 4][..absent])
+    }
+
+    pub fn handle(&mut self, volume: &Volume, inode: u64) -> &mut Self {
+        self.bytes(&[&[HANDLE_FORMAT][..], &inode.to_be_bytes(), volume.info().id.as_bytes()].concat())
+    }
+
+    fn time(&mut self, time: i64) -> &mut Self {
+        self.u32((time / NANOSECONDS) as u32).u32((time % NANOSECONDS) as u32)
+    }
+
+    pub fn attributes(&mut self, volume: &Volume, inode: &Inode) -> &mut Self {
+        // A client takes two exports with the same number for one file system. Ids are random hexadecimal.
+        let file_system = volume.info().id.get(..16).and_then(|id| u64::from_str_radix(id, 16).ok()).unwrap_or(0);
+        self.words(&[inode.kind as u32, inode.mode, inode.links, inode.uid, inode.gid]);
+        self.u64(inode.size).u64(inode.size.next_multiple_of(BLOCK_BYTES.into())).words(&[0, 0]);
+        self.u64(file_system).u64(inode.number).time(inode.atime).time(inode.mtime).time(inode.ctime)
+    }
+
+    /// Attributes where they are optional.
+    pub fn after(&mut self, volume: &Volume, inode: &Inode) -> &mut Self {
+        self.bool(true).attributes(volume, inode)
+    }
+
+    /// By these a client knows whether anyone else has changed the inode, and so whether its cache still holds.
+    pub fn before_and_after(&mut self, volume: &Volume, before: &Inode, after: &Inode) -> &mut Self {
+        self.bool(true).u64(before.size).time(before.mtime).time(before.ctime).after(volume, after)
+    }
+}
