@@ -50,7 +50,8 @@ isolate() {
     unset AENV_ISOLATED "${!E2B_@}" {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
     # A test node is none of the operator's, whatever the shell says.
     unset AENV_HOME AENV_RUN_DIR AENV_LISTEN AENV_USER AENV_DOMAIN AENV_STORE AENV_CACHE_MB AENV_FETCH_TIMEOUT \
-        AENV_IMAGE_METADATA_KEY AENV_INSECURE_REGISTRIES AENV_DOCKER_CONFIG AENV_BUILD_STEP_TIMEOUT "${!AWS_@}"
+        AENV_IMAGE_METADATA_KEY AENV_INSECURE_REGISTRIES AENV_DOCKER_CONFIG AENV_BUILD_STEP_TIMEOUT "${!AWS_@}" \
+        AENV_OPEN AENV_TLS_CERT AENV_TLS_KEY AENV_REQUIRE_TLS
     umask 022
     ip link set lo up
     scratch=$(mktemp -d /var/tmp/aenv-test.XXXXXX)
@@ -89,10 +90,14 @@ stage() {
         "$repo"/target/*/release/aenv-guest-agent "$AENV_CACHE"/images/*/index.json)" first_start
     cp -a "$AENV_CACHE/test-node" "$node/home"
     cp -a "$AENV_CACHE/images" "$node/"
+    # The certificate and key of the tests' mock servers, and all that the node trusts.
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=example.test -keyout - -out - \
+        -addext 'subjectAltName=DNS:*.example.test' -addext basicConstraints=CA:FALSE >"$node/mocks.pem" 2>/dev/null
     {
         echo '#!/bin/bash'
         printf 'export %q\n' "AENV_HOME=$seen/home" "AENV_RUN_DIR=$seen/sockets" AENV_USER=nobody \
-            AENV_MIN_PAUSED_RETENTION=1 \
+            AENV_MIN_PAUSED_RETENTION=1 "SSL_CERT_FILE=$seen/mocks.pem" \
+            AENV_OPEN=trainer.internal=127.0.0.1:18001,10.9.0.3:80,registry.internal=127.0.0.1:5000 \
             "AENV_IMAGES_DIR=$seen/images" "AENV_NODE_SCRIPT=$seen/packaging/node.sh" "$@"
         # shellcheck disable=SC2016
         printf 'PATH=%q:$PATH exec "$@"\n' "$seen/bin:$seen/packaging"

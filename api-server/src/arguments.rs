@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use aenv_egress::Service;
 use clap::{Parser, value_parser};
 
 #[derive(Parser)]
@@ -23,6 +24,9 @@ pub struct Arguments {
     /// Sandbox ports are served as <port>-<id>.<domain> [default: sbx.localhost:<listening port>]
     #[arg(long, env = "AENV_DOMAIN")]
     pub domain: Option<String>,
+    /// Lets guests reach NAME=ADDRESS[:PORT] or ADDRESS[/PREFIX][:PORT], although it is private or the host's own.
+    #[arg(long, env = "AENV_OPEN", value_delimiter = ',')]
+    pub open: Vec<Service>,
     /// The catalog, the API key, uploads and downloads.
     #[arg(long, env = "AENV_SERVER_STATE_DIR", default_value = "/var/lib/aenv/server")]
     pub state_dir: PathBuf,

@@ -51,11 +51,14 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::UnknownTag { .. }
         | Error::UnknownTemplate { .. }
         | Error::UnknownSandbox { .. }
+        | Error::UnknownSecret(_)
         | Error::UnknownSnapshot(_) => StatusCode::NOT_FOUND,
         Error::OtherShape { .. }
         | Error::SnapshotOfOtherShape
         | Error::Invalid { .. }
         | Error::DiskTooSmall(_)
+        | Error::Policy(_)
+        | Error::UnknownPlaceholder(_)
         | Error::NoFiles(_)
         | Error::CommandFailed { .. }
         | Error::Refused { step: "/layer" | "/prepare", .. } => StatusCode::BAD_REQUEST,
@@ -63,6 +66,8 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::Running(_)
         | Error::DiskNotSynced(_)
         | Error::NameTaken(_)
+        | Error::SecretExists(_)
+        | Error::KeyReused(_)
         | Error::BuiltIn(_)
         | Error::BuildStarted(_)
         | Error::Unfit(_) => StatusCode::CONFLICT,

@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use aenv_egress::{InvalidService, Services};
 use aenv_orchestrator::{Node, Settings, Shape};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit};
@@ -38,6 +39,8 @@ enum StartError {
     State(PathBuf, io::Error),
     #[error(transparent)]
     Tls(#[from] TlsError),
+    #[error("--open: {0}")]
+    Service(#[from] InvalidService),
     #[error(transparent)]
     Node(#[from] aenv_orchestrator::Error),
     #[error(transparent)]
@@ -83,7 +86,7 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
         Some((certificate, key)) => Tls::from_files(certificate, key)?,
         None => Tls::generated(state_dir, proxy::without_port(&domain), address.ip())?,
     };
-    let node = Node::open(settings(&arguments)).await?;
+    let node = Node::open(settings(&arguments)?).await?;
 
     let platform = node.platform();
     tracing::info!("guests run on {} {}, because {}", platform.vmm, platform.vmm_version, platform.vmm_reason);
@@ -103,7 +106,7 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     }
 }
 
-fn settings(arguments: &Arguments) -> Settings {
+fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     let Arguments { state_dir, run_dir, images_dir, cpu_count, memory_mb, disk_mb, max_sandboxes, .. } = arguments;
     let shape = Shape { cpu_count: *cpu_count, memory_mib: *memory_mb, disk_mib: *disk_mb };
     let mut settings =
@@ -112,5 +115,6 @@ fn settings(arguments: &Arguments) -> Settings {
     settings.insecure_registries = arguments.insecure_registry.clone();
     settings.docker_config = arguments.docker_config.clone();
     settings.step_limit = Duration::from_secs(arguments.build_step_timeout.into());
-    settings
+    settings.services = Services::new(arguments.open.clone())?;
+    Ok(settings)
 }

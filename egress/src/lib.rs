@@ -1,5 +1,56 @@
-//! What a node shows to the outside, and to guests, as TLS.
+//! Carries a guest's traffic to the outside, as far as its policy allows.
+//!
+//! A slot's default route leads into a tun device, which a [`Gateway`] reads. For each connection that is allowed it
+//! opens an ordinary socket on the host. So no packet of a guest's ever reaches a real network, nothing here needs a
+//! privilege, and the host's routes and firewall stay as they are.
 
 mod authority;
+mod connection;
+mod dns;
+mod gateway;
+mod greeting;
+mod intercept;
+mod packet;
+mod policy;
+mod services;
+mod tcp;
+mod udp;
 
-pub use authority::{Authority, with_defaults};
+use std::io;
+use std::path::Path;
+use std::pin::Pin;
+
+use tokio::net::TcpStream;
+
+pub use self::authority::{Authority, with_defaults};
+pub use self::gateway::{Access, Gateway};
+use self::intercept::Interceptor;
+pub use self::policy::{Domain, Headers, InvalidPolicy, Policy, Target};
+pub use self::services::{InvalidService, Service, Services};
+
+/// What gateways need of their node.
+pub trait Provider: Send + Sync {
+    /// A header's value, with secrets in place of their placeholders. An error's text is shown to the guest.
+    fn fill(&self, template: &str) -> Result<String, String>;
+
+    fn serve_volumes(&self, guest: TcpStream, ids: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>>;
+}
+
+/// What all gateways of a node share.
+pub struct Outside {
+    services: Services,
+    interceptor: Interceptor,
+    node: Box<dyn Provider>,
+}
+
+impl Outside {
+    /// `authority` is the file of the [`Authority`] that signs for intercepted hosts.
+    pub fn open(services: Services, authority: &Path, node: impl Provider + 'static) -> io::Result<Self> {
+        Ok(Self { services, interceptor: Interceptor::open(authority)?, node: Box::new(node) })
+    }
+
+    /// What a guest with rules must trust, in PEM.
+    pub fn certificate(&self) -> &str {
+        self.interceptor.authority.certificate()
+    }
+}

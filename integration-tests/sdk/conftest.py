@@ -2,8 +2,9 @@
 
 import ipaddress
 import os
+import subprocess
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 import e2b
@@ -102,6 +103,17 @@ def interpreter() -> Iterator[e2b_code_interpreter.Sandbox]:
     sandbox = e2b_code_interpreter.Sandbox.create(timeout=1800, envs={"FROM_SANDBOX": "given"})
     yield sandbox
     sandbox.kill()
+
+
+@pytest.fixture
+def restart() -> Callable[[str], None]:
+    """Kills one of the node's services, and starts it again."""
+
+    def restart(service: str) -> None:
+        script = 'pid=$(cat "$AENV_RUN_DIR/$1.pid"); kill -KILL "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
+        subprocess.run([os.environ["AENV_ON_NODE"], "sh", "-c", f"{script}; node.sh start", "sh", service], check=True)
+
+    return restart
 
 
 @pytest.fixture

@@ -1,17 +1,23 @@
-"""What the agent reports of its guest: usage, and the log of processes."""
+"""Metrics, logs and repeated creates."""
+
+import json
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
-import raw
 from e2b import CommandExitException, Sandbox
-from states import detail
+from raw import request
+from states import call, detail
 
 pytestmark = pytest.mark.machine_only
 
 
 def report(sbx: Sandbox, path: str):
     headers = {"E2b-Sandbox-Id": sbx.sandbox_id}
-    assert raw.request("GET", path, headers=headers).status == 401
-    answer = raw.request("GET", path, headers={**headers, "X-Access-Token": detail(sbx)["envdAccessToken"]})
+    assert request("GET", path, headers=headers).status == 401
+    answer = request("GET", path, headers={**headers, "X-Access-Token": detail(sbx)["envdAccessToken"]})
     assert answer.status == 200, answer.body
     return answer.json()
 
@@ -34,3 +40,41 @@ def test_the_log_has_each_start_and_end(sbx: Sandbox) -> None:
     assert (started["message"], started["fields"]["pid"]) == ("process started", str(handle.pid))
     assert started["fields"]["command"] == ("/bin/bash -l -c exit 3 # " + "é" * 5000)[:512] + "…"
     assert (ended["message"], ended["fields"]["exit_code"]) == ("process ended", "3")
+
+
+def test_metrics_follow_the_guest_and_resume_nothing(owner):
+    sandbox = owner.create()
+    sandbox.commands.run("head -c 30M /dev/zero > /dev/shm/held; yes > /dev/null", background=True, timeout=0)
+    sandbox.commands.run("until pgrep -x yes; do sleep 0.1; done")
+    (sample,) = sandbox.get_metrics()
+    assert sample.cpu_used_pct > 50 and sample.cpu_count == 1
+    assert 30 << 20 < sample.mem_used < sample.mem_total <= 1 << 30 and 0 < sample.disk_used < sample.disk_total
+    assert sandbox.get_metrics(end=datetime(2020, 1, 1, tzinfo=UTC)) == []
+    several = call("GET", f"/sandboxes/metrics?sandbox_ids={sandbox.sandbox_id},unknown", 200)
+    assert list(several["sandboxes"]) == [sandbox.sandbox_id]
+    sandbox.pause()
+    assert sandbox.get_metrics()[0] == sample and sandbox.get_info().state == "paused"
+
+
+def test_the_log_has_the_lifecycle_and_the_commands(owner):
+    sandbox = owner.create()
+    sandbox.commands.run("true marked")
+    sandbox.pause()
+    sandbox.connect()
+    path = f"/sandboxes/{sandbox.sandbox_id}/logs"
+    entries = call("GET", f"/v2{path}", 200)["logs"]
+    messages = [entry["message"] for entry in entries]
+    assert (messages[0], messages[-2:]) == ("Sandbox created", ["Sandbox paused", "Sandbox resumed"])
+    assert "true marked" in json.dumps(entries)
+    assert call("GET", f"/v2{path}?direction=backward&limit=1", 200)["logs"] == entries[-1:]
+    assert json.loads(call("GET", f"{path}?limit=1", 200)["logs"][0]["line"])["level"] == "info"
+
+
+def test_creates_with_one_key_make_one_sandbox(owner):
+    headers = {"X-API-Key": os.environ["E2B_API_KEY"], "Idempotency-Key": uuid.uuid4().hex}
+    body = {"templateID": "base", "metadata": owner.metadata}
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda _: request("POST", "/v2/sandboxes", body, headers), range(4)))
+    answers.append(request("POST", "/v2/sandboxes", body, headers))
+    assert {(answer.status, answer.json()["sandboxID"]) for answer in answers} == {(201, *owner.listed())}
+    assert request("POST", "/v2/sandboxes", {**body, "timeout": 9}, headers).status == 409

@@ -5,7 +5,8 @@ use std::io::{self, Cursor, Read};
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_proto::guest::{
-    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LogLine, Prepare, Role, Run, RunEvent, Usage, Wake,
+    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LogLine, Prepare, Role, Run, RunEvent, Trust, Usage, VolumeMount,
+    Wake,
 };
 use futures_util::{StreamExt, TryStreamExt};
 use http_body_util::{BodyExt, Limited};
@@ -143,6 +144,18 @@ impl Agent {
 
     pub async fn freeze(&mut self) -> Result<()> {
         self.call(Method::POST, "/freeze", Body::default()).await
+    }
+
+    pub async fn hang_up(&mut self) -> Result<()> {
+        self.call(Method::POST, "/hang-up", Body::default()).await
+    }
+
+    pub async fn trust(&mut self, certificate: &str) -> Result<()> {
+        self.call(Method::POST, "/trust", http::json(&Trust { certificate: certificate.to_owned() })).await
+    }
+
+    pub async fn mount_volumes(&mut self, mounts: &[VolumeMount]) -> Result<()> {
+        self.call(Method::POST, "/volumes", http::json(&mounts)).await
     }
 
     pub async fn usage(&mut self) -> Result<Usage> {

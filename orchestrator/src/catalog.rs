@@ -36,11 +36,12 @@ pub enum Table {
     Jobs,
     /// Who this node is, and which store it belongs to.
     Facts,
+    Secrets,
 }
 
-const TABLES: [Table; 9] = {
+const TABLES: [Table; 10] = {
     use Table::*;
-    [Manifests, Sandboxes, Steps, Names, Shelf, RemoteBlobs, Logins, Jobs, Facts]
+    [Manifests, Sandboxes, Steps, Names, Shelf, RemoteBlobs, Logins, Jobs, Facts, Secrets]
 };
 
 type Job = Box<dyn FnOnce(&Connection) + Send>;

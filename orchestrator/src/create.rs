@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_egress::Policy;
+use aenv_proto::guest::VolumeMount;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +18,7 @@ use crate::catalog::Table;
 use crate::error::{Error, Result};
 use crate::lineage::Origin;
 use crate::machine::{Machine, Start, random_id};
+use crate::network::Ingress;
 use crate::node::Node;
 use crate::remote::ImageName;
 use crate::sandbox::{Life, Lifecycle, Sandbox, SandboxInfo, State};
@@ -39,13 +44,41 @@ pub struct NewSandbox {
     pub image: Option<ImageName>,
     pub drives: Vec<NewDrive>,
     pub lifecycle: Lifecycle,
+    pub policy: Policy,
+    pub ingress: Ingress,
+    pub volumes: Vec<VolumeMount>,
+    pub request_key: Option<RequestKey>,
+}
+
+/// Creates with the same key give the same sandbox, for as long as that lives.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RequestKey {
+    pub key: String,
+    /// Of all that the request asks for, which must then be the same too.
+    pub digest: String,
 }
 
 type Started = Result<Arc<Sandbox>>;
 
 impl Node {
-    /// If the caller stops waiting, no sandbox is left that it never heard of.
-    pub async fn create(self: &Arc<Self>, mut new: NewSandbox) -> Started {
+    /// If the caller stops waiting, no sandbox is left that it never heard of, unless it gave a key to ask again by.
+    pub async fn create(self: &Arc<Self>, new: NewSandbox) -> Started {
+        let Some(wanted) = new.request_key.clone() else { return self.create_anew(new).await };
+        let (node, key) = (self.clone(), wanted.key.clone());
+        let find_or_create = async move {
+            let has_key = |info: &Arc<SandboxInfo>| info.request_key.as_ref().is_some_and(|own| own.key == key);
+            match node.sandboxes().into_iter().find(has_key).and_then(|info| node.sandbox(&info.id).ok()) {
+                Some(sandbox) => Ok(sandbox),
+                None => node.create_anew(new).await,
+            }
+        };
+        let sandbox = self.creates.join(wanted.key.clone(), find_or_create.boxed()).await?;
+        let info = sandbox.info();
+        if info.request_key == Some(wanted) { Ok(sandbox) } else { Err(Error::KeyReused(info.id.clone())) }
+    }
+
+    async fn create_anew(self: &Arc<Self>, mut new: NewSandbox) -> Started {
+        self.check_policy(&new.policy)?;
         let origin;
         (new.template, origin) = self.origin(&new).await?;
         let node = self.clone();
@@ -58,8 +91,18 @@ impl Node {
     /// Captures `parent` once. Each child starts or fails by itself, and all their timeouts count from the return.
     pub async fn fork(self: &Arc<Self>, parent: &Sandbox, count: usize, timeout: Duration) -> Result<Vec<Started>> {
         let origin = parent.fork_point().await?;
-        let SandboxInfo { template, metadata, lifecycle, .. } = SandboxInfo::clone(&parent.info());
-        let new = NewSandbox { template, timeout: FORK_LIMIT, metadata, lifecycle, ..NewSandbox::default() };
+        let SandboxInfo { template, metadata, lifecycle, policy, ingress, volumes, .. } =
+            SandboxInfo::clone(&parent.info());
+        let new = NewSandbox {
+            template,
+            timeout: FORK_LIMIT,
+            metadata,
+            lifecycle,
+            policy,
+            ingress,
+            volumes,
+            ..NewSandbox::default()
+        };
         let node = self.clone();
         let children = unless_abandoned(async move |abandoned| {
             let children = join_all(
@@ -118,18 +161,24 @@ impl Node {
         let _turn = abandoned.run_until_cancelled(self.turn_to_start(&origin.kept)).await.ok_or(Error::Stopped)?;
         let (began, seat) = (Instant::now(), self.seat()?);
         let (id, manifest, killed) = (random_id(), origin.kept.manifest(), CancellationToken::new());
-        let machine = Machine::new(&self.site, id.clone(), killed.clone());
+        let machine =
+            Machine::new(&self.site, id.clone(), killed.clone()).with_outlet(&new.policy, new.volumes.clone());
         let mut info = SandboxInfo {
             state: State::Running { machine: id.clone() },
             id,
             template: new.template,
             shape: manifest.shape,
             access_token: hex::encode(rand::random::<[u8; 32]>()),
+            traffic_token: hex::encode(rand::random::<[u8; 32]>()),
             metadata: new.metadata,
             started_at: Timestamp::now(),
             ends_at: Timestamp::now(),
             lifecycle: new.lifecycle,
             place: origin.place(),
+            policy: new.policy,
+            ingress: new.ingress,
+            volumes: new.volumes,
+            request_key: new.request_key,
             timeout: new.timeout,
             env: origin.env.clone().into_iter().chain(new.env).collect(),
             image: manifest.image.clone(),

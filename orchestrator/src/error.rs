@@ -80,6 +80,16 @@ pub enum Error {
     Busy(String),
     #[error("the maximum number of concurrent sandboxes ({0}) is reached; kill or pause one, or raise --max-sandboxes")]
     Full(usize),
+    #[error(transparent)]
+    Policy(#[from] aenv_egress::InvalidPolicy),
+    #[error("secret '{0}' was not found")]
+    UnknownSecret(String),
+    #[error("a secret named '{0}' exists already; update it, or choose another name")]
+    SecretExists(String),
+    #[error("{0} stands for no secret of this node; create the secret first (identity tokens are not supported)")]
+    UnknownPlaceholder(String),
+    #[error("the idempotency key has been used for another request, which made sandbox {0}")]
+    KeyReused(String),
     #[error("the sandbox is running, but the port is not open: nothing listens on {0}")]
     PortClosed(u16),
     #[error("cannot connect to port {port} of the guest: {source}")]

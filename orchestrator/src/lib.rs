@@ -17,9 +17,12 @@ mod lineage;
 mod link;
 mod machine;
 mod manifest;
+mod network;
 mod node;
+mod outlet;
 mod remote;
 mod sandbox;
+mod secrets;
 mod shelf;
 mod snapshots;
 mod storage;
@@ -28,15 +31,17 @@ mod vmm;
 
 pub use build::{Action, BuildStep, Journal, Level, LogEntry, Phase, Progress, Startup};
 pub use collect::{Collect, Collected, StoreStatus};
-pub use create::NewSandbox;
+pub use create::{NewSandbox, RequestKey};
 pub use error::{Error, Result};
 pub use events::{Event, EventKind};
 pub use lineage::{Place, Step, StepInfo, StepKind};
 pub use link::GuestStream;
 pub use manifest::Shape;
+pub use network::Ingress;
 pub use node::{Node, Platform, Settings};
 pub use remote::ImageName;
 pub use sandbox::{Lifecycle, NewSnapshot, OnTimeout, Pause, Resume, Sandbox, SandboxInfo};
+pub use secrets::{SecretInfo, Secrets};
 pub use storage::Durability;
 pub use template::{
     Base, BuildInfo, BuildReport, BuildStatus, Files, Library, NewBuild, NewDrive, Pushed, Recipe, Sizes, Tag,

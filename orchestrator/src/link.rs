@@ -38,6 +38,10 @@ impl Link {
         self.cut.cancel();
     }
 
+    pub async fn until_cut<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.cut.run_until_cancelled(work).await
+    }
+
     pub fn is_cut(&self) -> bool {
         self.cut.is_cancelled()
     }
@@ -72,13 +76,13 @@ impl Link {
         }
     }
 
-    /// Connects on behalf of a user: to any port but the agent's private ones, on the guest's loopback too.
-    pub async fn connect_for_user(&self, port: u16) -> Result<GuestStream> {
+    /// Connects on behalf of a user: to any port but the agent's private ones, and perhaps on the guest's loopback.
+    pub async fn connect_for_user(&self, port: u16, loopback: bool) -> Result<GuestStream> {
         if [CONTROL_PORT, TUNNEL_PORT].contains(&port) {
             return Err(Error::PortClosed(port));
         }
         match self.connect(port).await {
-            Err(Error::PortClosed(_)) => {}
+            Err(Error::PortClosed(_)) if loopback => {}
             outcome => return outcome,
         }
         let mut tunnel = self.connect(TUNNEL_PORT).await?;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_egress::{Outside, Policy};
 use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host, StartVmRequest, Started};
+use aenv_proto::guest::VolumeMount;
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use tokio_util::sync::CancellationToken;
@@ -13,6 +15,7 @@ use crate::daemon::{Daemon, vm_id};
 use crate::error::{Error, Result};
 use crate::link::Link;
 use crate::manifest::{Drive, Manifest, Memory, Shape};
+use crate::outlet::Outlet;
 use crate::remote::Remote;
 use crate::storage::{Kept, Storage};
 use crate::vmm::Driver;
@@ -47,11 +50,14 @@ pub struct Site {
     pub host: Arc<Host>,
     pub storage: Arc<Storage>,
     pub remote: Arc<Remote>,
+    pub outside: Arc<Outside>,
 }
 
 pub struct Machine {
     pub id: String,
     pub link: Link,
+    /// Without one, its packets have nowhere to go.
+    pub outlet: Option<Outlet>,
     site: Site,
     /// Kept between uses that went well, so that a stopped guest can go on even while the daemon is away.
     driver: Mutex<Option<Driver>>,
@@ -84,7 +90,12 @@ impl Start {
 impl Machine {
     /// Starts nothing.
     pub fn new(site: &Site, id: String, abort: CancellationToken) -> Self {
-        Self { link: Link::new(site.daemon.clone(), id.clone()), id, site: site.clone(), driver: None.into(), abort }
+        let link = Link::new(site.daemon.clone(), id.clone());
+        Self { link, id, outlet: None, site: site.clone(), driver: None.into(), abort }
+    }
+
+    pub fn with_outlet(self, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
+        Self { outlet: Some(Outlet::new(&self.site, &self.link, policy, volumes)), ..self }
     }
 
     /// Boots a guest from the disks of `manifest`, and gives it to `work`. It stays running if that succeeds.
@@ -96,6 +107,9 @@ impl Machine {
     ) -> Result<T> {
         let request = StartVmRequest { standby, ..self.request(manifest) };
         let steps = async |_| {
+            if let Some(outlet) = &self.outlet {
+                outlet.open(outlet.prepare().await?);
+            }
             let mut driver = self.take_driver().await?;
             driver.boot(&self.site.host, manifest, standby).await?;
             self.put_back(driver);
@@ -121,6 +135,9 @@ impl Machine {
         let Some(Memory { layers, device_state, fingerprint }) = memory else {
             let work = async |mut agent: Agent| {
                 agent.set_image(&manifest.image).await?;
+                if let Some(outlet) = &self.outlet {
+                    outlet.equip(&mut agent).await?;
+                }
                 greet(agent, false).await
             };
             return self.boot(&manifest, false, work).await;
@@ -130,10 +147,21 @@ impl Machine {
         let request = StartVmRequest { snapshot, template, max_patch_bytes, trace, ..self.request(&manifest) };
         let steps = async |Started { needs_patch }| {
             let patch = async { Ok(self.site.daemon.rpc().patch_memory(vm_id(&self.id)).await.map(drop)?) };
-            let mut driver = self.take_driver().await?;
-            driver.restore(needs_patch.then_some(patch)).await?;
-            self.put_back(driver);
-            greet(Agent::connect(&self.link).await?, true).await
+            let restore = async {
+                let mut driver = self.take_driver().await?;
+                driver.restore(needs_patch.then_some(patch)).await?;
+                self.put_back(driver);
+                Agent::connect(&self.link).await
+            };
+            let Some(outlet) = &self.outlet else { return greet(restore.await?, true).await };
+            let (mut agent, gateway) = tokio::try_join!(restore, outlet.prepare())?;
+            // Before the outlet opens, so that no new connection is among them. A template has none.
+            if !template {
+                agent.hang_up().await?;
+            }
+            outlet.open(gateway);
+            outlet.equip(&mut agent).await?;
+            greet(agent, true).await
         };
         self.launch(request, RESTORE_LIMIT, steps).await
     }

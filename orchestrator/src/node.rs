@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_egress::{Outside, Services};
 use aenv_proto::daemon::{Empty, Host, Vmm};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast};
@@ -17,11 +18,15 @@ use crate::catalog::{Catalog, Table};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
 use crate::events::{self, Event};
+use crate::flights::Flights;
 use crate::lineage::{Lineage, StepInfo};
 use crate::machine::{Machine, Site};
 use crate::manifest::Shape;
+use crate::network::Provisions;
+use crate::outlet::Outlet;
 use crate::remote::{Registries, Remote};
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
+use crate::secrets::Secrets;
 use crate::shelf::Shelf;
 use crate::storage::{Found, Kept, Storage};
 use crate::template::{Files, Library, TemplateState};
@@ -53,11 +58,13 @@ pub struct Settings {
     pub docker_config: Option<PathBuf>,
     /// For a step of a build that names none.
     pub step_limit: Duration,
+    /// What guests may reach beside public addresses.
+    pub services: Services,
 }
 
 impl Settings {
     pub fn new(state_dir: PathBuf, run_dir: PathBuf, images_dir: PathBuf, shape: Shape, max_sandboxes: usize) -> Self {
-        let (store, insecure_registries, docker_config) = Default::default();
+        let (store, insecure_registries, docker_config, services) = Default::default();
         let step_limit = Duration::from_secs(1800);
         Self {
             state_dir,
@@ -69,6 +76,7 @@ impl Settings {
             insecure_registries,
             docker_config,
             step_limit,
+            services,
         }
     }
 }
@@ -91,6 +99,9 @@ pub struct Node {
     pub(crate) lineage: Lineage,
     pub(crate) shelf: Arc<Shelf>,
     pub(crate) library: Arc<Library>,
+    pub(crate) secrets: Arc<Secrets>,
+    /// By their idempotency key.
+    pub(crate) creates: Flights<Arc<Sandbox>>,
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
     /// Ids and causes, oldest first.
@@ -129,7 +140,11 @@ impl Node {
         }
         let (storage, found) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
         let shelf = Shelf::open(catalog.clone(), storage.clone(), remote.clone(), &found).await?;
-        let site = Site { daemon, host: host.into(), storage, remote };
+        let secrets = Arc::new(Secrets::open(catalog.clone()).await?);
+        let (path, provisions) = (settings.state_dir.join("egress-ca-v1.pem"), Provisions { secrets: secrets.clone() });
+        let outside =
+            Outside::open(settings.services, &path, provisions).map_err(|source| Error::Folder { path, source })?;
+        let site = Site { daemon, host: host.into(), storage, remote, outside: outside.into() };
         let files = Files::open(settings.state_dir.join("uploads"))?;
         let builder = Builder::new(site.clone(), shelf.clone(), settings.shape, files.folder().to_owned());
         let node = Arc::new(Self {
@@ -138,6 +153,8 @@ impl Node {
             lineage: Lineage::open(catalog.clone(), &found).await?,
             site,
             catalog,
+            secrets,
+            creates: Flights::default(),
             events: broadcast::Sender::new(events::BACKLOG),
             sandboxes: RwLock::default(),
             failures: Mutex::default(),
@@ -166,7 +183,9 @@ impl Node {
         let killed = CancellationToken::new();
         let life = match &info.state {
             State::Running { machine } => {
-                let machine = Machine::new(&self.site, machine.clone(), killed.clone());
+                let machine = Machine::new(&self.site, machine.clone(), killed.clone())
+                    .with_outlet(&info.policy, info.volumes.clone());
+                machine.outlet.iter().for_each(Outlet::reopen);
                 // The earlier server may have died in the middle of a capture.
                 Life::running(self, machine, true, self.seat().ok())
             }
@@ -205,6 +224,10 @@ impl Node {
 
     pub fn library(&self) -> &Arc<Library> {
         &self.library
+    }
+
+    pub fn secrets(&self) -> &Secrets {
+        &self.secrets
     }
 
     /// From now on.

@@ -17,8 +17,13 @@ pub const MAX_READ_BYTES: u32 = 4 << 20;
 /// Beside the root disk.
 pub const MAX_DRIVES: usize = 8;
 
+/// Has a slot's default route.
+pub const TUN: &str = "tun0";
+
 /// Asks for an unconnected, non-blocking TCP socket that lives in the machine's network namespace.
 pub const DIAL_GUEST: u8 = b'g';
+/// Asks for the slot's [`TUN`] device, non-blocking and with a `virtio_net_hdr` before each packet.
+pub const DIAL_OUTLET: u8 = b'o';
 /// Asks for a connection to the VMM's API.
 pub const DIAL_VMM: u8 = b'v';
 /// Asks for a stored blob's file, open for reading, to make a reflink from.

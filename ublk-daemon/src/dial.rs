@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::jail::API_SOCKET;
-use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_VMM};
+use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_OUTLET, DIAL_VMM};
 use rustix::fs::FileType;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -36,11 +36,16 @@ async fn open(node: &Node, caller: &mut UnixStream) -> Result<OwnedFd> {
     let machine = |id| node.machine(&VmId::parse(&String::from_utf8_lossy(id))?);
     match request.split_first() {
         Some((&DIAL_GUEST, id)) => machine(id)?.slot.socket(),
+        Some((&DIAL_OUTLET, id)) => {
+            // It waits for a lock that all network namespaces share.
+            let machine = machine(id)?;
+            tokio::task::spawn_blocking(move || machine.slot.outlet()).await.expect("it does not panic")
+        }
         Some((&DIAL_VMM, id)) => connect_to_vmm(&*machine(id)?).await,
         Some((&DIAL_BLOB, id)) => {
             Ok(node.site.store.open_file(&String::from_utf8_lossy(id).into_owned().try_into()?)?.into())
         }
-        _ => Err(Error::Invalid { what: "a request", rule: "`g` or `v` and a machine's id, or `b` and a blob's" }),
+        _ => Err(Error::Invalid { what: "a request", rule: "`g`, `o` or `v` and a machine's id, or `b` and a blob's" }),
     }
 }
 

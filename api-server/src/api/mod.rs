@@ -7,10 +7,12 @@ mod lineage;
 mod listing;
 mod logs;
 mod metrics;
+mod network;
 mod node;
 mod paging;
 mod pausing;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod templates;
 mod uploads;
@@ -28,6 +30,7 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post, put};
 
+pub use self::network::PORT_PLACEHOLDER;
 use crate::arguments::Arguments;
 use crate::error::ApiError;
 use crate::key::ApiKey;
@@ -76,6 +79,7 @@ pub fn router(
         .route("/v2/sandboxes/{id}/connect", post(pausing::connect_v2))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
+        .route("/sandboxes/{id}/network", put(network::update))
         .route("/sandboxes/metrics", get(metrics::of_several))
         .route("/sandboxes/{id}/metrics", get(metrics::of_one))
         .route("/sandboxes/{id}/logs", get(logs::v1))
@@ -102,6 +106,8 @@ pub fn router(
         .route("/templates/{id}/builds/{build}/status", get(builds::status))
         .route("/templates/{id}/push", post(templates::push))
         .route("/templates/{id}/warm", post(templates::warm))
+        .route("/secrets", post(secrets::create).get(secrets::list))
+        .route("/secrets/{id}", get(secrets::detail).post(secrets::update).delete(secrets::delete))
         .route("/store/gc", post(node::collect))
         .route("/lineage", get(lineage::show))
         .route("/node", get(node::describe))

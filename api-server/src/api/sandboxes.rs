@@ -3,25 +3,28 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout};
+use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout, RequestKey};
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Number, Value, json};
+use sha2::{Digest, Sha256};
 
 use super::extract::{Body, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, parse};
 use super::images::Parts;
+use super::network::Network;
 use super::{Answer, Api, Shared, pausing, views};
 use crate::error::ApiError;
 
 const MAX_FORKS: usize = 256;
+const MAX_KEY_BYTES: usize = 255;
 const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Linux starts no program with a longer variable.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 
 /// Fields that ask for something this node cannot do. Ignoring one would give a sandbox other than the one asked for.
-const UNSUPPORTED: [&str; 4] = ["network", "volumeMounts", "mcp", "iam"];
+const UNSUPPORTED: [&str; 3] = ["volumeMounts", "mcp", "iam"];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -33,6 +36,9 @@ pub struct Create {
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
     paused_retention_seconds: Option<Number>,
+    network: Option<Network>,
+    #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
+    allow_internet_access: Option<bool>,
     #[serde(flatten)]
     other: Map<String, Value>,
 }
@@ -42,16 +48,12 @@ struct AutoResume {
     enabled: Option<bool>,
 }
 
-/// SDKs spell "not wanted" as null, false, or an empty or switched-off object.
-fn is_wanted(value: &Value) -> bool {
+/// SDKs spell "not wanted" as null, or as an empty list or object.
+pub fn is_set(value: &Value) -> bool {
     match value {
-        Value::Null | Value::Bool(false) => false,
+        Value::Null => false,
         Value::Array(items) => !items.is_empty(),
-        Value::Object(fields) => fields.iter().any(|(name, value)| match name.as_str() {
-            // These are on by default, so here it is `false` that asks for something.
-            "allowPublicTraffic" | "exposeLocalhostPorts" => *value == false,
-            _ => is_wanted(value),
-        }),
+        Value::Object(fields) => !fields.is_empty(),
         _ => true,
     }
 }
@@ -73,13 +75,15 @@ impl Create {
     }
 
     fn checked(self, api: &Api, default_timeout: Duration) -> Answer<NewSandbox> {
-        if let Some(field) = UNSUPPORTED.into_iter().find(|field| self.other.get(*field).is_some_and(is_wanted)) {
+        if let Some(field) = UNSUPPORTED.into_iter().find(|field| self.other.get(*field).is_some_and(is_set)) {
             return Err(ApiError::bad_request(format!("{field} is not supported by this node; leave it out")));
         }
         let mut new = NewSandbox::default();
         new.lifecycle = self.lifecycle(api)?;
         new.timeout = self.timeout.map_or(default_timeout, |timeout| timeout.0);
         (new.metadata, new.env) = (self.metadata.unwrap_or_default(), self.env_vars.unwrap_or_default());
+        (new.policy, new.ingress) = self.network.unwrap_or_default().checked()?;
+        new.policy.offline |= self.allow_internet_access == Some(false);
         parse::<Parts>(self.other)?.fill(&mut new, &api.image_metadata_key)?;
 
         if new.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
@@ -96,18 +100,30 @@ impl Create {
     }
 }
 
-async fn create(api: &Api, new: NewSandbox) -> Answer<(StatusCode, Json<Value>)> {
+fn request_key(headers: &HeaderMap, body: &Map<String, Value>) -> Answer<Option<RequestKey>> {
+    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+    let key = key.to_str().ok().filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len()));
+    let key = key.ok_or_else(|| ApiError::bad_request("Idempotency-Key must be 1 to 255 characters of ASCII"))?;
+    Ok(Some(RequestKey { key: key.to_owned(), digest: hex::encode(Sha256::digest(json!(body).to_string())) }))
+}
+
+type Created = Answer<(StatusCode, Json<Value>)>;
+
+async fn create(api: &Api, headers: &HeaderMap, body: Map<String, Value>, default_timeout: Duration) -> Created {
+    let request_key = request_key(headers, &body)?;
+    let mut new = parse::<Create>(body)?.checked(api, default_timeout)?;
+    new.request_key = request_key;
     let sandbox = api.node.create(new).await?;
     Ok((StatusCode::CREATED, Json(views::access(&sandbox.info(), &api.domain))))
 }
 
 /// `secure` makes no difference: every sandbox has a token, and clients of this route send the one they are given.
-pub async fn create_v1(State(api): Shared, Body(request): Body<Create>) -> Answer<(StatusCode, Json<Value>)> {
-    create(&api, request.checked(&api, V1_TIMEOUT)?).await
+pub async fn create_v1(State(api): Shared, headers: HeaderMap, Body(body): Body<Map<String, Value>>) -> Created {
+    create(&api, &headers, body, V1_TIMEOUT).await
 }
 
-pub async fn create_v2(State(api): Shared, Body(request): Body<Create>) -> Answer<(StatusCode, Json<Value>)> {
-    create(&api, request.checked(&api, V2_TIMEOUT)?).await
+pub async fn create_v2(State(api): Shared, headers: HeaderMap, Body(body): Body<Map<String, Value>>) -> Created {
+    create(&api, &headers, body, V2_TIMEOUT).await
 }
 
 #[derive(Deserialize)]

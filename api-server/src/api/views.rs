@@ -59,7 +59,11 @@ fn identity(info: &SandboxInfo) -> Value {
 
 /// The answer to create and connect.
 pub fn access(info: &SandboxInfo, domain: &str) -> Value {
-    with(identity(info), json!({"domain": domain, "envdAccessToken": info.access_token}))
+    let traffic_token = info.ingress.needs_token.then_some(&info.traffic_token);
+    with(
+        identity(info),
+        json!({"domain": domain, "envdAccessToken": info.access_token, "trafficAccessToken": traffic_token}),
+    )
 }
 
 pub fn listed(info: &SandboxInfo) -> Value {
@@ -84,7 +88,7 @@ pub fn detail(sandbox: &Sandbox, domain: &str) -> Value {
         let durability = durability(sandbox.durability().unwrap_or(Durability::Captured));
         json!({"pauseMode": if memory { "full" } else { "filesystem" }, "durability": durability})
     });
-    let parts = [access(info, domain), json!({"allowInternetAccess": false, "lifecycle": lifecycle})];
+    let parts = [access(info, domain), super::network::view(info), json!({"lifecycle": lifecycle})];
     parts.into_iter().chain(paused).fold(listed(info), with)
 }
 

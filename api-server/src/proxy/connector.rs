@@ -1,16 +1,22 @@
-//! Lets hyper's pooling client reach `http://<sandbox id>.<machine>:<port>`. The machine keeps the pool from
+//! Lets hyper's pooling client reach `<sandbox id>.<machine>:<port>`. The machine keeps the pool from
 //! offering a connection that a pause or a rollback has cut.
 
 use std::io;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use aenv_orchestrator::{Error, GuestStream, Node};
+use aenv_proto::guest::GUEST_ADDRESS;
 use hyper::Uri;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::TokioIo;
+use tokio_rustls::client::TlsStream;
+use tokio_util::either::Either;
+
+use super::unverified;
 
 #[derive(Clone)]
 pub struct Connector(pub Arc<Node>);
@@ -26,11 +32,19 @@ impl tower::Service<Uri> for Connector {
 
     fn call(&mut self, uri: Uri) -> Self::Future {
         let sandbox = self.0.sandbox(uri.host().and_then(|host| host.split('.').next()).unwrap_or_default());
-        Box::pin(async move { Ok(Guest(TokioIo::new(sandbox?.connect(uri.port_u16().unwrap_or(80)).await?))) })
+        Box::pin(async move {
+            let (sandbox, port) = (sandbox?, uri.port_u16().unwrap_or(80));
+            let stream = sandbox.connect(port).await?;
+            if !sandbox.info().ingress.tls_ports.contains(&port) {
+                return Ok(Guest(TokioIo::new(Either::Left(stream))));
+            }
+            let stream = unverified::CONNECTOR.connect(IpAddr::from(GUEST_ADDRESS).into(), stream).await;
+            Ok(Guest(TokioIo::new(Either::Right(stream.map_err(|source| Error::Connect { port, source })?.into()))))
+        })
     }
 }
 
-pub struct Guest(TokioIo<GuestStream>);
+pub struct Guest(TokioIo<Either<GuestStream, Box<TlsStream<GuestStream>>>>);
 
 impl Connection for Guest {
     fn connected(&self) -> Connected {

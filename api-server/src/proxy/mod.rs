@@ -2,12 +2,14 @@
 
 mod connector;
 mod route;
+mod unverified;
 
 use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_orchestrator::{Error, Node};
+use aenv_orchestrator::{Error, Node, SandboxInfo};
+use aenv_proto::guest::ENVD_PORT;
 use axum::Json;
 use axum::body::Body;
 use axum::http::header::{self, HeaderMap, HeaderValue};
@@ -18,15 +20,17 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use serde_json::json;
+use subtle::ConstantTimeEq;
 
 use self::connector::Connector;
 use self::route::Target;
 pub use self::route::without_port;
-use crate::api::KEY_HEADER;
+use crate::api::{KEY_HEADER, PORT_PLACEHOLDER};
 use crate::error::ApiError;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const MAX_IDLE_PER_PORT: usize = 16;
+const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 const HOP_BY_HOP: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 /// Pages on other origins use the SDK, and must be able to read these errors too.
 const OPEN_CORS: [(&str, &str); 3] = [
@@ -79,12 +83,15 @@ impl Proxy {
     }
 
     async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, ApiError> {
-        let machine =
-            self.node.sandbox(&target.id).map_err(bad_gateway)?.admit().await.map_err(|error| match error {
-                Error::Paused(_) | Error::UnknownSandbox { .. } => bad_gateway(error),
-                // It could not be resumed.
-                _ => error.into(),
-            })?;
+        let sandbox = self.node.sandbox(&target.id).map_err(bad_gateway)?;
+        if target.port != ENVD_PORT {
+            apply_ingress(&sandbox.info(), target.port, request.headers_mut())?;
+        }
+        let machine = sandbox.admit().await.map_err(|error| match error {
+            Error::Paused(_) | Error::UnknownSandbox { .. } => bad_gateway(error),
+            // It could not be resumed.
+            _ => error.into(),
+        })?;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         // The authority only keys the pool of connections: the guest gets the client's own Host header.
         let uri = Uri::builder()
@@ -94,6 +101,7 @@ impl Proxy {
         *request.uri_mut() = uri.build().map_err(bad_gateway)?;
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().remove(KEY_HEADER);
+        join_cookies(request.headers_mut());
         let upgrading = drop_hop_by_hop(request.headers_mut());
         let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));
 
@@ -114,6 +122,34 @@ impl Proxy {
         }
         // If the guest's side fails, so does this body, and the client's connection is cut instead of ended.
         Ok(response.map(Body::new))
+    }
+}
+
+/// Comes before a resume, which no stranger may cause. The agent's port has a token of its own.
+fn apply_ingress(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Result<(), ApiError> {
+    let offered = headers.remove(TRAFFIC_TOKEN_HEADER);
+    let is_right = offered.as_ref().is_some_and(|token| token.as_bytes().ct_eq(info.traffic_token.as_bytes()).into());
+    if info.ingress.needs_token && !is_right {
+        let problem = if offered.is_some() { "invalid" } else { "missing" };
+        let message = format!("the sandbox is not public, and the header {TRAFFIC_TOKEN_HEADER} is {problem}");
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+    }
+    if let Some(mask) = &info.ingress.host_mask {
+        let masked = HeaderValue::try_from(mask.replace(PORT_PLACEHOLDER, &port.to_string())).map_err(bad_gateway)?;
+        if let Some(host) = headers.insert(header::HOST, masked) {
+            headers.insert("x-forwarded-host", host);
+        }
+    }
+    Ok(())
+}
+
+/// HTTP/2 may split what HTTP/1.1 has as one header.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<&[u8]> = headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(header::COOKIE, joined);
     }
 }
 

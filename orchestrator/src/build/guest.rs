@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_egress::Policy;
 use aenv_proto::guest::{Prepare, Role};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
@@ -60,7 +61,10 @@ impl<'a> Bench<'a> {
         }
         let start = site.storage.keep(Manifest { memory, ..outline.clone() });
         start.mark_as_template();
-        let machine = Arc::new(self.machine());
+        let machine = Arc::new(match role {
+            Role::Sandbox => self.machine().with_outlet(&Policy::default(), Vec::new()),
+            Role::Builder => self.machine(),
+        });
         let wake = async |agent: Agent, _| {
             agent.wake(role).await?;
             Agent::after_boot(&machine.link).await.map(drop)

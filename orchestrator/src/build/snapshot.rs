@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_egress::Policy;
 use aenv_proto::guest::{Role, Run, RunKind};
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +72,8 @@ impl Bench<'_> {
             let started = machine.while_alive(self.step_limit.min(READY_LIMIT), self.start_up(machine, startup)).await;
             self.in_time(&what, started)?;
         }
+        // Its connections to the outside end now, and not unnoticed in every sandbox.
+        machine.outlet.iter().for_each(|outlet| outlet.set_policy(Policy::offline()));
         tokio::time::sleep(SETTLING).await;
         Ok(machine.capture(outline, true, &mut false).await?.kept)
     }

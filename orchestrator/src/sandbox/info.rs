@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_proto::guest::Prepare;
+use aenv_egress::Policy;
+use aenv_proto::guest::{Prepare, VolumeMount};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::create::RequestKey;
 use crate::lineage::Place;
 use crate::manifest::{Drive, Manifest, Shape};
+use crate::network::Ingress;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -18,12 +21,17 @@ pub struct SandboxInfo {
     pub template: String,
     pub shape: Shape,
     pub access_token: String,
+    pub traffic_token: String,
     pub metadata: BTreeMap<String, String>,
     pub started_at: Timestamp,
     /// When its run times out, or when it was paused.
     pub ends_at: Timestamp,
     pub lifecycle: Lifecycle,
     pub place: Place,
+    pub policy: Policy,
+    pub ingress: Ingress,
+    pub volumes: Vec<VolumeMount>,
+    pub(crate) request_key: Option<RequestKey>,
     pub(crate) state: State,
     /// The last that it was given.
     pub(crate) timeout: Duration,

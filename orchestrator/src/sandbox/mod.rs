@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use aenv_egress::Policy;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
@@ -156,6 +157,12 @@ impl Sandbox {
         self.ask(move |owner| owner.extend_timeout(timeout).boxed()).await
     }
 
+    /// Replaces what it may reach, also for the connections that it has.
+    pub async fn set_policy(&self, policy: Policy) -> Result<()> {
+        self.node.check_policy(&policy)?;
+        self.ask(move |owner| owner.set_policy(policy).boxed()).await
+    }
+
     pub async fn set_paused_retention(&self, retention: Option<Duration>) -> Result<()> {
         self.ask(move |owner| owner.set_paused_retention(retention).boxed()).await
     }
@@ -237,9 +244,9 @@ impl Sandbox {
         self.link().await.map(|link| link.machine().to_owned())
     }
 
-    /// Connects to a port in the guest, also one that is bound to its loopback only.
+    /// Connects to a port in the guest, also one that is bound to its loopback only, unless it hides those.
     pub async fn connect(&self, port: u16) -> Result<GuestStream> {
-        self.link().await?.connect_for_user(port).await
+        self.link().await?.connect_for_user(port, !self.info().ingress.hides_loopback).await
     }
 
     async fn link(&self) -> Result<Link> {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_egress::Policy;
 use jiff::Timestamp;
 
 use super::info::later;
@@ -43,6 +44,21 @@ impl Owner {
             self.extend_timeout(resume.timeout).await?;
         }
         Ok(info.is_paused())
+    }
+
+    pub async fn set_policy(&mut self, policy: Policy) -> Result<()> {
+        self.require_running()?;
+        if self.sandbox.info().policy.rules.is_empty() && !policy.rules.is_empty() {
+            let outside = self.node.site.outside.clone();
+            self.tell_agent(SYNC_LIMIT, async |mut agent| agent.trust(outside.certificate()).await).await?;
+        }
+        self.change(|info| info.policy = policy.clone()).await?;
+        if let Life::Running(run) = &self.life
+            && let Some(outlet) = &run.machine.outlet
+        {
+            outlet.set_policy(policy);
+        }
+        Ok(())
     }
 
     /// For traffic.
@@ -217,7 +233,8 @@ impl Owner {
         let _turn = killed.run_until_cancelled(node.turn_to_start(kept)).await.ok_or(Error::Stopped)?;
         let new_seat = info.is_paused().then(|| self.node.seat()).transpose()?;
         // A machine's parts are named after it, and those of the former one may not be gone yet.
-        let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], killed);
+        let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], killed)
+            .with_outlet(&info.policy, info.volumes.clone());
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
             let (token, variables) = (&info.access_token, info.variables());

@@ -1,8 +1,10 @@
-//! A network slot: a namespace that holds one tap device and nothing else.
+//! A network slot: a namespace that holds a guest's tap device, and perhaps a tun device that the server reads.
 //!
-//! No link joins it to the host or to another slot, so there is nowhere for a guest's packets to go, and the host's
-//! addresses, routes and firewall stay untouched. The server gets in with sockets that are made here. A slot is never
-//! reused, and lasts as long as a descriptor, socket or process refers to it.
+//! No link joins it to the host or to another slot, so the host's addresses, routes and firewall stay untouched. The
+//! server gets in with sockets that are made here. A slot is never reused, and lasts as long as a descriptor, socket or
+//! process refers to it.
+
+mod outlet;
 
 use std::fs::File;
 use std::io;
@@ -51,6 +53,10 @@ impl Slot {
             Ok(rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?)
         })
         .context(|| "make a socket in a network slot")
+    }
+
+    pub fn outlet(&self) -> Result<OwnedFd> {
+        and_return(|| enter(&self.0).and_then(|()| outlet::open())).context(|| "open a network slot's way out")
     }
 }
 

@@ -1,0 +1,76 @@
+//! The first bytes of a connection, as far as they name a host: TLS's server name, or HTTP's `Host`.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio_rustls::rustls::server::Acceptor;
+
+use crate::policy::host_name;
+
+const TLS_HANDSHAKE: u8 = 0x16;
+const MAX_BYTES: usize = 64 << 10;
+const MAX_HEADERS: usize = 256;
+/// Clients open connections ahead of their requests.
+const SILENCE_LIMIT: Duration = Duration::from_secs(300);
+
+pub struct Greeting {
+    pub bytes: Vec<u8>,
+    pub host: Option<String>,
+}
+
+impl Greeting {
+    pub async fn read(guest: &mut TcpStream) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        let reading = async {
+            loop {
+                bytes.reserve(4096);
+                // An endless greeting must not pass as one without a name.
+                if guest.read_buf(&mut bytes).await? == 0 || bytes.len() > MAX_BYTES {
+                    return Err(io::Error::from(io::ErrorKind::InvalidData));
+                }
+                if let Some(host) = if bytes[0] == TLS_HANDSHAKE { of_tls(&bytes) } else { of_http(&bytes) } {
+                    return Ok(host);
+                }
+            }
+        };
+        let host = tokio::time::timeout(SILENCE_LIMIT, reading).await??;
+        Ok(Self { bytes, host })
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.bytes[0] == TLS_HANDSHAKE
+    }
+}
+
+/// `None` while it is incomplete.
+fn of_tls(mut bytes: &[u8]) -> Option<Option<String>> {
+    let mut acceptor = Acceptor::default();
+    while !bytes.is_empty() {
+        match acceptor.read_tls(&mut bytes).ok().and_then(|_| acceptor.accept().ok()) {
+            Some(Some(accepted)) => return Some(accepted.client_hello().server_name().and_then(host_name)),
+            Some(None) => {}
+            None => return Some(None),
+        }
+    }
+    None
+}
+
+fn of_http(bytes: &[u8]) -> Option<Option<String>> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut request = httparse::Request::new(&mut headers);
+    match request.parse(bytes) {
+        Ok(httparse::Status::Partial) => None,
+        Ok(_) => {
+            let host = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("host"));
+            Some(host.and_then(|host| host_of(host.value)))
+        }
+        Err(_) => Some(None),
+    }
+}
+
+/// Of a `Host` header.
+pub fn host_of(value: &[u8]) -> Option<String> {
+    host_name(hyper::http::uri::Authority::try_from(value).ok()?.host())
+}

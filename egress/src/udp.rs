@@ -1,0 +1,110 @@
+//! A guest's datagrams. Each pair of ends gets a socket on the host.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use etherparse::icmpv4::DestUnreachableHeader;
+use parking_lot::Mutex;
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
+use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::dns;
+use crate::gateway::Context;
+use crate::packet::{self, Ends};
+
+/// Beyond these, the one that has been silent longest goes.
+const MAX_FLOWS: usize = 256;
+const MAX_QUERIES: usize = 512;
+const IDLE_LIMIT: Duration = Duration::from_secs(120);
+
+pub struct Flows {
+    open: Mutex<HashMap<Ends, Flow>>,
+    queries: Arc<Semaphore>,
+}
+
+struct Flow {
+    socket: Arc<UdpSocket>,
+    last_sent: Instant,
+    _receiver: AbortOnDropHandle<()>,
+}
+
+impl Default for Flows {
+    fn default() -> Self {
+        Self { open: Mutex::default(), queries: Semaphore::new(MAX_QUERIES).into() }
+    }
+}
+
+pub fn take(context: &Arc<Context>, frame: &[u8], ends: Ends, data: &[u8]) {
+    let policy = context.policy();
+    if dns::is_ours(&policy, ends.to) {
+        let Ok(room) = context.udp.queries.clone().try_acquire_owned() else { return };
+        let (context, query) = (context.clone(), data.to_vec());
+        tokio::spawn(async move {
+            let reply = context.ended.run_until_cancelled(dns::answer(&context, &query)).await.flatten();
+            context.send(reply.and_then(|reply| packet::datagram(ends.reversed(), &reply)));
+            drop(room);
+        });
+        return;
+    }
+    let sent = context.route(&policy, ends.to).map(|address| send(context, frame, ends, address, data));
+    if !matches!(sent, Some(Ok(()))) {
+        context.udp.open.lock().remove(&ends);
+        context.send(packet::unreachable(ends, frame, DestUnreachableHeader::Port));
+    }
+}
+
+fn send(context: &Arc<Context>, frame: &[u8], ends: Ends, address: SocketAddrV4, data: &[u8]) -> io::Result<()> {
+    let mut flows = context.udp.open.lock();
+    if !flows.contains_key(&ends) {
+        if flows.len() == MAX_FLOWS
+            && let Some(oldest) = flows.iter().min_by_key(|(_, flow)| flow.last_sent).map(|(ends, _)| *ends)
+        {
+            flows.remove(&oldest);
+        }
+        let socket = std::net::UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+        socket.connect(address).and_then(|()| socket.set_nonblocking(true))?;
+        let socket = Arc::new(UdpSocket::from_std(socket)?);
+        let receiver = tokio::spawn(receive(context.clone(), ends, socket.clone(), frame.to_vec()));
+        flows.insert(ends, Flow { socket, last_sent: Instant::now(), _receiver: AbortOnDropHandle::new(receiver) });
+    }
+    let flow = flows.get_mut(&ends).expect("it is there or has just been added");
+    flow.last_sent = Instant::now();
+    // Not through the runtime, which has yet to learn that a new socket is writable.
+    match rustix::io::write(&flow.socket, data) {
+        Ok(_) | Err(rustix::io::Errno::AGAIN) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+async fn receive(context: Arc<Context>, ends: Ends, socket: Arc<UdpSocket>, first_frame: Vec<u8>) {
+    let receiving = async {
+        loop {
+            let Ok(ready) = tokio::time::timeout(IDLE_LIMIT, socket.ready(Interest::READABLE | Interest::ERROR)).await
+            else {
+                if context.udp.open.lock().get(&ends).is_none_or(|flow| flow.last_sent.elapsed() >= IDLE_LIMIT) {
+                    return;
+                }
+                continue;
+            };
+            let mut data = Vec::with_capacity(u16::MAX.into());
+            match socket.try_recv_buf(&mut data) {
+                Ok(_) => context.send(packet::datagram(ends.reversed(), &data)),
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock && ready.is_ok_and(|ready| !ready.is_error()) => {}
+                Err(_) => return context.send(packet::unreachable(ends, &first_frame, DestUnreachableHeader::Port)),
+            }
+            tokio::task::consume_budget().await;
+        }
+    };
+    tokio::select! {
+        () = receiving => {}
+        () = context.revoked(|policy| context.route(policy, ends.to).is_some()) => {}
+        () = context.ended.cancelled() => {}
+    }
+    context.udp.open.lock().remove(&ends);
+}

@@ -1,0 +1,49 @@
+//! How a sandbox is reached, and what the node gives the gateways of its guests.
+
+use std::collections::BTreeSet;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use aenv_egress::{Policy, Provider};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+
+use crate::error::Result;
+use crate::node::Node;
+use crate::secrets::Secrets;
+
+/// The default is open to all who know the sandbox's id.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Ingress {
+    /// Ports other than the agent's want the traffic token.
+    pub needs_token: bool,
+    /// Servers that listen on the guest's loopback alone cannot be reached.
+    pub hides_loopback: bool,
+    /// The `Host` that the guest is shown, with `${PORT}` for the port.
+    pub host_mask: Option<String>,
+    /// Where the guest speaks TLS.
+    pub tls_ports: BTreeSet<u16>,
+}
+
+pub(crate) struct Provisions {
+    pub secrets: Arc<Secrets>,
+}
+
+impl Provider for Provisions {
+    fn fill(&self, template: &str) -> std::result::Result<String, String> {
+        // Not even a placeholder is shown, as a random one is a credential.
+        self.secrets.fill(template).map_err(|_| "its secret has been deleted, or is on another node".to_owned())
+    }
+
+    fn serve_volumes(&self, _: TcpStream, _: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(async {})
+    }
+}
+
+impl Node {
+    pub(crate) fn check_policy(&self, policy: &Policy) -> Result<()> {
+        policy.check()?;
+        policy.rules.values().flatten().flatten().try_for_each(|(_, template)| self.secrets.fill(template).map(drop))
+    }
+}

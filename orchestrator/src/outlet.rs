@@ -1,0 +1,83 @@
+//! Joins a machine's network slot to the outside, for as long as its link lasts.
+
+use std::sync::Arc;
+
+use aenv_egress::{Access, Gateway, Policy};
+use aenv_proto::daemon::{DIAL_GUEST, DIAL_OUTLET};
+use aenv_proto::guest::VolumeMount;
+use tokio::net::TcpSocket;
+use tokio::sync::watch;
+
+use crate::agent::Agent;
+use crate::daemon::RETRY_INTERVAL;
+use crate::error::{Error, Result};
+use crate::link::Link;
+use crate::machine::Site;
+
+#[derive(Clone)]
+pub struct Outlet {
+    site: Site,
+    link: Link,
+    policy: watch::Sender<Arc<Policy>>,
+    volumes: Vec<VolumeMount>,
+}
+
+impl Outlet {
+    pub fn new(site: &Site, link: &Link, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
+        Self { site: site.clone(), link: link.clone(), policy: watch::Sender::new(policy.clone().into()), volumes }
+    }
+
+    /// From now on the guest's packets wait.
+    pub async fn prepare(&self) -> Result<Gateway> {
+        let dial = |kind| self.site.daemon.dial(kind, self.link.machine());
+        let (tun, socket) = (dial(DIAL_OUTLET).await?, dial(DIAL_GUEST).await?);
+        Gateway::new(tun, TcpSocket::from_std_stream(socket.into())).map_err(Error::io("open a guest's way out"))
+    }
+
+    pub fn open(&self, gateway: Gateway) {
+        let volumes = self.volumes.iter().map(|mount| mount.id.clone()).collect();
+        let running = gateway.run(self.site.outside.clone(), Access { policy: self.policy.subscribe(), volumes });
+        let link = self.link.clone();
+        tokio::spawn(async move {
+            if let Some(Err(error)) = link.until_cut(running).await {
+                tracing::warn!("machine {} has lost its network: {error}", link.machine());
+            }
+        });
+    }
+
+    /// Gives a guest what its policy and its volumes need. The outlet must be open.
+    pub async fn equip(&self, agent: &mut Agent) -> Result<()> {
+        if !self.policy.borrow().rules.is_empty() {
+            agent.trust(self.site.outside.certificate()).await?;
+        }
+        if !self.volumes.is_empty() {
+            agent.mount_volumes(&self.volumes).await?;
+        }
+        Ok(())
+    }
+
+    /// Also ends the connections that it no longer allows.
+    pub fn set_policy(&self, policy: Policy) {
+        self.policy.send_replace(policy.into());
+    }
+
+    /// For a machine whose connections have ended with the former server.
+    pub fn reopen(&self) {
+        let outlet = self.clone();
+        let reopening = async move {
+            let gateway = loop {
+                match outlet.prepare().await {
+                    Ok(gateway) => break gateway,
+                    Err(error) => tracing::debug!("machine {} has no network yet: {error}", outlet.link.machine()),
+                }
+                tokio::time::sleep(RETRY_INTERVAL).await;
+            };
+            let hang_up = async { Agent::connect(&outlet.link).await?.hang_up().await };
+            // A guest that does not hear of it is told when it next sends.
+            let _ = tokio::time::timeout(40 * RETRY_INTERVAL, hang_up).await;
+            outlet.open(gateway);
+        };
+        let link = self.link.clone();
+        tokio::spawn(async move { link.until_cut(reopening).await });
+    }
+}

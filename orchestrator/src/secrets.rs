@@ -1,0 +1,145 @@
+//! Values that are filled into guests' outgoing headers, and are shown to nobody.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Catalog, Table};
+use crate::error::{Error, Result};
+use crate::machine::random_id;
+
+const ID_PREFIX: &str = "sec_";
+const PLACEHOLDER_START: &str = "${e2b.";
+const MAX_SECRETS: usize = 10_000;
+const MAX_NAME_BYTES: usize = 128;
+const MAX_VALUE_BYTES: usize = 16 << 10;
+const MAX_METADATA_BYTES: usize = 8 << 10;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SecretInfo {
+    pub id: String,
+    pub name: String,
+    pub version: u64,
+    pub metadata: BTreeMap<String, String>,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    /// The only text that stands for it.
+    pub placeholder: String,
+    pub is_randomized: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Secret {
+    info: SecretInfo,
+    value: String,
+}
+
+pub struct Secrets {
+    catalog: Catalog,
+    by_id: RwLock<BTreeMap<String, Secret>>,
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Secrets {
+    pub(crate) async fn open(catalog: Catalog) -> Result<Self> {
+        Ok(Self { by_id: RwLock::new(catalog.all(Table::Secrets).await?), catalog, changing: Default::default() })
+    }
+
+    pub async fn create(
+        &self,
+        name: &str,
+        value: String,
+        metadata: BTreeMap<String, String>,
+        is_randomized: bool,
+    ) -> Result<SecretInfo> {
+        let name = name.to_ascii_lowercase();
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        if !is_plain
+            || !(1..=MAX_NAME_BYTES).contains(&name.len())
+            || name.starts_with(ID_PREFIX)
+            || name.starts_with("v2.")
+        {
+            let rule = "1 to 128 of `a-z0-9._-`, and start with neither `sec_` nor `v2.`";
+            return Err(Error::Invalid { what: "a secret's name", rule });
+        }
+        let _changing = self.changing.lock().await;
+        if self.find(&name).is_ok() {
+            return Err(Error::SecretExists(name));
+        }
+        if self.by_id.read().len() >= MAX_SECRETS {
+            return Err(Error::Invalid { what: "the number of secrets", rule: "at most 10,000" });
+        }
+        let reference = if is_randomized { format!("v2.{}", random_id()) } else { name.clone() };
+        let (id, placeholder) =
+            (format!("{ID_PREFIX}{}", random_id()), format!("{PLACEHOLDER_START}secrets.{reference}}}"));
+        let now = Timestamp::now();
+        let info =
+            SecretInfo { id, name, version: 1, metadata, created_at: now, updated_at: now, placeholder, is_randomized };
+        self.save(Secret { info, value }).await
+    }
+
+    /// Sandboxes have the new value with their next request.
+    pub async fn update(
+        &self,
+        id_or_name: &str,
+        value: String,
+        metadata: Option<BTreeMap<String, String>>,
+    ) -> Result<SecretInfo> {
+        let _changing = self.changing.lock().await;
+        let former = self.find(id_or_name)?;
+        let (version, metadata) = (former.version + 1, metadata.unwrap_or_else(|| former.metadata.clone()));
+        self.save(Secret { info: SecretInfo { version, metadata, updated_at: Timestamp::now(), ..former }, value })
+            .await
+    }
+
+    pub async fn delete(&self, id_or_name: &str) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        let id = self.find(id_or_name)?.id;
+        self.catalog.delete(Table::Secrets, &id).await?;
+        self.by_id.write().remove(&id);
+        self.catalog.sync().await
+    }
+
+    pub fn find(&self, id_or_name: &str) -> Result<SecretInfo> {
+        let is_it = |info: &&SecretInfo| info.id == id_or_name || info.name.eq_ignore_ascii_case(id_or_name);
+        let found = self.by_id.read().values().map(|secret| &secret.info).find(is_it).cloned();
+        found.ok_or_else(|| Error::UnknownSecret(id_or_name.to_owned()))
+    }
+
+    /// In no order.
+    pub fn list(&self) -> Vec<SecretInfo> {
+        self.by_id.read().values().map(|secret| secret.info.clone()).collect()
+    }
+
+    /// Replaces each placeholder, and none that a value brings.
+    pub(crate) fn fill(&self, mut template: &str) -> Result<String> {
+        let (secrets, mut filled) = (self.by_id.read(), String::new());
+        while let Some(start) = template.find(PLACEHOLDER_START) {
+            let end = template[start..].find('}').map_or(template.len(), |length| start + length + 1);
+            let placeholder = &template[start..end];
+            let secret = secrets.values().find(|secret| secret.info.placeholder.eq_ignore_ascii_case(placeholder));
+            let secret = secret.ok_or_else(|| Error::UnknownPlaceholder(placeholder.to_owned()))?;
+            filled.extend([&template[..start], &secret.value]);
+            template = &template[end..];
+        }
+        Ok(filled + template)
+    }
+
+    async fn save(&self, secret: Secret) -> Result<SecretInfo> {
+        let Secret { info, value } = secret.clone();
+        if !(1..=MAX_VALUE_BYTES).contains(&value.len()) || value.contains(|c: char| c.is_ascii_control() && c != '\t')
+        {
+            let rule = "fit for a header: 1 byte to 16 KiB, with no line break or other control character";
+            return Err(Error::Invalid { what: "a secret's value", rule });
+        }
+        if info.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
+            return Err(Error::Invalid { what: "a secret's metadata", rule: "at most 8 KiB" });
+        }
+        self.catalog.put(Table::Secrets, &info.id, &secret).await?;
+        self.by_id.write().insert(info.id.clone(), secret);
+        self.catalog.sync().await.map(|()| info)
+    }
+}

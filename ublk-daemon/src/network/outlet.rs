@@ -1,0 +1,45 @@
+//! A slot's way out: a tun device with its default route. Whoever holds the device decides what a packet leads to.
+
+use std::fs::File;
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use aenv_proto::daemon::TUN;
+use libc::__c_anonymous_ifr_ifru as Value;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::{inet_address, ioctl, padded};
+
+/// Makes it in the calling thread's namespace, unless it is there. It outlasts the descriptor, so that while the server
+/// is away a guest's packets are lost and sent again, not refused.
+pub fn open() -> io::Result<OwnedFd> {
+    let mut name = padded(TUN.as_bytes());
+    let tun = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
+    let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let with_flags = |flags: i32| libc::ifreq { ifr_name: name, ifr_ifru: Value { ifru_flags: flags as i16 } };
+    let (mut kind, mut up) =
+        (with_flags(libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR), with_flags(libc::IFF_UP));
+    // SAFETY: the first and the last request take a pointer to an ifreq with flags, and the others take a number.
+    unsafe {
+        ioctl(&tun, libc::TUNSETIFF, &raw mut kind)?;
+        ioctl(&tun, libc::TUNSETPERSIST, 1 as libc::c_ulong)?;
+        // Segments of up to 64 KiB then pass whole, and nobody sums their data.
+        ioctl(&tun, libc::TUNSETOFFLOAD, libc::c_ulong::from(libc::TUN_F_CSUM | libc::TUN_F_TSO4))?;
+        ioctl(&socket, libc::SIOCSIFFLAGS, &raw mut up)?;
+    }
+
+    // SAFETY: it holds only integers and a pointer.
+    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+    (route.rt_dst, route.rt_genmask) = (inet_address(Ipv4Addr::UNSPECIFIED), inet_address(Ipv4Addr::UNSPECIFIED));
+    (route.rt_flags, route.rt_dev) = (libc::RTF_UP, name.as_mut_ptr());
+    // SAFETY: the request takes a pointer to an rtentry, and reads a name of this length from the pointer in it.
+    match unsafe { ioctl(&socket, libc::SIOCADDRT, &raw const route) } {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+        added => added?,
+    }
+    // This path shows the calling thread's namespace.
+    std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+    Ok(tun.into())
+}
