@@ -61,7 +61,7 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::UnknownPlaceholder(_)
         | Error::NoFiles(_)
         | Error::CommandFailed { .. }
-        | Error::Refused { step: "/layer" | "/prepare", .. } => StatusCode::BAD_REQUEST,
+        | Error::Refused { step: "/layer" | "/prepare" | "/volumes", .. } => StatusCode::BAD_REQUEST,
         Error::Paused(_)
         | Error::Running(_)
         | Error::DiskNotSynced(_)

@@ -44,8 +44,6 @@ enum StartError {
     #[error(transparent)]
     Node(#[from] aenv_orchestrator::Error),
     #[error(transparent)]
-    Volumes(#[from] aenv_volumes::Error),
-    #[error(transparent)]
     System(#[from] io::Error),
 }
 
@@ -116,5 +114,6 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     settings.docker_config = arguments.docker_config.clone();
     settings.step_limit = Duration::from_secs(arguments.build_step_timeout.into());
     settings.services = Services::new(arguments.open.clone())?;
+    settings.volume_bytes = u64::from(arguments.volume_mb) << 20;
     Ok(settings)
 }

@@ -10,7 +10,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Extension, Router};
+use axum::{Extension, Json, Router};
 
 use crate::accounts::AccountError;
 use crate::connections::Connection;
@@ -20,7 +20,7 @@ use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
 use crate::systemd::{Boot, Systemd};
 use crate::volumes::Volumes;
 use crate::warm_up::{self, WarmUpError};
-use crate::{disk, hang_up, machine, steps, trust};
+use crate::{disk, envd, hang_up, machine, steps, trust};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -61,6 +61,7 @@ impl IntoResponse for ControlError {
 }
 
 pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc<Systemd>) -> Router {
+    let mounted = Arc::new(Volumes::default());
     Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/prepare", post(prepare).with_state((sandbox.clone(), interpreter, systemd.clone())))
@@ -69,9 +70,9 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc
         .route("/resume", post(resume))
         .route("/clock", post(clock))
         .route("/catch-up", post(catch_up))
-        .route("/hang-up", post(hang_up))
+        .route("/hang-up", post(hang_up).with_state(mounted.clone()))
         .route("/trust", post(trust))
-        .route("/volumes", post(volumes).with_state(Arc::default()))
+        .route("/volumes", post(volumes).with_state(mounted))
         .route("/sync", post(sync))
         .route("/exercise", post(exercise))
         .route("/run", post(steps::run))
@@ -79,6 +80,7 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc
         .route("/workdir", post(steps::workdir))
         .route("/freeze", post(steps::freeze))
         .with_state(sandbox)
+        .merge(envd::reports())
 }
 
 async fn prepare(
@@ -166,9 +168,9 @@ async fn catch_up(body: Bytes) -> Result<StatusCode, ControlError> {
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn hang_up() -> Result<StatusCode, ControlError> {
+async fn hang_up(State(volumes): State<Arc<Volumes>>) -> Result<Json<bool>, ControlError> {
     hang_up::outside_connections()?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(Json(volumes.may_have_any()))
 }
 
 async fn trust(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {

@@ -16,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::connections::{Connection, Connections};
 use crate::error::{Context, OsError};
+use crate::receipts::{Receipts, Wire};
 
 /// Accepting fails while memory or descriptors are short, and retrying at once would starve whoever frees them.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -67,8 +68,11 @@ impl Port {
 pub async fn serve_connection(stream: TcpStream, connection: Connection, router: Router) {
     let routes = TowerToHyperService::new(router);
     let serving = connection.clone().serve(stream, async move |stream| {
+        let receipts = Receipts::default();
+        let stream = Wire::new(stream, receipts.clone());
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(connection.clone());
+            request.extensions_mut().insert(receipts.clone());
             routes.call(request)
         });
         http1::Builder::new().auto_date_header(false).serve_connection(TokioIo::new(stream), service).await

@@ -22,6 +22,11 @@ const OPTIONS: &str =
 pub struct Volumes(Mutex<Vec<(VolumeMount, PathBuf)>>);
 
 impl Volumes {
+    /// Never waits.
+    pub fn may_have_any(&self) -> bool {
+        !self.0.try_lock().is_ok_and(|mounted| mounted.is_empty())
+    }
+
     pub fn set(&self, mut wanted: Vec<VolumeMount>) -> Result<(), OsError> {
         let mut mounted = lock(&self.0);
         if !mounted.is_empty() {

@@ -110,10 +110,20 @@ def restart() -> Callable[[str], None]:
     """Kills one of the node's services, and starts it again."""
 
     def restart(service: str) -> None:
-        script = 'pid=$(cat "$AENV_RUN_DIR/$1.pid"); kill -KILL "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
+        script = (
+            'pid=$(cat "$AENV_RUN_DIR/$1.pid"); kill -KILL "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
+        )
         subprocess.run([os.environ["AENV_ON_NODE"], "sh", "-c", f"{script}; node.sh start", "sh", service], check=True)
 
     return restart
+
+
+@pytest.fixture
+def volume(monkeypatch: pytest.MonkeyPatch) -> Iterator[e2b.Volume]:
+    monkeypatch.setenv("E2B_VOLUME_API_URL", os.environ["E2B_API_URL"])
+    volume = e2b.Volume.create(uuid.uuid4().hex)
+    yield volume
+    e2b.Volume.destroy(volume.volume_id)
 
 
 @pytest.fixture

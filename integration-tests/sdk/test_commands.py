@@ -5,7 +5,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import AuthenticationException, CommandExitException, InvalidArgumentException, Sandbox, TimeoutException
+from e2b import (
+    AuthenticationException,
+    CommandExitException,
+    CommandHandle,
+    InvalidArgumentException,
+    RateLimitException,
+    Sandbox,
+    TimeoutException,
+)
+from states import Owner
 from waiting import PATIENCE_SECONDS, wait_until
 
 
@@ -133,3 +142,72 @@ def test_connecting_just_after_the_end_gives_the_exit_code(sbx: Sandbox) -> None
         with pytest.raises(CommandExitException) as failed:
             attach().wait()
         assert failed.value.exit_code == 7
+
+
+def numbers(first: int, last: int) -> str:
+    return "".join(f"{number}\n" for number in range(first, last + 1))
+
+
+def test_a_new_stream_has_what_the_lost_one_missed(sbx: Sandbox, folder: str) -> None:
+    script = f"echo seen; read -r _; seq 200000; echo also >&2; touch {folder}/done; exit 5"
+    handle = sbx.commands.run(script, background=True, stdin=True, timeout=0)
+    assert next(iter(handle))[0] == "seen\n"
+    # This cuts every stream, and the guest hears of it only after it has run on.
+    sbx.pause()
+    sbx.connect(timeout=1800)
+    sbx.commands.send_stdin(handle.pid, "\n")
+    wait_until(lambda: sbx.files.exists(f"{folder}/done"))
+    with pytest.raises(CommandExitException) as failed:
+        sbx.commands.connect(handle.pid, timeout=0).wait()
+    assert (failed.value.exit_code, failed.value.stderr, failed.value.stdout) == (5, "also\n", numbers(1, 200_000))
+
+
+@pytest.mark.machine_only
+def test_a_reader_that_stands_still_holds_up_nobody_and_loses_nothing(sbx: Sandbox) -> None:
+    size = 40 << 20
+    script = f"read -r _; head -c {size} /dev/zero; echo end"
+    stuck = sbx.commands.run(script, background=True, stdin=True, timeout=0)
+    other = sbx.commands.connect(stuck.pid, timeout=0)
+    stuck.send_stdin("\n")
+    for reader in (other, stuck):
+        output = reader.wait().stdout
+        assert (len(output), output[-4:]) == (size + 4, "end\n")
+
+
+@pytest.mark.machine_only
+def test_output_that_finds_no_room_is_reported_as_lost(owner: Owner) -> None:
+    sandbox = owner.create()
+    sandbox.commands.run("fallocate -l $(($(df -B1 --output=avail / | tail -1) - 20000000)) filler")
+    stuck = sandbox.commands.run("head -c 60M /dev/zero; echo end; touch done", background=True, timeout=0)
+    wait_until(lambda: sandbox.files.exists("done"))
+    with pytest.raises(RateLimitException, match="output is lost"):
+        stuck.wait()
+    rest = sandbox.commands.connect(stuck.pid, timeout=0).wait()
+    assert rest.stdout.endswith("\0end\n") and "bytes of output are lost" in rest.stderr
+
+
+@pytest.mark.machine_only
+def test_a_kill_ends_the_group_and_a_timeout_only_the_leader(sbx: Sandbox) -> None:
+    def start(rest: str, timeout: int) -> tuple[CommandHandle, int]:
+        handle = sbx.commands.run(f"sleep 1000 & echo $!; {rest}", background=True, timeout=timeout)
+        return handle, int(next(iter(handle))[0])
+
+    (timed, survivor), *killed = start("wait", 10), start("wait", 0), start("exit", 0)
+    for handle, child in killed:
+        assert handle.kill()
+        wait_until(lambda child=child: not is_alive(sbx, child))
+    wait_until(lambda: not is_alive(sbx, timed.pid))
+    assert is_alive(sbx, survivor)
+
+
+@pytest.mark.machine_only
+def test_a_command_that_exhausts_the_memory_is_told_so(owner: Owner) -> None:
+    sandbox = owner.create(memory_mb=256, request_timeout=PATIENCE_SECONDS)
+    for script, code in [("tail /dev/zero", -1), ("tail /dev/zero; exit $?", 137)]:
+        with pytest.raises(CommandExitException) as failed:
+            sandbox.commands.run(script, timeout=0)
+        assert failed.value.exit_code == code
+        assert "out of memory" in failed.value.error and "(tail)" in failed.value.error
+    with pytest.raises(CommandExitException) as failed:
+        sandbox.commands.run("kill -KILL $$")
+    assert failed.value.error == "signal: killed"

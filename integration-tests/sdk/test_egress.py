@@ -41,7 +41,9 @@ def python(sandbox, code):
 
 def hold(sandbox, address):
     """Starts a process that waits on a connection, and ends when that does."""
-    script = f"exec 3<>/dev/tcp/{address}/{ECHO}; echo x >&3; read -r <&3; : >/tmp/held; cat <&3 2>/tmp/how; rm /tmp/held"
+    script = (
+        f"exec 3<>/dev/tcp/{address}/{ECHO}; echo x >&3; read -r <&3; : >/tmp/held; cat <&3 2>/tmp/how; rm /tmp/held"
+    )
     sandbox.commands.run(script, background=True, timeout=0).disconnect()
     wait_until(lambda: sandbox.files.exists("/tmp/held"))
 
@@ -109,7 +111,9 @@ def test_an_allowed_domain_opens_nothing_else(sbx, net):
     assert get(sbx, "secret-data.example.test") == [NO_NAME]
     # The name on another address leads to its own, and another name on its address to none.
     assert get(sbx, f"--resolve api.example.test:80:{OTHER} api.example.test") == [PUBLIC]
-    beside = get(sbx, f"-k --resolve cdn.example.test:443:{PUBLIC} https://cdn.example.test", f"-H 'Host: a.b' {PUBLIC}")
+    beside = get(
+        sbx, f"-k --resolve cdn.example.test:443:{PUBLIC} https://cdn.example.test", f"-H 'Host: a.b' {PUBLIC}"
+    )
     assert len(beside) == 2 and all(outcome in CUT for outcome in beside), beside
     sbx.commands.run(f"echo nameserver {PUBLIC} > /tmp/r; mount --bind /tmp/r /etc/resolv.conf", user="root")
     direct = get(sbx, "more-data.example.test")
@@ -164,7 +168,11 @@ def test_a_secret_reaches_its_host_and_not_the_guest(owner, net):
 
     net.requests.clear()
     status = "-o /dev/null -w %{http_code}"
-    tricks = ["-X TRACE https://api.example.test", "-H 'Host: cdn.example.test' https://api.example.test", "api.example.test"]
+    tricks = [
+        "-X TRACE https://api.example.test",
+        "-H 'Host: cdn.example.test' https://api.example.test",
+        "api.example.test",
+    ]
     assert get(sandbox, *(f"{status} {trick}" for trick in tricks)) == ["405", "421", "403"]
     # Other hosts are not intercepted, so the guest sees a certificate that it does not trust.
     assert get(sandbox, "https://cdn.example.test") == ["exit 60"]

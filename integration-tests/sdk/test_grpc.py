@@ -128,7 +128,9 @@ def test_reflection_and_calls_need_the_key_and_health_does_not() -> None:
 
 def test_it_is_served_over_tls(tmp_path: Path) -> None:
     (tmp_path / "ca.pem").write_bytes(request("GET", "/ca.pem").body)
-    command = grpcurl("-cacert", str(tmp_path / "ca.pem"), "-d", '{"name": "none"}', address(), f"{SERVICE}/ListSnapshots")
+    command = grpcurl(
+        "-cacert", str(tmp_path / "ca.pem"), "-d", '{"name": "none"}', address(), f"{SERVICE}/ListSnapshots"
+    )
     command.remove("-plaintext")
     assert subprocess.run(command, check=True, capture_output=True).stdout == b"{}\n"
 

@@ -63,7 +63,9 @@ def test_a_sandbox_that_is_not_public_wants_its_token(owner):
     serve(sandbox, "127.0.0.1", 8081)
 
     def get(port, token):
-        return request("GET", "/", headers={**route(sandbox, port), **({"E2B-Traffic-Access-Token": token} if token else {})})
+        return request(
+            "GET", "/", headers={**route(sandbox, port), **({"E2B-Traffic-Access-Token": token} if token else {})}
+        )
 
     sandbox.pause()
     assert [get(port, token).status for port, token in [(8080, None), (8080, "wrong"), (49999, None)]] == [403] * 3
@@ -78,6 +80,8 @@ def test_a_sandbox_that_is_not_public_wants_its_token(owner):
 def test_an_https_port_is_spoken_to_in_tls(owner):
     sandbox = owner.create(network={"https_ports": [8443]})
     key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own -keyout k -out c"
-    server = sandbox.commands.run(f"{key} 2>/dev/null; openssl s_server -www -accept 8443 -key k -cert c", background=True)
+    server = sandbox.commands.run(
+        f"{key} 2>/dev/null; openssl s_server -www -accept 8443 -key k -cert c", background=True
+    )
     next(line for line, _, _ in server if line and "ACCEPT" in line)
     assert b"Ciphers supported" in request("GET", "/", headers=route(sandbox, 8443)).body

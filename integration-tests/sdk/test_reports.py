@@ -36,7 +36,7 @@ def test_the_log_has_each_start_and_end(sbx: Sandbox) -> None:
     handle = sbx.commands.run("exit 3 # " + "é" * 5000, background=True)
     with pytest.raises(CommandExitException):
         handle.wait()
-    started, ended = report(sbx, "/log")[-2:]
+    started, ended = call("GET", f"/v2/sandboxes/{sbx.sandbox_id}/logs", 200)["logs"][-2:]
     assert (started["message"], started["fields"]["pid"]) == ("process started", str(handle.pid))
     assert started["fields"]["command"] == ("/bin/bash -l -c exit 3 # " + "é" * 5000)[:512] + "…"
     assert (ended["message"], ended["fields"]["exit_code"]) == ("process ended", "3")

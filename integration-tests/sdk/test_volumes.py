@@ -9,7 +9,6 @@ import random
 import re
 import socket
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 
 import e2b
@@ -19,14 +18,6 @@ from e2b.exceptions import NotFoundException, VolumeException
 from nodes import MIB, SERVER, Node
 
 pytestmark = pytest.mark.machine_only
-
-
-@pytest.fixture
-def volume(monkeypatch: pytest.MonkeyPatch) -> Iterator[e2b.Volume]:
-    monkeypatch.setenv("E2B_VOLUME_API_URL", os.environ["E2B_API_URL"])
-    volume = e2b.Volume.create(uuid.uuid4().hex)
-    yield volume
-    e2b.Volume.destroy(volume.volume_id)
 
 
 def content(volume: e2b.Volume, method: str, rest: str, body: object = None, **headers: str) -> raw.Answer:

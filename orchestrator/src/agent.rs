@@ -146,8 +146,9 @@ impl Agent {
         self.call(Method::POST, "/freeze", Body::default()).await
     }
 
-    pub async fn hang_up(&mut self) -> Result<()> {
-        self.call(Method::POST, "/hang-up", Body::default()).await
+    /// Says whether the guest has volumes mounted.
+    pub async fn hang_up(&mut self) -> Result<bool> {
+        self.ask(Method::POST, "/hang-up").await
     }
 
     pub async fn trust(&mut self, certificate: &str) -> Result<()> {
@@ -159,16 +160,16 @@ impl Agent {
     }
 
     pub async fn usage(&mut self) -> Result<Usage> {
-        self.get("/usage").await
+        self.ask(Method::GET, "/usage").await
     }
 
     pub async fn log(&mut self) -> Result<Vec<LogLine>> {
-        self.get("/log").await
+        self.ask(Method::GET, "/log").await
     }
 
-    async fn get<T: DeserializeOwned>(&mut self, route: &'static str) -> Result<T> {
+    async fn ask<T: DeserializeOwned>(&mut self, method: Method, route: &'static str) -> Result<T> {
         let exchange = async {
-            let body = Limited::new(self.0.open(Method::GET, route, Body::default()).await?, MAX_REPORT_BYTES);
+            let body = Limited::new(self.0.open(method, route, Body::default()).await?, MAX_REPORT_BYTES);
             Ok(serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes())?)
         };
         exchange.await.map_err(failed(route))

@@ -82,6 +82,8 @@ pub enum Error {
     Full(usize),
     #[error(transparent)]
     Policy(#[from] aenv_egress::InvalidPolicy),
+    #[error(transparent)]
+    Volumes(#[from] aenv_volumes::Error),
     #[error("secret '{0}' was not found")]
     UnknownSecret(String),
     #[error("a secret named '{0}' exists already; update it, or choose another name")]

@@ -136,7 +136,7 @@ impl Machine {
             let work = async |mut agent: Agent| {
                 agent.set_image(&manifest.image).await?;
                 if let Some(outlet) = &self.outlet {
-                    outlet.equip(&mut agent).await?;
+                    outlet.equip(&mut agent, false).await?;
                 }
                 greet(agent, false).await
             };
@@ -156,11 +156,9 @@ impl Machine {
             let Some(outlet) = &self.outlet else { return greet(restore.await?, true).await };
             let (mut agent, gateway) = tokio::try_join!(restore, outlet.prepare())?;
             // Before the outlet opens, so that no new connection is among them. A template has none.
-            if !template {
-                agent.hang_up().await?;
-            }
+            let had_volumes = !template && agent.hang_up().await?;
             outlet.open(gateway);
-            outlet.equip(&mut agent).await?;
+            outlet.equip(&mut agent, had_volumes).await?;
             greet(agent, true).await
         };
         self.launch(request, RESTORE_LIMIT, steps).await

@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use aenv_egress::{Policy, Provider};
+use aenv_volumes::Volumes;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 
@@ -28,6 +29,7 @@ pub struct Ingress {
 
 pub(crate) struct Provisions {
     pub secrets: Arc<Secrets>,
+    pub volumes: Arc<Volumes>,
 }
 
 impl Provider for Provisions {
@@ -36,8 +38,8 @@ impl Provider for Provisions {
         self.secrets.fill(template).map_err(|_| "its secret has been deleted, or is on another node".to_owned())
     }
 
-    fn serve_volumes(&self, _: TcpStream, _: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>> {
-        Box::pin(async {})
+    fn serve_volumes(&self, guest: TcpStream, ids: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(self.volumes.clone().serve(guest, ids))
     }
 }
 

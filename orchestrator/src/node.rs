@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use aenv_egress::{Outside, Services};
 use aenv_proto::daemon::{Empty, Host, Vmm};
+use aenv_volumes::Volumes;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast};
 use tokio_util::sync::CancellationToken;
@@ -60,6 +61,8 @@ pub struct Settings {
     pub step_limit: Duration,
     /// What guests may reach beside public addresses.
     pub services: Services,
+    /// The most that one volume may hold.
+    pub volume_bytes: u64,
 }
 
 impl Settings {
@@ -77,6 +80,7 @@ impl Settings {
             docker_config,
             step_limit,
             services,
+            volume_bytes: 100 << 30,
         }
     }
 }
@@ -100,6 +104,7 @@ pub struct Node {
     pub(crate) shelf: Arc<Shelf>,
     pub(crate) library: Arc<Library>,
     pub(crate) secrets: Arc<Secrets>,
+    volumes: Arc<Volumes>,
     /// By their idempotency key.
     pub(crate) creates: Flights<Arc<Sandbox>>,
     pub(crate) events: broadcast::Sender<Arc<Event>>,
@@ -141,7 +146,9 @@ impl Node {
         let (storage, found) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
         let shelf = Shelf::open(catalog.clone(), storage.clone(), remote.clone(), &found).await?;
         let secrets = Arc::new(Secrets::open(catalog.clone()).await?);
-        let (path, provisions) = (settings.state_dir.join("egress-ca-v1.pem"), Provisions { secrets: secrets.clone() });
+        let volumes = Volumes::open(&settings.state_dir.join("volumes-v1"), settings.volume_bytes)?;
+        let provisions = Provisions { secrets: secrets.clone(), volumes: volumes.clone() };
+        let path = settings.state_dir.join("egress-ca-v1.pem");
         let outside =
             Outside::open(settings.services, &path, provisions).map_err(|source| Error::Folder { path, source })?;
         let site = Site { daemon, host: host.into(), storage, remote, outside: outside.into() };
@@ -154,6 +161,7 @@ impl Node {
             site,
             catalog,
             secrets,
+            volumes,
             creates: Flights::default(),
             events: broadcast::Sender::new(events::BACKLOG),
             sandboxes: RwLock::default(),
@@ -224,6 +232,10 @@ impl Node {
 
     pub fn library(&self) -> &Arc<Library> {
         &self.library
+    }
+
+    pub fn volumes(&self) -> &Arc<Volumes> {
+        &self.volumes
     }
 
     pub fn secrets(&self) -> &Secrets {

@@ -46,11 +46,11 @@ impl Outlet {
     }
 
     /// Gives a guest what its policy and its volumes need. The outlet must be open.
-    pub async fn equip(&self, agent: &mut Agent) -> Result<()> {
+    pub async fn equip(&self, agent: &mut Agent, had_volumes: bool) -> Result<()> {
         if !self.policy.borrow().rules.is_empty() {
             agent.trust(self.site.outside.certificate()).await?;
         }
-        if !self.volumes.is_empty() {
+        if had_volumes || !self.volumes.is_empty() {
             agent.mount_volumes(&self.volumes).await?;
         }
         Ok(())

@@ -13,7 +13,7 @@
 //! | `POST /resume` | [`Clock`] | sandbox | Sets the wall clock of a restored guest that stays the same sandbox |
 //! | `POST /clock` | [`Clock`] | sandbox | Sets the wall clock |
 //! | `POST /catch-up` | [`Lag`] | sandbox | Moves the wall clock forward |
-//! | `POST /hang-up` | | sandbox | Resets the established TCP connections to the outside, whose peers are gone |
+//! | `POST /hang-up` | | sandbox | Resets the established TCP connections to the outside, whose peers are gone. Answers whether volumes are mounted, as `true` or `false` |
 //! | `POST /trust` | [`Trust`] | sandbox | Makes the guest's programs trust a certificate authority |
 //! | `POST /volumes` | a list of [`VolumeMount`] | sandbox | Makes these the mounted volumes, and unmounts others |
 //! | `GET /usage` | | sandbox | Answers 200 with [`Usage`] |
@@ -167,6 +167,7 @@ pub struct Trust {
 pub struct VolumeMount {
     /// Exported as `/<id>`.
     pub id: String,
+    pub name: String,
     pub path: String,
 }
 

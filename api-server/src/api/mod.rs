@@ -17,12 +17,12 @@ mod snapshots;
 mod templates;
 mod uploads;
 mod views;
+mod volume_content;
 mod volumes;
 
 use std::sync::Arc;
 
 use aenv_orchestrator::Node;
-use aenv_volumes::Volumes;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri};
@@ -55,12 +55,12 @@ type Answer<T> = Result<T, ApiError>;
 
 pub fn router(
     node: Arc<Node>,
-    volumes: Arc<Volumes>,
     key: ApiKey,
     domain: String,
     authority: Option<String>,
     arguments: &Arguments,
 ) -> Router {
+    let volume_content = volume_content::router(node.volumes().clone());
     let api = Arc::new(Api {
         node,
         key,
@@ -108,13 +108,12 @@ pub fn router(
         .route("/templates/{id}/warm", post(templates::warm))
         .route("/secrets", post(secrets::create).get(secrets::list))
         .route("/secrets/{id}", get(secrets::detail).post(secrets::update).delete(secrets::delete))
+        .route("/volumes", get(volumes::list).post(volumes::create))
+        .route("/volumes/{id}", get(volumes::detail).delete(volumes::delete))
         .route("/store/gc", post(node::collect))
         .route("/lineage", get(lineage::show))
         .route("/node", get(node::describe))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
-        })
-        .merge(volumes.with_state(()))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| wrong_method(&method, &uri))
         .fallback(unknown_route)
         .layer(middleware::from_fn_with_state(api.clone(), require_key))
         .route("/health", get(async || StatusCode::NO_CONTENT))
@@ -132,6 +131,10 @@ async fn require_key(State(api): Shared, request: Request, next: Next) -> Answer
         None => "the X-API-Key header is missing",
     };
     Err(ApiError::new(StatusCode::UNAUTHORIZED, format!("{problem}; `aenv env` on the node prints the key")))
+}
+
+fn wrong_method(method: &Method, uri: &Uri) -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
 }
 
 /// SDKs read a 404 below these paths as "no such sandbox" or "no such template", which would be untrue.

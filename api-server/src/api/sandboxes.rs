@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::extract::{Body, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, parse};
 use super::images::Parts;
 use super::network::Network;
-use super::{Answer, Api, Shared, pausing, views};
+use super::{Answer, Api, Shared, pausing, views, volumes};
 use crate::error::ApiError;
 
 const MAX_FORKS: usize = 256;
@@ -24,7 +24,7 @@ const MAX_METADATA_BYTES: usize = 64 << 10;
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 
 /// Fields that ask for something this node cannot do. Ignoring one would give a sandbox other than the one asked for.
-const UNSUPPORTED: [&str; 3] = ["volumeMounts", "mcp", "iam"];
+const UNSUPPORTED: [&str; 2] = ["mcp", "iam"];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,6 +37,7 @@ pub struct Create {
     auto_resume: Option<AutoResume>,
     paused_retention_seconds: Option<Number>,
     network: Option<Network>,
+    volume_mounts: Option<Vec<volumes::Mount>>,
     #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
     allow_internet_access: Option<bool>,
     #[serde(flatten)]
@@ -84,6 +85,7 @@ impl Create {
         (new.metadata, new.env) = (self.metadata.unwrap_or_default(), self.env_vars.unwrap_or_default());
         (new.policy, new.ingress) = self.network.unwrap_or_default().checked()?;
         new.policy.offline |= self.allow_internet_access == Some(false);
+        new.volumes = volumes::mounts(api, self.volume_mounts.unwrap_or_default())?;
         parse::<Parts>(self.other)?.fill(&mut new, &api.image_metadata_key)?;
 
         if new.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {

@@ -1,84 +1,83 @@
 //! E2B's volumes. Making and deleting one takes the API key, and its content takes its own token.
 
-#[path = "volumes_content.rs"]
-mod content;
+use std::collections::HashSet;
+use std::path::{Component, Path};
 
-use std::sync::Arc;
-
-use aenv_volumes::{Error, VolumeInfo, Volumes};
+use aenv_proto::guest::VolumeMount;
+use aenv_volumes::{Error, VolumeInfo};
+use axum::Json;
 use axum::extract::State;
-use axum::http::{Method, StatusCode, Uri};
-use axum::routing::get;
-use axum::{Json, Router};
+use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Answer;
 use super::extract::{Body, Id};
+use super::{Answer, Api, Shared};
 use crate::error::ApiError;
 
-type InUse = dyn Fn(&str) -> Option<String> + Send + Sync;
+const MAX_MOUNTS: usize = 16;
+const MAX_PATH_BYTES: usize = 4095;
 
-struct Control {
-    volumes: Arc<Volumes>,
-    domain: String,
-    in_use: Box<InUse>,
+#[derive(Deserialize)]
+pub struct Mount {
+    name: String,
+    path: String,
 }
 
-/// The routes that go behind the API key, and those that check a volume's token themselves.
-/// `in_use` names a sandbox that has the volume with that id mounted.
-pub fn routers(
-    volumes: Arc<Volumes>,
-    domain: String,
-    in_use: impl Fn(&str) -> Option<String> + Send + Sync + 'static,
-) -> (Router, Router) {
-    let control = Router::new()
-        .route("/volumes", get(list).post(create))
-        .route("/volumes/{id}", get(detail).delete(delete))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| wrong_method(&method, &uri))
-        .with_state(Arc::new(Control { volumes: volumes.clone(), domain, in_use: Box::new(in_use) }));
-    (control, content::router(volumes))
-}
-
-fn wrong_method(method: &Method, uri: &Uri) -> ApiError {
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
-}
-
-impl Control {
-    fn view(&self, VolumeInfo { id, name, token }: &VolumeInfo) -> Json<Value> {
-        Json(json!({"volumeID": id, "name": name, "token": token, "domain": self.domain}))
+pub fn mounts(api: &Api, wanted: Vec<Mount>) -> Answer<Vec<VolumeMount>> {
+    let refuse = |problem: String| ApiError::bad_request(format!("volumeMounts: {problem}"));
+    if wanted.len() > MAX_MOUNTS {
+        return Err(refuse(format!("a sandbox takes at most {MAX_MOUNTS}")));
     }
+    let mut taken = HashSet::new();
+    let checked = wanted.into_iter().map(|Mount { name, path }| {
+        let parts: Vec<_> = Path::new(&path).components().collect();
+        let is_plain = matches!(&parts[..], [Component::RootDir, _, ..]) && !parts.contains(&Component::ParentDir);
+        if !is_plain || path.len() > MAX_PATH_BYTES || path.contains('\0') {
+            return Err(refuse(format!("the path {path:?} must be absolute, without `..`, and other than /")));
+        }
+        if !taken.insert(Path::new(&path).to_owned()) {
+            return Err(refuse(format!("the path {path:?} is given twice")));
+        }
+        let volume = api.node.volumes().find(&name);
+        let volume = volume.ok_or_else(|| refuse(format!("the volume {name:?} was not found; create it first")))?;
+        Ok(VolumeMount { id: volume.id, name, path })
+    });
+    checked.collect()
+}
+
+fn view(api: &Api, VolumeInfo { id, name, token }: &VolumeInfo) -> Json<Value> {
+    Json(json!({"volumeID": id, "name": name, "token": token, "domain": api.domain}))
 }
 
 #[derive(Deserialize)]
-struct NewVolume {
+pub struct NewVolume {
     name: String,
 }
 
-async fn create(State(control): State<Arc<Control>>, Body(new): Body<NewVolume>) -> Answer<(StatusCode, Json<Value>)> {
-    let volumes = control.volumes.clone();
-    Ok((StatusCode::CREATED, control.view(&blocking(move || volumes.create(&new.name)).await?)))
+pub async fn create(State(api): Shared, Body(new): Body<NewVolume>) -> Answer<(StatusCode, Json<Value>)> {
+    let volumes = api.node.volumes().clone();
+    Ok((StatusCode::CREATED, view(&api, &blocking(move || volumes.create(&new.name)).await?)))
 }
 
-async fn list(State(control): State<Arc<Control>>) -> Json<Value> {
-    Json(control.volumes.list().iter().map(|volume| json!({"volumeID": volume.id, "name": volume.name})).collect())
+pub async fn list(State(api): Shared) -> Json<Value> {
+    Json(api.node.volumes().list().iter().map(|volume| json!({"volumeID": volume.id, "name": volume.name})).collect())
 }
 
-async fn detail(State(control): State<Arc<Control>>, Id(id): Id) -> Answer<Json<Value>> {
-    Ok(control.view(control.volumes.volume(&id)?.info()))
+pub async fn detail(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
+    Ok(view(&api, api.node.volumes().volume(&id)?.info()))
 }
 
-async fn delete(State(control): State<Arc<Control>>, Id(id): Id) -> Answer<StatusCode> {
-    control.volumes.volume(&id)?;
-    if let Some(sandbox) = (control.in_use)(&id) {
-        let message = format!("volume {id} is mounted in sandbox {sandbox}; kill that first");
+pub async fn delete(State(api): Shared, Id(id): Id) -> Answer<StatusCode> {
+    if let Some(user) = api.node.sandboxes().iter().find(|info| info.volumes.iter().any(|mount| mount.id == id)) {
+        let message = format!("volume {id} is mounted in sandbox {}; kill that first", user.id);
         return Err(ApiError::new(StatusCode::CONFLICT, message));
     }
-    blocking(move || control.volumes.delete(&id)).await?;
+    blocking(move || api.node.volumes().delete(&id)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?
 }
 

@@ -9,11 +9,11 @@ use axum::body::Body;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use futures_util::stream::{BoxStream, StreamExt};
 use http_body_util::BodyExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::error::ApiError;
@@ -165,23 +165,27 @@ fn frame(flags: u8, value: &impl Serialize) -> Bytes {
 
 /// A response stream. Its source must queue the opening event first, because clients refuse a keepalive before it.
 pub struct Feed {
-    pub source: mpsc::Receiver<Frames>,
+    pub source: BoxStream<'static, Frames>,
     pub keepalive: Bytes,
     pub pace: Pace,
 }
 
 impl Feed {
     async fn next(&mut self) -> Frames {
+        let is_late = || self.pace.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        if is_late() {
+            return Frames::failure(&ApiError::Deadline);
+        }
         let frames = tokio::select! {
             biased;
-            frames = self.source.recv() => frames.unwrap_or_else(|| Frames::failure(&ApiError::StreamBroken)),
+            frames = self.source.next() => frames.unwrap_or_else(|| Frames::failure(&ApiError::StreamBroken)),
             () = expiry(self.pace.deadline) => Frames::failure(&ApiError::Deadline),
             () = sleep(self.pace.keepalive) => Frames::More(self.keepalive.clone()),
         };
-        // Whichever came first, a process killed for its timeout must be reported as timed out and not as killed.
-        match self.pace.deadline {
-            Some(deadline) if deadline <= Instant::now() => Frames::failure(&ApiError::Deadline),
-            _ => frames,
+        match frames {
+            // Whichever came first, a process killed for its timeout must be reported as timed out and not as killed.
+            Frames::Last(_) if is_late() => Frames::failure(&ApiError::Deadline),
+            frames => frames,
         }
     }
 }
@@ -238,7 +242,8 @@ mod tests {
 
     #[tokio::test]
     async fn silence_gives_keepalives_and_a_vanished_source_an_error() {
-        let (sender, source) = mpsc::channel(1);
+        let (sender, mut source) = tokio::sync::mpsc::channel(1);
+        let source = futures_util::stream::poll_fn(move |context| source.poll_recv(context)).boxed();
         let pace = Pace { deadline: None, keepalive: Duration::from_millis(1) };
         let mut feed = Feed { source, keepalive: "ping".into(), pace };
         assert!(matches!(feed.next().await, Frames::More(bytes) if bytes == "ping"));

@@ -20,9 +20,8 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 
 use self::error::ApiError;
-pub use self::journal::log;
+pub use self::journal::note;
 pub use self::reports::reports;
-pub use self::usage::usage;
 use crate::cors;
 use crate::sandbox::Sandbox;
 
@@ -44,7 +43,6 @@ pub fn router(sandbox: Arc<Sandbox>) -> Router {
         .route("/files", get(files::download).post(files::upload))
         .route("/process.Process/{method}", post(process::call))
         .route("/filesystem.Filesystem/{method}", post(files::call))
-        .merge(reports().with_state(()))
         .fallback(async || ApiError::NoRoute.into_plain())
         .method_not_allowed_fallback(async || ApiError::WrongMethod.into_plain())
         .layer(middleware::from_fn_with_state(envd.clone(), admit))

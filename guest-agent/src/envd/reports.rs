@@ -8,7 +8,8 @@ use axum::{Json, Router};
 use serde_json::json;
 
 use super::error::ApiError;
-use super::{log, usage};
+use super::journal::log;
+use super::usage::usage;
 use crate::error::Context;
 use crate::sandbox::lock;
 

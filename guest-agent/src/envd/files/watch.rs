@@ -81,7 +81,7 @@ pub async fn stream(envd: &Envd, mut call: Call) -> Result<Feed, ApiError> {
     let request = call.only().await?;
     let pace = call.pace()?;
     let watcher = Watcher::open(envd, &call.headers, request).await?;
-    let (client, source) = mpsc::channel(QUEUED_EVENTS);
+    let (client, mut source) = mpsc::channel(QUEUED_EVENTS);
     tokio::spawn(async move {
         tokio::select! {
             () = client.closed() => {}
@@ -90,6 +90,7 @@ pub async fn stream(envd: &Envd, mut call: Call) -> Result<Feed, ApiError> {
         // Closing an inotify instance waits for the kernel to retire its watches.
         blocking(move || drop(watcher)).await;
     });
+    let source = Box::pin(futures_util::stream::poll_fn(move |context| source.poll_recv(context)));
     Ok(Feed { source, keepalive: connect::message(&Report::Keepalive(Empty {})), pace })
 }
 

@@ -20,10 +20,12 @@ use crate::envd::error::ApiError;
 use crate::error::Context;
 use crate::sandbox::check_variables;
 use crate::shell;
+use crate::shortage::Since;
 
 pub struct Launched {
     pub child: Child,
     pub ends: Ends,
+    pub started: Since,
 }
 
 /// The agent's ends of a process's standard streams.
@@ -50,6 +52,7 @@ pub fn launch(caller: &Caller, request: &Start) -> Result<Launched, ApiError> {
         Some(pty) => open_terminal(&mut command, &caller.user, pty.size).context("open a terminal")?,
         None => open_pipes(&mut command, &caller.user, request.stdin.unwrap_or(true)).context("open pipes")?,
     };
+    let started = Since::now();
     let child = command.spawn().context(format_args!("start {:?}", config.cmd)).map_err(|error| {
         match error.source.kind() {
             // As `not_found`, a missing program would read as a missing process or sandbox.
@@ -59,7 +62,7 @@ pub fn launch(caller: &Caller, request: &Start) -> Result<Launched, ApiError> {
             _ => error.into(),
         }
     })?;
-    Ok(Launched { child, ends })
+    Ok(Launched { child, ends, started })
 }
 
 fn working_directory(caller: &Caller, requested: &str) -> Result<PathBuf, ApiError> {

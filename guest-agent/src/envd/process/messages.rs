@@ -190,12 +190,13 @@ impl Event {
         })
     }
 
-    pub fn end(exit: ExitStatus) -> Self {
+    pub fn end(exit: ExitStatus, cause: Option<String>) -> Self {
         let status = match exit.code() {
             Some(code) => format!("exit status {code}"),
             None => format!("signal: {}", describe(exit.signal().unwrap_or_default())),
         };
-        let error = (!exit.success()).then(|| status.clone());
+        let error =
+            (!exit.success()).then(|| cause.map_or_else(|| status.clone(), |cause| format!("{status}; {cause}")));
         Self::End { exit_code: exit.code().unwrap_or(-1), exited: exit.code().is_some(), status, error }
     }
 }

@@ -1,15 +1,18 @@
 //! The RPC service `process.Process`.
 
+mod backlog;
 mod launch;
 mod messages;
 mod running;
+mod stream;
 mod table;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
-use tokio::sync::mpsc;
+use futures_util::stream::BoxStream;
 
 use self::messages::{Event, Listing, Report, Select, SendInput, SendSignal, Start, StreamInput, Update};
 pub use self::table::Table;
@@ -17,13 +20,20 @@ use super::caller::Claim;
 use super::connect::{self, Call, Empty, Feed, Frames, Pace};
 use super::error::ApiError;
 use super::{Envd, Shared};
+use crate::receipts::Receipts;
 
-pub async fn call(State(envd): Shared, Path(method): Path<String>, headers: HeaderMap, body: Body) -> Response {
+pub async fn call(
+    State(envd): Shared,
+    Path(method): Path<String>,
+    Extension(receipts): Extension<Receipts>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
     let call = Call::new(headers, body);
     let table = &envd.processes;
     match method.as_str() {
-        "Start" => connect::stream(start(&envd, call).await),
-        "Connect" => connect::stream(attach(table, call).await),
+        "Start" => connect::stream(start(&envd, call, receipts).await),
+        "Connect" => connect::stream(attach(table, call, receipts).await),
         "List" => connect::unary(list(table, call).await),
         "Update" => connect::unary(update(table, call).await),
         "SendInput" => connect::unary(send_input(table, call).await),
@@ -34,11 +44,11 @@ pub async fn call(State(envd): Shared, Path(method): Path<String>, headers: Head
     }
 }
 
-fn feed(source: mpsc::Receiver<Frames>, pace: Pace) -> Feed {
+fn feed(source: BoxStream<'static, Frames>, pace: Pace) -> Feed {
     Feed { source, keepalive: connect::message(&Report { event: Event::Keepalive(Empty {}) }), pace }
 }
 
-async fn start(envd: &Envd, mut call: Call) -> Result<Feed, ApiError> {
+async fn start(envd: &Envd, mut call: Call, receipts: Receipts) -> Result<Feed, ApiError> {
     let request: Start = call.only().await?;
     let pace = call.pace()?;
     let table = envd.processes.clone();
@@ -46,14 +56,14 @@ async fn start(envd: &Envd, mut call: Call) -> Result<Feed, ApiError> {
     let started = Claim::from_headers(&envd.sandbox, &call.headers)?.act(move |caller| {
         table.check_room()?;
         let launched = launch::launch(&caller, &request)?;
-        Ok(table.adopt(request, launched, pace.deadline))
+        table.adopt(request, launched, pace.deadline, receipts)
     });
     Ok(feed(started.await?, pace))
 }
 
-async fn attach(table: &Table, mut call: Call) -> Result<Feed, ApiError> {
+async fn attach(table: &Table, mut call: Call, receipts: Receipts) -> Result<Feed, ApiError> {
     let request: Select = call.only().await?;
-    Ok(feed(table.attach(&request.process)?, call.pace()?))
+    Ok(feed(table.attach(&request.process, receipts)?, call.pace()?))
 }
 
 async fn list(table: &Table, mut call: Call) -> Result<Listing, ApiError> {
@@ -91,7 +101,7 @@ async fn stream_input(table: &Table, mut call: Call) -> Result<Empty, ApiError> 
 
 async fn send_signal(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
     let request: SendSignal = call.whole().await?;
-    table.find(&request.process)?.signal(request.signal()?).await?;
+    table.find_group(&request.process)?.signal(request.signal()?).await?;
     Ok(Empty {})
 }
 

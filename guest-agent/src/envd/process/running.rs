@@ -1,19 +1,18 @@
 //! One process, from its start to the last byte of its output.
-//!
-//! Output is never dropped for a reader that is still attached: when its queue is full the agent stops reading, and
-//! the process blocks as it would on any full pipe. With no reader attached, output is discarded.
 
 use std::io::{self, ErrorKind};
-use std::sync::{Arc, Mutex};
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 use tokio::process::Child;
-use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::backlog::Backlog;
 use super::launch::{self, Ends, Launched, Output};
 use super::messages::{Config, Event, Input, Report, Size, Source, Start};
 use crate::child::Channel;
@@ -21,11 +20,9 @@ use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
 use crate::envd::journal;
 use crate::error::Context;
-use crate::sandbox::lock;
+use crate::shortage::Since;
 
 const CHUNK_BYTES: usize = 32 << 10;
-const QUEUED_CHUNKS: usize = 32;
-const MAX_READERS: usize = 256;
 /// The most that a pipe holds unless root has enlarged it further.
 const LEFTOVER_BYTES: usize = 1 << 20;
 /// A process stuck in the kernel outlives SIGKILL, and the call should still return.
@@ -38,13 +35,14 @@ pub struct Process {
     /// Held for a whole write, so that concurrent inputs do not interleave.
     input: tokio::sync::Mutex<Option<Arc<Channel>>>,
     terminal: Option<Arc<Channel>>,
-    readers: Mutex<Vec<mpsc::Sender<Frames>>>,
+    pub backlog: Backlog,
+    started: Since,
     kill_requested: CancellationToken,
     reaped: CancellationToken,
 }
 
 impl Process {
-    pub fn new(request: Start, Launched { child, ends }: Launched) -> (Self, Child, Vec<Output>) {
+    pub fn new(request: Start, Launched { child, ends, started }: Launched) -> (Self, Child, Vec<Output>) {
         let output = |source, channel| Output { source, channel: Arc::new(channel) };
         let (input, terminal, outputs) = match ends {
             Ends::Pipes { stdin, stdout, stderr } => {
@@ -61,7 +59,8 @@ impl Process {
             config: request.process,
             input: input.into(),
             terminal,
-            readers: Mutex::default(),
+            backlog: Backlog::default(),
+            started,
             kill_requested: CancellationToken::new(),
             reaped: CancellationToken::new(),
         };
@@ -78,19 +77,12 @@ impl Process {
         !self.reaped.is_cancelled()
     }
 
-    pub fn check_room(&self) -> Result<(), ApiError> {
-        match self.live_readers().len() < MAX_READERS {
-            true => Ok(()),
-            false => {
-                Err(ApiError::Limit { limit: MAX_READERS, what: "readers of a process", remedy: "disconnect one" })
-            }
-        }
+    pub fn was_killed(&self) -> bool {
+        self.kill_requested.is_cancelled()
     }
 
-    pub fn attach(&self) -> mpsc::Receiver<Frames> {
-        let (reader, source) = open_stream(self.pid);
-        lock(&self.readers).push(reader);
-        source
+    pub fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
     }
 
     pub async fn write(&self, input: &Input) -> Result<(), ApiError> {
@@ -121,53 +113,63 @@ impl Process {
         Ok(launch::set_size(terminal.fd(), size).context("resize the terminal")?)
     }
 
-    /// After SIGKILL this waits until the pid is gone, because clients check straight away.
+    /// Signals the process group. After SIGKILL this waits until the pid is gone, because clients check straight away.
     pub async fn signal(&self, signal: Signal) -> Result<(), ApiError> {
-        self.send(signal).context(format_args!("signal process {}", self.pid))?;
+        let group = Pid::from_raw(self.pid.cast_signed()).expect("a child's pid is positive");
+        // The leader of a session cannot leave its group, and the number is not reused while the group has members.
+        match rustix::process::kill_process_group(group, signal) {
+            Ok(()) | Err(Errno::SRCH) => {}
+            failed => failed.context(format_args!("signal process {}", self.pid))?,
+        }
         if signal == Signal::KILL {
+            self.kill_requested.cancel();
             let _ = tokio::time::timeout(REAP_WAIT, self.reaped.cancelled()).await;
         }
         Ok(())
     }
 
-    /// Reaping happens on this same thread, so the pid cannot be reused between the check and the signal.
-    fn send(&self, signal: Signal) -> io::Result<()> {
-        if signal == Signal::KILL {
-            self.kill_requested.cancel();
-        }
-        match Pid::from_raw(self.pid.cast_signed()) {
-            Some(pid) if self.is_running() => Ok(rustix::process::kill_process(pid, signal)?),
-            _ => Ok(()),
-        }
-    }
-
-    /// Returns the frames that end each stream, once all output has been queued.
+    /// Returns the frames that end each stream, once all output is in the backlog.
     ///
     /// After a normal exit that means waiting for descendants to close the pipes. After a kill, or on a terminal, the
     /// stream ends with what has been written so far.
     pub async fn supervise(&self, mut child: Child, outputs: Vec<Output>, deadline: Option<Instant>) -> Frames {
         let stop = CancellationToken::new();
-        let wait = async {
+        let exit = async {
             let status = tokio::select! {
                 biased;
                 status = child.wait() => status,
+                // The leader alone, as on E2B: clients start servers that are meant to outlive the default timeout.
                 () = connect::expiry(deadline) => {
-                    let _ = self.send(Signal::KILL);
+                    self.kill_requested.cancel();
+                    let _ = child.start_kill();
                     child.wait().await
                 }
             };
             self.reaped.cancel();
-            if let Ok(Event::End { exit_code, status, .. }) = status.as_ref().map(|status| Event::end(*status)) {
-                self.note("process ended", &[("exit_code", &exit_code.to_string()), ("status", &status)]);
+            let may_have_starved = status.as_ref().is_ok_and(|status| !status.success()) && !self.was_killed();
+            let cause = may_have_starved.then(|| self.started.kill()).flatten();
+            let end = status.map(|status| Event::end(status, cause));
+            if let Ok(Event::End { exit_code, status, .. }) = &end {
+                self.note("process ended", &[("exit_code", &exit_code.to_string()), ("status", status)]);
             }
-            if self.terminal.is_some() || self.kill_requested.is_cancelled() {
-                stop.cancel();
-            }
-            status
+            end
         };
-        let (status, copied) = tokio::join!(wait, join_all(outputs.into_iter().map(|output| self.copy(output, &stop))));
-        match copied.into_iter().collect::<io::Result<()>>().and(status).context("follow the process") {
-            Ok(status) => Frames::success(&Report { event: Event::end(status) }),
+        let mut copying = pin!(join_all(outputs.into_iter().map(|output| self.copy(output, &stop))));
+        let cut_short = async {
+            self.reaped.cancelled().await;
+            if self.terminal.is_none() {
+                self.kill_requested.cancelled().await;
+            }
+            stop.cancel();
+        };
+        let (end, copied) = tokio::join!(exit, async {
+            tokio::select! {
+                copied = &mut copying => copied,
+                () = cut_short => copying.await,
+            }
+        });
+        match copied.into_iter().collect::<io::Result<()>>().and(end).context("follow the process") {
+            Ok(event) => Frames::success(&Report { event }),
             Err(error) => Frames::failure(&error.into()),
         }
     }
@@ -203,28 +205,8 @@ impl Process {
     }
 
     async fn publish(&self, source: Source, bytes: &[u8]) {
-        let readers = self.live_readers();
-        if readers.is_empty() {
-            // Nothing else here would ever wait, and a chatty process would keep the only thread to itself.
-            return tokio::task::yield_now().await;
-        }
-        broadcast(readers, Frames::More(connect::message(&Report { event: Event::data(source, bytes) }))).await;
+        self.backlog.add(source, bytes).await;
+        // Or a chatty process would keep the only thread to itself.
+        tokio::task::yield_now().await;
     }
-
-    pub fn live_readers(&self) -> Vec<mpsc::Sender<Frames>> {
-        let mut readers = lock(&self.readers);
-        readers.retain(|reader| !reader.is_closed());
-        readers.clone()
-    }
-}
-
-/// A reader's queue, holding the event that must come first.
-pub fn open_stream(pid: u32) -> (mpsc::Sender<Frames>, mpsc::Receiver<Frames>) {
-    let (reader, source) = mpsc::channel(QUEUED_CHUNKS);
-    let _ = reader.try_send(Frames::More(connect::message(&Report { event: Event::Start { pid } })));
-    (reader, source)
-}
-
-pub async fn broadcast(readers: Vec<mpsc::Sender<Frames>>, frames: Frames) {
-    join_all(readers.iter().map(|reader| reader.send(frames.clone()))).await;
 }

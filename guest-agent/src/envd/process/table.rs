@@ -4,20 +4,24 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use futures_util::stream::BoxStream;
 use tokio::time::Instant;
 
+use super::backlog::Backlog;
 use super::launch::Launched;
-use super::messages::{Listed, Selector, Start};
-use super::running::{Process, broadcast, open_stream};
+use super::messages::{Listed, Selector, Source, Start};
+use super::running::Process;
+use super::stream;
 use crate::envd::connect::Frames;
 use crate::envd::error::ApiError;
+use crate::receipts::Receipts;
 use crate::sandbox::lock;
 
 const MAX_PROCESSES: usize = 4096;
-/// A client that connects just too late still learns how the process ended.
-const ENDING_KEPT_FOR: Duration = Duration::from_secs(30);
-const MAX_ENDINGS: usize = 4096;
+const MAX_READERS: usize = 256;
+/// A client that has lost its stream may take a while to notice.
+const ENDING_KEPT_FOR: Duration = Duration::from_secs(900);
+const MAX_ENDINGS: usize = 1024;
 
 #[derive(Default)]
 pub struct Table(Mutex<Entries>);
@@ -26,14 +30,29 @@ pub struct Table(Mutex<Entries>);
 #[derive(Default)]
 struct Entries {
     open: Vec<Arc<Process>>,
-    ended: VecDeque<Ending>,
+    ended: VecDeque<(Instant, Trace)>,
 }
 
-struct Ending {
+/// All that a client can connect to, of a process that runs or has ended.
+struct Trace {
     pid: u32,
     tag: Option<String>,
-    frames: Frames,
-    at: Instant,
+    backlog: Backlog,
+    notices: Source,
+}
+
+impl Trace {
+    fn of(process: &Process) -> Self {
+        let notices = if process.has_terminal() { Source::Pty } else { Source::Stderr };
+        Self { pid: process.pid, tag: process.tag.clone(), backlog: process.backlog.clone(), notices }
+    }
+
+    fn open(&self, receipts: Receipts) -> Result<BoxStream<'static, Frames>, ApiError> {
+        if self.backlog.readers() >= MAX_READERS {
+            return Err(ApiError::Limit { limit: MAX_READERS, what: "readers of a process", remedy: "disconnect one" });
+        }
+        Ok(stream::open(self.pid, &self.backlog, self.notices, receipts))
+    }
 }
 
 impl Selector {
@@ -59,48 +78,50 @@ impl Table {
         request: Start,
         launched: Launched,
         deadline: Option<Instant>,
-    ) -> mpsc::Receiver<Frames> {
+        receipts: Receipts,
+    ) -> Result<BoxStream<'static, Frames>, ApiError> {
         let (process, child, outputs) = Process::new(request, launched);
-        let process = Arc::new(process);
-        let source = process.attach();
+        let (trace, process) = (Trace::of(&process), Arc::new(process));
+        let source = trace.open(receipts);
         lock(&self.0).open.push(process.clone());
         tokio::spawn(async move {
-            let frames = process.supervise(child, outputs, deadline).await;
-            self.retire(&process, frames.clone());
-            // No reader can attach now. Dropping the process closes its terminal without waiting for slow ones.
-            let readers = process.live_readers();
-            drop(process);
-            broadcast(readers, frames).await;
+            let ending = process.supervise(child, outputs, deadline).await;
+            self.retire(&process, trace);
+            process.backlog.finish(ending).await;
         });
         source
     }
 
-    fn retire(&self, process: &Arc<Process>, frames: Frames) {
+    fn retire(&self, process: &Arc<Process>, trace: Trace) {
         let mut entries = lock(&self.0);
         entries.open.retain(|other| !Arc::ptr_eq(other, process));
-        while entries.ended.len() >= MAX_ENDINGS || entries.ended.front().is_some_and(Ending::is_stale) {
-            entries.ended.pop_front();
-        }
-        entries.ended.push_back(Ending { pid: process.pid, tag: process.tag.clone(), frames, at: Instant::now() });
+        let stale = entries.ended.partition_point(|(at, _)| at.elapsed() > ENDING_KEPT_FOR);
+        let surplus = (entries.ended.len() + 1).saturating_sub(MAX_ENDINGS);
+        entries.ended.drain(..stale.max(surplus));
+        entries.ended.push_back((Instant::now(), trace));
     }
 
-    pub fn attach(&self, selector: &Selector) -> Result<mpsc::Receiver<Frames>, ApiError> {
+    pub fn attach(&self, selector: &Selector, receipts: Receipts) -> Result<BoxStream<'static, Frames>, ApiError> {
         let entries = lock(&self.0);
         if let Some(process) = entries.open.iter().rfind(|open| selector.matches(open.pid, open.tag.as_deref())) {
-            process.check_room()?;
-            return Ok(process.attach());
+            return Trace::of(process).open(receipts);
         }
-        let ending = entries.ended.iter().rfind(|ended| selector.matches(ended.pid, ended.tag.as_deref()));
-        let ending = ending.filter(|ending| !ending.is_stale()).ok_or(ApiError::NoProcess(selector.to_string()))?;
-        let (reader, source) = open_stream(ending.pid);
-        let _ = reader.try_send(ending.frames.clone());
-        Ok(source)
+        let ended = entries.ended.iter().rfind(|(_, trace)| selector.matches(trace.pid, trace.tag.as_deref()));
+        ended.ok_or_else(|| ApiError::NoProcess(selector.to_string()))?.1.open(receipts)
     }
 
     pub fn find(&self, selector: &Selector) -> Result<Arc<Process>, ApiError> {
+        self.find_where(selector, Process::is_running)
+    }
+
+    /// Also one whose leader has exited while others hold its output open.
+    pub fn find_group(&self, selector: &Selector) -> Result<Arc<Process>, ApiError> {
+        self.find_where(selector, |process| process.is_running() || !process.was_killed())
+    }
+
+    fn find_where(&self, selector: &Selector, wanted: impl Fn(&Process) -> bool) -> Result<Arc<Process>, ApiError> {
         let entries = lock(&self.0);
-        let found =
-            entries.open.iter().rfind(|open| open.is_running() && selector.matches(open.pid, open.tag.as_deref()));
+        let found = entries.open.iter().rfind(|open| wanted(open) && selector.matches(open.pid, open.tag.as_deref()));
         found.cloned().ok_or_else(|| ApiError::NoProcess(selector.to_string()))
     }
 
@@ -110,11 +131,5 @@ impl Table {
         running
             .map(|process| Listed { config: process.config.clone(), pid: process.pid, tag: process.tag.clone() })
             .collect()
-    }
-}
-
-impl Ending {
-    fn is_stale(&self) -> bool {
-        self.at.elapsed() > ENDING_KEPT_FOR
     }
 }

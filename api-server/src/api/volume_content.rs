@@ -19,7 +19,8 @@ use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
-use super::{blocking, wrong_method};
+use super::volumes::blocking;
+use super::wrong_method;
 use crate::api::extract::{self, Id, Parameters};
 use crate::error::ApiError;
 

@@ -1,0 +1,314 @@
+//! The output of a process that its clients have yet to get. Adding to it never waits for one of them.
+//!
+//! It is a row of records, each a source, a length and that many bytes. A position counts the bytes of all records
+//! before it. Readers take it at their own pace, and a new one begins after the last record that reached any other.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::{Buf, BufMut, Bytes};
+use tokio::sync::watch;
+
+use super::messages::Source;
+use crate::envd::connect::Frames;
+use crate::error::blocking;
+
+const HEADER_BYTES: usize = 5;
+const SEGMENT_BYTES: usize = 256 << 10;
+/// Of full segments, over all processes. The OOM killer cannot reach the agent's memory.
+const MEMORY_BYTES: u64 = 8 << 20;
+/// Over all processes. They also take no more than half of the free space.
+pub const DISK_BYTES: u64 = 1 << 30;
+/// What is kept for a reader that may come.
+pub const UNREAD_BYTES: u64 = 16 << 20;
+
+static IN_MEMORY: AtomicU64 = AtomicU64::new(0);
+static ON_DISK: AtomicU64 = AtomicU64::new(0);
+
+struct Segment {
+    start: u64,
+    length: u64,
+    store: Store,
+}
+
+enum Store {
+    Memory(Bytes),
+    Disk(File),
+}
+
+impl Segment {
+    fn new(start: u64, length: u64, store: Store) -> Arc<Self> {
+        let segment = Self { start, length, store };
+        segment.account().fetch_add(length, Ordering::Relaxed);
+        Arc::new(segment)
+    }
+
+    fn account(&self) -> &'static AtomicU64 {
+        if matches!(self.store, Store::Memory(_)) { &IN_MEMORY } else { &ON_DISK }
+    }
+
+    fn end(&self) -> u64 {
+        self.start + self.length
+    }
+
+    async fn read(self: Arc<Self>, position: u64) -> io::Result<Bytes> {
+        let offset = position - self.start;
+        if let Store::Memory(bytes) = &self.store {
+            return Ok(bytes.slice(offset as usize..));
+        }
+        blocking(move || {
+            let mut bytes = vec![0; (self.length - offset) as usize];
+            if let Store::Disk(file) = &self.store {
+                file.read_exact_at(&mut bytes, offset)?;
+            }
+            Ok(bytes.into())
+        })
+        .await
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        self.account().fetch_sub(self.length, Ordering::Relaxed);
+    }
+}
+
+/// The file has no name, so one that is read soon never reaches the disk.
+fn spill(bytes: &[u8]) -> io::Result<File> {
+    let (disk, taken) = (rustix::fs::statvfs("/")?, ON_DISK.load(Ordering::Relaxed) + bytes.len() as u64);
+    if taken > DISK_BYTES.min(disk.f_bavail * disk.f_frsize) {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
+    let mut file = File::options().read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open("/")?;
+    file.write_all(bytes).map(|()| file)
+}
+
+/// A set in which a position can be several times.
+#[derive(Default)]
+struct Positions(BTreeMap<u64, usize>);
+
+impl Positions {
+    fn add(&mut self, position: u64) {
+        *self.0.entry(position).or_default() += 1;
+    }
+
+    fn remove(&mut self, position: u64) {
+        if let Some(count @ 2..) = self.0.remove(&position) {
+            self.0.insert(position, count - 1);
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    segments: VecDeque<Arc<Segment>>,
+    tail: Vec<u8>,
+    end: u64,
+    /// Where each reader goes on.
+    readers: Positions,
+    /// The ends of what has been sent, and is neither acknowledged nor lost yet.
+    on_the_way: Positions,
+    arrived: u64,
+    ending: Option<Frames>,
+}
+
+impl State {
+    fn tail_start(&self) -> u64 {
+        self.end - self.tail.len() as u64
+    }
+
+    fn start(&self) -> u64 {
+        self.segments.front().map_or(self.tail_start(), |oldest| oldest.start)
+    }
+
+    fn trim(&mut self) {
+        // A reader that has been overtaken needs nothing any more.
+        let slowest = self.readers.0.range(self.start()..).next().map_or(u64::MAX, |(position, _)| *position);
+        let needed = slowest.min(self.arrived.max(self.end.saturating_sub(UNREAD_BYTES)));
+        self.segments.drain(..self.segments.partition_point(|segment| segment.end() <= needed));
+        if needed == self.end {
+            self.tail = Vec::new();
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Backlog(watch::Sender<State>);
+
+impl Backlog {
+    /// Wakes no reader.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut result = None;
+        self.0.send_if_modified(|state| {
+            result = Some(change(state));
+            state.trim();
+            false
+        });
+        result.expect("the closure has run")
+    }
+
+    pub async fn add(&self, source: Source, bytes: &[u8]) {
+        self.0.send_modify(|state| {
+            state.tail.put_u8(source as u8);
+            state.tail.put_u32(bytes.len() as u32);
+            state.tail.put_slice(bytes);
+            state.end += (HEADER_BYTES + bytes.len()) as u64;
+        });
+        if self.0.borrow().tail.len() >= SEGMENT_BYTES {
+            self.seal().await;
+        }
+    }
+
+    /// `ending` closes each reader's stream, after all output.
+    pub async fn finish(&self, ending: Frames) {
+        self.0.send_modify(|state| state.ending = Some(ending));
+        self.seal().await;
+    }
+
+    async fn seal(&self) {
+        let sealed = self.change(|state| {
+            let (start, bytes) = (state.tail_start(), Bytes::from(Box::from(std::mem::take(&mut state.tail))));
+            (!bytes.is_empty()).then(|| {
+                state.segments.push_back(Segment::new(start, bytes.len() as u64, Store::Memory(Bytes::clone(&bytes))));
+                (start, bytes)
+            })
+        });
+        let Some((start, bytes)) = sealed.filter(|_| IN_MEMORY.load(Ordering::Relaxed) > MEMORY_BYTES) else { return };
+        let spilled = blocking(move || spill(&bytes)).await;
+        self.change(|state| {
+            let Ok(index) = state.segments.binary_search_by_key(&start, |segment| segment.start) else { return };
+            match spilled {
+                Ok(file) => {
+                    state.segments[index] = Segment::new(start, state.segments[index].length, Store::Disk(file))
+                }
+                // A few bytes stay, so that a full disk and another's flood do not cost a quiet command its output.
+                Err(_) if state.end - state.start() < SEGMENT_BYTES as u64 / 8 => {}
+                // This overtakes only the slowest reader, and frees all that was kept for it alone.
+                Err(_) => drop(state.segments.pop_front()),
+            }
+        });
+    }
+
+    pub fn readers(&self) -> usize {
+        self.0.borrow().readers.0.values().sum()
+    }
+
+    /// Also returns how many bytes, headers included, were dropped before anybody had them.
+    pub fn reader(&self) -> (Reader, u64) {
+        let (position, dropped) = self.change(|state| {
+            let sent = state.on_the_way.0.keys().last().map_or(state.arrived, |sent| state.arrived.max(*sent));
+            let position = sent.max(state.start());
+            state.readers.add(position);
+            (position, position - sent)
+        });
+        (Reader { backlog: self.clone(), position, records: Bytes::new() }, dropped)
+    }
+}
+
+pub enum Piece {
+    Output(Source, Bytes, Delivery),
+    Ending(Frames),
+    /// The backlog had no room for what this reader was to get next.
+    Overtaken,
+}
+
+pub struct Reader {
+    backlog: Backlog,
+    position: u64,
+    /// Those from `position` on.
+    records: Bytes,
+}
+
+impl Reader {
+    pub async fn next(&mut self) -> io::Result<Piece> {
+        if self.records.is_empty() {
+            let (mut changes, position) = (self.backlog.0.subscribe(), self.position);
+            let segment = {
+                let state = changes.wait_for(|state| state.end > position || state.ending.is_some()).await;
+                let state = state.expect("the reader has a sender");
+                match &state.ending {
+                    _ if position < state.start() => return Ok(Piece::Overtaken),
+                    Some(ending) if position == state.end => return Ok(Piece::Ending(ending.clone())),
+                    _ => {}
+                }
+                if let Some(offset) = position.checked_sub(state.tail_start()) {
+                    self.records = Bytes::copy_from_slice(&state.tail[offset as usize..]);
+                }
+                state.segments.get(state.segments.partition_point(|segment| segment.end() <= position)).cloned()
+            };
+            if let Some(segment) = segment {
+                self.records = segment.read(position).await?;
+            }
+        }
+        let source = [Source::Stdout, Source::Stderr, Source::Pty][usize::from(self.records.get_u8())];
+        let length = self.records.get_u32() as usize;
+        let (from, to) = (self.position, self.position + (HEADER_BYTES + length) as u64);
+        self.position = to;
+        self.backlog.change(|state| {
+            state.readers.remove(from);
+            state.readers.add(to);
+            state.on_the_way.add(to);
+        });
+        Ok(Piece::Output(source, self.records.split_to(length), Delivery { backlog: self.backlog.clone(), end: to }))
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.backlog.change(|state| state.readers.remove(self.position));
+    }
+}
+
+/// Output on its way to a client. If this is dropped unconfirmed, the next reader gets that output.
+pub struct Delivery {
+    backlog: Backlog,
+    end: u64,
+}
+
+impl Delivery {
+    pub fn confirm(self) {
+        self.backlog.change(|state| state.arrived = state.arrived.max(self.end));
+    }
+}
+
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        self.backlog.change(|state| state.on_the_way.remove(self.end));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn output(reader: &mut Reader) -> (Bytes, Delivery) {
+        match reader.next().await.unwrap() {
+            Piece::Output(_, bytes, delivery) => (bytes, delivery),
+            _ => panic!("the output has ended"),
+        }
+    }
+
+    #[tokio::test]
+    async fn a_new_reader_begins_with_what_did_not_arrive() {
+        let backlog = Backlog::default();
+        let (mut first, _) = backlog.reader();
+        for word in ["arrived", "lost", "unsent"] {
+            backlog.add(Source::Stdout, word.as_bytes()).await;
+        }
+        output(&mut first).await.1.confirm();
+        let (_, on_the_way) = output(&mut first).await;
+        assert_eq!(output(&mut backlog.reader().0).await.0, "unsent");
+
+        drop((first, on_the_way));
+        backlog.finish(Frames::Last("end".into())).await;
+        let (mut second, dropped) = backlog.reader();
+        assert_eq!((output(&mut second).await.0, dropped), ("lost".into(), 0));
+        output(&mut second).await.1.confirm();
+        assert!(matches!(second.next().await.unwrap(), Piece::Ending(_)));
+        assert!(backlog.0.borrow().segments.is_empty());
+    }
+}
