@@ -40,20 +40,6 @@ finish_image() {
     echo '{"imageLayoutVersion":"1.0.0"}' >"$1/oci-layout"
 }
 
-# The hooks are shell text for mmdebstrap, which passes the new root as $1.
-# shellcheck disable=SC2016
-base() {
-    say "Building the image of 'base' from Debian packages"
-    debian_tree "$1/layer.tar" --variant=minbase \
-        --include=ca-certificates,curl,git,iproute2,less,procps,python-is-python3,python3,python3-pip,sudo \
-        --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash --groups sudo user' \
-        --customize-hook='echo "user ALL=(ALL:ALL) NOPASSWD: ALL" >"$1/etc/sudoers.d/user"' \
-        --customize-hook='chmod 440 "$1/etc/sudoers.d/user"' \
-        --customize-hook='rm "$1"/usr/lib/python3*/EXTERNALLY-MANAGED "$1/etc/hostname" "$1/etc/resolv.conf"'
-    add_layer "$1" "$1/layer.tar"
-    finish_image "$1" '{}'
-}
-
 # download_packages ROOT FOLDER PACKAGE...: what ROOT lacks of these, from its own sources, into FOLDER/archives.
 download_packages() {
     local root=$1 folder=$2
@@ -71,30 +57,61 @@ END
     APT_CONFIG=$folder/apt.conf apt-get -qq --download-only --no-install-recommends install "$@"
 }
 
+# unpack LAYOUT ROOT: the layers so far, none of which removes a file.
+unpack() {
+    local digest
+    mkdir -p "$2/downloads"
+    for digest in $(jq -r .digest "$1/.layers"); do tar -C "$2" --zstd --numeric-owner -xf "$1/blobs/${digest/://}"; done
+}
+
+# install_layer LAYOUT ROOT SCRIPT: makes a layer of what SCRIPT writes in ROOT, and removes ROOT.
+install_layer() {
+    touch "$2/downloads/before"
+    env -i PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive chroot "$2" /bin/sh -ec "$3"
+    (cd "$2" && find etc usr var/lib/dpkg -cnewer downloads/before -print0) | LC_ALL=C sort -z |
+        tar -C "$2" --numeric-owner --no-recursion --null -T - -cf "$1/layer.tar"
+    rm -rf --one-file-system "$2"
+    add_layer "$1" "$1/layer.tar"
+}
+
+# The hooks are shell text for mmdebstrap, which passes the new root as $1.
+# shellcheck disable=SC2016
+base() {
+    say "Building the image of 'base' from Debian packages"
+    debian_tree "$1/layer.tar" --variant=minbase \
+        --include=ca-certificates,curl,git,iproute2,less,procps,python-is-python3,python3,python3-pip,sudo \
+        --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash --groups sudo user' \
+        --customize-hook='echo "user ALL=(ALL:ALL) NOPASSWD: ALL" >"$1/etc/sudoers.d/user"' \
+        --customize-hook='chmod 440 "$1/etc/sudoers.d/user"' \
+        --customize-hook='rm "$1"/usr/lib/python3*/EXTERNALLY-MANAGED "$1/etc/hostname" "$1/etc/resolv.conf"'
+    add_layer "$1" "$1/layer.tar"
+    say "Adding Node and the compilers"
+    local root
+    root=$(realpath "$1")/root
+    unpack "$1" "$root"
+    download_packages "$root" "$root/downloads" g++ make nodejs npm
+    install_layer "$1" "$root" 'dpkg --force-unsafe-io --install /downloads/archives/*.deb >/dev/null'
+    finish_image "$1" '{}'
+}
+
 interpreter() {
     say "Building the image of 'code-interpreter-v1' from Debian packages and PyPI"
     local root version minor platforms=(--platform manylinux2014_x86_64)
     root=$(realpath "$1")/root
     cp -al "$images/base/blobs" "$1/"
     cp "$images/base"/{.layers,.diff-ids} "$1/"
-    mkdir "$root"
-    tar -C "$root" --zstd --numeric-owner -xf "$1/blobs/$(jq -r .digest "$1/.layers" | tr : /)"
+    unpack "$1" "$root"
     version=$(chroot "$root" /usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
     for minor in {17..39}; do platforms+=(--platform "manylinux_2_${minor}_x86_64"); done
     python3 -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: \
         --python-version "$version" "${platforms[@]}" -r "$requirements" -d "$root/downloads"
-    download_packages "$root" "$root/downloads" nodejs esbuild
-    say "Installing Node, and byte-compiling $(find "$root/downloads" -name '*.whl' | wc -l) wheels"
-    touch "$root/downloads/before"
+    download_packages "$root" "$root/downloads" esbuild
+    say "Byte-compiling $(find "$root/downloads" -name '*.whl' | wc -l) wheels"
     # Half of esbuild's package is a second copy, for browsers.
-    env -i PATH=/usr/sbin:/usr/bin chroot "$root" /bin/sh -ec \
+    install_layer "$1" "$root" \
         'dpkg --force-unsafe-io --path-exclude="*/esbuild-wasm/*" --install /downloads/archives/*.deb >/dev/null
         pip install --quiet --no-index --no-warn-script-location --root-user-action=ignore --ignore-installed \
             /downloads/*.whl'
-    (cd "$root" && find etc usr var/lib/dpkg -cnewer downloads/before -print0) | LC_ALL=C sort -z |
-        tar -C "$root" --numeric-owner --no-recursion --null -T - -cf "$1/layer.tar"
-    rm -rf --one-file-system "$root"
-    add_layer "$1" "$1/layer.tar"
     finish_image "$1" '{"aenv.interpreter": "true"}'
 }
 

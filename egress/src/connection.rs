@@ -17,8 +17,10 @@ use crate::{dns, intercept};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 const BUFFER_BYTES: usize = 32 << 10;
-/// On these a client says whom it wants.
+/// On these a client says whom it wants. A domain opens no others, where it would open all who share its address.
 const WEB_PORTS: [u16; 2] = [80, 443];
+/// A guest's kernel makes one for all its mounts. Each may hold some MiB of the server's memory.
+pub const MAX_VOLUME_CONNECTIONS: usize = 16;
 
 /// Resets its connection unless it is told that all went well. An orderly close would let a part pass for the whole.
 pub struct Stream(pub TcpStream);
@@ -37,14 +39,17 @@ impl Stream {
 pub async fn carry(context: &Arc<Context>, knock: Knock) {
     let (asked, policy) = (knock.destination(), context.policy());
     if asked == SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT) {
-        if let Some(guest) = knock.admit().await {
+        let room = context.volume_connections.try_acquire().ok().filter(|_| !context.access.volumes.is_empty());
+        if room.is_none() {
+            knock.refuse(ErrorKind::PermissionDenied);
+        } else if let Some(guest) = knock.admit().await {
             context.outside.node.serve_volumes(guest, context.access.volumes.clone()).await;
         }
     } else if dns::is_ours(&policy, asked) {
         if let Some(guest) = knock.admit().await {
             let _ = dns::serve(context, guest).await;
         }
-    } else if WEB_PORTS.contains(&asked.port()) && goes_by_name(context, &policy, asked) {
+    } else if goes_by_name(context, &policy, asked) {
         if let Some(guest) = knock.admit().await {
             let _ = by_name(context, guest, asked).await;
         }
@@ -54,19 +59,18 @@ pub async fn carry(context: &Arc<Context>, knock: Knock) {
 }
 
 fn goes_by_name(context: &Context, policy: &Policy, asked: SocketAddrV4) -> bool {
-    (policy.has_domains() || !policy.rules.is_empty()) && context.route(policy, asked).is_some()
-        // The guest may have the address from its own hosts file, or from before a pause.
-        || policy.allows_domains() && context.outside.services.destination(asked).is_some()
+    let Some(destination) = context.outside.services.destination(asked) else { return false };
+    let is_open = context.route(policy, asked, None).is_some();
+    if !WEB_PORTS.contains(&asked.port()) {
+        return is_open && destination.service.is_some_and(|name| policy.headers_for(name).is_some());
+    }
+    // The guest may have the address of an allowed domain from its own hosts file, or from before a pause.
+    policy.allows_domains() || is_open && (policy.has_domains() || !policy.rules.is_empty())
 }
 
 impl Context {
-    /// Where `asked` really is, if it is allowed by its address or by a name that has led this guest to it.
-    pub fn route(&self, policy: &Policy, asked: SocketAddrV4) -> Option<SocketAddrV4> {
-        self.route_as(policy, asked, None)
-            .or_else(|| self.names.of(*asked.ip()).iter().find_map(|name| self.route_as(policy, asked, Some(name))))
-    }
-
-    fn route_as(&self, policy: &Policy, asked: SocketAddrV4, name: Option<&str>) -> Option<SocketAddrV4> {
+    /// Where `asked` really is, if it is allowed by its address or by `name`.
+    pub fn route(&self, policy: &Policy, asked: SocketAddrV4, name: Option<&str>) -> Option<SocketAddrV4> {
         let destination = self.outside.services.destination(asked)?;
         policy.allows(*destination.address.ip(), destination.service.or(name)).then_some(destination.address)
     }
@@ -74,7 +78,7 @@ impl Context {
 
 async fn by_address(context: &Context, knock: Knock) -> io::Result<()> {
     let (asked, policy) = (knock.destination(), context.policy());
-    let upstream = match connect(context.route(&policy, asked)).await {
+    let upstream = match connect(context.route(&policy, asked, None)).await {
         Ok(upstream) => upstream,
         Err(error) => {
             knock.refuse(error.kind());
@@ -84,10 +88,8 @@ async fn by_address(context: &Context, knock: Knock) -> io::Result<()> {
     let guest = Stream::new(knock.admit().await.ok_or(ErrorKind::TimedOut)?)?;
     // Nobody has read whom it is for, so a change that makes names count ends it.
     let stands = |now: &Policy| {
-        context.route(now, asked).is_some()
-            && (!WEB_PORTS.contains(&asked.port())
-                || now.allows_address(*asked.ip())
-                || !goes_by_name(context, now, asked))
+        context.route(now, asked, None).is_some()
+            && (now.allows_address(*asked.ip()) || !goes_by_name(context, now, asked))
     };
     tokio::select! {
         outcome = relay(guest, upstream) => outcome,
@@ -102,18 +104,29 @@ async fn by_name(context: &Arc<Context>, guest: TcpStream, asked: SocketAddrV4) 
     let has_rule = |policy: &Policy| name.as_ref().is_some_and(|name| policy.headers_for(name).is_some());
     // A guest can claim any name for any address, so a name that gains it something is looked up here.
     let mut candidates = vec![asked];
-    if let Some(name) = name.as_ref().filter(|_| has_rule(&policy) || context.route_as(&policy, asked, None).is_none())
+    if let Some(name) = name.as_ref().filter(|_| has_rule(&policy) || context.route(&policy, asked, None).is_none())
         && !context.names.of(*asked.ip()).contains(name)
     {
         let found = dns::resolve(context, name).await.unwrap_or_default();
         candidates = found.into_iter().map(|address| SocketAddrV4::new(address, asked.port())).collect();
     }
-    let route = |policy: &Policy, candidate| context.route_as(policy, candidate, name.as_deref());
+    let route = |policy: &Policy, candidate| context.route(policy, candidate, name.as_deref());
     let chosen = candidates.into_iter().find(|candidate| route(&policy, *candidate).is_some());
     let chosen = chosen.ok_or(ErrorKind::PermissionDenied)?;
+    // Each plain request names its host anew.
+    let (is_named_http, is_verified) = (
+        name.is_some() && !greeting.is_tls(),
+        name.as_ref().is_some_and(|name| context.names.of(*chosen.ip()).contains(name)),
+    );
+    let is_read = |policy: &Policy| has_rule(policy) || is_named_http && policy.has_domains();
+    let stands = |now: &Policy| {
+        route(now, chosen).is_some()
+            && (is_verified || context.route(now, chosen, None).is_some())
+            && (is_read(&policy) || !is_read(now))
+    };
     let carry = async {
         match (&name, route(&policy, chosen)) {
-            (Some(name), Some(address)) if has_rule(&policy) => {
+            (Some(name), Some(address)) if is_read(&policy) => {
                 intercept::serve(context.clone(), guest, greeting, name.clone(), address).await
             }
             (_, address) => {
@@ -125,7 +138,7 @@ async fn by_name(context: &Arc<Context>, guest: TcpStream, asked: SocketAddrV4) 
     };
     tokio::select! {
         outcome = carry => outcome,
-        () = context.revoked(|now| route(now, chosen).is_some() && (has_rule(&policy) || !has_rule(now))) => Ok(()),
+        () = context.revoked(stands) => Ok(()),
     }
 }
 

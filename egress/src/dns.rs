@@ -23,6 +23,8 @@ const PORT: u16 = 53;
 const TTL_SECONDS: u32 = 5;
 /// With the longest name, these still fit the 512 bytes that any client takes.
 const MAX_ADDRESSES: usize = 12;
+/// One question fits. Compressed names make a longer packet cost thousands of times its size to parse.
+pub const MAX_QUERY_BYTES: usize = 512;
 const REMEMBERED: usize = 4096;
 const LOOKUPS_OF_A_GUEST: usize = 8;
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
@@ -121,7 +123,8 @@ pub async fn answer(context: &Context, query: &[u8]) -> Option<Vec<u8>> {
 pub async fn serve(context: &Context, mut guest: TcpStream) -> io::Result<()> {
     loop {
         let reading = async {
-            let mut query = vec![0; guest.read_u16().await?.into()];
+            let length = Some(usize::from(guest.read_u16().await?)).filter(|length| *length <= MAX_QUERY_BYTES);
+            let mut query = vec![0; length.ok_or(io::ErrorKind::InvalidData)?];
             guest.read_exact(&mut query).await.map(|_| query)
         };
         let query = tokio::time::timeout(IDLE_LIMIT, reading).await??;

@@ -9,9 +9,10 @@ use etherparse::icmpv4::DestUnreachableHeader;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
+use crate::connection::MAX_VOLUME_CONNECTIONS;
 use crate::dns::Names;
 use crate::packet::{self, Packet};
 use crate::policy::Policy;
@@ -38,6 +39,7 @@ pub(crate) struct Context {
     pub names: Names,
     pub tcp: tcp::Flows,
     pub udp: udp::Flows,
+    pub volume_connections: Semaphore,
     tun: AsyncFd<OwnedFd>,
     pub ended: CancellationToken,
 }
@@ -55,7 +57,8 @@ impl Gateway {
         let (tcp, ended) = (tcp::Flows::new(&self.listener)?, CancellationToken::new());
         let _ending = ended.clone().drop_guard();
         let (names, udp) = Default::default();
-        let context = Arc::new(Context { outside, access, names, tcp, udp, tun: self.tun, ended });
+        let volume_connections = Semaphore::new(MAX_VOLUME_CONNECTIONS);
+        let context = Arc::new(Context { outside, access, names, tcp, udp, volume_connections, tun: self.tun, ended });
         tokio::select! {
             outcome = context.read() => outcome,
             never = context.tcp.accept(self.listener) => match never {},

@@ -70,7 +70,7 @@ fn of_http(bytes: &[u8]) -> Option<Option<String>> {
     }
 }
 
-/// Of a `Host` header.
+/// Of a `Host` header. Servers disagree on which is the host in `a:b@c`.
 pub fn host_of(value: &[u8]) -> Option<String> {
-    host_name(hyper::http::uri::Authority::try_from(value).ok()?.host())
+    host_name(hyper::http::uri::Authority::try_from(value).ok().filter(|_| !value.contains(&b'@'))?.host())
 }

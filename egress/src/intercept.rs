@@ -1,9 +1,10 @@
-//! Adds a rule's headers to a guest's requests, so that their values never enter the guest.
+//! Holds each of a guest's requests to one host, and adds a rule's headers, whose values never enter the guest.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io::{self, Cursor};
 use std::net::SocketAddrV4;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
@@ -81,15 +82,16 @@ pub async fn serve(
 ) -> io::Result<()> {
     let (is_tls, (upstream, upgrade)) = (greeting.is_tls(), Default::default());
     let exchange = Exchange { context, name, address, is_tls, upstream, upgrade };
-    // HTTP's own framing shows what was cut short.
-    guest.orderly()?;
-    let (reader, writer) = guest.0.into_split();
+    // It stays open beyond hyper's use of it, to be reset if that fails.
+    let kept = guest.0.as_fd().try_clone_to_owned()?;
+    let (reader, writer) = tokio::io::split(guest.0);
     let guest = tokio::io::join(Cursor::new(greeting.bytes).chain(reader), writer);
     if is_tls {
-        exchange.converse(exchange.context.outside.interceptor.acceptor(&exchange.name)?.accept(guest).await?).await
+        exchange.converse(exchange.context.outside.interceptor.acceptor(&exchange.name)?.accept(guest).await?).await?;
     } else {
-        exchange.converse(guest).await
+        exchange.converse(guest).await?;
     }
+    Ok(rustix::net::sockopt::set_socket_linger(kept, None)?)
 }
 
 impl Exchange {

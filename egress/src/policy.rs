@@ -185,7 +185,9 @@ impl Policy {
     pub(crate) fn allows_name(&self, name: &str) -> bool {
         domains(&self.allow).any(|domain| domain.matches(name))
             || blocks(&self.allow).any(|block| block.prefix_len() == 0)
-            || !self.denies_all() && !domains(&self.deny).any(|domain| domain.matches(name))
+            || !self.offline
+                && Ipv4Net::aggregate(&blocks(&self.deny).copied().collect()) != [Ipv4Net::default()]
+                && !domains(&self.deny).any(|domain| domain.matches(name))
     }
 
     pub(crate) fn allows_domains(&self) -> bool {
@@ -203,7 +205,9 @@ impl Policy {
     }
 
     fn denies_all(&self) -> bool {
-        self.offline || blocks(&self.deny).any(|block| block.prefix_len() == 0)
+        self.offline
+            || blocks(&self.deny).any(|block| block.prefix_len() == 0)
+            || domains(&self.deny).any(|domain| domain.0 == "*")
     }
 }
 
@@ -225,6 +229,13 @@ mod tests {
         for name in ["example.com", "badexample.com", "a.example.com.org"] {
             assert!(!policy.allows_name(name), "{name}");
         }
+    }
+
+    #[test]
+    fn blocks_that_add_up_to_everything_stop_lookups_too() {
+        assert!(!policy(&[], &["0.0.0.0/1", "128.0.0.0/1"]).allows_name("example.com"));
+        assert!(policy(&[], &["0.0.0.0/1"]).allows_name("example.com"));
+        assert!(!policy(&[], &["*"]).allows(Ipv4Addr::new(1, 1, 1, 1), None));
     }
 
     #[test]

@@ -42,6 +42,9 @@ impl Default for Flows {
 pub fn take(context: &Arc<Context>, frame: &[u8], ends: Ends, data: &[u8]) {
     let policy = context.policy();
     if dns::is_ours(&policy, ends.to) {
+        if data.len() > dns::MAX_QUERY_BYTES {
+            return;
+        }
         let Ok(room) = context.udp.queries.clone().try_acquire_owned() else { return };
         let (context, query) = (context.clone(), data.to_vec());
         tokio::spawn(async move {
@@ -51,7 +54,7 @@ pub fn take(context: &Arc<Context>, frame: &[u8], ends: Ends, data: &[u8]) {
         });
         return;
     }
-    let sent = context.route(&policy, ends.to).map(|address| send(context, frame, ends, address, data));
+    let sent = context.route(&policy, ends.to, None).map(|address| send(context, frame, ends, address, data));
     if !matches!(sent, Some(Ok(()))) {
         context.udp.open.lock().remove(&ends);
         context.send(packet::unreachable(ends, frame, DestUnreachableHeader::Port));
@@ -103,7 +106,7 @@ async fn receive(context: Arc<Context>, ends: Ends, socket: Arc<UdpSocket>, firs
     };
     tokio::select! {
         () = receiving => {}
-        () = context.revoked(|policy| context.route(policy, ends.to).is_some()) => {}
+        () = context.revoked(|policy| context.route(policy, ends.to, None).is_some()) => {}
         () = context.ended.cancelled() => {}
     }
     context.udp.open.lock().remove(&ends);

@@ -7,14 +7,15 @@ here=$(cd "$(dirname "$0")" && pwd)
 . "$here/../common.sh"
 
 # Each scenario is test_<name>.py, and runs in the environment of requirements/<framework>.txt.
-declare -A frameworks=([resume]=openai-agents [fork]=e2b [rewards]=smolagents [parity]=inspect [tasks]=harbor)
+declare -A frameworks=([clients]=e2b-1 [tasks]=harbor [step]=smolagents [resume]=openai-agents [fork]=smolagents
+    [parity]=inspect [rewards]=smolagents)
 envs=$repo/target/acceptance
 
 usage() { die "usage: $0 quick|full|setup [SCENARIO...], where the scenarios are ${!frameworks[*]}"; }
 form=${1:-}
 [[ $form =~ ^(quick|full|setup)$ ]] || usage
 shift
-[ $# != 0 ] || set -- resume fork rewards parity tasks
+[ $# != 0 ] || set -- clients tasks step resume fork parity rewards
 for scenario; do [ -n "${frameworks[${scenario:-none}]:-}" ] || usage; done
 
 # uv, and with it Python 3.12 if that can be had from conda-forge. Otherwise uv finds or fetches one.
@@ -48,6 +49,7 @@ if [ -z "${AENV_ON_NODE:-}" ]; then
         once "$envs/${frameworks[$scenario]}" "$(stamp_of "$requirements")" framework_env "$requirements"
     done
     [ "$form" != setup ] || exit 0
+    [[ $form != full || " $* " != *" parity "* ]] || as_root "$tests/systemd-image.sh"
     exec "$tests/machine.sh" "$here/run.sh" "$form" "$@"
 fi
 
@@ -63,4 +65,10 @@ for scenario; do
     say "Acceptance, $form: $scenario, with ${frameworks[$scenario]}"
     "$envs/${frameworks[$scenario]}/bin/python" -m pytest "test_$scenario.py" || failed+=("$scenario")
 done
+if [[ $form = full && " $* " = *" parity "* ]]; then
+    say "Acceptance, full: a busybox image, and a guest with systemd and Docker"
+    cd "$tests/sdk"
+    "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider -q -m '' test_guests.py \
+        test_images.py::test_commands_get_the_settings_of_the_image || failed+=(guests)
+fi
 [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"

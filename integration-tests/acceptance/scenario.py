@@ -2,11 +2,17 @@
 
 import os
 import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 FULL = os.environ.get("AENV_ACCEPT_FORM") == "full"
 # Seconds that nothing should take, even under emulation.
 AMPLE = 1800
+# The test node opens this port of its loopback to guests, as trainer.internal.
+TRAINER_PORT = 18001
 
 
 def count(name: str, quick: int, full: int) -> int:
@@ -28,3 +34,29 @@ def machine_parts() -> list[Path]:
     """The jails and writable disks that the node has. Each goes after its machine's process, device and mounts."""
     home, run = map(Path, on_node("printenv", "AENV_HOME", "AENV_RUN_DIR").splitlines())
     return [*(run / "private/machines").iterdir(), *(home / "daemon/tops").iterdir()]
+
+
+@contextmanager
+def stub(port: int, answer: Callable[[str, bytes], str]) -> Iterator[int]:
+    """Serves on loopback what `answer` makes of a request's path and body, and yields the port."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            body = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0))).encode()
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", port), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()

@@ -1,4 +1,4 @@
-"""A burst of rewards in the manner of open-r1, and an episode of smolagents. Both use the interpreter's template."""
+"""A burst of rewards in the manner of open-r1 and an episode of smolagents, beside bad neighbours."""
 
 import asyncio
 import statistics
@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 from e2b_code_interpreter import AsyncSandbox
+from neighbours import neighbours
 from scenario import AMPLE, count
 from smolagents import ChatMessage, CodeAgent, LogLevel, MessageRole, Model
 
@@ -27,7 +28,8 @@ sum(map(passes, range(1, {cases} + 1))) / {cases}
 """
 
 
-async def test_every_reward_of_a_burst_is_right(capsys: pytest.CaptureFixture[str]) -> None:
+@pytest.mark.usefixtures("authority")
+async def test_every_reward_is_right_and_no_stream_drops(capsys: pytest.CaptureFixture[str]) -> None:
     seats, times = asyncio.Semaphore(AT_ONCE), []
 
     async def reward(number: int) -> float:
@@ -42,7 +44,9 @@ async def test_every_reward_of_a_burst_is_right(capsys: pytest.CaptureFixture[st
                 await sandbox.kill()
                 times.append(time.monotonic() - start)
 
-    rewards = await asyncio.gather(*map(reward, range(RUNS)), return_exceptions=True)
+    async with neighbours():
+        rewards = await asyncio.gather(*map(reward, range(RUNS)), return_exceptions=True)
+        await asyncio.to_thread(check_an_episode)
     with capsys.disabled():
         print(f"\n{RUNS} runs, {AT_ONCE} at once: median {statistics.median(times):.1f} s, most {max(times):.1f} s")
     assert rewards == [number % (CASES + 1) / CASES for number in range(RUNS)]
@@ -57,7 +61,8 @@ class Scripted(Model):  # type: ignore[misc]
         return ChatMessage(MessageRole.ASSISTANT, f"Thought: next.\n<code>\n{next(self._steps)}\n</code>")
 
 
-def test_an_episode_keeps_its_state_and_its_answer_comes_back_whole() -> None:
+def check_an_episode() -> None:
+    """It keeps its state past an error, and its answer comes back whole."""
     model = Scripted(
         "words = [f'{word}{n}' for n in range(20_000)]\nprint(len(words))",
         "words[20_000]",

@@ -5,17 +5,15 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from collections import Counter
 from collections.abc import Iterator
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
 import images
 import pytest
 from raw import request
-from scenario import AMPLE, count, restart_node
+from scenario import AMPLE, TRAINER_PORT, count, restart_node, stub
 from servers import Registry
 
 ATTEMPTS, SEATS = count("ATTEMPTS", 1, 4), count("SEATS", 1, 3)
@@ -62,7 +60,8 @@ def builds() -> Counter[str]:
 @pytest.fixture
 def few_seats() -> Iterator[None]:
     restart_node(f"AENV_MAX_SANDBOXES={SEATS}")
-    yield
+    with stub(TRAINER_PORT, lambda *_: "reached"):
+        yield
     restart_node()
 
 
@@ -77,8 +76,10 @@ def test_the_oracle_scores_and_nop_does_not(registry: Registry, tmp_path: Path) 
         shout='#!/bin/sh\necho "$1" | tr a-z A-Z\n',
     )
     prebuilt = registry.push(images.debian().plus(Env=["FACTOR=7"]))
-    write_task(tasks / "prebuilt", "echo $(id -un) $((6 * FACTOR))", "root 42", f'docker_image = "{prebuilt}"')
-    write_task(tasks / "offline", "pwd", "/", f'docker_image = "{busybox}"\nnetwork_mode = "no-network"')
+    dial = f"$(curl -s trainer.internal:{TRAINER_PORT} || echo closed)"
+    solution = f"echo $(id -un) $PWD $((6 * FACTOR)) {dial}"
+    write_task(tasks / "prebuilt", solution, "root / 42 reached", f'docker_image = "{prebuilt}"')
+    write_task(tasks / "offline", solution, "root / 42 closed", f'docker_image = "{prebuilt}"\nnetwork_mode = "no-network"')
     names = [task.name for task in tasks.iterdir()]
     options = ["--n-attempts", str(ATTEMPTS), "--n-concurrent", str(SEATS + 1)]
 
@@ -91,28 +92,21 @@ def test_the_oracle_scores_and_nop_does_not(registry: Registry, tmp_path: Path) 
     assert any("waiting for a slot" in log.read_text() for log in tmp_path.glob("*/*/trial.log"))
 
 
-class ScriptedModel(BaseHTTPRequestHandler):
+def scripted_model(_: str, body: bytes) -> str:
     """OpenAI's chat API. It types a sum, waits to read the result off the screen, and writes that down."""
-
-    def do_POST(self) -> None:
-        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-        seen = json.dumps(messages)
-        if len(messages) == 1:
-            keys = "echo result=$((6 * 7))\n"
-        elif (result := re.search(r"result=(\d+)", seen)) and ">/tmp/answer" not in seen:
-            keys = f"echo {result[1]} >/tmp/answer; echo written=$?\n"
-        else:
-            keys = ""
-        commands = [{"keystrokes": keys, "duration": 1}]
-        content = json.dumps({"analysis": "", "plan": "", "commands": commands, "task_complete": "written=0" in seen})
-        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": content}}
-        usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-        body = json.dumps({"id": "stub", "object": "chat.completion", "choices": [choice], "usage": usage}).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+    messages = json.loads(body)["messages"]
+    seen = json.dumps(messages)
+    if len(messages) == 1:
+        keys = "echo result=$((6 * 7))\n"
+    elif (result := re.search(r"result=(\d+)", seen)) and ">/tmp/answer" not in seen:
+        keys = f"echo {result[1]} >/tmp/answer; echo written=$?\n"
+    else:
+        keys = ""
+    commands = [{"keystrokes": keys, "duration": 1}]
+    content = json.dumps({"analysis": "", "plan": "", "commands": commands, "task_complete": "written=0" in seen})
+    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": content}}
+    usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
+    return json.dumps({"id": "stub", "object": "chat.completion", "choices": [choice], "usage": usage})
 
 
 def with_tmux() -> Any:
@@ -127,15 +121,7 @@ def with_tmux() -> Any:
 
 def test_terminus_types_into_tmux(registry: Registry, tmp_path: Path) -> None:
     write_task(tmp_path / "typing", "false", "42", f'docker_image = "{registry.push(with_tmux())}"')
-    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as model:
-        threading.Thread(target=model.serve_forever, daemon=True).start()
-        settings = [
-            f"api_base=http://127.0.0.1:{model.server_port}/v1",
-            "record_terminal_session=false",
-            "max_turns=60",
-        ]
+    with stub(0, scripted_model) as port:
+        settings = [f"api_base=http://127.0.0.1:{port}/v1", "record_terminal_session=false", "max_turns=60"]
         options = ["--agent", "terminus-2", "--model", "openai/gpt-4o", *(f"--ak={one}" for one in settings)]
-        try:
-            assert harbor(tmp_path / "terminus", tmp_path / "typing", *options) == {("typing", 1): 1}
-        finally:
-            model.shutdown()
+        assert harbor(tmp_path / "terminus", tmp_path / "typing", *options) == {("typing", 1): 1}

@@ -171,7 +171,7 @@ def busybox() -> Image:
 
 @functools.cache
 def debian() -> Image:
-    """The image of the node's `base` template, whose layer the node has converted already."""
+    """The first layer of the node's `base` template, which the node has converted already."""
     root = CACHE / "images/base"
 
     def read(descriptor: dict[str, Any]) -> bytes:
@@ -179,5 +179,5 @@ def debian() -> Image:
 
     manifest = json.loads(read(json.loads((root / "index.json").read_bytes())["manifests"][0]))
     config = json.loads(read(manifest["config"]))
-    layers = zip(manifest["layers"], config["rootfs"]["diff_ids"], strict=True)
-    return Image(tuple(Layer(found["mediaType"], read(found), diff_id) for found, diff_id in layers), config["config"])
+    first = manifest["layers"][0]
+    return Image((Layer(first["mediaType"], read(first), config["rootfs"]["diff_ids"][0]),), config["config"])

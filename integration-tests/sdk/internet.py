@@ -73,7 +73,7 @@ class NameServer(socketserver.BaseRequestHandler):
             labels.append(query[end + 1 : end + 1 + length].decode())
             end += 1 + length
         self.server.requests.append(name := ".".join(labels))
-        address = NAMES.get(name)
+        address = "127.0.0.1" if name.endswith(".sbx.localhost") else NAMES.get(name)
         record = struct.pack(">HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(address) if address else b""
         header = query[:2] + struct.pack(">HHHHH", 0x8180 if address else 0x8183, 1, bool(address), 0, 0)
         sender.sendto(header + query[12 : end + 5] + record, self.client_address)
@@ -102,6 +102,12 @@ class Internet:
         server = self._stack.enter_context(Server((address, port), handler))
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         self._stack.callback(server.shutdown)
+
+    def become_resolver(self, address: str, folder: Path) -> None:
+        """For the test node and the tests, which have mounts of their own."""
+        (folder / "resolv.conf").write_text(f"nameserver {address}\n")
+        subprocess.run(["mount", "--bind", folder / "resolv.conf", "/etc/resolv.conf"], check=True)
+        self._stack.callback(subprocess.run, ["umount", "/etc/resolv.conf"], check=True)
 
 
 def ip(*commands: str) -> None:
@@ -136,7 +142,5 @@ def internet(folder: Path) -> Iterator[Internet]:
         ip("link set near up", *(f"address add {near}/24 dev near" for near in (HOST, "10.9.0.1", "169.254.7.1")))
         net.serve(Web, "0.0.0.0", TRAINER)
         net.serve(Web, "0.0.0.0", TRAINER + 1)
-        (folder / "resolv.conf").write_text(f"nameserver {PUBLIC}\n")
-        subprocess.run(["mount", "--bind", folder / "resolv.conf", "/etc/resolv.conf"], check=True)
-        stack.callback(subprocess.run, ["umount", "/etc/resolv.conf"], check=True)
+        net.become_resolver(PUBLIC, folder)
         yield net

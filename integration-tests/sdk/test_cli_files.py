@@ -52,6 +52,9 @@ def test_a_download_replaces_no_link_and_no_pipe(sbx, tmp_path):
     for destination in (link, tmp_path):
         assert b"is a link" in aenv("download", sbx.sandbox_id, "/etc/passwd", destination).stderr
     assert link.is_symlink() and not link.exists()
+    (tmp_path / "elsewhere").mkdir()
+    assert b"is a link" in aenv("download", sbx.sandbox_id, "/etc/passwd", link).stderr
+    assert aenv("download", sbx.sandbox_id, "/etc/passwd", "/dev/stdout").stdout.startswith(b"root:")
     os.mkfifo(pipe)
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         output("download", sbx.sandbox_id, "/etc/passwd", pipe)

@@ -107,7 +107,10 @@ def test_allow_beats_deny(sbx):
 
 def test_an_allowed_domain_opens_nothing_else(sbx, net):
     sbx.update_network({"deny_out": [ALL], "allow_out": ["api.example.test"]})
-    assert get(sbx, "api.example.test", "-k https://api.example.test", "api.example.test:8080") == [PUBLIC] * 3
+    assert get(sbx, "api.example.test", "-k https://api.example.test") == [PUBLIC] * 2
+    assert get(sbx, "api.example.test:8080", "-o /dev/null api.example.test/cut") == [REFUSED, "exit 56"]
+    # The second request uses the connection of the first.
+    assert "alone" in get(sbx, "api.example.test --next -s -H 'Host: cdn.example.test' api.example.test")[0]
     assert get(sbx, "secret-data.example.test") == [NO_NAME]
     # The name on another address leads to its own, and another name on its address to none.
     assert get(sbx, f"--resolve api.example.test:80:{OTHER} api.example.test") == [PUBLIC]
@@ -171,9 +174,10 @@ def test_a_secret_reaches_its_host_and_not_the_guest(owner, net):
     tricks = [
         "-X TRACE https://api.example.test",
         "-H 'Host: cdn.example.test' https://api.example.test",
+        "-H 'Host: cdn.example.test:x@api.example.test' https://api.example.test",
         "api.example.test",
     ]
-    assert get(sandbox, *(f"{status} {trick}" for trick in tricks)) == ["405", "421", "403"]
+    assert get(sandbox, *(f"{status} {trick}" for trick in tricks)) == ["405", "421", "421", "403"]
     # Other hosts are not intercepted, so the guest sees a certificate that it does not trust.
     assert get(sandbox, "https://cdn.example.test") == ["exit 60"]
     assert Secret.destroy(secret.name)
@@ -191,6 +195,12 @@ def test_an_upstream_that_is_not_trusted_or_is_denied_gets_no_header(sbx, net):
     sbx.update_network({**rules("*.test", **{"X-Key": "k"}), "deny_out": [OTHER]})
     assert get(sbx, f"--resolve other.example.test:443:{PUBLIC} https://other.example.test")[0] in CUT
     assert [(request["host"], request["x-key"]) for request in net.requests] == [("api.example.test", "k")]
+
+
+def test_a_rule_applies_on_the_port_of_an_opened_service(sbx, net):
+    sbx.update_network(rules("trainer.internal", **{"X-Key": "k"}))
+    assert get(sbx, f"trainer.internal:{TRAINER}") == ["127.0.0.1"]
+    assert [request["x-key"] for request in net.requests] == ["k"]
 
 
 def test_a_build_step_has_the_network(owner):

@@ -198,6 +198,8 @@ DISK_ONLY = {"autoPause": True, "autoPauseMemory": False}
         ("POST", "/v2/sandboxes", {**BASE, "diskSizeMB": 1 << 40}, 400, "diskSizeMB"),
         ("POST", "/v2/sandboxes", {**BASE, "metadata": {"aenv.memoryMB": "much"}}, 400, "aenv.memoryMB"),
         ("POST", "/v2/sandboxes", {**BASE, "mcp": {"exa": {}}}, 400, "not supported"),
+        ("POST", "/v2/sandboxes", {**BASE, "denyOut": ["0.0.0.0/0"]}, 400, "denyOut is not supported"),
+        ("POST", "/v3/templates", {"name": "large", "maxCpuCount": 8}, 400, "not supported"),
         ("POST", "/v2/sandboxes", {**BASE, "iam": {"tokens": {"a": {}}}}, 400, "not supported"),
         ("POST", "/v2/sandboxes", {"templateID": "no", "network": {"allowPublicTraffic": True}}, 404, "not exist"),
         ("POST", "/v2/sandboxes", b" " * (5 << 20), 413, "1 MiB"),

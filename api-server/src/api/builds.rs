@@ -33,9 +33,17 @@ pub struct Request {
     #[serde(rename = "diskSizeMB")]
     disk_mb: Option<u32>,
     min_free_disk_mb: Option<u32>,
+    max_cpu_count: Option<u32>,
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mb: Option<u32>,
 }
 
 pub async fn request(State(api): Shared, Body(body): Body<Request>) -> Answer<(StatusCode, Json<Value>)> {
+    if body.max_cpu_count.or(body.max_memory_mb).is_some() {
+        return Err(ApiError::bad_request(
+            "maxCpuCount and maxMemoryMB are not supported, as a sandbox may ask for any size here; leave them out",
+        ));
+    }
     let mut new = NewBuild::default();
     new.name =
         body.name.or(body.alias).ok_or_else(|| ApiError::bad_request("invalid request: missing field `name`"))?;

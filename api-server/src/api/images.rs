@@ -71,6 +71,8 @@ pub struct Parts {
     #[serde(rename = "diskSizeMB")]
     disk_mb: Option<u32>,
     drives: Option<Vec<Drive>>,
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
 }
 
 /// Stock SDKs can send no field of ours, but any metadata.

@@ -81,8 +81,12 @@ impl Network {
 }
 
 pub async fn update(Named(sandbox): Named, Body(network): Body<Network>) -> Answer<StatusCode> {
+    let Network { allow_public_traffic, expose_localhost_ports, mask_request_host, https_ports, .. } = &network;
+    let names_ingress = allow_public_traffic.or(*expose_localhost_ports).is_some()
+        || mask_request_host.is_some()
+        || https_ports.is_some();
     let (policy, ingress) = network.checked()?;
-    if ingress != Ingress::default() && ingress != sandbox.info().ingress {
+    if names_ingress && ingress != sandbox.info().ingress {
         return Err(ApiError::bad_request(
             "allowPublicTraffic, exposeLocalhostPorts, maskRequestHost and httpsPorts can be set only at a create",
         ));

@@ -23,9 +23,6 @@ const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Linux starts no program with a longer variable.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 
-/// Fields that ask for something this node cannot do. Ignoring one would give a sandbox other than the one asked for.
-const UNSUPPORTED: [&str; 2] = ["mcp", "iam"];
-
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Create {
@@ -76,9 +73,6 @@ impl Create {
     }
 
     fn checked(self, api: &Api, default_timeout: Duration) -> Answer<NewSandbox> {
-        if let Some(field) = UNSUPPORTED.into_iter().find(|field| self.other.get(*field).is_some_and(is_set)) {
-            return Err(ApiError::bad_request(format!("{field} is not supported by this node; leave it out")));
-        }
         let mut new = NewSandbox::default();
         new.lifecycle = self.lifecycle(api)?;
         new.timeout = self.timeout.map_or(default_timeout, |timeout| timeout.0);
@@ -86,7 +80,12 @@ impl Create {
         (new.policy, new.ingress) = self.network.unwrap_or_default().checked()?;
         new.policy.offline |= self.allow_internet_access == Some(false);
         new.volumes = volumes::mounts(api, self.volume_mounts.unwrap_or_default())?;
-        parse::<Parts>(self.other)?.fill(&mut new, &api.image_metadata_key)?;
+        let parts = parse::<Parts>(self.other)?;
+        // Ignoring one, such as `mcp` or a misplaced `denyOut`, would give a sandbox other than the one asked for.
+        if let Some((field, _)) = parts.other.iter().find(|(field, value)| *field != "secure" && is_set(value)) {
+            return Err(ApiError::bad_request(format!("{field} is not supported by this node; leave it out")));
+        }
+        parts.fill(&mut new, &api.image_metadata_key)?;
 
         if new.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
             return Err(ApiError::bad_request("metadata is larger than the limit of 64 KiB"));

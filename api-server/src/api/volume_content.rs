@@ -52,7 +52,7 @@ impl From<ApiError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let Self(ApiError { status, message }) = self;
+        let Self(ApiError { status, message, .. }) = self;
         (status, Json(json!({"code": status.as_str(), "message": message}))).into_response()
     }
 }
@@ -108,7 +108,7 @@ impl Target {
             // No path leads through a file, so `exists` must be able to say no.
             let missing = !self.creates && matches!(error, Error::NotDirectory);
             let remedy = if matches!(error, Error::Exists) && !self.force { "; pass force to go ahead" } else { "" };
-            let ApiError { status, message } = error.into();
+            let ApiError { status, message, .. } = error.into();
             let status = if missing { StatusCode::NOT_FOUND } else { status };
             Failure(ApiError::new(status, format!("{}: {message}{remedy}", self.path)))
         })

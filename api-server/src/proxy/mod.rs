@@ -74,7 +74,7 @@ impl Proxy {
             Err(_) if preflight => (StatusCode::NO_CONTENT, OPEN_CORS).into_response(),
             Err(failure) => {
                 // SDKs take "was not found" for a sandbox that does not run, and anything else for one that does.
-                let ApiError { status, message } = self.node.sandbox(&target.id).err().map_or(failure, bad_gateway);
+                let ApiError { status, message, .. } = self.node.sandbox(&target.id).err().map_or(failure, bad_gateway);
                 let body =
                     json!({"code": status.as_u16(), "message": message, "sandboxId": target.id, "port": target.port});
                 (status, OPEN_CORS, Json(body)).into_response()
@@ -84,8 +84,14 @@ impl Proxy {
 
     async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, ApiError> {
         let sandbox = self.node.sandbox(&target.id).map_err(bad_gateway)?;
+        let info = sandbox.info();
         if target.port != ENVD_PORT {
-            apply_ingress(&sandbox.info(), target.port, request.headers_mut())?;
+            apply_ingress(&info, target.port, request.headers_mut())?;
+        } else if info.ingress.needs_token && !route::is_authorised(&request, &info) {
+            return Err(ApiError::new(
+                StatusCode::UNAUTHORIZED,
+                "the sandbox is not public, and wants its X-Access-Token",
+            ));
         }
         let machine = sandbox.admit().await.map_err(|error| match error {
             Error::Paused(_) | Error::UnknownSandbox { .. } => bad_gateway(error),
@@ -125,7 +131,7 @@ impl Proxy {
     }
 }
 
-/// Comes before a resume, which no stranger may cause. The agent's port has a token of its own.
+/// Comes before a resume, which no stranger may cause.
 fn apply_ingress(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Result<(), ApiError> {
     let offered = headers.remove(TRAFFIC_TOKEN_HEADER);
     let is_right = offered.as_ref().is_some_and(|token| token.as_bytes().ct_eq(info.traffic_token.as_bytes()).into());

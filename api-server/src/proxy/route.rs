@@ -1,6 +1,6 @@
 //! The three ways in which a request names a sandbox.
 
-use aenv_orchestrator::Node;
+use aenv_orchestrator::{Node, SandboxInfo};
 use aenv_proto::guest::ENVD_PORT;
 use axum::extract::Query;
 use axum::http::{HeaderMap, Method, Request, StatusCode, header};
@@ -52,23 +52,35 @@ struct Signed {
     signature_expiration: Option<String>,
 }
 
-/// A signed upload or download URL holds no id, so the sandbox is the one whose token made the signature. The agent
-/// checks it again, and its expiry too.
-pub fn by_signature<B>(request: &Request<B>, node: &Node) -> Option<Result<Target, ApiError>> {
+/// If the request is signed, a test of whether an access token has signed it.
+fn signature<B>(request: &Request<B>) -> Option<impl Fn(&str) -> bool> {
     if request.uri().path() != "/files" {
         return None;
     }
     let Query(signed) = Query::<Signed>::try_from_uri(request.uri()).ok()?;
     let operation = if request.method() == Method::POST { "write" } else { "read" };
     let expiry = signed.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
-    let signer = node.sandboxes().into_iter().find(|info| {
-        let text = format!("{}:{operation}:{}:{}{expiry}", signed.path, signed.username, info.access_token);
+    Some(move |token: &str| {
+        let text = format!("{}:{operation}:{}:{token}{expiry}", signed.path, signed.username);
         let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(Sha256::digest(text)));
         // A `+` that a client left unescaped has become a space.
         expected.as_bytes().ct_eq(signed.signature.replace(' ', "+").as_bytes()).into()
-    });
+    })
+}
+
+/// A signed upload or download URL holds no id, so the sandbox is the one whose token made the signature. The agent
+/// checks it again, and its expiry too.
+pub fn by_signature<B>(request: &Request<B>, node: &Node) -> Option<Result<Target, ApiError>> {
+    let is_by = signature(request)?;
+    let signer = node.sandboxes().into_iter().find(|info| is_by(&info.access_token));
     let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the signature is that of no sandbox");
     Some(signer.map(|info| Target { id: info.id.clone(), port: ENVD_PORT }).ok_or_else(unknown))
+}
+
+/// Whether it has the sandbox's access token, or a signature by that.
+pub fn is_authorised<B>(request: &Request<B>, SandboxInfo { access_token, .. }: &SandboxInfo) -> bool {
+    request.headers().get("x-access-token").is_some_and(|token| token.as_bytes().ct_eq(access_token.as_bytes()).into())
+        || signature(request).is_some_and(|is_by| is_by(access_token))
 }
 
 #[cfg(test)]

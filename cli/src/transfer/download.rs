@@ -27,13 +27,19 @@ pub async fn download(files: &Files, source: &str, destination: &Path) -> Result
 
 /// The guest has no say in this.
 fn target(source: &str, destination: &Path) -> Result<PathBuf> {
-    let is_folder = destination.is_dir() || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+    // Links that only the system makes, as for a shell's `>(command)`.
+    if destination == Path::new("/dev/stdout") || destination.parent() == Some(Path::new("/dev/fd")) {
+        return Ok(destination.to_owned());
+    }
+    // With a slash at its end, the name of a link stands for what that leads to.
+    let is_there = destination.symlink_metadata().is_ok_and(|found| found.is_dir());
+    let is_folder = is_there || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
     let target = match name_of(source) {
         Some(name) if is_folder => destination.canonicalize().map_err(local("find", destination))?.join(name),
-        None if destination.is_dir() => destination.canonicalize()?,
+        None if is_there => destination.canonicalize()?,
         _ => std::path::absolute(destination)?,
     };
-    // An earlier download may have made it, so it is not followed. It may be /dev/stdout, so it is not replaced.
+    // An earlier download may have made it, so it is not followed. It may be the user's, so it is not replaced.
     if target.is_symlink() { Err(Error::Link(target)) } else { Ok(target) }
 }
 

@@ -8,6 +8,7 @@ mod namespace;
 mod proxy;
 mod qmp;
 mod states;
+mod transfers;
 
 use std::path::Path;
 
@@ -24,6 +25,7 @@ use crate::by_hand::ByHand;
 const BASE: &str = "base";
 const INTERPRETER: &str = "code-interpreter-v1";
 const PROXY: &str = "proxy";
+const FILES: &str = "files";
 const HOUR: u64 = 3600;
 
 /// Time a node beside the same VMM, driven by hand.
@@ -41,6 +43,9 @@ struct Arguments {
     /// Commands through the proxy and directly, in turn.
     #[arg(long, default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     commands: u32,
+    /// The file that is uploaded and downloaded. The server's memory is also read with 8 times less and more.
+    #[arg(long, default_value_t = 128, value_parser = value_parser!(u16).range(8..=1024))]
+    file_mib: u16,
     #[command(flatten)]
     sizes: Sizes,
     #[arg(long)]
@@ -49,7 +54,8 @@ struct Arguments {
 
 fn group_names() -> PossibleValuesParser {
     let proxy = PossibleValue::new(PROXY).help("A command through the proxy");
-    PossibleValuesParser::new(Group::value_variants().iter().filter_map(Group::to_possible_value).chain([proxy]))
+    let files = PossibleValue::new(FILES).help("Upload and download");
+    PossibleValuesParser::new(Group::value_variants().iter().filter_map(Group::to_possible_value).chain([proxy, files]))
 }
 
 fn direct_url() -> String {
@@ -58,7 +64,7 @@ fn direct_url() -> String {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Arguments { only, restores, boots, commands, sizes, json } = Arguments::parse();
+    let Arguments { only, restores, boots, commands, file_mib, sizes, json } = Arguments::parse();
     let named: Vec<Group> = only.iter().filter_map(|name| Group::from_str(name, false).ok()).collect();
     let groups = if only.is_empty() { Group::value_variants() } else { &named };
     let plan = Plan { groups, template: BASE, fork_template: INTERPRETER, sizes };
@@ -73,10 +79,9 @@ async fn main() -> Result<()> {
             templates.push(creates::run(&node, template, restores, boots).await?);
         }
     }
-    let mut proxy = None;
-    if only.is_empty() || only.iter().any(|name| name == PROXY) {
-        proxy = Some(proxy::run(&node, commands).await?);
-    }
+    let is_wanted = |group| only.is_empty() || only.iter().any(|name| name == group);
+    let proxy = if is_wanted(PROXY) { Some(proxy::run(&node, commands).await?) } else { None };
+    let files = if is_wanted(FILES) { Some(transfers::run(&node, file_mib.into()).await?) } else { None };
     let mut cold_boot = None;
     if groups.contains(&Group::Fork) {
         cold_boot = Some(match templates.iter().find(|creates| creates.template == INTERPRETER) {
@@ -87,7 +92,9 @@ async fn main() -> Result<()> {
     let states = states::run(&node, &plan, cold_boot).await?;
 
     if json {
-        let all = json!({"node": info, "emulated": emulated, "templates": templates, "proxy": proxy, "states": states});
+        let all = json!({
+            "node": info, "emulated": emulated, "templates": templates, "proxy": proxy, "files": files, "states": states,
+        });
         println!("{all:#}");
         return Ok(());
     }
@@ -95,5 +102,6 @@ async fn main() -> Result<()> {
     println!("{} {}, {} disks{emulated}; times in milliseconds", info.vmm, info.vmm_version, info.disks);
     templates.iter().for_each(creates::Creates::print);
     proxy.iter().for_each(proxy::Proxy::print);
+    files.iter().for_each(transfers::Transfers::print);
     Ok(states.print()?)
 }
