@@ -79,7 +79,9 @@ def test_the_oracle_scores_and_nop_does_not(registry: Registry, tmp_path: Path) 
     dial = f"$(curl -s trainer.internal:{TRAINER_PORT} || echo closed)"
     solution = f"echo $(id -un) $PWD $((6 * FACTOR)) {dial}"
     write_task(tasks / "prebuilt", solution, "root / 42 reached", f'docker_image = "{prebuilt}"')
-    write_task(tasks / "offline", solution, "root / 42 closed", f'docker_image = "{prebuilt}"\nnetwork_mode = "no-network"')
+    write_task(
+        tasks / "offline", solution, "root / 42 closed", f'docker_image = "{prebuilt}"\nnetwork_mode = "no-network"'
+    )
     names = [task.name for task in tasks.iterdir()]
     options = ["--n-attempts", str(ATTEMPTS), "--n-concurrent", str(SEATS + 1)]
 
