@@ -69,8 +69,8 @@ def owner() -> Iterator[Owner]:
 
 @pytest.fixture(scope="session")
 def registry(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Registry]:
-    # The lab reaches one port of this machine.
-    with Registry(tmp_path_factory.mktemp("registry"), int(os.environ.get("AENV_LAB_PORT", "0"))) as registry:
+    # The one port of this machine that the lab reaches. The test node opens it to guests, as registry.internal.
+    with Registry(tmp_path_factory.mktemp("registry"), 5000) as registry:
         yield registry
 
 
