@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# run.sh [unit] [machine] [lab]: runs these groups of tests, or all three.
+# run.sh [unit] [machine] [lab] [acceptance]: runs these groups of tests, or all of them.
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 cd "$repo"
 
-[ $# != 0 ] || set -- unit machine lab
+[ $# != 0 ] || set -- unit machine lab acceptance
 for group; do
-    [[ $group =~ ^(unit|machine|lab)$ ]] || die "usage: $0 [unit] [machine] [lab]"
+    [[ $group =~ ^(unit|machine|lab|acceptance)$ ]] || die "usage: $0 [unit] [machine] [lab] [acceptance]"
 done
 groups=("$@")
 "$tests/setup.sh"
@@ -41,5 +41,6 @@ elif wanted machine; then
 elif wanted lab; then
     "$tests/lab.sh"
 fi
+if wanted acceptance; then "$tests/acceptance/run.sh" quick; fi
 find_weed || s3_untested
 say "All passed: $*"

@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$repo"
 
 packaging/build.sh
-install_packages attr e2fsprogs iproute2 libcap2-bin openssh-client skopeo umoci xfsprogs
+install_packages attr e2fsprogs iproute2 libcap2-bin openssh-client skopeo tmux umoci xfsprogs
 if ! command -v docker-registry >/dev/null; then
     install_packages docker-registry
     # The package's service listens on every address. The tests start their own, on loopback.

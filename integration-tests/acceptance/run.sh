@@ -66,9 +66,9 @@ for scenario; do
     "$envs/${frameworks[$scenario]}/bin/python" -m pytest "test_$scenario.py" || failed+=("$scenario")
 done
 if [[ $form = full && " $* " = *" parity "* ]]; then
-    say "Acceptance, full: a busybox image, and a guest with systemd and Docker"
+    say "Acceptance, full: a busybox image, a guest with systemd and Docker, and 500 commands at once"
     cd "$tests/sdk"
-    "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider -q -m '' test_guests.py \
+    "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider -q -m '' test_guests.py test_ingress.py \
         test_images.py::test_commands_get_the_settings_of_the_image || failed+=(guests)
 fi
 [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"

@@ -1,7 +1,6 @@
 """Each client, with no more variables than docs/clients.md gives it. This file runs beside Python's SDK 1.x."""
 
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -71,7 +70,9 @@ def test_the_e2b_command(tmp_path: Path) -> None:
     (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nRUN echo built >/tmp/note\n")
     e2b("template", "create", "by-command", "--path", tmp_path)
     assert "by-command" in e2b("template", "list")
-    (sandbox,) = re.findall(r"with ID (\w+)", e2b("sandbox", "create", "by-command", "--detach"))
+    created = e2b("sandbox", "create", "by-command", "--detach")
+    (sandbox,) = (one["sandboxID"] for one in request("GET", "/v2/sandboxes").json())
+    assert sandbox in created
     e2b("sandbox", "pause", sandbox)
     assert sandbox in e2b("sandbox", "list", "--state", "paused")
     e2b("sandbox", "resume", sandbox)

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.anyio
 
 IMAGES, SAMPLES, BOOTS = count("IMAGES", 1, 4), count("SAMPLES", 2, 8), count("BOOTS", 2, 16)
 UPLOAD_MB, CALLS, LONGEST_WAIT = count("UPLOAD_MB", 4, 100), count("CALLS", 3, 30), count("LONGEST_WAIT", 0, 10)
+ADD_USER = "echo agent:x:3000:3000::/home/agent:/bin/sh >>/etc/passwd && mkdir /home/agent && chown agent /home/agent"
 # Each answer of the trainer is a line of the work. A call that fails is not repeated, and so costs the reward.
 AGENT = f"""
 for call in $(seq {CALLS}); do wget -qO- "http://trainer.internal:{TRAINER_PORT}/$1/$call" >>work; done
@@ -71,7 +72,7 @@ class Step:
         async with await self._boot(image) as sandbox:
             await sandbox.files.write("/tmp/tools", io.BytesIO(self._tools), use_octet_stream=True)
             await sandbox.files.write("/tmp/agent", AGENT)
-            prepared = await sandbox.commands.run("adduser -D agent && md5sum /tmp/tools", user="root", timeout=0)
+            prepared = await sandbox.commands.run(f"{ADD_USER} && md5sum /tmp/tools", user="root", timeout=0)
             assert prepared.stdout.split()[0] == hashlib.md5(self._tools).hexdigest()
             detach = f"cd; setsid sh /tmp/agent {image}/{sample} </dev/null >log 2>&1 &"
             await sandbox.commands.run(detach, user="agent", timeout=0)

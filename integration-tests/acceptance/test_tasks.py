@@ -88,7 +88,8 @@ def test_the_oracle_scores_and_nop_does_not(registry: Registry, tmp_path: Path) 
     before = builds()
     assert harbor(tmp_path / "oracle", tasks, "--agent", "oracle", *options) == {(name, 1): ATTEMPTS for name in names}
     built = builds()
-    assert list((built - before).values()) == [1] * len(names)
+    # The two tasks on one image share a template.
+    assert list((built - before).values()) == [1, 1]
     assert harbor(tmp_path / "nop", tasks, "--agent", "nop", *options) == {(name, 0): ATTEMPTS for name in names}
     assert builds() == built
     assert any("waiting for a slot" in log.read_text() for log in tmp_path.glob("*/*/trial.log"))

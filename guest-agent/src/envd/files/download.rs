@@ -1,7 +1,7 @@
 //! `GET /files`.
 
 use std::fs::{File, OpenOptions};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -11,15 +11,15 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, stream};
+use rustix::buffer::spare_capacity;
 use serde_json::json;
-use tokio::io::AsyncReadExt;
-use tokio_util::io::ReaderStream;
 
 use crate::envd::Shared;
 use crate::envd::error::ApiError;
-use crate::error::Context;
+use crate::error::{Context, blocking};
 
-const CHUNK_BYTES: usize = 256 << 10;
+const CHUNK_BYTES: u64 = 1 << 20;
 /// Files in /proc and /sys misstate their size, as 0 or as one page. Small files are therefore read before answering.
 const SMALL_FILE_BYTES: u64 = 1 << 20;
 
@@ -63,16 +63,27 @@ fn respond(path: &Path, range: Option<&str>) -> Result<Response, ApiError> {
             if (&file).take(SMALL_FILE_BYTES).read_to_end(&mut start).context(&action)? < SMALL_FILE_BYTES as usize {
                 return Ok((common, start).into_response());
             }
-            let whole = AsyncReadExt::chain(std::io::Cursor::new(start), tokio::fs::File::from_std(file));
-            (common, Body::from_stream(ReaderStream::with_capacity(whole, CHUNK_BYTES))).into_response()
+            (common, Body::from_stream(stream::iter([Ok(start)]).chain(chunks(file, u64::MAX)))).into_response()
         }
     })
 }
 
 /// With the length declared, a file that shrinks meanwhile breaks the connection instead of arriving short.
 fn exactly(file: File, length: u64) -> impl IntoResponse {
-    let bytes = ReaderStream::with_capacity(tokio::fs::File::from_std(file).take(length), CHUNK_BYTES);
-    ([(header::CONTENT_LENGTH, length.to_string())], Body::from_stream(bytes))
+    ([(header::CONTENT_LENGTH, length.to_string())], Body::from_stream(chunks(file, length)))
+}
+
+/// tokio's files would copy each byte once more, which costs a third of the speed.
+fn chunks(file: File, most: u64) -> impl Stream<Item = io::Result<Vec<u8>>> {
+    stream::try_unfold((file, most), |(file, left)| {
+        let size = left.min(CHUNK_BYTES) as usize;
+        let mut chunk = Vec::with_capacity(size);
+        blocking(move || {
+            let read = rustix::io::read(&file, spare_capacity(&mut chunk))?.min(size);
+            chunk.truncate(read);
+            Ok((read != 0).then_some((chunk, (file, left - read as u64))))
+        })
+    })
 }
 
 /// `None` ignores the header, as HTTP allows for several ranges or a malformed one. An empty range cannot be served.

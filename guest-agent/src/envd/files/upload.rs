@@ -30,6 +30,8 @@ use crate::error::{Context, OsError, blocking};
 
 /// A file up to this size is one write, and so one event for a watcher.
 const BATCH_BYTES: usize = 1 << 20;
+/// However small a part is, it may hold on to a whole buffer of the connection's.
+const MAX_BATCH_PARTS: usize = 32;
 const MAX_FILES: usize = 100_000;
 /// The multipart parser buffers until it finds a boundary or the end of a part's headers.
 const MAX_UNPARSED_BYTES: usize = 8 << 20;
@@ -131,13 +133,13 @@ impl Upload {
         content: impl Stream<Item = Result<Bytes, ApiError>>,
     ) -> Result<Written, ApiError> {
         let mut content = pin!(content);
-        let (batch, last) = next_batch(&mut content).await?;
+        let (batch, last) = first_batch(&mut content).await?;
         let Self { claim, labels, gzip } = self.clone();
         let opened = claim.act(move |caller| {
             let path = caller.resolve(&name);
             let file = create(&path, &caller.user, &labels)?;
             let encoding = if gzip { Encoding::Gzip(Box::new(MultiGzDecoder::new(file))) } else { Encoding::Raw(file) };
-            Ok(Sink { path, encoding }.write(&batch, last)?)
+            Ok(Sink { path, encoding }.write(&[batch.into()], last)?)
         });
         let (mut sink, mut done) = (opened.await?, last);
         while !done {
@@ -150,7 +152,7 @@ impl Upload {
 }
 
 /// Also says whether the content ends with this batch.
-async fn next_batch(
+async fn first_batch(
     content: &mut (impl Stream<Item = Result<Bytes, ApiError>> + Unpin),
 ) -> Result<(Vec<u8>, bool), ApiError> {
     let mut batch = Vec::new();
@@ -161,6 +163,19 @@ async fn next_batch(
         }
     }
     Ok((batch, false))
+}
+
+/// Likewise, but without a copy.
+async fn next_batch(
+    content: &mut (impl Stream<Item = Result<Bytes, ApiError>> + Unpin),
+) -> Result<(Vec<Bytes>, bool), ApiError> {
+    let (mut parts, mut size) = (Vec::new(), 0);
+    while size < BATCH_BYTES && parts.len() < MAX_BATCH_PARTS {
+        let Some(part) = content.try_next().await? else { return Ok((parts, true)) };
+        size += part.len();
+        parts.push(part);
+    }
+    Ok((parts, false))
 }
 
 fn create(path: &Path, user: &User, labels: &Labels) -> Result<File, ApiError> {
@@ -187,12 +202,13 @@ enum Encoding {
 }
 
 impl Sink {
-    fn write(mut self, bytes: &[u8], last: bool) -> Result<Self, OsError> {
+    fn write(mut self, parts: &[Bytes], last: bool) -> Result<Self, OsError> {
+        let write_to = |sink: &mut dyn Write| parts.iter().try_for_each(|part| sink.write_all(part));
         match &mut self.encoding {
-            Encoding::Raw(file) => file.write_all(bytes),
+            Encoding::Raw(file) => write_to(file),
             // Finishing checks the length and checksum, which is what catches a stream that was cut short.
-            Encoding::Gzip(decoder) if last => decoder.write_all(bytes).and_then(|()| decoder.try_finish()),
-            Encoding::Gzip(decoder) => decoder.write_all(bytes),
+            Encoding::Gzip(decoder) if last => write_to(decoder).and_then(|()| decoder.try_finish()),
+            Encoding::Gzip(decoder) => write_to(decoder),
         }
         .context(format_args!("write {}", self.path.display()))?;
         Ok(self)
