@@ -42,11 +42,12 @@ impl<'a> Wire<'a> {
     }
 
     fn settle(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: this request writes one int.
-        if self.waiting.is_empty()
-            || unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) } != 0
-        {
+        if unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) } != 0 {
             return;
         }
         let arrived = self.written.saturating_sub(unacknowledged.unsigned_abs().into());

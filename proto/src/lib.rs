@@ -6,6 +6,7 @@ pub mod guest;
 
 /// The gRPC API that a node serves to its users.
 #[cfg(feature = "public")]
+#[expect(clippy::large_enum_variant, reason = "generated, and the large variant is the usual one")]
 pub mod public {
     pub use prost_types::Timestamp;
 
