@@ -140,7 +140,8 @@ impl Envd {
         self.route(Method::POST, path).header("connect-protocol-version", "1")
     }
 
-    pub(crate) fn route(&self, method: Method, path: &str) -> RequestBuilder {
+    /// A request to the guest, with its token.
+    pub fn route(&self, method: Method, path: &str) -> RequestBuilder {
         self.client
             .request(method, format!("{}/{path}", self.url))
             .header("e2b-sandbox-id", &self.sandbox.id)

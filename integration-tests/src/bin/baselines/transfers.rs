@@ -11,6 +11,7 @@ use aenv_cli::process::Launch;
 use aenv_integration_tests::{SERVER, TestNode};
 use aenv_proto::guest::GUEST_ADDRESS;
 use anyhow::{Result, ensure};
+use reqwest::Method;
 use serde::Serialize;
 
 use crate::HOUR;
@@ -18,6 +19,7 @@ use crate::namespace::Visit;
 
 const MIB: usize = 1 << 20;
 const PATH: &str = "/home/user/moved";
+const BOUNDARY: &str = "3f9c0a7be1d24c58a6f04b92d7e8c135";
 const PORT: u16 = 9000;
 const ROUNDS: usize = 7;
 /// Copies a connection to the file or the file to it, as the first byte says, with one buffer.
@@ -39,6 +41,8 @@ pub struct Transfers {
     mib: usize,
     /// MiB a second: through the node, and raw.
     upload: [f64; 2],
+    /// As multipart/form-data, which is how the SDKs send what is not a stream.
+    form: [f64; 2],
     download: [f64; 2],
     /// The server's peak of resident KiB while a file of this many MiB goes in and out.
     server_peaks: Vec<(usize, u64)>,
@@ -47,7 +51,7 @@ pub struct Transfers {
 impl Transfers {
     pub fn print(&self) {
         println!("\na file of {} MiB", self.mib);
-        for (name, [node, raw]) in [("upload", self.upload), ("download", self.download)] {
+        for (name, [node, raw]) in [("upload", self.upload), ("as a form", self.form), ("download", self.download)] {
             println!("  {name}: {node:.0} MiB/s, which is {:.0}% of a raw copy's {raw:.0}", node / raw * 100.0);
         }
         for (mib, peak) in &self.server_peaks {
@@ -80,6 +84,13 @@ impl Routes {
         Ok(())
     }
 
+    async fn upload_form(&self, form: &'static [u8]) -> Result<()> {
+        let request = self.files.envd.route(Method::POST, "files").query(&[("path", PATH)]);
+        let request = request.header("content-type", format!("multipart/form-data; boundary={BOUNDARY}"));
+        request.body(form).send().await?.error_for_status()?;
+        Ok(())
+    }
+
     async fn download(&self, is_raw: bool, mut expected: &[u8]) -> Result<()> {
         let mut check = |part: &[u8]| {
             ensure!(expected.split_off(..part.len()) == Some(part), "the file came back changed");
@@ -109,8 +120,15 @@ pub async fn run(node: &TestNode, mib: usize) -> Result<Transfers> {
     File::open("/dev/urandom")?.read_exact(all)?;
     let content = &all[..mib * MIB];
 
-    let (mut uploads, mut downloads) = ([vec![], vec![]], [vec![], vec![]]);
+    let head = format!("--{BOUNDARY}\r\nContent-Disposition: form-data; name=\"file\"\r\n\r\n");
+    let form = [head.as_bytes(), content, format!("\r\n--{BOUNDARY}--\r\n").as_bytes()].concat().leak();
+
+    let (mut uploads, mut forms, mut downloads) = ([vec![], vec![]], vec![], [vec![], vec![]]);
     for round in 0..=ROUNDS {
+        routes.files.envd.run(&format!("rm -f {PATH}")).await?;
+        let started = Instant::now();
+        routes.upload_form(form).await?;
+        forms.push(started.elapsed());
         // Each route goes first in half of the rounds.
         for side in [round % 2, 1 - round % 2] {
             routes.files.envd.run(&format!("rm -f {PATH}")).await?;
@@ -134,5 +152,6 @@ pub async fn run(node: &TestNode, mib: usize) -> Result<Transfers> {
         server_peaks.push((content.len() / MIB, server.status("VmHWM")?.parse()?));
     }
     node.api.kill(&sandbox.id).await?;
-    Ok(Transfers { mib, upload: uploads.map(rate), download: downloads.map(rate), server_peaks })
+    let upload = uploads.map(rate);
+    Ok(Transfers { mib, upload, form: [rate(forms), upload[1]], download: downloads.map(rate), server_peaks })
 }
