@@ -89,7 +89,7 @@ fn run<T>(role: impl Future<Output = Result<T, OsError>>) -> Result<T, OsError> 
 
 /// Lets a transfer's buffers be used again. By default each would go back to the kernel, and be faulted in anew.
 fn keep_freed_buffers() {
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 6 << 20)] {
         // SAFETY: this takes two numbers, and the runtime has started no other thread yet.
         unsafe { libc::mallopt(setting, bytes) };
     }

@@ -4,6 +4,7 @@
 
 mod download;
 mod entry;
+mod growing;
 mod metadata;
 mod operations;
 mod upload;

@@ -20,6 +20,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
 
 use super::entry::base_name;
+use super::growing::Growing;
 use super::metadata::{self, Labels};
 use super::operations::make_folders;
 use crate::accounts::User;
@@ -137,7 +138,7 @@ impl Upload {
         let Self { claim, labels, gzip } = self.clone();
         let opened = claim.act(move |caller| {
             let path = caller.resolve(&name);
-            let file = create(&path, &caller.user, &labels)?;
+            let file = Growing::new(create(&path, &caller.user, &labels)?);
             let encoding = if gzip { Encoding::Gzip(Box::new(MultiGzDecoder::new(file))) } else { Encoding::Raw(file) };
             Ok(Sink { path, encoding }.write(&[batch.into()], last)?)
         });
@@ -165,12 +166,12 @@ async fn first_batch(
     Ok((batch, false))
 }
 
-/// Likewise, but without a copy.
+/// Likewise, but without a copy, and larger, as each is handed to another thread.
 async fn next_batch(
     content: &mut (impl Stream<Item = Result<Bytes, ApiError>> + Unpin),
 ) -> Result<(Vec<Bytes>, bool), ApiError> {
     let (mut parts, mut size) = (Vec::new(), 0);
-    while size < BATCH_BYTES && parts.len() < MAX_BATCH_PARTS {
+    while size < 2 * BATCH_BYTES && parts.len() < MAX_BATCH_PARTS {
         let Some(part) = content.try_next().await? else { return Ok((parts, true)) };
         size += part.len();
         parts.push(part);
@@ -197,8 +198,8 @@ struct Sink {
 }
 
 enum Encoding {
-    Raw(File),
-    Gzip(Box<MultiGzDecoder<File>>),
+    Raw(Growing),
+    Gzip(Box<MultiGzDecoder<Growing>>),
 }
 
 impl Sink {
