@@ -70,5 +70,8 @@ if [[ $form = full && " $* " = *" parity "* ]]; then
     cd "$tests/sdk"
     "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider -q -m '' test_guests.py test_ingress.py \
         test_images.py::test_commands_get_the_settings_of_the_image || failed+=(guests)
+    say "Acceptance, full: the other tests that are too heavy for every run"
+    "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider -q -m full --ignore test_guests.py --ignore test_ingress.py ||
+        failed+=(heavy)
 fi
 [ ${#failed[@]} = 0 ] || die "failed: ${failed[*]}"

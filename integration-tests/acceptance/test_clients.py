@@ -62,9 +62,11 @@ def test_typescript_needs_the_url(authority: Path) -> None:
     assert run(*command, E2B_API_URL=url, NODE_EXTRA_CA_CERTS=authority) == "6 42\n200\n"
 
 
-def test_the_e2b_command(tmp_path: Path) -> None:
-    def e2b(*words: str | Path) -> str:
-        urls = {name: os.environ[name] for name in ("E2B_API_URL", "E2B_SANDBOX_URL")}
+def test_the_e2b_command(tmp_path: Path, authority: Path) -> None:
+    plain = {name: os.environ[name] for name in ("E2B_API_URL", "E2B_SANDBOX_URL")}
+    tls = {"E2B_API_URL": plain["E2B_API_URL"], "NODE_EXTRA_CA_CERTS": str(authority)}
+
+    def e2b(*words: str | Path, urls: dict[str, str] = plain) -> str:
         return run(SDK / "node_modules/.bin/e2b", *words, HOME=tmp_path, NO_UPDATE_NOTIFIER="1", **urls)
 
     (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nRUN echo built >/tmp/note\n")
@@ -77,6 +79,7 @@ def test_the_e2b_command(tmp_path: Path) -> None:
     assert sandbox in e2b("sandbox", "list", "--state", "paused")
     e2b("sandbox", "resume", sandbox)
     assert e2b("sandbox", "exec", sandbox, "cat /tmp/note") == "built\n"
+    assert e2b("sandbox", "exec", sandbox, "cat /tmp/note", urls=tls) == "built\n"
     with pytest.raises(subprocess.CalledProcessError) as failed:
         e2b("sandbox", "exec", sandbox, "exit 3")
     assert failed.value.returncode == 3
