@@ -3,7 +3,8 @@
 #
 # The lab is an emulated machine with what a production host has: KVM, ublk, cgroup v2 and udev. COMMAND runs outside
 # it, at full speed; "$AENV_ON_NODE" PROGRAM... runs something inside. Neither has a route out. A server
-# that COMMAND starts at 127.0.0.1:$AENV_LAB_PORT has the same address inside.
+# that COMMAND starts at 127.0.0.1:$AENV_LAB_PORT has the same address inside. "$AENV_CUT_POWER" kills the lab, boots
+# it again and starts the node.
 #
 #   AENV_FIRECRACKER_DIR   a folder with firecracker and jailer, statically linked; without it the node uses QEMU
 #   AENV_LAB_KERNEL        `backports` (the default) or `stable`: which of Debian's kernels the lab boots
@@ -18,8 +19,8 @@ isolate "$@"
 [ $# != 0 ] || set -- "$tests/suite.sh"
 image=$AENV_CACHE/lab
 kernel=${AENV_LAB_KERNEL:-backports}
-qemu=''
-trap '[ -z "$qemu" ] || { kill "$qemu"; wait "$qemu"; } 2>/dev/null || true; rm -rf --one-file-system "$scratch"' EXIT
+power=''
+trap '[ -z "$power" ] || { rm -f "$scratch/again"; kill "$(cat "$scratch/qemu")"; wait "$power"; } 2>/dev/null || true; rm -rf --one-file-system "$scratch"' EXIT
 
 vmm=firecracker
 untested() { [ $vmm = firecracker ] || say "!!! FIRECRACKER WAS NOT TESTED: AENV_FIRECRACKER_DIR is not set, so the lab uses QEMU !!!"; }
@@ -37,40 +38,60 @@ rm -rf "$scratch/node"
 
 # One CPU: with more, QEMU now and then runs a stale translation of kernel code that another CPU has patched, and the
 # lab panics. KVM patches the scheduler each time its first VM starts or its last one ends.
+boot() {
+    TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -accel tcg -smp 1 -m 6G \
+        -cpu max,la57=off -kernel "$image/$kernel.vmlinuz" -initrd "$image/$kernel.initrd" \
+        -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable norandmaps net.ifnames=0 root=/dev/vda rw init=/lab-init' \
+        -drive "file=$image/root,format=raw,if=virtio,snapshot=on" \
+        -drive "file=$scratch/disk,format=raw,if=virtio,cache=unsafe" \
+        -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:22-:22,hostfwd=tcp:127.0.0.1:8000-:8000,hostfwd=udp:127.0.0.1:9-:9 \
+        -device virtio-net-pci,netdev=net,romfile= -serial "file:$scratch/console" -pidfile "$scratch/qemu" </dev/null
+}
+
+await_lab() {
+    until grep -qs 'the lab is up' "$scratch/console"; do
+        if ! kill -0 "$power" 2>/dev/null || [ $SECONDS -gt 600 ]; then
+            tail -n 30 "$scratch/console" >&2
+            die "the lab did not come up; above is the end of its console"
+        fi
+        sleep 0.5
+    done
+    # This one ends with the lab, whose SSH server may not be listening yet.
+    local deadline=$((SECONDS + 120))
+    until "${ssh[@]}" -f -N -o ExitOnForwardFailure=yes -R "127.0.0.1:$AENV_LAB_PORT:127.0.0.1:$AENV_LAB_PORT" root@127.0.0.1 \
+        >/dev/null 2>&1; do
+        [ $SECONDS -lt $deadline ] || die "could not forward port $AENV_LAB_PORT out of the lab"
+        sleep 1
+    done
+}
+
+cut_power() {
+    touch "$scratch/again"
+    rm "$scratch/console"
+    kill -KILL "$(cat "$scratch/qemu")"
+    await_lab
+    # A real host has this folder on a tmpfs.
+    "$AENV_ON_NODE" rm -r /aenv/sockets
+    "$AENV_ON_NODE" node.sh start
+}
+
 say "Booting the lab"
-TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -accel tcg -smp 1 -m 6G \
-    -cpu max,la57=off -kernel "$image/$kernel.vmlinuz" -initrd "$image/$kernel.initrd" \
-    -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable norandmaps net.ifnames=0 root=/dev/vda rw init=/lab-init' \
-    -drive "file=$image/root,format=raw,if=virtio,snapshot=on" \
-    -drive "file=$scratch/disk,format=raw,if=virtio,cache=unsafe" \
-    -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:22-:22,hostfwd=tcp:127.0.0.1:8000-:8000,hostfwd=udp:127.0.0.1:9-:9 \
-    -device virtio-net-pci,netdev=net,romfile= -serial "file:$scratch/console" </dev/null &
-qemu=$!
+touch "$scratch/again"
+while rm "$scratch/again" 2>/dev/null; do boot || true; done &
+power=$!
 # Under nested emulation the lab has been seen to stand still until a packet came in, so some always do.
-while kill -0 "$qemu" && sleep 0.5; do echo >/dev/udp/127.0.0.1/9 || true; done >/dev/null 2>&1 &
-until grep -qs 'the lab is up' "$scratch/console"; do
-    if ! kill -0 "$qemu" 2>/dev/null || [ $SECONDS -gt 600 ]; then
-        tail -n 30 "$scratch/console" >&2
-        die "the lab did not come up; above is the end of its console"
-    fi
-    sleep 0.5
-done
+while kill -0 "$power" && sleep 0.5; do echo >/dev/udp/127.0.0.1/9 || true; done >/dev/null 2>&1 &
 
 ssh=(ssh -F none -q -i "$scratch/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes
     -o KexAlgorithms=curve25519-sha256)
-export AENV_ON_NODE=$scratch/on-node AENV_LAB_PORT=5000
-# This one ends with the lab, whose SSH server may not be listening yet.
-deadline=$((SECONDS + 120))
-until "${ssh[@]}" -f -N -o ExitOnForwardFailure=yes -R "127.0.0.1:$AENV_LAB_PORT:127.0.0.1:$AENV_LAB_PORT" root@127.0.0.1 \
-    >/dev/null 2>&1; do
-    [ $SECONDS -lt $deadline ] || die "could not forward port $AENV_LAB_PORT out of the lab"
-    sleep 1
-done
+export AENV_ON_NODE=$scratch/on-node AENV_CUT_POWER=$scratch/cut-power AENV_LAB_PORT=5000
+await_lab
+printf '%s\n' '#!/bin/bash -e' "$(declare -p scratch power ssh)" "$(declare -f die await_lab cut_power)" cut_power >"$AENV_CUT_POWER"
 cat >"$AENV_ON_NODE" <<END
 #!/bin/bash
 exec ${ssh[*]} root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"
 END
-chmod +x "$AENV_ON_NODE"
+chmod +x "$AENV_ON_NODE" "$AENV_CUT_POWER"
 with_node "$@" || {
     tail -n 60 "$scratch/console" >&2
     die "that failed in the lab; above is the end of its console"

@@ -8,6 +8,6 @@ isolate "$@"
 [ $# != 0 ] || set -- "$tests/suite.sh"
 
 export AENV_ON_NODE=$scratch/node/run
-trap '[ ! -x "$AENV_ON_NODE" ] || "$AENV_ON_NODE" node.sh stop; rm -rf --one-file-system "$scratch"' EXIT
+trap '[ ! -x "$AENV_ON_NODE" ] || "$AENV_ON_NODE" node.sh kill; rm -rf --one-file-system "$scratch"' EXIT
 stage "$scratch/node" AENV_VMM=qemu AENV_DISKS=fuse AENV_ALLOW_EMULATION=true
 with_node "$@"

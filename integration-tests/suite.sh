@@ -10,9 +10,10 @@ selection=() skipped=() tests_here=all
 if "$AENV_ON_NODE" test -e /lab-init; then tests_here=${AENV_LAB_TESTS:-few}; fi
 if [ "$tests_here" != all ]; then
     say "!!! THE LAB RUNS ${tests_here^^} OF THE TESTS, AND THE MACHINE RUNS ALL: set AENV_LAB_TESTS to most or all for more !!!"
-    selection=(-m 'not full and not machine_only')
-    [ "$tests_here" = most ] || selection=(-m 'not full and not machine_only and not slow_in_lab')
-    skipped=(--skip a_damaged_snapshot --skip a_damaged_chunk --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node)
+    selection=(-m 'not full and not soak and not machine_only')
+    [ "$tests_here" = most ] || selection=(-m 'not full and not soak and not machine_only and not slow_in_lab')
+    skipped=(--skip a_damaged_snapshot --skip a_damaged_chunk --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node
+        --skip any_step_of_any --skip fsck_finds --skip runs_wild --skip a_drain_takes --skip short_of_memory --skip a_failure_is_listed)
     [ -n "${AENV_FIRECRACKER_DIR:-}" ] || skipped+=(--skip on_a_full_disk)
     export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17} AENV_SKIP_MACHINE_ONLY=1
 fi

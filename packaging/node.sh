@@ -3,7 +3,8 @@
 #
 #   node.sh install BUILD   copy the programs from a cargo target folder, and assemble the guest's files
 #   node.sh start           start whichever process is missing, and wait until the templates are ready
-#   node.sh stop            kill the running sandboxes; leave no process, mount, device or rule
+#   node.sh stop            pause the sandboxes to disk; leave no process, mount, device or rule
+#   node.sh kill            the same, but the running sandboxes are lost
 #
 # Their state and guest folders are always in AENV_HOME. They read their other settings from AENV_* variables; see docs/operating.md.
 set -euo pipefail
@@ -87,10 +88,24 @@ install_node() {
     done
 }
 
-# The key goes through a pipe, where no other user can see it.
-describe() {
+# call PATH [OPTION...]. The key goes through a pipe, where no other user can see it.
+call() {
     sed 's/^\xef\xbb\xbf//; s/^/X-API-Key: /; q' "$home/server/api-key" 2>/dev/null |
-        curl -fs --noproxy '*' --max-time 5 -H @- "http://$AENV_LISTEN/node"
+        curl -fs --noproxy '*' -H @- "${@:2}" "http://$AENV_LISTEN$1"
+}
+
+describe() { call /node --max-time 5; }
+
+# A node that is half down, or answers at another address, cannot pause its sandboxes.
+drain() {
+    local drained
+    pid_of $DAEMON >/dev/null || pid_of $SERVER >/dev/null || return 0
+    describe >/dev/null && drained=$(call /node/drain -d '{"waitFor": "disk"}') ||
+        die "no answer at http://$AENV_LISTEN, so the sandboxes cannot be paused; start the node first, or give them up with: $0 kill"
+    jq -r '.failed | to_entries[] | "sandbox \(.key): \(.value)"' <<<"$drained" >&2
+    [ "$(jq '.failed | length' <<<"$drained")" = 0 ] ||
+        die "these sandboxes are not safe on disk; remove the cause and try again, or give them up with: $0 kill"
+    say "Sandboxes paused: $(jq '.paused | length' <<<"$drained")"
 }
 
 start() {
@@ -141,6 +156,7 @@ check_home
 case ${1:-} in
 install) install_node "${2:?name the target folder}" ;;
 start) start ;;
-stop) stop ;;
-*) die "usage: $0 install BUILD | start | stop" ;;
+stop) drain; stop ;;
+kill) stop ;;
+*) die "usage: $0 install BUILD | start | stop | kill" ;;
 esac

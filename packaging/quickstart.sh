@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Takes a Debian or Ubuntu machine that has Rust to a running node, and runs the README's example on it.
-# Run it again at any time: it does only what is missing. With --stop it ends the node and all its sandboxes.
+# Run it again at any time: it does only what is missing. With --stop it pauses all sandboxes and ends the node.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=packaging/common.sh
@@ -15,7 +15,7 @@ case "$*" in
 '') ;;
 --stop)
     as_root "$here/node.sh" stop
-    say "Stopped. Templates and the API key are kept in $home."
+    say "Stopped. Sandboxes, templates and the API key are kept in $home."
     exit
     ;;
 -h | --help)

@@ -1,6 +1,7 @@
 //! The server's settings.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use aenv_egress::Service;
@@ -48,6 +49,18 @@ pub struct Arguments {
     /// Further creates and resumes get 429. Paused sandboxes do not count.
     #[arg(long, env = "AENV_MAX_SANDBOXES", default_value_t = 1024, value_parser = value_parser!(u16).range(1..))]
     pub max_sandboxes: u16,
+    /// While the host has less memory available, in MiB, creates and resumes get 429.
+    #[arg(long, env = "AENV_RESERVE_MB", default_value_t = 512)]
+    pub reserve_mb: u32,
+    /// The most that each disk of a sandbox reads and writes, in MiB a second [default: no limit]
+    #[arg(long, env = "AENV_DISK_RATE_MB")]
+    pub disk_rate_mb: Option<NonZeroU32>,
+    /// The same in requests a second [default: no limit]
+    #[arg(long, env = "AENV_DISK_IOPS")]
+    pub disk_iops: Option<NonZeroU32>,
+    /// The most that a guest moves over the connections that it opens, in MiB a second [default: no limit]
+    #[arg(long, env = "AENV_NETWORK_RATE_MB")]
+    pub network_rate_mb: Option<NonZeroU32>,
     /// The shortest retention that a paused sandbox may be given, in seconds. The default is E2B's.
     #[arg(long, env = "AENV_MIN_PAUSED_RETENTION", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
     pub min_paused_retention: u32,

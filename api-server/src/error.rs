@@ -78,11 +78,12 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::BuildStarted(_)
         | Error::Unfit(_) => StatusCode::CONFLICT,
         Error::Lost => StatusCode::GONE,
-        Error::Full(_) => StatusCode::TOO_MANY_REQUESTS,
+        Error::Full(_) | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,
         // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.
         Error::TemplateBuilding { .. }
         | Error::DaemonAway(_)
         | Error::Busy(_)
+        | Error::Draining
         | Error::Unresponsive(_)
         | Error::Unclaimed(_)
         | Error::StoreSilent(_) => StatusCode::SERVICE_UNAVAILABLE,

@@ -12,13 +12,14 @@ mod tls;
 use std::fs::DirBuilder;
 use std::io;
 use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use aenv_egress::{InvalidService, Services};
-use aenv_orchestrator::{Node, Settings, Shape};
+use aenv_orchestrator::{DiskRate, Node, Settings, Shape};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -115,5 +116,10 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     settings.step_limit = Duration::from_secs(arguments.build_step_timeout.into());
     settings.services = Services::new(arguments.open.clone())?;
     settings.volume_bytes = u64::from(arguments.volume_mb) << 20;
+    settings.reserve_mib = arguments.reserve_mb.into();
+    let or_zero = |limit: Option<NonZeroU32>| u64::from(limit.map_or(0, NonZeroU32::get));
+    settings.disk_rate =
+        DiskRate { bytes: or_zero(arguments.disk_rate_mb) << 20, requests: or_zero(arguments.disk_iops) };
+    settings.network_rate = NonZeroU64::new(or_zero(arguments.network_rate_mb) << 20);
     Ok(settings)
 }

@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use jiff::SignedDuration;
 
 use crate::images::arguments::{Account, Build, Machine, Pull, StoreCommand, TemplateCommand};
+use crate::node::NodeCommand;
 
 /// Start and manage sandboxes on an aenv node.
 #[derive(Parser)]
@@ -116,6 +117,9 @@ pub enum Command {
     },
     /// List the sandboxes, newest first.
     Ls {
+        /// List instead those that ended by a fault, with the cause.
+        #[arg(long)]
+        failed: bool,
         #[arg(long)]
         json: bool,
         /// Print only their ids.
@@ -199,6 +203,17 @@ pub enum Command {
     /// Look at the object store, and collect its garbage.
     #[command(subcommand)]
     Store(StoreCommand),
+    /// Drain the node, or reopen it.
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Check the catalog, the node's layers and the store, and say what is damaged. It changes nothing.
+    Fsck {
+        /// Verify every byte in the store, and not only that each object is there.
+        #[arg(long)]
+        read_store: bool,
+        #[arg(long)]
+        json: bool,
+    },
     /// Check this host and the node, and say how to fix what is missing.
     Doctor {
         #[arg(long)]

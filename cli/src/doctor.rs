@@ -45,6 +45,8 @@ fn host_checks(firecracker_dir: &Path) -> Vec<Check> {
         check("firecracker", Verdict::Note, firecracker.map(describe)),
         check("qemu", needs_qemu, aenv_host::qemu().map(describe)),
         check("ublk", Verdict::Note, aenv_host::ublk().map(|()| format!("{} is there", aenv_host::UBLK_CONTROL))),
+        check("recovery", Verdict::Note, aenv_host::recovery().map(|()| "guests outlive a killed daemon".to_owned())),
+        check("limits", Verdict::Note, aenv_host::controllers().map(|()| aenv_host::CONTROLLERS.join(", "))),
     ]
 }
 

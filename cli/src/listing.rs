@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aenv_cli::api::{Listed, ListedTemplate, PAUSED, Snapshot};
+use aenv_cli::api::{Failed, Listed, ListedTemplate, PAUSED, Snapshot};
 use aenv_cli::table;
 use jiff::{SignedDuration, Timestamp};
 
@@ -21,6 +21,19 @@ pub fn sandboxes(all: Vec<Listed>) -> io::Result<()> {
         [one.id, one.template, one.state, size, span(one.started_at, now), ends_in, metadata.join(" ")]
     };
     table::print(["ID", "TEMPLATE", "STATE", "SIZE", "AGE", "ENDS IN", "METADATA"], all.into_iter().map(row))
+}
+
+pub fn failed(all: Vec<Failed>) -> io::Result<()> {
+    let now = Timestamp::now();
+    let row = |one: Failed| {
+        // A panic's reason is the console's last line.
+        let cause = match (one.cause.split_once("; its console"), one.cause.lines().last()) {
+            (Some((cause, _)), Some(last)) => format!("{cause}: {last}"),
+            _ => one.cause,
+        };
+        [one.id, one.template, span(one.failed_at, now), cause]
+    };
+    table::print(["ID", "TEMPLATE", "AGO", "CAUSE"], all.into_iter().map(row))
 }
 
 pub fn snapshots(all: Vec<Snapshot>) -> io::Result<()> {

@@ -6,6 +6,7 @@ mod environment;
 mod images;
 mod listing;
 mod logs;
+mod node;
 mod terminal;
 mod transfer;
 mod tree;
@@ -98,6 +99,11 @@ async fn run(command: Command) -> Result<u8> {
             clap_complete::generate(shell, &mut Arguments::command(), "aenv", &mut script);
             out.write_all(&script)?
         }
+        Command::Ls { failed: true, json, quiet } => match api()?.failed().await? {
+            all if json => print_json(&all)?,
+            all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.id))?,
+            all => listing::failed(all)?,
+        },
         Command::Ls { json: true, .. } => print_json(&api()?.list().await?)?,
         Command::Ls { quiet: true, .. } => {
             api()?.list().await?.iter().try_for_each(|one| writeln!(out, "{}", one.id))?
@@ -142,6 +148,8 @@ async fn run(command: Command) -> Result<u8> {
         Command::Template(TemplateCommand::Rm { templates }) => return each(&templates, Api::delete_template).await,
         Command::Template(TemplateCommand::Warm { templates }) => return each(&templates, images::warm).await,
         Command::Store(command) => images::store::run(&api()?, command).await?,
+        Command::Node(command) => return node::run(&api()?, command).await,
+        Command::Fsck { read_store, json } => return node::fsck(&api()?, read_store, json).await,
         Command::Doctor { json, firecracker_dir } => return Ok(u8::from(!doctor::run(&firecracker_dir, json).await?)),
         Command::Bench { template, only, count, concurrency, sizes, json } => {
             let groups = if only.is_empty() { bench::Group::value_variants() } else { &only };

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::connection::MAX_VOLUME_CONNECTIONS;
 use crate::dns::Names;
+use crate::meter::Meter;
 use crate::packet::{self, Packet};
 use crate::policy::Policy;
 use crate::{Outside, tcp, udp};
@@ -40,6 +41,7 @@ pub(crate) struct Context {
     pub tcp: tcp::Flows,
     pub udp: udp::Flows,
     pub volume_connections: Semaphore,
+    pub meter: Meter,
     tun: AsyncFd<OwnedFd>,
     pub ended: CancellationToken,
 }
@@ -58,7 +60,8 @@ impl Gateway {
         let _ending = ended.clone().drop_guard();
         let (names, udp) = Default::default();
         let volume_connections = Semaphore::new(MAX_VOLUME_CONNECTIONS);
-        let context = Arc::new(Context { outside, access, names, tcp, udp, volume_connections, tun: self.tun, ended });
+        let (meter, tun) = (Meter::new(outside.rate), self.tun);
+        let context = Arc::new(Context { outside, access, names, tcp, udp, volume_connections, meter, tun, ended });
         tokio::select! {
             outcome = context.read() => outcome,
             never = context.tcp.accept(self.listener) => match never {},
@@ -98,6 +101,8 @@ impl Context {
                 let Ok(read) = ready.try_io(|tun| Ok(rustix::io::read(tun.get_ref(), spare)?)) else { break };
                 read?;
                 self.take(&mut frame);
+                // TCP passes here in both directions.
+                self.meter.spend(frame.len()).await;
                 tokio::task::consume_budget().await;
             }
         }

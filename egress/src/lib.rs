@@ -10,6 +10,7 @@ mod dns;
 mod gateway;
 mod greeting;
 mod intercept;
+mod meter;
 mod packet;
 mod policy;
 mod services;
@@ -17,6 +18,7 @@ mod tcp;
 mod udp;
 
 use std::io;
+use std::num::NonZeroU64;
 use std::path::Path;
 use std::pin::Pin;
 
@@ -41,12 +43,18 @@ pub struct Outside {
     services: Services,
     interceptor: Interceptor,
     node: Box<dyn Provider>,
+    rate: Option<NonZeroU64>,
 }
 
 impl Outside {
     /// `authority` is the file of the [`Authority`] that signs for intercepted hosts.
     pub fn open(services: Services, authority: &Path, node: impl Provider + 'static) -> io::Result<Self> {
-        Ok(Self { services, interceptor: Interceptor::open(authority)?, node: Box::new(node) })
+        Ok(Self { services, interceptor: Interceptor::open(authority)?, node: Box::new(node), rate: None })
+    }
+
+    /// Holds each guest to so many bytes a second, in both directions together.
+    pub fn limited(self, rate: Option<NonZeroU64>) -> Self {
+        Self { rate, ..self }
     }
 
     /// What a guest with rules must trust, in PEM.

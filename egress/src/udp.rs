@@ -101,6 +101,7 @@ async fn receive(context: Arc<Context>, ends: Ends, socket: Arc<UdpSocket>, firs
                     if error.kind() == io::ErrorKind::WouldBlock && ready.is_ok_and(|ready| !ready.is_error()) => {}
                 Err(_) => return context.send(packet::unreachable(ends, &first_frame, DestUnreachableHeader::Port)),
             }
+            context.meter.spend(data.len()).await;
             tokio::task::consume_budget().await;
         }
     };

@@ -12,6 +12,8 @@ pub use kvm::kvm;
 /// Where the quick start puts `firecracker` and `jailer`.
 pub const FIRECRACKER_DIR: &str = "/var/lib/aenv/firecracker";
 pub const UBLK_CONTROL: &str = "/dev/ublk-control";
+/// The cgroup controllers that limit a VMM.
+pub const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
 /// A requirement that the host does not meet.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -125,6 +127,30 @@ pub fn cgroup_root() -> Result<PathBuf, Lack> {
         .find(|path| rustix::fs::statfs(*path).is_ok_and(|found| found.f_type == CGROUP2_MAGIC))
         .map(PathBuf::from)
         .ok_or_else(|| lack("no cgroup v2 hierarchy is mounted", "run `mount -t cgroup2 none /sys/fs/cgroup`"))
+}
+
+/// Whether the kernel sends FUSE requests again that a killed daemon had read.
+pub fn recovery() -> Result<(), Lack> {
+    let version = kernel()?;
+    if version >= Version(6, 9, 0) {
+        return Ok(());
+    }
+    let found = format!("on Linux {version} guests outlive a restart of uvm-ublk-daemon, but may hang if it is killed");
+    Err(lack(found, "boot Linux 6.9 or later"))
+}
+
+/// Whether a node's cgroup gets all of [`CONTROLLERS`].
+pub fn controllers() -> Result<(), Lack> {
+    let enabled = fs::read_to_string(cgroup_root()?.join("cgroup.subtree_control")).unwrap_or_default();
+    let mut missing = CONTROLLERS.to_vec();
+    missing.retain(|name| !enabled.split_whitespace().any(|one| one == *name));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(lack(
+        format!("no cgroup limits a VMM's {}", missing.join(", ")),
+        "boot with cgroup v2 alone, and write `+cpu +memory +pids` to /sys/fs/cgroup/cgroup.subtree_control",
+    ))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from raw import request
-from scenario import machine_parts
+from host import machine_parts
 from servers import Registry
 from waiting import wait_until
 

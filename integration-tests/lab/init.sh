@@ -3,6 +3,7 @@
 set -eu
 export PATH=/usr/sbin:/usr/bin
 mount -t cgroup2 none /sys/fs/cgroup
+echo '+cpu +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
 mount -o noatime,noinit_itable /dev/vdb /aenv
 modprobe -a virtio_net kvm_amd fuse tun
 modprobe ublk_drv ublks_max=4096

@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import subprocess
 import uuid
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
@@ -12,6 +11,7 @@ import e2b_code_interpreter
 import pytest
 
 pytest.register_assert_rewrite("building", "servers", "states")
+import host
 import images
 from building import Builder
 from servers import Registry
@@ -107,15 +107,7 @@ def interpreter() -> Iterator[e2b_code_interpreter.Sandbox]:
 
 @pytest.fixture
 def restart() -> Callable[[str], None]:
-    """Kills one of the node's services, and starts it again."""
-
-    def restart(service: str) -> None:
-        script = (
-            'pid=$(cat "$AENV_RUN_DIR/$1.pid"); kill -KILL "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
-        )
-        subprocess.run([os.environ["AENV_ON_NODE"], "sh", "-c", f"{script}; node.sh start", "sh", service], check=True)
-
-    return restart
+    return host.restart
 
 
 @pytest.fixture

@@ -145,21 +145,26 @@ class Writer:
             return 500, repr(error)
 
 
+def serve(writer, connection):
+    with open(connection, "r+b", buffering=0) as peer:
+        head = b""
+        while not head.endswith(b"\r\n\r\n") and (more := peer.read(BLOCK)):
+            head += more
+        if head:
+            status, body = writer.answer(head.split()[1].decode())
+            peer.write(f"HTTP/1.1 {status} \r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+
+
 def main():
     writer, listener = Writer(), _socket.socket()
     listener.bind(("0.0.0.0", PORT))
     listener.listen()
     print("listening", flush=True)
     while True:
-        with open(listener._accept()[0], "r+b", buffering=0) as peer:
-            head = b""
-            while not head.endswith(b"\r\n\r\n") and (more := peer.read(BLOCK)):
-                head += more
-            if head:
-                status, body = writer.answer(head.split()[1].decode())
-                peer.write(
-                    f"HTTP/1.1 {status} \r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-                )
+        try:
+            serve(writer, listener._accept()[0])
+        except ConnectionError:
+            print("the node's server went away", flush=True)
 
 
 if __name__ == "__main__":

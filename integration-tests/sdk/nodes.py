@@ -20,7 +20,6 @@ from typing import Any, Self
 
 import e2b
 
-DAEMON, SERVER = "uvm-ublk-daemon", "aenv-server"
 MIB = 1 << 20
 PATIENCE_SECONDS = 1800
 INHERITED = ("PATH", "AENV_NODE_SCRIPT", "AENV_USER", "AENV_VMM", "AENV_DISKS", "AENV_ALLOW_EMULATION")
@@ -66,7 +65,7 @@ class Node:
         }
         # It acts when its input ends, so the node goes even if this process is killed.
         self._janitor = subprocess.Popen(
-            ["sh", "-c", 'read -r _; "$AENV_NODE_SCRIPT" stop && rm -rf --one-file-system "$AENV_HOME"'],
+            ["sh", "-c", 'read -r _; "$AENV_NODE_SCRIPT" kill && rm -rf --one-file-system "$AENV_HOME"'],
             env=self._environment,
             stdin=subprocess.PIPE,
             start_new_session=True,

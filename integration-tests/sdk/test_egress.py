@@ -6,7 +6,7 @@ import uuid
 import pytest
 from e2b import CommandExitException, Sandbox, SandboxException, Secret, Template
 from internet import ECHO, HOST, LINK_LOCAL, OPENED, OTHER, PRIVATE, PUBLIC, TRAINER, internet
-from nodes import SERVER
+from host import SERVER
 from states import call, detail
 from waiting import wait_until
 

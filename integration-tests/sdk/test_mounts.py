@@ -5,7 +5,7 @@ import hashlib
 import pytest
 from building import lines
 from e2b import Sandbox, SandboxException, Volume
-from nodes import SERVER
+from host import SERVER
 from states import Owner, call, roll_back
 
 

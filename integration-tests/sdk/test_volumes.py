@@ -15,7 +15,8 @@ import e2b
 import pytest
 import raw
 from e2b.exceptions import NotFoundException, VolumeException
-from nodes import MIB, SERVER, Node
+from host import SERVER
+from nodes import MIB, Node
 
 pytestmark = pytest.mark.machine_only
 

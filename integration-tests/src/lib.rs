@@ -61,7 +61,7 @@ impl TestNode {
         Ok(Self { api: Api::new(Credentials::new("http://127.0.0.1:8000", &key)?), home, run_dir, script })
     }
 
-    /// `start` or `stop`. The runtime goes on meanwhile, so that clients notice their connections closing.
+    /// `start`, `stop` or `kill`. The runtime goes on meanwhile, so that clients notice their connections closing.
     pub async fn script(&self, action: &'static str) -> Result<()> {
         let script = self.script.clone();
         tokio::task::spawn_blocking(move || run(Command::new(script).arg(action)).map(drop)).await?

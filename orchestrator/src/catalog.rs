@@ -37,11 +37,12 @@ pub enum Table {
     /// Who this node is, and which store it belongs to.
     Facts,
     Secrets,
+    Failures,
 }
 
-const TABLES: [Table; 10] = {
+const TABLES: [Table; 11] = {
     use Table::*;
-    [Manifests, Sandboxes, Steps, Names, Shelf, RemoteBlobs, Logins, Jobs, Facts, Secrets]
+    [Manifests, Sandboxes, Steps, Names, Shelf, RemoteBlobs, Logins, Jobs, Facts, Secrets, Failures]
 };
 
 type Job = Box<dyn FnOnce(&Connection) + Send>;
@@ -118,6 +119,32 @@ impl Catalog {
         rows.into_iter().map(|(key, record)| Ok((key, serde_json::from_str(&record)?))).collect()
     }
 
+    /// Damage to the database, and records that name a manifest that it lacks.
+    pub async fn defects(&self) -> Result<Vec<String>> {
+        let mut queries = vec!["SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'".to_owned()];
+        queries.extend(TABLES.map(|table| {
+            format!("SELECT '{table:?} ' || key || ' is not JSON' FROM {table:?} WHERE NOT json_valid(record)")
+        }));
+        let manifests = [("Sandboxes", "$.state.Paused.manifest"), ("Steps", "$.manifest"), ("Shelf", "$.manifest")];
+        queries.extend(manifests.map(|(table, path)| {
+            format!(
+                "SELECT '{table} ' || key || ' has no manifest' FROM {table}
+                 WHERE coalesce(iif(json_valid(record), record ->> '{path}', NULL), '') NOT IN
+                     (SELECT key FROM Manifests UNION SELECT '')"
+            )
+        }));
+        self.run(move |database| {
+            let mut defects = Vec::new();
+            for query in queries {
+                for defect in database.prepare(&query)?.query_map([], |row| row.get(0))? {
+                    defects.push(defect?);
+                }
+            }
+            Ok(defects)
+        })
+        .await
+    }
+
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
@@ -146,6 +173,21 @@ mod tests {
         let catalog = Catalog::open(&dir.path().join("db")).unwrap();
         let rows: Vec<(String, u32)> = catalog.all(Table::Sandboxes).await.unwrap();
         assert_eq!(rows, [("a'; --".to_owned(), 3)]);
+    }
+
+    #[tokio::test]
+    async fn defects_are_named() {
+        let dir = tempfile::tempdir().unwrap();
+        let catalog = Catalog::open(&dir.path().join("db")).unwrap();
+        let rows = [
+            (Table::Manifests, "there", "{}"),
+            (Table::Steps, "sound", r#"{"manifest": "there"}"#),
+            (Table::Steps, "fork", r#"{"manifest": null}"#),
+            (Table::Shelf, "torn", r#"{"mani"#),
+            (Table::Sandboxes, "orphan", r#"{"state": {"Paused": {"manifest": "gone"}}}"#),
+        ];
+        catalog.put_all(rows.map(|(table, key, json)| (table, key.into(), json.into())).into()).await.unwrap();
+        assert_eq!(catalog.defects().await.unwrap(), ["Shelf torn is not JSON", "Sandboxes orphan has no manifest"]);
     }
 
     #[test]

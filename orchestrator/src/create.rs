@@ -159,10 +159,11 @@ impl Node {
         abandoned: &CancellationToken,
     ) -> Started {
         let _turn = abandoned.run_until_cancelled(self.turn_to_start(&origin.kept)).await.ok_or(Error::Stopped)?;
-        let (began, seat) = (Instant::now(), self.seat()?);
+        let (began, seat) = (Instant::now(), self.admission.seat()?);
         let (id, manifest, killed) = (random_id(), origin.kept.manifest(), CancellationToken::new());
-        let machine =
-            Machine::new(&self.site, id.clone(), killed.clone()).with_outlet(&new.policy, new.volumes.clone());
+        let machine = Machine::new(&self.site, id.clone(), killed.clone())
+            .with_outlet(&new.policy, new.volumes.clone())
+            .limited(self.disk_rate);
         let mut info = SandboxInfo {
             state: State::Running { machine: id.clone() },
             id,

@@ -80,6 +80,14 @@ pub enum Error {
     Busy(String),
     #[error("the maximum number of concurrent sandboxes ({0}) is reached; kill or pause one, or raise --max-sandboxes")]
     Full(usize),
+    /// Harbor queues on the same first words.
+    #[error(
+        "the maximum number of concurrent sandboxes is reached for now: the host has {available} MiB of memory left, \
+         and keeps {reserve}; kill or pause one, or lower --reserve-mb"
+    )]
+    ShortOfMemory { available: u64, reserve: u64 },
+    #[error("this node is being drained; use another, or run `aenv node reopen`")]
+    Draining,
     #[error(transparent)]
     Policy(#[from] aenv_egress::InvalidPolicy),
     #[error(transparent)]
@@ -110,9 +118,11 @@ pub enum Error {
     Refused { step: &'static str, cause: String },
     #[error("the machine stopped")]
     Stopped,
+    #[error("its machine is gone: the host lost power or was restarted, or its VMM ended while the daemon was away")]
+    Vanished,
     #[error("the machine took more than {0:?}; the host may be overloaded")]
     TooSlow(Duration),
-    /// Damaged or full storage, as the daemon reported it.
+    /// Damaged or full storage, or a lack of memory, as the daemon reported it.
     #[error("{0}")]
     Storage(String),
     #[error("{cause}; its console ends with:\n{console}")]

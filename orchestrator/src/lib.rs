@@ -2,6 +2,7 @@
 //!
 //! It knows nothing of HTTP routes or of E2B's JSON, and gets everything that needs root from the daemon.
 
+mod admission;
 mod agent;
 mod build;
 mod catalog;
@@ -10,7 +11,9 @@ mod create;
 mod daemon;
 mod error;
 mod events;
+mod failures;
 mod flights;
+mod fsck;
 mod handover;
 mod http;
 mod lineage;
@@ -29,11 +32,14 @@ mod storage;
 mod template;
 mod vmm;
 
+pub use admission::Drained;
 pub use build::{Action, BuildStep, Journal, Level, LogEntry, Phase, Progress, Startup};
 pub use collect::{Collect, Collected, StoreStatus};
 pub use create::{NewSandbox, RequestKey};
 pub use error::{Error, Result};
 pub use events::{Event, EventKind};
+pub use failures::Failure;
+pub use fsck::{Area, Checked, Problem};
 pub use lineage::{Place, Step, StepInfo, StepKind};
 pub use link::GuestStream;
 pub use manifest::Shape;
@@ -47,3 +53,4 @@ pub use template::{
     Base, BuildInfo, BuildReport, BuildStatus, Files, Library, NewBuild, NewDrive, Pushed, Recipe, Sizes, Tag,
     TemplateInfo, TemplateState, template_id,
 };
+pub use vmm::DiskRate;

@@ -18,7 +18,7 @@ use crate::manifest::{Drive, Manifest, Memory, Shape};
 use crate::outlet::Outlet;
 use crate::remote::Remote;
 use crate::storage::{Kept, Storage};
-use crate::vmm::Driver;
+use crate::vmm::{DiskRate, Driver};
 
 /// A boot takes a second with KVM, and under a minute on a CPU that is emulated twice over.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
@@ -59,6 +59,7 @@ pub struct Machine {
     /// Without one, its packets have nowhere to go.
     pub outlet: Option<Outlet>,
     site: Site,
+    disk_rate: DiskRate,
     /// Kept between uses that went well, so that a stopped guest can go on even while the daemon is away.
     driver: Mutex<Option<Driver>>,
     /// Ends a start or a capture that is under way.
@@ -91,11 +92,15 @@ impl Machine {
     /// Starts nothing.
     pub fn new(site: &Site, id: String, abort: CancellationToken) -> Self {
         let link = Link::new(site.daemon.clone(), id.clone());
-        Self { link, id, outlet: None, site: site.clone(), driver: None.into(), abort }
+        Self { link, id, outlet: None, site: site.clone(), disk_rate: DiskRate::default(), driver: None.into(), abort }
     }
 
     pub fn with_outlet(self, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
         Self { outlet: Some(Outlet::new(&self.site, &self.link, policy, volumes)), ..self }
+    }
+
+    pub fn limited(self, disk_rate: DiskRate) -> Self {
+        Self { disk_rate, ..self }
     }
 
     /// Boots a guest from the disks of `manifest`, and gives it to `work`. It stays running if that succeeds.
@@ -112,6 +117,7 @@ impl Machine {
             }
             let mut driver = self.take_driver().await?;
             driver.boot(&self.site.host, manifest, standby).await?;
+            driver.limit_disks(manifest, self.disk_rate).await?;
             self.put_back(driver);
             work(self.within(BOOT_LIMIT, Agent::after_boot(&self.link)).await?).await
         };
@@ -150,6 +156,7 @@ impl Machine {
             let restore = async {
                 let mut driver = self.take_driver().await?;
                 driver.restore(needs_patch.then_some(patch)).await?;
+                driver.limit_disks(&manifest, self.disk_rate).await?;
                 self.put_back(driver);
                 Agent::connect(&self.link).await
             };

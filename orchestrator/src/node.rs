@@ -1,7 +1,8 @@
 //! A node: its parts, its start, and its table of sandboxes.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{File, TryLockError};
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,16 +10,18 @@ use std::time::{Duration, Instant};
 use aenv_egress::{Outside, Services};
 use aenv_proto::daemon::{Empty, Host, Vmm};
 use aenv_volumes::Volumes;
-use parking_lot::{Mutex, RwLock};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast};
+use parking_lot::RwLock;
+use tokio::sync::{Semaphore, broadcast};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::admission::Admission;
 use crate::build::Builder;
 use crate::catalog::{Catalog, Table};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
 use crate::events::{self, Event};
+use crate::failures::{Failure, Failures};
 use crate::flights::Flights;
 use crate::lineage::{Lineage, StepInfo};
 use crate::machine::{Machine, Site};
@@ -31,6 +34,7 @@ use crate::secrets::Secrets;
 use crate::shelf::Shelf;
 use crate::storage::{Found, Kept, Storage};
 use crate::template::{Files, Library, TemplateState};
+use crate::vmm::DiskRate;
 
 /// How long a starting server waits for a daemon that was started beside it.
 const DAEMON_LIMIT: Duration = Duration::from_secs(120);
@@ -38,7 +42,6 @@ const DAEMON_LIMIT: Duration = Duration::from_secs(120);
 const STARTS_PER_CPU: usize = 2;
 /// Enough for the templates that an earlier run built to be ready with the first request.
 const TEMPLATES_LIMIT: Duration = Duration::from_secs(3);
-const REMEMBERED_FAILURES: usize = 1024;
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -63,6 +66,12 @@ pub struct Settings {
     pub services: Services,
     /// The most that one volume may hold.
     pub volume_bytes: u64,
+    /// No sandbox starts while the host has less memory available.
+    pub reserve_mib: u64,
+    /// Of each disk of a sandbox.
+    pub disk_rate: DiskRate,
+    /// Bytes a second on the connections that a guest opens.
+    pub network_rate: Option<NonZeroU64>,
 }
 
 impl Settings {
@@ -81,6 +90,9 @@ impl Settings {
             step_limit,
             services,
             volume_bytes: 100 << 30,
+            reserve_mib: 0,
+            disk_rate: DiskRate::default(),
+            network_rate: None,
         }
     }
 }
@@ -109,10 +121,9 @@ pub struct Node {
     pub(crate) creates: Flights<Arc<Sandbox>>,
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
-    /// Ids and causes, oldest first.
-    failures: Mutex<VecDeque<(String, String)>>,
-    max_sandboxes: usize,
-    seats: Arc<Semaphore>,
+    pub(crate) failures: Failures,
+    pub(crate) admission: Admission,
+    pub(crate) disk_rate: DiskRate,
     starts: Arc<Semaphore>,
     _lock: File,
 }
@@ -151,13 +162,15 @@ impl Node {
         let path = settings.state_dir.join("egress-ca-v1.pem");
         let outside =
             Outside::open(settings.services, &path, provisions).map_err(|source| Error::Folder { path, source })?;
-        let site = Site { daemon, host: host.into(), storage, remote, outside: outside.into() };
+        let site =
+            Site { daemon, host: host.into(), storage, remote, outside: outside.limited(settings.network_rate).into() };
         let files = Files::open(settings.state_dir.join("uploads"))?;
         let builder = Builder::new(site.clone(), shelf.clone(), settings.shape, files.folder().to_owned());
         let node = Arc::new(Self {
             library: Library::open(builder, shelf.clone(), catalog.clone(), files, settings.step_limit).await?,
             shelf,
             lineage: Lineage::open(catalog.clone(), &found).await?,
+            failures: Failures::open(catalog.clone()).await?,
             site,
             catalog,
             secrets,
@@ -165,9 +178,8 @@ impl Node {
             creates: Flights::default(),
             events: broadcast::Sender::new(events::BACKLOG),
             sandboxes: RwLock::default(),
-            failures: Mutex::default(),
-            max_sandboxes: settings.max_sandboxes,
-            seats: Semaphore::new(settings.max_sandboxes).into(),
+            admission: Admission::new(settings.max_sandboxes, settings.reserve_mib),
+            disk_rate: settings.disk_rate,
             starts: Semaphore::new(STARTS_PER_CPU * std::thread::available_parallelism().map_or(1, usize::from)).into(),
             _lock: lock,
         });
@@ -195,7 +207,7 @@ impl Node {
                     .with_outlet(&info.policy, info.volumes.clone());
                 machine.outlet.iter().for_each(Outlet::reopen);
                 // The earlier server may have died in the middle of a capture.
-                Life::running(self, machine, true, self.seat().ok())
+                Life::running(self, machine, true, self.admission.seat_adopted())
             }
             State::Paused { manifest, .. } => match found.get(manifest) {
                 Some(kept) => Life::Paused(kept.clone()),
@@ -261,9 +273,9 @@ impl Node {
         self.lineage.steps()
     }
 
-    /// A place among the running sandboxes.
-    pub(crate) fn seat(&self) -> Result<OwnedSemaphorePermit> {
-        self.seats.clone().try_acquire_owned().map_err(|_| Error::Full(self.max_sandboxes))
+    /// In no order.
+    pub fn failed(&self) -> Vec<Arc<Failure>> {
+        self.failures.list()
     }
 
     /// Fetches what the start is known to read, and waits for a CPU. A start that waits for the store after all gives
@@ -279,22 +291,14 @@ impl Node {
     }
 
     pub(crate) fn not_found(&self, id: &str) -> Error {
-        let ended = self.failures.lock().iter().find(|(failed, _)| failed == id).map(|(_, cause)| cause.clone());
-        Error::UnknownSandbox { id: id.to_owned(), ended }
+        Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(id) }
     }
 
     pub(crate) fn enter(&self, sandbox: Arc<Sandbox>) {
         self.sandboxes.write().insert(sandbox.info().id.clone(), sandbox);
     }
 
-    pub(crate) fn leave(&self, id: &str, failure: Option<String>) {
-        if let Some(cause) = failure {
-            let mut failures = self.failures.lock();
-            if failures.len() == REMEMBERED_FAILURES {
-                failures.pop_front();
-            }
-            failures.push_back((id.to_owned(), cause));
-        }
+    pub(crate) fn leave(&self, id: &str) {
         self.sandboxes.write().remove(id);
     }
 }

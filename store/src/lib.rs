@@ -2,6 +2,7 @@
 //! and why collection is safe beside uploads.
 
 mod announcements;
+mod check;
 mod collect;
 mod cut;
 mod envelope;

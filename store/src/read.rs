@@ -44,7 +44,7 @@ impl Store {
         Err(missing)
     }
 
-    async fn read_by(&self, id: &str, recipe: &Arc<Recipe>, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+    pub(crate) async fn read_by(&self, id: &str, recipe: &Arc<Recipe>, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         check(id, recipe.size(), ranges)?;
         let requests = plan(recipe, ranges);
         let fetched = side_by_side(requests.iter().map(|request| async move {

@@ -84,6 +84,7 @@ impl<'a> Parts<'a> {
         let jail = self.jail();
         jail.create()?;
         cgroup.create()?;
+        cgroup.limit(spec.cpu_count, spec.memory_mib)?;
         let restore = self.restore(platform, &spec.start)?;
         for (number, disk) in spec.disks.iter().enumerate() {
             let top = site.top(id, number, disk.top);

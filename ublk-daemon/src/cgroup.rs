@@ -15,6 +15,11 @@ use crate::error::{Context, Result, unless_absent};
 
 /// A killed VMM with gigabytes mapped takes a moment to go; one that takes this long is stuck in the kernel.
 const EXIT_LIMIT: Duration = Duration::from_secs(60);
+const PERIOD_MICROS: u32 = 100_000;
+/// A VMM's program, its emulator's code cache and the dirty pages of its disks.
+const OVERHEAD_MIB: u64 = 640;
+/// 32 vCPUs, and QEMU's pool of 64 threads for I/O.
+pub const MAX_THREADS: u64 = 256;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
@@ -41,6 +46,42 @@ impl Cgroup {
         fs::create_dir_all(&self.0).context(|| format!("create the cgroup {}", self.0.display()))
     }
 
+    /// Hands on the controllers that the host has enabled. Those above the node's own cgroup are not ours to change.
+    pub fn delegate(&self) -> Result<()> {
+        let action = || format!("enable the controllers of {}", self.0.display());
+        let offered = fs::read_to_string(self.0.join("cgroup.controllers")).context(action)?;
+        for name in offered.split_whitespace().filter(|name| aenv_host::CONTROLLERS.contains(name)) {
+            fs::write(self.0.join("cgroup.subtree_control"), format!("+{name}")).context(action)?;
+        }
+        Ok(())
+    }
+
+    /// Sets the limits that it has controllers for. A guest is held by its shape; these hold a VMM that it took over.
+    pub fn limit(&self, cpu_count: u32, memory_mib: u32) -> Result<()> {
+        for (name, value) in [
+            // One more for its devices.
+            ("cpu.max", format!("{} {PERIOD_MICROS}", (cpu_count + 1) * PERIOD_MICROS)),
+            ("cpu.weight", (100 * cpu_count).to_string()),
+            // Twice, as a capture may copy all of it to the jail's tmpfs.
+            ("memory.max", format!("{}M", 2 * u64::from(memory_mib) + OVERHEAD_MIB)),
+            ("pids.max", MAX_THREADS.to_string()),
+        ] {
+            self.set(name, &value).context(|| format!("set {name} of {}", self.0.display()))?;
+        }
+        Ok(())
+    }
+
+    pub fn has_met_oom_killer(&self) -> bool {
+        let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
+        events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+    }
+
+    /// Does nothing if there is no such file.
+    fn set(&self, name: &str, value: &str) -> io::Result<()> {
+        let file = fs::OpenOptions::new().write(true).open(self.0.join(name));
+        unless_absent(file.and_then(|mut file| io::Write::write_all(&mut file, value.as_bytes())))
+    }
+
     /// The process in it, if it is still there, with a descriptor that becomes readable when it exits.
     pub fn process(&self) -> Option<(Pid, OwnedFd)> {
         let members = fs::read_to_string(self.0.join("cgroup.procs")).ok()?;
@@ -49,9 +90,7 @@ impl Cgroup {
     }
 
     pub fn kill(&self) -> Result<()> {
-        let written = fs::OpenOptions::new().write(true).open(self.0.join("cgroup.kill"));
-        unless_absent(written.and_then(|mut file| io::Write::write_all(&mut file, b"1")))
-            .context(|| format!("kill the cgroup {}", self.0.display()))
+        self.set("cgroup.kill", "1").context(|| format!("kill the cgroup {}", self.0.display()))
     }
 
     /// Kills what is in it, waits until that has gone, and removes it.

@@ -104,7 +104,9 @@ impl Machine {
     }
 
     pub fn last_words(&self) -> wire::Console {
-        wire::Console { tail: self.console.tail(), storage_error: self.fault().unwrap_or_default() }
+        let killed = "the host killed its VMM for lack of memory; run fewer sandboxes, or raise --reserve-mb";
+        let cause = self.fault().or_else(|| self.owner.cgroup.has_met_oom_killer().then(|| killed.to_owned()));
+        wire::Console { tail: self.console.tail(), storage_error: cause.unwrap_or_default() }
     }
 
     /// Safe to repeat, and to run twice at once.

@@ -103,6 +103,7 @@ impl Node {
                 Workers::start(mount(&site)?, site.views.clone(), false)?
             }
         };
+        site.cgroup.delegate()?;
         if platform.ublk {
             ublk::hide_from_udev(&site.folders)?;
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_orchestrator::SandboxInfo;
+use aenv_orchestrator::{Failure, SandboxInfo};
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
@@ -82,4 +82,24 @@ pub async fn list_v2(
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
     paging.answer(&listing.select(&api)?, listing.order == Some(Order::Asc), position, |info| views::listed(info))
+}
+
+#[derive(Deserialize)]
+pub struct Failures {
+    metadata: Option<String>,
+}
+
+/// SDKs know only two states, so these have a listing of their own.
+pub async fn failed(
+    State(api): Shared,
+    Parameters(filter): Parameters<Failures>,
+    Parameters(paging): Parameters<Paging>,
+) -> Answer<Response> {
+    fn position(failure: &Arc<Failure>) -> Position<'_> {
+        (failure.failed_at.as_nanosecond(), &failure.id)
+    }
+    let (pairs, mut found) = (metadata_pairs(filter.metadata.as_deref().unwrap_or_default())?, api.node.failed());
+    found.retain(|failure| pairs.iter().all(|(key, value)| failure.metadata.get(key) == Some(value)));
+    found.sort_by(|a, b| position(b).cmp(&position(a)));
+    paging.answer(&found, false, position, |failure| views::failed(failure))
 }

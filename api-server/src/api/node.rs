@@ -1,13 +1,13 @@
 //! The node itself, and its store.
 
-use aenv_orchestrator::{Collect, TemplateState};
+use aenv_orchestrator::{Area, Collect, Problem, TemplateState};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::extract::{Body, Timeout};
+use super::extract::{Body, Timeout, WaitFor};
 use super::{Answer, Shared};
 use crate::error::ApiError;
 
@@ -22,6 +22,7 @@ pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "domain": api.domain,
+        "draining": api.node.is_draining(),
         "vmm": platform.vmm,
         "vmmVersion": platform.vmm_version,
         "vmmReason": platform.vmm_reason,
@@ -70,5 +71,49 @@ pub async fn collect(State(api): Shared, Body(body): Body<Collection>) -> Answer
         "pieces": collected.pieces,
         "bytes": collected.bytes,
         "keptBytes": collected.kept_bytes,
+    })))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Drain {
+    wait_for: Option<WaitFor>,
+}
+
+pub async fn drain(State(api): Shared, Body(body): Body<Drain>) -> Answer<Json<Value>> {
+    if body.wait_for == Some(WaitFor::Captured) {
+        return Err(ApiError::bad_request("waitFor must be disk or store"));
+    }
+    let drained = api.node.drain(body.wait_for != Some(WaitFor::Disk)).await;
+    let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string().into()));
+    Ok(Json(json!({"paused": drained.paused, "failed": Map::from_iter(failed)})))
+}
+
+pub async fn reopen(State(api): Shared) -> StatusCode {
+    api.node.reopen();
+    StatusCode::NO_CONTENT
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Fsck {
+    read_store: Option<bool>,
+}
+
+pub async fn fsck(State(api): Shared, Body(body): Body<Fsck>) -> Answer<Json<Value>> {
+    let checked = api.node.fsck(body.read_store == Some(true)).await?;
+    let problem = |problem: &Problem| {
+        let area = match problem.area {
+            Area::Catalog => "catalog",
+            Area::Layers => "layers",
+            _ => "store",
+        };
+        json!({"area": area, "message": problem.message, "affects": problem.affects})
+    };
+    Ok(Json(json!({
+        "localBlobs": checked.local_blobs,
+        "storeRecords": checked.store_records,
+        "storeBlobs": checked.store_blobs,
+        "problems": Value::from_iter(checked.problems.iter().map(problem)),
     })))
 }

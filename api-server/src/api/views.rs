@@ -1,6 +1,6 @@
 //! Sandboxes and snapshots as the API shows them. The Python SDK fails on any field that it expects and does not find.
 
-use aenv_orchestrator::{Durability, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo, template_id};
+use aenv_orchestrator::{Durability, Failure, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo, template_id};
 use aenv_proto::guest::ENVD_VERSION;
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -91,6 +91,18 @@ pub fn detail(sandbox: &Sandbox, domain: &str) -> Value {
     });
     let parts = [access(info, domain), super::network::view(info), json!({"lifecycle": lifecycle})];
     parts.into_iter().chain(paused).fold(listed(info), with)
+}
+
+pub fn failed(failure: &Failure) -> Value {
+    json!({
+        "sandboxID": failure.id,
+        "templateID": failure.template,
+        "state": "failed",
+        "metadata": failure.metadata,
+        "startedAt": time(failure.started_at),
+        "failedAt": time(failure.failed_at),
+        "cause": failure.cause,
+    })
 }
 
 pub fn snapshot(info: &StepInfo) -> Value {

@@ -3,6 +3,7 @@
 mod builds;
 mod images;
 mod logs;
+mod node;
 mod states;
 mod templates;
 
@@ -19,6 +20,7 @@ use serde_json::{Value, json};
 pub use self::builds::{Build, BuildStatus, LOG_PAGE, Login, Progress, Reason, Recipe, Shape, Step, UploadLink};
 pub use self::images::{Drive, NewSandbox};
 pub use self::logs::{LogEntry, SANDBOX_LOG_PAGE};
+pub use self::node::{Checked, Drained, Failed, Problem};
 pub use self::states::{Durability, Kind, NewSnapshot, Origin, Snapshot};
 pub use self::templates::{Collected, Collection, ListedTemplate, Pushed, Storage, Warmed};
 use crate::credentials::Credentials;

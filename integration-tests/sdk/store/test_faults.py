@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
-from nodes import DAEMON, MIB, SERVER
+from host import DAEMON, SERVER
+from nodes import MIB
 from relay import Exchange
 from s3 import Bucket, S3Node
 from waiting import wait_until

@@ -3,7 +3,8 @@
 import os
 
 import pytest
-from nodes import MIB, SERVER
+from host import SERVER
+from nodes import MIB
 from s3 import Bucket, S3Node
 from waiting import wait_until
 

@@ -35,7 +35,7 @@ struct SmallDisk {
 
 impl SmallDisk {
     async fn mount(node: &TestNode) -> Result<Self> {
-        node.script("stop").await?;
+        node.script("kill").await?;
         let disk = Self { state: node.home.join("daemon") };
         let real = disk.state.with_extension("real");
         fs::rename(&disk.state, &real)?;
@@ -60,7 +60,7 @@ impl SmallDisk {
     }
 
     async fn unmount(self, node: &TestNode) -> Result<()> {
-        node.script("stop").await?;
+        node.script("kill").await?;
         run(Command::new("umount").arg(&self.state))?;
         Ok(fs::rename(self.state.with_extension("real"), &self.state)?)
     }
@@ -190,7 +190,7 @@ async fn paused_sandboxes_and_snapshots_outlive_the_node_and_a_loss_is_reported(
     for service in [DAEMON, SERVER] {
         node.pid(service)?.end(Signal::KILL).await?;
     }
-    node.script("stop").await?;
+    node.script("kill").await?;
     vmm.gone().await?;
     assert_eq!(entries(&node.staging()?), [] as [PathBuf; 0]);
     fs::remove_file(node.stored(&layer))?;

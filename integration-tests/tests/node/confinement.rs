@@ -3,14 +3,16 @@
 use std::fs::{self, Permissions};
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use aenv_integration_tests::{DAEMON, SERVER, entries};
 use aenv_proto::daemon::{DIAL_SOCKET, GRPC_SOCKET, StartVmRequest, VmId};
 use aenv_proto::guest::{GUEST_ADDRESS, HOST_ADDRESS};
-use anyhow::Result;
-use rustix::thread::Uid;
+use anyhow::{Result, ensure};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use rustix::thread::{Gid, Uid};
 
 use crate::{idle_node, start};
 
@@ -49,6 +51,40 @@ async fn each_vmm_has_its_own_uid_root_cgroup_and_namespaces() -> Result<()> {
         assert_eq!(vmm.status("Seccomp")?, "2");
     }
     Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a node: run integration-tests/run.sh"]
+async fn a_vmm_can_open_no_file_of_another_sandbox() -> Result<()> {
+    let node = idle_node().await?;
+    let (first, second) = (start(&node).await?.0, start(&node).await?.0);
+    let (vmm, sibling) = (node.vmm(&first.id)?, node.vmm(&second.id)?);
+    let view = |name: &str| -> Result<_> {
+        Ok(node.run_dir.join(format!("private/views/{}", fs::metadata(sibling.file(name))?.ino())))
+    };
+    let mut theirs = vec![sibling.file("root/disk"), sibling.file("mem"), view("root/memory")?];
+    theirs.push(node.machines().join(&second.id).join("record-v2.json"));
+    theirs.extend(["daemon/tops", "daemon/cache/v1/chunks", "server/catalog.db"].map(|name| node.home.join(name)));
+    theirs.extend(match node.ublk_devices() {
+        devices if devices.is_empty() => vec![view("root/disk")?],
+        devices => devices.iter().map(|it| Path::new("/dev").join(it.file_name().unwrap())).collect(),
+    });
+    let (uid, root) = (Uid::from_raw(vmm.status("Uid")?.parse()?), fs::File::open(vmm.file("root"))?);
+    assert!(theirs.iter().all(|path| path.exists()), "{theirs:?}");
+    let as_the_vmm = || -> Result<()> {
+        rustix::thread::set_thread_groups(&[])?;
+        rustix::thread::set_thread_gid(Gid::from_raw(uid.as_raw()))?;
+        rustix::thread::set_thread_uid(uid)?;
+        let in_jail = |path: &Path| openat2(&root, path, OFlags::RDONLY, Mode::empty(), ResolveFlags::IN_ROOT);
+        in_jail("disk".as_ref())?;
+        for path in &theirs {
+            ensure!(in_jail(path).is_err(), "{path:?} is in the jail");
+            // Even if it got out.
+            ensure!(fs::File::open(path).is_err(), "{path:?} is open to its uid");
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| scope.spawn(as_the_vmm).join().unwrap())
 }
 
 #[tokio::test]

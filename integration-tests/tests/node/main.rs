@@ -4,8 +4,12 @@
 mod captures;
 mod confinement;
 mod failures;
+mod faults;
 mod images;
+mod limits;
 mod restarts;
+mod shutdown;
+mod steps;
 mod storage;
 mod upkeep;
 

@@ -94,7 +94,7 @@ async fn a_stop_leaves_nothing_even_after_a_crash() -> Result<()> {
     let processes = [node.vmm(&sandbox.id)?, node.vmm("fuse-holder")?, node.pid(SERVER)?];
 
     node.pid(DAEMON)?.end(Signal::KILL).await?;
-    node.script("stop").await?;
+    node.script("kill").await?;
     for process in processes {
         process.gone().await?;
     }

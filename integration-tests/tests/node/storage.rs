@@ -1,13 +1,15 @@
 //! Shared data stays as it was made, and damage never reaches a guest.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
 use aenv_cli::api::NewSnapshot;
+use aenv_integration_tests::entries;
 use aenv_proto::daemon::{StartVmRequest, VmId};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::FallocateFlags;
 
 use crate::{LIFE_SECONDS, NoUploads, idle_node, refusal, start};
@@ -64,9 +66,37 @@ async fn a_damaged_disk_layer_ends_the_sandbox_and_is_named() -> Result<()> {
     let (status, message) = refusal(node.api.get(&second.id).await)?;
     assert!(status == 404 && message.contains(&layer), "{message}");
 
+    let problems = node.api.fsck(false).await?.problems;
+    assert!(problems.len() == 1 && problems[0].message.contains(&layer), "{problems:?}");
+    assert_eq!(problems[0].affects, [format!("snapshots/{}", snapshot.trim_end_matches(":default"))]);
+
     drop(damage);
     assert_eq!(node.api.envd(&node.api.create(&snapshot, LIFE_SECONDS).await?).run("cat note").await?, "precious\n");
     Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a node: run integration-tests/run.sh"]
+async fn fsck_finds_damage_in_the_store() -> Result<()> {
+    let node = idle_node().await?;
+    let pieces =
+        || BTreeSet::from_iter(entries(&node.home.join("server/store/v1/pieces")).iter().flat_map(|it| entries(it)));
+    let (earlier, (sandbox, _)) = (pieces(), start(&node).await?);
+    let stored = NewSnapshot { wait_for_store: true, ..NewSnapshot::default() };
+    let key = format!("snapshots/{}", node.api.snapshot(&sandbox.id, &stored).await?.id.trim_end_matches(":default"));
+    let piece = pieces().difference(&earlier).next().context("nothing was uploaded")?.clone();
+    let expect = async |read_store, defect: &str| {
+        let problems = node.api.fsck(read_store).await?.problems;
+        let found = problems.len() == 1 && problems[0].message.contains(defect) && problems[0].affects == [key.clone()];
+        ensure!(found, "{problems:?}");
+        Ok(())
+    };
+    let damage = Damage::at(&piece, 10)?;
+    assert!(node.api.fsck(false).await?.problems.is_empty());
+    expect(true, "is corrupt").await?;
+    drop(damage);
+    fs::remove_file(piece)?;
+    expect(false, "is missing").await
 }
 
 #[tokio::test]
@@ -97,7 +127,7 @@ async fn a_damaged_snapshot_fails_the_create_and_is_named() -> Result<()> {
     let snapshot = node.api.snapshot(&sandbox.id, &on_disk()).await?.id;
     let mut record = node.record(&node.api.create(&snapshot, LIFE_SECONDS).await?.id)?;
     // So that nothing of the snapshot is cached.
-    node.script("stop").await?;
+    node.script("kill").await?;
     node.script("start").await?;
 
     for blob in [record.memory_layers.pop().context("no layers")?, record.device_state] {

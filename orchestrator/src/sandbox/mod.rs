@@ -180,16 +180,25 @@ impl Sandbox {
     /// If this fails to capture it, it goes on running.
     pub async fn pause(&self, pause: Pause) -> Result<()> {
         let (kept, offer) = self.ask(move |owner| owner.pause(pause).boxed()).await?;
+        self.await_durability(&kept, &offer, pause).await
+    }
+
+    /// Waits until a paused sandbox is on disk, and perhaps in the store.
+    pub(crate) async fn secure(&self, wait_for_store: bool) -> Result<()> {
+        let (Gate::Paused(kept), Some(offer)) = (self.gate.borrow().clone(), self.info().offer()) else {
+            return Ok(());
+        };
+        self.await_durability(&kept, &offer, Pause { wait_for_disk: true, wait_for_store, ..Pause::default() }).await
+    }
+
+    async fn await_durability(&self, kept: &Kept, offer: &str, pause: Pause) -> Result<()> {
         let done = || "the sandbox is paused".to_owned();
         if pause.wait_for_disk {
-            self.store(&kept, done()).await?;
+            self.store(kept, done()).await?;
         }
         if pause.wait_for_store {
-            self.node
-                .shelf
-                .publish(&offer)
-                .await
-                .map_err(|cause| Error::NotInStore { done: done(), cause: cause.into() })?;
+            let published = self.node.shelf.publish(offer).await;
+            published.map_err(|cause| Error::NotInStore { done: done(), cause: cause.into() })?;
         }
         Ok(())
     }

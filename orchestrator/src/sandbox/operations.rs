@@ -231,10 +231,11 @@ impl Owner {
     ) -> Result<()> {
         let (node, killed) = (self.node.clone(), self.sandbox.killed.clone());
         let _turn = killed.run_until_cancelled(node.turn_to_start(kept)).await.ok_or(Error::Stopped)?;
-        let new_seat = info.is_paused().then(|| self.node.seat()).transpose()?;
+        let new_seat = info.is_paused().then(|| self.node.admission.seat()).transpose()?;
         // A machine's parts are named after it, and those of the former one may not be gone yet.
         let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], killed)
-            .with_outlet(&info.policy, info.volumes.clone());
+            .with_outlet(&info.policy, info.volumes.clone())
+            .limited(node.disk_rate);
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
             let (token, variables) = (&info.access_token, info.variables());

@@ -55,9 +55,12 @@ impl Life {
         }
     }
 
-    async fn exit(&mut self) -> Console {
+    /// Why its machine has ended.
+    async fn exit(&mut self) -> Error {
         match self {
-            Self::Running(run) => (&mut run.exit).await.ok().flatten().unwrap_or_default(),
+            Self::Running(run) => {
+                (&mut run.exit).await.ok().flatten().map_or(Error::Vanished, |console| explain(Error::Stopped, console))
+            }
             Self::Paused(_) => std::future::pending().await,
         }
     }
@@ -102,8 +105,8 @@ impl Owner {
                     tracing::info!("sandbox {id} was {}", if taken { "taken by another node" } else { "killed" });
                     break (EventKind::Killed, None);
                 }
-                console = self.life.exit() => {
-                    let cause = explain(Error::Stopped, console);
+                cause = self.life.exit() => {
+                    self.node.failures.add(&info, cause.to_string()).await;
                     tracing::warn!("sandbox {id} ended because {cause}");
                     break (EventKind::Failed, Some(cause.to_string()));
                 }
@@ -130,7 +133,7 @@ impl Owner {
             sandbox.taken.store(true, Ordering::Relaxed);
         }
         // Out of the table first: a client whose stream is cut asks at once whether the sandbox still runs.
-        self.node.leave(id, failure.clone());
+        self.node.leave(id);
         let ending = if sandbox.taken.load(Ordering::Relaxed) { EventKind::Moved } else { ending };
         sandbox.announce(ending, failure.unwrap_or_default());
         drop(inbox);

@@ -98,6 +98,15 @@ fn parse<T: DeserializeOwned>(key: &str, value: &Value) -> Result<T> {
     T::deserialize(value).map_err(|error| Error::StoreRecord { key: key.to_owned(), cause: error.to_string() })
 }
 
+/// The blobs that a record needs from the store. Others stay in their registry.
+pub fn stored_blobs(key: &str, record: aenv_store::Record) -> Result<Vec<String>> {
+    if record.blobs.is_empty() {
+        return Ok(Vec::new());
+    }
+    let blobs = parse::<Envelope>(key, &record.body)?.blobs.into_iter();
+    Ok(blobs.filter(|(_, blob)| blob.registry.is_none()).map(|(id, _)| id).collect())
+}
+
 impl Shelf {
     pub async fn open(
         catalog: Catalog,
@@ -159,6 +168,11 @@ impl Shelf {
     pub fn local_keys(&self, folder: &str) -> Vec<String> {
         let live = self.under(folder).into_iter().filter(|(_, entry)| entry.row.value.is_some());
         live.map(|(key, _)| key).collect()
+    }
+
+    /// The records that have data, by key.
+    pub fn holdings(&self) -> Vec<(String, Arc<Kept>)> {
+        self.entries.lock().iter().filter_map(|(key, entry)| Some((key.clone(), entry.kept.clone()?))).collect()
     }
 
     /// How many changes have yet to reach the store.

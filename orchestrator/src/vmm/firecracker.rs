@@ -6,7 +6,7 @@ use hyper::Method;
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 
-use super::failed;
+use super::{DiskRate, failed};
 use crate::error::Result;
 use crate::http::{self, Connection};
 use crate::manifest::Manifest;
@@ -53,6 +53,12 @@ impl Firecracker {
         let load =
             json!({"snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": true, "resume_vm": resume});
         self.call(Method::PUT, "/snapshot/load", load).await
+    }
+
+    pub async fn limit_disk(&mut self, name: &str, rate: DiskRate) -> Result<()> {
+        let bucket = |size| json!({"size": size, "refill_time": 1000});
+        let limiter = json!({"bandwidth": bucket(rate.bytes), "ops": bucket(rate.requests)});
+        self.call(Method::PATCH, &format!("/drives/{name}"), json!({"drive_id": name, "rate_limiter": limiter})).await
     }
 
     pub async fn set_state(&mut self, state: &str) -> Result<()> {

@@ -6,7 +6,7 @@ mod qemu;
 use std::io;
 use std::time::Duration;
 
-use aenv_proto::daemon::{DIAL_VMM, Host, Vmm};
+use aenv_proto::daemon::{DIAL_VMM, Host, Vmm, jail};
 use futures_util::future::OptionFuture;
 use tokio::net::UnixStream;
 
@@ -19,6 +19,13 @@ use crate::manifest::Manifest;
 pub enum Driver {
     Firecracker(Firecracker),
     Qemu(Qemu),
+}
+
+/// The most that a disk moves in a second. 0 is no limit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct DiskRate {
+    pub bytes: u64,
+    pub requests: u64,
 }
 
 fn failed(step: &str) -> impl FnOnce(io::Error) -> Error {
@@ -60,6 +67,19 @@ impl Driver {
                 vmm.restore().await
             }
         }
+    }
+
+    pub async fn limit_disks(&mut self, manifest: &Manifest, rate: DiskRate) -> Result<()> {
+        if rate == DiskRate::default() {
+            return Ok(());
+        }
+        for name in (0..=manifest.drives.len()).map(jail::disk) {
+            match self {
+                Self::Firecracker(vmm) => vmm.limit_disk(&name, rate).await?,
+                Self::Qemu(vmm) => vmm.limit_disk(&name, rate).await?,
+            }
+        }
+        Ok(())
     }
 
     /// Returns when the guest's CPUs and devices are still, and its disk requests are done.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use super::failed;
+use super::{DiskRate, failed};
 use crate::error::Result;
 
 const MAX_MESSAGE_BYTES: u64 = 64 << 10;
@@ -42,6 +42,13 @@ impl Qemu {
     pub async fn restore(&mut self) -> Result<()> {
         self.call("migrate-incoming", json!({"uri": format!("fd:{STATE_FD}")})).await?;
         self.run().await
+    }
+
+    pub async fn limit_disk(&mut self, name: &str, rate: DiskRate) -> Result<()> {
+        let limits = json!({
+            "id": name, "bps": rate.bytes, "iops": rate.requests, "bps_rd": 0, "bps_wr": 0, "iops_rd": 0, "iops_wr": 0,
+        });
+        self.call("block_set_io_throttle", limits).await
     }
 
     pub async fn stop(&mut self) -> Result<()> {

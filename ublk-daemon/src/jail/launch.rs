@@ -14,11 +14,16 @@ use std::process::Command;
 
 use aenv_proto::daemon::jail::{STATE, STATE_FD};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
 use super::MAX_STATE_BYTES;
+use crate::cgroup::MAX_THREADS;
 use crate::error::{Context, Result};
 use crate::{helper, network};
+
+/// What Firecracker's jailer sets too.
+const MAX_FILES: u64 = 2048;
 
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
@@ -49,6 +54,7 @@ pub(super) struct Confine {
 impl Launch {
     pub fn run(self) -> Result<()> {
         File::open(&self.network).and_then(|slot| network::enter(&slot)).context(|| "enter the network slot")?;
+        limit().context(|| "set the VMM's limits")?;
         if helper::detach(&self.cgroup, libc::CLONE_NEWPID | libc::CLONE_NEWNS | libc::CLONE_NEWIPC)? {
             self.become_vmm()?;
         }
@@ -99,6 +105,15 @@ impl Launch {
         mount::unmount(".", UnmountFlags::DETACH)?;
         Ok(rustix::process::chdir("/")?)
     }
+}
+
+/// These need no cgroup controller. A VMM has its uid to itself, so a limit on that is one on its threads.
+fn limit() -> io::Result<()> {
+    for (resource, most) in [(Resource::Nproc, MAX_THREADS), (Resource::Nofile, MAX_FILES), (Resource::Core, 0)] {
+        rustix::process::setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
+    }
+    // A host that runs out of memory then ends one sandbox, and neither service.
+    std::fs::write("/proc/self/oom_score_adj", "1000")
 }
 
 /// Leaves the device state in a pipe, the one kind of descriptor that every QEMU migrates from.

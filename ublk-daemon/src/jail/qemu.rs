@@ -47,7 +47,7 @@ fn disk_arguments(number: usize, file: &DiskFile, read_only: bool) -> String {
     let (name, access) = (jail::disk(number), if read_only { "read-only=on" } else { "discard=unmap" });
     format!(
         "-blockdev node-name=disk{number},driver={driver},filename={name},locking=off,{access} \
-         -device virtio-blk-device,drive=disk{number},werror=report,rerror=report"
+         -device virtio-blk-device,id={name},drive=disk{number},werror=report,rerror=report"
     )
 }
 

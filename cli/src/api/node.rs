@@ -1,0 +1,66 @@
+//! The operator's calls about a node as a whole.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Api, Durability, send};
+use crate::error::Result;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failed {
+    #[serde(rename = "sandboxID")]
+    pub id: String,
+    #[serde(rename = "templateID")]
+    pub template: String,
+    pub metadata: BTreeMap<String, String>,
+    pub started_at: Timestamp,
+    pub failed_at: Timestamp,
+    pub cause: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Drained {
+    pub paused: Vec<String>,
+    /// The cause for each id.
+    pub failed: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Checked {
+    pub local_blobs: u64,
+    pub store_records: u64,
+    pub store_blobs: u64,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub area: String,
+    pub message: String,
+    pub affects: Vec<String>,
+}
+
+impl Api {
+    /// Newest first.
+    pub async fn failed(&self) -> Result<Vec<Failed>> {
+        self.pages(&["sandboxes", "failed"], &[]).await
+    }
+
+    pub async fn drain(&self, until: Durability) -> Result<Drained> {
+        self.transfer(&["node", "drain"], &json!({"waitFor": until})).await
+    }
+
+    pub async fn reopen(&self) -> Result<()> {
+        send(self.request(Method::DELETE, &["node", "drain"])).await.map(drop)
+    }
+
+    pub async fn fsck(&self, read_store: bool) -> Result<Checked> {
+        self.transfer(&["node", "fsck"], &json!({"readStore": read_store})).await
+    }
+}

@@ -1,0 +1,22 @@
+"""The test node's host, be that this machine or the lab."""
+
+import os
+import subprocess
+
+DAEMON, SERVER = "uvm-ublk-daemon", "aenv-server"
+
+
+def on_node(*command: str) -> str:
+    return subprocess.check_output([os.environ["AENV_ON_NODE"], *command], text=True)
+
+
+def restart(service: str) -> None:
+    """Kills one of the node's services, and starts it again."""
+    kill = 'pid=$(cat "$AENV_RUN_DIR/$1.pid"); kill -KILL "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
+    on_node("sh", "-c", f"{kill}; node.sh start", "sh", service)
+
+
+def machine_parts() -> set[str]:
+    """The jails and writable disks that the node has. Each goes after its machine's process, device and mounts."""
+    folders = '"$AENV_RUN_DIR/private/machines" "$AENV_HOME/daemon/tops"'
+    return set(on_node("sh", "-c", f"find {folders} -mindepth 1 -maxdepth 1").splitlines())

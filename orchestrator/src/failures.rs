@@ -1,0 +1,70 @@
+//! The sandboxes that ended although nobody killed them and their time was not up.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{Catalog, Table};
+use crate::error::Result;
+use crate::sandbox::SandboxInfo;
+
+/// More than a node runs, as a power cut fails them all.
+const REMEMBERED: usize = 16_384;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Failure {
+    pub id: String,
+    pub template: String,
+    pub metadata: BTreeMap<String, String>,
+    pub started_at: Timestamp,
+    /// When the node learnt of it.
+    pub failed_at: Timestamp,
+    /// With the console's last lines, if there are any.
+    pub cause: String,
+}
+
+pub(crate) struct Failures {
+    catalog: Catalog,
+    /// Oldest first.
+    all: Mutex<VecDeque<Arc<Failure>>>,
+}
+
+impl Failures {
+    pub async fn open(catalog: Catalog) -> Result<Self> {
+        let mut rows: Vec<(String, Failure)> = catalog.all(Table::Failures).await?;
+        rows.sort_by_key(|(_, failure)| failure.failed_at);
+        Ok(Self { catalog, all: Mutex::new(rows.into_iter().map(|(_, failure)| failure.into()).collect()) })
+    }
+
+    /// The first cause stands: a server that died just after noting it sees only that the machine is gone.
+    pub async fn add(&self, info: &SandboxInfo, cause: String) {
+        if self.cause(&info.id).is_some() {
+            return;
+        }
+        let SandboxInfo { id, template, metadata, started_at, .. } = info.clone();
+        let failure = Arc::new(Failure { id, template, metadata, started_at, failed_at: Timestamp::now(), cause });
+        let forgotten = {
+            let mut all = self.all.lock();
+            all.push_back(failure.clone());
+            if all.len() > REMEMBERED { all.pop_front() } else { None }
+        };
+        if let Some(forgotten) = forgotten {
+            let _ = self.catalog.delete(Table::Failures, &forgotten.id).await;
+        }
+        if let Err(error) = self.catalog.put(Table::Failures, &failure.id, &*failure).await {
+            tracing::warn!("the next server will not know why sandbox {} ended: {error}", failure.id);
+        }
+    }
+
+    pub fn cause(&self, id: &str) -> Option<String> {
+        self.all.lock().iter().rfind(|failure| failure.id == id).map(|failure| failure.cause.clone())
+    }
+
+    pub fn list(&self) -> Vec<Arc<Failure>> {
+        self.all.lock().iter().cloned().collect()
+    }
+}
