@@ -1,19 +1,20 @@
 #!/usr/bin/env bash
-# soak.sh machine|lab [chains] [fork] [chaos] [lifecycles]: what takes too long for the suite. By default, all four.
+# soak.sh machine|lab [chains] [fork] [chaos] [lifecycles] [requests]: what takes too long for the suite. By default, all.
 #
 #   AENV_CHAINS        how many random chains, each with a seed of its own (3)
 #   AENV_CHAIN_STEPS   the length of each (400)
 #   AENV_KILLS         how often the chaos kills a service (500)
 #   AENV_LIFECYCLES    how many sandboxes come and go (5000)
+#   AENV_EXAMPLES      how many requests are made up for each operation of the API (200)
 #   AENV_SEED          repeats one chain, or the choices of the chaos
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 
-usage() { die "usage: $0 machine|lab [chains] [fork] [chaos] [lifecycles]"; }
+usage() { die "usage: $0 machine|lab [chains] [fork] [chaos] [lifecycles] [requests]"; }
 parts=("${@:2}")
-[ $# -gt 1 ] || parts=(chains fork chaos lifecycles)
-for part in "${parts[@]}"; do [[ $part =~ ^(chains|fork|chaos|lifecycles)$ ]] || usage; done
+[ $# -gt 1 ] || parts=(chains fork chaos lifecycles requests)
+for part in "${parts[@]}"; do [[ $part =~ ^(chains|fork|chaos|lifecycles|requests)$ ]] || usage; done
 
 case ${1:-} in
 machine | lab)
@@ -53,5 +54,7 @@ fork() {
 chaos() { AENV_KILLS=${AENV_KILLS:-500} pytest --timeout 0 -s test_chaos.py; }
 
 lifecycles() { pytest --timeout 0 -s -m soak test_endurance.py; }
+
+requests() { AENV_EXAMPLES=${AENV_EXAMPLES:-200} pytest --timeout 0 test_generated.py; }
 
 for part in "${parts[@]}"; do "$part"; done

@@ -100,7 +100,7 @@ describe() { call /node --max-time 5; }
 drain() {
     local drained
     pid_of $DAEMON >/dev/null || pid_of $SERVER >/dev/null || return 0
-    describe >/dev/null && drained=$(call /node/drain -d '{"waitFor": "disk"}') ||
+    drained=$(describe >/dev/null && call /node/drain -d '{"waitFor": "disk"}') ||
         die "no answer at http://$AENV_LISTEN, so the sandboxes cannot be paused; start the node first, or give them up with: $0 kill"
     jq -r '.failed | to_entries[] | "sandbox \(.key): \(.value)"' <<<"$drained" >&2
     [ "$(jq '.failed | length' <<<"$drained")" = 0 ] ||

@@ -46,6 +46,9 @@ pub struct Arguments {
     /// Its disk, in MiB. Only what is written takes space.
     #[arg(long, env = "AENV_DISK_MB", default_value_t = 10240, value_parser = value_parser!(u32).range(256..=1 << 20))]
     pub disk_mb: u32,
+    /// The teams, with their API keys and quotas. It is read again while the node runs [default: teams.toml in the state folder]
+    #[arg(long, env = "AENV_TEAMS_FILE")]
+    pub teams_file: Option<PathBuf>,
     /// Further creates and resumes get 429. Paused sandboxes do not count.
     #[arg(long, env = "AENV_MAX_SANDBOXES", default_value_t = 1024, value_parser = value_parser!(u16).range(1..))]
     pub max_sandboxes: u16,

@@ -35,9 +35,12 @@ impl ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
+        if let Error::Volumes(error) = error {
+            return error.into();
+        }
         let status = status_of(&error);
         if matches!(status, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::INSUFFICIENT_STORAGE) {
-            tracing::error!("{error}");
+            tracing::error!("{}", error.for_log());
         }
         Self::new(status, error.to_string())
     }
@@ -77,8 +80,11 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::BuiltIn(_)
         | Error::BuildStarted(_)
         | Error::Unfit(_) => StatusCode::CONFLICT,
+        Error::Agent { .. } | Error::Refused { .. } => StatusCode::BAD_GATEWAY,
+        Error::WithConsole { cause, .. } if matches!(**cause, Error::Agent { .. }) => StatusCode::BAD_GATEWAY,
         Error::Lost => StatusCode::GONE,
-        Error::Full(_) | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,
+        Error::OverQuota { .. } | Error::NeedsLogin => StatusCode::FORBIDDEN,
+        Error::Full(_) | Error::TeamFull { .. } | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,
         // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.
         Error::TemplateBuilding { .. }
         | Error::DaemonAway(_)

@@ -16,6 +16,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_egress::{InvalidService, Services};
@@ -25,7 +26,7 @@ use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::arguments::Arguments;
-use crate::key::ApiKey;
+use crate::key::{KeyError, Keys};
 use crate::listener::Listener;
 use crate::proxy::Proxy;
 use crate::tls::{Tls, TlsError};
@@ -38,6 +39,8 @@ enum StartError {
     Listen(SocketAddr, io::Error),
     #[error("cannot use {0}: {1}")]
     State(PathBuf, io::Error),
+    #[error(transparent)]
+    Keys(#[from] KeyError),
     #[error(transparent)]
     Tls(#[from] TlsError),
     #[error("--open: {0}")]
@@ -73,12 +76,10 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     let (listen, state_dir) = (arguments.listen, &arguments.state_dir);
     let socket = listener::bind(listen).map_err(|error| StartError::Listen(listen, error))?;
     let address = socket.local_addr()?;
-    let key = DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(state_dir)
-        .and_then(|()| ApiKey::load_or_create(state_dir))
-        .map_err(|error| StartError::State(state_dir.join(key::FILE), error))?;
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(state_dir);
+    made.map_err(|error| StartError::State(state_dir.clone(), error))?;
+    let teams_file = arguments.teams_file.clone().unwrap_or_else(|| state_dir.join(key::TEAMS_FILE));
+    let keys = Arc::new(Keys::open(state_dir, teams_file)?);
     // Without a domain in our answers, SDKs would send sandbox traffic and tokens to E2B's cloud.
     let domain = arguments.domain.clone().unwrap_or_else(|| format!("sbx.localhost:{}", address.port()));
     let Tls { config, authority } = match arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref()) {
@@ -87,6 +88,8 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     };
     let node = Node::open(settings(&arguments)?).await?;
 
+    keys.clone().follow(node.clone());
+
     let platform = node.platform();
     tracing::info!("guests run on {} {}, because {}", platform.vmm, platform.vmm_version, platform.vmm_reason);
     if platform.emulated {
@@ -94,8 +97,8 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     }
     tracing::info!("listening on {address}");
     let proxy = Proxy::new(node.clone(), &domain);
-    let api = api::router(node.clone(), key, domain, authority, &arguments);
-    let grpc = grpc::router(node, api.clone());
+    let api = api::router(node.clone(), keys.clone(), domain, authority, &arguments);
+    let grpc = grpc::router(node, keys, api.clone());
     let listener = Listener { tls: config.into(), require_tls: arguments.require_tls, proxy, api, grpc };
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {

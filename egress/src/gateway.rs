@@ -22,6 +22,8 @@ use crate::{Outside, tcp, udp};
 /// What one guest may reach.
 #[derive(Clone)]
 pub struct Access {
+    /// Whose secrets it gets.
+    pub owner: String,
     pub policy: watch::Receiver<Arc<Policy>>,
     /// The ids of its volumes.
     pub volumes: Vec<String>,

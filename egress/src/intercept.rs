@@ -147,7 +147,7 @@ impl Exchange {
         let (policy, outside) = (self.context.policy(), &self.context.outside);
         for (header, template) in policy.headers_for(name).into_iter().flatten().flatten() {
             let unfit = |cause: String| (StatusCode::BAD_GATEWAY, format!("cannot add the header {header}: {cause}"));
-            let text = outside.node.fill(template).map_err(unfit)?;
+            let text = outside.node.fill(&self.context.access.owner, template).map_err(unfit)?;
             if text != *template && !self.is_tls && outside.services.named(name).is_none() {
                 return Err((StatusCode::FORBIDDEN, format!("a secret goes to {name} only over https")));
             }

@@ -32,8 +32,8 @@ pub use self::services::{InvalidService, Service, Services};
 
 /// What gateways need of their node.
 pub trait Provider: Send + Sync {
-    /// A header's value, with secrets in place of their placeholders. An error's text is shown to the guest.
-    fn fill(&self, template: &str) -> Result<String, String>;
+    /// A header's value, with the owner's secrets in place of their placeholders. An error's text is shown to the guest.
+    fn fill(&self, owner: &str, template: &str) -> Result<String, String>;
 
     fn serve_volumes(&self, guest: TcpStream, ids: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>>;
 }

@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 
 import pytest
 from raw import request
-from host import machine_parts
 from servers import Registry
 from waiting import wait_until
+
+from host import machine_parts
 
 
 def pytest_configure() -> None:

@@ -11,11 +11,12 @@ import e2b_code_interpreter
 import pytest
 
 pytest.register_assert_rewrite("building", "servers", "states")
-import host
 import images
 from building import Builder
 from servers import Registry
 from states import Owner
+
+import host
 
 # The CLI is only a client of the API, so the lab takes a sample of its tests.
 CLI_TESTS_FOR_THE_LAB = {

@@ -44,9 +44,10 @@ def _test_node() -> dict[str, str]:
 
 
 class Node:
-    """Runs for the length of a `with`. `settings` are variables, such as AENV_STORE."""
+    """Runs for the length of a `with`. `settings` are variables, such as AENV_STORE, and `data` is a tar of a home."""
 
-    def __init__(self, **settings: str) -> None:
+    def __init__(self, data: Path | None = None, **settings: str) -> None:
+        self._data = data
         self._address = f"127.0.0.1:{unused_port()}"
         self._settings = settings
         self._first_uid = next(_first_uids)
@@ -75,6 +76,9 @@ class Node:
             (self.home / "images").mkdir(0o755)
             for name in ("bin", "guest"):
                 (self.home / name).symlink_to(Path(_test_node()["AENV_HOME"], name))
+            if self._data:
+                subprocess.run(["tar", "-C", self.home, "-xf", self._data], check=True)
+                subprocess.run(["chown", "-R", self._environment["AENV_USER"], self.home / "server"], check=True)
             self.start()
             self._key = (self.home / "server/api-key").read_text().strip()
         except BaseException:
@@ -90,8 +94,14 @@ class Node:
 
     def start(self) -> None:
         """Starts whichever service is missing."""
+        self._script("start")
+
+    def stop(self) -> None:
+        self._script("stop")
+
+    def _script(self, action: str) -> None:
         script = self._environment["AENV_NODE_SCRIPT"]
-        done = subprocess.run([script, "start"], env=self._environment, capture_output=True, text=True, check=False)
+        done = subprocess.run([script, action], env=self._environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
 
     def kill(self, service: str) -> None:

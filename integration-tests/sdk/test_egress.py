@@ -6,9 +6,11 @@ import uuid
 import pytest
 from e2b import CommandExitException, Sandbox, SandboxException, Secret, Template
 from internet import ECHO, HOST, LINK_LOCAL, OPENED, OTHER, PRIVATE, PUBLIC, TRAINER, internet
-from host import SERVER
 from states import call, detail
+from teams import Team, admitted
 from waiting import wait_until
+
+from host import SERVER
 
 pytestmark = pytest.mark.machine_only
 ALL = "0.0.0.0/0"
@@ -97,6 +99,25 @@ def test_without_internet_access_not_even_a_name_gets_out(owner, net):
     with pytest.raises(CommandExitException, match="ConnectionRefusedError"):
         python(child, f"import socket as s; u = s.socket(type=2); u.connect(('{PUBLIC}', 53)); u.send(b'x'); u.recv(9)")
     assert (net.requests, net.queries) == ([], [])
+
+
+def test_a_forged_address_gains_nothing(owner, net):
+    sandbox = owner.create(network={"deny_out": [PUBLIC]})
+    sandbox.commands.run(f"ip address add {OTHER}/32 dev lo; ip address add {HOST}/32 dev lo", user="root")
+    forged = [f"-m 2 --interface {source} {target}" for source in (OTHER, HOST) for target in (PUBLIC, PRIVATE)]
+    assert all(outcome.startswith("exit") for outcome in get(sandbox, *forged))
+    assert get(sandbox, OPENED) == [OPENED] and len(net.requests) == 1
+
+
+def test_a_guest_gets_the_secret_of_its_own_team(net):
+    red, blue = Team(), Team()
+    with admitted(red, blue):
+        for team in (red, blue):
+            placeholder = team.call("POST", "/secrets", 201, {"name": "same", "value": team.name})["placeholder"]
+        rules = {"api.example.test": [{"transform": {"headers": {"X-Team": placeholder}}}]}
+        for team in (red, blue):
+            assert get(team.sdk.Sandbox.create(network={"rules": rules}), "https://api.example.test") == [PUBLIC]
+    assert [request["x-team"] for request in net.requests] == [red.name, blue.name]
 
 
 def test_allow_beats_deny(sbx):

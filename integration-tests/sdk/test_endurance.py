@@ -4,9 +4,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from host import DAEMON, SERVER, machine_parts, on_node
 from states import LIFE, call, delete_snapshot
 from waiting import wait_until
+
+from host import DAEMON, SERVER, machine_parts, on_node
 
 ROUNDS, AT_ONCE = 10, 3
 

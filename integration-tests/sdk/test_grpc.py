@@ -21,7 +21,8 @@ import h2.errors
 import pytest
 from e2b import Sandbox
 from raw import request
-from states import LIFE, Owner, detail, mark, mark_of
+from states import LIFE, Owner, delete_snapshot, detail, mark, mark_of
+from teams import Team, admitted
 from waiting import wait_until
 
 pytestmark = pytest.mark.machine_only
@@ -133,6 +134,23 @@ def test_it_is_served_over_tls(tmp_path: Path) -> None:
     )
     command.remove("-plaintext")
     assert subprocess.run(command, check=True, capture_output=True).stdout == b"{}\n"
+
+
+def test_a_team_reaches_and_hears_of_only_its_own(sbx: Sandbox) -> None:
+    team = Team()
+    with admitted(team), Call("WatchEvents", {}, key=team.key).half_close() as events:
+        assert next(events)["kind"] == "KIND_WATCHING"
+        delete_snapshot(sbx.create_snapshot().snapshot_id)
+        it = {"sandbox_id": sbx.sandbox_id}
+        for method, message in [
+            ("Get", it),
+            ("Run", {**it, "shell": "true"}),
+            ("Download", {**it, "path": "/etc/hosts"}),
+        ]:
+            with pytest.raises(Failed, match="NotFound"):
+                list(Call(method, message, key=team.key).half_close())
+        [own] = Call("Create", {"template": "base"}, key=team.key).half_close()
+        assert next(events)["sandboxId"] == own["sandboxId"]
 
 
 def test_a_life_from_create_to_kill_and_its_events(owner: Owner) -> None:

@@ -15,8 +15,9 @@ import e2b
 import pytest
 import raw
 from e2b.exceptions import NotFoundException, VolumeException
-from host import SERVER
 from nodes import MIB, Node
+
+from host import SERVER
 
 pytestmark = pytest.mark.machine_only
 

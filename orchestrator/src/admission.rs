@@ -1,16 +1,19 @@
 //! Whether one more sandbox may run, and draining a node so that none does.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Error, Result};
+use crate::manifest::Shape;
 use crate::node::Node;
 use crate::sandbox::Pause;
+use crate::team::{Quota, Team};
 
 /// Each holds a copy of its guest's changed memory for a moment.
 const PAUSES_AT_ONCE: usize = 8;
@@ -21,6 +24,31 @@ pub(crate) struct Admission {
     seat_count: usize,
     reserve_mib: u64,
     draining: AtomicBool,
+    quotas: RwLock<HashMap<Team, Quota>>,
+    used: Arc<Mutex<HashMap<Team, Load>>>,
+}
+
+/// Sandboxes, vCPUs and MiB.
+type Load = [u64; 3];
+
+/// The place of a running sandbox, on the node and in its team's quota.
+pub(crate) struct Seat {
+    /// An adopted sandbox runs even if the node's limit has been lowered.
+    _permit: Option<OwnedSemaphorePermit>,
+    team: Team,
+    load: Load,
+    used: Arc<Mutex<HashMap<Team, Load>>>,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut used = self.used.lock();
+        used.entry(self.team.clone()).or_default().iter_mut().zip(self.load).for_each(|(sum, own)| *sum -= own);
+    }
+}
+
+fn load_of(shape: Shape) -> Load {
+    [1, shape.cpu_count.into(), shape.memory_mib.into()]
 }
 
 #[derive(Debug, Default)]
@@ -33,18 +61,56 @@ pub struct Drained {
 
 impl Admission {
     pub fn new(seat_count: usize, reserve_mib: u64) -> Self {
-        Self { seats: Semaphore::new(seat_count).into(), seat_count, reserve_mib, draining: false.into() }
+        let (draining, quotas, used) = Default::default();
+        Self { seats: Semaphore::new(seat_count).into(), seat_count, reserve_mib, draining, quotas, used }
+    }
+
+    pub fn quota(&self, team: &Team) -> Quota {
+        self.quotas.read().get(team).copied().unwrap_or_default()
     }
 
     /// A place for a sandbox that runs already.
-    pub fn seat_adopted(&self) -> Option<OwnedSemaphorePermit> {
-        self.seats.clone().try_acquire_owned().ok()
+    pub fn seat_adopted(&self, team: &Team, shape: Shape) -> Seat {
+        let permit = self.seats.clone().try_acquire_owned().ok();
+        self.count(self.used.lock().entry(team.clone()).or_default(), team, load_of(shape), permit)
+    }
+
+    fn count(&self, sums: &mut Load, team: &Team, load: Load, permit: Option<OwnedSemaphorePermit>) -> Seat {
+        sums.iter_mut().zip(load).for_each(|(sum, own)| *sum += own);
+        Seat { _permit: permit, team: team.clone(), load, used: self.used.clone() }
+    }
+
+    /// The quota that `load` would exceed on top of `sums`.
+    fn exceeded(&self, team: &Team, sums: Load, load: Load) -> Option<(&'static str, u64)> {
+        let quota = self.quota(team);
+        let limits = [("sandboxes", quota.sandboxes), ("cpus", quota.cpus), ("memory_mb", quota.memory_mb)];
+        let mut each = limits.into_iter().zip(sums.into_iter().zip(load));
+        each.find_map(|((what, most), (sum, own))| most.filter(|most| sum + own > *most).map(|most| (what, most)))
+    }
+
+    /// Clients queue on the errors of [`Self::seat`], and would wait for ever for a sandbox that cannot fit.
+    pub fn check_size(&self, team: &Team, cpu_count: Option<u32>, memory_mib: Option<u32>) -> Result<()> {
+        let load = [1, cpu_count.unwrap_or(0).into(), memory_mib.unwrap_or(0).into()];
+        match self.exceeded(team, Load::default(), load) {
+            Some((what, most)) => Err(Error::OverQuota { team: team.clone(), what, most }),
+            None => Ok(()),
+        }
     }
 
     /// A place for one that is about to start.
-    pub fn seat(&self) -> Result<OwnedSemaphorePermit> {
+    pub fn seat(&self, team: &Team, shape: Shape) -> Result<Seat> {
+        self.check_size(team, Some(shape.cpu_count), Some(shape.memory_mib))?;
+        let (permit, mut used) = (self.permit()?, self.used.lock());
+        let sums = used.entry(team.clone()).or_default();
+        match self.exceeded(team, *sums, load_of(shape)) {
+            Some((what, most)) => Err(Error::TeamFull { team: team.clone(), what, most }),
+            None => Ok(self.count(sums, team, load_of(shape), Some(permit))),
+        }
+    }
+
+    fn permit(&self) -> Result<OwnedSemaphorePermit> {
         // Taken first, so that a drain either is seen here or sees this seat.
-        let seat = self.seat_adopted().ok_or(Error::Full(self.seat_count))?;
+        let seat = self.seats.clone().try_acquire_owned().map_err(|_| Error::Full(self.seat_count))?;
         if self.draining.load(Ordering::SeqCst) {
             return Err(Error::Draining);
         }
@@ -64,6 +130,17 @@ fn available_mib() -> Option<u64> {
 }
 
 impl Node {
+    /// A team that is left out has no quota.
+    pub fn set_quotas(&self, quotas: HashMap<Team, Quota>) {
+        *self.admission.quotas.write() = quotas;
+    }
+
+    /// Blocks.
+    pub fn create_volume(&self, team: &Team, name: &str) -> Result<aenv_volumes::VolumeInfo> {
+        team.require_room("volumes", self.admission.quota(team).volumes, || self.volumes().list(team.as_str()).len())?;
+        Ok(self.volumes().create(team.as_str(), name)?)
+    }
+
     pub fn is_draining(&self) -> bool {
         self.admission.draining.load(Ordering::SeqCst)
     }

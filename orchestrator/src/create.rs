@@ -23,6 +23,7 @@ use crate::node::Node;
 use crate::remote::ImageName;
 use crate::sandbox::{Life, Lifecycle, Sandbox, SandboxInfo, State};
 use crate::snapshots::Named;
+use crate::team::Team;
 use crate::template::{NewDrive, Sizes, template_id};
 
 /// How long the first children of a fork may have to wait for the last. If the server dies meanwhile, it is also how
@@ -32,6 +33,7 @@ const FORK_LIMIT: Duration = Duration::from_secs(3600);
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct NewSandbox {
+    pub team: Team,
     /// Or a snapshot's id or name.
     pub template: String,
     pub timeout: Duration,
@@ -64,21 +66,25 @@ impl Node {
     /// If the caller stops waiting, no sandbox is left that it never heard of, unless it gave a key to ask again by.
     pub async fn create(self: &Arc<Self>, new: NewSandbox) -> Started {
         let Some(wanted) = new.request_key.clone() else { return self.create_anew(new).await };
-        let (node, key) = (self.clone(), wanted.key.clone());
+        let (node, key, flight) = (self.clone(), wanted.key.clone(), format!("{} {}", new.team, wanted.key));
         let find_or_create = async move {
-            let has_key = |info: &Arc<SandboxInfo>| info.request_key.as_ref().is_some_and(|own| own.key == key);
+            let has_key = |info: &Arc<SandboxInfo>| {
+                info.team == new.team && info.request_key.as_ref().is_some_and(|own| own.key == key)
+            };
             match node.sandboxes().into_iter().find(has_key).and_then(|info| node.sandbox(&info.id).ok()) {
                 Some(sandbox) => Ok(sandbox),
                 None => node.create_anew(new).await,
             }
         };
-        let sandbox = self.creates.join(wanted.key.clone(), find_or_create.boxed()).await?;
+        let sandbox = self.creates.join(flight, find_or_create.boxed()).await?;
         let info = sandbox.info();
         if info.request_key == Some(wanted) { Ok(sandbox) } else { Err(Error::KeyReused(info.id.clone())) }
     }
 
     async fn create_anew(self: &Arc<Self>, mut new: NewSandbox) -> Started {
-        self.check_policy(&new.policy)?;
+        self.check_policy(&new.team, &new.policy)?;
+        self.check_paused(&new.team)?;
+        self.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
         let origin;
         (new.template, origin) = self.origin(&new).await?;
         let node = self.clone();
@@ -90,10 +96,12 @@ impl Node {
 
     /// Captures `parent` once. Each child starts or fails by itself, and all their timeouts count from the return.
     pub async fn fork(self: &Arc<Self>, parent: &Sandbox, count: usize, timeout: Duration) -> Result<Vec<Started>> {
+        self.check_paused(&parent.info().team)?;
         let origin = parent.fork_point().await?;
-        let SandboxInfo { template, metadata, lifecycle, policy, ingress, volumes, .. } =
+        let SandboxInfo { team, template, metadata, lifecycle, policy, ingress, volumes, .. } =
             SandboxInfo::clone(&parent.info());
         let new = NewSandbox {
+            team,
             template,
             timeout: FORK_LIMIT,
             metadata,
@@ -122,6 +130,11 @@ impl Node {
         Ok(children.await)
     }
 
+    fn check_paused(&self, team: &Team) -> Result<()> {
+        let count = || self.sandboxes_of(team).iter().filter(|info| info.is_paused()).count();
+        team.require_room("paused", self.admission.quota(team).paused, count)
+    }
+
     /// With what the sandbox will name as its template.
     async fn origin(&self, new: &NewSandbox) -> Result<(String, Origin)> {
         let sizes = Sizes { cpu_count: new.cpu_count, memory_mib: new.memory_mib, disk_mib: new.disk_mib };
@@ -131,7 +144,7 @@ impl Node {
                 (self.library.start_of_image(image, sizes, &new.drives).await?, image.reference.to_string());
             return Ok((name.clone(), origin(kept, name)));
         }
-        match self.resolve(&new.template).await? {
+        match self.resolve(&new.team, &new.template).await? {
             Named::Template(built) => {
                 let name = built.name().to_owned();
                 let id = if self.library.is_built_in(&name) { name.clone() } else { template_id(&name) };
@@ -159,14 +172,15 @@ impl Node {
         abandoned: &CancellationToken,
     ) -> Started {
         let _turn = abandoned.run_until_cancelled(self.turn_to_start(&origin.kept)).await.ok_or(Error::Stopped)?;
-        let (began, seat) = (Instant::now(), self.admission.seat()?);
         let (id, manifest, killed) = (random_id(), origin.kept.manifest(), CancellationToken::new());
+        let (began, seat) = (Instant::now(), self.admission.seat(&new.team, manifest.shape)?);
         let machine = Machine::new(&self.site, id.clone(), killed.clone())
-            .with_outlet(&new.policy, new.volumes.clone())
+            .with_outlet(&new.team, &new.policy, new.volumes.clone())
             .limited(self.disk_rate);
         let mut info = SandboxInfo {
             state: State::Running { machine: id.clone() },
             id,
+            team: new.team,
             template: new.template,
             shape: manifest.shape,
             access_token: hex::encode(rand::random::<[u8; 32]>()),

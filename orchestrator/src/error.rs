@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::team::Team;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -86,6 +88,17 @@ pub enum Error {
          and keeps {reserve}; kill or pause one, or lower --reserve-mb"
     )]
     ShortOfMemory { available: u64, reserve: u64 },
+    #[error(
+        "the maximum number of concurrent sandboxes is reached for team {team}, whose quota of {what} is {most}; \
+         kill or pause one, or ask the operator for more"
+    )]
+    TeamFull { team: Team, what: &'static str, most: u64 },
+    #[error(
+        "that would take team {team} over its quota of {what}, which is {most}; use less, or ask the operator for more"
+    )]
+    OverQuota { team: Team, what: &'static str, most: u64 },
+    #[error("only the operator pushes with the node's logins; give imageRegistry")]
+    NeedsLogin,
     #[error("this node is being drained; use another, or run `aenv node reopen`")]
     Draining,
     #[error(transparent)]
@@ -164,6 +177,17 @@ impl Error {
             Self::Shared(cause) => cause.root(),
             Self::Within { cause, .. } => cause.root(),
             _ => self,
+        }
+    }
+
+    /// Without what a guest has said or was told to run, where a user's secrets may be.
+    pub fn for_log(&self) -> String {
+        match self.root() {
+            Self::WithConsole { cause, .. } => cause.for_log(),
+            Self::Agent { step, .. } | Self::Refused { step, .. } => format!("the guest agent failed at {step}"),
+            Self::Unresponsive(_) => "the guest's agent does not answer".to_owned(),
+            Self::CommandFailed { outcome, .. } => format!("a command {outcome}"),
+            other => other.to_string(),
         }
     }
 

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::catalog::{Catalog, Table};
 use crate::error::Result;
 use crate::sandbox::SandboxInfo;
+use crate::team::Team;
 
 /// More than a node runs, as a power cut fails them all.
 const REMEMBERED: usize = 16_384;
@@ -18,6 +19,7 @@ const REMEMBERED: usize = 16_384;
 #[non_exhaustive]
 pub struct Failure {
     pub id: String,
+    pub team: Team,
     pub template: String,
     pub metadata: BTreeMap<String, String>,
     pub started_at: Timestamp,
@@ -42,11 +44,12 @@ impl Failures {
 
     /// The first cause stands: a server that died just after noting it sees only that the machine is gone.
     pub async fn add(&self, info: &SandboxInfo, cause: String) {
-        if self.cause(&info.id).is_some() {
+        if self.cause(&info.team, &info.id).is_some() {
             return;
         }
-        let SandboxInfo { id, template, metadata, started_at, .. } = info.clone();
-        let failure = Arc::new(Failure { id, template, metadata, started_at, failed_at: Timestamp::now(), cause });
+        let SandboxInfo { id, team, template, metadata, started_at, .. } = info.clone();
+        let failure =
+            Arc::new(Failure { id, team, template, metadata, started_at, failed_at: Timestamp::now(), cause });
         let forgotten = {
             let mut all = self.all.lock();
             all.push_back(failure.clone());
@@ -60,11 +63,15 @@ impl Failures {
         }
     }
 
-    pub fn cause(&self, id: &str) -> Option<String> {
-        self.all.lock().iter().rfind(|failure| failure.id == id).map(|failure| failure.cause.clone())
+    pub fn cause(&self, team: &Team, id: &str) -> Option<String> {
+        self.all
+            .lock()
+            .iter()
+            .rfind(|failure| failure.id == id && team.sees(&failure.team))
+            .map(|failure| failure.cause.clone())
     }
 
-    pub fn list(&self) -> Vec<Arc<Failure>> {
-        self.all.lock().iter().cloned().collect()
+    pub fn list(&self, team: &Team) -> Vec<Arc<Failure>> {
+        self.all.lock().iter().filter(|failure| team.sees(&failure.team)).cloned().collect()
     }
 }

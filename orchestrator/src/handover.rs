@@ -19,6 +19,7 @@ use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::shelf::{Item, Put, Stage};
 use crate::snapshots::UPLOAD_DELAY;
 use crate::storage::Kept;
+use crate::team::Team;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
 const CHECK_LIMIT: Duration = Duration::from_secs(1);
@@ -47,6 +48,17 @@ pub(crate) struct Claim {
 }
 
 impl Node {
+    /// To a team, another's sandbox is one that never was.
+    pub async fn find_sandbox_of(self: &Arc<Self>, team: &Team, id: &str) -> Result<Arc<Sandbox>> {
+        match self.find_sandbox(id).await {
+            Ok(sandbox) if team.sees(&sandbox.info().team) => Ok(sandbox),
+            Ok(_) | Err(Error::UnknownSandbox { .. }) => {
+                Err(Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(team, id) })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     /// A sandbox of this node, or one that any node on the store has paused.
     pub async fn find_sandbox(self: &Arc<Self>, id: &str) -> Result<Arc<Sandbox>> {
         let unknown = match self.sandbox(id) {

@@ -29,6 +29,7 @@ mod secrets;
 mod shelf;
 mod snapshots;
 mod storage;
+mod team;
 mod template;
 mod vmm;
 
@@ -49,6 +50,7 @@ pub use remote::ImageName;
 pub use sandbox::{Lifecycle, NewSnapshot, OnTimeout, Pause, Resume, Sandbox, SandboxInfo};
 pub use secrets::{SecretInfo, Secrets};
 pub use storage::Durability;
+pub use team::{Quota, Team};
 pub use template::{
     Base, BuildInfo, BuildReport, BuildStatus, Files, Library, NewBuild, NewDrive, Pushed, Recipe, Sizes, Tag,
     TemplateInfo, TemplateState, template_id,

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::catalog::{Catalog, Table};
 use crate::error::{Error, Result};
 use crate::storage::{Durability, Found, Kept};
+use crate::team::Team;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StepKind {
@@ -24,6 +25,8 @@ pub enum StepKind {
 #[non_exhaustive]
 pub struct Step {
     pub id: String,
+    #[serde(default)]
+    pub team: Team,
     pub kind: StepKind,
     /// The sandbox that was captured.
     pub sandbox: String,
@@ -95,19 +98,21 @@ impl Entry {
 #[derive(Default)]
 struct Tree {
     entries: HashMap<String, Entry>,
+    /// The names are scoped by their teams.
     ids_by_name: HashMap<String, String>,
 }
 
 impl Tree {
-    fn snapshot(&self, id_or_name: &str) -> Result<&Entry> {
+    fn snapshot(&self, team: &Team, id_or_name: &str) -> Result<&Entry> {
         let live = |id: &str| self.entries.get(id).filter(|entry| entry.content.is_some());
         live(id_or_name)
-            .or_else(|| live(self.ids_by_name.get(id_or_name)?))
+            .or_else(|| live(self.ids_by_name.get(&team.scope(id_or_name))?))
+            .filter(|entry| team.sees(&entry.step.team))
             .ok_or_else(|| Error::UnknownSnapshot(id_or_name.to_owned()))
     }
 
-    fn name(&mut self, id: &str, name: String) {
-        let former = self.ids_by_name.insert(name.clone(), id.to_owned());
+    fn name(&mut self, id: &str, team: &Team, name: String) {
+        let former = self.ids_by_name.insert(team.scope(&name), id.to_owned());
         for (id, name) in [(former.as_deref(), None), (Some(id), Some(name))] {
             if let Some(entry) = id.and_then(|id| self.entries.get_mut(id)) {
                 entry.name = name;
@@ -143,8 +148,9 @@ impl Lineage {
             tree.entries.insert(id, Entry { step: step.into(), name: None, content });
         }
         for (name, id) in catalog.all::<String, Vec<_>>(Table::Names).await? {
-            if tree.snapshot(&id).is_ok() {
-                tree.name(&id, name);
+            let (team, name) = Team::unscope(&name);
+            if tree.snapshot(&team, &id).is_ok() {
+                tree.name(&id, &team, name.to_owned());
             }
         }
         Ok(Self { catalog, tree: tree.into(), changing: Default::default() })
@@ -161,20 +167,21 @@ impl Lineage {
         let _changing = self.changing.lock().await;
         let mut rows = vec![(Table::Steps, step.id.clone(), serde_json::to_string(&row)?)];
         if let Some(name) = &name {
-            rows.push((Table::Names, name.clone(), serde_json::to_string(&step.id)?));
+            rows.push((Table::Names, step.team.scope(name), serde_json::to_string(&step.id)?));
         }
         self.catalog.put_all(rows).await?;
         let mut tree = self.tree.write();
         tree.entries.insert(step.id.clone(), Entry { step: step.clone(), name: None, content });
         if let Some(name) = name {
-            tree.name(&step.id, name);
+            tree.name(&step.id, &step.team, name);
         }
         Ok(tree.entries[&step.id].info())
     }
 
-    pub async fn delete(&self, id_or_name: &str) -> Result<()> {
+    pub async fn delete(&self, id: &str) -> Result<()> {
         let _changing = self.changing.lock().await;
-        let StepInfo { step, name, .. } = self.snapshot(id_or_name)?;
+        let StepInfo { step, name, .. } = self.snapshot(&Team::OPERATOR, id)?;
+        let name = name.map(|name| step.team.scope(&name));
         let row = Row { step: Step::clone(&step), manifest: None, env: BTreeMap::new() };
         self.catalog.put(Table::Steps, &step.id, &row).await?;
         {
@@ -189,13 +196,13 @@ impl Lineage {
         Ok(())
     }
 
-    pub fn snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
-        self.tree.read().snapshot(id_or_name).map(Entry::info)
+    pub fn snapshot(&self, team: &Team, id_or_name: &str) -> Result<StepInfo> {
+        self.tree.read().snapshot(team, id_or_name).map(Entry::info)
     }
 
-    pub fn origin(&self, id_or_name: &str) -> Result<Origin> {
+    pub fn origin(&self, team: &Team, id_or_name: &str) -> Result<Origin> {
         let tree = self.tree.read();
-        let Entry { step, content, .. } = tree.snapshot(id_or_name)?;
+        let Entry { step, content, .. } = tree.snapshot(team, id_or_name)?;
         let (kept, env) = content.clone().expect("a snapshot has content");
         Ok(Origin { kept, root: step.place.root.clone(), step: Some(step.clone()), env })
     }

@@ -18,6 +18,7 @@ use crate::manifest::{Drive, Manifest, Memory, Shape};
 use crate::outlet::Outlet;
 use crate::remote::Remote;
 use crate::storage::{Kept, Storage};
+use crate::team::Team;
 use crate::vmm::{DiskRate, Driver};
 
 /// A boot takes a second with KVM, and under a minute on a CPU that is emulated twice over.
@@ -95,8 +96,8 @@ impl Machine {
         Self { link, id, outlet: None, site: site.clone(), disk_rate: DiskRate::default(), driver: None.into(), abort }
     }
 
-    pub fn with_outlet(self, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
-        Self { outlet: Some(Outlet::new(&self.site, &self.link, policy, volumes)), ..self }
+    pub fn with_outlet(self, team: &Team, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
+        Self { outlet: Some(Outlet::new(&self.site, &self.link, team, policy, volumes)), ..self }
     }
 
     pub fn limited(self, disk_rate: DiskRate) -> Self {

@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 use crate::error::Result;
 use crate::node::Node;
 use crate::secrets::Secrets;
+use crate::team::Team;
 
 /// The default is open to all who know the sandbox's id.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,9 +34,9 @@ pub(crate) struct Provisions {
 }
 
 impl Provider for Provisions {
-    fn fill(&self, template: &str) -> std::result::Result<String, String> {
+    fn fill(&self, owner: &str, template: &str) -> std::result::Result<String, String> {
         // Not even a placeholder is shown, as a random one is a credential.
-        self.secrets.fill(template).map_err(|_| "its secret has been deleted, or is on another node".to_owned())
+        self.secrets.fill(owner, template).map_err(|_| "its secret has been deleted, or is on another node".to_owned())
     }
 
     fn serve_volumes(&self, guest: TcpStream, ids: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>> {
@@ -44,8 +45,9 @@ impl Provider for Provisions {
 }
 
 impl Node {
-    pub(crate) fn check_policy(&self, policy: &Policy) -> Result<()> {
+    pub(crate) fn check_policy(&self, team: &Team, policy: &Policy) -> Result<()> {
         policy.check()?;
-        policy.rules.values().flatten().flatten().try_for_each(|(_, template)| self.secrets.fill(template).map(drop))
+        let mut headers = policy.rules.values().flatten().flatten();
+        headers.try_for_each(|(_, template)| self.secrets.fill(team.as_str(), template).map(drop))
     }
 }

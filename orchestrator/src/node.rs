@@ -33,6 +33,7 @@ use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::secrets::Secrets;
 use crate::shelf::Shelf;
 use crate::storage::{Found, Kept, Storage};
+use crate::team::Team;
 use crate::template::{Files, Library, TemplateState};
 use crate::vmm::DiskRate;
 
@@ -203,11 +204,14 @@ impl Node {
         let killed = CancellationToken::new();
         let life = match &info.state {
             State::Running { machine } => {
-                let machine = Machine::new(&self.site, machine.clone(), killed.clone())
-                    .with_outlet(&info.policy, info.volumes.clone());
+                let machine = Machine::new(&self.site, machine.clone(), killed.clone()).with_outlet(
+                    &info.team,
+                    &info.policy,
+                    info.volumes.clone(),
+                );
                 machine.outlet.iter().for_each(Outlet::reopen);
                 // The earlier server may have died in the middle of a capture.
-                Life::running(self, machine, true, self.admission.seat_adopted())
+                Life::running(self, machine, true, Some(self.admission.seat_adopted(&info.team, info.shape)))
             }
             State::Paused { manifest, .. } => match found.get(manifest) {
                 Some(kept) => Life::Paused(kept.clone()),
@@ -263,19 +267,24 @@ impl Node {
         self.sandboxes.read().values().map(|sandbox| sandbox.info()).collect()
     }
 
+    /// Those that the team may see.
+    pub fn sandboxes_of(&self, team: &Team) -> Vec<Arc<SandboxInfo>> {
+        self.sandboxes.read().values().map(|sandbox| sandbox.info()).filter(|info| team.sees(&info.team)).collect()
+    }
+
     pub fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
         let sandbox = self.sandboxes.read().get(id).cloned();
         sandbox.ok_or_else(|| self.not_found(id))
     }
 
     /// Snapshots, and the forks and deleted snapshots that something descends from, in no order.
-    pub fn steps(&self) -> Vec<StepInfo> {
-        self.lineage.steps()
+    pub fn steps(&self, team: &Team) -> Vec<StepInfo> {
+        self.lineage.steps().into_iter().filter(|info| team.sees(&info.step.team)).collect()
     }
 
     /// In no order.
-    pub fn failed(&self) -> Vec<Arc<Failure>> {
-        self.failures.list()
+    pub fn failed(&self, team: &Team) -> Vec<Arc<Failure>> {
+        self.failures.list(team)
     }
 
     /// Fetches what the start is known to read, and waits for a CPU. A start that waits for the store after all gives
@@ -291,7 +300,7 @@ impl Node {
     }
 
     pub(crate) fn not_found(&self, id: &str) -> Error {
-        Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(id) }
+        Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(&Team::OPERATOR, id) }
     }
 
     pub(crate) fn enter(&self, sandbox: Arc<Sandbox>) {

@@ -13,18 +13,21 @@ use crate::daemon::RETRY_INTERVAL;
 use crate::error::{Error, Result};
 use crate::link::Link;
 use crate::machine::Site;
+use crate::team::Team;
 
 #[derive(Clone)]
 pub struct Outlet {
     site: Site,
     link: Link,
+    team: Team,
     policy: watch::Sender<Arc<Policy>>,
     volumes: Vec<VolumeMount>,
 }
 
 impl Outlet {
-    pub fn new(site: &Site, link: &Link, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
-        Self { site: site.clone(), link: link.clone(), policy: watch::Sender::new(policy.clone().into()), volumes }
+    pub fn new(site: &Site, link: &Link, team: &Team, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
+        let policy = watch::Sender::new(policy.clone().into());
+        Self { site: site.clone(), link: link.clone(), team: team.clone(), policy, volumes }
     }
 
     /// From now on the guest's packets wait.
@@ -36,7 +39,8 @@ impl Outlet {
 
     pub fn open(&self, gateway: Gateway) {
         let volumes = self.volumes.iter().map(|mount| mount.id.clone()).collect();
-        let running = gateway.run(self.site.outside.clone(), Access { policy: self.policy.subscribe(), volumes });
+        let access = Access { owner: self.team.to_string(), policy: self.policy.subscribe(), volumes };
+        let running = gateway.run(self.site.outside.clone(), access);
         let link = self.link.clone();
         tokio::spawn(async move {
             if let Some(Err(error)) = link.until_cut(running).await {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::catalog::{Catalog, Table};
 use crate::error::{Error, Result};
 use crate::machine::random_id;
+use crate::team::Team;
 
 const ID_PREFIX: &str = "sec_";
 const PLACEHOLDER_START: &str = "${e2b.";
@@ -21,6 +22,8 @@ const MAX_METADATA_BYTES: usize = 8 << 10;
 #[non_exhaustive]
 pub struct SecretInfo {
     pub id: String,
+    #[serde(default)]
+    pub team: Team,
     pub name: String,
     pub version: u64,
     pub metadata: BTreeMap<String, String>,
@@ -50,6 +53,7 @@ impl Secrets {
 
     pub async fn create(
         &self,
+        team: &Team,
         name: &str,
         value: String,
         metadata: BTreeMap<String, String>,
@@ -66,61 +70,74 @@ impl Secrets {
             return Err(Error::Invalid { what: "a secret's name", rule });
         }
         let _changing = self.changing.lock().await;
-        if self.find(&name).is_ok() {
+        if self.find(team, &name).is_ok() {
             return Err(Error::SecretExists(name));
         }
-        if self.by_id.read().len() >= MAX_SECRETS {
+        if self.list(team).len() >= MAX_SECRETS {
             return Err(Error::Invalid { what: "the number of secrets", rule: "at most 10,000" });
         }
         let reference = if is_randomized { format!("v2.{}", random_id()) } else { name.clone() };
         let (id, placeholder) =
             (format!("{ID_PREFIX}{}", random_id()), format!("{PLACEHOLDER_START}secrets.{reference}}}"));
         let now = Timestamp::now();
-        let info =
-            SecretInfo { id, name, version: 1, metadata, created_at: now, updated_at: now, placeholder, is_randomized };
+        let info = SecretInfo {
+            id,
+            team: team.clone(),
+            name,
+            version: 1,
+            metadata,
+            created_at: now,
+            updated_at: now,
+            placeholder,
+            is_randomized,
+        };
         self.save(Secret { info, value }).await
     }
 
     /// Sandboxes have the new value with their next request.
     pub async fn update(
         &self,
+        team: &Team,
         id_or_name: &str,
         value: String,
         metadata: Option<BTreeMap<String, String>>,
     ) -> Result<SecretInfo> {
         let _changing = self.changing.lock().await;
-        let former = self.find(id_or_name)?;
+        let former = self.find(team, id_or_name)?;
         let (version, metadata) = (former.version + 1, metadata.unwrap_or_else(|| former.metadata.clone()));
         self.save(Secret { info: SecretInfo { version, metadata, updated_at: Timestamp::now(), ..former }, value })
             .await
     }
 
-    pub async fn delete(&self, id_or_name: &str) -> Result<()> {
+    pub async fn delete(&self, team: &Team, id_or_name: &str) -> Result<()> {
         let _changing = self.changing.lock().await;
-        let id = self.find(id_or_name)?.id;
+        let id = self.find(team, id_or_name)?.id;
         self.catalog.delete(Table::Secrets, &id).await?;
         self.by_id.write().remove(&id);
         self.catalog.sync().await
     }
 
-    pub fn find(&self, id_or_name: &str) -> Result<SecretInfo> {
-        let is_it = |info: &&SecretInfo| info.id == id_or_name || info.name.eq_ignore_ascii_case(id_or_name);
+    pub fn find(&self, team: &Team, id_or_name: &str) -> Result<SecretInfo> {
+        let is_it = |info: &&SecretInfo| {
+            info.team == *team && (info.id == id_or_name || info.name.eq_ignore_ascii_case(id_or_name))
+        };
         let found = self.by_id.read().values().map(|secret| &secret.info).find(is_it).cloned();
         found.ok_or_else(|| Error::UnknownSecret(id_or_name.to_owned()))
     }
 
     /// In no order.
-    pub fn list(&self) -> Vec<SecretInfo> {
-        self.by_id.read().values().map(|secret| secret.info.clone()).collect()
+    pub fn list(&self, team: &Team) -> Vec<SecretInfo> {
+        self.by_id.read().values().map(|secret| &secret.info).filter(|info| info.team == *team).cloned().collect()
     }
 
     /// Replaces each placeholder, and none that a value brings.
-    pub(crate) fn fill(&self, mut template: &str) -> Result<String> {
+    pub(crate) fn fill(&self, team: &str, mut template: &str) -> Result<String> {
         let (secrets, mut filled) = (self.by_id.read(), String::new());
         while let Some(start) = template.find(PLACEHOLDER_START) {
             let end = template[start..].find('}').map_or(template.len(), |length| start + length + 1);
             let placeholder = &template[start..end];
-            let secret = secrets.values().find(|secret| secret.info.placeholder.eq_ignore_ascii_case(placeholder));
+            let mut own = secrets.values().filter(|secret| secret.info.team.as_str() == team);
+            let secret = own.find(|secret| secret.info.placeholder.eq_ignore_ascii_case(placeholder));
             let secret = secret.ok_or_else(|| Error::UnknownPlaceholder(placeholder.to_owned()))?;
             filled.extend([&template[..start], &secret.value]);
             template = &template[end..];

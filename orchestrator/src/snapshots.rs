@@ -12,6 +12,7 @@ use crate::node::Node;
 use crate::remote::ImageName;
 use crate::shelf::{Item, Put};
 use crate::storage::{Durability, Kept};
+use crate::team::Team;
 use crate::template::{Built, NAME_TRUSTED_FOR, NewBuild, Pushed, Sizes, check_name};
 
 pub(crate) const SNAPSHOTS: &str = "snapshots";
@@ -39,40 +40,43 @@ fn snapshot_key(id: &str) -> String {
 }
 
 /// No name has a `+`, and no key may be the folder of another.
-fn name_key(name: &str) -> String {
-    format!("{NAMES}/{}", name.replace('/', "+"))
+fn name_key(team: &Team, name: &str) -> String {
+    format!("{NAMES}/{}", team.scope(name).replace('/', "+"))
 }
 
 fn info_of(Shared { step, name, .. }: Shared, named: impl FnOnce(&str) -> Option<String>) -> StepInfo {
-    let name = name.filter(|name| named(&name_key(name)).as_ref() == Some(&step.id));
+    let name = name.filter(|name| named(&name_key(&step.team, name)).as_ref() == Some(&step.id));
     StepInfo { step: step.into(), name, durability: Some(Durability::Store) }
 }
 
 impl Node {
     /// One of this node's own.
-    pub fn snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
-        self.lineage.snapshot(id_or_name)
+    pub fn snapshot(&self, team: &Team, id_or_name: &str) -> Result<StepInfo> {
+        self.lineage.snapshot(team, id_or_name)
     }
 
     /// Of any node on the store.
-    pub async fn find_snapshot(&self, id_or_name: &str) -> Result<StepInfo> {
-        let id = self.snapshot_id(id_or_name).await?;
-        if let Ok(own) = self.lineage.snapshot(&id) {
+    pub async fn find_snapshot(&self, team: &Team, id_or_name: &str) -> Result<StepInfo> {
+        let id = self.snapshot_id(team, id_or_name).await?;
+        if let Ok(own) = self.lineage.snapshot(team, &id) {
             return Ok(own);
         }
-        let shared = self.shared_snapshot(&id, id_or_name).await?.0;
+        let shared = self.shared_snapshot(team, &id, id_or_name).await?.0;
         let named = match &shared.name {
-            Some(name) => self.shelf.get(&name_key(name), NAME_TRUSTED_FOR).await?.map(|item| item.value),
+            Some(name) => {
+                self.shelf.get(&name_key(&shared.step.team, name), NAME_TRUSTED_FOR).await?.map(|item| item.value)
+            }
             None => None,
         };
         Ok(info_of(shared, |_| named))
     }
 
     /// Of all nodes on the store, in no order.
-    pub async fn snapshots(&self) -> Result<Vec<StepInfo>> {
-        let mut all: Vec<StepInfo> = self.steps().into_iter().filter(|info| info.durability.is_some()).collect();
+    pub async fn snapshots(&self, team: &Team) -> Result<Vec<StepInfo>> {
+        let mut all: Vec<StepInfo> = self.steps(team).into_iter().filter(|info| info.durability.is_some()).collect();
         let mut foreign: BTreeMap<String, Shared> = self.shelf.list(SNAPSHOTS).await?;
         all.iter().for_each(|own| drop(foreign.remove(&snapshot_key(&own.step.id))));
+        foreign.retain(|_, shared| team.sees(&shared.step.team));
         if !foreign.is_empty() {
             let names: BTreeMap<String, String> = self.shelf.list(NAMES).await?;
             all.extend(foreign.into_values().map(|shared| info_of(shared, |key| names.get(key).cloned())));
@@ -81,18 +85,18 @@ impl Node {
     }
 
     /// Harms nothing that was made from it.
-    pub async fn delete_snapshot(self: &Arc<Self>, id_or_name: &str) -> Result<()> {
-        let (node, StepInfo { step, name, .. }) = (self.clone(), self.find_snapshot(id_or_name).await?);
+    pub async fn delete_snapshot(self: &Arc<Self>, team: &Team, id_or_name: &str) -> Result<()> {
+        let (node, StepInfo { step, name, .. }) = (self.clone(), self.find_snapshot(team, id_or_name).await?);
         let delete = async move {
             let key = snapshot_key(&step.id);
-            let is_own = node.lineage.snapshot(&step.id).is_ok();
+            let is_own = node.lineage.snapshot(&step.team, &step.id).is_ok();
             if is_own {
                 node.lineage.delete(&step.id).await?;
             } else if node.shelf.local::<Shared>(&key)?.is_none() {
                 return Err(Error::UnknownSnapshot(step.id.clone()));
             }
             node.shelf.retract(&key).await?;
-            if let Some(name) = name.as_deref().map(name_key)
+            if let Some(name) = name.as_deref().map(|name| name_key(&step.team, name))
                 && node
                     .shelf
                     .get::<String>(&name, NAME_TRUSTED_FOR)
@@ -119,15 +123,27 @@ impl Node {
                 .flatten()
                 .any(|name| base(name) == base(&request.name))
         };
-        if self.steps().iter().any(is_it) {
+        let team = &request.team;
+        self.admission.check_size(team, request.sizes.cpu_count, request.sizes.memory_mib)?;
+        if self.steps(team).iter().filter(|info| info.step.team == *team).any(is_it) {
             return Err(Error::NameTaken(request.name));
+        }
+        if let most @ Some(_) = self.admission.quota(team).templates {
+            let mut others = self.library.templates(team).await?;
+            others.retain(|template| !template.built_in);
+            if others.iter().all(|template| Some(&template.name) != base(&request.name).as_ref()) {
+                team.require_room("templates", most, || others.len())?;
+            }
         }
         self.library.request_build(request).await
     }
 
     /// Publishes the root disk of a template or a snapshot.
-    pub async fn push(self: &Arc<Self>, name: &str, target: ImageName) -> Result<Pushed> {
-        let (library, named) = (self.library.clone(), self.resolve(name).await?);
+    pub async fn push(self: &Arc<Self>, team: &Team, name: &str, target: ImageName) -> Result<Pushed> {
+        if !team.is_operator() && target.credentials.is_none() && self.site.remote.registries.has_logins() {
+            return Err(Error::NeedsLogin);
+        }
+        let (library, named) = (self.library.clone(), self.resolve(team, name).await?);
         let push = async move {
             match named {
                 Named::Template(built) => library.push_template(&built, &target).await,
@@ -139,55 +155,60 @@ impl Node {
     }
 
     /// Fetches all of a template or a snapshot. Returns its size, and about how much of that was not cached.
-    pub async fn warm(&self, name: &str) -> Result<(u64, u64)> {
-        let kept = match self.resolve(name).await? {
+    pub async fn warm(&self, team: &Team, name: &str) -> Result<(u64, u64)> {
+        let kept = match self.resolve(team, name).await? {
             Named::Template(built) => self.library.start_of_template(*built, Sizes::default(), &[]).await?,
             Named::Snapshot(_, origin) => origin.kept,
         };
         self.site.remote.warm(kept.sound_manifest()?.blobs().cloned().collect()).await
     }
 
-    pub(crate) async fn resolve(&self, name: &str) -> Result<Named> {
+    pub(crate) async fn resolve(&self, team: &Team, name: &str) -> Result<Named> {
         // One that is known needs no answer from the store on whether it is a template.
-        let is_snapshot = [snapshot_key(name), name_key(name)].iter().any(|key| self.shelf.stage(key).is_some());
-        if (self.library.has(name) || !is_snapshot)
-            && self.lineage.snapshot(name).is_err()
-            && let Some(built) = self.library.find(name).await?
+        let is_snapshot = [snapshot_key(name), name_key(team, name)].iter().any(|key| self.shelf.stage(key).is_some());
+        if (self.library.has(team, name) || !is_snapshot)
+            && self.lineage.snapshot(team, name).is_err()
+            && let Some(built) = self.library.find(team, name).await?
         {
             return Ok(Named::Template(built.into()));
         }
-        match self.snapshot_origin(name).await {
-            Err(Error::UnknownSnapshot(_)) => Ok(Named::Template(self.library.require(name).await?.into())),
+        match self.snapshot_origin(team, name).await {
+            Err(Error::UnknownSnapshot(_)) => Ok(Named::Template(self.library.require(team, name).await?.into())),
             found => found.map(|(id, origin)| Named::Snapshot(id, origin)),
         }
     }
 
     /// With its id. Another node's snapshot is no step in this node's lineage.
-    pub(crate) async fn snapshot_origin(&self, id_or_name: &str) -> Result<(String, Origin)> {
-        let id = self.snapshot_id(id_or_name).await?;
-        if let Ok(own) = self.lineage.origin(&id) {
+    pub(crate) async fn snapshot_origin(&self, team: &Team, id_or_name: &str) -> Result<(String, Origin)> {
+        let id = self.snapshot_id(team, id_or_name).await?;
+        if let Ok(own) = self.lineage.origin(team, &id) {
             return Ok((id, own));
         }
-        let (Shared { step, env, .. }, kept) = self.shared_snapshot(&id, id_or_name).await?;
+        let (Shared { step, env, .. }, kept) = self.shared_snapshot(team, &id, id_or_name).await?;
         Ok((id, Origin { kept, root: step.place.root, step: None, env }))
     }
 
-    pub(crate) fn check_snapshot_name(&self, name: &str) -> Result<()> {
+    pub(crate) fn check_new_snapshot(&self, team: &Team, name: Option<&str>) -> Result<()> {
+        let count = || self.steps(team).iter().filter(|info| info.durability.is_some()).count();
+        team.require_room("snapshots", self.admission.quota(team).snapshots, count)?;
+        let Some(name) = name else { return Ok(()) };
         check_name(name)?;
-        let is_an_id = self.lineage.snapshot(name).is_ok_and(|snapshot| snapshot.step.id == name);
-        if is_an_id || self.library.has(name) { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
+        let is_an_id = self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.step.id == name);
+        if is_an_id || self.library.has(team, name) { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
     }
 
     /// Sends one of this node's snapshots on its way to the store.
     pub(crate) async fn share_snapshot(&self, info: &StepInfo) -> Result<()> {
-        let Origin { kept, env, .. } = self.lineage.origin(&info.step.id)?;
+        let Origin { kept, env, .. } = self.lineage.origin(&info.step.team, &info.step.id)?;
         // One that has the data of a pause is reported as in the store whenever that is.
         let delay = if kept.durability() == Durability::Store { Duration::ZERO } else { UPLOAD_DELAY };
         let (key, shared) =
             (snapshot_key(&info.step.id), Shared { step: Step::clone(&info.step), env, name: info.name.clone() });
         self.shelf.put(&key, &shared, Put { kept: Some(kept), after: None, delay }).await?;
         if let Some(name) = &info.name {
-            self.shelf.put(&name_key(name), &info.step.id, Put { kept: None, after: Some(key), delay }).await?;
+            self.shelf
+                .put(&name_key(&info.step.team, name), &info.step.id, Put { kept: None, after: Some(key), delay })
+                .await?;
         }
         Ok(())
     }
@@ -195,14 +216,14 @@ impl Node {
     pub(crate) async fn publish_snapshot(&self, info: &StepInfo) -> Result<()> {
         self.shelf.publish(&snapshot_key(&info.step.id)).await?;
         match &info.name {
-            Some(name) => self.shelf.publish(&name_key(name)).await,
+            Some(name) => self.shelf.publish(&name_key(&info.step.team, name)).await,
             None => Ok(()),
         }
     }
 
     /// Finishes what a crash between the lineage and the shelf has left.
     pub(crate) async fn reconcile_snapshots(&self) -> Result<()> {
-        for info in self.steps().iter().filter(|info| info.durability.is_some()) {
+        for info in self.lineage.steps().iter().filter(|info| info.durability.is_some()) {
             if self.shelf.stage(&snapshot_key(&info.step.id)).is_none() {
                 self.share_snapshot(info).await?;
             }
@@ -221,22 +242,23 @@ impl Node {
         self.shelf.forget_deleted(NAMES).await.map(drop)
     }
 
-    async fn snapshot_id(&self, id_or_name: &str) -> Result<String> {
-        let own = self.lineage.snapshot(id_or_name).map(|info| info.step.id.clone());
+    async fn snapshot_id(&self, team: &Team, id_or_name: &str) -> Result<String> {
+        let own = self.lineage.snapshot(team, id_or_name).map(|info| info.step.id.clone());
         if own.as_ref().is_ok_and(|id| id == id_or_name) || check_name(id_or_name).is_err() {
             return own;
         }
         if self.shelf.stage(&snapshot_key(id_or_name)).is_some() {
             return Ok(id_or_name.to_owned());
         }
-        let named = self.shelf.get(&name_key(id_or_name), NAME_TRUSTED_FOR).await?;
+        let named = self.shelf.get(&name_key(team, id_or_name), NAME_TRUSTED_FOR).await?;
         Ok(named.map(|item| item.value).or(own.ok()).unwrap_or_else(|| id_or_name.to_owned()))
     }
 
-    async fn shared_snapshot(&self, id: &str, given: &str) -> Result<(Shared, Arc<Kept>)> {
+    async fn shared_snapshot(&self, team: &Team, id: &str, given: &str) -> Result<(Shared, Arc<Kept>)> {
         if crate::machine::is_random_id(id)
-            && let Some(Item { value, kept: Some(kept), .. }) =
+            && let Some(Item::<Shared> { value, kept: Some(kept), .. }) =
                 self.shelf.get(&snapshot_key(id), NAME_TRUSTED_FOR).await?
+            && team.sees(&value.step.team)
         {
             return Ok((value, kept));
         }

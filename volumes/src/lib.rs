@@ -4,7 +4,7 @@
 //!
 //! | File | Holds |
 //! |---|---|
-//! | `<id>/volume.json` | The name and the token |
+//! | `<id>/volume.json` | The owner, the name and the token |
 //! | `<id>/tree.db` | Names, attributes and link targets, in SQLite |
 //! | `<id>/data/<inode>` | A file's bytes |
 //! | `<id>/uploads/` | Files that are still arriving |
@@ -46,6 +46,9 @@ const VOID: &str = "void";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct VolumeInfo {
     pub id: String,
+    /// Each has names of its own.
+    #[serde(default)]
+    pub owner: String,
     pub name: String,
     /// Opens the volume's content, and nothing else.
     pub token: String,
@@ -89,8 +92,8 @@ impl Volumes {
         Ok(Arc::new(Self { dir: dir.into(), max_bytes_each, by_id, creating: Mutex::new(()), nfs: nfs::Server::new() }))
     }
 
-    pub fn find(&self, name: &str) -> Option<VolumeInfo> {
-        self.by_id.read().values().find(|volume| volume.info().name == name).map(|volume| volume.info().clone())
+    pub fn find(&self, owner: &str, name: &str) -> Option<VolumeInfo> {
+        self.by_id.read().values().map(|volume| volume.info()).find(|it| it.owner == owner && it.name == name).cloned()
     }
 
     pub fn get(&self, id: &str) -> Option<VolumeInfo> {
@@ -98,8 +101,9 @@ impl Volumes {
     }
 
     /// In the order of their names.
-    pub fn list(&self) -> Vec<VolumeInfo> {
-        let mut all: Vec<_> = self.by_id.read().values().map(|volume| volume.info().clone()).collect();
+    pub fn list(&self, owner: &str) -> Vec<VolumeInfo> {
+        let mut all: Vec<_> =
+            self.by_id.read().values().map(|volume| volume.info()).filter(|it| it.owner == owner).cloned().collect();
         all.sort_by(|a, b| a.name.cmp(&b.name));
         all
     }
@@ -108,20 +112,20 @@ impl Volumes {
         self.by_id.read().get(id).cloned().ok_or_else(|| Error::UnknownVolume(id.into()))
     }
 
-    pub fn create(&self, name: &str) -> Result<VolumeInfo> {
+    pub fn create(&self, owner: &str, name: &str) -> Result<VolumeInfo> {
         let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
         if !(1..=MAX_VOLUME_NAME_BYTES).contains(&name.len()) || !name.bytes().all(fits) {
             return Err(Error::VolumeName);
         }
         let _creating = self.creating.lock();
-        if self.find(name).is_some() {
+        if self.find(owner, name).is_some() {
             return Err(Error::NameTaken(name.into()));
         }
         if self.by_id.read().len() >= MAX_VOLUMES {
             return Err(Error::TooManyVolumes);
         }
         let (id, token) = (hex::encode(rand::random::<[u8; 10]>()), hex::encode(rand::random::<[u8; 32]>()));
-        let info = VolumeInfo { id, name: name.into(), token };
+        let info = VolumeInfo { id, owner: owner.into(), name: name.into(), token };
         let folder = self.dir.join(&info.id);
         let draft = folder.with_extension(VOID);
         fs::create_dir(&draft)?;

@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::{Body, Id, Parameters, Timeout, untagged};
+use super::extract::{Body, Caller, Id, Parameters, Timeout, untagged};
 use super::images::{Registry, image_name};
 use super::views::{time, with};
 use super::{Answer, Shared, templates};
@@ -38,13 +38,18 @@ pub struct Request {
     max_memory_mb: Option<u32>,
 }
 
-pub async fn request(State(api): Shared, Body(body): Body<Request>) -> Answer<(StatusCode, Json<Value>)> {
+pub async fn request(
+    State(api): Shared,
+    Caller(team): Caller,
+    Body(body): Body<Request>,
+) -> Answer<(StatusCode, Json<Value>)> {
     if body.max_cpu_count.or(body.max_memory_mb).is_some() {
         return Err(ApiError::bad_request(
             "maxCpuCount and maxMemoryMB are not supported, as a sandbox may ask for any size here; leave them out",
         ));
     }
     let mut new = NewBuild::default();
+    new.team = team;
     new.name =
         body.name.or(body.alias).ok_or_else(|| ApiError::bad_request("invalid request: missing field `name`"))?;
     (new.tags, new.min_free_mib) = (body.tags.unwrap_or_default(), body.min_free_disk_mb);
@@ -120,6 +125,7 @@ impl Step {
 
 pub async fn start(
     State(api): Shared,
+    Caller(team): Caller,
     Id((template, build)): Id<(String, String)>,
     Body(body): Body<Start>,
 ) -> Answer<StatusCode> {
@@ -144,7 +150,7 @@ pub async fn start(
     if recipe.step_limit.is_some_and(|limit| limit.is_zero()) {
         return Err(ApiError::bad_request("stepTimeoutSeconds must be at least 1"));
     }
-    api.node.library().start_build(&template, &build, recipe)?;
+    api.node.library().start_build(&team, &template, &build, recipe)?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -178,10 +184,11 @@ fn progress_view(progress: &Progress) -> Value {
 
 pub async fn status(
     State(api): Shared,
+    Caller(team): Caller,
     Id((template, build)): Id<(String, String)>,
     Parameters(logs): Parameters<Logs>,
 ) -> Answer<Json<Value>> {
-    let report = api.node.library().build_report(&template, &build).await?;
+    let report = api.node.library().build_report(&team, &template, &build).await?;
     let entries = report.journal.entries(logs.logs_offset.unwrap_or(0), logs.limit.unwrap_or(100).min(MAX_LOG_PAGE));
     let common = json!({
         "templateID": report.template_id,

@@ -1,9 +1,10 @@
 //! Reading requests. The framework's own extractors refuse with plain text, which SDKs cannot parse.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_orchestrator::Sandbox;
+use aenv_orchestrator::{Sandbox, Team};
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
@@ -81,14 +82,40 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
     }
 }
 
-/// The sandbox that the path names.
+/// Whose key the request has.
+pub struct Caller(pub Team);
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self(parts.extensions.get::<Team>().expect("the route is behind the check of the key").clone()))
+    }
+}
+
+/// Refuses a team's key.
+pub struct Operator;
+
+impl<S: Sync> FromRequestParts<S> for Operator {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let Ok(Caller(team)) = Caller::from_request_parts(parts, state).await;
+        let refusal =
+            || ApiError::new(StatusCode::FORBIDDEN, format!("this needs the operator's key, not team {team}'s"));
+        team.is_operator().then_some(Self).ok_or_else(refusal)
+    }
+}
+
+/// The sandbox that the path names, if the caller may see it.
 pub struct Named(pub Arc<Sandbox>);
 
 impl FromRequestParts<Arc<Api>> for Named {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
-        Ok(Self(api.node.find_sandbox(&Id::<String>::from_request_parts(parts, api).await?.0).await?))
+        let Ok(Caller(team)) = Caller::from_request_parts(parts, api).await;
+        Ok(Self(api.node.find_sandbox_of(&team, &Id::<String>::from_request_parts(parts, api).await?.0).await?))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use aenv_orchestrator::{Node, Place, SandboxInfo, StepInfo, StepKind};
+use aenv_orchestrator::{Node, Place, SandboxInfo, StepInfo, StepKind, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::{Parameters, untagged};
+use super::extract::{Caller, Parameters, untagged};
 use super::views::{self, with};
 use super::{Answer, Shared};
 use crate::error::ApiError;
@@ -47,9 +47,9 @@ fn of_sandbox(info: &SandboxInfo) -> Entry {
 }
 
 /// Depth first. A chain may be far too long for recursion.
-fn tree(node: &Node) -> Vec<Entry> {
+fn tree(node: &Node, team: &Team) -> Vec<Entry> {
     // In this order, so that a sandbox that takes a step meanwhile still has its parent listed.
-    let (sandboxes, steps) = (node.sandboxes(), node.steps());
+    let (sandboxes, steps) = (node.sandboxes_of(team), node.steps(team));
     let places = sandboxes.iter().map(|info| &info.place).chain(steps.iter().map(|info| &info.step.place));
     let roots: BTreeSet<String> = node.templates().into_keys().chain(places.map(|place| place.root.clone())).collect();
 
@@ -86,11 +86,17 @@ fn relatives(tree: &[Entry], id: &str) -> HashSet<String> {
     found
 }
 
-pub async fn show(State(api): Shared, Parameters(filter): Parameters<Filter>) -> Answer<Json<Value>> {
-    let mut tree = tree(&api.node);
+pub async fn show(
+    State(api): Shared,
+    Caller(team): Caller,
+    Parameters(filter): Parameters<Filter>,
+) -> Answer<Json<Value>> {
+    let mut tree = tree(&api.node, &team);
     if let Some(given) = &filter.id {
-        let name =
-            api.node.snapshot(untagged(given)).map_or_else(|_| untagged(given).to_owned(), |info| info.step.id.clone());
+        let name = api
+            .node
+            .snapshot(&team, untagged(given))
+            .map_or_else(|_| untagged(given).to_owned(), |info| info.step.id.clone());
         let entry = tree.iter().find(|entry| untagged(&entry.id) == name).ok_or_else(|| {
             ApiError::new(StatusCode::NOT_FOUND, format!("no sandbox, snapshot or template '{given}' was found"))
         })?;

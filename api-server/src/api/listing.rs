@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_orchestrator::{Failure, SandboxInfo};
+use aenv_orchestrator::{Failure, SandboxInfo, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::extract::{Parameters, untagged};
+use super::extract::{Caller, Parameters, untagged};
 use super::paging::{Paging, Position};
 use super::{Answer, Api, Shared, views};
 use crate::error::ApiError;
@@ -48,16 +48,16 @@ fn metadata_pairs(filter: &str) -> Answer<Vec<(String, String)>> {
 }
 
 impl Listing {
-    fn select(&self, api: &Api) -> Answer<Vec<Arc<SandboxInfo>>> {
+    fn select(&self, api: &Api, team: &Team) -> Answer<Vec<Arc<SandboxInfo>>> {
         let pairs = metadata_pairs(self.metadata.as_deref().unwrap_or_default())?;
         let states: Vec<&str> = self.state.iter().flat_map(|list| list.split_terminator(',')).collect();
         if let Some(state) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
             return Err(ApiError::bad_request(format!("the state {state:?} is neither running nor paused")));
         }
         let template = self.template.as_deref().map(untagged);
-        let snapshot = template.and_then(|name| api.node.snapshot(name).ok());
+        let snapshot = template.and_then(|name| api.node.snapshot(team, name).ok());
         let template = snapshot.as_ref().map(|snapshot| snapshot.step.id.as_str()).or(template);
-        let mut found = api.node.sandboxes();
+        let mut found = api.node.sandboxes_of(team);
         found.retain(|info| {
             (states.is_empty() || states.contains(&views::state(info)))
                 && template.is_none_or(|template| template == info.template || template == views::alias(info))
@@ -72,16 +72,24 @@ impl Listing {
     }
 }
 
-pub async fn list_v1(State(api): Shared, Parameters(listing): Parameters<Listing>) -> Answer<Json<Value>> {
-    Ok(Json(listing.select(&api)?.iter().filter(|info| !info.is_paused()).map(|info| views::listed(info)).collect()))
+pub async fn list_v1(
+    State(api): Shared,
+    Caller(team): Caller,
+    Parameters(listing): Parameters<Listing>,
+) -> Answer<Json<Value>> {
+    Ok(Json(
+        listing.select(&api, &team)?.iter().filter(|info| !info.is_paused()).map(|info| views::listed(info)).collect(),
+    ))
 }
 
 pub async fn list_v2(
     State(api): Shared,
+    Caller(team): Caller,
     Parameters(listing): Parameters<Listing>,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
-    paging.answer(&listing.select(&api)?, listing.order == Some(Order::Asc), position, |info| views::listed(info))
+    paging
+        .answer(&listing.select(&api, &team)?, listing.order == Some(Order::Asc), position, |info| views::listed(info))
 }
 
 #[derive(Deserialize)]
@@ -92,13 +100,14 @@ pub struct Failures {
 /// SDKs know only two states, so these have a listing of their own.
 pub async fn failed(
     State(api): Shared,
+    Caller(team): Caller,
     Parameters(filter): Parameters<Failures>,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
     fn position(failure: &Arc<Failure>) -> Position<'_> {
         (failure.failed_at.as_nanosecond(), &failure.id)
     }
-    let (pairs, mut found) = (metadata_pairs(filter.metadata.as_deref().unwrap_or_default())?, api.node.failed());
+    let (pairs, mut found) = (metadata_pairs(filter.metadata.as_deref().unwrap_or_default())?, api.node.failed(&team));
     found.retain(|failure| pairs.iter().all(|(key, value)| failure.metadata.get(key) == Some(value)));
     found.sort_by(|a, b| position(b).cmp(&position(a)));
     paging.answer(&found, false, position, |failure| views::failed(failure))

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::extract::{Named, Parameters};
+use super::extract::{Caller, Named, Parameters};
 use super::{Answer, Shared, views};
 use crate::error::ApiError;
 
@@ -136,13 +136,17 @@ pub struct Several {
 }
 
 /// The newest sample of each that has one.
-pub async fn of_several(State(api): Shared, Parameters(several): Parameters<Several>) -> Answer<Json<Value>> {
+pub async fn of_several(
+    State(api): Shared,
+    Caller(team): Caller,
+    Parameters(several): Parameters<Several>,
+) -> Answer<Json<Value>> {
     let ids: Vec<&str> = several.sandbox_ids.split(',').collect();
     if ids.len() > MAX_SANDBOXES {
         return Err(ApiError::bad_request(format!("sandbox_ids may name at most {MAX_SANDBOXES}")));
     }
     let newest = async |id: &str| {
-        let sandbox = api.node.sandbox(id).ok()?;
+        let sandbox = api.node.sandbox(id).ok().filter(|sandbox| team.sees(&sandbox.info().team))?;
         Some((id.to_owned(), view(&sandbox, api.metrics.samples(&sandbox).await.ok()?.last()?)))
     };
     let found: Map<_, _> = join_all(ids.into_iter().map(newest)).await.into_iter().flatten().collect();

@@ -33,14 +33,13 @@ use axum::routing::{get, post, put};
 pub use self::network::PORT_PLACEHOLDER;
 use crate::arguments::Arguments;
 use crate::error::ApiError;
-use crate::key::ApiKey;
+use crate::key::Keys;
 
-pub const KEY_HEADER: &str = "x-api-key";
 const OPENAPI: &str = include_str!("../../openapi.json");
 
 struct Api {
     node: Arc<Node>,
-    key: ApiKey,
+    keys: Arc<Keys>,
     domain: String,
     min_paused_retention: u32,
     image_metadata_key: String,
@@ -55,7 +54,7 @@ type Answer<T> = Result<T, ApiError>;
 
 pub fn router(
     node: Arc<Node>,
-    key: ApiKey,
+    keys: Arc<Keys>,
     domain: String,
     authority: Option<String>,
     arguments: &Arguments,
@@ -63,7 +62,7 @@ pub fn router(
     let volume_content = volume_content::router(node.volumes().clone());
     let api = Arc::new(Api {
         node,
-        key,
+        keys,
         domain,
         min_paused_retention: arguments.min_paused_retention,
         image_metadata_key: arguments.image_metadata_key.clone(),
@@ -127,13 +126,11 @@ pub fn router(
         .merge(volume_content)
 }
 
-async fn require_key(State(api): Shared, request: Request, next: Next) -> Answer<Response> {
-    let problem = match request.headers().get(KEY_HEADER) {
-        Some(offered) if api.key.matches(offered.as_bytes()) => return Ok(next.run(request).await),
-        Some(_) => "the API key is not this node's",
-        None => "the X-API-Key header is missing",
-    };
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, format!("{problem}; `aenv env` on the node prints the key")))
+/// Leaves the request its team.
+async fn require_key(State(api): Shared, mut request: Request, next: Next) -> Answer<Response> {
+    let team = api.keys.team_of(request.headers())?;
+    request.extensions_mut().insert(team);
+    Ok(next.run(request).await)
 }
 
 fn wrong_method(method: &Method, uri: &Uri) -> ApiError {

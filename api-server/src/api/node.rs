@@ -7,11 +7,11 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::extract::{Body, Timeout, WaitFor};
-use super::{Answer, Shared};
+use super::extract::{Body, Caller, Operator, Timeout, WaitFor};
+use super::{Answer, Shared, views};
 use crate::error::ApiError;
 
-pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
+pub async fn describe(State(api): Shared, Caller(team): Caller) -> Answer<Json<Value>> {
     api.node.check_daemon().await?;
     let template = |(name, state)| match state {
         TemplateState::Ready => json!({"name": name, "status": "ready"}),
@@ -22,6 +22,8 @@ pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "domain": api.domain,
+        "team": views::team(&team),
+        "keysProblem": api.keys.problem().filter(|_| team.is_operator()),
         "draining": api.node.is_draining(),
         "vmm": platform.vmm,
         "vmmVersion": platform.vmm_version,
@@ -31,7 +33,7 @@ pub async fn describe(State(api): Shared) -> Answer<Json<Value>> {
         "disksReason": platform.disks_reason,
         "templates": api.node.templates().into_iter().map(template).collect::<Vec<_>>(),
         "store": {
-            "location": store.location,
+            "location": if team.is_operator() { &store.location } else { "" },
             "pendingRecords": store.pending_records,
             "requests": store.requests,
             "fetchedBytes": store.fetched_bytes,
@@ -58,7 +60,7 @@ pub struct Collection {
     keep_cache_seconds: Option<Timeout>,
 }
 
-pub async fn collect(State(api): Shared, Body(body): Body<Collection>) -> Answer<Json<Value>> {
+pub async fn collect(State(api): Shared, _: Operator, Body(body): Body<Collection>) -> Answer<Json<Value>> {
     let mut collect = Collect::default();
     collect.dry_run = body.dry_run == Some(true);
     collect.min_age = body.min_age_seconds.map_or(collect.min_age, |age| age.0);
@@ -80,7 +82,7 @@ pub struct Drain {
     wait_for: Option<WaitFor>,
 }
 
-pub async fn drain(State(api): Shared, Body(body): Body<Drain>) -> Answer<Json<Value>> {
+pub async fn drain(State(api): Shared, _: Operator, Body(body): Body<Drain>) -> Answer<Json<Value>> {
     if body.wait_for == Some(WaitFor::Captured) {
         return Err(ApiError::bad_request("waitFor must be disk or store"));
     }
@@ -89,7 +91,7 @@ pub async fn drain(State(api): Shared, Body(body): Body<Drain>) -> Answer<Json<V
     Ok(Json(json!({"paused": drained.paused, "failed": Map::from_iter(failed)})))
 }
 
-pub async fn reopen(State(api): Shared) -> StatusCode {
+pub async fn reopen(State(api): Shared, _: Operator) -> StatusCode {
     api.node.reopen();
     StatusCode::NO_CONTENT
 }
@@ -100,7 +102,7 @@ pub struct Fsck {
     read_store: Option<bool>,
 }
 
-pub async fn fsck(State(api): Shared, Body(body): Body<Fsck>) -> Answer<Json<Value>> {
+pub async fn fsck(State(api): Shared, _: Operator, Body(body): Body<Fsck>) -> Answer<Json<Value>> {
     let checked = api.node.fsck(body.read_store == Some(true)).await?;
     let problem = |problem: &Problem| {
         let area = match problem.area {

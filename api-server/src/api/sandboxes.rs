@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout, RequestKey};
+use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout, RequestKey, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Number, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::extract::{Body, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, parse};
+use super::extract::{Body, Caller, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, parse};
 use super::images::Parts;
 use super::network::Network;
 use super::{Answer, Api, Shared, pausing, views, volumes};
@@ -72,14 +72,15 @@ impl Create {
         Ok(lifecycle)
     }
 
-    fn checked(self, api: &Api, default_timeout: Duration) -> Answer<NewSandbox> {
+    fn checked(self, api: &Api, team: Team, default_timeout: Duration) -> Answer<NewSandbox> {
         let mut new = NewSandbox::default();
         new.lifecycle = self.lifecycle(api)?;
         new.timeout = self.timeout.map_or(default_timeout, |timeout| timeout.0);
         (new.metadata, new.env) = (self.metadata.unwrap_or_default(), self.env_vars.unwrap_or_default());
         (new.policy, new.ingress) = self.network.unwrap_or_default().checked()?;
         new.policy.offline |= self.allow_internet_access == Some(false);
-        new.volumes = volumes::mounts(api, self.volume_mounts.unwrap_or_default())?;
+        new.volumes = volumes::mounts(api, &team, self.volume_mounts.unwrap_or_default())?;
+        new.team = team;
         let parts = parse::<Parts>(self.other)?;
         // Ignoring one, such as `mcp` or a misplaced `denyOut`, would give a sandbox other than the one asked for.
         if let Some((field, _)) = parts.other.iter().find(|(field, value)| *field != "secure" && is_set(value)) {
@@ -110,21 +111,37 @@ fn request_key(headers: &HeaderMap, body: &Map<String, Value>) -> Answer<Option<
 
 type Created = Answer<(StatusCode, Json<Value>)>;
 
-async fn create(api: &Api, headers: &HeaderMap, body: Map<String, Value>, default_timeout: Duration) -> Created {
+async fn create(
+    api: &Api,
+    team: Team,
+    headers: &HeaderMap,
+    body: Map<String, Value>,
+    default_timeout: Duration,
+) -> Created {
     let request_key = request_key(headers, &body)?;
-    let mut new = parse::<Create>(body)?.checked(api, default_timeout)?;
+    let mut new = parse::<Create>(body)?.checked(api, team, default_timeout)?;
     new.request_key = request_key;
     let sandbox = api.node.create(new).await?;
     Ok((StatusCode::CREATED, Json(views::access(&sandbox.info(), &api.domain))))
 }
 
 /// `secure` makes no difference: every sandbox has a token, and clients of this route send the one they are given.
-pub async fn create_v1(State(api): Shared, headers: HeaderMap, Body(body): Body<Map<String, Value>>) -> Created {
-    create(&api, &headers, body, V1_TIMEOUT).await
+pub async fn create_v1(
+    State(api): Shared,
+    Caller(team): Caller,
+    headers: HeaderMap,
+    Body(body): Body<Map<String, Value>>,
+) -> Created {
+    create(&api, team, &headers, body, V1_TIMEOUT).await
 }
 
-pub async fn create_v2(State(api): Shared, headers: HeaderMap, Body(body): Body<Map<String, Value>>) -> Created {
-    create(&api, &headers, body, V2_TIMEOUT).await
+pub async fn create_v2(
+    State(api): Shared,
+    Caller(team): Caller,
+    headers: HeaderMap,
+    Body(body): Body<Map<String, Value>>,
+) -> Created {
+    create(&api, team, &headers, body, V2_TIMEOUT).await
 }
 
 #[derive(Deserialize)]

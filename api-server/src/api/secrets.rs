@@ -10,7 +10,7 @@ use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::{Body, Id, Parameters};
+use super::extract::{Body, Caller, Id, Parameters};
 use super::paging::{Paging, Position};
 use super::{Answer, Shared, views};
 
@@ -55,27 +55,45 @@ fn position(info: &SecretInfo) -> Position<'_> {
     (info.created_at.as_nanosecond(), &info.id)
 }
 
-pub async fn create(State(api): Shared, Body(new): Body<New>) -> Answer<(StatusCode, Json<Value>)> {
+pub async fn create(
+    State(api): Shared,
+    Caller(team): Caller,
+    Body(new): Body<New>,
+) -> Answer<(StatusCode, Json<Value>)> {
     let (metadata, is_randomized) = (new.metadata.unwrap_or_default(), new.randomized_placeholder == Some(true));
-    let info = api.node.secrets().create(&new.name, new.value, metadata, is_randomized).await?;
+    let info = api.node.secrets().create(&team, &new.name, new.value, metadata, is_randomized).await?;
     Ok((StatusCode::CREATED, Json(view(&info, true))))
 }
 
-pub async fn list(State(api): Shared, Parameters(paging): Parameters<Paging>) -> Answer<Response> {
-    let mut all = api.node.secrets().list();
+pub async fn list(
+    State(api): Shared,
+    Caller(team): Caller,
+    Parameters(paging): Parameters<Paging>,
+) -> Answer<Response> {
+    let mut all = api.node.secrets().list(&team);
     all.sort_by(|a, b| position(b).cmp(&position(a)));
     paging.answer(&all, false, position, |info| view(info, true))
 }
 
-pub async fn detail(State(api): Shared, Id(id): Id, Parameters(reading): Parameters<Reading>) -> Answer<Json<Value>> {
-    Ok(Json(view(&api.node.secrets().find(&id)?, reading.include_placeholder != Some(false))))
+pub async fn detail(
+    State(api): Shared,
+    Caller(team): Caller,
+    Id(id): Id,
+    Parameters(reading): Parameters<Reading>,
+) -> Answer<Json<Value>> {
+    Ok(Json(view(&api.node.secrets().find(&team, &id)?, reading.include_placeholder != Some(false))))
 }
 
-pub async fn update(State(api): Shared, Id(id): Id, Body(update): Body<Update>) -> Answer<Json<Value>> {
-    Ok(Json(view(&api.node.secrets().update(&id, update.value, update.metadata).await?, false)))
+pub async fn update(
+    State(api): Shared,
+    Caller(team): Caller,
+    Id(id): Id,
+    Body(update): Body<Update>,
+) -> Answer<Json<Value>> {
+    Ok(Json(view(&api.node.secrets().update(&team, &id, update.value, update.metadata).await?, false)))
 }
 
-pub async fn delete(State(api): Shared, Id(id): Id) -> Answer<StatusCode> {
-    api.node.secrets().delete(&id).await?;
+pub async fn delete(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<StatusCode> {
+    api.node.secrets().delete(&team, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -8,7 +8,7 @@ use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::extract::{Body, Id, Named, Parameters, Timeout, WaitFor, untagged};
+use super::extract::{Body, Caller, Id, Named, Parameters, Timeout, WaitFor, untagged};
 use super::paging::{Paging, Position};
 use super::{Answer, Shared, views};
 
@@ -49,10 +49,11 @@ fn is_called(info: &StepInfo, wanted: &str) -> bool {
 
 pub async fn list(
     State(api): Shared,
+    Caller(team): Caller,
     Parameters(filter): Parameters<Filter>,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
-    let mut found = api.node.snapshots().await?;
+    let mut found = api.node.snapshots(&team).await?;
     found.retain(|info| {
         filter.sandbox.as_ref().is_none_or(|sandbox| *sandbox == info.step.sandbox)
             && filter.name.as_ref().is_none_or(|name| is_called(info, name))
@@ -61,8 +62,8 @@ pub async fn list(
     paging.answer(&found, false, position, views::snapshot)
 }
 
-pub async fn detail(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
-    Ok(Json(views::snapshot(&api.node.find_snapshot(untagged(&id)).await?)))
+pub async fn detail(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<Json<Value>> {
+    Ok(Json(views::snapshot(&api.node.find_snapshot(&team, untagged(&id)).await?)))
 }
 
 #[derive(Deserialize)]

@@ -1,6 +1,6 @@
 //! Templates and their tags: listing, describing, deleting, pushing and warming.
 
-use aenv_orchestrator::{BuildInfo, BuildStatus, Error, TemplateInfo};
+use aenv_orchestrator::{BuildInfo, BuildStatus, Error, Team, TemplateInfo};
 use aenv_proto::guest::ENVD_VERSION;
 use axum::Json;
 use axum::extract::State;
@@ -9,7 +9,7 @@ use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::{Body, Id, Parameters, untagged};
+use super::extract::{Body, Caller, Id, Parameters, untagged};
 use super::images::{Registry, image_name};
 use super::paging::{Paging, Position};
 use super::views::{time, with};
@@ -51,7 +51,7 @@ fn build_view(template: &TemplateInfo, build: &BuildInfo) -> Value {
     [fields].into_iter().chain(finished).fold(sizes(build), with)
 }
 
-/// The node keeps no count of a template's sandboxes, and has no accounts.
+/// The node keeps no count of a template's sandboxes.
 fn view(template: &TemplateInfo) -> Value {
     let newest = &template.builds[template.builds.len() - 1];
     let usable = || template.builds.iter().rfind(|build| build.status == BuildStatus::Ready);
@@ -78,22 +78,26 @@ fn position(template: &TemplateInfo) -> Position<'_> {
     (template.builds[0].created_at.as_nanosecond(), &template.id)
 }
 
-async fn newest_first(api: &Api) -> Answer<Vec<TemplateInfo>> {
-    let mut templates = api.node.library().templates().await?;
+async fn newest_first(api: &Api, team: &Team) -> Answer<Vec<TemplateInfo>> {
+    let mut templates = api.node.library().templates(team).await?;
     templates.sort_by(|a, b| position(b).cmp(&position(a)));
     Ok(templates)
 }
 
-pub async fn list_v1(State(api): Shared) -> Answer<Json<Value>> {
-    Ok(Json(newest_first(&api).await?.iter().map(view).collect()))
+pub async fn list_v1(State(api): Shared, Caller(team): Caller) -> Answer<Json<Value>> {
+    Ok(Json(newest_first(&api, &team).await?.iter().map(view).collect()))
 }
 
-pub async fn list_v2(State(api): Shared, Parameters(paging): Parameters<Paging>) -> Answer<Response> {
-    paging.answer(&newest_first(&api).await?, false, position, view)
+pub async fn list_v2(
+    State(api): Shared,
+    Caller(team): Caller,
+    Parameters(paging): Parameters<Paging>,
+) -> Answer<Response> {
+    paging.answer(&newest_first(&api, &team).await?, false, position, view)
 }
 
-pub async fn detail(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
-    let template = api.node.library().template(untagged(&id)).await?;
+pub async fn detail(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<Json<Value>> {
+    let template = api.node.library().template(&team, untagged(&id)).await?;
     let builds: Vec<Value> = template.builds.iter().rev().map(|build| build_view(&template, build)).collect();
     let default = template.default_build().map(|build| json!({"defaultBuild": build_view(&template, build)}));
     Ok(Json([json!({"builds": builds})].into_iter().chain(default).fold(view(&template), with)))
@@ -107,11 +111,12 @@ pub struct BuildFilter {
 
 pub async fn builds(
     State(api): Shared,
+    Caller(team): Caller,
     Id(id): Id,
     Parameters(filter): Parameters<BuildFilter>,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
-    let template = api.node.library().template(&id).await?;
+    let template = api.node.library().template(&team, &id).await?;
     let allows = |list: &Option<String>, values: &[&str]| {
         list.as_ref().is_none_or(|list| list.is_empty() || list.split(',').any(|wanted| values.contains(&wanted)))
     };
@@ -129,27 +134,27 @@ pub async fn builds(
 }
 
 /// To E2B's clients a snapshot is a template too.
-pub async fn exists(State(api): Shared, Id(name): Id) -> Answer<Json<Value>> {
-    let id = match api.node.library().ready(&name).await {
-        Err(Error::UnknownTemplate { .. }) => api.node.find_snapshot(untagged(&name)).await?.step.id.clone(),
+pub async fn exists(State(api): Shared, Caller(team): Caller, Id(name): Id) -> Answer<Json<Value>> {
+    let id = match api.node.library().ready(&team, &name).await {
+        Err(Error::UnknownTemplate { .. }) => api.node.find_snapshot(&team, untagged(&name)).await?.step.id.clone(),
         outcome => outcome?,
     };
     Ok(Json(json!({"templateID": id, "public": false})))
 }
 
-pub async fn delete(State(api): Shared, Id(id): Id) -> Answer<StatusCode> {
-    if api.node.snapshot(untagged(&id)).is_err() {
-        match api.node.library().delete(&id).await {
+pub async fn delete(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<StatusCode> {
+    if api.node.snapshot(&team, untagged(&id)).is_err() {
+        match api.node.library().delete(&team, &id).await {
             Err(Error::UnknownTemplate { .. }) => {}
             outcome => return Ok(outcome.map(|()| StatusCode::NO_CONTENT)?),
         }
     }
-    api.node.delete_snapshot(untagged(&id)).await?;
+    api.node.delete_snapshot(&team, untagged(&id)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn tags(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
-    let tags = api.node.library().template(&id).await?.tags.into_iter();
+pub async fn tags(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<Json<Value>> {
+    let tags = api.node.library().template(&team, &id).await?.tags.into_iter();
     Ok(Json(
         tags.map(|(name, tag)| json!({"tag": name, "buildID": tag.build, "createdAt": time(tag.created_at)})).collect(),
     ))
@@ -161,8 +166,12 @@ pub struct Assign {
     tags: Vec<String>,
 }
 
-pub async fn assign_tags(State(api): Shared, Body(body): Body<Assign>) -> Answer<(StatusCode, Json<Value>)> {
-    let build = api.node.library().tag(&body.target, &body.tags).await?;
+pub async fn assign_tags(
+    State(api): Shared,
+    Caller(team): Caller,
+    Body(body): Body<Assign>,
+) -> Answer<(StatusCode, Json<Value>)> {
+    let build = api.node.library().tag(&team, &body.target, &body.tags).await?;
     let tags: Vec<_> = body.tags.iter().filter_map(|tag| tag.rsplit(':').next()).collect();
     Ok((StatusCode::CREATED, Json(json!({"tags": tags, "buildID": build}))))
 }
@@ -173,8 +182,8 @@ pub struct Remove {
     tags: Vec<String>,
 }
 
-pub async fn remove_tags(State(api): Shared, Body(body): Body<Remove>) -> Answer<StatusCode> {
-    api.node.library().untag(&body.name, &body.tags).await?;
+pub async fn remove_tags(State(api): Shared, Caller(team): Caller, Body(body): Body<Remove>) -> Answer<StatusCode> {
+    api.node.library().untag(&team, &body.name, &body.tags).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -185,16 +194,16 @@ pub struct Push {
     image_registry: Option<Registry>,
 }
 
-pub async fn push(State(api): Shared, Id(id): Id, Body(body): Body<Push>) -> Answer<Json<Value>> {
+pub async fn push(State(api): Shared, Caller(team): Caller, Id(id): Id, Body(body): Body<Push>) -> Answer<Json<Value>> {
     let target = image_name(&body.image, body.image_registry)?;
     let image = target.reference.to_string();
-    let pushed = api.node.push(untagged(&id), target).await?;
+    let pushed = api.node.push(&team, untagged(&id), target).await?;
     Ok(Json(
         json!({"image": image, "digest": pushed.digest, "layers": pushed.layers, "uploadedBytes": pushed.uploaded_bytes}),
     ))
 }
 
-pub async fn warm(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
-    let (bytes, fetched) = api.node.warm(untagged(&id)).await?;
+pub async fn warm(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<Json<Value>> {
+    let (bytes, fetched) = api.node.warm(&team, untagged(&id)).await?;
     Ok(Json(json!({"bytes": bytes, "fetchedBytes": fetched})))
 }

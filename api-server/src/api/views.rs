@@ -1,6 +1,6 @@
 //! Sandboxes and snapshots as the API shows them. The Python SDK fails on any field that it expects and does not find.
 
-use aenv_orchestrator::{Durability, Failure, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo, template_id};
+use aenv_orchestrator::{Durability, Failure, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo, Team, template_id};
 use aenv_proto::guest::ENVD_VERSION;
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -17,6 +17,11 @@ pub fn with(mut base: Value, more: Value) -> Value {
 /// Older Python versions parse no more than microseconds.
 pub fn time(time: Timestamp) -> String {
     format!("{time:.6}")
+}
+
+/// The operator is none.
+pub fn team(team: &Team) -> Option<&Team> {
+    Some(team).filter(|team| !team.is_operator())
 }
 
 pub fn step_id(id: &str) -> String {
@@ -69,6 +74,7 @@ pub fn access(info: &SandboxInfo, domain: &str) -> Value {
 pub fn listed(info: &SandboxInfo) -> Value {
     let state = json!({
         "state": state(info),
+        "team": team(&info.team),
         "startedAt": time(info.started_at),
         "endAt": time(info.ends_at),
         "diskSizeMB": info.shape.disk_mib,
@@ -98,6 +104,7 @@ pub fn failed(failure: &Failure) -> Value {
         "sandboxID": failure.id,
         "templateID": failure.template,
         "state": "failed",
+        "team": team(&failure.team),
         "metadata": failure.metadata,
         "startedAt": time(failure.started_at),
         "failedAt": time(failure.failed_at),
@@ -110,6 +117,7 @@ pub fn snapshot(info: &StepInfo) -> Value {
     json!({
         "snapshotID": step_id(&step.id),
         "names": info.name.as_slice(),
+        "team": team(&step.team),
         "sandboxID": step.sandbox,
         "templateID": step.place.root,
         "parentID": parent_id(&step.place),

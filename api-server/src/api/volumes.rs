@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Component, Path};
 
+use aenv_orchestrator::Team;
 use aenv_proto::guest::VolumeMount;
 use aenv_volumes::{Error, VolumeInfo};
 use axum::Json;
@@ -11,7 +12,7 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::extract::{Body, Id};
+use super::extract::{Body, Caller, Id};
 use super::{Answer, Api, Shared};
 use crate::error::ApiError;
 
@@ -24,7 +25,7 @@ pub struct Mount {
     path: String,
 }
 
-pub fn mounts(api: &Api, wanted: Vec<Mount>) -> Answer<Vec<VolumeMount>> {
+pub fn mounts(api: &Api, team: &Team, wanted: Vec<Mount>) -> Answer<Vec<VolumeMount>> {
     let refuse = |problem: String| ApiError::bad_request(format!("volumeMounts: {problem}"));
     if wanted.len() > MAX_MOUNTS {
         return Err(refuse(format!("a sandbox takes at most {MAX_MOUNTS}")));
@@ -39,14 +40,14 @@ pub fn mounts(api: &Api, wanted: Vec<Mount>) -> Answer<Vec<VolumeMount>> {
         if !taken.insert(Path::new(&path).to_owned()) {
             return Err(refuse(format!("the path {path:?} is given twice")));
         }
-        let volume = api.node.volumes().find(&name);
+        let volume = api.node.volumes().find(team.as_str(), &name);
         let volume = volume.ok_or_else(|| refuse(format!("the volume {name:?} was not found; create it first")))?;
         Ok(VolumeMount { id: volume.id, name, path })
     });
     checked.collect()
 }
 
-fn view(api: &Api, VolumeInfo { id, name, token }: &VolumeInfo) -> Json<Value> {
+fn view(api: &Api, VolumeInfo { id, name, token, .. }: &VolumeInfo) -> Json<Value> {
     Json(json!({"volumeID": id, "name": name, "token": token, "domain": api.domain}))
 }
 
@@ -55,20 +56,36 @@ pub struct NewVolume {
     name: String,
 }
 
-pub async fn create(State(api): Shared, Body(new): Body<NewVolume>) -> Answer<(StatusCode, Json<Value>)> {
-    let volumes = api.node.volumes().clone();
-    Ok((StatusCode::CREATED, view(&api, &blocking(move || volumes.create(&new.name)).await?)))
+pub async fn create(
+    State(api): Shared,
+    Caller(team): Caller,
+    Body(new): Body<NewVolume>,
+) -> Answer<(StatusCode, Json<Value>)> {
+    let node = api.node.clone();
+    Ok((StatusCode::CREATED, view(&api, &blocking(move || Ok(node.create_volume(&team, &new.name))).await??)))
 }
 
-pub async fn list(State(api): Shared) -> Json<Value> {
-    Json(api.node.volumes().list().iter().map(|volume| json!({"volumeID": volume.id, "name": volume.name})).collect())
+pub async fn list(State(api): Shared, Caller(team): Caller) -> Json<Value> {
+    Json(
+        api.node
+            .volumes()
+            .list(team.as_str())
+            .iter()
+            .map(|volume| json!({"volumeID": volume.id, "name": volume.name}))
+            .collect(),
+    )
 }
 
-pub async fn detail(State(api): Shared, Id(id): Id) -> Answer<Json<Value>> {
-    Ok(view(&api, api.node.volumes().volume(&id)?.info()))
+fn own(api: &Api, team: &Team, id: &str) -> Result<VolumeInfo, Error> {
+    api.node.volumes().get(id).filter(|info| info.owner == team.as_str()).ok_or_else(|| Error::UnknownVolume(id.into()))
 }
 
-pub async fn delete(State(api): Shared, Id(id): Id) -> Answer<StatusCode> {
+pub async fn detail(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<Json<Value>> {
+    Ok(view(&api, &own(&api, &team, &id)?))
+}
+
+pub async fn delete(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<StatusCode> {
+    own(&api, &team, &id)?;
     if let Some(user) = api.node.sandboxes().iter().find(|info| info.volumes.iter().any(|mount| mount.id == id)) {
         let message = format!("volume {id} is mounted in sandbox {}; kill that first", user.id);
         return Err(ApiError::new(StatusCode::CONFLICT, message));

@@ -5,7 +5,7 @@ use std::future::{pending, ready};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_orchestrator::Node;
+use aenv_orchestrator::{Node, Team};
 use aenv_proto::public::command_event::Event;
 use aenv_proto::public::exec_request::Input;
 use aenv_proto::public::{Command, CommandEvent, ExecRequest};
@@ -25,12 +25,12 @@ use super::{Answer, Feed, from_task};
 /// How long a start or a kill is waited for once the caller has left.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub async fn run(node: &Arc<Node>, command: Command) -> Answer<Feed<CommandEvent>> {
+pub async fn run(node: &Arc<Node>, team: &Team, command: Command) -> Answer<Feed<CommandEvent>> {
     let input = (!command.stdin.is_empty()).then(|| stream::empty().boxed());
-    launch(node, command, input).await
+    launch(node, team, command, input).await
 }
 
-pub async fn exec(node: &Arc<Node>, mut requests: Streaming<ExecRequest>) -> Answer<Feed<CommandEvent>> {
+pub async fn exec(node: &Arc<Node>, team: &Team, mut requests: Streaming<ExecRequest>) -> Answer<Feed<CommandEvent>> {
     let Some(ExecRequest { input: Some(Input::Start(command)) }) = requests.message().await? else {
         return Err(Status::invalid_argument("the first message must be `start`"));
     };
@@ -38,11 +38,16 @@ pub async fn exec(node: &Arc<Node>, mut requests: Streaming<ExecRequest>) -> Ans
         Some(Input::Stdin(data)) => Ok(data),
         _ => Err(Status::invalid_argument("each message after the first must be `stdin`")),
     });
-    launch(node, command, Some(input.boxed())).await
+    launch(node, team, command, Some(input.boxed())).await
 }
 
 /// `input` follows the command's own. Without it the command reads /dev/null.
-async fn launch(node: &Arc<Node>, command: Command, input: Option<Feed<Bytes>>) -> Answer<Feed<CommandEvent>> {
+async fn launch(
+    node: &Arc<Node>,
+    team: &Team,
+    command: Command,
+    input: Option<Feed<Bytes>>,
+) -> Answer<Feed<CommandEvent>> {
     let (program, arguments) = match (command.shell.as_str(), command.argv.as_slice()) {
         ("", [program, arguments @ ..]) => (program.as_str(), json!(arguments)),
         (text, []) if !text.is_empty() => ("/bin/bash", json!(["-l", "-c", text])),
@@ -52,7 +57,7 @@ async fn launch(node: &Arc<Node>, command: Command, input: Option<Feed<Bytes>>) 
     let message = json!({"process": process, "stdin": input.is_some()}).to_string();
     let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
 
-    let mut guest = Guest::find(node, &command.sandbox_id).await?;
+    let mut guest = Guest::find(node, team, &command.sandbox_id).await?;
     let request = guest
         .request(Method::POST, "/process.Process/Start")
         .header(header::CONTENT_TYPE, "application/connect+json")

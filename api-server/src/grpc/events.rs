@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::future::ready;
 use std::sync::Arc;
 
-use aenv_orchestrator::EventKind;
+use aenv_orchestrator::{EventKind, Team};
 use aenv_proto::public::event::Kind;
 use aenv_proto::public::{Event, WatchEventsRequest};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -52,11 +52,11 @@ fn without_gaps<T: Clone + Send + 'static>(receiver: Receiver<T>) -> Feed<T> {
     events.boxed()
 }
 
-pub fn watch(receiver: Receiver<Arc<aenv_orchestrator::Event>>, filter: WatchEventsRequest) -> Feed<Event> {
+pub fn watch(receiver: Receiver<Arc<aenv_orchestrator::Event>>, team: Team, filter: WatchEventsRequest) -> Feed<Event> {
     let (ids, pairs) = (HashSet::<String>::from_iter(filter.sandbox_ids), filter.metadata);
     let wanted = without_gaps(receiver).try_filter(move |event| {
         let has_pairs = pairs.iter().all(|(key, value)| event.sandbox.metadata.get(key) == Some(value));
-        ready(has_pairs && (ids.is_empty() || ids.contains(&event.sandbox.id)))
+        ready(team.sees(&event.sandbox.team) && has_pairs && (ids.is_empty() || ids.contains(&event.sandbox.id)))
     });
     let first =
         Event { kind: Kind::Watching.into(), time: Some(views::time(jiff::Timestamp::now())), ..Event::default() };

@@ -4,7 +4,7 @@ use std::future::ready;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, ready};
 
-use aenv_orchestrator::Node;
+use aenv_orchestrator::{Node, Team};
 use aenv_proto::public::{Chunk, File, UploadRequest, UploadResponse};
 use axum::body::Body;
 use axum::http::{Method, header};
@@ -21,12 +21,12 @@ fn address(file: &File) -> Answer<String> {
     Ok(with_query("/files", &[("path", required("path", &file.path)?), ("username", &file.user)]))
 }
 
-pub async fn upload(node: &Arc<Node>, mut requests: Streaming<UploadRequest>) -> Answer<UploadResponse> {
+pub async fn upload(node: &Arc<Node>, team: &Team, mut requests: Streaming<UploadRequest>) -> Answer<UploadResponse> {
     let Some(UploadRequest { file: Some(file), data }) = requests.message().await? else {
         return Err(Status::invalid_argument("the first message must have `file`"));
     };
     let address = address(&file)?;
-    let mut guest = Guest::find(node, &file.sandbox_id).await?;
+    let mut guest = Guest::find(node, team, &file.sandbox_id).await?;
 
     let later = requests.map(|request| match request? {
         UploadRequest { file: None, data } => Ok(data),
@@ -58,9 +58,9 @@ pub async fn upload(node: &Arc<Node>, mut requests: Streaming<UploadRequest>) ->
 }
 
 /// A chunk is at most hyper's read buffer, which is far below the 4 MiB that clients take.
-pub async fn download(node: &Arc<Node>, file: File) -> Answer<Feed<Chunk>> {
+pub async fn download(node: &Arc<Node>, team: &Team, file: File) -> Answer<Feed<Chunk>> {
     let address = address(&file)?;
-    let mut guest = Guest::find(node, &file.sandbox_id).await?;
+    let mut guest = Guest::find(node, team, &file.sandbox_id).await?;
     let answer = guest.send(guest.request(Method::GET, &address), Body::empty()).await?;
     Ok(answer.into_data_stream().map_ok(|data| Chunk { data }).map_err(cut).boxed())
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use aenv_orchestrator::{Node, Sandbox};
+use aenv_orchestrator::{Node, Sandbox, Team};
 use aenv_proto::guest::ENVD_PORT;
 use axum::body::{Body, Bytes};
 use axum::http::request::Builder;
@@ -48,8 +48,8 @@ pub async fn whole(answer: Incoming) -> Answer<Bytes> {
 
 impl Guest {
     /// Resumes a sandbox that traffic resumes.
-    pub async fn find(node: &Arc<Node>, sandbox_id: &str) -> Answer<Self> {
-        let sandbox = node.find_sandbox(required("sandbox_id", sandbox_id)?).await.map_err(status::of_node)?;
+    pub async fn find(node: &Arc<Node>, team: &Team, sandbox_id: &str) -> Answer<Self> {
+        let sandbox = node.find_sandbox_of(team, required("sandbox_id", sandbox_id)?).await.map_err(status::of_node)?;
         let machine = sandbox.admit().await.map_err(status::of_node)?;
         Ok(Self { sandbox, machine, connection: None })
     }

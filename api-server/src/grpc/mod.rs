@@ -34,12 +34,12 @@ use tonic::service::Routes;
 
 use self::rest::Rest;
 use self::service::Service;
-use crate::api::KEY_HEADER;
+use crate::key::{self, Keys};
 
 type Answer<T> = Result<T, Status>;
 type Feed<T> = BoxStream<'static, Answer<T>>;
 
-pub fn router(node: Arc<Node>, api: Router) -> Router {
+pub fn router(node: Arc<Node>, keys: Arc<Keys>, api: Router) -> Router {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -49,19 +49,21 @@ pub fn router(node: Arc<Node>, api: Router) -> Router {
         .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"))
         .into_axum_router()
-        .layer(middleware::from_fn_with_state(api, admit));
+        .layer(middleware::from_fn_with_state((keys, api), admit));
     let (reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(async move { reporter.set_serving::<SandboxesServer<Service>>().await });
     Routes::from(keyed).add_service(health).into_axum_router()
 }
 
-/// Checks the key, and leaves the call a [`Rest`] that has it.
-async fn admit(State(api): State<Router>, mut request: Request, next: Next) -> Response {
-    let rest = Rest::new(api, request.headers().get(KEY_HEADER).cloned());
-    if let Err(status) = rest.check_key().await {
-        return status.into_http();
-    }
+/// Checks the key, and leaves the call its team and a [`Rest`] that has the key.
+async fn admit(State((keys, api)): State<(Arc<Keys>, Router)>, mut request: Request, next: Next) -> Response {
+    let team = match keys.team_of(request.headers()) {
+        Ok(team) => team,
+        Err(error) => return status::of_http(error.status.as_u16(), &error.message).into_http(),
+    };
+    let rest = Rest::new(api, request.headers().get(key::HEADER).cloned());
     request.extensions_mut().insert(rest);
+    request.extensions_mut().insert(team);
     // tonic takes a request that was cancelled for one that is complete, which would end a file or an input early.
     let cut = |error| Status::aborted(format!("the request was cut: {error}"));
     next.run(request.map(|body| Body::new(body.map_err(cut)))).await

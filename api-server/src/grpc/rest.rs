@@ -9,7 +9,7 @@ use tonic::Status;
 use tower::ServiceExt;
 
 use super::{Answer, status};
-use crate::api::KEY_HEADER;
+use crate::key;
 
 #[derive(Clone)]
 pub struct Rest {
@@ -37,11 +37,6 @@ impl Rest {
         Self { api, key }
     }
 
-    /// Asks for a listing that is always empty.
-    pub async fn check_key(&self) -> Answer<()> {
-        self.get("/sandboxes?startedAfter=9999-01-01T00:00:00Z").await.map(drop)
-    }
-
     pub async fn get(&self, path: &str) -> Answer<Value> {
         Ok(self.page(path).await?.0)
     }
@@ -63,7 +58,7 @@ impl Rest {
         let request = Request::builder().method(method).uri(path).body(body);
         let mut request = request.map_err(|_| Status::invalid_argument("an id or a filter is over 64 KiB encoded"))?;
         if let Some(key) = &self.key {
-            request.headers_mut().insert(KEY_HEADER, key.clone());
+            request.headers_mut().insert(key::HEADER, key.clone());
         }
         let Ok(response) = self.api.clone().oneshot(request).await;
         let (head, body) = response.into_parts();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_orchestrator::Node;
+use aenv_orchestrator::{Node, Team};
 use aenv_proto::public::sandboxes_server::Sandboxes;
 use aenv_proto::public::*;
 use tonic::{Request, Response, Streaming};
@@ -16,6 +16,10 @@ type Reply<T> = Answer<Response<T>>;
 
 fn rest<T>(request: &Request<T>) -> Rest {
     request.extensions().get::<Rest>().expect("every call has been admitted").clone()
+}
+
+fn team<T>(request: &Request<T>) -> Team {
+    request.extensions().get::<Team>().expect("every call has been admitted").clone()
 }
 
 #[tonic::async_trait]
@@ -79,22 +83,22 @@ impl Sandboxes for Service {
     }
 
     async fn run(&self, request: Request<Command>) -> Reply<Feed<CommandEvent>> {
-        commands::run(&self.0, request.into_inner()).await.map(Response::new)
+        commands::run(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn exec(&self, request: Request<Streaming<ExecRequest>>) -> Reply<Feed<CommandEvent>> {
-        commands::exec(&self.0, request.into_inner()).await.map(Response::new)
+        commands::exec(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {
-        files::upload(&self.0, request.into_inner()).await.map(Response::new)
+        files::upload(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn download(&self, request: Request<File>) -> Reply<Feed<Chunk>> {
-        files::download(&self.0, request.into_inner()).await.map(Response::new)
+        files::download(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Feed<Event>> {
-        Ok(Response::new(events::watch(self.0.events(), request.into_inner())))
+        Ok(Response::new(events::watch(self.0.events(), team(&request), request.into_inner())))
     }
 }

@@ -25,7 +25,7 @@ use subtle::ConstantTimeEq;
 use self::connector::Connector;
 use self::route::Target;
 pub use self::route::without_port;
-use crate::api::{KEY_HEADER, PORT_PLACEHOLDER};
+use crate::api::PORT_PLACEHOLDER;
 use crate::error::ApiError;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
@@ -106,7 +106,7 @@ impl Proxy {
             .path_and_query(path);
         *request.uri_mut() = uri.build().map_err(bad_gateway)?;
         *request.version_mut() = Version::HTTP_11;
-        request.headers_mut().remove(KEY_HEADER);
+        request.headers_mut().remove(crate::key::HEADER);
         join_cookies(request.headers_mut());
         let upgrading = drop_hop_by_hop(request.headers_mut());
         let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));

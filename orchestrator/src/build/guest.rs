@@ -15,6 +15,7 @@ use crate::flights::Held;
 use crate::machine::{Machine, Start, explain, random_id};
 use crate::manifest::Manifest;
 use crate::storage::Kept;
+use crate::team::Team;
 
 /// Lets a closed connection die down. A snapshot must hold none to a host that is no longer there.
 pub const SETTLING: Duration = Duration::from_millis(300);
@@ -62,7 +63,7 @@ impl<'a> Bench<'a> {
         let start = site.storage.keep(Manifest { memory, ..outline.clone() });
         start.mark_as_template();
         let machine = Arc::new(match role {
-            Role::Sandbox => self.machine().with_outlet(&Policy::default(), Vec::new()),
+            Role::Sandbox => self.machine().with_outlet(&Team::OPERATOR, &Policy::default(), Vec::new()),
             Role::Builder => self.machine(),
         });
         let wake = async |agent: Agent, _| {

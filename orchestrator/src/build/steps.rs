@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::flights::blocking;
 use crate::machine::Machine;
 use crate::manifest::{Manifest, Shape};
+use crate::team::Team;
 
 /// What `$PATH` means in an image that sets none.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -103,6 +104,7 @@ impl Bench<'_> {
     /// `files` has the tars of the COPY steps.
     pub async fn run_steps(
         &mut self,
+        team: &Team,
         mut disk: Disk,
         settings: &mut Prepare,
         shape: Shape,
@@ -120,7 +122,8 @@ impl Bench<'_> {
             };
             let outline = Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings.clone()) };
             require_depth(outline.disk_layers.len() + 1)?;
-            let key = key("steps", (&outline.disk_layers, shape.disk_mib, &outline.image, &action));
+            // What a command fetched for one team is not what another's first build should get.
+            let key = key("steps", (team, &outline.disk_layers, shape.disk_mib, &outline.image, &action));
             let _making = self.claim(&key).await?;
             if !force && let Some(cached) = self.builder.cached_within(&key, Duration::ZERO).await? {
                 self.journal.say(format!("{count} CACHED {}", step.action));

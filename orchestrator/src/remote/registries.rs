@@ -48,6 +48,11 @@ impl Registries {
         Ok(Self { client: Client::new(plain_http)?, docker_config, catalog, logins, readers, tags })
     }
 
+    /// Whether a request without credentials may get the operator's.
+    pub fn has_logins(&self) -> bool {
+        self.docker_config.is_some()
+    }
+
     pub async fn repository(&self, name: &ImageName) -> Result<Repository> {
         let credentials = match (name.credentials.clone(), self.docker_config.clone()) {
             (None, Some(config)) => {

@@ -12,11 +12,14 @@ use crate::create::RequestKey;
 use crate::lineage::Place;
 use crate::manifest::{Drive, Manifest, Shape};
 use crate::network::Ingress;
+use crate::team::Team;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SandboxInfo {
     pub id: String,
+    #[serde(default)]
+    pub team: Team,
     /// The template, image or snapshot that it, or the sandbox that it was forked from, was created with.
     pub template: String,
     pub shape: Shape,

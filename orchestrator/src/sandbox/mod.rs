@@ -159,7 +159,7 @@ impl Sandbox {
 
     /// Replaces what it may reach, also for the connections that it has.
     pub async fn set_policy(&self, policy: Policy) -> Result<()> {
-        self.node.check_policy(&policy)?;
+        self.node.check_policy(&self.info().team, &policy)?;
         self.ask(move |owner| owner.set_policy(policy).boxed()).await
     }
 
@@ -215,7 +215,7 @@ impl Sandbox {
 
     pub async fn snapshot(&self, new: NewSnapshot) -> Result<StepInfo> {
         let NewSnapshot { name, memory, wait_for_disk, wait_for_store } = new;
-        name.as_deref().map_or(Ok(()), |name| self.node.check_snapshot_name(name))?;
+        self.node.check_new_snapshot(&self.info().team, name.as_deref())?;
         let (origin, mut info) = self.ask(move |owner| owner.snapshot(name, memory).boxed()).await?;
         let done = format!("snapshot {} was taken", info.step.id);
         if wait_for_disk {
@@ -231,7 +231,7 @@ impl Sandbox {
 
     /// Puts it in the state of a snapshot, running. After a failure it is as it was.
     pub async fn rollback(&self, snapshot: &str, timeout: Option<Duration>) -> Result<()> {
-        let (_, origin) = self.node.snapshot_origin(snapshot).await?;
+        let (_, origin) = self.node.snapshot_origin(&self.info().team, snapshot).await?;
         self.ask(move |owner| owner.rollback(origin, timeout).boxed()).await
     }
 

@@ -169,7 +169,8 @@ impl Owner {
             self.node.site.storage.record(&kept).await?;
         }
         let (sandbox, place) = (info.id.clone(), info.place.clone());
-        let step = Arc::new(Step { id: random_id(), kind, sandbox, place, created_at: Timestamp::now(), memory });
+        let team = info.team.clone();
+        let step = Arc::new(Step { id: random_id(), team, kind, sandbox, place, created_at: Timestamp::now(), memory });
         let origin = Origin { kept, root: info.place.root.clone(), step: Some(step), env: info.env.clone() };
         let step = self.node.lineage.add(&origin, name).await?;
 
@@ -231,10 +232,10 @@ impl Owner {
     ) -> Result<()> {
         let (node, killed) = (self.node.clone(), self.sandbox.killed.clone());
         let _turn = killed.run_until_cancelled(node.turn_to_start(kept)).await.ok_or(Error::Stopped)?;
-        let new_seat = info.is_paused().then(|| self.node.admission.seat()).transpose()?;
+        let new_seat = info.is_paused().then(|| self.node.admission.seat(&info.team, info.shape)).transpose()?;
         // A machine's parts are named after it, and those of the former one may not be gone yet.
         let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], killed)
-            .with_outlet(&info.policy, info.volumes.clone())
+            .with_outlet(&info.team, &info.policy, info.volumes.clone())
             .limited(node.disk_rate);
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use aenv_proto::daemon::Console;
 use jiff::Timestamp;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::info::later;
 use super::{Gate, Job, OnTimeout, Pause, Sandbox, SandboxInfo};
+use crate::admission::Seat;
 use crate::agent::Agent;
 use crate::catalog::Table;
 use crate::daemon::RETRY_INTERVAL;
@@ -36,13 +37,13 @@ pub struct Run {
     /// Set from stopping the guest until it is known to go on.
     pub(super) stopped: bool,
     /// Its place among the node's running sandboxes. One that was adopted may find none.
-    pub(super) seat: Option<OwnedSemaphorePermit>,
+    pub(super) seat: Option<Seat>,
     exit: AbortOnDropHandle<Option<Console>>,
     lag: Duration,
 }
 
 impl Life {
-    pub fn running(node: &Node, machine: Machine, stopped: bool, seat: Option<OwnedSemaphorePermit>) -> Self {
+    pub fn running(node: &Node, machine: Machine, stopped: bool, seat: Option<Seat>) -> Self {
         let (daemon, id) = (node.site.daemon.clone(), machine.id.clone());
         let exit = AbortOnDropHandle::new(tokio::spawn(async move { daemon.wait(&id).await }));
         Self::Running(Box::new(Run { machine, stopped, seat, exit, lag: Duration::ZERO }))
@@ -107,7 +108,7 @@ impl Owner {
                 }
                 cause = self.life.exit() => {
                     self.node.failures.add(&info, cause.to_string()).await;
-                    tracing::warn!("sandbox {id} ended because {cause}");
+                    tracing::warn!("sandbox {id} ended because {}", cause.for_log());
                     break (EventKind::Failed, Some(cause.to_string()));
                 }
                 () = tokio::time::sleep(left), if in_time == 0 => match info.lifecycle.on_timeout {
@@ -213,7 +214,11 @@ impl Owner {
             outcome = self.pause(Pause::default()).await;
         }
         if let Err(error) = outcome {
-            tracing::warn!("sandbox {} has timed out, but cannot be paused yet: {error}", self.sandbox.info().id);
+            tracing::warn!(
+                "sandbox {} has timed out, but cannot be paused yet: {}",
+                self.sandbox.info().id,
+                error.for_log()
+            );
             self.next_pause_attempt = later(Timestamp::now(), PAUSE_RETRY);
         }
     }

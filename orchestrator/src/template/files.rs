@@ -8,11 +8,12 @@ use std::time::{Duration, SystemTime};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::error::{Error, Result};
+use crate::team::Team;
 
 const MAX_BYTES: u64 = 64 << 30;
 const KEPT_FOR: Duration = Duration::from_secs(86_400);
 
-/// A folder of files, each named by a hash that its client chose.
+/// A folder of files, each named by a hash that its client chose, and by its team.
 pub struct Files(PathBuf);
 
 impl Files {
@@ -22,13 +23,13 @@ impl Files {
     }
 
     /// One that is there stays for another day.
-    pub fn has(&self, hash: &str) -> Result<bool> {
-        Ok(File::open(self.path(hash)?).and_then(|file| file.set_modified(SystemTime::now())).is_ok())
+    pub fn has(&self, team: &Team, hash: &str) -> Result<bool> {
+        Ok(File::open(self.path(team, hash)?).and_then(|file| file.set_modified(SystemTime::now())).is_ok())
     }
 
     /// It appears whole or not at all.
-    pub async fn save(&self, hash: &str, content: impl AsyncRead + Unpin) -> Result<()> {
-        let path = self.path(hash)?;
+    pub async fn save(&self, team: &Team, hash: &str, content: impl AsyncRead + Unpin) -> Result<()> {
+        let path = self.path(team, hash)?;
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::StorageFull => {
                 Error::DiskFull("the disk that holds uploads is full; free some of it".to_owned())
@@ -49,11 +50,11 @@ impl Files {
         &self.0
     }
 
-    pub(crate) fn path(&self, hash: &str) -> Result<PathBuf> {
+    fn path(&self, team: &Team, hash: &str) -> Result<PathBuf> {
         if hash.len() != 64 || !hash.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(Error::Invalid { what: "the hash of an upload", rule: "64 hex digits" });
         }
-        Ok(self.0.join(hash))
+        Ok(self.0.join(team.scope_hash(hash)))
     }
 
     pub(crate) fn delete_old(&self) -> io::Result<()> {

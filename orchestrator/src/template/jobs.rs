@@ -14,6 +14,7 @@ use crate::build::{Journal, Level};
 use crate::catalog::{Catalog, Table};
 use crate::error::{Error, Result};
 use crate::shelf::Stage;
+use crate::team::Team;
 
 const MAX_UNFINISHED: usize = 4096;
 /// Beyond so many, builds that are not under way are forgotten an hour after their last change, and their logs too.
@@ -35,6 +36,8 @@ pub enum BuildStatus {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct NewBuild {
+    #[serde(default)]
+    pub team: Team,
     /// With a tag or without.
     pub name: String,
     pub tags: Vec<String>,
@@ -102,7 +105,7 @@ impl Library {
         if tags.is_empty() {
             tags.push(DEFAULT_TAG.to_owned());
         }
-        (request.tags, request.name) = (self.checked_tags(base, &tags)?, base.to_owned());
+        (request.tags, request.name) = (self.checked_tags(&request.team, base, &tags)?, base.to_owned());
         request.sizes.check()?;
         let is_unfinished =
             |job: &&Arc<Job>| matches!(job.row.lock().status, BuildStatus::Waiting | BuildStatus::Building);
@@ -123,9 +126,9 @@ impl Library {
     }
 
     /// Returns at once. Starting a build again changes nothing, as clients repeat this call when its answer is lost.
-    pub fn start_build(self: &Arc<Self>, template: &str, id: &str, recipe: Recipe) -> Result<()> {
-        let job = self.job(template, id).ok_or_else(|| Error::UnknownBuild(id.to_owned()))?;
-        recipe.check(&self.files)?;
+    pub fn start_build(self: &Arc<Self>, team: &Team, template: &str, id: &str, mut recipe: Recipe) -> Result<()> {
+        let job = self.job(team, template, id).ok_or_else(|| Error::UnknownBuild(id.to_owned()))?;
+        recipe.locate_files(team, &self.files)?;
         {
             let status = &mut job.row.lock().status;
             match status {
@@ -147,7 +150,7 @@ impl Library {
                     let message = error.to_string();
                     // The output that the rest of it repeats is in the log already.
                     job.journal.log(Level::Error, message.split("; its output").next().unwrap_or_default());
-                    tracing::info!("build {id} failed: {message}");
+                    tracing::info!("build {id} failed at step {}: {}", job.journal.step(), error.for_log());
                     let row = job.set(BuildStatus::Failed { step: job.journal.step(), message });
                     library.catalog.put(Table::Jobs, &id, &row).await
                 }
@@ -162,16 +165,16 @@ impl Library {
     }
 
     /// Only the node that ran a build has its log.
-    pub async fn build_report(&self, template: &str, id: &str) -> Result<BuildReport> {
-        let (name, status, journal) = match self.job(template, id) {
-            Some(job) => (job.row().request.name, job.row().status, job.journal.clone()),
-            None => match self.find(&format!("{template}:{id}")).await?.filter(|built| built.build.id == id) {
-                Some(built) => (built.build.name, BuildStatus::Ready, Arc::default()),
+    pub async fn build_report(&self, team: &Team, template: &str, id: &str) -> Result<BuildReport> {
+        let (owner, name, status, journal) = match self.job(team, template, id) {
+            Some(job) => (team.clone(), job.row().request.name, job.row().status, job.journal.clone()),
+            None => match self.find(team, &format!("{template}:{id}")).await?.filter(|built| built.build.id == id) {
+                Some(built) => (built.build.team, built.build.name, BuildStatus::Ready, Arc::default()),
                 None => return Err(Error::UnknownBuild(id.to_owned())),
             },
         };
         let template_id = template_id(&name);
-        let in_store = self.shelf.stage(&build_key(&template_id, id)) == Some(Stage::Sent);
+        let in_store = self.shelf.stage(&build_key(&owner.scope(&template_id), id)) == Some(Stage::Sent);
         Ok(BuildReport { template_id, status, journal, in_store })
     }
 
@@ -186,17 +189,17 @@ impl Library {
         Ok(())
     }
 
-    /// Those that are not on the shelf, with their templates' names, by id.
-    pub(super) fn job_infos(&self) -> HashMap<String, (String, BuildInfo)> {
+    /// Those that are not on the shelf, with their teams and their templates' names, by id.
+    pub(super) fn job_infos(&self) -> HashMap<String, (Team, String, BuildInfo)> {
         let info = |Row { id, request, created_at, updated_at, status }| {
             let shape = request.sizes.over(self.builder.shape);
-            (id.clone(), (request.name, BuildInfo { id, status, created_at, updated_at, shape }))
+            (id.clone(), (request.team, request.name, BuildInfo { id, status, created_at, updated_at, shape }))
         };
         self.rows().into_iter().filter(|row| row.status != BuildStatus::Ready).map(info).collect()
     }
 
-    pub(super) async fn cancel_jobs(&self, name: &str) -> Result<()> {
-        for row in self.rows().iter().filter(|row| row.request.name == name) {
+    pub(super) async fn cancel_jobs(&self, team: &Team, name: &str) -> Result<()> {
+        for row in self.rows().iter().filter(|row| row.request.team == *team && row.request.name == name) {
             self.forget_job(&row.id).await?;
         }
         Ok(())
@@ -212,10 +215,11 @@ impl Library {
         self.jobs.lock().values().map(|job| job.row()).collect()
     }
 
-    fn job(&self, template: &str, id: &str) -> Option<Arc<Job>> {
+    fn job(&self, team: &Team, template: &str, id: &str) -> Option<Arc<Job>> {
         self.jobs
             .lock()
             .get(id)
+            .filter(|job| job.row().request.team == *team)
             .filter(|job| ids_for(template).contains(&template_id(&job.row().request.name)))
             .cloned()
     }

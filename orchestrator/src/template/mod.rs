@@ -34,6 +34,7 @@ use crate::flights::Flights;
 use crate::manifest::{Manifest, Shape};
 use crate::shelf::{Item, Put, Shelf};
 use crate::storage::Kept;
+use crate::team::Team;
 
 pub(crate) const TEMPLATES: &str = "templates";
 /// How long a node may go on using a tag or a name that another has moved.
@@ -44,6 +45,8 @@ const BUILD_TRUSTED_FOR: Duration = Duration::from_secs(60);
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Build {
     id: String,
+    #[serde(default)]
+    team: Team,
     name: String,
     created_at: Timestamp,
     finished_at: Timestamp,
@@ -92,6 +95,7 @@ pub struct BuildInfo {
 #[non_exhaustive]
 pub struct TemplateInfo {
     pub id: String,
+    pub team: Team,
     pub name: String,
     /// It comes from this node's images folder.
     pub built_in: bool,
@@ -101,6 +105,10 @@ pub struct TemplateInfo {
 }
 
 impl TemplateInfo {
+    fn scoped_id(&self) -> String {
+        self.team.scope(&self.id)
+    }
+
     pub fn default_build(&self) -> Option<&BuildInfo> {
         self.builds.iter().find(|build| self.tags.get(DEFAULT_TAG).is_some_and(|tag| tag.build == build.id))
     }
@@ -132,13 +140,14 @@ impl Library {
         Ok(Arc::new(Self { files, builder, shelf, catalog, step_limit, built_in, jobs, starts }))
     }
 
-    /// In no order.
-    pub async fn templates(&self) -> Result<Vec<TemplateInfo>> {
-        Ok(self.gather(self.shelf.list(TEMPLATES).await?).into_values().collect())
+    /// Its own and those of the images folder, in no order.
+    pub async fn templates(&self, team: &Team) -> Result<Vec<TemplateInfo>> {
+        let all = self.gather(self.shelf.list(TEMPLATES).await?).into_values();
+        Ok(all.filter(|template| template.team == *team || template.built_in).collect())
     }
 
-    pub async fn template(&self, id_or_name: &str) -> Result<TemplateInfo> {
-        for id in ids_for(id_or_name) {
+    pub async fn template(&self, team: &Team, id_or_name: &str) -> Result<TemplateInfo> {
+        for id in self.scoped_ids(team, id_or_name) {
             if let Some(template) = self.gather(self.shelf.list(&folder(&id)).await?).remove(&id) {
                 return Ok(template);
             }
@@ -147,55 +156,68 @@ impl Library {
     }
 
     /// The template's id, if a sandbox can start from `name:tag` or, for a name alone, from any of its tags.
-    pub async fn ready(&self, name: &str) -> Result<String> {
-        match self.find(name).await? {
+    pub async fn ready(&self, team: &Team, name: &str) -> Result<String> {
+        match self.find(team, name).await? {
             Some(built) => Ok(template_id(&built.build.name)),
             None => {
-                let tagged = Some(self.template(name).await?).filter(|template| !template.tags.is_empty());
+                let tagged = Some(self.template(team, name).await?).filter(|template| !template.tags.is_empty());
                 tagged.map(|template| template.id).ok_or_else(|| Error::UnknownTemplate { name: name.to_owned() })
             }
         }
     }
 
     /// Points these tags at the build that `target` names, and returns its id.
-    pub async fn tag(&self, target: &str, tags: &[String]) -> Result<String> {
-        let build = self.require(target).await?.build;
-        let tags = self.checked_tags(&build.name, tags)?;
+    pub async fn tag(&self, team: &Team, target: &str, tags: &[String]) -> Result<String> {
+        let build = self.require(team, target).await?.build;
+        let tags = self.checked_tags(team, &build.name, tags)?;
         self.settle(&self.put_tags(&build, &tags).await?).await;
         Ok(build.id)
     }
 
-    pub async fn untag(&self, name: &str, tags: &[String]) -> Result<()> {
-        let template = self.template(name).await?;
-        let keys: Vec<_> =
-            self.checked_tags(&template.name, tags)?.iter().map(|tag| tag_key(&template.id, tag)).collect();
+    pub async fn untag(&self, team: &Team, name: &str, tags: &[String]) -> Result<()> {
+        let template = self.template(team, name).await?;
+        let keys: Vec<_> = self
+            .checked_tags(team, &template.name, tags)?
+            .iter()
+            .map(|tag| tag_key(&template.scoped_id(), tag))
+            .collect();
         self.delete_all(keys).await
     }
 
     /// A template with all its builds, or one `name:tag`. Harms nothing that was made from them.
-    pub async fn delete(&self, given: &str) -> Result<()> {
+    pub async fn delete(&self, team: &Team, given: &str) -> Result<()> {
         let unknown = || Error::UnknownTemplate { name: given.to_owned() };
         let Name { base, tag } = Name::parse(given).map_err(|_| unknown())?;
-        let template = self.template(base).await?;
+        let template = self.template(team, base).await?;
         match tag {
-            Some(tag) if template.tags.contains_key(tag) => return self.untag(base, &[tag.to_owned()]).await,
+            Some(tag) if template.tags.contains_key(tag) => return self.untag(team, base, &[tag.to_owned()]).await,
             Some(_) => return Err(unknown()),
             None if template.built_in => return Err(Error::BuiltIn(template.name)),
-            None => self.cancel_jobs(&template.name).await?,
+            None => self.cancel_jobs(team, &template.name).await?,
         }
         // Tags first, so that none points at a build that has gone.
-        let records = self.shelf.list_whole::<IgnoredAny>(&folder(&template.id)).await?;
+        let records = self.shelf.list_whole::<IgnoredAny>(&folder(&template.scoped_id())).await?;
         self.delete_all(records.into_keys().rev().collect()).await
     }
 
     /// As far as this node knows without asking the store.
-    pub(crate) fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, team: &Team, name: &str) -> bool {
         let base = name.split_once(':').map_or(name, |(base, _)| base);
-        self.is_built_in(base) || ids_for(base).iter().any(|id| !self.shelf.local_keys(&folder(id)).is_empty())
+        self.is_built_in(base)
+            || self.scoped_ids(team, base).iter().any(|id| !self.shelf.local_keys(&folder(id)).is_empty())
+    }
+
+    /// Where the records of a name or an id may be. Those of the images folder are the operator's, and open to all.
+    fn scoped_ids(&self, team: &Team, given: &str) -> Vec<String> {
+        let shared = |id: &String| self.built_in.read().keys().any(|name| template_id(name) == *id);
+        ids_for(given)
+            .into_iter()
+            .map(|id| if team.is_operator() || shared(&id) { id } else { team.scope(&id) })
+            .collect()
     }
 
     /// By a name or an id, with a tag, a build's id or neither.
-    pub(crate) async fn find(&self, given: &str) -> Result<Option<Built>> {
+    pub(crate) async fn find(&self, team: &Team, given: &str) -> Result<Option<Built>> {
         let Ok(Name { base, tag }) = Name::parse(given) else { return Ok(None) };
         let tag = tag.unwrap_or(DEFAULT_TAG);
         if tag == DEFAULT_TAG
@@ -203,7 +225,7 @@ impl Library {
         {
             return Ok(Some(built));
         }
-        for id in ids_for(base) {
+        for id in self.scoped_ids(team, base) {
             let build = match names::is_build_id(tag) {
                 true => Some(tag.to_owned()),
                 false => self.shelf.get::<Tag>(&tag_key(&id, tag), NAME_TRUSTED_FOR).await?.map(|tag| tag.value.build),
@@ -218,17 +240,17 @@ impl Library {
         Ok(None)
     }
 
-    pub(crate) async fn require(&self, name: &str) -> Result<Built> {
-        match self.find(name).await? {
+    pub(crate) async fn require(&self, team: &Team, name: &str) -> Result<Built> {
+        match self.find(team, name).await? {
             Some(built) => Ok(built),
-            None => Err(self.unknown(name).await),
+            None => Err(self.unknown(team, name).await),
         }
     }
 
     /// Says what is missing of a name that was not found.
-    async fn unknown(&self, given: &str) -> Error {
+    async fn unknown(&self, team: &Team, given: &str) -> Error {
         let name = given.to_owned();
-        match self.template(given.split_once(':').map_or(given, |(base, _)| base)).await {
+        match self.template(team, given.split_once(':').map_or(given, |(base, _)| base)).await {
             Ok(template) if !template.tags.is_empty() => {
                 Error::UnknownTag { name, tags: Vec::from_iter(template.tags.into_keys()).join(", ") }
             }
@@ -245,7 +267,7 @@ impl Library {
         Ok(Disk { kept, data_bytes: build.base_bytes })
     }
 
-    /// These records with this node's builds, by template id.
+    /// These records with this node's builds, by scoped id.
     fn gather(&self, records: BTreeMap<String, Record>) -> HashMap<String, TemplateInfo> {
         let mut templates: HashMap<String, TemplateInfo> = HashMap::new();
         let mut builds = self.job_infos();
@@ -255,15 +277,15 @@ impl Library {
                     drop(templates.entry(id.to_owned()).or_default().tags.insert(name.to_owned(), tag))
                 }
                 (Record::Build(build), _) if !builds.contains_key(&build.id) => {
-                    drop(builds.insert(build.id.clone(), (build.name.clone(), build.info())))
+                    drop(builds.insert(build.id.clone(), (build.team.clone(), build.name.clone(), build.info())))
                 }
                 _ => {}
             }
         }
-        for (name, build) in builds.into_values() {
-            let template = templates.entry(template_id(&name)).or_default();
-            (template.id, template.built_in) = (template_id(&name), self.is_built_in(&name));
-            template.name = name;
+        for (team, name, build) in builds.into_values() {
+            let template = templates.entry(team.scope(&template_id(&name))).or_default();
+            (template.id, template.built_in) = (template_id(&name), team.is_operator() && self.is_built_in(&name));
+            (template.team, template.name) = (team, name);
             template.builds.push(build);
         }
         templates.retain(|_, template| !template.builds.is_empty());
@@ -271,22 +293,22 @@ impl Library {
         templates
     }
 
-    /// The default tag of a template from the images folder follows that folder.
-    fn checked_tags(&self, name: &str, tags: &[String]) -> Result<Vec<String>> {
+    /// The default tag of a template from the images folder follows that folder, and its others are the operator's.
+    fn checked_tags(&self, team: &Team, name: &str, tags: &[String]) -> Result<Vec<String>> {
         let tags = names::checked_tags(name, tags)?;
-        if self.is_built_in(name) && tags.iter().any(|tag| tag == DEFAULT_TAG) {
+        if self.is_built_in(name) && (!team.is_operator() || tags.iter().any(|tag| tag == DEFAULT_TAG)) {
             return Err(Error::BuiltIn(name.to_owned()));
         }
         Ok(tags)
     }
 
     async fn put_build(&self, Built { build, kept }: &Built) -> Result<String> {
-        let key = build_key(&template_id(&build.name), &build.id);
+        let key = build_key(&build.scoped_id(), &build.id);
         self.shelf.put(&key, build, Put { kept: Some(kept.clone()), ..Put::default() }).await.map(|()| key)
     }
 
     async fn put_tags(&self, build: &Build, tags: &[String]) -> Result<Vec<String>> {
-        let id = template_id(&build.name);
+        let id = build.scoped_id();
         let keys: Vec<String> = tags.iter().map(|tag| tag_key(&id, tag)).collect();
         for key in &keys {
             let tag = Tag { build: build.id.clone(), created_at: Timestamp::now() };
@@ -314,6 +336,11 @@ impl Library {
 }
 
 impl Build {
+    /// Of its template.
+    fn scoped_id(&self) -> String {
+        self.team.scope(&template_id(&self.name))
+    }
+
     fn info(&self) -> BuildInfo {
         let Self { id, created_at, finished_at: updated_at, shape, .. } = self.clone();
         BuildInfo { id, status: BuildStatus::Ready, created_at, updated_at, shape }

@@ -71,6 +71,7 @@ pub fn checked_tags(name: &str, tags: &[String]) -> Result<Vec<String>> {
     Ok(tags)
 }
 
+/// Here and below, the id is scoped by its team.
 pub fn folder(id: &str) -> String {
     format!("{TEMPLATES}/{id}")
 }

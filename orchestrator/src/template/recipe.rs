@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::flights::blocking;
 use crate::manifest::{Manifest, Shape};
 use crate::remote::ImageName;
+use crate::team::Team;
 
 const MAX_STEPS: usize = 1000;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
@@ -52,18 +53,20 @@ impl Recipe {
         Self { base, steps: Vec::new(), startup: Startup::default(), force: false, step_limit: None }
     }
 
-    pub(super) fn check(&self, files: &Files) -> Result<()> {
+    /// Checks it, and names its uploads as the node does.
+    pub(super) fn locate_files(&mut self, team: &Team, files: &Files) -> Result<()> {
         if self.steps.len() > MAX_STEPS {
             return Err(Error::Invalid { what: "a build", rule: "of at most 1,000 steps" });
         }
         let copied = self
             .steps
-            .iter()
-            .filter_map(|step| if let Action::Copy { files, .. } = &step.action { Some(files) } else { None });
-        for hash in copied.chain(if let Base::Archive { files, .. } = &self.base { Some(files) } else { None }) {
-            if !files.has(hash)? {
+            .iter_mut()
+            .filter_map(|step| if let Action::Copy { files, .. } = &mut step.action { Some(files) } else { None });
+        for hash in copied.chain(if let Base::Archive { files, .. } = &mut self.base { Some(files) } else { None }) {
+            if !files.has(team, hash)? {
                 return Err(Error::NoFiles(hash.clone()));
             }
+            *hash = team.scope_hash(hash);
         }
         Ok(())
     }
@@ -102,7 +105,19 @@ impl Build {
     ) -> Self {
         let (base_layers, base_mib, base_bytes) = (disk.layers().len(), disk.size_mib(), disk.data_bytes);
         let finished_at = Timestamp::now();
-        Self { id, name, created_at, finished_at, shape, startup, base_layers, base_mib, base_bytes, folder_of: None }
+        Self {
+            id,
+            team: Team::OPERATOR,
+            name,
+            created_at,
+            finished_at,
+            shape,
+            startup,
+            base_layers,
+            base_mib,
+            base_bytes,
+            folder_of: None,
+        }
     }
 }
 
@@ -121,13 +136,13 @@ impl Library {
             }
             Base::Archive { files, image } => {
                 journal.say("[base] FROM an archive");
-                let (path, scratch): (PathBuf, _) = (self.files.path(&files)?, self.builder.scratch.clone());
+                let (path, scratch): (PathBuf, _) = (self.files.folder().join(files), self.builder.scratch.clone());
                 let (image, _copy) = blocking(move || open_archive(&path, image.as_deref(), &scratch)).await?;
                 (bench.convert(&image, None, limit_mib).await?, docker_settings(&image))
             }
             Base::Template(name) => {
                 journal.say(format!("[base] FROM template {name}"));
-                let built = self.require(&name).await?;
+                let built = self.require(&request.team, &name).await?;
                 default_shape = built.build.shape;
                 if startup == Startup::default() {
                     startup = built.build.startup.clone();
@@ -139,7 +154,7 @@ impl Library {
         shape.disk_mib = disk.size_for(limit_mib, default_shape.disk_mib)?;
 
         steps.iter_mut().for_each(|step| step.force |= force);
-        let disk = bench.run_steps(disk, &mut settings, shape, &steps, self.files.folder()).await?;
+        let disk = bench.run_steps(&request.team, disk, &mut settings, shape, &steps, self.files.folder()).await?;
         if let Some(free_mib) = request.min_free_mib {
             // Whole GiB, so that such templates still share a guest on standby.
             let needed = (disk.data_bytes + (u64::from(free_mib) << 20)) / 9 * 10;
@@ -149,7 +164,9 @@ impl Library {
         let kept = bench.snapshot(&plan, force).await?;
         self.builder.site.storage.store(&kept).await?;
 
-        let built = Built { build: Build::new(id, request.name, created_at, shape, plan.startup, &disk), kept };
+        let build =
+            Build { team: request.team, ..Build::new(id, request.name, created_at, shape, plan.startup, &disk) };
+        let built = Built { build, kept };
         let key = self.put_build(&built).await?;
         let uploaded = job.cancel.run_until_cancelled(self.upload(&key, journal)).await;
         if job.cancel.is_cancelled() {

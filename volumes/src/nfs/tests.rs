@@ -26,7 +26,7 @@ struct Client {
 fn fresh() -> (TempDir, Client) {
     let dir = tempfile::tempdir().unwrap();
     let volumes = Volumes::open(dir.path(), LIMIT).unwrap();
-    volumes.create("mine").unwrap();
+    volumes.create("", "mine").unwrap();
     (dir, Client::of(&volumes))
 }
 
@@ -42,7 +42,7 @@ fn header(program: u32, procedure: u32, uid: u32) -> Writer {
 
 impl Client {
     fn of(volumes: &Arc<Volumes>) -> Self {
-        let id = volumes.find("mine").unwrap().id;
+        let id = volumes.find("", "mine").unwrap().id;
         Self { volume: volumes.volume(&id).unwrap(), connection: Connection::new(volumes.clone(), vec![id]), uid: 0 }
     }
 
@@ -172,7 +172,7 @@ async fn fragments_are_joined_and_an_overlong_record_ends_the_connection() {
 fn another_volume_is_out_of_reach() {
     let (_dir, client) = fresh();
     let volumes = &client.connection.volumes;
-    let other = volumes.volume(&volumes.create("other").unwrap().id).unwrap();
+    let other = volumes.volume(&volumes.create("", "other").unwrap().id).unwrap();
     client.create("/", "file");
     assert_eq!(client.send(header(MOUNT, 1, 0).bytes(format!("/{}", other.info().id).as_bytes())).0, 13);
     assert_eq!(client.send(header(NFS, 1, 0).handle(&other, ROOT)).0, STALE);
