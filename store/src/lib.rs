@@ -10,6 +10,8 @@ mod error;
 mod failure;
 mod folder;
 mod frames;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 #[cfg(test)]
 mod interleavings;
 mod keys;
