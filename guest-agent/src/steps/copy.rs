@@ -21,6 +21,7 @@ pub fn copy(request: &CopyFiles, workdir: &Path, owner: (u32, u32), archive: imp
     let mut copy = Copying {
         pattern: Pattern::new(&request.source).context(&action)?,
         into_folder: matches!(last, Some("" | "." | "..")) || destination.is_dir(),
+        was_there: destination.symlink_metadata().is_ok(),
         destination,
         owner,
         mode: request.mode,
@@ -44,6 +45,7 @@ struct Copying {
     pattern: Pattern,
     destination: PathBuf,
     into_folder: bool,
+    was_there: bool,
     owner: (u32, u32),
     mode: Option<u32>,
     matched: bool,
@@ -61,9 +63,12 @@ impl Copying {
         let below: PathBuf = listed.iter().skip(depth).collect();
         let is_match = below.as_os_str().is_empty();
         let first = !std::mem::replace(&mut self.matched, true);
+        if !first && !self.into_folder {
+            self.make_room_for_more()?;
+        }
         // What a matched folder holds is copied, and the folder is not.
         if !is_match || entry.kind == Kind::Folder {
-            if first || !self.into_folder {
+            if first {
                 paths::make_folder(&self.destination, Some(self.owner))?;
             }
             self.into_folder = true;
@@ -74,11 +79,10 @@ impl Copying {
         let path = match (is_match, self.into_folder) {
             (false, _) => self.locate(&below)?,
             (true, true) => self.locate(listed.file_name().ok_or_else(|| invalid("it has no name"))?.as_ref())?,
-            (true, false) if first => {
+            (true, false) => {
                 paths::make_folder(self.destination.parent().unwrap_or(&self.destination), Some(self.owner))?;
                 self.destination.clone()
             }
-            (true, false) => return Err(invalid("several files match, so the destination must end with /")),
         };
 
         (entry.uid, entry.gid) = self.owner;
@@ -97,6 +101,22 @@ impl Copying {
             self.placed.insert(listed, path);
         }
         Ok(())
+    }
+
+    /// The first match took the destination's name. With a second, that is a folder for both, as on E2B.
+    fn make_room_for_more(&mut self) -> io::Result<()> {
+        let Some((listed, placed)) = self.placed.iter_mut().next().filter(|_| !self.was_there) else {
+            return Err(invalid("several files match, and the destination is a file; name a folder"));
+        };
+        let aside = self.destination.with_file_name(".aenv-first-match");
+        *placed = self.destination.join(listed.file_name().unwrap_or_default());
+        fs::rename(&self.destination, &aside)?;
+        paths::make_folder(&self.destination, Some(self.owner))?;
+        if self.links.remove(&self.destination) {
+            self.links.insert(placed.clone());
+        }
+        self.into_folder = true;
+        fs::rename(aside, placed)
     }
 
     /// Makes the parents of a path below the destination.
@@ -167,7 +187,8 @@ mod tests {
         assert_eq!(copied("*.py", ".").unwrap(), ["a.py=1", "b.py=2", "old/"]);
         assert_eq!(copied("*", "old").unwrap(), ["old/", "old/a.py=1", "old/b.py=2", "old/l>x", "old/x=3"]);
         assert_eq!(copied(".", ".").unwrap(), ["a.py=1", "b.py=2", "d/", "d/l>x", "d/x=3", "old/"]);
-        assert!(copied("*.py", "n").unwrap_err().contains("must end with /"));
+        assert_eq!(copied("*.py", "n").unwrap(), ["n/", "n/a.py=1", "n/b.py=2", "old/"]);
+        assert_eq!(copied("*", "n").unwrap(), ["n/", "n/a.py=1", "n/b.py=2", "n/l>x", "n/x=3", "old/"]);
         assert!(copied("*.rs", "n").unwrap_err().contains("nothing in the upload matches"));
     }
 
