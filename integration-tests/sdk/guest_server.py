@@ -20,9 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/stream":
             self.stream()
         else:
-            self.answer(
-                json.dumps({"path": self.path, "headers": {k.lower(): v for k, v in self.headers.items()}}).encode()
-            )
+            headers = {name.lower(): value for name, value in self.headers.items()}
+            self.answer(json.dumps({"path": self.path, "headers": headers, "names": list(self.headers)}).encode())
 
     def do_POST(self):
         released.set()

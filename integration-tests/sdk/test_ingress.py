@@ -70,8 +70,9 @@ def test_a_sandbox_that_is_not_public_wants_its_token(owner):
     sandbox.pause()
     assert [get(port, token).status for port, token in [(8080, None), (8080, "wrong"), (49999, None)]] == [403] * 3
     assert get(49983, None).status == 401 and sandbox.get_info().state == "paused"
-    seen = get(8080, sandbox.traffic_access_token).json()["headers"]
-    assert seen["host"] == "app:8080" and "e2b-traffic-access-token" not in seen
+    seen = get(8080, sandbox.traffic_access_token).json()
+    assert seen["headers"]["host"] == "app:8080" and "e2b-traffic-access-token" not in seen["headers"]
+    assert "Host" in seen["names"]
     assert get(8081, sandbox.traffic_access_token).status == 502
     assert request("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", {"allowPublicTraffic": True}).status == 400
     (child,) = owner.fork(sandbox)

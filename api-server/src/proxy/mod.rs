@@ -49,6 +49,8 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(node: Arc<Node>, domain: &str) -> Self {
         let client = Client::builder(TokioExecutor::new())
+            // As E2B's proxy spells them, which a hand-written server in a guest may rely on.
+            .http1_title_case_headers(true)
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_LIMIT)
             .pool_max_idle_per_host(MAX_IDLE_PER_PORT)
