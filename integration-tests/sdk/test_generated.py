@@ -60,4 +60,6 @@ def test_no_request_is_an_internal_error(case: schemathesis.Case, team: Team, re
     elif "/templates/{id}" in case.path and len(str(case.path_parameters.get("id"))) % 2:
         case.path_parameters["id"] = "base"
     answer = case.call(base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": team.key}, timeout=600)
-    assert answer.status_code not in (500, 502, 504), answer.text
+    # With this header a request is for the proxy, which has 502 for a sandbox that it does not know.
+    is_proxied = "e2b-sandbox-id" in answer.request.headers
+    assert answer.status_code not in (500, 504) and (answer.status_code != 502 or is_proxied), answer.text
