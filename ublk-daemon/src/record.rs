@@ -101,3 +101,20 @@ impl Record {
         fs::rename(next, folder.join(FILE)).context(action)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An upgraded daemon adopts running machines by this.
+    #[test]
+    fn the_sample_of_version_2_is_read() {
+        let record = Record::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("samples")).unwrap();
+        assert_eq!((record.uid, record.cpu_count, record.memory_mib, record.trace), (1_879_048_193, 2, 512, false));
+        let disks = record.disks.iter().map(|disk| (disk.size_mib, disk.read_only, disk.top, disk.ublk_device));
+        assert_eq!(Vec::from_iter(disks), [(64, false, 3, Some(7)), (16, true, 0, None)]);
+        let marks = |ids: &[BlobId]| Vec::from_iter(ids.iter().map(|id| id.bytes()[15]));
+        assert_eq!(Vec::from_iter(record.stacks().map(marks)), [vec![1, 2], vec![3], vec![4, 5]]);
+        assert_eq!((marks(&record.mapped_layers), marks(record.device_state.as_slice())), (vec![4], vec![6]));
+    }
+}

@@ -3,6 +3,7 @@
 mod corruption;
 mod disk;
 mod formats;
+mod samples;
 mod seeds;
 mod stack;
 mod vector_dir;
