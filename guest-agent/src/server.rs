@@ -12,13 +12,15 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::connections::{Connection, Connections};
 use crate::error::{Context, OsError};
 use crate::receipts::{Receipts, Wire};
 
 /// Accepting fails while memory or descriptors are short, and retrying at once would starve whoever frees them.
+/// Each command is a connection, and a burst of them arrives faster than they start. Those beyond the queue may be reset.
+const BACKLOG: u32 = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,8 +37,13 @@ pub struct Port {
 
 impl Port {
     pub async fn bind(port: u16, peers: Peers, connections: Arc<Connections>) -> Result<Self, OsError> {
-        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await;
-        Ok(Self { listener: listener.context(format_args!("listen on port {port}"))?, peers, connections })
+        let listen = || {
+            let socket = TcpSocket::new_v4()?;
+            socket.set_reuseaddr(true)?;
+            socket.bind((Ipv4Addr::UNSPECIFIED, port).into())?;
+            socket.listen(BACKLOG)
+        };
+        Ok(Self { listener: listen().context(format_args!("listen on port {port}"))?, peers, connections })
     }
 
     pub async fn accept(&self) -> (TcpStream, Connection) {
