@@ -74,7 +74,8 @@ install_layer() {
     add_layer "$1" "$1/layer.tar"
 }
 
-# The hooks are shell text for mmdebstrap, which passes the new root as $1.
+# The hooks are shell text for mmdebstrap, which passes the new root as $1. Java's and PostgreSQL's packages fail to
+# install without the folders for manual pages.
 # shellcheck disable=SC2016
 base() {
     say "Building the image of 'base' from Debian packages"
@@ -83,6 +84,7 @@ base() {
         --customize-hook='chroot "$1" useradd --create-home --shell /bin/bash --groups sudo user' \
         --customize-hook='echo "user ALL=(ALL:ALL) NOPASSWD: ALL" >"$1/etc/sudoers.d/user"' \
         --customize-hook='chmod 440 "$1/etc/sudoers.d/user"' \
+        --customize-hook='mkdir -p "$1/usr/share/man/man1" "$1/usr/share/man/man7"' \
         --customize-hook='rm "$1"/usr/lib/python3*/EXTERNALLY-MANAGED "$1/etc/hostname" "$1/etc/resolv.conf"'
     add_layer "$1" "$1/layer.tar"
     say "Adding Node and the compilers"
