@@ -18,9 +18,9 @@ use crate::connections::{Connection, Connections};
 use crate::error::{Context, OsError};
 use crate::receipts::{Receipts, Wire};
 
-/// Accepting fails while memory or descriptors are short, and retrying at once would starve whoever frees them.
 /// Each command is a connection, and a burst of them arrives faster than they start. Those beyond the queue may be reset.
 const BACKLOG: u32 = 4096;
+/// Accepting fails while memory or descriptors are short, and retrying at once would starve whoever frees them.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
