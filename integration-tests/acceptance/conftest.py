@@ -6,11 +6,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from node_host import machine_parts
 from raw import request
 from servers import Registry
 from waiting import wait_until
-
-from host import machine_parts
 
 
 def pytest_configure() -> None:

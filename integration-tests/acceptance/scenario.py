@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from host import on_node
+from node_host import on_node
 
 FULL = os.environ.get("AENV_ACCEPT_FORM") == "full"
 # Seconds that nothing should take, even under emulation.

@@ -12,11 +12,10 @@ import pytest
 
 pytest.register_assert_rewrite("building", "servers", "states")
 import images
+import node_host
 from building import Builder
 from servers import Registry
 from states import Owner
-
-import host
 
 # The CLI is only a client of the API, so the lab takes a sample of its tests.
 CLI_TESTS_FOR_THE_LAB = {
@@ -108,7 +107,7 @@ def interpreter() -> Iterator[e2b_code_interpreter.Sandbox]:
 
 @pytest.fixture
 def restart() -> Callable[[str], None]:
-    return host.restart
+    return node_host.restart
 
 
 @pytest.fixture

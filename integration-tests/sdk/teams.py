@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import e2b
+from node_host import on_node
 from raw import Answer, request
 from waiting import wait_until
-
-from host import on_node
 
 FILE = '"$AENV_HOME/server/teams.toml"'
 

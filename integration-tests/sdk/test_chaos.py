@@ -19,11 +19,10 @@ from typing import Any
 import guest_writer
 import pytest
 from guest_writer import BLOCK, FILE_BYTES, HEAP_BYTES, PORT, digest, pattern
+from node_host import DAEMON, SERVER, machine_parts, restart
 from raw import Answer, request
 from states import Owner, call
 from waiting import PATIENCE_SECONDS, wait_until
-
-from host import DAEMON, SERVER, machine_parts, restart
 
 LIFE = 24 * 3600
 MAX_SANDBOXES, MAX_SNAPSHOTS = 3, 8

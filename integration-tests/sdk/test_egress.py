@@ -6,11 +6,10 @@ import uuid
 import pytest
 from e2b import CommandExitException, Sandbox, SandboxException, Secret, Template
 from internet import ECHO, HOST, LINK_LOCAL, OPENED, OTHER, PRIVATE, PUBLIC, TRAINER, internet
+from node_host import SERVER
 from states import call, detail
 from teams import Team, admitted
 from waiting import wait_until
-
-from host import SERVER
 
 pytestmark = pytest.mark.machine_only
 ALL = "0.0.0.0/0"

@@ -4,10 +4,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from node_host import DAEMON, SERVER, machine_parts, on_node
 from states import LIFE, call, delete_snapshot
 from waiting import wait_until
-
-from host import DAEMON, SERVER, machine_parts, on_node
 
 ROUNDS, AT_ONCE = 10, 3
 

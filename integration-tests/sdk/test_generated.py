@@ -8,11 +8,10 @@ from typing import Any
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, settings
+from node_host import on_node
 from servers import Registry
 from states import LIFE
 from teams import Team, admitted
-
-from host import on_node
 
 pytestmark = pytest.mark.machine_only
 EXAMPLES = int(os.environ.get("AENV_EXAMPLES") or 10)

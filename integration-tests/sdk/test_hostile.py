@@ -6,11 +6,10 @@ from pathlib import Path
 import e2b
 import httpx
 import pytest
+from node_host import SERVER, machine_parts, on_node
 from raw import request
 from states import LIFE, Owner, call, mark, mark_of, post
 from waiting import wait_until
-
-from host import SERVER, machine_parts, on_node
 
 pytestmark = pytest.mark.machine_only
 

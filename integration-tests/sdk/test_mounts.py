@@ -5,9 +5,8 @@ import hashlib
 import pytest
 from building import lines
 from e2b import Sandbox, SandboxException, Volume
+from node_host import SERVER
 from states import Owner, call, roll_back
-
-from host import SERVER
 
 
 def test_guests_and_the_api_see_one_tree(volume: Volume, owner: Owner) -> None:

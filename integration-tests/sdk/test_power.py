@@ -4,11 +4,10 @@ import os
 import subprocess
 
 import pytest
+from node_host import machine_parts
 from raw import request
 from states import LIFE, Owner, call, is_gone, mark, mark_of, post
 from waiting import wait_until
-
-from host import machine_parts
 
 
 def test_after_a_power_cut_what_was_on_disk_restores_and_the_rest_is_reported_lost(owner: Owner) -> None:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import e2b
 import pytest
+from node_host import SERVER, on_node, restart
 from raw import request
 from states import LIFE, call, mark, mark_of
 from teams import Team, admitted, is_accepted, new_key, write_teams
 from waiting import wait_until
-
-from host import SERVER, on_node, restart
 
 pytestmark = pytest.mark.machine_only
 BASE = {"templateID": "base", "timeout": LIFE}

@@ -15,9 +15,8 @@ import e2b
 import pytest
 import raw
 from e2b.exceptions import NotFoundException, VolumeException
+from node_host import SERVER
 from nodes import MIB, Node
-
-from host import SERVER
 
 pytestmark = pytest.mark.machine_only
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
+from node_host import DAEMON, SERVER
 from nodes import MIB
 from relay import Exchange
 from s3 import Bucket, S3Node
 from waiting import wait_until
 
-from host import DAEMON, SERVER
 from store.conftest import EmptyNode
 from store.stock import Stocked, cause_of_end, md5, of_pieces, snapshot
 

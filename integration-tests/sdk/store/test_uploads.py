@@ -3,11 +3,11 @@
 import os
 
 import pytest
+from node_host import SERVER
 from nodes import MIB
 from s3 import Bucket, S3Node
 from waiting import wait_until
 
-from host import SERVER
 from store.conftest import EmptyNode
 from store.stock import PIECES, PREFIX, Stocked, checksum, durability, of_pieces, snapshot, write_random
 
