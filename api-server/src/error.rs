@@ -82,6 +82,8 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::Unfit(_) => StatusCode::CONFLICT,
         Error::Agent { .. } | Error::Refused { .. } => StatusCode::BAD_GATEWAY,
         Error::WithConsole { cause, .. } if matches!(**cause, Error::Agent { .. }) => StatusCode::BAD_GATEWAY,
+        Error::TooSlow(_) => StatusCode::GATEWAY_TIMEOUT,
+        Error::WithConsole { cause, .. } if matches!(**cause, Error::TooSlow(_)) => StatusCode::GATEWAY_TIMEOUT,
         Error::Lost => StatusCode::GONE,
         Error::OverQuota { .. } | Error::NeedsLogin => StatusCode::FORBIDDEN,
         Error::Full(_) | Error::TeamFull { .. } | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,

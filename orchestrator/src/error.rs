@@ -133,7 +133,7 @@ pub enum Error {
     Stopped,
     #[error("its machine is gone: the host lost power or was restarted, or its VMM ended while the daemon was away")]
     Vanished,
-    #[error("the machine took more than {0:?}; the host may be overloaded")]
+    #[error("the machine took more than {0:?}; the host may be overloaded, or the guest's agent stuck")]
     TooSlow(Duration),
     /// Damaged or full storage, or a lack of memory, as the daemon reported it.
     #[error("{0}")]
