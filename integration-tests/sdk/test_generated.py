@@ -56,7 +56,8 @@ def test_no_request_is_an_internal_error(case: schemathesis.Case, team: Team, re
     # Otherwise nearly all would end at "not found".
     if "/sandboxes/{id}/" in case.path:
         case.path_parameters["id"] = a_sandbox(team)
-    elif "/templates/{id}" in case.path and len(str(case.path_parameters.get("id"))) % 2:
+    # A push of a real template takes too long to repeat.
+    elif "/templates/{id}" in case.path and "/push" not in case.path and len(case.formatted_path) % 2:
         case.path_parameters["id"] = "base"
     answer = case.call(base_url=os.environ["E2B_API_URL"], headers={"X-API-Key": team.key}, timeout=600)
     # With this header a request is for the proxy, which has 502 for a sandbox that it does not know.
