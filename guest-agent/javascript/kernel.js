@@ -136,6 +136,9 @@ async function serve({ id, code, variables }) {
     if (value === null) delete process.env[name];
     else process.env[name] = value;
   }
+  // A signal that came too late for the last cell is handled after this request, by the end of the loop's next turn.
+  await new Promise(setImmediate);
+  await new Promise(setImmediate);
   const run = (running = new Run());
   let failure = null;
   try {
