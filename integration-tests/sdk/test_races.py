@@ -218,7 +218,7 @@ def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(owner: Owner)
     sandbox.commands.run("sync; (sleep 1; kill -STOP $PPID) >/dev/null 2>&1 &", user="root")
     time.sleep(3)
     with pytest.raises(GuestUnresponsiveException, match="does not answer"):
-        sandbox.pause(require_healthy_guest=True)
+        sandbox.pause(strict=True)
     assert detail(sandbox)["state"] == "running"
     hung = post(sandbox, "snapshots", 201)["snapshotID"]
     post(sandbox, "pause", 204)

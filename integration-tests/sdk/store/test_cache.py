@@ -58,4 +58,6 @@ def test_many_readers_of_a_cold_file_fetch_it_once(template: Stocked, empty_node
         node.relay.delay_seconds = 0.1
         with node.relay.recording() as log:
             list(pool.map(lambda sandbox: template.check(sandbox, "/medium"), sandboxes))
-    assert 0.5 < sum(exchange.fetched for exchange in log) / len(template.files["/medium"]) < 1.5
+    # Reading ahead may bring 4 MiB of what follows the file. A second fetch of the file would be 6.
+    size = len(template.files["/medium"])
+    assert size / 2 < sum(exchange.fetched for exchange in log) < size + 5 * MIB
