@@ -20,6 +20,11 @@ def aenv(*arguments, **options):
     return subprocess.run(["aenv", *arguments], capture_output=True, check=False, **options)
 
 
+def ends_in_two_hours(row):
+    """The lab's clock may be a second ahead."""
+    return " 1h 59m" in row or " 2h" in row
+
+
 def output(*arguments, **options):
     done = aenv(*arguments, **options)
     assert done.returncode == 0, done.stderr
@@ -85,7 +90,7 @@ def test_start_ls_timeout_and_delete():
     output("timeout", sandbox, "2h")
     assert ends_at() > first
     [row] = [line for line in output("ls").splitlines() if line.startswith(sandbox)]
-    assert row.split()[1:3] == ["base", "running"] and "1h 59m" in row
+    assert row.split()[1:3] == ["base", "running"] and ends_in_two_hours(row)
 
     deleted = aenv("delete", "no/such?id", sandbox)
     assert deleted.returncode == 1 and b"no/such?id was not found" in deleted.stderr

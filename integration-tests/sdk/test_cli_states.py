@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 from raw import request
-from test_cli import aenv, output
+from test_cli import aenv, ends_in_two_hours, output
 from waiting import wait_until
 
 # Kept in memory alone, and on the disk.
@@ -61,7 +61,7 @@ def test_pause_and_resume():
     assert aenv("pause", sandbox).returncode == 1
 
     output("resume", sandbox, "--timeout", "2h")
-    assert row(sandbox).split()[2] == "running" and "1h 59m" in row(sandbox)
+    assert row(sandbox).split()[2] == "running" and ends_in_two_hours(row(sandbox))
     assert marks(sandbox) == ["one", "one"]
     assert aenv("resume", sandbox).returncode == 1
 
@@ -139,7 +139,7 @@ def test_fork_prints_its_children_and_tree_draws_them():
     before = snapshot(parent)
     children = output("fork", parent, "-n", "2", "--timeout", "2h").splitlines()
     made.extend(children)
-    assert len({parent, *children}) == 3 and "1h 59m" in row(children[0])
+    assert len({parent, *children}) == 3 and ends_in_two_hours(row(children[0]))
     mark(children[0], "two")
     assert marks(children[1]) == ["one", "one"]
 
