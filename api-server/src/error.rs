@@ -11,13 +11,11 @@ use serde_json::{Value, json};
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
-    /// For the causes that SDKs have an exception of their own for.
-    pub error_code: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), error_code: None }
+        Self { status, message: message.into() }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -25,11 +23,7 @@ impl ApiError {
     }
 
     pub fn body(&self) -> Value {
-        let mut body = json!({"code": self.status.as_u16(), "message": self.message});
-        if let Some(code) = self.error_code {
-            body["error_code"] = code.into();
-        }
-        body
+        json!({"code": self.status.as_u16(), "message": self.message})
     }
 }
 

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import GuestUnresponsiveException, Sandbox
+from e2b import Sandbox, ServiceBusyException
 from raw import Answer, request
 from states import (
     IN_MEMORY,
@@ -217,8 +217,8 @@ def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(owner: Owner)
     mark(sandbox, "kept")
     sandbox.commands.run("sync; (sleep 1; kill -STOP $PPID) >/dev/null 2>&1 &", user="root")
     time.sleep(3)
-    with pytest.raises(GuestUnresponsiveException, match="does not answer"):
-        sandbox.pause(strict=True)
+    with pytest.raises(ServiceBusyException, match="does not answer"):
+        sandbox.pause(strict=True, retries=0)
     assert detail(sandbox)["state"] == "running"
     hung = post(sandbox, "snapshots", 201)["snapshotID"]
     post(sandbox, "pause", 204)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_orchestrator::{Error, OnTimeout, Pause, Resume, Sandbox};
+use aenv_orchestrator::{OnTimeout, Pause, Resume, Sandbox};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -14,7 +14,6 @@ use super::{Answer, Api, Shared, views};
 use crate::error::ApiError;
 
 const MAX_RETENTION_SECONDS: u32 = 100 * 365 * 86_400;
-const UNRESPONSIVE: &str = "sandbox_snapshot_guest_agent_unresponsive";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,12 +29,7 @@ pub async fn pause(Named(sandbox): Named, Body(body): Body<PauseRequest>) -> Ans
     pause.require_healthy_guest = body.require_healthy_guest == Some(true);
     pause.wait_for_disk = body.wait_for == Some(WaitFor::Disk);
     pause.wait_for_store = body.wait_for == Some(WaitFor::Store);
-    sandbox.pause(pause).await.map_err(|error| match error.root() {
-        Error::Unresponsive(_) if body.require_healthy_guest == Some(true) => {
-            ApiError { error_code: Some(UNRESPONSIVE), ..ApiError::new(StatusCode::CONFLICT, error.to_string()) }
-        }
-        _ => error.into(),
-    })?;
+    sandbox.pause(pause).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
