@@ -131,14 +131,26 @@ async function evaluate(code, run) {
   if (value !== undefined) send({ type: "display", is_main: true, data: formats(value) });
 }
 
-async function serve({ id, code, variables }) {
+/**
+ * A signal that came too late for the last cell would stop the next. Node's watchdog keeps one that came just as a script
+ * ended for the next script that it watches, so it is given one that only waits.
+ */
+async function spendSignals() {
+  const wait = "Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 200)";
+  try {
+    vm.runInNewContext(wait, {}, { breakOnSigint: true });
+  } catch {}
+  // The loop has handled any other by the end of its next turn.
+  await new Promise(setImmediate);
+  await new Promise(setImmediate);
+}
+
+async function serve({ id, code, variables, signalled }) {
   for (const [name, value] of Object.entries(variables)) {
     if (value === null) delete process.env[name];
     else process.env[name] = value;
   }
-  // A signal that came too late for the last cell is handled after this request, by the end of the loop's next turn.
-  await new Promise(setImmediate);
-  await new Promise(setImmediate);
+  if (signalled) await spendSignals();
   const run = (running = new Run());
   let failure = null;
   try {

@@ -222,7 +222,10 @@ impl Kernel {
         self.requests += 1;
         let signal = match &mut self.link {
             Link::Piped(_) if unheeded >= MAX_UNHEEDED_INTERRUPTS => Some(Signal::KILL),
-            Link::Piped(_) => Some(Signal::INT),
+            Link::Piped(link) => {
+                link.was_signalled = true;
+                Some(Signal::INT)
+            }
             Link::Jupyter(link) => (!link.interrupt(&self.requests.to_string()).await).then_some(Signal::INT),
         };
         if let Some(signal) = signal {

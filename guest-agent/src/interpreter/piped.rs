@@ -51,6 +51,8 @@ pub struct Link {
     is_bash: bool,
     /// Goes before the first request.
     greeting: String,
+    /// Since the last request.
+    pub was_signalled: bool,
 }
 
 pub fn spawn_node(launch: Launch, language: &str, sender: mpsc::Sender<Message>) -> Result<(Process, Link), OsError> {
@@ -59,13 +61,13 @@ pub fn spawn_node(launch: Launch, language: &str, sender: mpsc::Sender<Message>)
     // Node cannot move a descriptor, and the cells' children must not inherit the socket as their input.
     let script = format!("exec node --expose-internals {kernel} {language} 3<&0 </dev/null");
     let (process, requests) = spawn(launch, &["/bin/sh", "-c", &script], sender)?;
-    Ok((process, Link { requests, is_bash: false, greeting: String::new() }))
+    Ok((process, Link { requests, is_bash: false, greeting: String::new(), was_signalled: false }))
 }
 
 pub fn spawn_bash(launch: Launch, sender: mpsc::Sender<Message>) -> Result<(Process, Link), OsError> {
     let greeting = format!(". {}\n", launch.folder.write("kernel.sh", BASH_KERNEL)?);
     let (process, requests) = spawn(launch, &["bash", "--norc", "--noediting", "-i"], sender)?;
-    Ok((process, Link { requests, is_bash: true, greeting }))
+    Ok((process, Link { requests, is_bash: true, greeting, was_signalled: false }))
 }
 
 fn spawn(launch: Launch, words: &[&str], sender: mpsc::Sender<Message>) -> Result<(Process, OwnedWriteHalf), OsError> {
@@ -86,7 +88,8 @@ impl Link {
     /// Returns the request, for [`Self::send`].
     pub fn prepare(&mut self, folder: &Folder, id: &str, code: &str, changes: &Changes) -> Result<String, OsError> {
         if !self.is_bash {
-            return Ok(format!("{}\n", json!({"id": id, "code": code, "variables": changes})));
+            let signalled = std::mem::take(&mut self.was_signalled);
+            return Ok(format!("{}\n", json!({"id": id, "code": code, "variables": changes, "signalled": signalled})));
         }
         let variables = folder.write("variables", &Dialect::Shell.code(changes))?;
         let cell = folder.write("cell", code)?;
