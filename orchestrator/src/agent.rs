@@ -47,6 +47,16 @@ impl Agent {
         }
     }
 
+    /// A guest whose pages are not cached may take longer than one attempt waits. The caller bounds the wait.
+    pub async fn after_restore(link: &Link) -> Result<Self> {
+        loop {
+            match Self::connect(link).await {
+                Err(Error::Connect { source, .. }) if source.kind() == io::ErrorKind::TimedOut => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
     pub async fn prepare(&mut self, prepare: &Prepare) -> Result<()> {
         self.call(Method::POST, "/prepare", http::json(prepare)).await
     }

@@ -159,7 +159,7 @@ impl Machine {
                 driver.restore(needs_patch.then_some(patch)).await?;
                 driver.limit_disks(&manifest, self.disk_rate).await?;
                 self.put_back(driver);
-                Agent::connect(&self.link).await
+                Agent::after_restore(&self.link).await
             };
             let Some(outlet) = &self.outlet else { return greet(restore.await?, true).await };
             let (mut agent, gateway) = tokio::try_join!(restore, outlet.prepare())?;
