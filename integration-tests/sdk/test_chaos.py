@@ -28,6 +28,8 @@ LIFE = 24 * 3600
 MAX_SANDBOXES, MAX_SNAPSHOTS = 3, 8
 PLACES = ["heap", "tmpfs-0", "buffered-0", "buffered-1", "direct-0"]
 OPERATIONS = ["write", "check", "snapshot", "pause", "fork", "rollback", "create"]
+# In the lab, few operations would end between kills that came as fast.
+MEAN_GAP_SECONDS = 15 if "AENV_LAB_PORT" in os.environ else 1.4
 Contents = dict[str, bytes]
 
 
@@ -143,7 +145,7 @@ class Chaos:
 def kill_services(count: int, seed: int, is_over: Callable[[], bool]) -> None:
     chance = random.Random(seed)
     for number in range(count):
-        time.sleep(chance.expovariate(0.7))
+        time.sleep(chance.expovariate(1 / MEAN_GAP_SECONDS))
         if is_over():
             return
         service = chance.choice([DAEMON, SERVER])
