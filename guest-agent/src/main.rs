@@ -30,7 +30,6 @@ mod shell;
 mod shortage;
 mod steps;
 mod systemd;
-mod trim;
 mod trust;
 mod tunnel;
 mod volumes;

@@ -22,8 +22,6 @@ mod platform;
 mod record;
 mod service;
 mod settings;
-mod shell;
-mod site;
 mod store;
 mod supply;
 mod ublk;
@@ -63,7 +61,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Helper { job } => helper::main(&job),
         Command::Serve(settings) => prepare().and_then(|()| serve(settings)),
-        Command::Teardown(folders) => prepare().and_then(|()| site::teardown(&folders)),
+        Command::Teardown(folders) => prepare().and_then(|()| node::teardown(&folders)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

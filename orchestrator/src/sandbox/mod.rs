@@ -5,12 +5,11 @@ mod info;
 mod operations;
 mod owner;
 mod reports;
-mod rest;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use aenv_egress::Policy;
 use futures_util::FutureExt;
@@ -103,8 +102,6 @@ pub struct Sandbox {
     jobs: mpsc::Sender<Job>,
     node: Arc<Node>,
     history: Mutex<VecDeque<(Timestamp, EventKind, String)>>,
-    last_request: Mutex<Instant>,
-    is_held: AtomicBool,
     has_killer: AtomicBool,
     /// Another node has resumed or killed it.
     taken: AtomicBool,
@@ -128,14 +125,12 @@ impl Sandbox {
             jobs,
             node: node.clone(),
             history: Mutex::default(),
-            last_request: Instant::now().into(),
-            is_held: AtomicBool::new(false),
             has_killer: AtomicBool::new(false),
             taken: AtomicBool::new(false),
             killed,
             gone: CancellationToken::new(),
         });
-        node.roster.enter(&sandbox);
+        node.enter(sandbox.clone());
         if is_new {
             sandbox.announce(EventKind::Created, &sandbox.info().template);
         }
@@ -255,7 +250,7 @@ impl Sandbox {
     /// Waits until traffic can reach the guest, which may take a resume. The result changes whenever earlier
     /// connections have been cut.
     pub async fn admit(&self) -> Result<String> {
-        self.link().await.map(|link| link.name().to_owned())
+        self.link().await.map(|link| link.machine().to_owned())
     }
 
     /// Connects to a port in the guest, also one that is bound to its loopback only, unless it hides those.
@@ -264,7 +259,6 @@ impl Sandbox {
     }
 
     async fn link(&self) -> Result<Link> {
-        *self.last_request.lock() = Instant::now();
         loop {
             let mut gate = self.gate.subscribe();
             let gate = gate.wait_for(|gate| !matches!(gate, Gate::Changing)).await.map(|gate| gate.clone());
