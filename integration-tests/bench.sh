@@ -17,5 +17,7 @@ if [ "$1" = store ]; then
     exec "$tests/machine.sh" "${command[@]}"
 fi
 [[ $* != *--help* ]] || exec "$repo/target/release/aenv-baselines" --help
+install_packages fio qemu-utils
+[ "$1" != lab ] || [ -e "$RUBLK" ] || cargo install --locked --no-default-features --root "${RUBLK%/bin/*}" rublk@0.2.15
 # shellcheck disable=SC2016
-AENV_LAB_TESTS=all "$tests/$1.sh" sh -c '"$AENV_ON_NODE" aenv-baselines "$@"' sh "${@:2}"
+AENV_LAB_TESTS=${AENV_LAB_TESTS:-all} "$tests/$1.sh" sh -c '"$AENV_ON_NODE" aenv-baselines "$@"' sh "${@:2}"

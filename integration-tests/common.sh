@@ -8,6 +8,7 @@ repo=$(dirname "$tests")
 
 SEAWEEDFS=$AENV_CACHE/seaweedfs
 GRPCURL=$AENV_CACHE/grpcurl
+RUBLK=$repo/target/peers/bin/rublk
 
 # Names the S3 server of the tests in AENV_WEED, and fails if there is none.
 find_weed() {
@@ -85,6 +86,7 @@ stage() {
     mkdir -p "$node/bin"
     cp -r "$repo/packaging" "$node/"
     cp "$repo"/target/release/{aenv,aenv-baselines} "$node/bin/"
+    [ ! -e "$RUBLK" ] || cp "$RUBLK" "$node/bin/"
     [ ! -e "$repo/target/node-tests" ] || cp "$repo/target/node-tests" "$node/bin/"
     once "$AENV_CACHE/test-node" "$(stamp_of "$repo"/target/release/{aenv-server,uvm-ublk-daemon} "$repo/packaging/guest.sh" \
         "$repo"/target/*/release/aenv-guest-agent "$AENV_CACHE"/images/*/index.json)" first_start
@@ -96,7 +98,7 @@ stage() {
     {
         echo '#!/bin/bash'
         printf 'export %q\n' "AENV_HOME=$seen/home" "AENV_RUN_DIR=$seen/sockets" AENV_USER=nobody \
-            AENV_MIN_PAUSED_RETENTION=1 "SSL_CERT_FILE=$seen/mocks.pem" \
+            "AENV_POOL_SIZE=${AENV_POOL_SIZE:-0}" AENV_MIN_PAUSED_RETENTION=1 "SSL_CERT_FILE=$seen/mocks.pem" \
             AENV_OPEN=trainer.internal=127.0.0.1:18001,10.9.0.3:80,registry.internal=127.0.0.1:5000 \
             "AENV_IMAGES_DIR=$seen/images" "AENV_NODE_SCRIPT=$seen/packaging/node.sh" "$@"
         # shellcheck disable=SC2016

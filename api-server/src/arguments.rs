@@ -52,9 +52,15 @@ pub struct Arguments {
     /// Further creates and resumes get 429. Paused sandboxes do not count.
     #[arg(long, env = "AENV_MAX_SANDBOXES", default_value_t = 1024, value_parser = value_parser!(u16).range(1..))]
     pub max_sandboxes: u16,
-    /// While the host has less memory available, in MiB, creates and resumes get 429.
+    /// The memory that the node keeps available on the host, in MiB. Below it guests are stopped, and starts get 429.
     #[arg(long, env = "AENV_RESERVE_MB", default_value_t = 512)]
     pub reserve_mb: u32,
+    /// The most machines that are made ahead of creates, by recent demand. 0 makes none.
+    #[arg(long, env = "AENV_POOL_SIZE", default_value_t = 64)]
+    pub pool_size: u16,
+    /// After so many seconds without work, a sandbox gives its memory back. With 0, only while the host is short of it.
+    #[arg(long, env = "AENV_IDLE_SECONDS", default_value_t = 30)]
+    pub idle_seconds: u32,
     /// The most that each disk of a sandbox reads and writes, in MiB a second [default: no limit]
     #[arg(long, env = "AENV_DISK_RATE_MB")]
     pub disk_rate_mb: Option<NonZeroU32>,

@@ -120,6 +120,8 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     settings.services = Services::new(arguments.open.clone())?;
     settings.volume_bytes = u64::from(arguments.volume_mb) << 20;
     settings.reserve_mib = arguments.reserve_mb.into();
+    settings.pool_size = arguments.pool_size.into();
+    settings.idle_after = Some(Duration::from_secs(arguments.idle_seconds.into())).filter(|time| !time.is_zero());
     let or_zero = |limit: Option<NonZeroU32>| u64::from(limit.map_or(0, NonZeroU32::get));
     settings.disk_rate =
         DiskRate { bytes: or_zero(arguments.disk_rate_mb) << 20, requests: or_zero(arguments.disk_iops) };

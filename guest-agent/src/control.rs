@@ -20,7 +20,7 @@ use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
 use crate::systemd::{Boot, Systemd};
 use crate::volumes::Volumes;
 use crate::warm_up::{self, WarmUpError};
-use crate::{disk, envd, hang_up, machine, steps, trust};
+use crate::{disk, envd, hang_up, machine, steps, trim, trust};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -74,6 +74,7 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc
         .route("/trust", post(trust))
         .route("/volumes", post(volumes).with_state(mounted))
         .route("/sync", post(sync))
+        .route("/trim", post(trim))
         .route("/exercise", post(exercise))
         .route("/run", post(steps::run))
         .route("/copy", post(steps::copy))
@@ -99,6 +100,7 @@ async fn prepare(
     if with_interpreter {
         interpreter.warm_up().await?;
     }
+    trim::note_baseline()?;
     Ok(sync().await)
 }
 
@@ -182,6 +184,11 @@ async fn trust(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<Statu
 async fn volumes(State(volumes): State<Arc<Volumes>>, body: Bytes) -> Result<StatusCode, ControlError> {
     let wanted = serde_json::from_slice(&body)?;
     blocking(move || volumes.set(wanted)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn trim() -> Result<StatusCode, ControlError> {
+    blocking(trim::page_cache).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

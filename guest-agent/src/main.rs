@@ -30,6 +30,7 @@ mod shell;
 mod shortage;
 mod steps;
 mod systemd;
+mod trim;
 mod trust;
 mod tunnel;
 mod volumes;

@@ -153,6 +153,12 @@ pub fn controllers() -> Result<(), Lack> {
     ))
 }
 
+/// The number after `name` at the start of a line, in one of the kernel's reports.
+pub fn figure(report: &str, name: &str) -> Option<u64> {
+    let mut lines = report.lines().map(str::split_whitespace);
+    lines.find_map(|mut words| (words.next() == Some(name)).then(|| words.next()?.parse().ok()))?
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -50,7 +50,7 @@ if [ -z "${AENV_ON_NODE:-}" ]; then
     done
     [ "$form" != setup ] || exit 0
     [[ $form != full || " $* " != *" parity "* ]] || as_root "$tests/systemd-image.sh"
-    exec "$tests/machine.sh" "$here/run.sh" "$form" "$@"
+    AENV_POOL_SIZE=${AENV_POOL_SIZE:-64} exec "$tests/machine.sh" "$here/run.sh" "$form" "$@"
 fi
 
 # The node's network has no route out. These keep the frameworks from trying it.

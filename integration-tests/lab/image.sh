@@ -12,7 +12,7 @@ build() {
     local tree=$1/tree release kernel=stable
     say "Building the lab's machine from Debian packages"
     debian_tree "$tree" --variant=minbase \
-        --include=curl,initramfs-tools,iproute2,jq,kmod,linux-image-amd64,openssh-server,procps,qemu-system-x86,udev,zstd \
+        --include=curl,fio,initramfs-tools,iproute2,jq,kmod,linux-image-amd64,openssh-server,procps,qemu-system-x86,qemu-utils,udev,zstd \
         --setup-hook='mkdir -p "$1/etc/initramfs-tools/conf.d" "$1/aenv"' \
         --setup-hook='echo MODULES=list >"$1/etc/initramfs-tools/conf.d/lab"' \
         --setup-hook='printf "virtio_pci\nvirtio_blk\next4\n" >"$1/etc/initramfs-tools/modules"' \

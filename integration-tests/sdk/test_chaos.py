@@ -27,9 +27,9 @@ from waiting import PATIENCE_SECONDS, wait_until
 LIFE = 24 * 3600
 MAX_SANDBOXES, MAX_SNAPSHOTS = 3, 8
 PLACES = ["heap", "tmpfs-0", "buffered-0", "buffered-1", "direct-0"]
-OPERATIONS = ["write", "check", "snapshot", "pause", "fork", "rollback", "create"]
 # In the lab, few operations would end between kills that came as fast.
 MEAN_GAP_SECONDS = 15 if "AENV_LAB_PORT" in os.environ else 1.4
+OPERATIONS = ["write", "check", "snapshot", "pause", "fork", "rollback", "create", "reclaim"]
 Contents = dict[str, bytes]
 
 
@@ -109,6 +109,10 @@ class Chaos:
     def pause(self, member: Member) -> None:
         self.write(member)
         member.post("pause", 204, 409)
+
+    def reclaim(self, member: Member) -> None:
+        self.write(member)
+        member.post("reclaim", 204)
 
     def rollback(self, member: Member) -> None:
         snapshot = self.random.choice(list(self.snapshots))

@@ -1,5 +1,7 @@
 //! A test node as root sees it from its host. `machine.sh` and `lab.sh` start one and describe it in the environment.
 
+mod bare;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,6 +17,8 @@ use rustix::process::{Pid, Signal};
 use serde::Deserialize;
 use tonic::transport::{Channel, Endpoint};
 
+pub use self::bare::Bare;
+
 pub const DAEMON: &str = "uvm-ublk-daemon";
 pub const SERVER: &str = "aenv-server";
 /// Only a failing test waits this long.
@@ -28,7 +32,7 @@ pub struct TestNode {
 }
 
 /// What the daemon records of a running machine. Its layers are as of its last capture.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Record {
     pub cpu_count: u32,
     pub memory_mib: u32,
@@ -38,7 +42,7 @@ pub struct Record {
     pub device_state: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Disk {
     layers: Vec<String>,
 }
@@ -73,6 +77,23 @@ impl TestNode {
         let script = self.script.clone();
         tokio::task::spawn_blocking(move || run(Command::new(script).arg("start").env(variable, value)).map(drop))
             .await?
+    }
+
+    /// Runs `steps` with one setting of the server changed, and starts it again without that whatever they do.
+    pub async fn with_setting<T>(
+        &self,
+        variable: &'static str,
+        value: &'static str,
+        steps: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.restart_server_with(variable, value).await?;
+        let outcome = steps.await;
+        self.restart(SERVER, Signal::TERM).await.and(outcome)
+    }
+
+    pub async fn restart(&self, service: &str, signal: Signal) -> Result<()> {
+        self.pid(service)?.end(signal).await?;
+        self.script("start").await
     }
 
     pub fn daemon(&self) -> Result<DaemonClient<Channel>> {
@@ -198,6 +219,11 @@ impl Process {
         Ok(line.split_whitespace().next().unwrap_or_default().to_owned())
     }
 
+    /// A figure in KiB from one of its reports, in MiB.
+    pub fn mib(self, report: &str, name: &str) -> Result<f64> {
+        mib_in(&self.file(report), name)
+    }
+
     pub fn signal(self, signal: Signal) -> Result<()> {
         Ok(rustix::process::kill_process(Pid::from_raw(self.0).context("not a process id")?, signal)?)
     }
@@ -216,6 +242,11 @@ impl Process {
         })
         .await
     }
+}
+
+pub fn mib_in(report: &Path, name: &str) -> Result<f64> {
+    let kib = aenv_host::figure(&fs::read_to_string(report)?, &format!("{name}:"));
+    Ok(kib.with_context(|| format!("{} has no {name}", report.display()))? as f64 / 1024.0)
 }
 
 /// Empty for a folder that does not exist.

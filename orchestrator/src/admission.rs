@@ -12,6 +12,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::error::{Error, Result};
 use crate::manifest::Shape;
 use crate::node::Node;
+use crate::room::Gauge;
+use crate::roster::Label;
 use crate::sandbox::Pause;
 use crate::team::{Quota, Team};
 
@@ -22,7 +24,7 @@ const START_POLL: Duration = Duration::from_millis(50);
 pub(crate) struct Admission {
     seats: Arc<Semaphore>,
     seat_count: usize,
-    reserve_mib: u64,
+    pub gauge: Gauge,
     draining: AtomicBool,
     quotas: RwLock<HashMap<Team, Quota>>,
     used: Arc<Mutex<HashMap<Team, Load>>>,
@@ -62,7 +64,14 @@ pub struct Drained {
 impl Admission {
     pub fn new(seat_count: usize, reserve_mib: u64) -> Self {
         let (draining, quotas, used) = Default::default();
-        Self { seats: Semaphore::new(seat_count).into(), seat_count, reserve_mib, draining, quotas, used }
+        Self {
+            seats: Semaphore::new(seat_count).into(),
+            seat_count,
+            gauge: Gauge::new(reserve_mib),
+            draining,
+            quotas,
+            used,
+        }
     }
 
     pub fn quota(&self, team: &Team) -> Quota {
@@ -114,19 +123,8 @@ impl Admission {
         if self.draining.load(Ordering::SeqCst) {
             return Err(Error::Draining);
         }
-        match available_mib() {
-            Some(available) if available < self.reserve_mib => {
-                Err(Error::ShortOfMemory { available, reserve: self.reserve_mib })
-            }
-            _ => Ok(seat),
-        }
+        self.gauge.require_room().map(|()| seat)
     }
-}
-
-fn available_mib() -> Option<u64> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? >> 10)
 }
 
 impl Node {
@@ -157,8 +155,7 @@ impl Node {
         let mut drained = Drained::default();
         while self.is_draining() {
             let seated = self.admission.seat_count - self.admission.seats.available_permits();
-            let mut running = self.sandboxes();
-            running.retain(|info| !info.is_paused());
+            let running = Vec::from_iter(self.roster.with(&Label::Paused(false)).iter().map(|sandbox| sandbox.info()));
             let are_starting = seated > running.len();
             let ids = running.iter().map(|info| info.id.clone()).filter(|id| !drained.failed.contains_key(id));
             let pause = |id: String| async move {

@@ -96,6 +96,11 @@ impl Agent {
         Ok(())
     }
 
+    /// For a guest whose first request may be slow.
+    pub async fn set_clock_surely(&mut self) -> Result<()> {
+        self.greet("/clock", http::json(&now())).await
+    }
+
     pub async fn set_clock(&mut self) -> Result<()> {
         self.call(Method::POST, "/clock", http::json(&now())).await
     }
@@ -106,6 +111,10 @@ impl Agent {
 
     pub async fn sync(&mut self) -> Result<()> {
         self.call(Method::POST, "/sync", Body::default()).await
+    }
+
+    pub async fn trim(&mut self) -> Result<()> {
+        self.call(Method::POST, "/trim", Body::default()).await
     }
 
     pub async fn format(&mut self) -> Result<()> {

@@ -17,10 +17,12 @@ use crate::agent::Agent;
 use crate::catalog::Table;
 use crate::error::{Error, Result};
 use crate::lineage::Origin;
-use crate::machine::{Machine, Start, random_id};
+use crate::machine::{Machine, Start};
 use crate::network::Ingress;
 use crate::node::Node;
+use crate::pool::Spare;
 use crate::remote::ImageName;
+use crate::roster::Label;
 use crate::sandbox::{Life, Lifecycle, Sandbox, SandboxInfo, State};
 use crate::snapshots::Named;
 use crate::team::Team;
@@ -68,10 +70,7 @@ impl Node {
         let Some(wanted) = new.request_key.clone() else { return self.create_anew(new).await };
         let (node, key, flight) = (self.clone(), wanted.key.clone(), format!("{} {}", new.team, wanted.key));
         let find_or_create = async move {
-            let has_key = |info: &Arc<SandboxInfo>| {
-                info.team == new.team && info.request_key.as_ref().is_some_and(|own| own.key == key)
-            };
-            match node.sandboxes().into_iter().find(has_key).and_then(|info| node.sandbox(&info.id).ok()) {
+            match node.roster.with(&Label::RequestKey(new.team.clone(), key)).pop() {
                 Some(sandbox) => Ok(sandbox),
                 None => node.create_anew(new).await,
             }
@@ -131,7 +130,7 @@ impl Node {
     }
 
     fn check_paused(&self, team: &Team) -> Result<()> {
-        let count = || self.sandboxes_of(team).iter().filter(|info| info.is_paused()).count();
+        let count = || self.roster.count(&Label::PausedOf(team.clone()));
         team.require_room("paused", self.admission.quota(team).paused, count)
     }
 
@@ -171,12 +170,35 @@ impl Node {
         new: NewSandbox,
         abandoned: &CancellationToken,
     ) -> Started {
+        let asked = Instant::now();
         let _turn = abandoned.run_until_cancelled(self.turn_to_start(&origin.kept)).await.ok_or(Error::Stopped)?;
-        let (id, manifest, killed) = (random_id(), origin.kept.manifest(), CancellationToken::new());
-        let (began, seat) = (Instant::now(), self.admission.seat(&new.team, manifest.shape)?);
-        let machine = Machine::new(&self.site, id.clone(), killed.clone())
-            .with_outlet(&new.team, &new.policy, new.volumes.clone())
-            .limited(self.disk_rate);
+        let seat = self.admission.seat(&new.team, origin.kept.sound_manifest()?.shape)?;
+        let mut spare = self.pool.take(&origin.kept, start == Start::SHARED, asked);
+        let (machine, info) = loop {
+            let was_restored = spare.as_ref().is_some_and(|spare| spare.restored.is_some());
+            let next = spare.take().unwrap_or_else(|| Spare { machine: self.new_machine(), restored: None });
+            match self.start_on(next, origin, start, new.clone()).await {
+                // It may have ended while it waited. The daemon replaces a shell that has.
+                Err(error) if was_restored => {
+                    tracing::warn!("a machine from a pool has failed: {}", error.for_log());
+                }
+                outcome => break outcome?,
+            }
+        };
+        tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, asked.elapsed());
+        let killed = machine.abort.clone();
+        Ok(Sandbox::run(self, info, Life::running(self, machine, false, Some(seat)), killed, true))
+    }
+
+    async fn start_on(
+        &self,
+        spare: Spare,
+        origin: &Origin,
+        start: Start,
+        new: NewSandbox,
+    ) -> Result<(Machine, SandboxInfo)> {
+        let machine = spare.machine.with_outlet(&new.team, &new.policy, new.volumes.clone());
+        let (id, manifest) = (machine.id.clone(), origin.kept.manifest());
         let mut info = SandboxInfo {
             state: State::Running { machine: id.clone() },
             id,
@@ -206,9 +228,11 @@ impl Node {
             // The last step. Until it is done, the next server would destroy the machine as nobody's.
             self.catalog.put(Table::Sandboxes, &info.id, &info).await
         };
-        machine.start(&origin.kept, start, finish).await?;
-        tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, began.elapsed());
-        Ok(Sandbox::run(self, info, Life::running(self, machine, false, Some(seat)), killed, true))
+        match spare.restored {
+            Some(restored) => machine.hand_over(restored, finish).await?,
+            None => machine.start(&origin.kept, start, finish).await?,
+        }
+        Ok((machine, info))
     }
 }
 

@@ -34,6 +34,9 @@ pub enum EventKind {
     Failed,
     /// Another node has resumed or killed it.
     Moved,
+    /// The node is out of memory, and has stopped its guest until there is traffic for it or room.
+    Held,
+    Released,
 }
 
 impl EventKind {
@@ -49,6 +52,8 @@ impl EventKind {
             Self::TimedOut => "Sandbox timed out",
             Self::Failed => "Sandbox failed",
             Self::Moved => "Sandbox taken by another node",
+            Self::Held => "Sandbox stopped for lack of memory on the node",
+            Self::Released => "Sandbox goes on",
         }
     }
 }

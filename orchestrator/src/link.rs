@@ -1,14 +1,18 @@
 //! TCP connections to a guest.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::DIAL_GUEST;
 use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, TUNNEL_OPEN, TUNNEL_PORT};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::daemon::{Daemon, RETRY_INTERVAL};
@@ -16,21 +20,44 @@ use crate::error::{Error, Result};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 
-/// The way into one machine's network slot.
+/// The way into one network slot.
 #[derive(Clone)]
 pub struct Link {
     daemon: Daemon,
-    id: String,
+    shared: Arc<Shared>,
     cut: CancellationToken,
+}
+
+struct Shared {
+    first_machine: String,
+    machine: Mutex<String>,
+    traffic: Notify,
 }
 
 impl Link {
     pub fn new(daemon: Daemon, id: String) -> Self {
-        Self { daemon, id, cut: CancellationToken::new() }
+        let shared = Shared { first_machine: id.clone(), machine: id.into(), traffic: Notify::new() };
+        Self { daemon, shared: shared.into(), cut: CancellationToken::new() }
     }
 
-    pub fn machine(&self) -> &str {
-        &self.id
+    /// Stays the same for as long as its connections do.
+    pub fn name(&self) -> &str {
+        &self.shared.first_machine
+    }
+
+    /// To a machine that has joined the slot.
+    pub fn pass_to(&self, machine: &str) {
+        machine.clone_into(&mut self.shared.machine.lock());
+    }
+
+    /// Resolves once anybody has connected or sent something since it last did.
+    pub async fn traffic(&self) {
+        self.shared.traffic.notified().await;
+    }
+
+    pub async fn dial(&self, kind: u8) -> Result<OwnedFd> {
+        let machine = self.shared.machine.lock().clone();
+        self.daemon.dial(kind, &machine).await
     }
 
     /// Fails every connection. A dead guest sends no reset, so they would otherwise wait for ever.
@@ -48,6 +75,7 @@ impl Link {
 
     /// Connects to a port on the guest's own address.
     pub async fn connect(&self, port: u16) -> Result<GuestStream> {
+        self.shared.traffic.notify_one();
         let socket = self.cut.run_until_cancelled(self.socket()).await.ok_or(Error::Stopped)??;
         let connecting = async {
             socket.set_nodelay(true)?;
@@ -56,7 +84,7 @@ impl Link {
         match self.cut.run_until_cancelled(connecting).await.ok_or(Error::Stopped)? {
             Ok(stream) => {
                 let cut = || Box::pin(self.cut.clone().cancelled_owned());
-                Ok(GuestStream { stream, link_cut: self.cut.clone(), read_cut: cut(), write_cut: cut() })
+                Ok(GuestStream { stream, link: self.clone(), read_cut: cut(), write_cut: cut() })
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Err(Error::PortClosed(port)),
             Err(source) => Err(Error::Connect { port, source }),
@@ -67,7 +95,7 @@ impl Link {
     async fn socket(&self) -> Result<TcpSocket> {
         let began = Instant::now();
         loop {
-            match self.daemon.dial(DIAL_GUEST, &self.id).await {
+            match self.dial(DIAL_GUEST).await {
                 Err(Error::DaemonAway(_)) if began.elapsed() < CONNECT_LIMIT => {
                     tokio::time::sleep(RETRY_INTERVAL).await
                 }
@@ -100,7 +128,7 @@ impl Link {
 /// A connection to a guest. It fails, rather than ends, when the guest's machine does.
 pub struct GuestStream {
     stream: TcpStream,
-    link_cut: CancellationToken,
+    link: Link,
     // One each, because the two directions may be polled by different tasks.
     read_cut: Pin<Box<WaitForCancellationFutureOwned>>,
     write_cut: Pin<Box<WaitForCancellationFutureOwned>>,
@@ -131,6 +159,7 @@ impl AsyncRead for GuestStream {
 
 impl AsyncWrite for GuestStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        self.link.shared.traffic.notify_one();
         unless_cut(Pin::new(&mut self.stream).poll_write(context, data), &mut self.write_cut, context)
     }
 
@@ -146,7 +175,7 @@ impl AsyncWrite for GuestStream {
 impl Drop for GuestStream {
     fn drop(&mut self) {
         // A socket that went on saying goodbye to a dead guest would keep its namespace alive for minutes.
-        if self.link_cut.is_cancelled() {
+        if self.link.is_cut() {
             let _ = rustix::net::sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO));
         }
     }

@@ -1,19 +1,19 @@
-//! A node: its parts, its start, and its table of sandboxes.
+//! A node: its parts and its start.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{File, TryLockError};
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use aenv_egress::{Outside, Services};
 use aenv_proto::daemon::{Empty, Host, Vmm};
 use aenv_volumes::Volumes;
-use parking_lot::RwLock;
-use tokio::sync::{Semaphore, broadcast};
+use futures_util::future::join_all;
+use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::admission::Admission;
 use crate::build::Builder;
@@ -28,19 +28,20 @@ use crate::machine::{Machine, Site};
 use crate::manifest::Shape;
 use crate::network::Provisions;
 use crate::outlet::Outlet;
+use crate::pool::Pool;
 use crate::remote::{Registries, Remote};
+use crate::roster::{Roster, Search};
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::secrets::Secrets;
 use crate::shelf::Shelf;
-use crate::storage::{Found, Kept, Storage};
+use crate::storage::{Found, Storage};
 use crate::team::Team;
 use crate::template::{Files, Library, TemplateState};
+use crate::turns::Turns;
 use crate::vmm::DiskRate;
 
 /// How long a starting server waits for a daemon that was started beside it.
 const DAEMON_LIMIT: Duration = Duration::from_secs(120);
-/// More starts at once than this per CPU only make each of them slower.
-const STARTS_PER_CPU: usize = 2;
 /// Enough for the templates that an earlier run built to be ready with the first request.
 const TEMPLATES_LIMIT: Duration = Duration::from_secs(3);
 
@@ -73,6 +74,10 @@ pub struct Settings {
     pub disk_rate: DiskRate,
     /// Bytes a second on the connections that a guest opens.
     pub network_rate: Option<NonZeroU64>,
+    /// The most machines that are made ahead of creates.
+    pub pool_size: usize,
+    /// When an idle sandbox gives its memory back. Without this it does so only while the host is short of it.
+    pub idle_after: Option<Duration>,
 }
 
 impl Settings {
@@ -94,6 +99,8 @@ impl Settings {
             reserve_mib: 0,
             disk_rate: DiskRate::default(),
             network_rate: None,
+            pool_size: 0,
+            idle_after: None,
         }
     }
 }
@@ -121,11 +128,13 @@ pub struct Node {
     /// By their idempotency key.
     pub(crate) creates: Flights<Arc<Sandbox>>,
     pub(crate) events: broadcast::Sender<Arc<Event>>,
-    sandboxes: RwLock<HashMap<String, Arc<Sandbox>>>,
+    pub(crate) roster: Roster,
+    pub(crate) pool: Pool,
+    pub(crate) reclaims: AtomicU64,
     pub(crate) failures: Failures,
     pub(crate) admission: Admission,
     pub(crate) disk_rate: DiskRate,
-    starts: Arc<Semaphore>,
+    pub(crate) turns: Turns,
     _lock: File,
 }
 
@@ -150,11 +159,8 @@ impl Node {
             if let State::Running { machine } = &info.state { Some(machine.clone()) } else { None }
         };
         let owned: HashSet<String> = records.iter().filter_map(|(_, info)| machine_of(info)).collect();
-        for id in daemon.rpc().list_vms(Empty {}).await?.into_inner().ids {
-            if !owned.contains(&id) {
-                daemon.destroy(&id).await;
-            }
-        }
+        let machines = daemon.rpc().list_vms(Empty {}).await?.into_inner().ids;
+        join_all(machines.iter().filter(|id| !owned.contains(*id)).map(|id| daemon.destroy(id))).await;
         let (storage, found) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
         let shelf = Shelf::open(catalog.clone(), storage.clone(), remote.clone(), &found).await?;
         let secrets = Arc::new(Secrets::open(catalog.clone()).await?);
@@ -178,10 +184,12 @@ impl Node {
             volumes,
             creates: Flights::default(),
             events: broadcast::Sender::new(events::BACKLOG),
-            sandboxes: RwLock::default(),
+            roster: Roster::default(),
+            pool: Pool::new(settings.pool_size),
+            reclaims: AtomicU64::new(0),
             admission: Admission::new(settings.max_sandboxes, settings.reserve_mib),
             disk_rate: settings.disk_rate,
-            starts: Semaphore::new(STARTS_PER_CPU * std::thread::available_parallelism().map_or(1, usize::from)).into(),
+            turns: Turns::new(),
             _lock: lock,
         });
         for (_, info) in records {
@@ -192,6 +200,8 @@ impl Node {
         let strays = node.stray_offers().await?;
         node.shelf.resume_publishing();
         tokio::spawn(node.clone().keep_up(strays, settings.store.is_none()));
+        tokio::spawn(node.clone().keep_pools());
+        tokio::spawn(node.clone().reclaim(settings.idle_after));
         let tidying = node.clone();
         tokio::spawn(async move { tidying.site.storage.keep_tidy(|| tidying.lineage.prune()).await });
         let _ = tokio::time::timeout(TEMPLATES_LIMIT, tokio::spawn(node.library.load_built_in(&settings.images_dir)?))
@@ -204,7 +214,7 @@ impl Node {
         let killed = CancellationToken::new();
         let life = match &info.state {
             State::Running { machine } => {
-                let machine = Machine::new(&self.site, machine.clone(), killed.clone()).with_outlet(
+                let machine = Machine::new(&self.site, machine.clone(), killed.clone()).adopted().with_outlet(
                     &info.team,
                     &info.policy,
                     info.volumes.clone(),
@@ -264,17 +274,16 @@ impl Node {
     }
 
     pub fn sandboxes(&self) -> Vec<Arc<SandboxInfo>> {
-        self.sandboxes.read().values().map(|sandbox| sandbox.info()).collect()
+        self.sandboxes_of(&Team::OPERATOR)
     }
 
     /// Those that the team may see.
     pub fn sandboxes_of(&self, team: &Team) -> Vec<Arc<SandboxInfo>> {
-        self.sandboxes.read().values().map(|sandbox| sandbox.info()).filter(|info| team.sees(&info.team)).collect()
+        self.search(Search::by(team), |_| true)
     }
 
     pub fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
-        let sandbox = self.sandboxes.read().get(id).cloned();
-        sandbox.ok_or_else(|| self.not_found(id))
+        self.roster.get(id).ok_or_else(|| self.not_found(id))
     }
 
     /// Snapshots, and the forks and deleted snapshots that something descends from, in no order.
@@ -287,28 +296,8 @@ impl Node {
         self.failures.list(team)
     }
 
-    /// Fetches what the start is known to read, and waits for a CPU. A start that waits for the store after all gives
-    /// its turn up, so that it holds up none whose data is cached.
-    pub(crate) async fn turn_to_start(&self, kept: &Kept) -> AbortOnDropHandle<()> {
-        let (remote, manifest) = (self.site.remote.clone(), kept.manifest());
-        Box::pin(remote.prefetch(kept)).await;
-        let turn = self.starts.clone().acquire_owned().await;
-        AbortOnDropHandle::new(tokio::spawn(async move {
-            remote.stalled(&manifest).await;
-            drop(turn);
-        }))
-    }
-
     pub(crate) fn not_found(&self, id: &str) -> Error {
         Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(&Team::OPERATOR, id) }
-    }
-
-    pub(crate) fn enter(&self, sandbox: Arc<Sandbox>) {
-        self.sandboxes.write().insert(sandbox.info().id.clone(), sandbox);
-    }
-
-    pub(crate) fn leave(&self, id: &str) {
-        self.sandboxes.write().remove(id);
     }
 }
 

@@ -31,9 +31,8 @@ impl Outlet {
     }
 
     /// From now on the guest's packets wait.
-    pub async fn prepare(&self) -> Result<Gateway> {
-        let dial = |kind| self.site.daemon.dial(kind, self.link.machine());
-        let (tun, socket) = (dial(DIAL_OUTLET).await?, dial(DIAL_GUEST).await?);
+    pub async fn prepare(link: &Link) -> Result<Gateway> {
+        let (tun, socket) = (link.dial(DIAL_OUTLET).await?, link.dial(DIAL_GUEST).await?);
         Gateway::new(tun, TcpSocket::from_std_stream(socket.into())).map_err(Error::io("open a guest's way out"))
     }
 
@@ -44,7 +43,7 @@ impl Outlet {
         let link = self.link.clone();
         tokio::spawn(async move {
             if let Some(Err(error)) = link.until_cut(running).await {
-                tracing::warn!("machine {} has lost its network: {error}", link.machine());
+                tracing::warn!("machine {} has lost its network: {error}", link.name());
             }
         });
     }
@@ -70,9 +69,9 @@ impl Outlet {
         let outlet = self.clone();
         let reopening = async move {
             let gateway = loop {
-                match outlet.prepare().await {
+                match Self::prepare(&outlet.link).await {
                     Ok(gateway) => break gateway,
-                    Err(error) => tracing::debug!("machine {} has no network yet: {error}", outlet.link.machine()),
+                    Err(error) => tracing::debug!("machine {} has no network yet: {error}", outlet.link.name()),
                 }
                 tokio::time::sleep(RETRY_INTERVAL).await;
             };

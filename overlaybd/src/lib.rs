@@ -22,13 +22,14 @@
 //!
 //! `docs/layers.md` describes the formats and what survives a crash.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bounds;
 mod checksum;
 mod disk;
 mod error;
 mod fields;
+mod index;
 mod layer;
 mod layer_writer;
 mod lsmt;
@@ -42,7 +43,7 @@ pub use disk::Disk;
 pub use error::{Error, Result};
 pub use layer::Layer;
 pub use layer_writer::LayerWriter;
-pub use source::{FileSource, Source};
+pub use source::{FileSource, Mover, Source};
 pub use stack::Stack;
 pub use tar_wrapper::TarWriter;
 pub use zfile::{Codec, ZFileWriter};

@@ -2,6 +2,7 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,6 +10,11 @@ use std::sync::Arc;
 use rustix::fs::{Advice, fadvise};
 
 use crate::bounds;
+
+/// Has the kernel move all of a request's bytes to or from a position in a file, and keeps no hold on that file.
+pub trait Mover: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()> {}
+
+impl<F: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()>> Mover for F {}
 
 /// Immutable bytes that can be read at any offset, from many threads.
 pub trait Source: Send + Sync {
@@ -30,6 +36,11 @@ pub trait Source: Send + Sync {
 
     /// Says that bytes which it gave have turned out damaged, so that it drops any copies that it keeps.
     fn distrust(&self) {}
+
+    /// The file that has its bytes at the same offsets, if a read of that is all that a read of the source is.
+    fn plain_file(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
 }
 
 impl<S: Source + ?Sized> Source for Arc<S> {
@@ -51,6 +62,10 @@ impl<S: Source + ?Sized> Source for Arc<S> {
 
     fn distrust(&self) {
         (**self).distrust();
+    }
+
+    fn plain_file(&self) -> Option<BorrowedFd<'_>> {
+        (**self).plain_file()
     }
 }
 
@@ -109,5 +124,9 @@ impl Source for FileSource {
             let _ = fadvise(&self.file, start, len, Advice::DontNeed);
         }
         Ok(())
+    }
+
+    fn plain_file(&self) -> Option<BorrowedFd<'_>> {
+        (!self.uncached).then(|| self.file.as_fd())
     }
 }

@@ -3,8 +3,10 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::error::Named;
+use crate::index::{Index, Method};
 use crate::lsmt::Mapping;
-use crate::{Error, Layer, Result, bounds, layer};
+use crate::{Error, Layer, Mover, Result, bounds, layer};
 
 /// Upstream's limit: it numbers layers with one byte.
 const MAX_LAYERS: usize = 255;
@@ -34,8 +36,7 @@ pub struct Stack {
     size: u64,
     /// The runs that hold data, ascending and disjoint.
     runs: Vec<Run>,
-    /// The end of each run, kept apart so that a search touches a quarter of the memory.
-    ends: Vec<u64>,
+    index: Index,
 }
 
 impl Stack {
@@ -51,8 +52,8 @@ impl Stack {
             last.mapping.end = last.mapping.end.min(size);
         }
         runs.shrink_to_fit();
-        let ends = runs.iter().map(|run| run.mapping.end).collect();
-        Ok(Self { layers, size, runs, ends })
+        let index = Index::new(runs.iter().map(|run| run.mapping.end), Method::fastest());
+        Ok(Self { layers, size, runs, index })
     }
 
     /// The size of the highest layer that states one, or zero.
@@ -109,12 +110,24 @@ impl Stack {
         ranges
     }
 
+    /// Those that end after `offset`.
+    fn runs_from(&self, offset: u64) -> impl Iterator<Item = &Run> {
+        self.runs[self.index.passed(offset)..].iter().skip_while(move |run| run.mapping.end <= offset)
+    }
+
+    pub(crate) fn read_with(&self, range: Range<u64>, mover: impl Mover) -> Result<bool> {
+        let covers = |run: &&Run| run.mapping.start <= range.start && range.end <= run.mapping.end;
+        let Some(run) = self.runs_from(range.start).next().filter(covers) else { return Ok(false) };
+        let layer = &self.layers[usize::from(run.layer)];
+        let Some(file) = layer.file().plain_file() else { return Ok(false) };
+        mover(file, run.position_of(range.start)).named(layer.name()).map(|()| true)
+    }
+
     /// Reads as if zeros followed the image, for a disk that is larger than its layers.
     pub(crate) fn read_extended(&self, buf: &mut [u8], offset: u64) -> Result<()> {
         let end = offset + buf.len() as u64;
-        let first = self.ends.partition_point(|&run_end| run_end <= offset);
         let (mut filled, mut outcome) = (0, Ok(()));
-        for run @ Run { mapping, layer } in self.runs[first..].iter().take_while(|run| run.mapping.start < end) {
+        for run @ Run { mapping, layer } in self.runs_from(offset).take_while(|run| run.mapping.start < end) {
             let start = mapping.start.max(offset);
             let part = (start - offset) as usize..(mapping.end.min(end) - offset) as usize;
             buf[filled..part.start].fill(0);

@@ -45,6 +45,8 @@ pub mod jail {
     /// QEMU inherits the device state to restore from on this descriptor.
     pub const STATE_FD: i32 = 3;
     pub const TAP: &str = "tap0";
+    /// A machine that joins a slot takes the tap that its predecessor does not have.
+    pub const SECOND_TAP: &str = "tap1";
 
     /// The root disk has number 0.
     pub fn disk(number: usize) -> String {

@@ -19,6 +19,7 @@
 //! | `GET /usage` | | sandbox | Answers 200 with [`Usage`] |
 //! | `GET /log` | | sandbox | Answers 200 with the newest [`LogLine`]s as a list, oldest first |
 //! | `POST /sync` | | sandbox | Writes the guest's caches to its disk |
+//! | `POST /trim` | | sandbox | Frees the page cache, if that has grown much since `/prepare` or the last time |
 //! | `POST /exercise` | | sandbox | Does what sandboxes do first, so that the host sees what that reads |
 //! | `POST /run` | [`Run`] | sandbox | Answers 200 with a line of JSON for each [`RunEvent`] |
 //! | `POST /copy` | a line with [`CopyFiles`], then a tar | sandbox | Copies files as a Dockerfile's COPY does |

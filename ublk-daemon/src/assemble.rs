@@ -1,4 +1,4 @@
-//! Putting a machine together: from nothing, or from what an earlier daemon left.
+//! Putting a machine together: in a shell, or from what an earlier daemon left.
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -11,14 +11,15 @@ use tokio::io::unix::AsyncFd;
 use crate::console::Console;
 use crate::drive::Drive;
 use crate::error::{Context, Error, Result};
-use crate::jail::{DiskFile, Jail, MAX_STATE_BYTES, Restore};
-use crate::machine::{self, Machine, Site};
+use crate::jail::{Jail, MAX_STATE_BYTES, Restore, Source};
+use crate::machine::{Machine, Site};
 use crate::memory::{MemoryImage, Patch};
 use crate::names::VmId;
 use crate::network::Slot;
 use crate::owner::Owner;
 use crate::platform::Platform;
 use crate::record::{Record, Spec, Start};
+use crate::shell::{Identity, Shell};
 use crate::store::Trace;
 use crate::ublk::Device;
 
@@ -45,63 +46,49 @@ struct Cell {
 
 impl Machine {
     /// On failure nothing is left.
-    pub fn start(
-        site: &Site,
-        platform: &Platform,
-        id: &VmId,
-        spec: &Spec,
-        (uid, owner): (u32, &Arc<Owner>),
-    ) -> Result<Self> {
-        let mut parts = Parts::new(site, id, owner, Record::new(spec, uid));
-        owner.waiting(|| parts.launch(platform, spec)).and_then(|cell| parts.finish(cell)).inspect_err(|_| {
-            if let Err(error) = owner.abandon().and_then(|()| machine::remove(site, id, &mut parts.devices)) {
-                tracing::error!("cleaning up after machine {id}: {error}");
-            }
-        })
+    pub fn start(site: &Site, platform: &Platform, who: &Identity, spec: &Spec, shell: Shell) -> Result<Self> {
+        let mut parts = Parts::new(site, &who.id, &who.owner, Record::new(spec, who.uid));
+        let cell = who.owner.waiting(|| parts.launch(platform, spec, shell));
+        cell.and_then(|cell| parts.finish(cell)).inspect_err(|_| who.clear_away(site, &mut parts.devices))
     }
 
     /// Takes over a machine that an earlier daemon started. It must not touch the FUSE mount, which nobody serves yet.
     pub fn adopt(site: &Site, id: &VmId, owner: &Arc<Owner>) -> Result<Self> {
         let mut parts = Parts::new(site, id, owner, Record::load(&site.folders.machines().join(id.as_str()))?);
+        site.views.add_owner(id, parts.record.uid, owner.clone());
         owner.waiting(|| parts.recover()).and_then(|cell| parts.finish(cell))
     }
 }
 
 impl<'a> Parts<'a> {
     fn new(site: &'a Site, id: &'a VmId, owner: &'a Arc<Owner>, record: Record) -> Self {
-        site.views.add_owner(id, record.uid, owner.clone());
         site.store.prefetch_ends(record.stacks().flatten().chain(&record.mapped_layers));
         let trace = record.trace.then(Arc::default);
         Self { site, id, owner, record, trace, drives: Vec::new(), devices: Vec::new(), memory: None, patch: None }
     }
 
-    fn jail(&self) -> Jail {
-        Jail::at(&self.site.folders.machines(), self.id, self.record.uid)
-    }
-
-    fn launch(&mut self, platform: &Platform, spec: &Spec) -> Result<Cell> {
-        let (site, id, uid, cgroup) = (self.site, self.id, self.record.uid, &self.owner.cgroup);
-        let jail = self.jail();
-        jail.create()?;
-        cgroup.create()?;
-        cgroup.limit(spec.cpu_count, spec.memory_mib)?;
-        let restore = self.restore(platform, &spec.start)?;
-        for (number, disk) in spec.disks.iter().enumerate() {
-            let top = site.top(id, number, disk.top);
-            fs::create_dir_all(&top).context(|| format!("create {}", top.display()))?;
-            let made = Disk::create(site.store.traced_stack(&disk.layers, self.trace.as_ref())?, &top, disk.bytes())?;
-            self.drives.push(Drive::new(made, disk.read_only, self.owner.clone()).into());
+    fn launch(&mut self, platform: &Platform, spec: &Spec, shell: Shell) -> Result<Cell> {
+        let (site, cgroup) = (self.site, &self.owner.cgroup);
+        let Shell { jail, slot, console, drives, files, devices, has_vmm, .. } = shell;
+        (self.drives, self.devices, self.record.has_second_tap) = (drives, devices, slot.has_second_tap);
+        for (disk, device) in self.record.disks.iter_mut().zip(&self.devices) {
+            disk.ublk_device = Some(device.number);
         }
-        // Both spend their time in the kernel, under different locks.
-        let (slot, files) = std::thread::scope(|scope| {
-            let slot = scope.spawn(|| Slot::create(uid));
-            let files: Result<Vec<_>> = (0..self.drives.len()).map(|number| self.expose(number, platform)).collect();
-            (slot.join().expect("making a slot does not panic"), files)
-        });
-        let (slot, files) = (slot?, files?);
-
-        let console = Console::follow(&jail.console())?;
-        jail.launch(platform, spec, (cgroup, &slot), &files, restore.as_ref())?;
+        let restore = self.restore(platform, &spec.start)?;
+        for (number, (disk, drive)) in spec.disks.iter().zip(&self.drives).enumerate() {
+            let top = site.top(self.id, number, disk.top);
+            fs::create_dir_all(&top).context(|| format!("create {}", top.display()))?;
+            drive.insert(Disk::create(
+                site.store.traced_stack(&disk.layers, self.trace.as_ref())?,
+                &top,
+                disk.bytes(),
+            )?);
+        }
+        match &restore {
+            Some(restore) if has_vmm => jail.hand_in(cgroup, restore)?,
+            Some(restore) => jail.launch(platform, spec, (cgroup, &slot), &files, Source::Snapshot(restore))?,
+            None => jail.launch(platform, spec, (cgroup, &slot), &files, Source::Kernel)?,
+        }
         self.record.save(&jail.folder)?;
         Ok(Cell { jail, slot, console, process: cgroup.process().map(|(_, process)| process) })
     }
@@ -130,25 +117,14 @@ impl<'a> Parts<'a> {
         Ok(Some(Restore { memory_view, device_state: store.read(device_state, MAX_STATE_BYTES, self.trace.as_ref())? }))
     }
 
-    fn expose(&mut self, number: usize, platform: &Platform) -> Result<DiskFile> {
-        let drive = self.drives[number].clone();
-        if !platform.ublk {
-            return Ok(DiskFile::View(self.site.views.add_disk(self.id, number, drive)));
-        }
-        let device = Device::create(&self.site.folders, self.id, drive)?;
-        let file = DiskFile::Device(device.path());
-        self.record.disks[number].ublk_device = Some(device.number);
-        self.devices.push(device);
-        Ok(file)
-    }
-
     fn recover(&mut self) -> Result<Cell> {
-        let (site, id, jail) = (self.site, self.id, self.jail());
+        let (site, id) = (self.site, self.id);
+        let jail = Jail::at(&site.folders.machines(), id, self.record.uid);
         if self.record.trace {
             return Err(Error::Fault("its trace has ended with the daemon that kept it".to_owned()));
         }
         let (pid, process) = self.owner.cgroup.process().ok_or_else(|| Error::VmmExited(id.clone()))?;
-        let (slot, console) = (Slot::of_process(pid)?, Console::follow(&jail.console())?);
+        let (slot, console) = (Slot::of_process(pid, self.record.has_second_tap)?, Console::follow(&jail.console())?);
         if !self.record.mapped_layers.is_empty() {
             self.memory = Some(site.views.memory(&self.record.mapped_layers, &site.store)?.0);
         }
@@ -157,7 +133,9 @@ impl<'a> Parts<'a> {
             if opened.rolled_back() {
                 return Err(Error::Fault("its disk has lost writes that the guest relies on".to_owned()));
             }
-            self.drives.push(Drive::new(opened, disk.read_only, self.owner.clone()).into());
+            let drive = Drive::empty(disk.bytes(), disk.read_only, self.owner.clone());
+            drive.insert(opened);
+            self.drives.push(drive.into());
         }
         for (number, (disk, drive)) in self.record.disks.iter().zip(self.drives.iter().cloned()).enumerate() {
             match disk.ublk_device {

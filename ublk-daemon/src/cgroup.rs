@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use aenv_proto::daemon::Load;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
 use serde::{Deserialize, Serialize};
@@ -73,7 +74,19 @@ impl Cgroup {
 
     pub fn has_met_oom_killer(&self) -> bool {
         let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
-        events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+        aenv_host::figure(&events, "oom_kill").is_some_and(|count| count != 0)
+    }
+
+    /// Of the process in it, if that is still there. This needs no controller.
+    pub fn load(&self) -> Option<Load> {
+        let read = |path: PathBuf| fs::read_to_string(path).ok();
+        let members = read(self.0.join("cgroup.procs"))?;
+        let status = read(format!("/proc/{}/status", members.lines().next()?).into())?;
+        Some(Load {
+            cpu_micros: aenv_host::figure(&read(self.0.join("cpu.stat"))?, "usage_usec")?,
+            private_bytes: (aenv_host::figure(&status, "RssAnon:")? + aenv_host::figure(&status, "RssShmem:")?) << 10,
+            peak_bytes: aenv_host::figure(&status, "VmHWM:")? << 10,
+        })
     }
 
     /// Does nothing if there is no such file.

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use aenv_proto::daemon::jail::API_SOCKET;
 use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_OUTLET, DIAL_VMM};
@@ -14,13 +14,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::error::{Context, Error, Result};
+use crate::jail::VMM_START_LIMIT;
 use crate::machine::Machine;
 use crate::names::VmId;
 use crate::node::Node;
 
 const MAX_REQUEST_BYTES: u64 = 64;
-/// Covers a burst of starts on a host whose own CPU is emulated.
-const VMM_START_LIMIT: Duration = Duration::from_secs(120);
 
 pub async fn answer(node: Arc<Node>, mut caller: UnixStream) {
     // If the caller has gone, nobody is left to tell.

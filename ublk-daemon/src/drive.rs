@@ -1,10 +1,12 @@
 //! One of a machine's disks as both front ends see it.
 
-use std::sync::Arc;
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use overlaybd::Disk;
+use overlaybd::{Disk, Mover};
 use parking_lot::{RwLock, RwLockWriteGuard};
 use rustix::io::Errno;
 
@@ -18,22 +20,32 @@ const SPACE_POLL: Duration = Duration::from_millis(100);
 
 pub struct Drive {
     /// Shared by writes, and exclusive while a capture puts the next disk in its place.
-    disk: RwLock<Arc<Disk>>,
+    disk: OnceLock<RwLock<Arc<Disk>>>,
     size: u64,
     read_only: bool,
     owner: Arc<Owner>,
     sync_wanted: AtomicBool,
+    /// Set by the front end that has a cache above it.
+    pub was_used: AtomicBool,
 }
 
 impl Drive {
-    pub fn new(disk: Disk, read_only: bool, owner: Arc<Owner>) -> Self {
-        Self {
-            size: disk.size(),
-            disk: RwLock::new(disk.into()),
-            read_only,
-            owner,
-            sync_wanted: AtomicBool::new(false),
-        }
+    /// Its requests fail until it has a disk, so that nothing can cache what it does not hold.
+    pub fn empty(size: u64, read_only: bool, owner: Arc<Owner>) -> Self {
+        let (disk, sync_wanted, was_used) = Default::default();
+        Self { size, disk, read_only, owner, sync_wanted, was_used }
+    }
+
+    pub fn insert(&self, disk: Disk) {
+        assert!(self.disk.set(RwLock::new(disk.into())).is_ok(), "a drive gets its first disk once");
+    }
+
+    fn inserted(&self) -> &RwLock<Arc<Disk>> {
+        self.disk.get().expect("a machine's drives have disks")
+    }
+
+    fn require_disk(&self) -> Result<(), Errno> {
+        self.disk.get().map(drop).ok_or(Errno::IO)
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -45,12 +57,12 @@ impl Drive {
     }
 
     pub fn disk(&self) -> Arc<Disk> {
-        self.disk.read().clone()
+        self.inserted().read().clone()
     }
 
     /// Keeps writes waiting.
     pub fn hold(&self) -> RwLockWriteGuard<'_, Arc<Disk>> {
-        self.disk.write()
+        self.inserted().write()
     }
 
     pub fn errand(&self) -> Errand {
@@ -71,6 +83,7 @@ impl Drive {
         if self.owner.is_abandoned() {
             return Err(Errno::IO);
         }
+        self.require_disk()?;
         errand.run(mode, || self.disk().read_at(buffer, offset)).map_err(|error| match mode {
             Mode::Ask | Mode::Local if error.would_block() => Errno::AGAIN,
             _ => self.owner.fail(&error),
@@ -79,6 +92,27 @@ impl Drive {
 
     pub fn write(&self, data: &[u8], offset: u64) -> Result<(), Errno> {
         self.change(|disk| disk.write_at(data, offset))
+    }
+
+    /// Tells whether it could: see [`Disk::read_with`].
+    pub fn read_with(&self, offset: u64, length: u64, mover: impl Mover) -> Result<bool, Errno> {
+        self.require_disk()?;
+        self.disk().read_with(offset, length, mover).map_err(|error| self.owner.fail(&error))
+    }
+
+    /// On a full host, `mover` is tried again.
+    pub fn write_with(
+        &self,
+        offset: u64,
+        length: u64,
+        mut mover: impl FnMut(BorrowedFd<'_>, u64) -> io::Result<()>,
+    ) -> Result<(), Errno> {
+        self.change(|disk| disk.write_with(offset, length, &mut mover))
+    }
+
+    /// For a front end that could not pass a request's bytes on.
+    pub fn fail(&self, name: String, source: io::Error) -> Errno {
+        self.owner.fail(&overlaybd::Error::Io { name, source })
     }
 
     pub fn discard(&self, offset: u64, length: u64) -> Result<(), Errno> {
@@ -105,13 +139,14 @@ impl Drive {
         }
     }
 
-    fn change(&self, change: impl Fn(&Disk) -> overlaybd::Result<()>) -> Result<(), Errno> {
+    fn change(&self, mut change: impl FnMut(&Disk) -> overlaybd::Result<()>) -> Result<(), Errno> {
         if self.read_only {
             return Err(Errno::ROFS);
         }
+        self.require_disk()?;
         let mut full_since = None;
         while !self.owner.is_abandoned() {
-            let Err(error) = change(&self.disk.read()) else { break };
+            let Err(error) = change(&self.inserted().read()) else { break };
             if !is_lack_of_space(error.errno()) || full_since.get_or_insert_with(Instant::now).elapsed() > SPACE_LIMIT {
                 return Err(self.owner.fail(&error));
             }

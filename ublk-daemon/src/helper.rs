@@ -17,13 +17,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result};
-use crate::jail::Launch;
+use crate::jail::{self, Launch};
 use crate::memory::{self, Mapped};
+
+/// A job travels as one argument, of at most 128 KiB.
+const FORGET_BATCH: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     /// Starts a VMM that is nobody's child.
     Launch(Launch),
+    /// Brings a view into the jail of the VMM in `cgroup`.
+    BindMemory { cgroup: Cgroup, view: PathBuf },
     /// Leaves a process in `cgroup` that holds its standard input open, and does nothing else.
     Hold { cgroup: PathBuf },
     /// Brings the ranges on its standard input of a view into the page cache, as far as that needs no fetch.
@@ -66,6 +71,15 @@ impl Job {
     }
 }
 
+/// Drops these views or devices from the page cache. Failing that, the kernel does when it needs the room.
+pub fn forget_all(paths: &[PathBuf]) {
+    for batch in paths.chunks(FORGET_BATCH) {
+        if let Err(error) = (Job::Forget { paths: batch.to_vec() }).run(Stdio::null()) {
+            tracing::debug!("{error}");
+        }
+    }
+}
+
 fn finish(helper: Child) -> Result<()> {
     let output = helper.wait_with_output().context(|| "wait for a helper process")?;
     if output.status.success() {
@@ -82,13 +96,16 @@ pub fn main(job: &str) -> Result<()> {
     }
     match serde_json::from_str(job).context(|| "read the helper's job")? {
         Job::Launch(launch) => launch.run(),
+        Job::BindMemory { cgroup, view } => jail::bind_memory(&cgroup, &view).context(|| "bind a guest's memory"),
         Job::Hold { cgroup } => hold(&cgroup),
         Job::ReadIn { path } => read_in(&path).context(|| format!("read {}", path.display())),
         Job::Patch { cgroup, uid, inode, size } => {
             memory::receive_patch(&Mapped::find(&cgroup, inode, size)?, uid, io::stdin().lock())
                 .context(|| "patch a guest's memory")
         }
-        Job::Forget { paths } => paths.iter().try_for_each(|path| forget(path)).context(|| "drop cached pages"),
+        Job::Forget { paths } => {
+            paths.iter().map(|path| forget(path)).fold(Ok(()), io::Result::and).context(|| "drop cached pages")
+        }
         Job::WriteOut { path } => write_out(&path).context(|| format!("flush {}", path.display())),
     }
 }

@@ -22,6 +22,8 @@ mod platform;
 mod record;
 mod service;
 mod settings;
+mod shell;
+mod site;
 mod store;
 mod supply;
 mod ublk;
@@ -61,7 +63,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Helper { job } => helper::main(&job),
         Command::Serve(settings) => prepare().and_then(|()| serve(settings)),
-        Command::Teardown(folders) => prepare().and_then(|()| node::teardown(&folders)),
+        Command::Teardown(folders) => prepare().and_then(|()| site::teardown(&folders)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,29 +1,24 @@
-//! The table of machines, and taking over or clearing away what an earlier daemon left.
+//! The table of machines.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET};
+use aenv_proto::daemon::Console;
 use parking_lot::Mutex;
-use rustix::mount::MountFlags;
 
-use crate::cache::Cache;
-use crate::cgroup::Cgroup;
-use crate::error::{Context, Error, Result, unless_absent};
-use crate::fuse::{self, Views, Workers};
+use crate::error::{Error, Result};
+use crate::fuse::{self, Workers};
 use crate::machine::{self, Machine, Site};
 use crate::names::{BlobId, VmId};
 use crate::owner::Owner;
 use crate::platform::Platform;
 use crate::record::Spec;
-use crate::settings::{Folders, Settings};
-use crate::store::Store;
-use crate::supply;
-use crate::ublk::{self, Device};
+use crate::settings::Settings;
+use crate::shell::{Identity, Shell};
+use crate::site::{adopt_all, clear, mount, open_site, sweep};
+use crate::{supply, ublk};
 
 const UID_COUNT: u32 = 1 << 16;
 
@@ -47,26 +42,26 @@ struct Table {
 }
 
 struct Entry {
-    uid: u32,
-    owner: Arc<Owner>,
+    who: Identity,
     /// What it is started from.
-    blobs: Vec<BlobId>,
+    blobs: Mutex<Vec<BlobId>>,
     /// Locked while the machine starts, so that a destroy which overtakes the start waits for it.
-    starting: Mutex<()>,
+    shell: Mutex<Option<Shell>>,
     machine: std::sync::OnceLock<Arc<Machine>>,
 }
 
 impl Table {
-    fn insert(&mut self, id: &VmId, uid: u32, owner: Arc<Owner>, blobs: Vec<BlobId>) -> Arc<Entry> {
-        let entry = Arc::new(Entry { uid, owner, blobs, starting: Mutex::default(), machine: Default::default() });
-        self.uids.insert(uid);
-        self.entries.insert(id.clone(), entry.clone());
+    fn insert(&mut self, who: Identity) -> Arc<Entry> {
+        let (blobs, shell, machine) = Default::default();
+        let entry = Arc::new(Entry { who, blobs, shell, machine });
+        self.uids.insert(entry.who.uid);
+        self.entries.insert(entry.who.id.clone(), entry.clone());
         entry
     }
 
     fn remove(&mut self, id: &VmId) {
         if let Some(entry) = self.entries.remove(id) {
-            self.uids.remove(&entry.uid);
+            self.uids.remove(&entry.who.uid);
         }
     }
 }
@@ -90,8 +85,9 @@ impl Node {
         let workers = match fuse::adopt(&site.cgroup)? {
             Some(connection) => {
                 for machine in adopt_all(&site)? {
-                    let entry = table.insert(&machine.id, machine.record().uid, machine.owner.clone(), Vec::new());
-                    let _ = entry.machine.set(Arc::new(machine));
+                    let who =
+                        Identity { id: machine.id.clone(), uid: machine.record().uid, owner: machine.owner.clone() };
+                    let _ = table.insert(who).machine.set(Arc::new(machine));
                 }
                 tracing::info!("adopted {} machines", table.entries.len());
                 let workers = Workers::start(connection, site.views.clone(), true)?;
@@ -119,7 +115,43 @@ impl Node {
         })
     }
 
+    pub fn prepare(&self, id: &VmId, spec: &Spec) -> Result<()> {
+        self.with_new_entry(id, |entry, kept| {
+            let mut shell = Shell::make(&self.site, &self.platform, &entry.who, spec, None)?;
+            let started = shell.start_vmm_early(&self.platform, &entry.who, spec);
+            started.inspect_err(|_| entry.who.clear_away(&self.site, &mut shell.devices))?;
+            *kept = Some(shell);
+            Ok(())
+        })
+    }
+
     pub fn start(&self, id: &VmId, spec: &Spec) -> Result<Arc<Machine>> {
+        let fill = |entry: &Entry, shell: Option<Shell>| {
+            *entry.blobs.lock() = spec.blobs();
+            let predecessor = spec.predecessor.as_ref().map(|id| self.machine(id)).transpose()?;
+            let make =
+                || Shell::make(&self.site, &self.platform, &entry.who, spec, predecessor.as_ref().map(|it| &it.slot));
+            let machine = Machine::start(&self.site, &self.platform, &entry.who, spec, shell.map_or_else(make, Ok)?)?;
+            Ok(entry.machine.get_or_init(|| machine.into()).clone())
+        };
+        let prepared = self.table.lock().entries.get(id).cloned();
+        if let Some(entry) = prepared {
+            let mut kept = entry.shell.lock();
+            let fits = |shell: &mut Shell| {
+                shell.sizes == spec.sizes() && spec.memory().1.is_some() && spec.predecessor.is_none()
+            };
+            let mut shell = kept.take_if(fits).ok_or_else(|| Error::MachineExists(id.clone()))?;
+            if !shell.has_vmm || entry.who.owner.cgroup.process().is_some() {
+                return fill(&entry, Some(shell)).inspect_err(|_| self.table.lock().remove(id));
+            }
+            entry.who.clear_away(&self.site, &mut shell.devices);
+            self.table.lock().remove(id);
+        }
+        self.with_new_entry(id, |entry, _| fill(entry, None))
+    }
+
+    /// The entry goes again if `work` fails.
+    fn with_new_entry<T>(&self, id: &VmId, work: impl FnOnce(&Entry, &mut Option<Shell>) -> Result<T>) -> Result<T> {
         let mut table = self.table.lock();
         if table.entries.contains_key(id) {
             return Err(Error::MachineExists(id.clone()));
@@ -131,13 +163,10 @@ impl Node {
             .ok_or(Error::NoFreeUid)?;
         table.next_uid = offset + 1;
         let owner = Owner::new(self.site.cgroup.child(id.as_str()));
-        let entry = table.insert(id, self.first_uid + offset, owner, spec.blobs());
-        let _starting = entry.starting.lock();
+        let entry = table.insert(Identity { id: id.clone(), uid: self.first_uid + offset, owner });
+        let mut shell = entry.shell.lock();
         drop(table);
-
-        let machine = Machine::start(&self.site, &self.platform, id, spec, (entry.uid, &entry.owner));
-        let machine = machine.inspect_err(|_| self.table.lock().remove(id))?;
-        Ok(entry.machine.get_or_init(|| machine.into()).clone())
+        work(&entry, &mut shell).inspect_err(|_| self.table.lock().remove(id))
     }
 
     pub fn machine(&self, id: &VmId) -> Result<Arc<Machine>> {
@@ -149,8 +178,14 @@ impl Node {
     pub fn destroy(&self, id: &VmId) -> Result<Console> {
         let Some(entry) = self.table.lock().entries.get(id).cloned() else { return Ok(Console::default()) };
         // Its start may be waiting for a chunk.
-        entry.owner.abandon()?;
-        drop(entry.starting.lock());
+        entry.who.owner.abandon()?;
+        let mut kept = entry.shell.lock();
+        if let Some(shell) = &mut *kept {
+            machine::remove(&self.site, id, &mut shell.devices)?;
+            *kept = None;
+            self.table.lock().remove(id);
+        }
+        drop(kept);
         let Some(machine) = entry.machine.get() else { return Ok(Console::default()) };
         machine.destroy(&self.site)?;
         self.table.lock().remove(id);
@@ -172,7 +207,7 @@ impl Node {
         for entry in self.table.lock().entries.values() {
             match entry.machine.get() {
                 Some(machine) => used.extend(machine.record().stacks().flatten().cloned()),
-                None => used.extend(entry.blobs.iter().cloned()),
+                None => used.extend(entry.blobs.lock().iter().cloned()),
             }
         }
         used
@@ -182,106 +217,4 @@ impl Node {
     pub fn drain(&self) {
         self.workers.drain();
     }
-}
-
-/// Leaves no process, mount, device, rule or cgroup, and all snapshots on disk.
-pub fn teardown(folders: &Folders) -> Result<()> {
-    // The cache stays as large as it is, and nothing is read through it.
-    let (site, _locks) = open_site(folders, u64::MAX, Duration::ZERO)?;
-    clear(&site)?;
-    site.store.store_all();
-    let action = || format!("empty {}", folders.run_dir.display());
-    unless_absent(fs::remove_dir_all(folders.private())).context(action)?;
-    for socket in [GRPC_SOCKET, DIAL_SOCKET, SUPPLY_SOCKET] {
-        unless_absent(fs::remove_file(folders.run_dir.join(socket))).context(action)?;
-    }
-    Ok(())
-}
-
-/// Side by side, so that their waits for chunks do not add up.
-fn adopt_all(site: &Site) -> Result<Vec<Machine>> {
-    let runtime = tokio::runtime::Handle::current();
-    let adopt = |id: VmId| {
-        let (_entered, owner) = (runtime.enter(), Owner::new(site.cgroup.child(id.as_str())));
-        Machine::adopt(site, &id, &owner).map(Some).or_else(|error| {
-            tracing::warn!("giving up machine {id}: {error}");
-            // Now, or it would see its disk fail once requests are answered again.
-            owner.abandon().map(|()| None)
-        })
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = machine_ids(site).into_iter().map(|id| scope.spawn(|| adopt(id))).collect();
-        threads.into_iter().filter_map(|thread| thread.join().expect("adopting does not panic").transpose()).collect()
-    })
-}
-
-fn open_site(folders: &Folders, cache_bytes: u64, fetch_timeout: Duration) -> Result<(Site, [File; 2])> {
-    for (folder, mode) in [(&folders.run_dir, 0o755), (&folders.private(), 0o700), (&folders.tops(), 0o700)] {
-        let created = DirBuilder::new().recursive(true).mode(mode).create(folder);
-        created.context(|| format!("create {}", folder.display()))?;
-    }
-    let locks = [lock(&folders.run_dir)?, lock(&folders.state_dir)?];
-    let site = Site {
-        folders: folders.clone(),
-        cgroup: Cgroup::of_node(&folders.node_name())?,
-        store: Store::open(&folders.store(), Cache::open(&folders.cache(), cache_bytes, fetch_timeout)?)?.into(),
-        views: Arc::new(Views::new(folders.views())),
-    };
-    Ok((site, locks))
-}
-
-fn lock(folder: &Path) -> Result<File> {
-    let action = || format!("lock {}", folder.display());
-    let file = File::open(folder).context(action)?;
-    match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(Error::AlreadyRunning(folder.to_owned())),
-        Err(TryLockError::Error(error)) => Err(error).context(action),
-    }
-}
-
-fn mount(site: &Site) -> Result<std::os::fd::OwnedFd> {
-    let machines = site.folders.machines();
-    let action = || format!("mount a tmpfs on {}", machines.display());
-    fs::create_dir_all(site.folders.devices()).and_then(|()| fs::create_dir_all(&machines)).context(action)?;
-    // Huge pages, off unless asked for, would make SEEK_DATA on a saved memory image coarse.
-    rustix::mount::mount("aenv", &machines, "tmpfs", MountFlags::NOSUID, c"mode=0700").context(action)?;
-    fuse::mount(&site.cgroup, &site.folders.views())
-}
-
-/// Every machine of which anything is left. After a reboot that is only its top.
-fn machine_ids(site: &Site) -> HashSet<VmId> {
-    [site.folders.machines(), site.folders.tops(), site.cgroup.path().to_owned()]
-        .iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .filter_map(|entry| VmId::parse(entry.file_name().to_str()?).ok())
-        .collect()
-}
-
-/// Removes every machine that is not `kept`.
-fn sweep(site: &Site, kept: impl Fn(&VmId) -> bool) -> Result<()> {
-    let strays: Vec<VmId> = machine_ids(site).into_iter().filter(|id| !kept(id)).collect();
-    for id in &strays {
-        site.cgroup.child(id.as_str()).kill()?;
-    }
-    // Devices before cgroups: a VMM cannot exit while it waits for a device that nobody serves.
-    for (mut device, owner) in Device::all(&site.folders) {
-        if !VmId::parse(&owner).is_ok_and(|id| kept(&id)) {
-            device.delete()?;
-        }
-    }
-    strays.iter().try_for_each(|id| machine::remove(site, id, &mut Vec::new()))
-}
-
-fn clear(site: &Site) -> Result<()> {
-    site.cgroup.kill()?;
-    fuse::disconnect(&site.cgroup)?;
-    sweep(site, |_| false)?;
-    fuse::unmount(&site.folders.views())?;
-    fuse::unmount(&site.folders.machines())?;
-    ublk::remove_udev_rule(&site.folders)?;
-    site.cgroup.remove()
 }

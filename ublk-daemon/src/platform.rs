@@ -14,12 +14,13 @@ use crate::settings::{DiskChoice, Settings, VmmChoice};
 
 /// Raise this with any change to the devices that a VMM is given, here or in the server's drivers: it makes old
 /// snapshots unfit.
-const DEVICE_MODEL: u32 = 2;
+const DEVICE_MODEL: u32 = 3;
 
 pub struct Platform {
     pub vmm: Vmm,
     pub program: Program,
     pub ublk: bool,
+    pub zero_copy: bool,
     pub guest_dir: PathBuf,
     pub description: Host,
 }
@@ -30,9 +31,10 @@ impl Platform {
         aenv_host::fuse()?;
         aenv_host::tun()?;
         let (vmm, program, vmm_reason) = choose_vmm(settings)?;
+        let zero_copy = settings.zero_copy && crate::ublk::has_zero_copy();
         let (ublk, disks_reason) = match (settings.disks, aenv_host::ublk()) {
             (DiskChoice::Fuse, _) => (false, "it was asked for".to_owned()),
-            (_, Ok(())) => (true, "the kernel has it".to_owned()),
+            (_, Ok(())) => (true, format!("the kernel has it; zero copy is {}", if zero_copy { "on" } else { "off" })),
             (DiskChoice::Auto, Err(lack)) => (false, format!("there is no ublk: {}", lack.found)),
             (DiskChoice::Ublk, Err(lack)) => return Err(lack.into()),
         };
@@ -51,7 +53,7 @@ impl Platform {
             guest_fingerprint,
             boot_args,
         };
-        Ok(Self { vmm, program, ublk, guest_dir: settings.guest_dir.clone(), description })
+        Ok(Self { vmm, program, ublk, zero_copy, guest_dir: settings.guest_dir.clone(), description })
     }
 
     /// Whether a guest's memory may still be patched once the VMM has mapped it. Firecracker has loaded its devices by

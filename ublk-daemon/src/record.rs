@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
-use crate::names::BlobId;
+use crate::names::{BlobId, VmId};
 
 pub const MAX_LAYERS: usize = 255;
 const FILE: &str = "record-v2.json";
@@ -18,6 +18,7 @@ pub struct Spec {
     pub disks: Vec<DiskRecord>,
     pub start: Start,
     pub trace: bool,
+    pub predecessor: Option<VmId>,
 }
 
 pub enum Start {
@@ -50,6 +51,8 @@ pub struct Record {
     pub mapped_layers: Vec<BlobId>,
     /// The one that it was restored with.
     pub device_state: Option<BlobId>,
+    #[serde(default)]
+    pub has_second_tap: bool,
 }
 
 impl Spec {
@@ -58,6 +61,12 @@ impl Spec {
             Start::Boot { .. } => (&[], None),
             Start::Restore { memory_layers, device_state, .. } => (memory_layers, Some(device_state)),
         }
+    }
+
+    /// Of its CPUs, its memory and its disks.
+    pub fn sizes(&self) -> Vec<(u32, bool)> {
+        let disks = self.disks.iter().map(|disk| (disk.size_mib, disk.read_only));
+        [(self.cpu_count, false), (self.memory_mib, false)].into_iter().chain(disks).collect()
     }
 
     pub fn blobs(&self) -> Vec<BlobId> {
@@ -76,7 +85,8 @@ impl Record {
     pub fn new(spec: &Spec, uid: u32) -> Self {
         let (&Spec { cpu_count, memory_mib, trace, .. }, (layers, device_state)) = (spec, spec.memory());
         let (disks, memory_layers, device_state) = (spec.disks.clone(), layers.to_vec(), device_state.cloned());
-        Self { uid, cpu_count, memory_mib, trace, disks, memory_layers, mapped_layers: Vec::new(), device_state }
+        let (mapped_layers, has_second_tap) = Default::default();
+        Self { uid, cpu_count, memory_mib, trace, disks, memory_layers, mapped_layers, device_state, has_second_tap }
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -14,6 +14,7 @@ use tonic::{Request, Response, Status};
 
 use crate::dial;
 use crate::error::{Context, Error, Result, unless_absent};
+use crate::machine::Machine;
 use crate::names::{BlobId, VmId};
 use crate::node::Node;
 use crate::record::{DiskRecord, MAX_LAYERS, Spec, Start};
@@ -117,13 +118,21 @@ fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
     };
     let root = wire::Drive { size_mib: request.disk_mib, layers: request.disk_layers, read_only: false };
     let disks = [root].into_iter().chain(request.drives).map(disk_in).collect::<Result<_>>()?;
-    Ok(Spec { cpu_count: request.cpu_count, memory_mib: request.memory_mib, disks, start, trace: request.trace })
+    let wire::StartVmRequest { cpu_count, memory_mib, trace, .. } = request;
+    let predecessor = request.predecessor.as_deref().map(VmId::parse).transpose()?;
+    Ok(Spec { cpu_count, memory_mib, disks, start, trace, predecessor })
 }
 
 #[tonic::async_trait]
 impl Daemon for Service {
     async fn describe(&self, _: Request<Empty>) -> Answer<wire::Host> {
         Ok(Response::new(self.0.platform.description.clone()))
+    }
+
+    async fn prepare_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<Empty> {
+        let id = VmId::parse(&request.get_ref().id)?;
+        let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
+        self.blocking(move |node| node.prepare(&id, &spec).map(|()| Empty {})).await
     }
 
     async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<wire::Started> {
@@ -134,7 +143,8 @@ impl Daemon for Service {
                 // A staged top has other chunks than it will have in the end.
                 upkeep::store(node, &spec.blobs())?;
             }
-            Ok(wire::Started { needs_patch: node.start(&id, &spec)?.needs_patch() })
+            let machine = node.start(&id, &spec)?;
+            Ok(wire::Started { needs_patch: machine.needs_patch(), tap: machine.slot.tap().to_owned() })
         })
         .await
     }
@@ -142,6 +152,11 @@ impl Daemon for Service {
     async fn patch_memory(&self, request: Request<wire::VmId>) -> Answer<Empty> {
         let machine = self.0.machine(&id_in(&request)?)?;
         self.blocking(move |node| machine.patch_memory(node.platform.vmm).map(|()| Empty {})).await
+    }
+
+    async fn take_slot(&self, request: Request<wire::VmId>) -> Answer<Empty> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        blocking(move || machine.slot.take().map(|()| Empty {})).await
     }
 
     async fn wait_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
@@ -157,6 +172,11 @@ impl Daemon for Service {
 
     async fn list_vms(&self, _: Request<Empty>) -> Answer<wire::VmList> {
         Ok(Response::new(wire::VmList { ids: self.0.ids() }))
+    }
+
+    async fn measure_vms(&self, _: Request<Empty>) -> Answer<wire::Loads> {
+        let load = |machine: &Arc<Machine>| Some((machine.id.to_string(), machine.owner.cgroup.load()?));
+        self.blocking(move |node| Ok(wire::Loads { machines: node.machines().iter().filter_map(load).collect() })).await
     }
 
     async fn prepare_capture(&self, request: Request<wire::VmId>) -> Answer<Empty> {
@@ -178,6 +198,12 @@ impl Daemon for Service {
     async fn store_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
         let blobs = BlobId::parse_all(request.into_inner().ids)?;
         self.blocking(move |node| upkeep::store(node, &blobs).map(|()| Empty {})).await
+    }
+
+    async fn evict_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+        let blobs = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| blobs.iter().try_for_each(|blob| node.site.store.evict(blob)).map(|()| Empty {}))
+            .await
     }
 
     async fn merge_layers(&self, request: Request<wire::Blobs>) -> Answer<wire::Blob> {

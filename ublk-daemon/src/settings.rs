@@ -35,6 +35,9 @@ pub struct Settings {
     pub allow_emulation: bool,
     #[arg(long, env = "AENV_DISKS", value_enum, default_value_t = DiskChoice::Auto)]
     pub disks: DiskChoice,
+    /// Use ublk's zero copy where the kernel has it, which is from Linux 6.16 on.
+    #[arg(long, env = "AENV_ZERO_COPY", default_value_t = true, action = clap::ArgAction::Set)]
+    pub zero_copy: bool,
     /// The first of 65,536 user and group ids for VMMs. No account may use them.
     #[arg(long, env = "AENV_FIRST_UID", default_value_t = 0x7000_0000,
           value_parser = clap::value_parser!(u32).range(0x1_0000..=0x7ffe_0000))]

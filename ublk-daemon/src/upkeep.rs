@@ -2,12 +2,14 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use aenv_proto::daemon::{Blob, Blobs, Inventory};
+use aenv_proto::daemon::{Blob, Blobs, Inventory, Vmm};
 
 use crate::cache::{Errand, Mode};
 use crate::error::{Context, Error, Result};
+use crate::helper;
 use crate::machine::Machine;
 use crate::names::BlobId;
 use crate::node::Node;
@@ -19,8 +21,11 @@ const NICENESS: i32 = 10;
 
 /// Starts the chores that go by the clock.
 pub fn start(node: Arc<Node>) -> Result<()> {
-    let chores = move || loop {
-        std::thread::sleep(INTERVAL);
+    if node.platform.ublk && node.platform.vmm == Vmm::Firecracker {
+        // On a thread of its own, as it waits for writes that may be waiting for the chores below.
+        every_interval("uncache", node.clone(), uncache_devices)?;
+    }
+    every_interval("upkeep", node, |node| {
         node.site.views.drop_memory(|image| image.is_stale());
         node.site.store.cache.tidy();
         // An index is read only once, but the next daemon serves no guest until it has read them all again.
@@ -32,8 +37,28 @@ pub fn start(node: Arc<Node>) -> Result<()> {
         let drives: Vec<_> =
             node.machines().iter().flat_map(|machine| machine.drives.iter().map(Arc::downgrade)).collect();
         drives.iter().filter_map(|drive| drive.upgrade()).for_each(|drive| drive.catch_up_on_flushes());
+    })
+}
+
+fn every_interval(name: &str, node: Arc<Node>, chores: fn(&Node)) -> Result<()> {
+    let forever = move || loop {
+        std::thread::sleep(INTERVAL);
+        chores(&node);
     };
-    std::thread::Builder::new().name("upkeep".to_owned()).spawn(chores).map(drop).context(|| "start a thread")
+    std::thread::Builder::new().name(name.to_owned()).spawn(forever).map(drop).context(|| "start a thread")
+}
+
+/// Firecracker cannot bypass a device's page cache, where each machine would keep its own copy of what the layers share.
+fn uncache_devices(node: &Node) {
+    let mut paths = Vec::new();
+    for machine in node.machines() {
+        // It is locked for long only by a destroy.
+        let Some(devices) = machine.devices.try_lock() else { continue };
+        let used =
+            devices.iter().zip(&machine.drives).filter(|(_, drive)| drive.was_used.swap(false, Ordering::Relaxed));
+        paths.extend(used.map(|(device, _)| device.path()));
+    }
+    helper::forget_all(&paths);
 }
 
 pub fn inventory(node: &Node) -> Inventory {

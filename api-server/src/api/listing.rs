@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_orchestrator::{Failure, SandboxInfo, Team};
+use aenv_orchestrator::{Failure, Label, SandboxInfo, Search, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
@@ -48,7 +48,7 @@ fn metadata_pairs(filter: &str) -> Answer<Vec<(String, String)>> {
 }
 
 impl Listing {
-    fn select(&self, api: &Api, team: &Team) -> Answer<Vec<Arc<SandboxInfo>>> {
+    fn select(&self, api: &Api, team: &Team, mut search: Search) -> Answer<Vec<Arc<SandboxInfo>>> {
         let pairs = metadata_pairs(self.metadata.as_deref().unwrap_or_default())?;
         let states: Vec<&str> = self.state.iter().flat_map(|list| list.split_terminator(',')).collect();
         if let Some(state) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
@@ -57,18 +57,14 @@ impl Listing {
         let template = self.template.as_deref().map(untagged);
         let snapshot = template.and_then(|name| api.node.snapshot(team, name).ok());
         let template = snapshot.as_ref().map(|snapshot| snapshot.step.id.as_str()).or(template);
-        let mut found = api.node.sandboxes_of(team);
-        found.retain(|info| {
-            (states.is_empty() || states.contains(&views::state(info)))
-                && template.is_none_or(|template| template == info.template || template == views::alias(info))
+        search.ascending = self.order == Some(Order::Asc);
+        search.labels.extend(pairs.into_iter().map(|(key, value)| Label::Metadata(key, value)));
+        let only = states.first().filter(|first| states.iter().all(|state| state == *first));
+        search.labels.extend(only.map(|state| Label::Paused(*state == "paused")));
+        Ok(api.node.search(search, |info| {
+            template.is_none_or(|template| template == info.template || template == views::alias(info))
                 && self.started_after.is_none_or(|time| info.started_at >= time)
-                && pairs.iter().all(|(key, value)| info.metadata.get(key) == Some(value))
-        });
-        found.sort_by(|a, b| position(a).cmp(&position(b)));
-        if self.order != Some(Order::Asc) {
-            found.reverse();
-        }
-        Ok(found)
+        }))
     }
 }
 
@@ -77,9 +73,9 @@ pub async fn list_v1(
     Caller(team): Caller,
     Parameters(listing): Parameters<Listing>,
 ) -> Answer<Json<Value>> {
-    Ok(Json(
-        listing.select(&api, &team)?.iter().filter(|info| !info.is_paused()).map(|info| views::listed(info)).collect(),
-    ))
+    let mut search = Search::by(&team);
+    search.labels.push(Label::Paused(false));
+    Ok(Json(listing.select(&api, &team, search)?.iter().map(|info| views::listed(info)).collect()))
 }
 
 pub async fn list_v2(
@@ -88,8 +84,11 @@ pub async fn list_v2(
     Parameters(listing): Parameters<Listing>,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
-    paging
-        .answer(&listing.select(&api, &team)?, listing.order == Some(Order::Asc), position, |info| views::listed(info))
+    let mut search = Search::by(&team);
+    // One more tells whether a page follows.
+    (search.limit, search.after) = (paging.limit()? + 1, paging.last()?.map(|(time, id)| (time, id.to_owned())));
+    let found = listing.select(&api, &team, search)?;
+    paging.answer(&found, listing.order == Some(Order::Asc), position, |info| views::listed(info))
 }
 
 #[derive(Deserialize)]

@@ -89,6 +89,7 @@ pub fn router(
         .route("/sandboxes/{id}/paused-retention", put(pausing::set_retention))
         .route("/sandboxes/{id}/fork", post(sandboxes::fork))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
+        .route("/sandboxes/{id}/reclaim", post(pausing::reclaim))
         .route("/sandboxes/{id}/rollback", post(snapshots::rollback))
         .route("/snapshots", get(snapshots::list))
         .route("/snapshots/{id}", get(snapshots::detail))

@@ -1,6 +1,6 @@
 //! The node itself, and its store.
 
-use aenv_orchestrator::{Area, Collect, Problem, TemplateState};
+use aenv_orchestrator::{Area, Collect, Problem, Room, TemplateState};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -19,6 +19,12 @@ pub async fn describe(State(api): Shared, Caller(team): Caller) -> Answer<Json<V
         TemplateState::Failed { cause } => json!({"name": name, "status": "error", "detail": cause}),
     };
     let (platform, store) = (api.node.platform(), api.node.store_status().await?);
+    let (pool, memory) = (api.node.pool_status(), api.node.memory_status());
+    let room = match memory.room {
+        Room::Plenty => "plenty",
+        Room::Short => "short",
+        _ => "out",
+    };
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "domain": api.domain,
@@ -32,6 +38,14 @@ pub async fn describe(State(api): Shared, Caller(team): Caller) -> Answer<Json<V
         "disks": platform.disks,
         "disksReason": platform.disks_reason,
         "templates": api.node.templates().into_iter().map(template).collect::<Vec<_>>(),
+        "pool": {"size": pool.size, "sandboxes": pool.sandboxes, "shells": pool.shells},
+        "memory": {
+            "room": room,
+            "availableMB": memory.available_mib,
+            "promisedMB": memory.promised_mib,
+            "heldSandboxes": memory.held,
+            "reclaims": memory.reclaims,
+        },
         "store": {
             "location": if team.is_operator() { &store.location } else { "" },
             "pendingRecords": store.pending_records,

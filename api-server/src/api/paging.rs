@@ -21,6 +21,18 @@ pub struct Paging {
 }
 
 impl Paging {
+    pub fn limit(&self) -> Answer<usize> {
+        let limit = Some(self.limit.unwrap_or(MAX_PAGE)).filter(|limit| (1..=MAX_PAGE).contains(limit));
+        limit.ok_or_else(|| ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}")))
+    }
+
+    /// Of the page before.
+    pub fn last(&self) -> Answer<Option<Position<'_>>> {
+        let Some(token) = self.next_token.as_deref().filter(|token| !token.is_empty()) else { return Ok(None) };
+        let last = token.split_once('-').and_then(|(time, id)| Some((time.parse().ok()?, id)));
+        last.map(Some).ok_or_else(|| ApiError::bad_request("nextToken is not one that this node gave out"))
+    }
+
     /// `items` must be in the order of their positions.
     pub fn answer<T>(
         &self,
@@ -29,13 +41,8 @@ impl Paging {
         position: impl Fn(&T) -> Position<'_>,
         view: impl Fn(&T) -> Value,
     ) -> Answer<Response> {
-        let limit = self.limit.unwrap_or(MAX_PAGE);
-        if !(1..=MAX_PAGE).contains(&limit) {
-            return Err(ApiError::bad_request(format!("limit must be from 1 to {MAX_PAGE}")));
-        }
-        if let Some(token) = self.next_token.as_deref().filter(|token| !token.is_empty()) {
-            let last = token.split_once('-').and_then(|(time, id)| Some((time.parse().ok()?, id)));
-            let last = last.ok_or_else(|| ApiError::bad_request("nextToken is not one that this node gave out"))?;
+        let limit = self.limit()?;
+        if let Some(last) = self.last()? {
             let seen = |item: &T| if ascending { position(item) <= last } else { position(item) >= last };
             items = &items[items.partition_point(seen)..];
         }

@@ -33,6 +33,11 @@ pub async fn pause(Named(sandbox): Named, Body(body): Body<PauseRequest>) -> Ans
     Ok(StatusCode::NO_CONTENT)
 }
 
+pub async fn reclaim(Named(sandbox): Named) -> Answer<StatusCode> {
+    sandbox.reclaim().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ResumeRequest {

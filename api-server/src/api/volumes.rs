@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Component, Path};
 
-use aenv_orchestrator::Team;
+use aenv_orchestrator::{Label, Search, Team};
 use aenv_proto::guest::VolumeMount;
 use aenv_volumes::{Error, VolumeInfo};
 use axum::Json;
@@ -86,7 +86,9 @@ pub async fn detail(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Ans
 
 pub async fn delete(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<StatusCode> {
     own(&api, &team, &id)?;
-    if let Some(user) = api.node.sandboxes().iter().find(|info| info.volumes.iter().any(|mount| mount.id == id)) {
+    let mut search = Search::by(&Team::OPERATOR);
+    (search.labels, search.limit) = (vec![Label::Volume(id.clone())], 1);
+    if let Some(user) = api.node.search(search, |_| true).first() {
         let message = format!("volume {id} is mounted in sandbox {}; kill that first", user.id);
         return Err(ApiError::new(StatusCode::CONFLICT, message));
     }

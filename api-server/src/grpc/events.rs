@@ -26,6 +26,8 @@ fn view(event: &aenv_orchestrator::Event) -> Event {
         EventKind::TimedOut => Kind::TimedOut,
         EventKind::Failed => Kind::Failed,
         EventKind::Moved => Kind::Moved,
+        EventKind::Held => Kind::Held,
+        EventKind::Released => Kind::Released,
         _ => Kind::Unspecified,
     };
     Event {

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 pub use self::builds::{Build, BuildStatus, LOG_PAGE, Login, Progress, Reason, Recipe, Shape, Step, UploadLink};
 pub use self::images::{Drive, NewSandbox};
 pub use self::logs::{LogEntry, SANDBOX_LOG_PAGE};
-pub use self::node::{Checked, Drained, Failed, Problem};
+pub use self::node::{Checked, Drained, Failed, Memory, Pool, Problem};
 pub use self::states::{Durability, Kind, NewSnapshot, Origin, Snapshot};
 pub use self::templates::{Collected, Collection, ListedTemplate, Pushed, Storage, Warmed};
 use crate::credentials::Credentials;
@@ -96,6 +96,10 @@ pub struct NodeInfo {
     pub disks: String,
     pub disks_reason: String,
     pub templates: Vec<Template>,
+    #[serde(default)]
+    pub pool: Pool,
+    #[serde(default)]
+    pub memory: Memory,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -46,6 +46,27 @@ pub struct Problem {
     pub affects: Vec<String>,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Pool {
+    pub size: usize,
+    pub sandboxes: usize,
+    pub shells: usize,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Memory {
+    pub room: String,
+    #[serde(rename = "availableMB")]
+    pub available_mb: u64,
+    #[serde(rename = "promisedMB")]
+    pub promised_mb: u64,
+    pub held_sandboxes: usize,
+    pub reclaims: u64,
+}
+
 impl Api {
     /// Newest first.
     pub async fn failed(&self) -> Result<Vec<Failed>> {

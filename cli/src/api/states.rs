@@ -116,6 +116,10 @@ impl Api {
         parse(self.work(&["sandboxes", id, "resume"], body).await?).await
     }
 
+    pub async fn reclaim(&self, id: &str) -> Result<()> {
+        self.work(&["sandboxes", id, "reclaim"], json!({})).await.map(drop)
+    }
+
     /// Each child starts or fails by itself.
     pub async fn fork(&self, id: &str, count: u32, timeout_seconds: u64) -> Result<Vec<Result<Sandbox>>> {
         let body = json!({"count": count, "timeout": timeout_seconds});

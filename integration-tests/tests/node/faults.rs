@@ -29,8 +29,8 @@ use tonic::transport::{Channel, Endpoint, Server};
 
 const REASON: &str = "a test has failed this step";
 /// These belong to no operation, and come at any time.
-const BACKGROUND: [&str; 7] =
-    ["ListBlobs", "DeleteBlobs", "StoreBlobs", "MergeLayers", "ReadBlob", "MarkRemote", "Describe"];
+const BACKGROUND: [&str; 8] =
+    ["ListBlobs", "DeleteBlobs", "StoreBlobs", "MergeLayers", "ReadBlob", "MarkRemote", "Describe", "MeasureVms"];
 const TABLES: [&str; 5] = ["Sandboxes", "Manifests", "Steps", "Names", "Shelf"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -6,9 +6,8 @@ use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use aenv_cli::process::Launch;
-use aenv_integration_tests::{SERVER, eventually};
+use aenv_integration_tests::eventually;
 use anyhow::{Result, ensure};
-use rustix::process::Signal;
 
 use crate::{LIFE_SECONDS, idle_node, refusal, start};
 
@@ -38,20 +37,6 @@ async fn a_vmm_has_limits_and_its_death_for_memory_is_named() -> Result<()> {
     Ok(())
 }
 
-#[tokio::test]
-#[ignore = "needs a node: run integration-tests/run.sh"]
-async fn a_host_that_is_short_of_memory_refuses_starts_and_keeps_what_runs() -> Result<()> {
-    let node = idle_node().await?;
-    let (_, guest) = start(&node).await?;
-    node.restart_server_with("AENV_RESERVE_MB", "100000000").await?;
-    let outcomes = (refusal(node.api.create("base", LIFE_SECONDS).await), guest.run("echo alive").await);
-    node.pid(SERVER)?.end(Signal::TERM).await?;
-    let (status, message) = outcomes.0?;
-    assert!(status == 429 && message.contains("maximum number of concurrent") && message.contains("MiB of memory"));
-    assert_eq!(outcomes.1?, "alive\n");
-    Ok(())
-}
-
 /// A slow host only makes these take longer, so the bounds cannot be missed by chance.
 #[tokio::test]
 #[ignore = "needs a node: run integration-tests/run.sh"]
@@ -63,7 +48,6 @@ async fn disk_and_network_keep_to_their_rates() -> Result<()> {
         ("AENV_DISK_RATE_MB", "dd if=/dev/zero of=file bs=1M count=32 oflag=direct status=none"),
         ("AENV_NETWORK_RATE_MB", "exec 3<>/dev/tcp/trainer.internal/18001; head -c 48M /dev/zero >&3"),
     ] {
-        node.restart_server_with(setting, "4").await?;
         let steps = async {
             let (sandbox, guest) = start(&node).await?;
             node.api.pause(&sandbox.id, true).await?;
@@ -77,9 +61,7 @@ async fn disk_and_network_keep_to_their_rates() -> Result<()> {
             })
             .await
         };
-        let outcome = steps.await;
-        node.pid(SERVER)?.end(Signal::TERM).await.and(outcome)?;
-        node.script("start").await?;
+        node.with_setting(setting, "4", steps).await?;
     }
     assert_eq!(received.join().unwrap()?, 48 << 20);
     Ok(())

@@ -3,10 +3,13 @@
 
 mod captures;
 mod confinement;
+mod disks;
 mod failures;
 mod faults;
+mod idle;
 mod images;
 mod limits;
+mod pools;
 mod restarts;
 mod shutdown;
 mod steps;

@@ -21,6 +21,7 @@ enum Operation {
     Rollback,
     Pause,
     Resume,
+    Reclaim,
     Kill,
 }
 
@@ -62,6 +63,7 @@ impl Scene {
             Operation::Rollback => api.rollback(id, &self.snapshot).await.map(drop),
             Operation::Pause => api.pause(id, true).await,
             Operation::Resume => api.resume(id, LIFE_SECONDS, true).await.map(drop),
+            Operation::Reclaim => api.reclaim(id).await,
             Operation::Kill => api.kill(&victim).await,
         };
         let struck = faults.disarm()?;
@@ -103,7 +105,7 @@ async fn any_step_of_any_operation_may_fail() -> Result<()> {
     let scene = Scene { node, sandbox, snapshot };
 
     let mut failed = BTreeSet::new();
-    for operation in [Create, Snapshot, Fork, Rollback, Pause, Resume, Kill] {
+    for operation in [Create, Snapshot, Fork, Rollback, Pause, Resume, Reclaim, Kill] {
         for fault in [Fault::Refusal, Fault::LostAnswer, Fault::Dial, Fault::Write] {
             for step in 1.. {
                 let name = format!("{operation:?} with {fault:?} at step {step}");

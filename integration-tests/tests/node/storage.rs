@@ -158,7 +158,9 @@ async fn siblings_map_one_memory_file_that_nobody_can_change() -> Result<()> {
     };
     let original = kernel_text()?;
     assert!(original.iter().any(|byte| *byte != 0));
-    assert!(rustix::fs::fallocate(&view, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, 64 << 20).is_err());
+    let punch =
+        |length| rustix::fs::fallocate(&view, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, length);
+    assert!(punch(4096).is_err() && punch(64 << 20).is_ok());
     assert!(view.set_len(0).is_err());
     assert!(kernel_text()? == original);
 

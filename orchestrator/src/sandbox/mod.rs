@@ -5,11 +5,12 @@ mod info;
 mod operations;
 mod owner;
 mod reports;
+mod rest;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_egress::Policy;
 use futures_util::FutureExt;
@@ -102,6 +103,8 @@ pub struct Sandbox {
     jobs: mpsc::Sender<Job>,
     node: Arc<Node>,
     history: Mutex<VecDeque<(Timestamp, EventKind, String)>>,
+    last_request: Mutex<Instant>,
+    is_held: AtomicBool,
     has_killer: AtomicBool,
     /// Another node has resumed or killed it.
     taken: AtomicBool,
@@ -125,12 +128,14 @@ impl Sandbox {
             jobs,
             node: node.clone(),
             history: Mutex::default(),
+            last_request: Instant::now().into(),
+            is_held: AtomicBool::new(false),
             has_killer: AtomicBool::new(false),
             taken: AtomicBool::new(false),
             killed,
             gone: CancellationToken::new(),
         });
-        node.enter(sandbox.clone());
+        node.roster.enter(&sandbox);
         if is_new {
             sandbox.announce(EventKind::Created, &sandbox.info().template);
         }
@@ -250,7 +255,7 @@ impl Sandbox {
     /// Waits until traffic can reach the guest, which may take a resume. The result changes whenever earlier
     /// connections have been cut.
     pub async fn admit(&self) -> Result<String> {
-        self.link().await.map(|link| link.machine().to_owned())
+        self.link().await.map(|link| link.name().to_owned())
     }
 
     /// Connects to a port in the guest, also one that is bound to its loopback only, unless it hides those.
@@ -259,6 +264,7 @@ impl Sandbox {
     }
 
     async fn link(&self) -> Result<Link> {
+        *self.last_request.lock() = Instant::now();
         loop {
             let mut gate = self.gate.subscribe();
             let gate = gate.wait_for(|gate| !matches!(gate, Gate::Changing)).await.map(|gate| gate.clone());

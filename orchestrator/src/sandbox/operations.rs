@@ -93,6 +93,7 @@ impl Owner {
     /// Returns its state, and the key of its record in the store.
     pub async fn pause(&mut self, pause: Pause) -> Result<(Arc<Kept>, String)> {
         self.require_running()?;
+        self.release().await;
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
             if pause.require_healthy_guest {
@@ -161,6 +162,7 @@ impl Owner {
     }
 
     async fn take_step(&mut self, kind: StepKind, name: Option<String>, memory: bool) -> Result<(Origin, StepInfo)> {
+        self.release().await;
         let captured = self.capture(memory).await;
         self.go_on().await;
         let (kept, mut info) = (captured?, self.info());
@@ -186,7 +188,7 @@ impl Owner {
     }
 
     /// The sandbox's present state. A running guest is left stopped.
-    async fn capture(&mut self, memory: bool) -> Result<Arc<Kept>> {
+    pub(super) async fn capture(&mut self, memory: bool) -> Result<Arc<Kept>> {
         if !memory {
             self.tell_agent(SYNC_LIMIT, async |mut agent| agent.sync().await).await?;
         }
@@ -233,10 +235,7 @@ impl Owner {
         let (node, killed) = (self.node.clone(), self.sandbox.killed.clone());
         let _turn = killed.run_until_cancelled(node.turn_to_start(kept)).await.ok_or(Error::Stopped)?;
         let new_seat = info.is_paused().then(|| self.node.admission.seat(&info.team, info.shape)).transpose()?;
-        // A machine's parts are named after it, and those of the former one may not be gone yet.
-        let machine = Machine::new(&self.node.site, info.id.clone() + &random_id()[..8], killed)
-            .with_outlet(&info.team, &info.policy, info.volumes.clone())
-            .limited(node.disk_rate);
+        let machine = self.next_machine().with_outlet(&info.team, &info.policy, info.volumes.clone());
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
             let (token, variables) = (&info.access_token, info.variables());
@@ -261,15 +260,23 @@ impl Owner {
         let seat = if let Life::Running(run) = &mut self.life { run.seat.take() } else { new_seat };
         tracing::info!("sandbox {} runs on machine {}", self.sandbox.info().id, machine.id);
         self.go_over_to(Life::running(&self.node, machine, false, seat));
+        self.release().await;
         Ok(())
+    }
+
+    pub(super) fn next_machine(&self) -> Machine {
+        // A machine's parts are named after it, and those of the former one may not be gone yet.
+        let id = self.sandbox.info().id.clone() + &random_id()[..8];
+        Machine::new(&self.node.site, id, self.sandbox.killed.clone()).limited(self.node.disk_rate)
     }
 
     /// Does nothing to a paused sandbox.
     async fn tell_agent<Call: Future<Output = Result<()>>>(
-        &self,
+        &mut self,
         limit: Duration,
         call: impl FnOnce(Agent) -> Call,
     ) -> Result<()> {
+        self.release().await;
         let Life::Running(run) = &self.life else { return Ok(()) };
         let steps = async { call(Agent::connect(&run.machine.link).await?).await };
         run.machine.within(limit, steps).await.map_err(|error| match error {

@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use aenv_proto::daemon::Console;
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::info::later;
@@ -18,6 +20,7 @@ use crate::daemon::RETRY_INTERVAL;
 use crate::error::{Error, Result};
 use crate::events::EventKind;
 use crate::lineage::Step;
+use crate::link::Link;
 use crate::machine::{Machine, explain};
 use crate::node::Node;
 use crate::storage::Kept;
@@ -39,14 +42,15 @@ pub struct Run {
     /// Its place among the node's running sandboxes. One that was adopted may find none.
     pub(super) seat: Option<Seat>,
     exit: AbortOnDropHandle<Option<Console>>,
-    lag: Duration,
+    /// How far its clock is behind, if that is known.
+    pub(super) lag: Option<Duration>,
 }
 
 impl Life {
     pub fn running(node: &Node, machine: Machine, stopped: bool, seat: Option<Seat>) -> Self {
         let (daemon, id) = (node.site.daemon.clone(), machine.id.clone());
         let exit = AbortOnDropHandle::new(tokio::spawn(async move { daemon.wait(&id).await }));
-        Self::Running(Box::new(Run { machine, stopped, seat, exit, lag: Duration::ZERO }))
+        Self::Running(Box::new(Run { machine, stopped, seat, exit, lag: Some(Duration::ZERO) }))
     }
 
     pub(super) fn gate(&self) -> Gate {
@@ -98,7 +102,8 @@ impl Owner {
                 Life::Paused(_) => info.expires_at().unwrap_or(Timestamp::MAX),
             };
             let left = Duration::try_from(Timestamp::now().duration_until(deadline)).unwrap_or_default();
-            let stopped = matches!(&self.life, Life::Running(run) if run.stopped);
+            let stopped = matches!(&self.life, Life::Running(run) if run.stopped && !sandbox.is_held());
+            let held = self.held_link();
             tokio::select! {
                 biased;
                 () = sandbox.killed.cancelled() => {
@@ -124,6 +129,7 @@ impl Owner {
                     job(&mut self).await;
                     in_time = if left.is_zero() { in_time.saturating_sub(1) } else { inbox.len() };
                 }
+                Some(()) = OptionFuture::from(held.as_ref().map(Link::traffic)) => self.release().await,
                 () = tokio::time::sleep(RETRY_INTERVAL), if stopped => {}
             }
         };
@@ -134,7 +140,7 @@ impl Owner {
             sandbox.taken.store(true, Ordering::Relaxed);
         }
         // Out of the table first: a client whose stream is cut asks at once whether the sandbox still runs.
-        self.node.leave(id);
+        self.node.roster.leave(id);
         let ending = if sandbox.taken.load(Ordering::Relaxed) { EventKind::Moved } else { ending };
         sandbox.announce(ending, failure.unwrap_or_default());
         drop(inbox);
@@ -149,7 +155,11 @@ impl Owner {
     /// Takes effect only if the catalog has it.
     pub async fn commit(&self, info: SandboxInfo) -> Result<()> {
         self.node.catalog.put(Table::Sandboxes, &info.id, &info).await?;
+        let has_changed_state = info.is_paused() != self.sandbox.info().is_paused();
         *self.sandbox.info.write() = info.into();
+        if has_changed_state {
+            self.node.roster.enter(&self.sandbox);
+        }
         Ok(())
     }
 
@@ -160,14 +170,13 @@ impl Owner {
     }
 
     /// Cuts the connections to the former machine, if there was one, and destroys it in the background.
-    pub fn go_over_to(&mut self, life: Life) {
+    pub fn go_over_to(&mut self, life: Life) -> Option<JoinHandle<Console>> {
         let former = std::mem::replace(&mut self.life, life);
         self.open_gate();
-        if let Life::Running(run) = former {
-            let machine = run.machine;
-            machine.link.cut();
-            self.retiring.spawn(async move { machine.destroy().await });
-        }
+        let Life::Running(run) = former else { return None };
+        let machine = run.machine;
+        machine.link.cut();
+        Some(self.retiring.spawn(async move { machine.destroy().await }))
     }
 
     /// Ends it here, and leaves its record in the store to the node that has it now.
@@ -184,15 +193,15 @@ impl Owner {
     /// Lets a stopped guest go on. Only this task may, or the guest could start in the middle of its next capture.
     pub async fn go_on(&mut self) {
         let Life::Running(run) = &mut self.life else { return };
-        if !run.stopped {
+        if !run.stopped || self.sandbox.is_held() {
             return;
         }
         let lag = match run.machine.go_on().await {
-            Ok(lag) => lag.map(|lag| lag.saturating_add(std::mem::take(&mut run.lag))),
+            Ok(lag) => lag.zip(run.lag.replace(Duration::ZERO)).map(|(lag, earlier)| lag.saturating_add(earlier)),
             Err(error) => return tracing::debug!("machine {} may still be stopped: {error}", run.machine.id),
         };
         run.stopped = false;
-        if let Some(lag) = lag.filter(|lag| *lag <= MAX_LAG) {
+        if lag.is_some_and(|lag| lag <= MAX_LAG) {
             run.lag = lag;
             return;
         }
@@ -202,7 +211,7 @@ impl Owner {
             match lag {
                 // Unlike a time of day, this cannot arrive late and turn the clock back.
                 Some(lag) => agent.catch_up(lag).await,
-                None => agent.set_clock().await,
+                None => agent.set_clock_surely().await,
             }
         });
     }

@@ -42,6 +42,10 @@ impl Sandbox {
         self.report(async |mut agent| agent.log().await).await.map(Option::unwrap_or_default)
     }
 
+    pub(crate) async fn trim(&self) -> Result<()> {
+        self.report(async |mut agent| agent.trim().await).await.map(drop)
+    }
+
     async fn report<T, Call: Future<Output = Result<T>>>(&self, call: impl FnOnce(Agent) -> Call) -> Result<Option<T>> {
         let Gate::Open(link) = self.gate.borrow().clone() else { return Ok(None) };
         let asked = tokio::time::timeout(ANSWER_LIMIT, async { call(Agent::connect(&link).await?).await }).await;

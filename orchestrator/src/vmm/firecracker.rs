@@ -40,7 +40,7 @@ impl Firecracker {
             ("/boot-source", json!({"kernel_image_path": KERNEL, "initrd_path": INITRD, "boot_args": boot_args})),
             ("/network-interfaces/net", json!({"iface_id": "net", "host_dev_name": TAP, "guest_mac": GUEST_MAC})),
             // A balloon cannot be added to a snapshot later.
-            ("/balloon", json!({"amount_mib": 0, "deflate_on_oom": true})),
+            ("/balloon", json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true})),
             ("/actions", json!({"action_type": "InstanceStart"})),
         ] {
             self.call(Method::PUT, path, body).await?;
@@ -48,11 +48,19 @@ impl Firecracker {
         Ok(())
     }
 
-    pub async fn load(&mut self, resume: bool) -> Result<()> {
-        let memory = json!({"backend_type": "File", "backend_path": MEMORY});
-        let load =
-            json!({"snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": true, "resume_vm": resume});
+    pub async fn load(&mut self, tap: &str, resume: bool) -> Result<()> {
+        let load = json!({
+            "snapshot_path": STATE, "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
+            "network_overrides": [{"iface_id": "net", "host_dev_name": tap}],
+            "track_dirty_pages": true, "resume_vm": resume,
+        });
         self.call(Method::PUT, "/snapshot/load", load).await
+    }
+
+    pub async fn load_stopped(&mut self, tap: &str) -> Result<()> {
+        self.load(tap, false).await?;
+        // Until it is told this, its devices would answer a packet.
+        self.set_state("Paused").await
     }
 
     pub async fn limit_disk(&mut self, name: &str, rate: DiskRate) -> Result<()> {

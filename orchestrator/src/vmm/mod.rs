@@ -51,14 +51,12 @@ impl Driver {
 
     /// Loads the snapshot in the jail, and returns once the guest runs. A `patch` runs when the memory file is mapped
     /// and nothing has read it yet.
-    pub async fn restore(&mut self, patch: Option<impl Future<Output = Result<()>>>) -> Result<()> {
+    pub async fn restore(&mut self, tap: &str, patch: Option<impl Future<Output = Result<()>>>) -> Result<()> {
         match (self, patch) {
-            (Self::Firecracker(vmm), None) => vmm.load(true).await,
+            (Self::Firecracker(vmm), None) => vmm.load(tap, true).await,
             // Firecracker maps the file only as it loads, but looks at the guest's queues only as it resumes.
             (Self::Firecracker(vmm), Some(patch)) => {
-                vmm.load(false).await?;
-                // Until it is told this, its devices would answer a packet.
-                vmm.set_state("Paused").await?;
+                vmm.load_stopped(tap).await?;
                 patch.await?;
                 vmm.set_state("Resumed").await
             }
@@ -66,6 +64,14 @@ impl Driver {
                 OptionFuture::from(patch).await.transpose()?;
                 vmm.restore().await
             }
+        }
+    }
+
+    /// The same for a guest that must not run before [`Self::go_on`].
+    pub async fn restore_stopped(&mut self, tap: &str) -> Result<()> {
+        match self {
+            Self::Firecracker(vmm) => vmm.load_stopped(tap).await,
+            Self::Qemu(vmm) => vmm.restore_stopped().await,
         }
     }
 

@@ -40,8 +40,20 @@ impl Qemu {
     }
 
     pub async fn restore(&mut self) -> Result<()> {
-        self.call("migrate-incoming", json!({"uri": format!("fd:{STATE_FD}")})).await?;
+        self.begin_loading().await?;
         self.run().await
+    }
+
+    pub async fn restore_stopped(&mut self) -> Result<()> {
+        self.begin_loading().await?;
+        while self.ask("query-status", json!({})).await?["status"] == "inmigrate" {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+
+    async fn begin_loading(&mut self) -> Result<()> {
+        self.call("migrate-incoming", json!({"uri": format!("fd:{STATE_FD}")})).await
     }
 
     pub async fn limit_disk(&mut self, name: &str, rate: DiskRate) -> Result<()> {
@@ -68,6 +80,10 @@ impl Qemu {
     }
 
     async fn call(&mut self, command: &str, arguments: Value) -> Result<()> {
+        self.ask(command, arguments).await.map(drop)
+    }
+
+    async fn ask(&mut self, command: &str, arguments: Value) -> Result<Value> {
         let exchange = async {
             let request = json!({"execute": command, "arguments": arguments}).to_string();
             self.socket.write_all(request.as_bytes()).await?;
@@ -76,8 +92,8 @@ impl Qemu {
                 if let Some(error) = message.get("error") {
                     return Err(io::Error::other(error["desc"].to_string()));
                 }
-                if message.get("return").is_some() {
-                    return Ok(());
+                if let Some(answer) = message.get("return") {
+                    return Ok(answer.clone());
                 }
             }
         };

@@ -30,7 +30,7 @@ use self::storage::{Directory, HostDirectory};
 use self::top::{Health, Top};
 use self::view::{Place, View};
 use crate::error::Named;
-use crate::{Error, Layer, Result, Stack, bounds};
+use crate::{Error, Layer, Mover, Result, Stack, bounds};
 
 /// A writable disk of whole sectors: a top that takes the writes, any tops sealed earlier, and a lower stack.
 ///
@@ -144,6 +144,27 @@ impl Disk {
     pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
         let range = bounds::sectors(offset, data.len() as u64, self.size)?;
         self.change(&range, Content::Data, |top| top.write(data, offset))
+    }
+
+    /// Reads without a buffer, if the range lies in one piece in a file that has no checksums. Tells whether it did.
+    pub fn read_with(&self, offset: u64, len: u64, mover: impl Mover) -> Result<bool> {
+        let range = bounds::sectors(offset, len, self.size)?;
+        if range.is_empty() {
+            return Ok(false);
+        }
+        let (place, end) = self.view.read().locate(range.clone());
+        let is_read = match place {
+            Place::Top(top) if end == range.end => top.lend(offset, mover).map(|()| true)?,
+            Place::Lower if end == range.end => self.lower().read_with(range, mover)?,
+            _ => false,
+        };
+        self.health.check().map(|()| is_read)
+    }
+
+    /// Stores what `mover` writes.
+    pub fn write_with(&self, offset: u64, len: u64, mover: impl Mover) -> Result<()> {
+        let range = bounds::sectors(offset, len, self.size)?;
+        self.change(&range, Content::Data, |top| top.lend(offset, mover))
     }
 
     /// Makes a range read as zeros, whatever lies below, and gives its space in the top back to the host.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -48,6 +49,10 @@ pub(super) trait StoredFile: Send + Sync {
     fn sync(&self) -> io::Result<()>;
     /// Forgets cached pages that the kernel counts as written. After a failed sync, some of them are not.
     fn drop_cache(&self) -> io::Result<()>;
+
+    fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// A real directory, locked against other disks for as long as this lives.
@@ -166,5 +171,9 @@ impl StoredFile for File {
 
     fn drop_cache(&self) -> io::Result<()> {
         Ok(fadvise(self, 0, None, Advice::DontNeed)?)
+    }
+
+    fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.as_fd())
     }
 }

@@ -12,7 +12,7 @@ use super::log::{Content, Seal};
 use super::storage::{Directory, StoredFile};
 use crate::error::{Named, damaged, require};
 use crate::lsmt::{self, FRAME, Mapping};
-use crate::{Error, Layer, Result, Source};
+use crate::{Error, Layer, Mover, Result, Source};
 
 /// Shared by a disk and the layers it has sealed.
 ///
@@ -90,6 +90,10 @@ impl Top {
 
     pub fn write(&self, data: &[u8], offset: u64) -> Result<()> {
         self.file.write(data, FRAME + offset).named(&self.name)
+    }
+
+    pub fn lend(&self, offset: u64, mover: impl Mover) -> Result<()> {
+        self.file.descriptor().and_then(|file| mover(file, FRAME + offset)).named(&self.name)
     }
 
     pub fn release(&self, range: &Range<u64>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The disk on a real file system. Crashes are simulated beside its source.
 
 use std::fs;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -141,4 +142,29 @@ fn seals_and_flushes_race_safely_with_readers_and_writers() {
     let image = read_all(&disk);
     drop(disk);
     assert!(read_all(&Disk::open(nothing(), dir.path()).unwrap()) == image);
+}
+
+#[test]
+fn a_mover_is_lent_only_files_whose_bytes_need_no_check() {
+    let (dir, tops) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let layer = |offset, value| {
+        let mut writer = overlaybd::LayerWriter::new(Vec::new(), 1 << 20).unwrap();
+        writer.write(offset, &[value; 8192]).unwrap();
+        writer.finish().unwrap()
+    };
+    fs::write(dir.path().join("plain"), layer(0, 1)).unwrap();
+    let layers = [open(FileSource::open(&dir.path().join("plain")).unwrap()), open(crate::checked(&layer(8192, 2)))];
+    let disk =
+        Disk::create(Stack::new(layers.map(Result::unwrap).to_vec()).unwrap().into(), tops.path(), 1 << 20).unwrap();
+    disk.write_with(16384, 4096, |file: BorrowedFd, at| Ok(rustix::io::pwrite(file, &[3; 4096], at).map(drop)?))
+        .unwrap();
+    let moved = |offset, length| {
+        let mut data = vec![0; length];
+        let mover = |file: BorrowedFd, at| Ok(rustix::io::pread(file, &mut data, at).map(drop)?);
+        disk.read_with(offset, length as u64, mover).unwrap().then_some(data)
+    };
+    assert_eq!((moved(512, 4096), moved(16384, 4096)), (Some(vec![1; 4096]), Some(vec![3; 4096])));
+    // One with checksums, two layers, the top and a hole, and a hole.
+    assert_eq!([moved(8192, 512), moved(4096, 8192), moved(16384, 8192), moved(65536, 512)], [const { None }; 4]);
+    assert_eq!(read_all(&disk)[16380..16388], [2, 2, 2, 2, 3, 3, 3, 3]);
 }

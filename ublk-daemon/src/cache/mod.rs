@@ -1,6 +1,7 @@
 //! The chunks of remote blobs: a bounded cache on local disk, and the reads that wait for what it lacks.
 
 mod errand;
+mod hints;
 mod slab;
 mod slots;
 #[cfg(test)]
@@ -111,15 +112,12 @@ impl Cache {
             let (from, to) = (start_of(number).max(offset), start_of(number + 1).min(end));
             ((from - offset) as usize..(to - offset) as usize, (from - start_of(number)) as usize)
         };
-        let mut lacking: Vec<u32> = numbers(offset..end).collect();
-        loop {
-            lacking.retain(|&number| {
-                let (part, skip) = place(number);
-                !self.slab.read(blob.key(number), blob.chunk_len(number), &mut buffer[part], skip, pages)
-            });
-            if lacking.is_empty() {
-                return Ok(());
-            }
+        let lacks = |number, buffer: &mut [u8]| {
+            let (part, skip) = place(number);
+            !self.slab.read(blob.key(number), blob.chunk_len(number), &mut buffer[part], skip, pages)
+        };
+        let mut lacking: Vec<u32> = numbers(offset..end).filter(|&number| lacks(number, buffer)).collect();
+        while !lacking.is_empty() {
             let wants = Errand::obtain(blob, &lacking, |numbers| self.ask(blob, numbers))?;
             let began = Instant::now();
             for want in &wants {
@@ -128,8 +126,9 @@ impl Cache {
                 buffer[part.clone()].copy_from_slice(&data[skip..skip + part.len()]);
             }
             // The others were cached in between.
-            lacking.retain(|number| wants.iter().all(|want| want.key.number != *number));
+            lacking.retain(|&number| wants.iter().all(|want| want.key.number != number) && lacks(number, buffer));
         }
+        Ok(())
     }
 
     fn ask(&self, blob: Blob, numbers: &[u32]) -> Vec<Arc<Want>> {

@@ -11,6 +11,7 @@ use std::io::{self, BufReader, Read};
 use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use aenv_proto::daemon::CHUNK_BYTES;
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 use rustix::fs::{Advice, FallocateFlags};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::hints::Hints;
 use super::slots::{Heat, Slots};
 use super::{CHUNK, Key, Name, Pages, start_of};
 use crate::store::RESERVE;
@@ -38,6 +40,7 @@ pub struct Slab {
     headers: File,
     capacity: u32,
     slots: Mutex<Slots>,
+    hints: Arc<Hints>,
     /// How many chunks the host's disk last had room for.
     room: AtomicU32,
     /// Slots that may have been dirty when their pages were to be dropped.
@@ -83,8 +86,9 @@ impl Slab {
             (0..written).map_while(|_| reader.read_exact(&mut header).ok().map(|()| key_in(&header))).collect();
         chunks.set_len(start_of(found.len() as u32))?;
         headers.set_len(header_at(found.len() as u32))?;
-        let slots = Slots::new(capacity, found).into();
-        Ok(Self { chunks, uncached, headers, capacity, slots, room: capacity.into(), lingering: Mutex::default() })
+        let (hints, lingering): (Arc<Hints>, _) = Default::default();
+        let slots = Slots::new(capacity, found, hints.clone()).into();
+        Ok(Self { chunks, uncached, headers, capacity, slots, hints, room: capacity.into(), lingering })
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -110,32 +114,42 @@ impl Slab {
 
     /// Fills `out` from `skip` bytes into a chunk of `len` bytes, and tells whether it could.
     pub fn read(&self, key: Key, len: usize, out: &mut [u8], skip: usize, pages: Pages) -> bool {
-        let Some(slot) = self.slots.lock().touch(key) else { return false };
-        let blocks = skip - skip % BLOCK..(skip + out.len()).next_multiple_of(BLOCK).min(len);
-        let read = |data: &mut [u8]| {
-            let (file, mut header) = (if pages == Pages::Kept { &self.chunks } else { &self.uncached }, [0; HEADER]);
-            let (label, first) = (label(key, len), blocks.start / BLOCK);
-            self.headers.read_exact_at(&mut header, header_at(slot)).is_ok()
-                && file.read_exact_at(data, start_of(slot) + blocks.start as u64).is_ok()
-                && sums(&label, data, first)
-                    .zip(&header[LABEL..].as_chunks().0[first..])
-                    .all(|(sum, kept)| sum == *kept)
-        };
-        let is_sound = if blocks.len() == out.len() {
-            read(out)
-        } else {
-            let mut whole = vec![0; blocks.len()];
-            let is_sound = read(&mut whole);
-            out.copy_from_slice(&whole[skip % BLOCK..][..out.len()]);
-            is_sound
-        };
+        let Some(slot) = self.hints.get(key).or_else(|| self.slots.lock().touch(key)) else { return false };
+        let is_sound = self.read_slot(slot, &label(key, len), len, (out, skip), pages).is_some();
         if !is_sound {
+            self.hints.clear(key);
             let spoilt = self.slots.lock().take_if_in(key, slot);
             spoilt.into_iter().for_each(|slot| self.free(slot));
         } else if pages == Pages::Dropped {
             self.drop_pages(slot);
         }
         is_sound
+    }
+
+    /// Blocks that are wanted only in part pass through the stack.
+    fn read_slot(&self, slot: u32, label: &[u8], len: usize, wanted: (&mut [u8], usize), pages: Pages) -> Option<()> {
+        let (file, mut header) = (if pages == Pages::Kept { &self.chunks } else { &self.uncached }, [0; HEADER]);
+        self.headers.read_exact_at(&mut header, header_at(slot)).ok()?;
+        let read = |data: &mut [u8], at: usize| {
+            file.read_exact_at(data, start_of(slot) + at as u64).ok()?;
+            let kept = &header[LABEL..].as_chunks().0[at / BLOCK..];
+            sums(label, data, at / BLOCK).zip(kept).all(|(sum, kept)| sum == *kept).then_some(())
+        };
+        let (mut out, mut at) = wanted;
+        while !out.is_empty() {
+            let (skip, whole) = (at % BLOCK, out.len() - out.len() % BLOCK);
+            let is_aligned = skip == 0 && whole != 0;
+            let part = out.split_off_mut(..if is_aligned { whole } else { out.len().min(BLOCK - skip) })?;
+            if is_aligned {
+                read(part, at)?;
+            } else {
+                let block = &mut [0; BLOCK][..BLOCK.min(len - (at - skip))];
+                read(block, at - skip)?;
+                part.copy_from_slice(&block[skip..skip + part.len()]);
+            }
+            at += part.len();
+        }
+        Some(())
     }
 
     /// Tells whether the chunk is cached now. A cold one displaces only what is cold too, and of another blob.

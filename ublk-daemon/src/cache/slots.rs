@@ -1,7 +1,9 @@
 //! Which chunk is in which slot, and which goes next: CLOCK.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
+use super::hints::Hints;
 use super::{Key, Name};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,13 +21,15 @@ pub struct Slots {
     free: BTreeSet<u32>,
     count: u32,
     hand: usize,
+    /// A chunk loses its hint when it turns cold, so that its next read comes here and warms it.
+    hints: Arc<Hints>,
 }
 
 impl Slots {
     /// Takes what each of the first slots holds.
-    pub fn new(capacity: u32, found: Vec<Option<Key>>) -> Self {
-        let filled = vec![None; found.len()];
-        let mut slots = Self { capacity, filled, places: HashMap::new(), free: BTreeSet::new(), count: 0, hand: 0 };
+    pub fn new(capacity: u32, found: Vec<Option<Key>>, hints: Arc<Hints>) -> Self {
+        let (filled, places, free) = (vec![None; found.len()], HashMap::new(), BTreeSet::new());
+        let mut slots = Self { capacity, filled, places, free, count: 0, hand: 0, hints };
         for (slot, key) in (0..).zip(found) {
             if !key.is_some_and(|key| slots.fill(slot, key, Heat::Cold)) {
                 slots.release(slot);
@@ -47,7 +51,10 @@ impl Slots {
     }
 
     pub fn touch(&mut self, key: Key) -> Option<u32> {
-        self.find(key).inspect(|&slot| self.filled[slot as usize] = Some((key, Heat::Used)))
+        let slot = self.find(key)?;
+        self.filled[slot as usize] = Some((key, Heat::Used));
+        self.hints.set(key, slot);
+        Some(slot)
     }
 
     /// Refuses a chunk that has a slot already.
@@ -74,7 +81,11 @@ impl Slots {
     }
 
     pub fn take_coldest(&mut self) -> Option<u32> {
-        self.sweep(2, |_, heat| std::mem::replace(heat, Heat::Cold) == Heat::Cold)
+        let hints = self.hints.clone();
+        self.sweep(2, |key, heat| {
+            hints.clear(*key);
+            std::mem::replace(heat, Heat::Cold) == Heat::Cold
+        })
     }
 
     /// Makes no chunk colder, and spares those of one blob.
@@ -106,6 +117,7 @@ impl Slots {
         if places.is_empty() {
             self.places.remove(&key.blob);
         }
+        self.hints.clear(key);
         self.count -= 1;
         slot
     }

@@ -6,7 +6,6 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 use std::io;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +20,7 @@ use sha2::{Digest, Sha256};
 use super::workers::{MAX_TRANSFER, locked_buffer};
 use crate::drive::Drive;
 use crate::error::Result;
-use crate::helper::Job;
+use crate::helper;
 use crate::memory::MemoryImage;
 use crate::names::{BlobId, VmId};
 use crate::owner::Owner;
@@ -30,8 +29,8 @@ use crate::store::{Store, Trace};
 /// Nothing about a view ever changes.
 const VALID_FOR: Duration = Duration::from_secs(365 * 86_400);
 
-/// A helper's job travels as one argument, of at most 128 KiB.
-const FORGET_BATCH: usize = 256;
+/// The least that a guest reports free, and the largest folio.
+const REPORTED_BLOCK: u64 = 2 << 20;
 
 thread_local! {
     static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(locked_buffer(MAX_TRANSFER));
@@ -133,18 +132,12 @@ impl Views {
         let picked = |view: &View| unused(view) && matches!(view, View::Memory(image) if spent(image));
         let nodes: Vec<u64> =
             self.table.read().iter().filter(|(_, view)| picked(view)).map(|(node, _)| *node).collect();
-        for batch in nodes.chunks(FORGET_BATCH) {
-            self.forget(batch);
-            self.table.write().retain(|node, view| !(batch.contains(node) && unused(view)));
-        }
+        self.forget(&nodes);
+        self.table.write().retain(|node, view| !(unused(view) && nodes.contains(node)));
     }
 
     fn forget(&self, nodes: &[u64]) {
-        let paths = nodes.iter().map(|node| self.path(*node)).collect();
-        // The kernel then frees the pages when it needs the room.
-        if let Err(error) = (Job::Forget { paths }).run(Stdio::null()) {
-            tracing::debug!("{error}");
-        }
+        helper::forget_all(&Vec::from_iter(nodes.iter().map(|node| self.path(*node))));
     }
 
     pub fn add_disk(&self, machine: &VmId, number: usize, drive: Arc<Drive>) -> PathBuf {
@@ -200,7 +193,11 @@ impl FileSystem for Views {
     type Handle = u64;
 
     fn init(&self, _: FsOptions) -> io::Result<FsOptions> {
-        Ok(FsOptions::ASYNC_READ | FsOptions::BIG_WRITES | FsOptions::MAX_PAGES | FsOptions::PARALLEL_DIROPS)
+        Ok(FsOptions::ASYNC_READ
+            | FsOptions::ASYNC_DIO
+            | FsOptions::BIG_WRITES
+            | FsOptions::MAX_PAGES
+            | FsOptions::PARALLEL_DIROPS)
     }
 
     fn lookup(&self, _: &Context, _: u64, name: &CStr) -> io::Result<Entry> {
@@ -256,9 +253,14 @@ impl FileSystem for Views {
         }
     }
 
-    /// QEMU's balloon punches holes in its memory file. Pretending success would not do: the kernel then empties that
-    /// range of the page cache, and zeroes it where it covers only part of a folio, under every sibling.
+    /// QEMU frees the pages that its guest reports only after it has punched a hole for them in its memory file. That
+    /// is answered with success and changes nothing: the kernel then empties the range of the page cache, and siblings
+    /// read it again. But the kernel would zero a part of a folio under all of them, so that is refused.
     fn fallocate(&self, _: &Context, node: u64, _: u64, mode: u32, offset: u64, length: u64) -> io::Result<()> {
+        let is_punch = mode == (FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE).bits();
+        if is_punch && (offset | length).is_multiple_of(REPORTED_BLOCK) && matches!(self.view(node)?, View::Memory(_)) {
+            return Ok(());
+        }
         let drive = self.drive(node)?;
         if !FallocateFlags::from_bits_retain(mode).intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
             return Err(Errno::OPNOTSUPP.into());

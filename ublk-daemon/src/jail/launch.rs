@@ -6,24 +6,28 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_proto::daemon::jail::{STATE, STATE_FD};
-use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use aenv_proto::daemon::jail::{MEMORY, STATE, STATE_FD};
+use rustix::fs::CWD;
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{Resource, Rlimit};
+use rustix::thread::ThreadNameSpaceType;
 use serde::{Deserialize, Serialize};
 
 use super::MAX_STATE_BYTES;
-use crate::cgroup::MAX_THREADS;
+use crate::cgroup::{Cgroup, MAX_THREADS};
 use crate::error::{Context, Result};
 use crate::{helper, network};
 
 /// What Firecracker's jailer sets too.
 const MAX_FILES: u64 = 2048;
+const READ_ONLY: MountFlags =
+    MountFlags::BIND.union(MountFlags::RDONLY).union(MountFlags::NOSUID).union(MountFlags::NODEV);
 
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
@@ -91,8 +95,7 @@ impl Launch {
         let target = self.root.join(&bind.name);
         mount::mount_bind(&bind.source, &target)?;
         if !bind.writable {
-            let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
-            mount::mount_remount(&target, flags, "")?;
+            mount::mount_remount(&target, READ_ONLY, "")?;
         }
         Ok(())
     }
@@ -107,11 +110,23 @@ impl Launch {
     }
 }
 
+/// Mounts a view in the jail of a VMM that runs already.
+pub fn bind_memory(vmm: &Cgroup, view: &Path) -> io::Result<()> {
+    let copy = mount::open_tree(CWD, view, OpenTreeFlags::OPEN_TREE_CLONE)?;
+    let (_, process) = vmm.process().ok_or_else(|| io::Error::other("the VMM has exited"))?;
+    // That makes the jail this process's root and working directory.
+    rustix::thread::move_into_thread_name_spaces(process.as_fd(), ThreadNameSpaceType::MOUNT)?;
+    mount::move_mount(&copy, "", CWD, MEMORY, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    Ok(mount::mount_remount(MEMORY, READ_ONLY, "")?)
+}
+
 /// These need no cgroup controller. A VMM has its uid to itself, so a limit on that is one on its threads.
 fn limit() -> io::Result<()> {
     for (resource, most) in [(Resource::Nproc, MAX_THREADS), (Resource::Nofile, MAX_FILES), (Resource::Core, 0)] {
         rustix::process::setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
     }
+    // Or one byte written where a guest has given memory back would cost 2 MiB.
+    rustix::thread::disable_transparent_huge_pages(true)?;
     // A host that runs out of memory then ends one sandbox, and neither service.
     std::fs::write("/proc/self/oom_score_adj", "1000")
 }

@@ -12,12 +12,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Vmm, jail};
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 
-pub use launch::Launch;
 use launch::{Bind, Confine};
+pub use launch::{Launch, bind_memory};
 
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result};
@@ -29,6 +30,8 @@ use crate::record::Spec;
 
 /// QEMU reads its device state from a pipe, and this is the most that one holds. Real states are 10 to 100 KiB.
 pub const MAX_STATE_BYTES: u64 = 1 << 20;
+/// Covers a burst of starts on a host whose own CPU is emulated.
+pub const VMM_START_LIMIT: Duration = Duration::from_secs(120);
 
 /// How a disk reaches its VMM.
 pub enum DiskFile {
@@ -40,6 +43,13 @@ pub enum DiskFile {
 pub struct Restore {
     pub memory_view: PathBuf,
     pub device_state: Vec<u8>,
+}
+
+pub enum Source<'a> {
+    Kernel,
+    Snapshot(&'a Restore),
+    /// A snapshot that [`Jail::hand_in`] brings.
+    Later,
 }
 
 pub struct Jail {
@@ -76,7 +86,7 @@ impl Jail {
         spec: &Spec,
         (cgroup, slot): (&Cgroup, &Slot),
         disks: &[DiskFile],
-        restore: Option<&Restore>,
+        source: Source,
     ) -> Result<()> {
         let action = || format!("fill the jail {}", self.folder.display());
         let mut binds = Vec::new();
@@ -91,23 +101,26 @@ impl Jail {
                 DiskFile::View(path) => bind(path.clone(), &jail::disk(number), !disk.read_only)?,
             }
         }
-        if let Some(restore) = restore {
-            let writable = platform.vmm != Vmm::Firecracker && qemu::opens_memory_for_writing(platform);
-            bind(restore.memory_view.clone(), jail::MEMORY, writable)?;
-            let state = self.root.join(jail::STATE);
-            fs::write(&state, &restore.device_state).and_then(|()| self.give(&state)).context(action)?;
-        } else {
-            for name in [jail::KERNEL, jail::INITRD] {
-                bind(platform.guest_dir.join(name), name, false)?;
+        match source {
+            Source::Kernel => {
+                [jail::KERNEL, jail::INITRD]
+                    .iter()
+                    .try_for_each(|name| bind(platform.guest_dir.join(name), name, false))?;
             }
+            Source::Snapshot(restore) => {
+                let writable = platform.vmm != Vmm::Firecracker && qemu::opens_memory_for_writing(platform);
+                bind(restore.memory_view.clone(), jail::MEMORY, writable)?;
+                self.put_state(restore).context(action)?;
+            }
+            Source::Later => drop(File::create(self.root.join(jail::MEMORY)).context(action)?),
         }
 
         let (program, arguments, confine) = if platform.vmm == Vmm::Firecracker {
             (platform.program.path.with_file_name("jailer"), self.jailer_arguments(platform), None)
         } else {
             binds.push(qemu::furnish(self, platform).context(action)?);
-            let confine = Confine { uid: self.uid, pipe_in_state: restore.is_some() };
-            (platform.program.path.clone(), qemu::arguments(platform, spec, disks), Some(confine))
+            let confine = Confine { uid: self.uid, pipe_in_state: matches!(source, Source::Snapshot(_)) };
+            (platform.program.path.clone(), qemu::arguments(platform, spec, disks, slot.tap()), Some(confine))
         };
         let launch = Launch {
             cgroup: cgroup.path().to_owned(),
@@ -120,6 +133,29 @@ impl Jail {
             arguments,
         };
         Job::Launch(launch).run(Stdio::null())
+    }
+
+    /// From then on the jailer is done with the mounts.
+    pub fn await_api(&self, cgroup: &Cgroup) -> Result<()> {
+        let began = Instant::now();
+        while self.pin(jail::API_SOCKET, FileType::Socket).is_err() {
+            if cgroup.process().is_none() || began.elapsed() > VMM_START_LIMIT {
+                return Err(Error::VmmExited(self.id.clone()));
+            }
+            std::thread::sleep(Duration::from_millis(1) + began.elapsed() / 8);
+        }
+        Ok(())
+    }
+
+    /// For a VMM that has not run a guest yet, and so can be trusted.
+    pub fn hand_in(&self, cgroup: &Cgroup, restore: &Restore) -> Result<()> {
+        self.put_state(restore).context(|| format!("fill the jail {}", self.folder.display()))?;
+        Job::BindMemory { cgroup: cgroup.clone(), view: restore.memory_view.clone() }.run(Stdio::null())
+    }
+
+    fn put_state(&self, restore: &Restore) -> io::Result<()> {
+        let state = self.root.join(jail::STATE);
+        fs::write(&state, &restore.device_state).and_then(|()| self.give(&state))
     }
 
     fn jailer_arguments(&self, platform: &Platform) -> Vec<String> {

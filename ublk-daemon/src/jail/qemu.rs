@@ -6,7 +6,7 @@ use std::path::Path;
 
 use aenv_host::Version;
 use aenv_proto::daemon::Vmm;
-use aenv_proto::daemon::jail::{self, API_SOCKET, INITRD, KERNEL, MEMORY, TAP};
+use aenv_proto::daemon::jail::{self, API_SOCKET, INITRD, KERNEL, MEMORY};
 use aenv_proto::guest::{GUEST_MAC, STANDBY_FLAG};
 
 use super::launch::Bind;
@@ -52,7 +52,7 @@ fn disk_arguments(number: usize, file: &DiskFile, read_only: bool) -> String {
 }
 
 /// Devices take the 24 virtio-mmio transports in the order given, and the guest finds them in that order.
-pub fn arguments(platform: &Platform, spec: &Spec, files: &[DiskFile]) -> Vec<String> {
+pub fn arguments(platform: &Platform, spec: &Spec, files: &[DiskFile], tap: &str) -> Vec<String> {
     let (accelerator, cpu) = match platform.vmm {
         Vmm::QemuKvm => ("kvm", "host,-svm,-vmx"),
         // With a thread per vCPU, one can run a stale translation of kernel code that another has patched.
@@ -66,6 +66,8 @@ pub fn arguments(platform: &Platform, spec: &Spec, files: &[DiskFile]) -> Vec<St
     };
     let disk = |number: usize| disk_arguments(number, &files[number], spec.disks[number].read_only);
     let (root, drives) = (disk(0), (1..files.len()).map(disk).collect::<Vec<_>>().join(" "));
+    // It frees no page of a file that it cannot write to.
+    let reporting = if opens_memory_for_writing(platform) { "on" } else { "off" };
     let Spec { cpu_count, memory_mib, .. } = spec;
     let common = format!(
         "-nodefaults -no-user-config -display none -no-reboot -S \
@@ -75,9 +77,9 @@ pub fn arguments(platform: &Platform, spec: &Spec, files: &[DiskFile]) -> Vec<St
          -accel {accelerator} -cpu {cpu} -smp {cpu_count} -m {memory_mib} \
          -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={MEMORY},{sharing} \
          {root} \
-         -netdev tap,id=net,ifname={TAP},script=no,downscript=no \
+         -netdev tap,id=net,ifname={tap},script=no,downscript=no \
          -device virtio-net-device,netdev=net,mac={GUEST_MAC} \
-         -device virtio-balloon-device,deflate-on-oom=on \
+         -device virtio-balloon-device,deflate-on-oom=on,page-poison=off,free-page-reporting={reporting} \
          {drives} \
          -chardev stdio,id=console,signal=off -serial chardev:console \
          -qmp unix:{API_SOCKET},server=on,wait=off"

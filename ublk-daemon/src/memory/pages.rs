@@ -39,8 +39,8 @@ impl Pages {
         }
     }
 
-    /// Those that a VMM has copied, by writing to them. Nothing makes such a page the file's again, as no balloon is
-    /// inflated.
+    /// Those that a VMM has copied, by writing to them. One that is the file's again has been reported free, and its
+    /// guest relies on nothing in it.
     pub fn private_to(mapped: Mapped) -> Result<Self> {
         let offsets = mapped.private_pages().context(|| "find the pages that the guest has changed")?;
         Ok(Self { size: mapped.size(), offsets, source: Source::Process(mapped) })

@@ -7,20 +7,18 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use aenv_proto::daemon::TUN;
-use libc::__c_anonymous_ifr_ifru as Value;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use super::tap::{socket, with_flags};
 use super::{inet_address, ioctl, padded};
 
 /// Makes it in the calling thread's namespace, unless it is there. It outlasts the descriptor, so that while the server
 /// is away a guest's packets are lost and sent again, not refused.
 pub fn open() -> io::Result<OwnedFd> {
-    let mut name = padded(TUN.as_bytes());
+    let mut name = padded::<{ libc::IFNAMSIZ }>(TUN.as_bytes());
     let tun = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
-    let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    let with_flags = |flags: i32| libc::ifreq { ifr_name: name, ifr_ifru: Value { ifru_flags: flags as i16 } };
+    let socket = socket()?;
     let (mut kind, mut up) =
-        (with_flags(libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR), with_flags(libc::IFF_UP));
+        (with_flags(TUN, libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR), with_flags(TUN, libc::IFF_UP));
     // SAFETY: the first and the last request take a pointer to an ifreq with flags, and the others take a number.
     unsafe {
         ioctl(&tun, libc::TUNSETIFF, &raw mut kind)?;

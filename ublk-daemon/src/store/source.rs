@@ -186,6 +186,11 @@ impl Store {
         }
     }
 
+    pub fn evict(&self, id: &BlobId) -> Result<()> {
+        let dropped = rustix::fs::fadvise(self.open_file(id)?, 0, None, rustix::fs::Advice::DontNeed);
+        dropped.map_err(|errno| Error::Stored { blob: id.clone(), source: errno.into() })
+    }
+
     /// A stored blob's own file, unchecked.
     pub fn open_file(&self, id: &BlobId) -> Result<File> {
         let index = self.index.lock();

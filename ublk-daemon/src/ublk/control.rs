@@ -10,8 +10,9 @@ use io_uring::{IoUring, cqueue, opcode, squeue, types};
 use libublk_rs_sys as sys;
 use rustix::io::Errno;
 
-use super::{MAX_TRANSFER, QUEUE_DEPTH};
-
+const QUEUE_DEPTH: u16 = 64;
+const MAX_TRANSFER: u32 = 256 << 10;
+const ZERO_COPY: u64 = sys::UBLK_F_AUTO_BUF_REG as u64;
 /// Some kernels have crashed in a command and never answered it.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const ANY_NUMBER: u32 = u32::MAX;
@@ -56,18 +57,42 @@ fn command<T: Copy>(operation: u32, number: u32, data: u64, payload: T) -> io::R
     if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(payload) }
 }
 
-pub fn add() -> io::Result<u32> {
-    let recovery = u64::from(sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE);
+pub fn has_zero_copy() -> bool {
+    command(sys::UBLK_U_CMD_GET_FEATURES, ANY_NUMBER, 0, 0_u64).is_ok_and(|features| features & ZERO_COPY != 0)
+}
+
+/// What is fixed when a device is added, perhaps by an earlier daemon.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub number: u32,
+    pub depth: u16,
+    pub max_transfer: u32,
+    pub zero_copy: bool,
+}
+
+impl From<sys::ublksrv_ctrl_dev_info> for Layout {
+    fn from(info: sys::ublksrv_ctrl_dev_info) -> Self {
+        let zero_copy = info.flags & ZERO_COPY != 0;
+        Self { number: info.dev_id, depth: info.queue_depth, max_transfer: info.max_io_buf_bytes, zero_copy }
+    }
+}
+
+pub fn add(zero_copy: bool) -> io::Result<Layout> {
+    let flags = sys::UBLK_F_USER_RECOVERY | sys::UBLK_F_USER_RECOVERY_REISSUE | sys::UBLK_F_USER_COPY;
     let wanted = sys::ublksrv_ctrl_dev_info {
         nr_hw_queues: 1,
         queue_depth: QUEUE_DEPTH,
         max_io_buf_bytes: MAX_TRANSFER,
         dev_id: ANY_NUMBER,
-        // A kernel clears the flags that it does not know. For one without this flag, see `queue::start`.
-        flags: recovery | u64::from(sys::UBLK_F_NO_AUTO_PART_SCAN),
+        // A kernel clears the flags that it does not know. For one that lacks that on scans, see `Ring::open`.
+        flags: u64::from(flags | sys::UBLK_F_NO_AUTO_PART_SCAN) | if zero_copy { ZERO_COPY } else { 0 },
         ..Default::default()
     };
-    Ok(command(sys::UBLK_U_CMD_ADD_DEV, ANY_NUMBER, 0, wanted)?.dev_id)
+    command(sys::UBLK_U_CMD_ADD_DEV, ANY_NUMBER, 0, wanted).map(Layout::from)
+}
+
+pub fn layout(number: u32) -> io::Result<Layout> {
+    command(sys::UBLK_U_CMD_GET_DEV_INFO, number, 0, sys::ublksrv_ctrl_dev_info::default()).map(Layout::from)
 }
 
 pub fn set_parameters(number: u32, bytes: u64, read_only: bool) -> io::Result<()> {

@@ -6,19 +6,20 @@
 
 mod control;
 mod queue;
+mod ring;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use self::control::Layout;
+pub use self::control::has_zero_copy;
 use crate::drive::Drive;
 use crate::error::{Context, Result, unless_absent};
 use crate::names::VmId;
 use crate::settings::Folders;
 
-const QUEUE_DEPTH: u16 = 16;
-const MAX_TRANSFER: u32 = 256 << 10;
 /// Firecracker writes through the host's page cache. This bounds what one guest can leave dirty there.
 const MAX_DIRTY_BYTES: u64 = 32 << 20;
 const UDEV_RULES: &str = "/run/udev/rules.d";
@@ -34,10 +35,10 @@ fn block_name(number: u32) -> String {
 }
 
 impl Device {
-    pub fn create(folders: &Folders, machine: &VmId, drive: Arc<Drive>) -> Result<Self> {
-        let number = control::add().context(|| "add a ublk device (is ublks_max of ublk_drv high enough?)")?;
-        let mut device = Self::at(folders, number);
-        match device.start(machine, drive) {
+    pub fn create(folders: &Folders, machine: &VmId, drive: Arc<Drive>, zero_copy: bool) -> Result<Self> {
+        let layout = control::add(zero_copy).context(|| "add a ublk device (is ublks_max of ublk_drv high enough?)")?;
+        let mut device = Self::at(folders, layout.number);
+        match device.start(machine, layout, drive) {
             Ok(()) => Ok(device),
             Err(error) => {
                 device.delete()?;
@@ -51,7 +52,7 @@ impl Device {
         let action = || format!("recover {}", block_name(number));
         let mut device = Self::at(folders, number);
         control::start_recovery(number).context(action)?;
-        device.queue = Some(queue::start(number, drive).context(action)?);
+        device.queue = Some(control::layout(number).and_then(|layout| queue::start(layout, drive)).context(action)?);
         control::end_recovery(number).context(action)?;
         Ok(device)
     }
@@ -69,12 +70,12 @@ impl Device {
         Self { number, marker: folders.devices().join(block_name(number)), queue: None }
     }
 
-    fn start(&mut self, machine: &VmId, drive: Arc<Drive>) -> Result<()> {
+    fn start(&mut self, machine: &VmId, layout: Layout, drive: Arc<Drive>) -> Result<()> {
         let name = block_name(self.number);
         let action = || format!("start {name}");
         fs::write(&self.marker, machine.as_str()).context(action)?;
         control::set_parameters(self.number, drive.size(), drive.is_read_only()).context(action)?;
-        self.queue = Some(queue::start(self.number, drive).context(action)?);
+        self.queue = Some(queue::start(layout, drive).context(action)?);
         control::start(self.number).context(action)?;
 
         let cache = Path::new("/sys/block").join(&name).join("bdi");

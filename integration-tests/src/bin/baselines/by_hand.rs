@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use aenv_cli::api::{Sandbox, http_client, send};
@@ -120,8 +120,54 @@ impl ByHand {
         Ok(took)
     }
 
+    /// So many restores at once, each from a thread, a network and a folder of its own, until all have a result.
+    pub fn burst(&self, count: usize) -> Result<Duration> {
+        let (all_ready, all_done) = (Barrier::new(count), Barrier::new(count));
+        let one = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            let prepared = runtime.map_err(Into::into).and_then(|runtime| {
+                let sibling = self.sibling()?;
+                Ok::<_, anyhow::Error>((runtime.block_on(sibling.prepare())?, sibling, runtime))
+            });
+            all_ready.wait();
+            let began = Instant::now();
+            let outcome = prepared.and_then(|((_visit, envd), sibling, runtime)| {
+                Ok((runtime.block_on(sibling.restore_for(&envd))?, Instant::now(), runtime))
+            });
+            all_done.wait();
+            let (mut restored, ended, runtime) = outcome?;
+            runtime.block_on(restored.vmm.kill())?;
+            Ok((began, ended))
+        };
+        let spans: Result<Vec<_>> = std::thread::scope(|scope| {
+            let threads = Vec::from_iter((0..count).map(|_| scope.spawn(one)));
+            threads.into_iter().map(|thread| thread.join().expect("a restore does not panic")).collect()
+        });
+        let (began, ended) = spans?.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).expect("there is one");
+        Ok(ended - began)
+    }
+
+    fn sibling(&self) -> Result<Self> {
+        let dir = tempfile::tempdir_in(self.dir.path())?;
+        for name in [MEMORY, DISK, STATE] {
+            std::os::unix::fs::symlink(self.dir.path().join(name), dir.path().join(name))?;
+        }
+        let (host, record) = (self.host.clone(), self.record.clone());
+        Ok(Self { dir, host, record, firecracker: self.firecracker.clone(), qemu: self.qemu.clone() })
+    }
+
     async fn restored(&self) -> Result<Restored> {
         let (_visit, envd) = self.prepare().await?;
+        let restored = self.restore_for(&envd).await?;
+        // A lost first packet costs a second, which would flatter the node.
+        let resent = run(Command::new("nstat").args(["-as", "TcpExtTCPSynRetrans"]))?;
+        if resent.contains("SynRetrans") {
+            eprintln!("warning: a floor sample of {:.1?} had to send its first packet again", restored.took);
+        }
+        Ok(restored)
+    }
+
+    async fn restore_for(&self, envd: &Envd) -> Result<Restored> {
         let started = Instant::now();
         let (vmm, control);
         if self.host.vmm() == Vmm::Firecracker {
@@ -140,14 +186,8 @@ impl ByHand {
             vmm = self.spawn(&self.qemu.iter().map(|word| word.replace("defer", &source)).collect::<Vec<_>>())?;
             control = Control::Qemu(Qmp::start(self.api_socket().await?).await?);
         }
-        bench::command(&envd).await?;
-        let took = started.elapsed();
-        // A lost first packet costs a second, which would flatter the node.
-        let resent = run(Command::new("nstat").args(["-as", "TcpExtTCPSynRetrans"]))?;
-        if resent.contains("SynRetrans") {
-            eprintln!("warning: a floor sample of {took:.1?} had to send its first packet again");
-        }
-        Ok(Restored { vmm, control, took })
+        bench::command(envd).await?;
+        Ok(Restored { vmm, control, took: started.elapsed() })
     }
 
     /// Boots the template's disk, and warms it up as a template build does. The disk then no longer fits the snapshot.
@@ -207,7 +247,9 @@ impl ByHand {
         tokio::time::sleep(SETTLE).await;
         // Until it is given an identity, a guest wants no token.
         let nobody = Sandbox { id: "none".to_owned(), token: "none".to_owned() };
-        Ok((visit, Envd::new(http_client(), direct_url(), nobody)))
+        // With no limit on connecting, as one of a burst may have to wait long for a CPU.
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+        Ok((visit, Envd::new(client, direct_url(), nobody)))
     }
 
     fn spawn_firecracker(&self, more: &[&str]) -> Result<Child> {

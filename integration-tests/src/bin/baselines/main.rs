@@ -2,9 +2,14 @@
 //!
 //! Everything runs on one thread, which moves between network namespaces to reach the guests without the node.
 
+mod bursts;
 mod by_hand;
 mod creates;
+mod density;
+mod disks;
+mod figures;
 mod namespace;
+mod paused;
 mod proxy;
 mod qmp;
 mod states;
@@ -21,11 +26,25 @@ use clap::{Parser, ValueEnum, value_parser};
 use serde_json::json;
 
 use crate::by_hand::ByHand;
+use crate::figures::Figures;
 
 const BASE: &str = "base";
 const INTERPRETER: &str = "code-interpreter-v1";
 const PROXY: &str = "proxy";
 const FILES: &str = "files";
+/// With what each measures.
+const LOADS: [(&str, &str); 10] = [
+    ("pools", "Creates from full pools and from empty ones"),
+    ("burst", "64 creates at once"),
+    ("idle", "Memory and CPU of 50 idle sandboxes"),
+    ("freed", "Memory that a guest frees"),
+    ("overcommit", "32 idle sandboxes that hold data"),
+    ("sharing", "What 16 siblings read in common"),
+    ("pressure", "Guests that want more than the host has; only in the lab"),
+    ("disks", "fio on 16 layers, beside other servers"),
+    ("devices", "1,008 disks at once; only in the lab"),
+    ("paused", "Calls with 10,000 paused sandboxes"),
+];
 const HOUR: u64 = 3600;
 
 /// Time a node beside the same VMM, driven by hand.
@@ -55,7 +74,14 @@ struct Arguments {
 fn group_names() -> PossibleValuesParser {
     let proxy = PossibleValue::new(PROXY).help("A command through the proxy");
     let files = PossibleValue::new(FILES).help("Upload and download");
-    PossibleValuesParser::new(Group::value_variants().iter().filter_map(Group::to_possible_value).chain([proxy, files]))
+    let loads = LOADS.map(|(name, help)| PossibleValue::new(name).help(help));
+    PossibleValuesParser::new(
+        Group::value_variants().iter().filter_map(Group::to_possible_value).chain([proxy, files]).chain(loads),
+    )
+}
+
+fn is_lab() -> bool {
+    Path::new("/lab-init").exists()
 }
 
 fn direct_url() -> String {
@@ -71,7 +97,7 @@ async fn main() -> Result<()> {
     let node = TestNode::find()?;
     let info = node.api.node().await?;
     // In the lab the node sees KVM, but the machine under it is emulated.
-    let emulated = info.emulated || Path::new("/lab-init").exists();
+    let emulated = info.emulated || is_lab();
 
     let mut templates = Vec::new();
     if plan.begin(Group::Create) {
@@ -90,10 +116,28 @@ async fn main() -> Result<()> {
         });
     }
     let states = states::run(&node, &plan, cold_boot).await?;
+    let (mut figures, rounds) = (Figures::default(), sizes.heavy_rounds);
+    for (name, _) in LOADS.into_iter().filter(|(name, _)| is_wanted(name)) {
+        eprintln!("Measuring: {name}");
+        match name {
+            "pools" => bursts::pools(&node, restores, &mut figures).await?,
+            "burst" => bursts::at_once(&node, 64, rounds, &mut figures).await?,
+            "idle" => density::idle(&node, 50, &mut figures).await?,
+            "freed" => density::freed(&node, &mut figures).await?,
+            "overcommit" => density::overcommit(&node, 32, &mut figures).await?,
+            "sharing" => density::sharing(&node, 16, &mut figures).await?,
+            "disks" => disks::fio(&node, rounds, &mut figures).await?,
+            "paused" => paused::run(&node, rounds, &mut figures).await?,
+            _ if !is_lab() => eprintln!("NOT MEASURED: this runs only in the lab"),
+            "pressure" => density::pressure(&node, &mut figures).await?,
+            _ => disks::many(&node, &mut figures).await?,
+        }
+    }
 
     if json {
         let all = json!({
             "node": info, "emulated": emulated, "templates": templates, "proxy": proxy, "files": files, "states": states,
+            "figures": figures,
         });
         println!("{all:#}");
         return Ok(());
@@ -103,5 +147,7 @@ async fn main() -> Result<()> {
     templates.iter().for_each(creates::Creates::print);
     proxy.iter().for_each(proxy::Proxy::print);
     files.iter().for_each(transfers::Transfers::print);
-    Ok(states.print()?)
+    states.print()?;
+    figures.print();
+    Ok(())
 }

@@ -115,7 +115,8 @@ fn a_read_only_drive_larger_than_its_layers_is_read_and_never_changed() {
     let bench = Bench::new();
     let top = tempfile::tempdir_in(&bench.dir).unwrap();
     let disk = Disk::create(bench.store.stack(bench.image.layers()).unwrap(), top.path(), 2 * SIZE as u64).unwrap();
-    let drive = Arc::new(Drive::new(disk, true, bench.owners[0].clone()));
+    let drive = Arc::new(Drive::empty(disk.size(), true, bench.owners[0].clone()));
+    drive.insert(disk);
     assert_eq!([drive.write(&[1; 512], REMOTE), drive.discard(REMOTE, 512)], [Err(Errno::ROFS); 2]);
     let mut beyond = [1; 512];
     assert!(drive.read(&mut beyond, SIZE as u64).is_ok() && beyond == [0; 512]);

@@ -1,0 +1,148 @@
+//! Tells from a machine's use of CPU and memory what should be done about it.
+
+use std::time::{Duration, Instant};
+
+use aenv_proto::daemon::Load;
+
+use crate::room::Room;
+
+/// A guest that uses more than this part of one CPU is busy. Timers and light background jobs stay below it.
+const BUSY_PART: u32 = 10;
+/// Shorter samples say little about that.
+const CPU_WINDOW: Duration = Duration::from_secs(1);
+/// While memory is short, this long without work is idle.
+const BRIEFLY: Duration = Duration::from_secs(2);
+/// A guest reports free pages every 2 s, a part of them each time.
+const REPORTED_WITHIN: Duration = Duration::from_secs(8);
+/// A restored guest faults in about this much again, so it is not worth moving for less.
+const MIN_GAIN: u64 = 32 << 20;
+const RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Chore {
+    Trim,
+    Shed,
+    Hold,
+    ShedAndHold,
+    Release,
+}
+
+#[derive(Clone, Copy)]
+pub struct Policy {
+    pub idle_after: Option<Duration>,
+    /// What a VMM keeps to itself, whatever its guest does.
+    pub vmm_bytes: u64,
+}
+
+pub struct Watch {
+    pub load: Load,
+    pub busy_at: Instant,
+    /// The start of the current window, unless the node's own work falls into it.
+    window: Option<(Instant, u64)>,
+    /// Its private bytes before the host ran out, or when it was last stopped.
+    mark: u64,
+    trimmed_at: Option<Instant>,
+    failed_at: Option<Instant>,
+}
+
+impl Watch {
+    pub fn new(load: Load, now: Instant) -> Self {
+        Self { load, busy_at: now, window: None, mark: load.private_bytes, trimmed_at: None, failed_at: None }
+    }
+
+    pub fn observe(&mut self, load: Load, room: Room, last_request: Instant, now: Instant) {
+        match self.window {
+            Some((began, _)) if now - began < CPU_WINDOW => {}
+            window => {
+                let spent = |micros| Duration::from_micros(load.cpu_micros.saturating_sub(micros));
+                if window.is_some_and(|(began, micros)| spent(micros) > (now - began) / BUSY_PART) {
+                    self.busy_at = now;
+                }
+                self.window = Some((now, load.cpu_micros));
+            }
+        }
+        self.busy_at = self.busy_at.max(last_request);
+        self.trimmed_at = self.trimmed_at.filter(|trimmed| *trimmed > self.busy_at);
+        self.mark = if room == Room::Out { self.mark.min(load.private_bytes) } else { load.private_bytes };
+        self.load = load;
+    }
+
+    pub fn has_done(&mut self, chore: Chore, has_failed: bool, now: Instant) {
+        (self.window, self.mark) = (None, self.load.private_bytes);
+        match chore {
+            Chore::Trim => self.trimmed_at = Some(now),
+            _ if has_failed => self.failed_at = Some(now),
+            // Until it is measured again.
+            Chore::Shed | Chore::ShedAndHold => self.load.private_bytes = 0,
+            Chore::Hold | Chore::Release => {}
+        }
+    }
+
+    pub fn next(&self, policy: Policy, room: Room, is_held: bool, now: Instant) -> Option<Chore> {
+        let is_large = self.load.private_bytes > policy.vmm_bytes + MIN_GAIN;
+        let may_shed = is_large && self.failed_at.is_none_or(|failed| now - failed > RETRY);
+        let is_idle_for = |time| now - self.busy_at >= time;
+        match room {
+            Room::Out if self.load.private_bytes > self.mark.max(policy.vmm_bytes) + MIN_GAIN && !is_held => {
+                Some(Chore::Hold)
+            }
+            Room::Out if !may_shed => None,
+            Room::Out => Some(Chore::ShedAndHold),
+            // Or it would grow right back.
+            Room::Short if is_held && may_shed => Some(Chore::Shed),
+            _ if is_held => Some(Chore::Release),
+            _ if !may_shed => None,
+            Room::Short => is_idle_for(BRIEFLY).then_some(Chore::Shed),
+            Room::Plenty if !policy.idle_after.is_some_and(is_idle_for) => None,
+            Room::Plenty => match self.trimmed_at {
+                None => Some(Chore::Trim),
+                Some(trimmed) => (now - trimmed >= REPORTED_WITHIN).then_some(Chore::Shed),
+            },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const POLICY: Policy = Policy { idle_after: Some(Duration::from_secs(30)), vmm_bytes: 0 };
+
+    /// The seconds at which chores are done to a guest with this many MiB and milliseconds of CPU in each second.
+    fn chores(room: Room, guest: impl Fn(u64) -> (u64, u64)) -> Vec<(u64, Chore)> {
+        let (start, mut load, mut done) = (Instant::now(), Load::default(), Vec::new());
+        let (mut watch, mut shed, mut is_held) = (Watch::new(load, start), 0, false);
+        for second in 1..100 {
+            let (now, (mib, millis)) = (start + Duration::from_secs(second), guest(second));
+            if !is_held {
+                (load.private_bytes, load.cpu_micros) = ((mib - shed) << 20, load.cpu_micros + millis * 1000);
+            }
+            watch.observe(load, room, start, now);
+            let Some(chore) = watch.next(POLICY, room, is_held, now) else { continue };
+            if matches!(chore, Chore::Shed | Chore::ShedAndHold) {
+                (shed, load.private_bytes) = (mib, 0);
+            }
+            is_held = matches!(chore, Chore::Hold | Chore::ShedAndHold);
+            load.cpu_micros += 900_000;
+            watch.has_done(chore, false, now);
+            done.push((second, chore));
+        }
+        done
+    }
+
+    #[test]
+    fn only_a_large_idle_guest_is_trimmed_and_then_moved() {
+        assert_eq!(chores(Room::Plenty, |_| (100, 5)), [(30, Chore::Trim), (38, Chore::Shed)]);
+        let at_work = |second| (100, if second <= 20 { 500 } else { 5 });
+        assert_eq!(chores(Room::Plenty, at_work), [(50, Chore::Trim), (58, Chore::Shed)]);
+        assert_eq!(chores(Room::Plenty, |_| (100, 500)), []);
+        assert_eq!(chores(Room::Plenty, |_| (10, 5)), []);
+    }
+
+    #[test]
+    fn under_pressure_the_idle_go_first_and_the_growing_are_stopped() {
+        assert_eq!(chores(Room::Short, |_| (100, 5)), [(2, Chore::Shed)]);
+        assert_eq!(chores(Room::Short, |second| (100 * second, 500)), []);
+        assert_eq!(chores(Room::Out, |second| (100 * second, 500)), [(1, Chore::Hold), (2, Chore::ShedAndHold)]);
+    }
+}

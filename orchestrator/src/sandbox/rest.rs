@@ -1,0 +1,119 @@
+//! What the node does to a running sandbox to win memory back. None of it cuts a connection.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use aenv_proto::daemon::{Blobs, Console};
+use futures_util::FutureExt;
+use tokio::task::JoinHandle;
+
+use super::owner::{Life, Owner};
+use super::{Gate, Sandbox, SandboxInfo, State};
+use crate::error::{Error, Result};
+use crate::events::EventKind;
+use crate::link::Link;
+use crate::storage::Kept;
+
+impl Sandbox {
+    /// Whether the node has stopped its guest for lack of memory.
+    pub fn is_held(&self) -> bool {
+        self.is_held.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn last_request(&self) -> Instant {
+        *self.last_request.lock()
+    }
+
+    /// Stops its guest until there is traffic for it, or a release.
+    pub(crate) async fn hold(&self) -> Result<()> {
+        self.ask(|owner| owner.hold().boxed()).await
+    }
+
+    pub(crate) async fn release(&self) -> Result<()> {
+        self.ask(|owner| owner.release().map(Ok).boxed()).await
+    }
+
+    /// Moves its guest to a new VMM, which has none of the pages in RAM that the guest has written. The node does so
+    /// unasked when it is idle.
+    pub async fn reclaim(self: &Arc<Self>) -> Result<()> {
+        let sandbox = self.clone();
+        // A guest that was held may not have run on its VMM yet.
+        let steps = async move { sandbox.release().await.and(sandbox.shed(false).await) };
+        tokio::spawn(steps).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    pub(crate) async fn shed(&self, then_hold: bool) -> Result<()> {
+        let (kept, retiring) = self.ask(move |owner| owner.shed(then_hold).boxed()).await?;
+        if let Some(retiring) = retiring {
+            let _ = retiring.await;
+        }
+        self.node.reclaims.fetch_add(1, Ordering::Relaxed);
+        self.node.site.storage.store(&kept).await?;
+        let ids = Vec::from_iter(kept.manifest().memory.iter().filter_map(|memory| memory.layers.last().cloned()));
+        Ok(self.node.site.daemon.rpc().evict_blobs(Blobs { ids }).await.map(drop)?)
+    }
+}
+
+impl Owner {
+    pub fn held_link(&self) -> Option<Link> {
+        match &self.life {
+            Life::Running(run) if self.sandbox.is_held() => Some(run.machine.link.clone()),
+            _ => None,
+        }
+    }
+
+    async fn hold(&mut self) -> Result<()> {
+        let Life::Running(run) = &mut self.life else { return Ok(()) };
+        // Only traffic from now on counts.
+        run.machine.link.traffic().now_or_never();
+        run.stopped = true;
+        run.machine.stop().await?;
+        self.set_held(true);
+        Ok(())
+    }
+
+    pub async fn release(&mut self) {
+        self.set_held(false);
+        self.go_on().await;
+    }
+
+    fn set_held(&self, is_held: bool) {
+        if self.sandbox.is_held.swap(is_held, Ordering::Relaxed) != is_held {
+            self.sandbox.announce(if is_held { EventKind::Held } else { EventKind::Released }, "");
+        }
+    }
+
+    /// The former guest stays stopped from the capture on, and the next one until it is recorded. So whatever fails or
+    /// dies, only one of them ever goes on.
+    async fn shed(&mut self, then_hold: bool) -> Result<(Arc<Kept>, Option<JoinHandle<Console>>)> {
+        let Gate::Open(link) = self.life.gate() else { return Err(Error::Paused(self.info().id)) };
+        link.traffic().now_or_never();
+        self.sandbox.gate.send_replace(Gate::Changing);
+        let mut machine = self.next_machine();
+        let steps = async {
+            let kept = self.capture(true).await?;
+            let Life::Running(former) = &self.life else { return Err(Error::Stopped) };
+            machine.succeed(&former.machine, &kept).await?;
+            let info = SandboxInfo { state: State::Running { machine: machine.id.clone() }, ..self.info() };
+            if let Err(error) = self.commit(info).await {
+                machine.destroy().await;
+                return Err(error);
+            }
+            Ok(kept)
+        };
+        let kept = steps.await.inspect_err(|_| self.open_gate())?;
+        let Life::Running(former) = &mut self.life else { return Err(Error::Stopped) };
+        machine.inherit(&mut former.machine);
+        // Going on tries it again.
+        let has_slot = machine.take_slot().await.is_ok();
+        let mut life = Life::running(&self.node, machine, true, former.seat.take());
+        if let Life::Running(run) = &mut life {
+            run.lag = None;
+        }
+        self.set_held(then_hold && has_slot);
+        let retiring = self.go_over_to(life);
+        self.go_on().await;
+        Ok((kept, retiring))
+    }
+}
