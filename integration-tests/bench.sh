@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # bench.sh machine|lab [OPTION...]: times a node beside its baselines. `bench.sh machine --help` lists the options.
+# bench.sh layers: times the layer index and a read through a stack.
+# bench.sh all: the machine, the layers and the lab, one after the other. That takes hours.
 # bench.sh store [OPTION...]: measures cold starts from S3, the cache's limit and the cost of one more layer.
 #
 #   AENV_BENCH_STORE   a folder that keeps the store, so that the large image is converted only once
@@ -7,7 +9,15 @@ set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 
-[[ ${1:-} =~ ^(machine|lab|store)$ ]] || die "usage: $0 machine|lab|store [OPTION...]"
+[[ $* =~ ^((machine|lab|store)( .*)?|layers|all)$ ]] || die "usage: $0 machine|lab|store [OPTION...] | layers | all"
+case $1 in
+layers) cd "$repo" && exec cargo bench --locked -p overlaybd --bench lookups --bench depth ;;
+all)
+    "$0" machine
+    "$0" layers
+    exec "$0" lab --restores 5 --boots 1 --rounds 3 --heavy-rounds 1 --write-mib 256
+    ;;
+esac
 "$tests/setup.sh"
 if [ "$1" = store ]; then
     command=(env PYTHONPATH="$tests:$tests/sdk" "$repo/target/test-env/bin/python" -B -m cold_starts "${@:2}")

@@ -1,7 +1,6 @@
 //! The files on the mount. Each is named by its node id, which is derived from what it shows. So ids survive a
 //! restart of the daemon, and all restores of one snapshot map one inode and share its page cache.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::io;
@@ -11,13 +10,12 @@ use std::time::Duration;
 
 use aenv_proto::daemon::MAX_DRIVES;
 use fuse_backend_rs::abi::fuse_abi::{Attr, FsOptions, OpenOptions, ROOT_ID, stat64};
-use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem, ZeroCopyReader};
+use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem};
 use parking_lot::RwLock;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
-use super::workers::{MAX_TRANSFER, locked_buffer};
 use crate::drive::Drive;
 use crate::error::Result;
 use crate::helper;
@@ -31,10 +29,6 @@ const VALID_FOR: Duration = Duration::from_secs(365 * 86_400);
 
 /// The least that a guest reports free, and the largest folio.
 const REPORTED_BLOCK: u64 = 2 << 20;
-
-thread_local! {
-    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(locked_buffer(MAX_TRANSFER));
-}
 
 #[derive(Clone)]
 pub(super) enum View {
@@ -165,15 +159,15 @@ impl Views {
         self.owners.read().get(&uid).map(|(_, owner)| owner.clone())
     }
 
-    pub(super) fn view(&self, node: u64) -> io::Result<View> {
-        Ok(self.table.read().get(&node).cloned().ok_or(Errno::NOENT)?)
+    pub(super) fn view(&self, node: u64) -> rustix::io::Result<View> {
+        self.table.read().get(&node).cloned().ok_or(Errno::NOENT)
     }
 
     /// A memory image is immutable, whatever a VMM asks of it.
-    fn drive(&self, node: u64) -> io::Result<Arc<Drive>> {
+    pub(super) fn drive(&self, node: u64) -> rustix::io::Result<Arc<Drive>> {
         match self.view(node)? {
             View::Disk(drive) => Ok(drive),
-            View::Memory(_) => Err(Errno::ROFS.into()),
+            View::Memory(_) => Err(Errno::ROFS),
         }
     }
 
@@ -187,7 +181,7 @@ impl Views {
     }
 }
 
-/// All but reads, which may be answered later, and so do not go through here.
+/// All but reads, which may be answered later, and writes, whose bytes this interface would copy once more.
 impl FileSystem for Views {
     type Inode = u64;
     type Handle = u64;
@@ -222,28 +216,6 @@ impl FileSystem for Views {
 
     fn release(&self, _: &Context, _: u64, _: u32, _: u64, _: bool, _: bool, _: Option<u64>) -> io::Result<()> {
         Ok(())
-    }
-
-    fn write(
-        &self,
-        _: &Context,
-        node: u64,
-        _: u64,
-        data: &mut dyn ZeroCopyReader,
-        size: u32,
-        offset: u64,
-        _: Option<u64>,
-        _: bool,
-        _: u32,
-        _: u32,
-    ) -> io::Result<usize> {
-        let drive = self.drive(node)?;
-        SCRATCH.with_borrow_mut(|scratch| {
-            let buffer = scratch.get_mut(..size as usize).ok_or(Errno::INVAL)?;
-            data.read_exact(buffer)?;
-            drive.write(buffer, offset)?;
-            Ok(buffer.len())
-        })
     }
 
     fn fsync(&self, _: &Context, node: u64, _: bool, _: u64) -> io::Result<()> {

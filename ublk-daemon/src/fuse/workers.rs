@@ -3,12 +3,13 @@
 //! They share one descriptor, because closing a cloned one fails its pending requests. One thread at a time waits for
 //! the next request, and hands that role on before it does the work, so a slow request delays no other.
 
+use std::io::IoSlice;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode};
+use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode, OutHeader, WriteIn};
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use parking_lot::{Mutex, RwLock};
@@ -20,9 +21,9 @@ use super::{Views, reads};
 use crate::error::{Context, Result};
 
 /// The most that the kernel reads or writes in one request.
-pub const MAX_TRANSFER: usize = 1 << 20;
+const MAX_TRANSFER: usize = 1 << 20;
 const MAX_MESSAGE: usize = MAX_TRANSFER + 4096;
-/// Threads are started on demand, and each pins three buffers.
+/// Threads are started on demand, and each pins two buffers.
 const MAX_THREADS: usize = 32;
 /// How long a planned exit is put off for reads that wait for a chunk.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
@@ -40,7 +41,7 @@ pub struct Workers {
 }
 
 /// Serving a page fault must not itself wait for one. Where locking is refused the buffer still works.
-pub fn locked_buffer(size: usize) -> Box<[u8]> {
+fn locked_buffer(size: usize) -> Box<[u8]> {
     let mut buffer = vec![0; size].into_boxed_slice();
     // SAFETY: the range is one live allocation, and locking changes no byte of it.
     let _ = unsafe { rustix::mm::mlock(buffer.as_mut_ptr().cast(), size) };
@@ -91,7 +92,7 @@ impl Workers {
     fn work(self: Arc<Self>) {
         // Memory reclaim in this thread must not wait for the writes that only this thread can finish.
         let _ = rustix::process::configure_io_flusher_behavior(true);
-        let (mut request, mut reply) = (locked_buffer(MAX_MESSAGE), locked_buffer(MAX_MESSAGE));
+        let (mut request, mut answer) = (locked_buffer(MAX_MESSAGE), locked_buffer(MAX_MESSAGE));
         loop {
             let listener = self.listener.lock();
             let _ = rustix::event::poll(&mut [PollFd::new(&self.connection, PollFlags::IN)], None);
@@ -114,23 +115,41 @@ impl Workers {
             }
             drop(listener);
             // A reply fails when its caller was killed meanwhile, which is routine.
-            if let Err(error) = self.answer(&mut request[..length], &mut reply) {
+            if let Err(error) = self.answer(&mut request[..length], &mut answer) {
                 tracing::debug!("a FUSE request went unanswered: {error}");
             }
             self.idle.fetch_add(1, Ordering::Relaxed);
         }
     }
 
-    fn answer(&self, request: &mut [u8], reply: &mut [u8]) -> std::result::Result<(), Box<dyn std::error::Error>> {
+    fn answer(&self, request: &mut [u8], buffer: &mut [u8]) -> std::result::Result<(), Box<dyn std::error::Error>> {
         let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(request))?;
         let mut ahead = reader.clone();
         let header: InHeader = ahead.read_obj()?;
         if header.opcode == Opcode::Read as u32 {
-            reads::answer(&self.views, &self.connection, &header, &ahead.read_obj()?, reply);
-            return Ok(());
+            reads::answer(&self.views, &self.connection, &header, &ahead.read_obj()?, buffer);
+        } else if header.opcode == Opcode::Write as u32 {
+            let WriteIn { offset, size, .. } = ahead.read_obj()?;
+            let start = ahead.bytes_read();
+            let data = request[start..].get(..size as usize).ok_or(Errno::INVAL);
+            let written = data.and_then(|data| self.views.drive(header.nodeid)?.write(data, offset));
+            // `struct fuse_write_out`: the size, and padding.
+            let out = [size.to_ne_bytes(), [0; 4]];
+            reply(&self.connection, header.unique, written.map(|()| out.as_flattened()));
+        } else {
+            let writer = FuseDevWriter::new(self.connection.as_raw_fd(), buffer)?;
+            self.server.handle_message(reader, writer.into(), None, None)?;
         }
-        let writer = FuseDevWriter::new(self.connection.as_raw_fd(), reply)?;
-        self.server.handle_message(reader, writer.into(), None, None)?;
         Ok(())
+    }
+}
+
+pub(super) fn reply(connection: &OwnedFd, unique: u64, outcome: std::result::Result<&[u8], Errno>) {
+    let (data, error) = outcome.map_or_else(|errno| (&[][..], -errno.raw_os_error()), |data| (data, 0));
+    let len = (size_of::<OutHeader>() + data.len()) as u32;
+    let parts = [&len.to_ne_bytes()[..], &error.to_ne_bytes(), &unique.to_ne_bytes(), data];
+    // This fails when the caller was killed meanwhile, which is routine.
+    if let Err(error) = rustix::io::writev(connection, &parts.map(IoSlice::new)) {
+        tracing::debug!("a FUSE request went unanswered: {error}");
     }
 }

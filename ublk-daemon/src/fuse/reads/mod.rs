@@ -2,15 +2,15 @@
 //!
 //! Such a read moves to a small thread of its own, so that workers stay free for the data that is here.
 
-use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, OutHeader, ReadIn};
+use fuse_backend_rs::abi::fuse_abi::{InHeader, ReadIn};
 use rustix::io::Errno;
 
 use super::Views;
 use super::views::View;
+use super::workers::reply;
 use crate::cache::{Errand, Mode};
 use crate::owner::Owner;
 
@@ -75,16 +75,6 @@ impl Read {
         if let Err(unsent) = send.send(self) {
             unsent.0.finish(buffer);
         }
-    }
-}
-
-fn reply(connection: &OwnedFd, unique: u64, outcome: Result<&[u8], Errno>) {
-    let (data, error) = outcome.map_or_else(|errno| (&[][..], -errno.raw_os_error()), |data| (data, 0));
-    let len = (size_of::<OutHeader>() + data.len()) as u32;
-    let parts = [&len.to_ne_bytes()[..], &error.to_ne_bytes(), &unique.to_ne_bytes(), data];
-    // This fails when the caller was killed meanwhile, which is routine.
-    if let Err(error) = rustix::io::writev(connection, &parts.map(IoSlice::new)) {
-        tracing::debug!("a FUSE read went unanswered: {error}");
     }
 }
 

@@ -66,10 +66,8 @@ impl Bench {
         let len = self.kernel.recv(&mut reply).unwrap();
         let data = outcome.map_or(&[][..], |offset| &self.file[4096 + offset as usize..][..4096]);
         let error = outcome.err().map_or(0, |errno| -errno.raw_os_error());
-        assert_eq!(
-            reply[..16],
-            [&(len as u32).to_ne_bytes()[..], &error.to_ne_bytes(), &unique.to_ne_bytes()].concat()
-        );
+        assert_eq!([&reply[..4], &reply[4..8]], [(len as u32).to_ne_bytes(), error.to_ne_bytes()]);
+        assert_eq!(reply[8..16], unique.to_ne_bytes());
         assert!(reply[16..len] == *data);
     }
 }
@@ -123,4 +121,27 @@ fn a_read_only_drive_larger_than_its_layers_is_read_and_never_changed() {
     bench.ask(1, node(&bench.views.add_disk(&VmId::parse("1").unwrap(), 8, drive)), 1, REMOTE, 0);
     deliver(&bench.store.cache, bench.id(), &bench.file, [5]);
     bench.expect(1, Ok(REMOTE));
+}
+
+/// The first write to a range is left out: it adds to the top's index, which grows a node at a time.
+#[test]
+fn requests_for_data_that_is_here_allocate_nothing() {
+    let bench = Bench::new();
+    let top = tempfile::tempdir_in(&bench.dir).unwrap();
+    let disk = Disk::create(bench.store.stack(bench.image.layers()).unwrap(), top.path(), SIZE as u64).unwrap();
+    let drive = Arc::new(Drive::empty(disk.size(), false, bench.owners[0].clone()));
+    drive.insert(disk);
+    let view = node(&bench.views.add_disk(&VmId::parse("1").unwrap(), 0, drive.clone()));
+    let requests = || {
+        let mut found = [0; 16 << 10];
+        drive.write(&[7; 4096], 8192).unwrap();
+        drive.read(&mut found, HERE).unwrap();
+        assert!(found[..8192] == bench.file[4096..][..8192] && found[8192..][..4096] == [7; 4096]);
+        for file in [view, bench.image.inode()] {
+            bench.ask(1, file, 1, HERE, 0);
+            bench.expect(1, Ok(HERE));
+        }
+    };
+    assert_ne!(allocation_counter::measure(requests).count_total, 0);
+    assert_eq!(allocation_counter::measure(requests).count_total, 0);
 }
