@@ -38,9 +38,10 @@ rm -rf "$scratch/node"
 
 # One CPU: with more, QEMU now and then runs a stale translation of kernel code that another CPU has patched, and the
 # lab panics. KVM patches the scheduler each time its first VM starts or its last one ends.
+# With ERMS, Linux and glibc copy memory by an instruction that QEMU emulates a byte at a time.
 boot() {
     TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -accel tcg -smp 1 -m 6G \
-        -cpu max,la57=off -kernel "$image/$kernel.vmlinuz" -initrd "$image/$kernel.initrd" \
+        -cpu max,la57=off,erms=off -kernel "$image/$kernel.vmlinuz" -initrd "$image/$kernel.initrd" \
         -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable norandmaps net.ifnames=0 root=/dev/vda rw init=/lab-init' \
         -drive "file=$image/root,format=raw,if=virtio,snapshot=on" \
         -drive "file=$scratch/disk,format=raw,if=virtio,cache=unsafe" \

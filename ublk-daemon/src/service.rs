@@ -202,8 +202,7 @@ impl Daemon for Service {
 
     async fn evict_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
         let blobs = BlobId::parse_all(request.into_inner().ids)?;
-        self.blocking(move |node| blobs.iter().try_for_each(|blob| node.site.store.evict(blob)).map(|()| Empty {}))
-            .await
+        self.blocking(move |node| upkeep::evict(node, &blobs).map(|()| Empty {})).await
     }
 
     async fn merge_layers(&self, request: Request<wire::Blobs>) -> Answer<wire::Blob> {

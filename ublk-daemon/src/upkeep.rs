@@ -93,6 +93,11 @@ fn locally<T>(work: impl FnOnce() -> T) -> T {
     Errand::default().run(Mode::Local, work)
 }
 
+pub fn evict(node: &Node, blobs: &[BlobId]) -> Result<()> {
+    node.site.views.thin_memory(|image| image.layers().last().is_some_and(|top| blobs.contains(top)));
+    blobs.iter().try_for_each(|blob| node.site.store.evict(blob))
+}
+
 pub fn merge(node: &Node, run: &[BlobId]) -> Result<Blob> {
     if !(2..=MAX_LAYERS).contains(&run.len()) {
         return Err(Error::Invalid { what: "a merge", rule: "of 2 to 255 layers" });

@@ -41,6 +41,8 @@ async fn direct_io_gives_what_was_written_through_seals_and_kills_of_the_daemon(
     let node = idle_node().await?;
     let before = node.footprint()?;
     let machine = Bare::start(&node, (SIZE >> 20) as u32, 0).await?;
+    // The first close on a FUSE mount asks the daemon. It must not be that of the child that is to start the daemon.
+    drop(File::open(machine.disk(0))?);
     let disk =
         File::options().read(true).write(true).custom_flags(OFlags::DIRECT.bits() as i32).open(machine.disk(0))?;
     let mut state = (disk, vec![0; SIZE], SmallRng::seed_from_u64(7));

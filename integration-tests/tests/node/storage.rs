@@ -105,7 +105,7 @@ async fn a_damaged_chunk_in_the_cache_is_fetched_again() -> Result<()> {
     let node = idle_node().await?;
     let (read, content) = ("sudo cat /etc/sudoers.d/user", "user ALL=(ALL:ALL) NOPASSWD: ALL\n");
     assert_eq!(start(&node).await?.1.run(read).await?, content);
-    let chunks = node.home.join("daemon/cache/v1/chunks");
+    let chunks = node.home.join("daemon/cache/v2/chunks");
     let layer = node.record(&start(&node).await?.0.id)?.disk_layers().remove(1);
     let sound = node.read_blob(&layer).await?;
 

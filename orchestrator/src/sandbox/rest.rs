@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Blobs, Console};
 use futures_util::FutureExt;
@@ -14,6 +14,9 @@ use crate::error::{Error, Result};
 use crate::events::EventKind;
 use crate::link::Link;
 use crate::storage::Kept;
+
+/// By then a moved guest has faulted in what it needs to idle, and with that much that it does not.
+const SETTLED_AFTER: Duration = Duration::from_secs(15);
 
 impl Sandbox {
     /// Whether the node has stopped its guest for lack of memory.
@@ -51,7 +54,11 @@ impl Sandbox {
         self.node.reclaims.fetch_add(1, Ordering::Relaxed);
         self.node.site.storage.store(&kept).await?;
         let ids = Vec::from_iter(kept.manifest().memory.iter().filter_map(|memory| memory.layers.last().cloned()));
-        Ok(self.node.site.daemon.rpc().evict_blobs(Blobs { ids }).await.map(drop)?)
+        let (mut daemon, blobs) = (self.node.site.daemon.rpc(), Blobs { ids });
+        daemon.evict_blobs(blobs.clone()).await?;
+        // The layer may be gone by then.
+        tokio::spawn(tokio::time::sleep(SETTLED_AFTER).then(async move |()| daemon.evict_blobs(blobs).await));
+        Ok(())
     }
 }
 

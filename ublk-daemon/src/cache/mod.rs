@@ -21,7 +21,7 @@ pub use self::errand::{Errand, Mode, Patience};
 use self::slab::Slab;
 use self::slots::Heat;
 use self::wants::{Want, Wants};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, unless_absent};
 use crate::names::BlobId;
 
 const CHUNK: usize = CHUNK_BYTES as usize;
@@ -94,7 +94,10 @@ pub struct Cache {
 
 impl Cache {
     pub fn open(dir: &Path, limit: u64, timeout: Duration) -> Result<Self> {
-        let slab = Slab::open(&dir.join("v1"), limit).context(|| format!("open {}", dir.display()))?;
+        let action = || format!("open {}", dir.display());
+        // Its checksums are of another kind, and all that it held is in the store.
+        unless_absent(std::fs::remove_dir_all(dir.join("v1"))).context(action)?;
+        let slab = Slab::open(&dir.join("v2"), limit).context(action)?;
         Ok(Self { slab, wants: Wants::default(), limit, timeout })
     }
 

@@ -1,7 +1,7 @@
 //! The cache's two files: `chunks`, a sparse row of 64 KiB slots, and `headers`, with an entry for each slot.
 //!
 //! An entry has the blob's id (16 bytes), the chunk's number and its length (u32 each, little-endian; a length of zero
-//! marks a free slot), and an XXH3 (u64) of each 4 KiB that is seeded with those three and the block's number. Every
+//! marks a free slot), and a rapidhash V3 (u64) of each 4 KiB, whose secrets come from the XXH3 of those three. Every
 //! read checks it. So nothing is synced and no lock is held during I/O: a race with eviction, a power cut and a damaged
 //! disk all end in a miss.
 
@@ -16,17 +16,17 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use aenv_proto::daemon::CHUNK_BYTES;
 use parking_lot::Mutex;
+use rapidhash::v3::{RapidSecrets, rapidhash_v3_seeded};
 use rustix::fs::{Advice, FallocateFlags};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::hints::Hints;
+use super::hints::{BLOCK, Hints, Sums};
 use super::slots::{Heat, Slots};
 use super::{CHUNK, Key, Name, Pages, start_of};
 use crate::store::RESERVE;
 
-const BLOCK: usize = 4096;
 const LABEL: usize = 24;
-const HEADER: usize = LABEL + CHUNK / BLOCK * 8;
+const HEADER: usize = LABEL + size_of::<Sums>();
 const SLOT_COST: u64 = (CHUNK + HEADER) as u64;
 /// The files stop growing well before the store would have them shrink.
 const LEFT_FREE: u64 = 2 * RESERVE;
@@ -61,10 +61,10 @@ fn key_in(header: &Header) -> Option<Key> {
     (header[20..LABEL] != [0; 4]).then_some(key)
 }
 
-/// Of the blocks from number `first` on.
-fn sums(label: &[u8], data: &[u8], first: usize) -> impl Iterator<Item = [u8; 8]> {
-    let seed = xxh3_64(label);
-    data.chunks(BLOCK).zip(first as u64..).map(move |(block, at)| xxh3_64_with_seed(block, seed ^ at).to_le_bytes())
+/// Of each block.
+fn sums(label: &[u8], data: &[u8]) -> impl Iterator<Item = u64> {
+    let secrets = RapidSecrets::seed(xxh3_64(label));
+    data.chunks(BLOCK).map(move |block| rapidhash_v3_seeded(block, &secrets))
 }
 
 fn header_at(slot: u32) -> u64 {
@@ -114,8 +114,11 @@ impl Slab {
 
     /// Fills `out` from `skip` bytes into a chunk of `len` bytes, and tells whether it could.
     pub fn read(&self, key: Key, len: usize, out: &mut [u8], skip: usize, pages: Pages) -> bool {
-        let Some(slot) = self.hints.get(key).or_else(|| self.slots.lock().touch(key)) else { return false };
-        let is_sound = self.read_slot(slot, &label(key, len), len, (out, skip), pages).is_some();
+        let hint = self.hints.get(key);
+        let Some(slot) = hint.or_else(|| self.slots.lock().touch(key)) else { return false };
+        let mut read = |kept| self.read_slot((slot, &kept), &label(key, len), len, (out, skip), pages);
+        let is_sound =
+            hint.and_then(|slot| read(self.hints.sums(slot)?)).or_else(|| read(self.load_sums(slot)?)).is_some();
         if !is_sound {
             self.hints.clear(key);
             let spoilt = self.slots.lock().take_if_in(key, slot);
@@ -126,14 +129,27 @@ impl Slab {
         is_sound
     }
 
-    /// Blocks that are wanted only in part pass through the stack.
-    fn read_slot(&self, slot: u32, label: &[u8], len: usize, wanted: (&mut [u8], usize), pages: Pages) -> Option<()> {
-        let (file, mut header) = (if pages == Pages::Kept { &self.chunks } else { &self.uncached }, [0; HEADER]);
+    fn load_sums(&self, slot: u32) -> Option<Sums> {
+        let mut header = [0; HEADER];
         self.headers.read_exact_at(&mut header, header_at(slot)).ok()?;
+        let kept = std::array::from_fn(|block| u64::from_le_bytes(header[LABEL..].as_chunks().0[block]));
+        self.hints.set_sums(slot, kept);
+        Some(kept)
+    }
+
+    /// Blocks that are wanted only in part pass through the stack.
+    fn read_slot(
+        &self,
+        (slot, kept): (u32, &Sums),
+        label: &[u8],
+        len: usize,
+        wanted: (&mut [u8], usize),
+        pages: Pages,
+    ) -> Option<()> {
+        let file = if pages == Pages::Kept { &self.chunks } else { &self.uncached };
         let read = |data: &mut [u8], at: usize| {
             file.read_exact_at(data, start_of(slot) + at as u64).ok()?;
-            let kept = &header[LABEL..].as_chunks().0[at / BLOCK..];
-            sums(label, data, at / BLOCK).zip(kept).all(|(sum, kept)| sum == *kept).then_some(())
+            sums(label, data).zip(&kept[at / BLOCK..]).all(|(sum, kept)| sum == *kept).then_some(())
         };
         let (mut out, mut at) = wanted;
         while !out.is_empty() {
@@ -170,7 +186,7 @@ impl Slab {
 
     fn fill(&self, slot: u32, key: Key, data: &[u8], heat: Heat, pages: Pages) -> bool {
         let label = label(key, data.len());
-        let mut header: Vec<u8> = label.into_iter().chain(sums(&label, data, 0).flatten()).collect();
+        let mut header: Vec<u8> = label.into_iter().chain(sums(&label, data).flat_map(u64::to_le_bytes)).collect();
         header.resize(HEADER, 0);
         let is_written = self.chunks.write_all_at(data, start_of(slot)).is_ok()
             && self.headers.write_all_at(&header, header_at(slot)).is_ok();

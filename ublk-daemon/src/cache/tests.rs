@@ -88,7 +88,7 @@ fn open(limit: u64, timeout: Duration) -> (tempfile::TempDir, Cache) {
 }
 
 fn on_disk(dir: &Path) -> u64 {
-    fs::read_dir(dir.join("v1")).unwrap().map(|file| file.unwrap().metadata().unwrap().blocks() * 512).sum()
+    fs::read_dir(dir.join("v2")).unwrap().map(|file| file.unwrap().metadata().unwrap().blocks() * 512).sum()
 }
 
 fn next(wants: &mut UnboundedReceiver<Vec<Key>>) -> Vec<u32> {
@@ -144,7 +144,7 @@ fn what_is_used_outlasts_what_is_not_and_what_is_only_copied_in() {
 fn damage_to_either_file_is_a_miss() {
     let ((dir, cache), remote) = (open(MIB, NEVER), Remote::new(4));
     remote.deliver(&cache, 0..4);
-    let file = |name| File::options().write(true).open(dir.path().join("v1").join(name)).unwrap();
+    let file = |name| File::options().write(true).open(dir.path().join("v2").join(name)).unwrap();
     file("chunks").write_all_at(&[0; 4096], 8192).unwrap();
     file("headers").write_all_at(b"damaged!", 152 + 40).unwrap();
     file("chunks").set_len(3 * CHUNK_BYTES + 5).unwrap();

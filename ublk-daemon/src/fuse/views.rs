@@ -130,6 +130,13 @@ impl Views {
         self.table.write().retain(|node, view| !(unused(view) && nodes.contains(node)));
     }
 
+    /// Frees the cached pages that no VMM maps, of the views that `picked` says.
+    pub fn thin_memory(&self, picked: impl Fn(&MemoryImage) -> bool) {
+        self.forget(&Vec::from_iter(
+            self.memory_images().iter().filter(|image| picked(image)).map(|image| image.inode()),
+        ));
+    }
+
     fn forget(&self, nodes: &[u64]) {
         helper::forget_all(&Vec::from_iter(nodes.iter().map(|node| self.path(*node))));
     }

@@ -11,7 +11,7 @@ use libublk_rs_sys as sys;
 use rustix::io::Errno;
 
 const QUEUE_DEPTH: u16 = 64;
-const MAX_TRANSFER: u32 = 256 << 10;
+const MAX_TRANSFER: u32 = 1 << 20;
 const ZERO_COPY: u64 = sys::UBLK_F_AUTO_BUF_REG as u64;
 /// Some kernels have crashed in a command and never answered it.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
@@ -66,14 +66,13 @@ pub fn has_zero_copy() -> bool {
 pub struct Layout {
     pub number: u32,
     pub depth: u16,
-    pub max_transfer: u32,
     pub zero_copy: bool,
 }
 
 impl From<sys::ublksrv_ctrl_dev_info> for Layout {
     fn from(info: sys::ublksrv_ctrl_dev_info) -> Self {
         let zero_copy = info.flags & ZERO_COPY != 0;
-        Self { number: info.dev_id, depth: info.queue_depth, max_transfer: info.max_io_buf_bytes, zero_copy }
+        Self { number: info.dev_id, depth: info.queue_depth, zero_copy }
     }
 }
 

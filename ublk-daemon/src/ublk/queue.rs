@@ -18,6 +18,8 @@ use crate::drive::Drive;
 
 /// io_uring hands a buffered write to another thread, which costs more than copying less than this.
 const MIN_ZERO_COPY: u32 = 64 << 10;
+/// A larger request passes through it in parts.
+const BUFFER_BYTES: usize = 256 << 10;
 
 /// Returns once every tag waits for a request. The thread ends when the device is stopped.
 pub fn start(layout: Layout, drive: Arc<Drive>) -> io::Result<JoinHandle<()>> {
@@ -30,7 +32,7 @@ pub fn start(layout: Layout, drive: Arc<Drive>) -> io::Result<JoinHandle<()>> {
             Err(error) => return drop(report.send(Err(error))),
         };
         let _ = report.send(Ok(()));
-        if let Err(error) = (Queue { number, ring, drive, buffer: vec![0; layout.max_transfer as usize] }).serve() {
+        if let Err(error) = (Queue { number, ring, drive, buffer: vec![0; BUFFER_BYTES] }).serve() {
             // The next daemon recovers the device.
             tracing::error!("the ring of ublk device {number} failed: {error}");
             std::process::exit(1);
@@ -59,24 +61,27 @@ impl Queue {
     /// Returns the number of bytes moved.
     fn handle(&mut self, request: Request) -> Result<u32, Errno> {
         let (Self { number, ring, drive, buffer }, Request { offset, length, .. }) = (self, request);
-        let data = buffer.get_mut(..length as usize).ok_or(Errno::INVAL);
+        let part = |skip: usize| (skip as u64, BUFFER_BYTES.min(length as usize - skip));
+        let parts = (0..length as usize).step_by(BUFFER_BYTES).map(part);
         let bypass = request.is_registered && length >= MIN_ZERO_COPY;
         let failed = |error| drive.fail(block_name(*number), error);
         match request.operation {
             sys::UBLK_IO_OP_READ => {
                 if !(bypass && drive.read_with(offset, length.into(), |file, at| ring.fill_from(request, file, at))?) {
-                    let data = data?;
-                    drive.read(data, offset)?;
-                    ring.give(request, data).map_err(failed)?;
+                    for (skip, size) in parts {
+                        drive.read(&mut buffer[..size], offset + skip)?;
+                        ring.give(request, skip, &buffer[..size]).map_err(failed)?;
+                    }
                 }
             }
             sys::UBLK_IO_OP_WRITE if bypass => {
                 drive.write_with(offset, length.into(), |file, at| ring.empty_into(request, file, at))?;
             }
             sys::UBLK_IO_OP_WRITE => {
-                let data = data?;
-                ring.take(request, data).map_err(failed)?;
-                drive.write(data, offset)?;
+                for (skip, size) in parts {
+                    ring.take(request, skip, &mut buffer[..size]).map_err(failed)?;
+                    drive.write(&buffer[..size], offset + skip)?;
+                }
             }
             sys::UBLK_IO_OP_FLUSH => return drive.flush().map(|()| 0),
             sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => {

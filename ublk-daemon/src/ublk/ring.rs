@@ -114,14 +114,14 @@ impl Ring {
         self.command(sys::UBLK_U_IO_COMMIT_AND_FETCH_REQ, request.tag, result)
     }
 
-    /// Copies out the bytes of a write.
-    pub fn take(&self, request: Request, data: &mut [u8]) -> io::Result<()> {
-        self.device.read_exact_at(data, window(request))
+    /// Copies out the bytes of a write, from `skip` on.
+    pub fn take(&self, request: Request, skip: u64, data: &mut [u8]) -> io::Result<()> {
+        self.device.read_exact_at(data, window(request) + skip)
     }
 
-    /// Copies in the bytes of a read.
-    pub fn give(&self, request: Request, data: &[u8]) -> io::Result<()> {
-        self.device.write_all_at(data, window(request))
+    /// Copies in the bytes of a read, likewise.
+    pub fn give(&self, request: Request, skip: u64, data: &[u8]) -> io::Result<()> {
+        self.device.write_all_at(data, window(request) + skip)
     }
 
     pub fn fill_from(&mut self, request: Request, file: BorrowedFd, position: u64) -> io::Result<()> {
