@@ -14,7 +14,8 @@ if [ "$tests_here" != all ]; then
     [ "$tests_here" = most ] || selection=(-m 'not full and not soak and not machine_only and not slow_in_lab')
     skipped=(--skip a_damaged_snapshot --skip a_damaged_chunk --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node
         --skip any_step_of_any --skip fsck_finds --skip runs_wild --skip a_drain_takes --skip short_of_memory --skip freed_memory --skip a_failure_is_listed)
-    [ "$tests_here" = most ] || skipped+=(--skip dies_in_a_capture --skip an_image_becomes --skip keep_to_their_rates --skip are_compacted)
+    [ "$tests_here" = most ] || skipped+=(--skip dies_in_a_capture --skip an_image_becomes --skip keep_to_their_rates --skip are_compacted
+        --skip pools_follow --skip an_idle_sandbox)
     [ "$tests_here" = most ] && [ -n "${AENV_FIRECRACKER_DIR:-}" ] || skipped+=(--skip on_a_full_disk)
     export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17} AENV_SKIP_MACHINE_ONLY=1
 fi

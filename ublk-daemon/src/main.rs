@@ -41,6 +41,8 @@ use crate::settings::{Folders, Settings};
 
 /// A start that waits for a chunk keeps its thread, and must not keep others from starting or being destroyed.
 const MAX_BLOCKED_CALLS: usize = 8192;
+/// The kernel's default ceiling. A login often has 4,096, which is too few for a thousand disks.
+const OPEN_FILES: u64 = 1 << 20;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -81,8 +83,9 @@ fn prepare() -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     // Each machine holds about ten descriptors, and a few for each further drive.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
-        .context(|| "raise the limit on open files")
+    let set = |maximum| rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    // Root in a container may not go beyond the hard limit.
+    set(maximum.max(Some(OPEN_FILES))).or_else(|_| set(maximum)).context(|| "raise the limit on open files")
 }
 
 fn serve(settings: Settings) -> Result<()> {

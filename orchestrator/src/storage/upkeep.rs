@@ -12,8 +12,10 @@ use crate::error::{Error, Result};
 
 /// A burst of changes is dealt with at once.
 const DELAY: Duration = Duration::from_secs(1);
-/// A pass looks at every manifest. However many there are, that takes no more than a tenth of the time.
-const REST_PER_WORK: u32 = 10;
+/// A pass looks at every manifest. With a rest in proportion, its share of the CPU does not grow with their number.
+const REST_PER_MANIFEST: Duration = Duration::from_millis(3);
+/// Space and merges must not wait for longer.
+const LONGEST_REST: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const MERGE_RETRY: Duration = Duration::from_secs(60);
 const FETCH_LIMIT: Duration = Duration::from_secs(10);
@@ -25,7 +27,10 @@ impl Storage {
         self.all_kept().iter().for_each(|kept| self.store_later(kept));
         loop {
             let (rest, patience) = match self.tidy(also()).await {
-                Ok(work) => (DELAY.max(work * REST_PER_WORK), IDLE_INTERVAL),
+                Ok(()) => {
+                    let rest = REST_PER_MANIFEST * self.register.lock().kept.len() as u32;
+                    (rest.clamp(DELAY, LONGEST_REST), IDLE_INTERVAL)
+                }
                 Err(error) => {
                     tracing::warn!("cannot tidy the store: {error}");
                     (DELAY, RETRY_INTERVAL)
@@ -36,8 +41,7 @@ impl Storage {
         }
     }
 
-    /// Returns how long the last look at all manifests took.
-    pub async fn tidy(&self, also: impl Future<Output = Result<()>>) -> Result<Duration> {
+    pub async fn tidy(&self, also: impl Future<Output = Result<()>>) -> Result<()> {
         let _tidying = self.tidying.lock().await;
         // On a full disk this may fail, and deleting must not wait for it.
         let mut outcome = also.await;
@@ -47,11 +51,9 @@ impl Storage {
             let inventory = self.inventory().await?;
             self.settle_captures().await;
             let no_adoptions = self.adoptions.write().await;
-            let began = Instant::now();
             let (needed, run) = (self.needed(&inventory), self.next_merge(&inventory));
             let present = || inventory.blobs.iter().map(|blob| &blob.id);
             let garbage: Vec<String> = present().filter(|id| !needed.contains(*id)).cloned().collect();
-            let work = began.elapsed();
             if !garbage.is_empty() {
                 // Or a power cut could bring back a row that names them.
                 self.catalog.sync().await?;
@@ -64,7 +66,7 @@ impl Storage {
             drop(no_adoptions);
             match run {
                 Some(run) => self.merge(run).await?,
-                None => return outcome.map(|()| work),
+                None => return outcome,
             }
         }
     }

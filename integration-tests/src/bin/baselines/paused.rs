@@ -108,8 +108,10 @@ async fn cost(node: &TestNode, call: &str, running: &str) -> Result<f64> {
             send(api.request(Method::GET, &["v2", "sandboxes"]).query(query)).await?.bytes().await.map(drop)?,
         )
     };
-    // The clock has ticks of 10 ms.
-    while began.elapsed() < Duration::from_secs(2) || cpu(node)? - before < 300_000.0 {
+    // Calls that leave garbage run until the server has looked for it. The clock has ticks of 10 ms.
+    while began.elapsed() < Duration::from_secs(if call.contains(", and ") { 32 } else { 2 })
+        || cpu(node)? - before < 300_000.0
+    {
         match call {
             "get" => drop(api.get(running).await?),
             "set a timeout" => api.set_timeout(running, 3 * HOUR).await?,
