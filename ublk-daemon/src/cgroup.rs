@@ -82,7 +82,11 @@ impl Cgroup {
         let read = |path: PathBuf| fs::read_to_string(path).ok();
         let members = read(self.0.join("cgroup.procs"))?;
         let status = read(format!("/proc/{}/status", members.lines().next()?).into())?;
+        // The first total is that of the line `some`.
+        let pressure = read(self.0.join("cpu.pressure")).unwrap_or_default();
+        let starved = pressure.split_whitespace().find_map(|word| word.strip_prefix("total=")?.parse().ok());
         Some(Load {
+            starved_micros: starved.unwrap_or(0),
             cpu_micros: aenv_host::figure(&read(self.0.join("cpu.stat"))?, "usage_usec")?,
             private_bytes: (aenv_host::figure(&status, "RssAnon:")? + aenv_host::figure(&status, "RssShmem:")?) << 10,
             peak_bytes: aenv_host::figure(&status, "VmHWM:")? << 10,

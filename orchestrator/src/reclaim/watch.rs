@@ -8,6 +8,8 @@ use crate::room::Room;
 
 /// A guest that uses more than this part of one CPU is busy. Timers and light background jobs stay below it.
 const BUSY_PART: u32 = 10;
+/// So is one that waits for a CPU this part of the time, however little a crowded host gives it.
+const STARVED_PART: u32 = 2;
 /// Shorter samples say little about that.
 const CPU_WINDOW: Duration = Duration::from_secs(1);
 /// While memory is short, this long without work is idle.
@@ -38,7 +40,7 @@ pub struct Watch {
     pub load: Load,
     pub busy_at: Instant,
     /// The start of the current window, unless the node's own work falls into it.
-    window: Option<(Instant, u64)>,
+    window: Option<(Instant, Load)>,
     /// Its private bytes before the host ran out, or when it was last stopped.
     mark: u64,
     trimmed_at: Option<Instant>,
@@ -54,11 +56,17 @@ impl Watch {
         match self.window {
             Some((began, _)) if now - began < CPU_WINDOW => {}
             window => {
-                let spent = |micros| Duration::from_micros(load.cpu_micros.saturating_sub(micros));
-                if window.is_some_and(|(began, micros)| spent(micros) > (now - began) / BUSY_PART) {
+                let was_busy = |(began, then): (Instant, Load)| {
+                    let over = |count: u64, earlier, part| {
+                        Duration::from_micros(count.saturating_sub(earlier)) > (now - began) / part
+                    };
+                    over(load.cpu_micros, then.cpu_micros, BUSY_PART)
+                        || over(load.starved_micros, then.starved_micros, STARVED_PART)
+                };
+                if window.is_some_and(was_busy) {
                     self.busy_at = now;
                 }
-                self.window = Some((now, load.cpu_micros));
+                self.window = Some((now, load));
             }
         }
         self.busy_at = self.busy_at.max(last_request);
@@ -137,6 +145,20 @@ mod tests {
         assert_eq!(chores(Room::Plenty, at_work), [(50, Chore::Trim), (58, Chore::Shed)]);
         assert_eq!(chores(Room::Plenty, |_| (100, 500)), []);
         assert_eq!(chores(Room::Plenty, |_| (10, 5)), []);
+    }
+
+    #[test]
+    fn a_guest_that_waits_for_a_cpu_is_not_idle() {
+        let start = Instant::now();
+        for (starved_millis, expected) in [(900, None), (100, Some(Chore::Trim))] {
+            let mut watch = Watch::new(Load::default(), start);
+            for second in 1..=40 {
+                let (cpu_micros, starved_micros) = (second * 50_000, second * starved_millis * 1000);
+                let load = Load { cpu_micros, starved_micros, private_bytes: 100 << 20, ..Load::default() };
+                watch.observe(load, Room::Plenty, start, start + Duration::from_secs(second));
+            }
+            assert_eq!(watch.next(POLICY, Room::Plenty, false, start + Duration::from_secs(40)), expected);
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! What sandboxes cost the host in memory and CPU.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_cli::api::{NewSnapshot, Sandbox};
 use aenv_cli::process::Launch;
@@ -98,11 +98,12 @@ pub async fn overcommit(node: &TestNode, count: usize, figures: &mut Figures) ->
         let fill = format!("head -c {DATA_MIB}M /dev/urandom | tee /dev/shm/data | cksum");
         sums.push(node.api.envd(&sandboxes[sandboxes.len() - 1]).run(&fill).await?);
     }
-    // Until the node has done nothing for longer than it takes a guest to count as idle.
-    let mut seen = None;
-    while seen.replace(node.api.node().await?.memory.reclaims) != seen {
-        sleep(4 * SETTLE).await;
+    // Until it has moved all of them or given up, and what was read ahead is dropped.
+    let began = Instant::now();
+    while node.api.node().await?.memory.reclaims - reclaims < count as u64 && began.elapsed() < 40 * SETTLE {
+        sleep(SETTLE).await;
     }
+    sleep(2 * SETTLE).await;
     let (memory, taken) = (node.api.node().await?.memory, used()? - before);
     figures.add(format!("{count} idle with 64 MiB of data: moved unasked"), (memory.reclaims - reclaims) as f64, None);
     figures.add("  host memory for each, page cache and kernel included, MiB", taken / count as f64, None);
@@ -145,9 +146,12 @@ pub async fn sharing(node: &TestNode, count: u32, figures: &mut Figures) -> Resu
 
 /// Only in the lab, as it fills the host.
 pub async fn pressure(node: &TestNode, figures: &mut Figures) -> Result<()> {
-    const EACH_MIB: f64 = 700.0;
+    const EACH_MIB: f64 = 320.0;
+    const LEFT_MIB: f64 = 1536.0;
+    // Guests take far longer to fill memory than this does.
+    let _ballast = std::hint::black_box(vec![1_u8; ((host("MemAvailable")? - LEFT_MIB) as usize) << 20]);
     let kills = || Ok::<_, anyhow::Error>(aenv_host::figure(&std::fs::read_to_string("/proc/vmstat")?, "oom_kill"));
-    let (before, count) = (kills()?, (1.25 * host("MemTotal")? / EACH_MIB).ceil() as usize);
+    let (before, count) = (kills()?, (1.25 * LEFT_MIB / EACH_MIB).ceil() as usize);
     let sandboxes = try_join_all((0..count).map(|_| node.api.create(BASE, 3 * HOUR))).await?;
     let script = format!(
         r#"exec python3 -c 'held = b"x" * ({EACH_MIB} << 20); print(flush=True); input(); print(set(held[::65536]))'"#
@@ -157,11 +161,7 @@ pub async fn pressure(node: &TestNode, figures: &mut Figures) -> Result<()> {
         holder.next().await.map(|_| holder)
     };
     let holders = try_join_all(sandboxes.iter().map(hold)).await?;
-    figures.add(
-        "guests at once fill this part of the host's memory",
-        count as f64 * EACH_MIB / host("MemTotal")?,
-        None,
-    );
+    figures.add("guests at once fill this part of the available memory", count as f64 * EACH_MIB / LEFT_MIB, None);
     figures.add("  moves", node.api.node().await?.memory.reclaims as f64, None);
     for (sandbox, mut holder) in sandboxes.iter().zip(holders) {
         node.api.envd(sandbox).send_input(holder.pid, false, b"\n").await?;
