@@ -27,6 +27,9 @@ impl Method {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt") {
             all.push(Self { name: "AVX2", search: x86::avx2 });
+            if is_x86_feature_detected!("avx512bw") {
+                all.push(Self { name: "AVX-512", search: x86::avx512 });
+            }
         }
         all
     }
@@ -101,6 +104,17 @@ mod x86 {
             let pair = |low, high| _mm256_packs_epi32(_mm256_cmpgt_epi32(low, key), _mm256_cmpgt_epi32(high, key));
             // Packing shuffles the answers, which a count does not mind.
             _mm256_movemask_epi8(_mm256_packs_epi16(pair(a, b), pair(c, d))).count_ones() as usize
+        })
+    }
+
+    #[target_feature(enable = "avx512bw,popcnt")]
+    pub fn avx512(index: &Index, key: i32) -> usize {
+        let key = _mm512_set1_epi32(key);
+        index.descend(|node| {
+            // SAFETY: the sizes are equal, and any bits are a vector.
+            let halves = unsafe { std::mem::transmute::<Node, [__m512i; 2]>(*node) };
+            let [low, high] = halves.map(|half| u32::from(_mm512_cmpgt_epi32_mask(half, key)));
+            (high << 16 | low).count_ones() as usize
         })
     }
 }

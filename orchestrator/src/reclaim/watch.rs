@@ -39,6 +39,8 @@ pub struct Policy {
 pub struct Watch {
     pub load: Load,
     pub busy_at: Instant,
+    /// The end of the last window. Nothing is known of the time since, which on a large node may be long.
+    seen_at: Instant,
     /// The start of the current window, unless the node's own work falls into it.
     window: Option<(Instant, Load)>,
     /// Its private bytes before the host ran out, or when it was last stopped.
@@ -49,7 +51,15 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(load: Load, now: Instant) -> Self {
-        Self { load, busy_at: now, window: None, mark: load.private_bytes, trimmed_at: None, failed_at: None }
+        Self {
+            load,
+            busy_at: now,
+            seen_at: now,
+            window: None,
+            mark: load.private_bytes,
+            trimmed_at: None,
+            failed_at: None,
+        }
     }
 
     pub fn observe(&mut self, load: Load, room: Room, last_request: Instant, now: Instant) {
@@ -66,6 +76,7 @@ impl Watch {
                 if window.is_some_and(was_busy) {
                     self.busy_at = now;
                 }
+                self.seen_at = window.map_or(self.seen_at, |_| now);
                 self.window = Some((now, load));
             }
         }
@@ -89,7 +100,7 @@ impl Watch {
     pub fn next(&self, policy: Policy, room: Room, is_held: bool, now: Instant) -> Option<Chore> {
         let is_large = self.load.private_bytes > policy.vmm_bytes + MIN_GAIN;
         let may_shed = is_large && self.failed_at.is_none_or(|failed| now - failed > RETRY);
-        let is_idle_for = |time| now - self.busy_at >= time;
+        let is_idle_for = |time| self.seen_at - self.busy_at >= time;
         match room {
             Room::Out if self.load.private_bytes > self.mark.max(policy.vmm_bytes) + MIN_GAIN && !is_held => {
                 Some(Chore::Hold)
@@ -104,7 +115,7 @@ impl Watch {
             Room::Plenty if !policy.idle_after.is_some_and(is_idle_for) => None,
             Room::Plenty => match self.trimmed_at {
                 None => Some(Chore::Trim),
-                Some(trimmed) => (now - trimmed >= REPORTED_WITHIN).then_some(Chore::Shed),
+                Some(trimmed) => (self.seen_at - trimmed >= REPORTED_WITHIN).then_some(Chore::Shed),
             },
         }
     }
@@ -159,6 +170,12 @@ mod tests {
             }
             assert_eq!(watch.next(POLICY, Room::Plenty, false, start + Duration::from_secs(40)), expected);
         }
+    }
+
+    #[test]
+    fn time_in_which_nobody_looked_is_not_idle() {
+        let (start, load) = (Instant::now(), Load { private_bytes: 100 << 20, ..Load::default() });
+        assert_eq!(Watch::new(load, start).next(POLICY, Room::Plenty, false, start + Duration::from_secs(99)), None);
     }
 
     #[test]

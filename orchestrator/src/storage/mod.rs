@@ -108,6 +108,8 @@ pub struct Storage {
     storing: Semaphore,
     /// Layers whose merge failed, and when. One that is damaged or too large must not hold up all others.
     unmergeable: Mutex<HashMap<String, Instant>>,
+    /// A stack is so deep that its merge cannot wait.
+    urgent: Notify,
     changed: Arc<Notify>,
 }
 
@@ -129,6 +131,7 @@ impl Storage {
             tidying,
             storing,
             unmergeable,
+            urgent: Notify::new(),
             changed,
         });
         let found = rows.into_iter().map(|(key, manifest)| (key.clone(), storage.enter(key, manifest, true))).collect();
@@ -143,6 +146,9 @@ impl Storage {
     }
 
     pub fn keep(&self, manifest: Manifest) -> Arc<Kept> {
+        if manifest.stacks().any(|stack| stack.len() > upkeep::URGENT_DEPTH) {
+            self.urgent.notify_one();
+        }
         self.tidy_soon();
         self.enter(hex::encode(rand::random::<[u8; 16]>()), manifest, false)
     }

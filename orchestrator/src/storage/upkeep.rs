@@ -16,6 +16,8 @@ const DELAY: Duration = Duration::from_secs(1);
 const REST_PER_MANIFEST: Duration = Duration::from_millis(3);
 /// Space and merges must not wait for longer.
 const LONGEST_REST: Duration = Duration::from_secs(30);
+/// Well below the 255 layers at which captures are refused.
+pub const URGENT_DEPTH: usize = 96;
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const MERGE_RETRY: Duration = Duration::from_secs(60);
 const FETCH_LIMIT: Duration = Duration::from_secs(10);
@@ -37,7 +39,7 @@ impl Storage {
                 }
             };
             let _ = tokio::time::timeout(patience, self.changed.notified()).await;
-            tokio::time::sleep(rest).await;
+            let _ = tokio::join!(tokio::time::sleep(DELAY), tokio::time::timeout(rest, self.urgent.notified()));
         }
     }
 
