@@ -91,21 +91,24 @@ pub async fn overcommit(node: &TestNode, count: usize, figures: &mut Figures) ->
         std::fs::write("/proc/sys/vm/drop_caches", "3")?;
         node.script("start").await?;
     }
-    let (before, reclaims) = (used()? - services(node)?, node.api.node().await?.memory.reclaims);
-    let (mut sandboxes, mut sums) = (Vec::new(), Vec::new());
+    let before = used()? - services(node)?;
+    let (mut sandboxes, mut first_vmms, mut sums) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..count {
-        sandboxes.push(node.api.create(BASE, 3 * HOUR).await?);
+        let sandbox = node.api.create(BASE, 3 * HOUR).await?;
+        first_vmms.push(node.vmm(&sandbox.id)?);
         let fill = format!("head -c {DATA_MIB}M /dev/urandom | tee /dev/shm/data | cksum");
-        sums.push(node.api.envd(&sandboxes[sandboxes.len() - 1]).run(&fill).await?);
+        sums.push(node.api.envd(&sandbox).run(&fill).await?);
+        sandboxes.push(sandbox);
     }
     // Until it has moved all of them or given up, and what was read ahead is dropped.
     let began = Instant::now();
-    while node.api.node().await?.memory.reclaims - reclaims < count as u64 && began.elapsed() < 40 * SETTLE {
+    let moved = || first_vmms.iter().filter(|vmm| !vmm.file("stat").exists()).count();
+    while moved() < count && began.elapsed() < 40 * SETTLE {
         sleep(SETTLE).await;
     }
     sleep(2 * SETTLE).await;
     let (memory, taken) = (node.api.node().await?.memory, used()? - before);
-    figures.add(format!("{count} idle with 64 MiB of data: moved unasked"), (memory.reclaims - reclaims) as f64, None);
+    figures.add(format!("{count} idle with 64 MiB of data: moved unasked"), moved() as f64, None);
     figures.add("  host memory for each, page cache and kernel included, MiB", taken / count as f64, None);
     figures.add("  promised / used", memory.promised_mb as f64 / taken, AtLeast(20.0));
     for (sandbox, sum) in sandboxes.iter().zip(sums) {

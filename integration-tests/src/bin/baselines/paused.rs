@@ -19,14 +19,17 @@ use crate::figures::{Figures, median};
 use crate::{BASE, HOUR};
 
 const COUNTS: [u32; 2] = [100, 10_000];
-const CALLS: [&str; 7] = [
-    "get",
-    "set a timeout",
-    "list a page",
-    "list the running",
-    "list by metadata",
-    "create with a key, and kill",
-    "snapshot, and delete",
+/// In seconds. Calls that leave garbage run until the server has looked for it.
+const BRIEF: u64 = 2;
+const UNTIL_TIDIED: u64 = 32;
+const CALLS: [(&str, u64); 7] = [
+    ("get", BRIEF),
+    ("set a timeout", BRIEF),
+    ("list a page", BRIEF),
+    ("list the running", BRIEF),
+    ("list by metadata", BRIEF),
+    ("create with a key, and kill", UNTIL_TIDIED),
+    ("snapshot, and delete", UNTIL_TIDIED),
 ];
 const COPY: &str = "copy";
 
@@ -39,14 +42,14 @@ pub async fn run(node: &TestNode, rounds: u32, figures: &mut Figures) -> Result<
         for (side, count) in COUNTS.into_iter().enumerate() {
             fill(node, &model, count - 1).await?;
             resident[side] = node.pid(SERVER)?.mib("status", "RssAnon")?;
-            for (call, costs) in CALLS.iter().zip(&mut costs[side]) {
+            for (call, costs) in CALLS.into_iter().zip(&mut costs[side]) {
                 costs.push(cost(node, call, &running).await?);
             }
         }
     }
     fill(node, &model, 0).await?;
     let [few, many] = costs.map(|costs| costs.map(median));
-    for ((call, few), many) in CALLS.iter().zip(few).zip(many) {
+    for (((call, _), few), many) in CALLS.iter().zip(few).zip(many) {
         figures.add(format!("{call}: server CPU with 10,000 paused / with 100 ({few:.0} µs)"), many / few, AtMost(1.2));
     }
     figures.add(
@@ -101,17 +104,15 @@ fn cpu(node: &TestNode) -> Result<f64> {
     Ok(stat.split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>() * 10_000.0)
 }
 
-async fn cost(node: &TestNode, call: &str, running: &str) -> Result<f64> {
+async fn cost(node: &TestNode, (call, seconds): (&str, u64), running: &str) -> Result<f64> {
     let (api, before, began, mut count) = (&node.api, cpu(node)?, Instant::now(), 0);
     let list = |query: &'static [(&str, &str)]| async move {
         Ok::<_, anyhow::Error>(
             send(api.request(Method::GET, &["v2", "sandboxes"]).query(query)).await?.bytes().await.map(drop)?,
         )
     };
-    // Calls that leave garbage run until the server has looked for it. The clock has ticks of 10 ms.
-    while began.elapsed() < Duration::from_secs(if call.contains(", and ") { 32 } else { 2 })
-        || cpu(node)? - before < 300_000.0
-    {
+    // The clock has ticks of 10 ms.
+    while began.elapsed() < Duration::from_secs(seconds) || cpu(node)? - before < 300_000.0 {
         match call {
             "get" => drop(api.get(running).await?),
             "set a timeout" => api.set_timeout(running, 3 * HOUR).await?,
