@@ -31,23 +31,11 @@ stage /aenv AENV_VMM=$vmm "AENV_DISKS=${AENV_DISKS:-ublk}" AENV_LISTEN=0.0.0.0:8
 # Warming it up takes five minutes here.
 [ "$AENV_LAB_TESTS" != few ] || rm -r "$scratch/node/images/code-interpreter-v1"
 [ $vmm = qemu ] || install -D -t "$scratch/node/home/firecracker" "$AENV_FIRECRACKER_DIR"/{firecracker,jailer}
-ssh-keygen -q -t ed25519 -N '' -f "$scratch/key"
+# shellcheck source=integration-tests/lab/emulator.sh
+. "$tests/lab/emulator.sh"
 cp "$scratch/key.pub" "$scratch/node/authorized_keys"
 mke2fs -q -t ext4 -E lazy_journal_init=1 -d "$scratch/node" "$scratch/disk" 32G >/dev/null
 rm -rf "$scratch/node"
-
-# One CPU: with more, QEMU now and then runs a stale translation of kernel code that another CPU has patched, and the
-# lab panics. KVM patches the scheduler each time its first VM starts or its last one ends.
-# With ERMS, Linux and glibc copy memory by an instruction that QEMU emulates a byte at a time.
-boot() {
-    TMPDIR=$scratch qemu-system-x86_64 -nodefaults -display none -no-reboot -M q35 -accel tcg -smp 1 -m 6G \
-        -cpu max,la57=off,erms=off -kernel "$image/$kernel.vmlinuz" -initrd "$image/$kernel.initrd" \
-        -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable norandmaps net.ifnames=0 root=/dev/vda rw init=/lab-init' \
-        -drive "file=$image/root,format=raw,if=virtio,snapshot=on" \
-        -drive "file=$scratch/disk,format=raw,if=virtio,cache=unsafe" \
-        -netdev user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:22-:22,hostfwd=tcp:127.0.0.1:8000-:8000,hostfwd=udp:127.0.0.1:9-:9 \
-        -device virtio-net-pci,netdev=net,romfile= -serial "file:$scratch/console" -pidfile "$scratch/qemu" </dev/null
-}
 
 await_lab() {
     until grep -qs 'the lab is up' "$scratch/console"; do
@@ -78,13 +66,12 @@ cut_power() {
 
 say "Booting the lab"
 touch "$scratch/again"
-while rm "$scratch/again" 2>/dev/null; do boot || true; done &
+while rm "$scratch/again" 2>/dev/null; do
+    emulate "$image/$kernel".{vmlinuz,initrd} "$image/root" init=/lab-init -no-reboot || true
+done &
 power=$!
-# Under nested emulation the lab has been seen to stand still until a packet came in, so some always do.
-while kill -0 "$power" && sleep 0.5; do echo >/dev/udp/127.0.0.1/9 || true; done >/dev/null 2>&1 &
+nudge "$power"
 
-ssh=(ssh -F none -q -i "$scratch/key" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o BatchMode=yes
-    -o KexAlgorithms=curve25519-sha256)
 export AENV_ON_NODE=$scratch/on-node AENV_CUT_POWER=$scratch/cut-power AENV_LAB_PORT=5000
 await_lab
 printf '%s\n' '#!/bin/bash -e' "$(declare -p scratch power ssh)" "$(declare -f die await_lab cut_power)" cut_power >"$AENV_CUT_POWER"

@@ -6,6 +6,8 @@ set -euo pipefail
 cd "$repo"
 
 packaging/build.sh
+# Ubuntu has it only as a snap.
+command -v chromium >/dev/null || grep -qx ID=ubuntu /etc/os-release || install_packages chromium fonts-dejavu-core
 install_packages attr e2fsprogs iproute2 libcap2-bin openssh-client skopeo tmux umoci xfsprogs
 if ! command -v docker-registry >/dev/null; then
     install_packages docker-registry

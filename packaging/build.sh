@@ -11,8 +11,7 @@ cd "$here/.."
 command -v apt-get >/dev/null || die "this script installs packages with apt, so it needs Debian or Ubuntu"
 command -v cargo >/dev/null || die "cargo is not on PATH; install Rust, and run this as the user who has it"
 
-install_packages build-essential ca-certificates cpio curl debian-archive-keyring jq kmod libclang-dev mmdebstrap \
-    python3-pip python3-venv qemu-system-x86 zstd
+install_packages "${PREPARING_PACKAGES[@]}" build-essential libclang-dev python3-venv qemu-system-x86
 
 if [ $# = 0 ]; then
     say "Building (the first time, this takes some minutes)"

@@ -4,6 +4,9 @@
 # Downloads and images that take minutes to make, and never change afterwards.
 export AENV_CACHE=${AENV_CACHE:-/var/cache/aenv}
 DEBIAN_SUITE=trixie
+# What making the guests' files and the images needs.
+# shellcheck disable=SC2034
+PREPARING_PACKAGES=(ca-certificates cpio curl debian-archive-keyring jq kmod mmdebstrap python3-pip zstd)
 
 say() { printf '==> %s\n' "$*" >&2; }
 

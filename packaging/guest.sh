@@ -51,11 +51,22 @@ debian_parts() {
     rm -rf --one-file-system "$tree"
 }
 
+# An agent from `cargo install` is linked dynamically, and can count on no library of an image. So it gets this host's.
+bring_libraries() {
+    local libraries
+    libraries=$(ldd "$1/agent" 2>/dev/null | grep -o '/[^ ]*') || return 0
+    install_packages patchelf
+    mkdir "$1/lib"
+    xargs cp -t "$1/lib" <<<"$libraries"
+    patchelf --set-interpreter /.aenv/lib/ld-linux-x86-64.so.2 --force-rpath --set-rpath /.aenv/lib "$1/agent"
+}
+
 assemble() {
     say "Assembling the guest's initramfs"
     cp "$parts/vmlinux" "$1/"
     cp -a "$parts/root" "$1/root"
-    install -s "$agent" "$1/root/.aenv/agent"
+    install "$agent" "$1/root/.aenv/agent"
+    bring_libraries "$1/root/.aenv"
     # Left uncompressed: most of it is compressed modules, and unpacking is slow under emulation.
     (cd "$1/root" && find . | LC_ALL=C sort | cpio --quiet -o -H newc -R 0:0) >"$1/initrd"
     # QEMU loads it as high as it fits, over the ACPI tables in the last page of memory, unless it is whole pages.

@@ -6,7 +6,7 @@
 #   node.sh stop            pause the sandboxes to disk; leave no process, mount, device or rule
 #   node.sh kill            the same, but the running sandboxes are lost
 #
-# Their state and guest folders are always in AENV_HOME. They read their other settings from AENV_* variables; see docs/operating.md.
+# Their state and guest folders are always in AENV_HOME. They read their other settings from AENV_* variables; see docs/settings.md.
 set -euo pipefail
 umask 022
 here=$(cd "$(dirname "$0")" && pwd)
@@ -15,6 +15,8 @@ here=$(cd "$(dirname "$0")" && pwd)
 
 home=$(realpath -m "${AENV_HOME:-/var/lib/aenv}")
 export AENV_RUN_DIR=${AENV_RUN_DIR:-/run/aenv} AENV_USER=${AENV_USER:-aenv} AENV_LISTEN=${AENV_LISTEN:-127.0.0.1:8000}
+# The settings of an installed node are not for this one.
+export AENV_CONFIG=${AENV_CONFIG:-/dev/null}
 export AENV_DAEMON_STATE_DIR=$home/daemon AENV_SERVER_STATE_DIR=$home/server AENV_GUEST_DIR=$home/guest
 export AENV_IMAGES_DIR=${AENV_IMAGES_DIR:-$AENV_CACHE/images} AENV_FIRECRACKER_DIR=${AENV_FIRECRACKER_DIR:-$home/firecracker}
 # The processes start in another working directory.

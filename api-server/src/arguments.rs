@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use aenv_egress::Service;
+use aenv_service::Common;
 use clap::{Parser, value_parser};
 
 #[derive(Parser)]
@@ -14,10 +15,10 @@ pub struct Arguments {
     #[arg(long, env = "AENV_LISTEN", default_value = "127.0.0.1:8000")]
     pub listen: SocketAddr,
     /// A certificate chain for *.<domain>, in PEM [default: one from a CA that the node makes]
-    #[arg(long, env = "AENV_TLS_CERT", requires = "tls_key")]
+    #[arg(long, env = "AENV_TLS_CERT")]
     pub tls_cert: Option<PathBuf>,
     /// Its key.
-    #[arg(long, env = "AENV_TLS_KEY", requires = "tls_cert")]
+    #[arg(long, env = "AENV_TLS_KEY")]
     pub tls_key: Option<PathBuf>,
     /// Refuse plain HTTP, except from loopback.
     #[arg(long, env = "AENV_REQUIRE_TLS")]
@@ -91,4 +92,22 @@ pub struct Arguments {
     /// The most that one volume may hold, in MiB.
     #[arg(long, env = "AENV_VOLUME_MB", default_value_t = 102_400, value_parser = value_parser!(u32).range(1..))]
     pub volume_mb: u32,
+    /// An OpenTelemetry collector that takes OTLP over HTTP, such as http://127.0.0.1:4318 [default: no trace is sent]
+    #[arg(long, env = "AENV_OTLP_ENDPOINT", value_parser = http_url)]
+    pub otlp_endpoint: Option<String>,
+    /// Serve nothing: pause every sandbox to disk, and exit. For when no other server runs.
+    #[arg(long)]
+    pub drain: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+fn http_url(text: &str) -> Result<String, &'static str> {
+    let is_http = text.parse().is_ok_and(|url: axum::http::Uri| matches!(url.scheme_str(), Some("http" | "https")));
+    is_http.then(|| text.trim_end_matches('/').to_owned()).ok_or("expected a URL that begins with http:// or https://")
+}
+
+#[test]
+fn the_settings_file_has_every_key_with_its_default() {
+    assert_eq!(aenv_service::config::misdescribed(&<Arguments as clap::CommandFactory>::command()), [""; 0]);
 }

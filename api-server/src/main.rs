@@ -2,11 +2,13 @@
 
 mod api;
 mod arguments;
+mod console;
 mod error;
 mod grpc;
 mod key;
 mod listener;
 mod proxy;
+mod telemetry;
 mod tls;
 
 use std::fs::DirBuilder;
@@ -21,6 +23,7 @@ use std::time::Duration;
 
 use aenv_egress::{InvalidService, Services};
 use aenv_orchestrator::{DiskRate, Node, Settings, Shape};
+use aenv_service::{config, logs, systemd};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -29,7 +32,11 @@ use crate::arguments::Arguments;
 use crate::key::{KeyError, Keys};
 use crate::listener::Listener;
 use crate::proxy::Proxy;
+use crate::telemetry::{Meters, Traces};
 use crate::tls::{Tls, TlsError};
+
+/// How long `--drain` waits for a shared store. What is left goes there after the next start.
+const UPLOAD_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 enum StartError {
@@ -39,6 +46,14 @@ enum StartError {
     Listen(SocketAddr, io::Error),
     #[error("cannot use {0}: {1}")]
     State(PathBuf, io::Error),
+    #[error(transparent)]
+    Config(#[from] config::Error),
+    #[error("tls_cert and tls_key go together; set both, or neither")]
+    HalfOfTls,
+    #[error("cannot send traces: {0}")]
+    Traces(#[from] opentelemetry_otlp::ExporterBuildError),
+    #[error("{0} sandboxes are not safe on disk; the log has each cause")]
+    Undrained(usize),
     #[error(transparent)]
     Keys(#[from] KeyError),
     #[error(transparent)]
@@ -51,21 +66,28 @@ enum StartError {
     System(#[from] io::Error),
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).init();
-    match run(arguments).await {
-        // Sandboxes go on running, and the next server adopts them. Nothing in flight needs waiting for.
-        Ok(()) => std::process::exit(0),
-        Err(error) => {
-            eprintln!("aenv-server: {error}");
-            ExitCode::FAILURE
-        }
+fn main() -> ExitCode {
+    let Err(error) = start() else { return ExitCode::SUCCESS };
+    eprintln!("aenv-server: {error}");
+    match error {
+        StartError::Config(_) | StartError::HalfOfTls | StartError::Service(_) => config::EXIT_STATUS.into(),
+        _ => ExitCode::FAILURE,
     }
 }
 
-async fn run(arguments: Arguments) -> Result<(), StartError> {
+fn start() -> Result<(), StartError> {
+    let arguments: Arguments = config::parse(Arguments::parse().common.config.as_deref())?;
+    let (meters, traces) = (Meters::new(), arguments.otlp_endpoint.as_deref().map(Traces::to).transpose()?);
+    logs::start(&arguments.common, traces.iter().map(Traces::observer).chain([meters.observer()]).collect())?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(run(arguments, meters));
+    traces.iter().for_each(Traces::finish);
+    // Sandboxes go on running, and the next server adopts them. Nothing in flight needs waiting for.
+    std::mem::forget(runtime);
+    outcome
+}
+
+async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
     if rustix::process::geteuid().is_root() {
         return Err(StartError::Root);
     }
@@ -73,6 +95,9 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).map_err(io::Error::from)?;
 
+    if arguments.drain {
+        return drain(&arguments).await;
+    }
     let (listen, state_dir) = (arguments.listen, &arguments.state_dir);
     let socket = listener::bind(listen).map_err(|error| StartError::Listen(listen, error))?;
     let address = socket.local_addr()?;
@@ -82,13 +107,15 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     let keys = Arc::new(Keys::open(state_dir, teams_file)?);
     // Without a domain in our answers, SDKs would send sandbox traffic and tokens to E2B's cloud.
     let domain = arguments.domain.clone().unwrap_or_else(|| format!("sbx.localhost:{}", address.port()));
-    let Tls { config, authority } = match arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref()) {
-        Some((certificate, key)) => Tls::from_files(certificate, key)?,
-        None => Tls::generated(state_dir, proxy::without_port(&domain), address.ip())?,
+    let Tls { config, authority } = match (&arguments.tls_cert, &arguments.tls_key) {
+        (Some(certificate), Some(key)) => Tls::from_files(certificate, key)?,
+        (None, None) => Tls::generated(state_dir, proxy::without_port(&domain), address.ip())?,
+        _ => return Err(StartError::HalfOfTls),
     };
     let node = Node::open(settings(&arguments)?).await?;
 
     keys.clone().follow(node.clone());
+    meters.follow(&node);
 
     let platform = node.platform();
     tracing::info!("guests run on {} {}, because {}", platform.vmm, platform.vmm_version, platform.vmm_reason);
@@ -97,15 +124,34 @@ async fn run(arguments: Arguments) -> Result<(), StartError> {
     }
     tracing::info!("listening on {address}");
     let proxy = Proxy::new(node.clone(), &domain);
-    let api = api::router(node.clone(), keys.clone(), domain, authority, &arguments);
-    let grpc = grpc::router(node, keys, api.clone());
+    let api = api::router(node.clone(), keys.clone(), domain, authority, meters, &arguments);
+    let grpc = grpc::router(node.clone(), keys, api.clone());
     let listener = Listener { tls: config.into(), require_tls: arguments.require_tls, proxy, api, grpc };
     let mut terminate = signal(SignalKind::terminate())?;
+    tokio::spawn(async move { systemd::supervise(|| node.check_catalog()).await });
     tokio::select! {
         never = listener.serve(socket) => match never {},
         _ = terminate.recv() => Ok(()),
         _ = tokio::signal::ctrl_c() => Ok(()),
     }
+}
+
+async fn drain(arguments: &Arguments) -> Result<(), StartError> {
+    let node = Node::open(settings(arguments)?).await?;
+    let drained = node.drain(false).await;
+    tracing::info!("sandboxes paused: {}", drained.paused.len());
+    for (id, error) in &drained.failed {
+        tracing::error!(sandbox_id = id, "sandbox {id} is not safe on disk: {}", error.for_log());
+    }
+    if !drained.failed.is_empty() {
+        return Err(StartError::Undrained(drained.failed.len()));
+    }
+    if arguments.store.is_some()
+        && !tokio::time::timeout(UPLOAD_LIMIT, node.drain(true)).await.is_ok_and(|sent| sent.failed.is_empty())
+    {
+        tracing::warn!("not all paused sandboxes are in the store; the rest follow after the next start");
+    }
+    Ok(())
 }
 
 fn settings(arguments: &Arguments) -> Result<Settings, StartError> {

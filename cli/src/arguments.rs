@@ -206,6 +206,10 @@ pub enum Command {
     /// Drain the node, or reopen it.
     #[command(subcommand)]
     Node(NodeCommand),
+    /// Show the node's load and its busiest sandboxes, until Ctrl-C.
+    Top(crate::top::Options),
+    /// On a node's host, as root: make the guests' kernel and the default images, and download Firecracker.
+    Prepare(crate::prepare::Options),
     /// Check the catalog, the node's layers and the store, and say what is damaged. It changes nothing.
     Fsck {
         /// Verify every byte in the store, and not only that each object is there.

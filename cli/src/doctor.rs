@@ -58,7 +58,7 @@ async fn node_checks() -> Vec<Check> {
     let (node, api) = match asking.await {
         Ok(answer) => answer,
         Err(error) => {
-            let lack = Lack { found: error.to_string(), remedy: "packaging/quickstart.sh starts a node and signs in" };
+            let lack = Lack { found: error.to_string(), remedy: "start a node, and sign in with `aenv auth`" };
             return vec![check("node", Verdict::Fail, Err(lack))];
         }
     };

@@ -7,7 +7,9 @@ mod images;
 mod listing;
 mod logs;
 mod node;
+mod prepare;
 mod terminal;
+mod top;
 mod transfer;
 mod tree;
 
@@ -149,6 +151,8 @@ async fn run(command: Command) -> Result<u8> {
         Command::Template(TemplateCommand::Warm { templates }) => return each(&templates, images::warm).await,
         Command::Store(command) => images::store::run(&api()?, command).await?,
         Command::Node(command) => return node::run(&api()?, command).await,
+        Command::Top(options) => top::run(&api()?, options).await?,
+        Command::Prepare(options) => return prepare::run(options),
         Command::Fsck { read_store, json } => return node::fsck(&api()?, read_store, json).await,
         Command::Doctor { json, firecracker_dir } => return Ok(u8::from(!doctor::run(&firecracker_dir, json).await?)),
         Command::Bench { template, only, count, concurrency, sizes, json } => {

@@ -8,19 +8,17 @@ pub fn printable(text: &str) -> String {
 }
 
 pub fn print<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+    lines(header, rows).iter().try_for_each(|line| writeln!(io::stdout(), "{line}"))
+}
+
+pub fn lines<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     let printable = |cell: String| printable(&cell);
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(printable)).collect();
     let widths: [usize; N] =
         std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-    for row in &rows {
-        let mut line = String::new();
-        for (cell, width) in row.iter().zip(widths) {
-            line += cell;
-            line += &" ".repeat(width - cell.chars().count() + 2);
-        }
-        writeln!(io::stdout(), "{}", line.trim_end())?;
-    }
-    Ok(())
+    let line =
+        |row: &[String; N]| String::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")));
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
 pub fn bytes(count: u64) -> String {

@@ -33,7 +33,7 @@ impl Drop for RawMode {
     }
 }
 
-fn size() -> TerminalSize {
+pub fn size() -> TerminalSize {
     match termios::tcgetwinsize(io::stdout()) {
         Ok(size) if size.ws_col > 0 && size.ws_row > 0 => TerminalSize { columns: size.ws_col, rows: size.ws_row },
         _ => TerminalSize { columns: 80, rows: 24 },

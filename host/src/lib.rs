@@ -68,7 +68,8 @@ fn program(path: PathBuf, oldest: Version, remedy: &'static str) -> Result<Progr
 
 /// Firecracker in `dir`, if its jailer is beside it.
 pub fn firecracker(dir: &Path) -> Result<Program, Lack> {
-    let remedy = "run packaging/quickstart.sh, or set AENV_FIRECRACKER_DIR to a folder with firecracker and jailer";
+    let remedy =
+        "run `aenv prepare --only firecracker`, or set AENV_FIRECRACKER_DIR to a folder with firecracker and jailer";
     let firecracker = program(dir.join("firecracker"), Version(1, 16, 0), remedy)?;
     program(dir.join("jailer"), firecracker.version, remedy)?;
     Ok(firecracker)

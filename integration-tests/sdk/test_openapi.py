@@ -93,7 +93,7 @@ def test_real_requests_and_answers_fit_their_schemas(document: dict[str, Any], o
     call("post", "/sandboxes/{id}/pause", it, body={"waitFor": "captured"})
     assert call("get", "/sandboxes/{id}", it)["pauseMode"] == "full"
     assert call("get", "/snapshots/{id}", snapshot)
-    for path in ("/v2/sandboxes", "/sandboxes", "/snapshots", "/lineage", "/v2/templates", "/node"):
+    for path in ("/v2/sandboxes", "/sandboxes", "/snapshots", "/lineage", "/v2/templates", "/node", "/node/load"):
         assert call("get", path)
     for path in ("/v2/templates/{id}", "/templates/{id}/tags", "/templates/aliases/{name}"):
         assert call("get", path, "base")

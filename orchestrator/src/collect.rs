@@ -55,6 +55,9 @@ pub struct StoreStatus {
     pub uploaded_bytes: u64,
     pub cache_limit_bytes: u64,
     pub cache_used_bytes: u64,
+    /// Since the daemon started: reads of a chunk that was there, and chunks that a read had to send for.
+    pub cache_hits: u64,
+    pub cache_misses: u64,
     /// How long a read waits for a chunk.
     pub wait: Duration,
 }
@@ -70,6 +73,8 @@ impl Node {
             uploaded_bytes: counters.uploaded_bytes,
             cache_limit_bytes: cache.limit_bytes,
             cache_used_bytes: cache.used_bytes,
+            cache_hits: cache.hits,
+            cache_misses: cache.misses,
             wait: Duration::from_secs(cache.wait_seconds.into()),
         })
     }

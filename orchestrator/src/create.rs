@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, instrument};
 
 use crate::agent::Agent;
 use crate::catalog::Table;
@@ -25,6 +26,7 @@ use crate::remote::ImageName;
 use crate::roster::Label;
 use crate::sandbox::{Life, Lifecycle, Sandbox, SandboxInfo, State};
 use crate::snapshots::Named;
+use crate::spans::{OPERATION, stage};
 use crate::team::Team;
 use crate::template::{NewDrive, Sizes, template_id};
 
@@ -80,12 +82,13 @@ impl Node {
         if info.request_key == Some(wanted) { Ok(sandbox) } else { Err(Error::KeyReused(info.id.clone())) }
     }
 
+    #[instrument(target = OPERATION, name = "create", skip_all)]
     async fn create_anew(self: &Arc<Self>, mut new: NewSandbox) -> Started {
         self.check_policy(&new.team, &new.policy)?;
         self.check_paused(&new.team)?;
         self.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
         let origin;
-        (new.template, origin) = self.origin(&new).await?;
+        (new.template, origin) = stage!("template", self.origin(&new))?;
         let node = self.clone();
         let started =
             unless_abandoned(async move |abandoned| vec![node.start(&origin, Start::SHARED, new, &abandoned).await])
@@ -94,6 +97,7 @@ impl Node {
     }
 
     /// Captures `parent` once. Each child starts or fails by itself, and all their timeouts count from the return.
+    #[instrument(target = OPERATION, name = "fork", skip_all, fields(sandbox_id = parent.info().id))]
     pub async fn fork(self: &Arc<Self>, parent: &Sandbox, count: usize, timeout: Duration) -> Result<Vec<Started>> {
         self.check_paused(&parent.info().team)?;
         let origin = parent.fork_point().await?;
@@ -185,7 +189,13 @@ impl Node {
                 outcome => break outcome?,
             }
         };
-        tracing::info!("sandbox {} started from {} in {:.1?}", info.id, info.template, asked.elapsed());
+        tracing::info!(
+            sandbox_id = info.id,
+            "sandbox {} started from {} in {:.1?}",
+            info.id,
+            info.template,
+            asked.elapsed()
+        );
         let killed = machine.abort.clone();
         Ok(Sandbox::run(self, info, Life::running(self, machine, false, Some(seat)), killed, true))
     }
@@ -222,11 +232,11 @@ impl Node {
             drives: manifest.bays(),
         };
         let finish = async |mut agent: Agent, _| {
-            agent.identify(&info.access_token, info.variables()).await?;
+            stage!("identity", agent.identify(&info.access_token, info.variables()))?;
             info.started_at = Timestamp::now();
             info.restart_timeout(new.timeout);
             // The last step. Until it is done, the next server would destroy the machine as nobody's.
-            self.catalog.put(Table::Sandboxes, &info.id, &info).await
+            stage!("catalog", self.catalog.put(Table::Sandboxes, &info.id, &info))
         };
         match spare.restored {
             Some(restored) => machine.hand_over(restored, finish).await?,
@@ -243,7 +253,7 @@ where
     Work: Future<Output = Vec<Started>> + Send + 'static,
 {
     let ((reply, outcome), abandoned) = (oneshot::channel(), CancellationToken::new());
-    let work = work(abandoned.clone());
+    let work = work(abandoned.clone()).in_current_span();
     let _on_hang_up = abandoned.drop_guard();
     tokio::spawn(async move {
         if let Err(unclaimed) = reply.send(work.await) {

@@ -251,6 +251,11 @@ impl Node {
         Ok(self.site.daemon.rpc().describe(Empty {}).await.map(drop)?)
     }
 
+    /// Returns when the catalog has done what was asked of it so far.
+    pub async fn check_catalog(&self) -> Result<()> {
+        self.catalog.run(|_| Ok(())).await
+    }
+
     /// Those of the images folder.
     pub fn templates(&self) -> BTreeMap<String, TemplateState> {
         self.library.built_in_states()

@@ -8,6 +8,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::node::Node;
+use crate::spans::stage;
 use crate::storage::Kept;
 
 /// More starts at once than this only make each of them slower, and the sandboxes that run already.
@@ -37,8 +38,8 @@ impl Node {
     /// its turn up, so that it holds up none whose data is cached.
     pub(crate) async fn turn_to_start(&self, kept: &Kept) -> AbortOnDropHandle<()> {
         let (remote, manifest) = (self.site.remote.clone(), kept.manifest());
-        Box::pin(remote.prefetch(kept)).await;
-        let turn = self.turns.free.clone().acquire_owned().await;
+        stage!("prefetch", Box::pin(remote.prefetch(kept)));
+        let turn = stage!("queue", self.turns.free.clone().acquire_owned());
         let (last, first) = &mut *self.turns.given.lock();
         if last.elapsed() > GAP {
             *first = Instant::now();

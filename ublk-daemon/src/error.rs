@@ -21,7 +21,7 @@ pub enum Error {
     Host(#[from] aenv_host::Lack),
     #[error("{0}; or pass --allow-emulation, which is slow and no security boundary")]
     NoKvm(aenv_host::Lack),
-    #[error("cannot read {path}: {source}; packaging/quickstart.sh prepares the guest's files")]
+    #[error("cannot read {path}: {source}; `aenv prepare` makes the guest's files")]
     GuestFiles { path: PathBuf, source: io::Error },
     #[error("{what} must be {rule}")]
     Invalid { what: &'static str, rule: &'static str },

@@ -30,10 +30,13 @@ mod ublk;
 mod upkeep;
 
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use aenv_service::{Common, config, logs, systemd};
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit};
+use tokio::sync::oneshot;
 
 use crate::error::{Context, Error, Result};
 use crate::node::Node;
@@ -43,12 +46,16 @@ use crate::settings::{Folders, Settings};
 const MAX_BLOCKED_CALLS: usize = 8192;
 /// The kernel's default ceiling. A login often has 4,096, which is too few for a thousand disks.
 const OPEN_FILES: u64 = 1 << 20;
+/// Adopting a machine may need chunks from the server, which systemd starts only once this is ready.
+const READY_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Parser)]
 #[command(version, about)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    common: Common,
 }
 
 #[derive(Subcommand)]
@@ -62,10 +69,20 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    let mut arguments = Arguments::parse();
+    if !matches!(arguments.command, Command::Helper { .. }) {
+        match config::parse(arguments.common.config.as_deref()) {
+            Ok(with_file) => arguments = with_file,
+            Err(error) => {
+                eprintln!("uvm-ublk-daemon: {error}");
+                return config::EXIT_STATUS.into();
+            }
+        }
+    }
+    let outcome = match arguments.command {
         Command::Helper { job } => helper::main(&job),
-        Command::Serve(settings) => prepare().and_then(|()| serve(settings)),
-        Command::Teardown(folders) => prepare().and_then(|()| site::teardown(&folders)),
+        Command::Serve(settings) => prepare(&arguments.common).and_then(|()| serve(settings)),
+        Command::Teardown(folders) => prepare(&arguments.common).and_then(|()| site::teardown(&folders)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -76,11 +93,11 @@ fn main() -> ExitCode {
     }
 }
 
-fn prepare() -> Result<()> {
+fn prepare(common: &Common) -> Result<()> {
     if !rustix::process::geteuid().is_root() {
         return Err(Error::NotRoot);
     }
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    logs::start(common, Vec::new()).context(|| "reach the journal")?;
     // Each machine holds about ten descriptors, and a few for each further drive.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let set = |maximum| rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -93,12 +110,27 @@ fn serve(settings: Settings) -> Result<()> {
         tokio::runtime::Builder::new_multi_thread().max_blocking_threads(MAX_BLOCKED_CALLS).enable_all().build();
     let runtime = runtime.context(|| "start the runtime")?;
     let _entered = runtime.enter();
+    let (opened, (listening, is_listening)) = (Arc::new(OnceLock::<Arc<Node>>::new()), oneshot::channel());
+    let watched = opened.clone();
+    tokio::spawn(async move {
+        if !matches!(tokio::time::timeout(READY_WITHIN, is_listening).await, Ok(Err(_))) {
+            // Every call needs a thread of that pool, and the table of machines.
+            let probe = |node: Option<Arc<Node>>| tokio::task::spawn_blocking(move || node.map(|node| node.ids()));
+            systemd::supervise(|| probe(watched.get().cloned())).await;
+        }
+    });
     let node = Arc::new(Node::open(settings)?);
+    let _ = opened.set(node.clone());
     upkeep::start(node.clone())?;
-    runtime.block_on(service::run(node.clone()))?;
+    runtime.block_on(service::run(node.clone(), listening))?;
     // The host may be about to shut down.
     node.site.store.store_all();
     node.drain();
     // Dropping the node would take the guests' devices down with it.
     std::process::exit(0)
+}
+
+#[test]
+fn the_settings_file_has_every_key_with_its_default() {
+    assert_eq!(config::misdescribed(&<Arguments as clap::CommandFactory>::command()), [""; 0]);
 }

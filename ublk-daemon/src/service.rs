@@ -10,6 +10,7 @@ use aenv_proto::daemon::{self as wire, DIAL_SOCKET, Empty, GRPC_SOCKET, MAX_DRIV
 use futures_util::{Stream, StreamExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
 use tonic::{Request, Response, Status};
 
 use crate::dial;
@@ -22,7 +23,7 @@ use crate::settings::Folders;
 use crate::upkeep;
 
 /// Serves until SIGTERM or SIGINT.
-pub async fn run(node: Arc<Node>) -> Result<()> {
+pub async fn run(node: Arc<Node>, listening: oneshot::Sender<()>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).context(|| "catch SIGTERM")?;
     let listen = |name| listen(&node.site.folders, node.server_uid, name);
     let dials = listen(DIAL_SOCKET)?.for_each(|stream| {
@@ -36,6 +37,7 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
         .max_concurrent_streams(u32::MAX >> 1)
         .serve_with_incoming(service, listen(GRPC_SOCKET)?.map(Ok::<_, Error>));
     tracing::info!("serving in {}", node.site.folders.run_dir.display());
+    let _ = listening.send(());
     tokio::select! {
         outcome = grpc => outcome.map_err(std::io::Error::other).context(|| "serve gRPC"),
         () = dials => Ok(()),

@@ -7,6 +7,7 @@ mod lineage;
 mod listing;
 mod logs;
 mod metrics;
+mod monitoring;
 mod network;
 mod node;
 mod paging;
@@ -34,6 +35,7 @@ pub use self::network::PORT_PLACEHOLDER;
 use crate::arguments::Arguments;
 use crate::error::ApiError;
 use crate::key::Keys;
+use crate::telemetry::{self, Meters};
 
 const OPENAPI: &str = include_str!("../../openapi.json");
 
@@ -47,6 +49,7 @@ struct Api {
     authority: Option<String>,
     links: uploads::Links,
     metrics: metrics::Metrics,
+    meters: Meters,
 }
 
 type Shared = State<Arc<Api>>;
@@ -57,6 +60,7 @@ pub fn router(
     keys: Arc<Keys>,
     domain: String,
     authority: Option<String>,
+    meters: Meters,
     arguments: &Arguments,
 ) -> Router {
     let volume_content = volume_content::router(node.volumes().clone());
@@ -69,6 +73,7 @@ pub fn router(
         authority,
         links: Default::default(),
         metrics: Default::default(),
+        meters: meters.clone(),
     });
     Router::new()
         .route("/sandboxes", post(sandboxes::create_v1).get(listing::list_v1))
@@ -114,21 +119,27 @@ pub fn router(
         .route("/store/gc", post(node::collect))
         .route("/lineage", get(lineage::show))
         .route("/node", get(node::describe))
+        .route("/node/load", get(monitoring::load))
+        .route("/metrics", get(monitoring::metrics))
         .route("/node/drain", post(node::drain).delete(node::reopen))
         .route("/node/fsck", post(node::fsck))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| wrong_method(&method, &uri))
         .fallback(unknown_route)
         .layer(middleware::from_fn_with_state(api.clone(), require_key))
         .route("/health", get(async || StatusCode::NO_CONTENT))
+        .route("/ready", get(monitoring::ready))
         .route("/ca.pem", get(node::authority))
         .route("/openapi.json", get(async || ([("content-type", "application/json")], OPENAPI)))
         .route("/uploads/{token}", put(uploads::receive))
         .with_state(api)
         .merge(volume_content)
+        .merge(crate::console::router())
+        .layer(middleware::from_fn_with_state(meters, telemetry::observe))
 }
 
 /// Leaves the request its team.
 async fn require_key(State(api): Shared, mut request: Request, next: Next) -> Answer<Response> {
+    monitoring::take_bearer_as_key(&mut request);
     let team = api.keys.team_of(request.headers())?;
     request.extensions_mut().insert(team);
     Ok(next.run(request).await)

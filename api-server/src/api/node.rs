@@ -56,6 +56,8 @@ pub async fn describe(State(api): Shared, Caller(team): Caller) -> Answer<Json<V
         "cache": {
             "limitBytes": store.cache_limit_bytes,
             "usedBytes": store.cache_used_bytes,
+            "hits": store.cache_hits,
+            "misses": store.cache_misses,
             "waitSeconds": store.wait.as_secs(),
         },
     })))

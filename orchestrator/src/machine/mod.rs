@@ -20,6 +20,7 @@ use crate::link::Link;
 use crate::manifest::{Drive, Manifest, Memory};
 use crate::outlet::Outlet;
 use crate::remote::Remote;
+use crate::spans::stage;
 use crate::storage::{Kept, Storage};
 use crate::team::Team;
 use crate::vmm::{DiskRate, Driver};
@@ -109,16 +110,16 @@ impl Machine {
     /// `outline` gives all of the manifest but its data.
     pub async fn capture(&self, outline: &Manifest, memory: bool, stopped: &mut bool) -> Result<Capture> {
         let steps = async {
-            self.site.daemon.rpc().prepare_capture(vm_id(&self.id)).await?;
+            stage!("flush", self.site.daemon.rpc().prepare_capture(vm_id(&self.id)))?;
             let mut driver = self.take_driver().await?;
             *stopped = true;
-            driver.stop().await?;
+            stage!("stop", driver.stop())?;
             if !memory {
                 self.put_back(driver);
-                return self.capture_disk(outline).await;
+                return stage!("capture", self.capture_disk(outline));
             }
             let _capturing = self.site.storage.capturing().await;
-            let captured = driver.save(self.take_layers(true)).await;
+            let captured = stage!("capture", driver.save(self.take_layers(true)));
             // It is the daemon that is more likely to fail.
             if !matches!(captured, Err(Error::Vmm { .. })) {
                 self.put_back(driver);
@@ -160,7 +161,7 @@ impl Machine {
         let steps = async {
             self.take_slot().await?;
             let mut driver = self.take_driver().await?;
-            driver.go_on().await.inspect(|_| self.put_back(driver))
+            stage!("continue", driver.go_on()).inspect(|_| self.put_back(driver))
         };
         self.within(CAPTURE_LIMIT, steps).await
     }

@@ -13,6 +13,7 @@ use crate::daemon::vm_id;
 use crate::error::{Error, Result};
 use crate::manifest::{Drive, Manifest, Memory, Shape};
 use crate::outlet::Outlet;
+use crate::spans::stage;
 use crate::storage::Kept;
 
 /// A boot takes a second with KVM, and under a minute on a CPU that is emulated twice over.
@@ -68,7 +69,7 @@ impl Machine {
             driver.boot(&self.site.host, manifest, standby).await?;
             driver.limit_disks(manifest, self.disk_rate).await?;
             self.put_back(driver);
-            work(self.within(BOOT_LIMIT, Agent::after_boot(&self.link)).await?).await
+            work(stage!("boot", self.within(BOOT_LIMIT, Agent::after_boot(&self.link)))?).await
         };
         self.launch(request, BOOT_LIMIT + RESTORE_LIMIT, steps).await
     }
@@ -141,7 +142,7 @@ impl Machine {
     ) -> Result<()> {
         let steps = async {
             self.go_on().await?;
-            let mut agent = Agent::after_restore(&self.link).await?;
+            let mut agent = stage!("guest", Agent::after_restore(&self.link))?;
             self.connect(&mut agent, restored).await?;
             greet(agent, true).await
         };
@@ -165,11 +166,11 @@ impl Machine {
 
     async fn restore(&self, manifest: &Manifest, Started { needs_patch, tap }: Started) -> Result<Agent> {
         let patch = async { Ok(self.site.daemon.rpc().patch_memory(vm_id(&self.id)).await.map(drop)?) };
-        let mut driver = self.take_driver().await?;
-        driver.restore(&tap, needs_patch.then_some(patch)).await?;
+        let mut driver = stage!("vmm", self.take_driver())?;
+        stage!("restore", driver.restore(&tap, needs_patch.then_some(patch)))?;
         driver.limit_disks(manifest, self.disk_rate).await?;
         self.put_back(driver);
-        Agent::after_restore(&self.link).await
+        stage!("guest", Agent::after_restore(&self.link))
     }
 
     async fn disconnect(
@@ -186,7 +187,7 @@ impl Machine {
     async fn connect(&self, agent: &mut Agent, Restored { gateway, had_volumes }: Restored) -> Result<()> {
         let Some(outlet) = &self.outlet else { return Ok(()) };
         outlet.open(gateway);
-        outlet.equip(agent, had_volumes).await
+        stage!("network", outlet.equip(agent, had_volumes))
     }
 
     fn restore_request(&self, manifest: &Manifest, memory: Memory) -> StartVmRequest {
@@ -213,7 +214,7 @@ impl Machine {
     ) -> Result<T> {
         let attempt = async {
             // Never abandoned, or the destroy could reach the daemon first.
-            let started = self.site.daemon.rpc().start_vm(request).await?.into_inner();
+            let started = stage!("machine", self.site.daemon.rpc().start_vm(request))?.into_inner();
             self.while_alive(limit, steps(started)).await
         };
         match tokio::time::timeout(limit, attempt).await.unwrap_or(Err(Error::TooSlow(limit))) {

@@ -4,6 +4,7 @@
 mod demand;
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
+use tracing::instrument;
 
 use self::demand::{Demand, REMEMBERED_FOR};
 use crate::error::Result;
@@ -18,6 +20,7 @@ use crate::machine::{Machine, Restored, random_id};
 use crate::manifest::Shape;
 use crate::node::Node;
 use crate::room::Room;
+use crate::spans::OPERATION;
 use crate::storage::Kept;
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -58,6 +61,8 @@ pub(crate) struct Spare {
 pub(crate) struct Pool {
     size: usize,
     lines: Mutex<HashMap<Kind, Line>>,
+    /// Starts that got a sandbox, a shell and nothing.
+    takes: [AtomicU64; 3],
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -66,11 +71,15 @@ pub struct PoolStatus {
     pub size: usize,
     pub sandboxes: usize,
     pub shells: usize,
+    /// Of the creates and forks since the server started.
+    pub sandboxes_taken: u64,
+    pub shells_taken: u64,
+    pub misses: u64,
 }
 
 impl Pool {
     pub fn new(size: usize) -> Self {
-        Self { size, lines: Mutex::default() }
+        Self { size, lines: Mutex::default(), takes: Default::default() }
     }
 
     /// Notes a start, and gives what suits it best. `is_shared` says that others may follow from the same state.
@@ -82,12 +91,15 @@ impl Pool {
         let whole = is_shared.then(|| Kind::Whole(kept.key.clone()));
         let shell = manifest.drives.is_empty().then_some(Kind::Shell(manifest.shape));
         let mut lines = self.lines.lock();
-        whole.into_iter().chain(shell).find_map(|kind| {
+        let spare = whole.into_iter().chain(shell).find_map(|kind| {
             let line = lines.entry(kind).or_default();
             line.kept = Arc::downgrade(kept);
             line.demand.note(asked);
             line.spares.pop_front().map(|(_, spare)| spare)
-        })
+        });
+        self.takes[spare.as_ref().map_or(2, |spare| usize::from(spare.restored.is_none()))]
+            .fetch_add(1, Ordering::Relaxed);
+        spare
     }
 
     /// Takes out those that are too many or too old. A guest's watchdogs would mind having been stopped for much longer.
@@ -118,7 +130,10 @@ impl Pool {
 
 impl Node {
     pub fn pool_status(&self) -> PoolStatus {
-        let mut status = PoolStatus { size: self.pool.size, ..PoolStatus::default() };
+        let [sandboxes_taken, shells_taken, misses] =
+            self.pool.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let mut status =
+            PoolStatus { size: self.pool.size, sandboxes_taken, shells_taken, misses, ..PoolStatus::default() };
         for (kind, line) in &*self.pool.lines.lock() {
             *if matches!(kind, Kind::Whole(_)) { &mut status.sandboxes } else { &mut status.shells } +=
                 line.spares.len();
@@ -150,6 +165,7 @@ impl Node {
         }
     }
 
+    #[instrument(target = OPERATION, name = "prepare", skip_all)]
     async fn make_spare(&self, kind: Kind, kept: Weak<Kept>) -> Result<()> {
         let machine = self.new_machine();
         let restored = match (&kind, kept.upgrade()) {

@@ -124,8 +124,10 @@ impl Reclaimer {
             watch.has_done(chore, outcome.is_err(), Instant::now());
             match outcome {
                 _ if chore == Chore::Trim => {}
-                Ok(()) => tracing::info!("sandbox {id}: {}", describe(chore)),
-                Err(error) => tracing::warn!("sandbox {id} keeps its memory for now: {}", error.for_log()),
+                Ok(()) => tracing::info!(sandbox_id = id, "sandbox {id}: {}", describe(chore)),
+                Err(error) => {
+                    tracing::warn!(sandbox_id = id, "sandbox {id} keeps its memory for now: {}", error.for_log())
+                }
             }
         }
     }

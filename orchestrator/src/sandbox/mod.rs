@@ -19,6 +19,7 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span, instrument};
 
 pub(crate) use self::info::State;
 pub use self::info::{Lifecycle, OnTimeout, SandboxInfo};
@@ -30,6 +31,7 @@ use crate::lineage::{Origin, StepInfo};
 use crate::link::{GuestStream, Link};
 use crate::node::Node;
 use crate::shelf::Stage;
+use crate::spans::OPERATION;
 use crate::storage::{Durability, Kept};
 
 #[derive(Debug, Clone, Copy)]
@@ -245,6 +247,7 @@ impl Sandbox {
     }
 
     /// Returns when all that it held is free. Of several callers, one succeeds.
+    #[instrument(target = OPERATION, name = "kill", skip_all, fields(sandbox_id = self.info().id))]
     pub async fn kill(&self) -> Result<()> {
         let first = !self.has_killer.swap(true, Ordering::Relaxed);
         self.killed.cancel();
@@ -285,8 +288,9 @@ impl Sandbox {
         &self,
         work: impl for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let (reply, outcome) = oneshot::channel();
-        let _ = self.jobs.send(Box::new(|owner| work(owner).map(|result| drop(reply.send(result))).boxed())).await;
+        let ((reply, outcome), caller) = (oneshot::channel(), Span::current());
+        let job: Job = Box::new(|owner| work(owner).instrument(caller).map(|result| drop(reply.send(result))).boxed());
+        let _ = self.jobs.send(job).await;
         match outcome.await {
             Ok(Err(_)) if self.killed.is_cancelled() => Err(self.not_found()),
             Ok(result) => result,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use aenv_egress::Policy;
 use jiff::Timestamp;
+use tracing::instrument;
 
 use super::info::later;
 use super::owner::{Life, Owner};
@@ -15,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::events::EventKind;
 use crate::lineage::{Origin, Step, StepInfo, StepKind};
 use crate::machine::{Machine, Start, random_id};
+use crate::spans::{OPERATION, stage};
 use crate::storage::Kept;
 
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
@@ -91,6 +93,7 @@ impl Owner {
     }
 
     /// Returns its state, and the key of its record in the store.
+    #[instrument(target = OPERATION, name = "pause", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn pause(&mut self, pause: Pause) -> Result<(Arc<Kept>, String)> {
         self.require_running()?;
         self.release().await;
@@ -117,6 +120,7 @@ impl Owner {
         Ok((kept, offer))
     }
 
+    #[instrument(target = OPERATION, name = "resume", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn resume(&mut self, resume: Resume) -> Result<()> {
         let mut info = self.info();
         let Life::Paused(kept) = &self.life else { return Err(Error::Running(info.id)) };
@@ -127,6 +131,7 @@ impl Owner {
         Ok(())
     }
 
+    #[instrument(target = OPERATION, name = "rollback", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
         let manifest = origin.kept.manifest();
         let info = SandboxInfo { place: origin.place(), image: manifest.image.clone(), ..self.info() };
@@ -140,6 +145,7 @@ impl Owner {
         Ok(())
     }
 
+    #[instrument(target = OPERATION, name = "snapshot", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn snapshot(&mut self, name: Option<String>, memory: bool) -> Result<(Origin, StepInfo)> {
         let paused_with_memory = self.sandbox.info().paused_with_memory();
         if !memory && paused_with_memory == Some(true) {
@@ -213,7 +219,7 @@ impl Owner {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let Some(offer) = info.offer() else { return self.move_on(kept, start, new_identity, info, timeout).await };
-        let claim = self.node.claim(offer).await?.ok_or_else(|| self.give_way())?;
+        let claim = stage!("claim", self.node.claim(offer))?.ok_or_else(|| self.give_way())?;
         let outcome = self.move_on(kept, start, new_identity, info, timeout).await;
         if outcome.is_err() {
             self.node.release(claim).await;
@@ -240,7 +246,11 @@ impl Owner {
         let steps = async {
             let (token, variables) = (&info.access_token, info.variables());
             let greet = async |mut agent: Agent, restored: bool| {
-                if restored && !new_identity { agent.resume().await } else { agent.identify(token, variables).await }
+                if restored && !new_identity {
+                    stage!("identity", agent.resume())
+                } else {
+                    stage!("identity", agent.identify(token, variables))
+                }
             };
             machine.start(kept, start, greet).await?;
             info.state = State::Running { machine: machine.id.clone() };

@@ -23,6 +23,7 @@ use crate::lineage::Step;
 use crate::link::Link;
 use crate::machine::{Machine, explain};
 use crate::node::Node;
+use crate::spans::stage;
 use crate::storage::Kept;
 
 /// A sandbox that cannot be paused at its timeout, on a full disk say, goes on running and is tried again.
@@ -108,12 +109,12 @@ impl Owner {
                 biased;
                 () = sandbox.killed.cancelled() => {
                     let taken = sandbox.taken.load(Ordering::Relaxed);
-                    tracing::info!("sandbox {id} was {}", if taken { "taken by another node" } else { "killed" });
+                    tracing::info!(sandbox_id = id, "sandbox {id} was {}", if taken { "taken by another node" } else { "killed" });
                     break (EventKind::Killed, None);
                 }
                 cause = self.life.exit() => {
                     self.node.failures.add(&info, cause.to_string()).await;
-                    tracing::warn!("sandbox {id} ended because {}", cause.for_log());
+                    tracing::warn!(sandbox_id = id, "sandbox {id} ended because {}", cause.for_log());
                     break (EventKind::Failed, Some(cause.to_string()));
                 }
                 () = tokio::time::sleep(left), if in_time == 0 => match info.lifecycle.on_timeout {
@@ -121,7 +122,7 @@ impl Owner {
                     // Another node may have given it longer.
                     _ if self.check_offer().await.is_ok() && sandbox.info().expires_at() != info.expires_at() => {}
                     _ => {
-                        tracing::info!("sandbox {id} timed out");
+                        tracing::info!(sandbox_id = id, "sandbox {id} timed out");
                         break (EventKind::TimedOut, None);
                     }
                 },
@@ -154,7 +155,7 @@ impl Owner {
 
     /// Takes effect only if the catalog has it.
     pub async fn commit(&self, info: SandboxInfo) -> Result<()> {
-        self.node.catalog.put(Table::Sandboxes, &info.id, &info).await?;
+        stage!("catalog", self.node.catalog.put(Table::Sandboxes, &info.id, &info))?;
         let has_changed_state = info.is_paused() != self.sandbox.info().is_paused();
         *self.sandbox.info.write() = info.into();
         if has_changed_state {

@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 use aenv_proto::daemon::{Blobs, Console};
 use futures_util::FutureExt;
 use tokio::task::JoinHandle;
+use tracing::instrument;
 
 use super::owner::{Life, Owner};
 use super::{Gate, Sandbox, SandboxInfo, State};
 use crate::error::{Error, Result};
 use crate::events::EventKind;
 use crate::link::Link;
+use crate::spans::OPERATION;
 use crate::storage::Kept;
 
 /// By then a moved guest has faulted in what it needs to idle, and with that much that it does not.
@@ -93,6 +95,7 @@ impl Owner {
 
     /// The former guest stays stopped from the capture on, and the next one until it is recorded. So whatever fails or
     /// dies, only one of them ever goes on.
+    #[instrument(target = OPERATION, name = "reclaim", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     async fn shed(&mut self, then_hold: bool) -> Result<(Arc<Kept>, Option<JoinHandle<Console>>)> {
         let Gate::Open(link) = self.life.gate() else { return Err(Error::Paused(self.info().id)) };
         link.traffic().now_or_never();

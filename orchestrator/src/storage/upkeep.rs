@@ -31,7 +31,7 @@ impl Storage {
             let (rest, patience) = match self.tidy(also()).await {
                 Ok(()) => {
                     let rest = REST_PER_MANIFEST * self.register.lock().kept.len() as u32;
-                    (rest.clamp(DELAY, LONGEST_REST), IDLE_INTERVAL)
+                    (rest.min(LONGEST_REST), IDLE_INTERVAL)
                 }
                 Err(error) => {
                     tracing::warn!("cannot tidy the store: {error}");

@@ -4,6 +4,7 @@ mod errand;
 mod hints;
 mod slab;
 mod slots;
+mod tally;
 #[cfg(test)]
 pub mod tests;
 mod wants;
@@ -20,6 +21,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 pub use self::errand::{Errand, Mode, Patience};
 use self::slab::Slab;
 use self::slots::Heat;
+use self::tally::Tally;
 use self::wants::{Want, Wants};
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::names::BlobId;
@@ -90,6 +92,8 @@ pub struct Cache {
     wants: Wants,
     limit: u64,
     timeout: Duration,
+    hits: Tally,
+    misses: Tally,
 }
 
 impl Cache {
@@ -98,12 +102,13 @@ impl Cache {
         // Its checksums are of another kind, and all that it held is in the store.
         unless_absent(std::fs::remove_dir_all(dir.join("v1"))).context(action)?;
         let slab = Slab::open(&dir.join("v2"), limit).context(action)?;
-        Ok(Self { slab, wants: Wants::default(), limit, timeout })
+        let (wants, hits, misses) = Default::default();
+        Ok(Self { slab, wants, limit, timeout, hits, misses })
     }
 
     pub fn describe(&self) -> wire::Cache {
-        let wait_seconds = self.timeout.as_secs() as u32;
-        wire::Cache { limit_bytes: self.limit, used_bytes: self.slab.used_bytes(), wait_seconds }
+        let (wait_seconds, hits, misses) = (self.timeout.as_secs() as u32, self.hits.total(), self.misses.total());
+        wire::Cache { limit_bytes: self.limit, used_bytes: self.slab.used_bytes(), wait_seconds, hits, misses }
     }
 
     /// What is missing is dealt with as this thread's [`Errand`] says.
@@ -117,7 +122,11 @@ impl Cache {
         };
         let lacks = |number, buffer: &mut [u8]| {
             let (part, skip) = place(number);
-            !self.slab.read(blob.key(number), blob.chunk_len(number), &mut buffer[part], skip, pages)
+            let is_here = self.slab.read(blob.key(number), blob.chunk_len(number), &mut buffer[part], skip, pages);
+            if is_here {
+                self.hits.count(number);
+            }
+            !is_here
         };
         let mut lacking: Vec<u32> = numbers(offset..end).filter(|&number| lacks(number, buffer)).collect();
         while !lacking.is_empty() {
@@ -135,6 +144,7 @@ impl Cache {
     }
 
     fn ask(&self, blob: Blob, numbers: &[u32]) -> Vec<Arc<Want>> {
+        numbers.iter().for_each(|number| self.misses.count(*number));
         self.wants.ask(blob, numbers, self.slab.room() / AHEAD_SHARE, |key| self.slab.holds(key))
     }
 
