@@ -67,7 +67,7 @@ impl Meters {
             loop {
                 match events.recv().await {
                     Ok(event) => {
-                        drop(counters.iter().find(|(kind, _)| *kind == event.kind).map(|(_, count)| count.inc()))
+                        _ = counters.iter().find(|(kind, _)| *kind == event.kind).map(|(_, count)| count.inc())
                     }
                     Err(RecvError::Lagged(count)) => tracing::warn!("the metrics have missed {count} events"),
                     Err(RecvError::Closed) => break,

@@ -30,7 +30,9 @@ async fn an_idle_sandbox_gives_its_memory_back_and_keeps_its_jobs_and_connection
         let (sandbox, guest) = start(&node).await?;
         // It passes lines from the trainer to its client with the time, and a tick to the trainer every second.
         let relay = "exec 3<>/dev/tcp/trainer.internal/18001
-            while :; do if read -r -t 1 -u 3 line; then echo $line $EPOCHSECONDS; else echo tick >&3; fi; done";
+            while :; do
+                if read -r -t 1 -u 3 part; then echo $line$part $EPOCHSECONDS; line=; else line+=$part; echo tick >&3; fi
+            done";
         let mut relay = guest.start(Launch::script(relay)).await?;
         let mut outside = trainer.accept()?.0;
         let mut ticks = BufReader::new(outside.try_clone()?).lines();
