@@ -31,7 +31,7 @@ grpc_untested() {
 # offline UID COMMAND...: runs COMMAND as that user, with mounts of its own and a network that has only loopback.
 offline() {
     local name kept=()
-    for name in HOME PATH CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN RUSTFLAGS; do
+    for name in HOME PATH CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN RUSTFLAGS CARGO_PROFILE_RELEASE_LTO; do
         [ ! -v $name ] || kept+=("$name=${!name}")
     done
     as_root unshare --net --mount sh -c 'ip link set lo up && exec "$@"' sh \

@@ -8,12 +8,12 @@
 #
 #   AENV_FIRECRACKER_DIR   a folder with firecracker and jailer, statically linked; without it the node uses QEMU
 #   AENV_LAB_KERNEL        `backports` (the default) or `stable`: which of Debian's kernels the lab boots
-#   AENV_LAB_TESTS         `few` (the default), `most` or `all`. With `few` there is no interpreter template
+#   AENV_LAB_TESTS         `few` (the default), `some`, `most` or `all`. With the first two there is no interpreter template
 #   AENV_DISKS             `ublk` (the default) or `fuse`
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
-[[ ${AENV_LAB_TESTS:=few} =~ ^(few|most|all)$ ]] || die "AENV_LAB_TESTS must be few, most or all"
+[[ ${AENV_LAB_TESTS:=few} =~ ^(few|some|most|all)$ ]] || die "AENV_LAB_TESTS must be few, some, most or all"
 [ -n "${AENV_ISOLATED:-}" ] || as_root "$tests/lab/image.sh"
 isolate "$@"
 [ $# != 0 ] || set -- "$tests/suite.sh"
@@ -29,7 +29,7 @@ untested
 
 stage /aenv AENV_VMM=$vmm "AENV_DISKS=${AENV_DISKS:-ublk}" AENV_LISTEN=0.0.0.0:8000
 # Warming it up takes five minutes here.
-[ "$AENV_LAB_TESTS" != few ] || rm -r "$scratch/node/images/code-interpreter-v1"
+[[ $AENV_LAB_TESTS =~ most|all ]] || rm -r "$scratch/node/images/code-interpreter-v1"
 [ $vmm = qemu ] || install -D -t "$scratch/node/home/firecracker" "$AENV_FIRECRACKER_DIR"/{firecracker,jailer}
 # shellcheck source=integration-tests/lab/emulator.sh
 . "$tests/lab/emulator.sh"

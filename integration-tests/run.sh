@@ -23,24 +23,42 @@ unit() {
     offline 0 target/store-tests --ignored "${skipped[@]}"
 }
 
-if wanted unit; then unit; fi
-status=0
-if wanted machine && wanted lab; then
-    # Each keeps about one CPU busy. This makes the templates that both start from.
+# Each lane keeps about one CPU busy.
+first_lane() {
+    if wanted machine; then
+        say "Tests: machine, first half"
+        "$tests/machine.sh" "$tests/suite.sh" python
+    fi
+    if wanted acceptance; then "$tests/acceptance/run.sh" quick; fi
+}
+
+second_lane() {
+    local -x AENV_FIRST_UID=$((0x7f000000))
+    if wanted unit; then unit; fi
+    if wanted lab; then
+        say "Tests: lab"
+        "$tests/lab.sh"
+    fi
+    if wanted machine; then
+        say "Tests: machine, second half"
+        "$tests/machine.sh" "$tests/suite.sh" rest
+    fi
+}
+
+if wanted machine; then
+    # This makes the templates that all start from.
     "$tests/machine.sh" true
-    say "Tests: lab, in the background; its output is in target/lab.log"
-    "$tests/lab.sh" >target/lab.log 2>&1 &
-    lab=$!
-    say "Tests: machine"
-    "$tests/machine.sh" || status=$?
-    wait $lab || status=$?
-    cat target/lab.log
-    [ $status = 0 ] || die "tests failed on the machine or in the lab; see above"
-elif wanted machine; then
-    "$tests/machine.sh"
-elif wanted lab; then
-    "$tests/lab.sh"
+    say "The other tests run in the background; their output is in target/tests.log"
+    second_lane >target/tests.log 2>&1 &
+    status=0 second=$!
+    first_lane &
+    wait $! || status=$?
+    wait $second || status=$?
+    cat target/tests.log
+    [ $status = 0 ] || die "tests failed; see above"
+else
+    second_lane
+    first_lane
 fi
-if wanted acceptance; then "$tests/acceptance/run.sh" quick; fi
 find_weed || s3_untested
 say "All passed: $*"

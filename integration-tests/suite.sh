@@ -1,30 +1,62 @@
 #!/usr/bin/env bash
-# The tests that need a node. machine.sh and lab.sh run this same script.
+# suite.sh [python] [rest]: the tests that need a node, or one of their halves. machine.sh and lab.sh run this same script.
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 cd "$tests/sdk"
 
+[ $# != 0 ] || set -- python rest
 aenv doctor
-selection=() skipped=() tests_here=all
+selection=() node_selection=() tests_here=all
 if "$AENV_ON_NODE" test -e /lab-init; then tests_here=${AENV_LAB_TESTS:-few}; fi
-if [ "$tests_here" != all ]; then
-    say "!!! THE LAB RUNS ${tests_here^^} OF THE TESTS, AND THE MACHINE RUNS ALL: set AENV_LAB_TESTS to most or all for more !!!"
+case $tests_here in
+few)
+    selection=(-m always_in_lab)
+    node_selection=(each_vmm_has direct_io a_vmm_has_limits loses_no_write a_stop_leaves a_damaged_disk siblings_map reads_nothing)
+    ;;
+some | most)
     selection=(-m 'not full and not soak and not machine_only')
-    [ "$tests_here" = most ] || selection=(-m 'not full and not soak and not machine_only and not slow_in_lab')
-    skipped=(--skip a_damaged_snapshot --skip a_damaged_chunk --skip what_the_catalog_refuses --skip a_full_node --skip outlive_the_node
-        --skip any_step_of_any --skip fsck_finds --skip runs_wild --skip a_drain_takes --skip short_of_memory --skip freed_memory --skip a_failure_is_listed)
-    [ "$tests_here" = most ] || skipped+=(--skip dies_in_a_capture --skip an_image_becomes --skip keep_to_their_rates --skip are_compacted
-        --skip pools_follow --skip an_idle_sandbox)
-    [ "$tests_here" = most ] && [ -n "${AENV_FIRECRACKER_DIR:-}" ] || skipped+=(--skip on_a_full_disk)
+    skipped=(a_damaged_snapshot a_damaged_chunk what_the_catalog_refuses a_full_node outlive_the_node any_step_of_any fsck_finds
+        runs_wild a_drain_takes short_of_memory freed_memory a_failure_is_listed)
+    if [ "$tests_here" = some ]; then
+        selection[1]+=' and not slow_in_lab'
+        skipped+=(dies_in_a_capture an_image_becomes keep_to_their_rates are_compacted pools_follow an_idle_sandbox)
+    fi
+    [[ $tests_here = most && -n ${AENV_FIRECRACKER_DIR:-} ]] || skipped+=(on_a_full_disk)
+    node_selection=("${skipped[@]/#/--skip=}")
+    ;;
+esac
+if [ "$tests_here" != all ]; then
+    say "!!! THE LAB RUNS ${tests_here^^} OF THE TESTS, AND THE MACHINE RUNS ALL: AENV_LAB_TESTS may be few, some, most or all !!!"
     export AENV_CHAIN_STEPS=${AENV_CHAIN_STEPS:-17} AENV_SKIP_MACHINE_ONLY=1
 fi
-say "Python SDK and CLI"
-PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 --durations 5 -q \
-    "${selection[@]}"
-if [ "$tests_here" != few ]; then
-    say "TypeScript SDK"
-    npm test
-fi
-say "The node, from its host"
-"$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture "${skipped[@]}"
+
+pytest() {
+    PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 --durations 5 -q "${selection[@]}" "$@"
+}
+
+python() {
+    say "Python SDK and CLI"
+    pytest --ignore store
+}
+
+rest() {
+    if [ "$tests_here" = all ]; then
+        say "Nodes on one store"
+        pytest store
+    fi
+    if [[ $tests_here =~ most|all ]]; then
+        say "TypeScript SDK"
+        npm test
+    fi
+    say "The node, from its host"
+    "$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture "${node_selection[@]}"
+}
+
+for half; do
+    case $half in
+    python) python ;;
+    rest) rest ;;
+    *) die "usage: $0 [python] [rest]" ;;
+    esac
+done

@@ -59,14 +59,18 @@ fetch_package() {
 }
 
 install_node() {
-    local parts=guest$images kvm
+    local parts=guest$images kvm version
     fetch_package
     if [ -n "$firecracker" ]; then install -D -t /var/lib/aenv/firecracker "$firecracker"/{firecracker,jailer}; fi
-    say "Installing aenv $(dpkg-deb --field "$work/aenv.deb" Version)"
-    # A build of the same version may still differ.
-    local again=(--reinstall)
-    dpkg-deb --info "$work/aenv.deb" md5sums | (cd / && md5sum --check --status 2>/dev/null) && again=()
-    AENV_INSTALLING=1 apt_install "${again[@]}" "$work/aenv.deb"
+    version=$(dpkg-deb --field "$work/aenv.deb" Version)
+    # A build of the same version may still differ. Minimal hosts leave documents out.
+    if [ "$(dpkg-query -W -f '${db:Status-Status} ${Version}' aenv 2>/dev/null)" = "installed $version" ] &&
+        dpkg-deb --info "$work/aenv.deb" md5sums | grep " usr/lib/" | (cd / && md5sum --check --status 2>/dev/null); then
+        say "aenv $version is installed already"
+    else
+        say "Installing aenv $version"
+        AENV_INSTALLING=1 apt_install --reinstall "$work/aenv.deb"
+    fi
 
     kvm=$({ aenv doctor --json || true; } | jq -r '.[] | select(.name == "kvm") | .verdict')
     if [ "$kvm" = ok ]; then parts+=,firecracker; else apt_install qemu-system-x86; fi

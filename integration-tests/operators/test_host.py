@@ -102,7 +102,7 @@ def test_a_damaged_release_changes_nothing():
 
 
 def test_the_archive_installs_and_a_second_run_changes_nothing():
-    host("cp -a /media/lab/cache /var/cache/aenv")
+    host("cp -aT /media/lab/cache /var/cache/aenv")
     assert "sudo systemctl start aenv" in host(INSTALL)
     files = "stat -c '%n %i %Y' /usr/lib/aenv/* /var/lib/aenv/guest/* /var/lib/aenv/server/api-key"
     before = host(files)

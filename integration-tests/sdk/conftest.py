@@ -23,6 +23,15 @@ CLI_TESTS_FOR_THE_LAB = {
     "test_doctor_gives_a_fix_for_whatever_is_missing",
     "test_pause_and_resume",
 }
+ALWAYS_IN_THE_LAB = {
+    "test_children_start_as_the_parent_and_are_then_their_own",
+    "test_each_sandbox_has_its_own_randomness_and_token",
+    "test_a_guest_reaches_an_opened_service_until_it_may_not",
+    "test_a_resume_keeps_processes_terminals_watches_and_unsynced_writes",
+    "test_after_a_power_cut_what_was_on_disk_restores_and_the_rest_is_reported_lost",
+    "test_a_rollback_restores_the_state_and_keeps_the_identity",
+    "test_each_snapshot_stores_only_its_own_step",
+}
 # These boot further guests, or need the interpreter's template.
 SLOW_IN_THE_LAB = {
     "test_a_build_copies_runs_and_leaves_its_server_running",
@@ -57,6 +66,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if item.path.name.startswith("test_cli") and item.name not in CLI_TESTS_FOR_THE_LAB:
             item.add_marker("machine_only")
+        if item.name in ALWAYS_IN_THE_LAB:
+            item.add_marker("always_in_lab")
         if item.name in SLOW_IN_THE_LAB or item.path.name == "test_interpreter.py":
             item.add_marker("slow_in_lab")
 
