@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # run.sh debian|ubuntu [COMMAND...]: boots a clean host with systemd in the lab, and installs, upgrades, restarts, reboots and
-# removes a node there, and then runs the container. It takes over half an hour.
+# removes a node there, and then runs the container. It takes about an hour, or with AENV_LAB_TESTS=few a third of that.
 #
 # The host finds the releases, Firecracker and a prepared cache in /media/lab. "$AENV_ON_HOST" TEXT runs shell text on it.
 set -euo pipefail
@@ -33,6 +33,12 @@ mkdir -p "$scratch"/media/{cache,firecracker}
 cp -a "$releases"/* "$scratch/media/"
 cp -a "$AENV_CACHE"/{kernel,images} "$scratch/media/cache/"
 cp "$AENV_FIRECRACKER_DIR"/{firecracker,jailer} "$scratch/media/firecracker/"
+small=$scratch/media/small/base
+mkdir "$(dirname "$small")"
+umoci init --layout "$small"
+umoci new --image "$small:base"
+umoci insert --image "$small:base" "$repo/LICENSE" /LICENSE
+chmod -R a+rX "$small"
 cp "$scratch/key.pub" "$scratch/media/authorized_keys"
 mke2fs -q -t ext4 -O ^has_journal -d "$scratch/media" "$scratch/disk" 8G >/dev/null
 rm -rf "${scratch:?}/media"

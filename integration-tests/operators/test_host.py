@@ -18,6 +18,8 @@ INSTALL = "/media/lab/first/install.sh --firecracker /media/lab/firecracker"
 DOCKER_RUN = (
     "docker run -d --name aenv --privileged -v /dev:/dev -v aenv:/var/lib/aenv -p 8000:8000 --stop-timeout 1200"
 )
+# The lab takes half an hour over the default templates. With `few`, and in the container, `base` is an image with no programs.
+IS_SHORT = os.environ.get("AENV_LAB_TESTS") == "few"
 LIFE = 7200
 
 
@@ -122,10 +124,14 @@ def test_a_mistake_in_the_settings_is_in_the_journal():
 
 
 def test_it_starts_and_runs_the_example():
+    if IS_SHORT:
+        host("""echo 'images_dir = "/media/lab/small"' >>/etc/aenv/aenv.toml""")
     host(f"systemctl start {SERVER}; cat /var/lib/aenv/server/api-key | aenv auth")
     until(ready, 3000)
     assert re.search(r"node vmm +firecracker.*\n.*node disks +ublk", host("aenv doctor"))
     use_key(host("cat /var/lib/aenv/server/api-key"))
+    if IS_SHORT:
+        pytest.skip("!!! THE EXAMPLE WAS NOT RUN: it needs the default templates !!!")
     example = Path(__file__).parents[2] / "examples/hello.py"
     assert subprocess.check_output([sys.executable, example], text=True).startswith("45\n")
 
@@ -206,8 +212,7 @@ def test_a_purge_leaves_nothing():
 def test_the_container_serves_and_pauses_when_it_is_stopped():
     host("systemctl unmask docker containerd docker.socket; systemctl start docker")
     host("docker load -i /media/lab/first/*-container.tar")
-    # Only `base`, as the lab takes long over each template.
-    host(f"{DOCKER_RUN} -e AENV_IMAGES_DIR=/images -v /media/lab/cache/images/base:/images/base:ro aenv")
+    host(f"{DOCKER_RUN} -e AENV_IMAGES_DIR=/images -v /media/lab/small:/images:ro aenv")
     until(ready, 3000)
     use_key(host("docker exec aenv cat /var/lib/aenv/server/api-key"))
     episode = Episode()
