@@ -13,6 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use rustix::fs::{AtFlags, StatxFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Cgroup;
@@ -31,6 +32,8 @@ pub enum Job {
     BindMemory { cgroup: Cgroup, view: PathBuf },
     /// Leaves a process in `cgroup` that holds its standard input open, and does nothing else.
     Hold { cgroup: PathBuf },
+    /// Makes the first `statx` on a new FUSE mount. From Linux 6.6 to 6.8 that one fails, and would fail a restore.
+    FirstStatx { path: PathBuf },
     /// Brings the ranges on its standard input of a view into the page cache, as far as that needs no fetch.
     ReadIn { path: PathBuf },
     /// Writes the pages on its standard input into the VMM in `cgroup`, where that has mapped a view.
@@ -98,6 +101,10 @@ pub fn main(job: &str) -> Result<()> {
         Job::Launch(launch) => launch.run(),
         Job::BindMemory { cgroup, view } => jail::bind_memory(&cgroup, &view).context(|| "bind a guest's memory"),
         Job::Hold { cgroup } => hold(&cgroup),
+        Job::FirstStatx { path } => {
+            let _ = rustix::fs::statx(rustix::fs::CWD, path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BTIME);
+            Ok(())
+        }
         Job::ReadIn { path } => read_in(&path).context(|| format!("read {}", path.display())),
         Job::Patch { cgroup, uid, inode, size } => {
             memory::receive_patch(&Mapped::find(&cgroup, inode, size)?, uid, io::stdin().lock())

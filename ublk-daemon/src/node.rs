@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 use crate::fuse::{self, Workers};
+use crate::helper::Job;
 use crate::machine::{self, Machine, Site};
 use crate::names::{BlobId, VmId};
 use crate::owner::Owner;
@@ -96,7 +98,9 @@ impl Node {
             }
             None => {
                 clear(&site)?;
-                Workers::start(mount(&site)?, site.views.clone(), false)?
+                let workers = Workers::start(mount(&site)?, site.views.clone(), false)?;
+                Job::FirstStatx { path: site.folders.views() }.run(Stdio::null())?;
+                workers
             }
         };
         site.cgroup.delegate()?;
