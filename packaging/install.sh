@@ -59,14 +59,20 @@ fetch_package() {
 }
 
 install_node() {
-    local parts=guest$images kvm version
+    local parts=guest$images kvm version state
     fetch_package
     if [ -n "$firecracker" ]; then install -D -t /var/lib/aenv/firecracker "$firecracker"/{firecracker,jailer}; fi
     version=$(dpkg-deb --field "$work/aenv.deb" Version)
+    state=$(dpkg-query -W -f '${db:Status-Status} ${Version}' aenv 2>/dev/null || true)
     # A build of the same version may still differ. Minimal hosts leave documents out.
-    if [ "$(dpkg-query -W -f '${db:Status-Status} ${Version}' aenv 2>/dev/null)" = "installed $version" ] &&
+    if [ "$state" = "installed $version" ] &&
         dpkg-deb --info "$work/aenv.deb" md5sums | grep " usr/lib/" | (cd / && md5sum --check --status 2>/dev/null); then
         say "aenv $version is installed already"
+    elif [[ $state =~ ^(half|unpacked) ]]; then
+        # apt cannot reinstall such a package from a file.
+        say "Finishing an install of aenv that was cut short"
+        dpkg --unpack "$work/aenv.deb"
+        AENV_INSTALLING=1 apt_install --fix-broken
     else
         say "Installing aenv $version"
         AENV_INSTALLING=1 apt_install --reinstall "$work/aenv.deb"
