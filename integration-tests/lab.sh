@@ -28,6 +28,9 @@ untested() { [ $vmm = firecracker ] || say "!!! FIRECRACKER WAS NOT TESTED: AENV
 untested
 
 stage /aenv AENV_VMM=$vmm "AENV_DISKS=${AENV_DISKS:-ublk}" AENV_LISTEN=0.0.0.0:8000
+# See "The lab" in docs/testing.md. KVM then hides the instruction from guests too.
+options=init=/lab-init
+[[ $AENV_LAB_TESTS =~ most|all ]] || options+=' clearcpuid=cx16'
 # Warming it up takes five minutes here.
 [[ $AENV_LAB_TESTS =~ most|all ]] || rm -r "$scratch/node/images/code-interpreter-v1"
 [ $vmm = qemu ] || install -D -t "$scratch/node/home/firecracker" "$AENV_FIRECRACKER_DIR"/{firecracker,jailer}
@@ -67,7 +70,7 @@ cut_power() {
 say "Booting the lab"
 touch "$scratch/again"
 while rm "$scratch/again" 2>/dev/null; do
-    emulate "$image/$kernel".{vmlinuz,initrd} "$image/root" init=/lab-init -no-reboot || true
+    emulate "$image/$kernel".{vmlinuz,initrd} "$image/root" "$options" -no-reboot || true
 done &
 power=$!
 nudge "$power"

@@ -39,6 +39,10 @@ impl Platform {
             (DiskChoice::Ublk, Err(lack)) => return Err(lack.into()),
         };
         let mut boot_args = boot_args(vmm);
+        // There CMPXCHG16B can leave garbage in the flags, which panics the kernel if an interrupt follows.
+        if vmm == Vmm::QemuEmulated && program.version < Version(8, 0, 0) {
+            boot_args += " clearcpuid=cx16";
+        }
         let guest_fingerprint = guest_fingerprint(settings, &boot_args)?;
         if vmm == Vmm::QemuEmulated {
             boot_args += &format!(" tsc_early_khz={}", tsc_khz());
