@@ -3,13 +3,14 @@
 # bench.sh layers: times the layer index and a read through a stack.
 # bench.sh all: the machine, the layers and the lab, one after the other. That takes hours.
 # bench.sh store [OPTION...]: measures cold starts from S3, the cache's limit and the cost of one more layer.
+# bench.sh cluster: simulates 1,000 nodes, and measures a gateway and three real ones.
 #
 #   AENV_BENCH_STORE   a folder that keeps the store, so that the large image is converted only once
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 
-[[ $* =~ ^((machine|lab|store)( .*)?|layers|all)$ ]] || die "usage: $0 machine|lab|store [OPTION...] | layers | all"
+[[ $* =~ ^((machine|lab|store)( .*)?|layers|cluster|all)$ ]] || die "usage: $0 machine|lab|store [OPTION...] | layers | cluster | all"
 case $1 in
 layers) cd "$repo" && exec cargo bench --locked -p overlaybd --bench lookups --bench depth ;;
 all)
@@ -19,6 +20,10 @@ all)
     ;;
 esac
 "$tests/setup.sh"
+if [ "$1" = cluster ]; then
+    (cd "$repo" && cargo bench --locked --workspace --bench placements)
+    exec "$tests/machine.sh" env PYTHONPATH="$tests/sdk" "$repo/target/test-env/bin/python" -B "$tests/gateways.py"
+fi
 if [ "$1" = store ]; then
     command=(env PYTHONPATH="$tests:$tests/sdk" "$repo/target/test-env/bin/python" -B -m cold_starts "${@:2}")
     [[ $* != *--help* ]] || exec "${command[@]}"

@@ -8,6 +8,7 @@ repo=$(dirname "$tests")
 
 SEAWEEDFS=$AENV_CACHE/seaweedfs
 GRPCURL=$AENV_CACHE/grpcurl
+KUBERNETES=$AENV_CACHE/kubernetes
 RUBLK=$repo/target/peers/bin/rublk
 
 # Names the S3 server of the tests in AENV_WEED, and fails if there is none.
@@ -28,6 +29,12 @@ grpc_untested() {
     say "!!! gRPC IS NOT TESTED: there is no grpcurl. Put it or micromamba on PATH, or name it in AENV_GRPCURL !!!"
 }
 
+# Names the folder with etcd, kube-apiserver and kubectl in AENV_KUBERNETES, and fails if there is none.
+find_kubernetes() {
+    AENV_KUBERNETES=${AENV_KUBERNETES:-$KUBERNETES/bin}
+    [ -x "$AENV_KUBERNETES/kube-apiserver" ] && export AENV_KUBERNETES
+}
+
 # offline UID COMMAND...: runs COMMAND as that user, with mounts of its own and a network that has only loopback.
 offline() {
     local name kept=()
@@ -45,6 +52,7 @@ isolate() {
     if [ -z "${AENV_ISOLATED:-}" ]; then
         find_weed || s3_untested
         find_grpcurl || grpc_untested
+        find_kubernetes || say "!!! THE CLUSTER IS NOT TESTED: put micromamba on PATH, or set AENV_KUBERNETES !!!"
         as_root env PATH="$PATH:/usr/sbin:/sbin" AENV_ISOLATED=1 unshare --net --mount "$0" "$@"
         exit
     fi

@@ -41,7 +41,7 @@ second_lane() {
     fi
     if wanted machine; then
         say "Tests: machine, second half"
-        "$tests/machine.sh" "$tests/suite.sh" rest
+        "$tests/machine.sh" "$tests/suite.sh" cluster rest
     fi
 }
 

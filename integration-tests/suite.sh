@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# suite.sh [python] [rest]: the tests that need a node, or one of their halves. machine.sh and lab.sh run this same script.
+# suite.sh [python] [cluster] [rest]: the tests that need a node, or some of them. machine.sh and lab.sh run this same script.
+# suite.sh gateway: the Python tests once more, with the node behind a gateway.
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 cd "$tests/sdk"
 
-[ $# != 0 ] || set -- python rest
+[ $# != 0 ] || set -- python cluster rest
 aenv doctor
 selection=() node_selection=() tests_here=all
 if "$AENV_ON_NODE" test -e /lab-init; then tests_here=${AENV_LAB_TESTS:-few}; fi
@@ -37,7 +38,28 @@ pytest() {
 
 python() {
     say "Python SDK and CLI"
-    pytest --ignore store
+    pytest --ignore store --ignore cluster "$@"
+}
+
+cluster() {
+    [ "$tests_here" = all ] || return 0
+    say "A cluster"
+    pytest cluster
+}
+
+gateway() {
+    local home
+    home=$("$AENV_ON_NODE" printenv AENV_HOME)
+    "$AENV_ON_NODE" node.sh stop
+    openssl rand -hex 32 >"$home/secret"
+    sed -i "2i export AENV_LISTEN=127.0.0.1:8002 AENV_CLUSTER_LISTEN=127.0.0.1:8001 AENV_DOMAIN=sbx.localhost:8000 \
+        AENV_CLUSTER_SECRET_FILE=$home/secret AENV_STORE=$home/server/store" "$AENV_ON_NODE"
+    "$AENV_ON_NODE" node.sh start
+    "$AENV_ON_NODE" setpriv --reuid=nobody --regid=nogroup --clear-groups --pdeathsig=KILL "$home/bin/aenv-server" \
+        --config /dev/null --listen 127.0.0.1:8000 --state-dir "$home/server" gateway --nodes 127.0.0.1:8001 &>"$home/log/gateway.log" &
+    curl -fs --retry 30 --retry-delay 1 --retry-all-errors "$E2B_API_URL/ready"
+    # These are about the node's own port.
+    python -k 'not feed_the_dashboard and not an_upload_that_breaks_off'
 }
 
 rest() {
@@ -53,10 +75,12 @@ rest() {
     "$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture "${node_selection[@]}"
 }
 
-for half; do
-    case $half in
+for part; do
+    case $part in
     python) python ;;
+    cluster) cluster ;;
     rest) rest ;;
-    *) die "usage: $0 [python] [rest]" ;;
+    gateway) gateway ;;
+    *) die "usage: $0 [python] [cluster] [rest] | gateway" ;;
     esac
 done

@@ -21,6 +21,7 @@ export AENV_DAEMON_STATE_DIR=$home/daemon AENV_SERVER_STATE_DIR=$home/server AEN
 export AENV_IMAGES_DIR=${AENV_IMAGES_DIR:-$AENV_CACHE/images} AENV_FIRECRACKER_DIR=${AENV_FIRECRACKER_DIR:-$home/firecracker}
 # The processes start in another working directory.
 AENV_IMAGES_DIR=$(realpath -m "$AENV_IMAGES_DIR") AENV_FIRECRACKER_DIR=$(realpath -m "$AENV_FIRECRACKER_DIR")
+key_file=${AENV_KEY_FILE:-$home/server/api-key}
 DAEMON=uvm-ublk-daemon
 SERVER=aenv-server
 
@@ -92,7 +93,7 @@ install_node() {
 
 # call PATH [OPTION...]. The key goes through a pipe, where no other user can see it.
 call() {
-    sed 's/^\xef\xbb\xbf//; s/^/X-API-Key: /; q' "$home/server/api-key" 2>/dev/null |
+    sed 's/^\xef\xbb\xbf//; s/^/X-API-Key: /; q' "$key_file" 2>/dev/null |
         curl -fs --noproxy '*' -H @- "${@:2}" "http://$AENV_LISTEN$1"
 }
 
@@ -117,7 +118,7 @@ start() {
     install -d -m 700 -o "$AENV_USER" "$home/server"
     echo "$home" >"$AENV_RUN_DIR/home"
     # The server reads its key and its images, and tries a template's build, only when it starts.
-    if [ ! -e "$home/server/api-key" ] || [ -n "$(find "$AENV_IMAGES_DIR" -maxdepth 2 -newer "$AENV_RUN_DIR/$SERVER.pid" 2>&1)" ] ||
+    if [ ! -e "$key_file" ] || [ -n "$(find "$AENV_IMAGES_DIR" -maxdepth 2 -newer "$AENV_RUN_DIR/$SERVER.pid" 2>&1)" ] ||
         [[ $(describe) == *'"status":"error"'* ]]; then
         halt $SERVER
     fi

@@ -6,31 +6,31 @@ use std::path::PathBuf;
 
 use aenv_egress::Service;
 use aenv_service::Common;
-use clap::{Parser, value_parser};
+use clap::{Parser, Subcommand, value_parser};
 
 #[derive(Parser)]
 #[command(version, about)]
 pub struct Arguments {
     /// It takes both TLS and plain HTTP.
-    #[arg(long, env = "AENV_LISTEN", default_value = "127.0.0.1:8000")]
+    #[arg(long, env = "AENV_LISTEN", global = true, default_value = "127.0.0.1:8000")]
     pub listen: SocketAddr,
     /// A certificate chain for *.<domain>, in PEM [default: one from a CA that the node makes]
-    #[arg(long, env = "AENV_TLS_CERT")]
+    #[arg(long, env = "AENV_TLS_CERT", global = true)]
     pub tls_cert: Option<PathBuf>,
     /// Its key.
-    #[arg(long, env = "AENV_TLS_KEY")]
+    #[arg(long, env = "AENV_TLS_KEY", global = true)]
     pub tls_key: Option<PathBuf>,
     /// Refuse plain HTTP, except from loopback.
-    #[arg(long, env = "AENV_REQUIRE_TLS")]
+    #[arg(long, env = "AENV_REQUIRE_TLS", global = true)]
     pub require_tls: bool,
     /// Sandbox ports are served as <port>-<id>.<domain> [default: sbx.localhost:<listening port>]
-    #[arg(long, env = "AENV_DOMAIN")]
+    #[arg(long, env = "AENV_DOMAIN", global = true)]
     pub domain: Option<String>,
     /// Lets guests reach NAME=ADDRESS[:PORT] or ADDRESS[/PREFIX][:PORT], although it is private or the host's own.
     #[arg(long, env = "AENV_OPEN", value_delimiter = ',')]
     pub open: Vec<Service>,
     /// The catalog, the API key, uploads and downloads.
-    #[arg(long, env = "AENV_SERVER_STATE_DIR", default_value = "/var/lib/aenv/server")]
+    #[arg(long, env = "AENV_SERVER_STATE_DIR", global = true, default_value = "/var/lib/aenv/server")]
     pub state_dir: PathBuf,
     /// Where uvm-ublk-daemon has its sockets.
     #[arg(long, env = "AENV_RUN_DIR", default_value = "/run/aenv")]
@@ -47,8 +47,11 @@ pub struct Arguments {
     /// Its disk, in MiB. Only what is written takes space.
     #[arg(long, env = "AENV_DISK_MB", default_value_t = 10240, value_parser = value_parser!(u32).range(256..=1 << 20))]
     pub disk_mb: u32,
+    /// The operator's API keys. It is read again while the node runs [default: api-key in the state folder]
+    #[arg(long, env = "AENV_KEY_FILE", global = true)]
+    pub key_file: Option<PathBuf>,
     /// The teams, with their API keys and quotas. It is read again while the node runs [default: teams.toml in the state folder]
-    #[arg(long, env = "AENV_TEAMS_FILE")]
+    #[arg(long, env = "AENV_TEAMS_FILE", global = true)]
     pub teams_file: Option<PathBuf>,
     /// Further creates and resumes get 429. Paused sandboxes do not count.
     #[arg(long, env = "AENV_MAX_SANDBOXES", default_value_t = 1024, value_parser = value_parser!(u16).range(1..))]
@@ -78,7 +81,7 @@ pub struct Arguments {
     #[arg(long, env = "AENV_STORE")]
     pub store: Option<String>,
     /// A create that has this key in its metadata starts from the image that it names.
-    #[arg(long, env = "AENV_IMAGE_METADATA_KEY", default_value = "aenv.image")]
+    #[arg(long, env = "AENV_IMAGE_METADATA_KEY", global = true, default_value = "aenv.image")]
     pub image_metadata_key: String,
     /// HOST[:PORT] of a registry that speaks plain HTTP. Those on loopback are taken to.
     #[arg(long, env = "AENV_INSECURE_REGISTRIES", value_delimiter = ',')]
@@ -95,11 +98,41 @@ pub struct Arguments {
     /// An OpenTelemetry collector that takes OTLP over HTTP, such as http://127.0.0.1:4318 [default: no trace is sent]
     #[arg(long, env = "AENV_OTLP_ENDPOINT", value_parser = http_url)]
     pub otlp_endpoint: Option<String>,
+    /// Holds the secret that a cluster's nodes and gateways share. With it, this node is one of those.
+    #[arg(long, env = "AENV_CLUSTER_SECRET_FILE", global = true)]
+    pub cluster_secret_file: Option<PathBuf>,
+    /// Where gateways and other nodes reach this one.
+    #[arg(long, env = "AENV_CLUSTER_LISTEN", default_value = "0.0.0.0:8001")]
+    pub cluster_listen: SocketAddr,
+    /// What operators call it [default: the host's name]
+    #[arg(long, env = "AENV_NODE_NAME")]
+    pub node_name: Option<String>,
+    /// A node that has not reached the store for so long counts as dead. Give all nodes the same.
+    #[arg(long, env = "AENV_LEASE_SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(12..=3600))]
+    pub lease_seconds: u32,
+    /// The memory in which chunks from the store are kept for other nodes, in MiB.
+    #[arg(long, env = "AENV_PEER_CACHE_MB", default_value_t = 512)]
+    pub peer_cache_mb: u32,
     /// Serve nothing: pause every sandbox to disk, and exit. For when no other server runs.
     #[arg(long)]
     pub drain: bool,
     #[command(flatten)]
     pub common: Common,
+    #[command(subcommand)]
+    pub mode: Option<Mode>,
+}
+
+#[derive(Subcommand)]
+pub enum Mode {
+    /// Run no sandbox, but serve the same API in front of many nodes.
+    Gateway {
+        /// HOST:PORT of each node's cluster port [default: the pods that Kubernetes has]
+        #[arg(long, env = "AENV_NODES", value_delimiter = ',')]
+        nodes: Vec<String>,
+        /// The labels of the nodes' pods, in this pod's namespace.
+        #[arg(long, env = "AENV_NODE_LABELS", default_value = "app.kubernetes.io/name=aenv-node")]
+        node_labels: String,
+    },
 }
 
 fn http_url(text: &str) -> Result<String, &'static str> {

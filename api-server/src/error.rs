@@ -2,20 +2,25 @@
 
 use aenv_oci::ErrorKind;
 use aenv_orchestrator::Error;
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
+    is_unfit: bool,
 }
+
+/// Marks the answer of a node whose VMM or CPU cannot restore a snapshot.
+#[derive(Clone, Copy)]
+pub struct Unfit;
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self { status, message: message.into(), is_unfit: false }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -36,7 +41,18 @@ impl From<Error> for ApiError {
         if matches!(status, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::INSUFFICIENT_STORAGE) {
             tracing::error!("{}", error.for_log());
         }
-        Self::new(status, error.to_string())
+        Self { is_unfit: matches!(error.root(), Error::Unfit(_)), ..Self::new(status, error.to_string()) }
+    }
+}
+
+impl From<aenv_cluster::Error> for ApiError {
+    fn from(error: aenv_cluster::Error) -> Self {
+        // SDKs retry a 503, which is safe only if nothing was sent.
+        let is_unsent = matches!(error, aenv_cluster::Error::Unreachable(..));
+        Self::new(
+            if is_unsent { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::GATEWAY_TIMEOUT },
+            error.to_string(),
+        )
     }
 }
 
@@ -73,12 +89,14 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::KeyReused(_)
         | Error::BuiltIn(_)
         | Error::BuildStarted(_)
+        | Error::NotLost(_)
+        | Error::VolumeElsewhere(_)
         | Error::Unfit(_) => StatusCode::CONFLICT,
         Error::Agent { .. } | Error::Refused { .. } => StatusCode::BAD_GATEWAY,
         Error::WithConsole { cause, .. } if matches!(**cause, Error::Agent { .. }) => StatusCode::BAD_GATEWAY,
         Error::TooSlow(_) => StatusCode::GATEWAY_TIMEOUT,
         Error::WithConsole { cause, .. } if matches!(**cause, Error::TooSlow(_)) => StatusCode::GATEWAY_TIMEOUT,
-        Error::Lost => StatusCode::GONE,
+        Error::Lost | Error::Unrecoverable(_) => StatusCode::GONE,
         Error::OverQuota { .. } | Error::NeedsLogin => StatusCode::FORBIDDEN,
         Error::Full(_) | Error::TeamFull { .. } | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,
         // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.
@@ -88,6 +106,7 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::Draining
         | Error::Unresponsive(_)
         | Error::Unclaimed(_)
+        | Error::Unleased
         | Error::StoreSilent(_) => StatusCode::SERVICE_UNAVAILABLE,
         Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
         Error::NotOnDisk { cause, .. } if matches!(**cause, Error::DiskFull(_)) => StatusCode::INSUFFICIENT_STORAGE,
@@ -97,6 +116,6 @@ fn status_of(error: &Error) -> StatusCode {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        (self.status, self.is_unfit.then_some(Extension(Unfit)), Json(self.body())).into_response()
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_orchestrator::{Node, Quota, Team};
+use aenv_orchestrator::{Quota, Team};
 use axum::http::{HeaderMap, StatusCode};
 use parking_lot::RwLock;
 use serde::Deserialize;
@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 use crate::error::ApiError;
 
 pub const HEADER: &str = "x-api-key";
-const OPERATOR_FILE: &str = "api-key";
+pub const OPERATOR_FILE: &str = "api-key";
 pub const TEAMS_FILE: &str = "teams.toml";
 const SHORTEST: usize = 16;
 const HASHED: &str = "sha256:";
@@ -95,9 +95,8 @@ pub struct Keys {
 
 impl Keys {
     /// Makes the operator's key if there is none.
-    pub fn open(state_dir: &Path, teams_file: PathBuf) -> Result<Self, KeyError> {
-        let operator_file = state_dir.join(OPERATOR_FILE);
-        create(&operator_file, state_dir)
+    pub fn open(operator_file: PathBuf, teams_file: PathBuf) -> Result<Self, KeyError> {
+        create(&operator_file, operator_file.parent().unwrap_or(&operator_file))
             .map_err(|error| KeyError { path: operator_file.clone(), problem: error.to_string() })?;
         let keys = Self { operator_file, teams_file, table: Default::default(), problem: Default::default() };
         *keys.table.write() = keys.read()?;
@@ -119,13 +118,17 @@ impl Keys {
         self.problem.read().as_ref().map(KeyError::to_string)
     }
 
-    /// Gives the node its quotas, now and whenever they change.
-    pub fn follow(self: Arc<Self>, node: Arc<Node>) {
-        node.set_quotas(self.table.read().quotas.clone());
+    pub fn quota(&self, team: &Team) -> Quota {
+        self.table.read().quotas.get(team).copied().unwrap_or_default()
+    }
+
+    /// Tells the quotas, now and whenever they change.
+    pub fn follow(self: Arc<Self>, set_quotas: impl Fn(HashMap<Team, Quota>) + Send + 'static) {
+        set_quotas(self.table.read().quotas.clone());
         std::thread::spawn(move || {
             loop {
                 std::thread::sleep(READ_INTERVAL);
-                self.refresh(|quotas| node.set_quotas(quotas));
+                self.refresh(&set_quotas);
             }
         });
     }
@@ -182,7 +185,7 @@ mod tests {
     const KEY: &str = "e2b_0123456789abcdef";
 
     fn open(dir: &Path) -> Result<Keys, KeyError> {
-        Keys::open(dir, dir.join(TEAMS_FILE))
+        Keys::open(dir.join(OPERATOR_FILE), dir.join(TEAMS_FILE))
     }
 
     fn team(keys: &Keys, key: &str) -> Option<String> {

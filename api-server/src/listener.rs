@@ -1,4 +1,4 @@
-//! The node's one port: TLS or plain, HTTP/2 or 1.1, for the control API and for guests.
+//! A port: TLS or plain, HTTP/2 or 1.1.
 
 use std::convert::Infallible;
 use std::io;
@@ -6,8 +6,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::{HeaderValue, Request, StatusCode, header};
+use axum::body::Body;
+use axum::http::{HeaderMap, HeaderValue, Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
@@ -17,7 +19,6 @@ use tokio_rustls::TlsAcceptor;
 use tower::Service;
 
 use crate::error::ApiError;
-use crate::proxy::Proxy;
 
 /// Longer than the SDKs keep an idle connection, so that they never use one that is being closed.
 const IDLE_LIMIT: Duration = Duration::from_secs(640);
@@ -34,12 +35,31 @@ const CONNECTION_WINDOW: u32 = 256 * STREAM_WINDOW;
 #[derive(Clone, Copy)]
 pub struct Encrypted;
 
+pub trait Handler: Send + Sync {
+    fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response>;
+}
+
+/// Who may speak without TLS.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Plain {
+    Anybody,
+    Loopback,
+    Nobody,
+}
+
 pub struct Listener {
     pub tls: TlsAcceptor,
-    pub require_tls: bool,
-    pub proxy: Proxy,
-    pub api: axum::Router,
-    pub grpc: axum::Router,
+    pub plain: Plain,
+    pub handler: Arc<dyn Handler>,
+}
+
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|name| name.as_bytes().starts_with(b"application/grpc"))
+}
+
+pub async fn call(router: &axum::Router, request: Request<Body>) -> Response {
+    let Ok(response) = router.clone().call(request).await;
+    response
 }
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -73,7 +93,8 @@ impl Listener {
             let stream = tokio::time::timeout(HANDSHAKE_LIMIT, self.tls.accept(stream)).await??;
             self.converse(stream, Some(Encrypted), true).await;
         } else {
-            let is_welcome = !self.require_tls || peer.ip().to_canonical().is_loopback();
+            let is_welcome =
+                self.plain == Plain::Anybody || self.plain == Plain::Loopback && peer.ip().to_canonical().is_loopback();
             self.converse(stream, None, is_welcome).await;
         }
         Ok(())
@@ -92,7 +113,12 @@ impl Listener {
                     return Ok(ApiError::new(StatusCode::FORBIDDEN, "this node wants TLS; use https").into_response());
                 }
                 encrypted.map(|mark| request.extensions_mut().insert(mark));
-                listener.answer(request).await
+                // HTTP/2 has the host only in its URI.
+                if let Some(host) = request.uri().authority().and_then(|host| HeaderValue::from_str(host.as_str()).ok())
+                {
+                    request.headers_mut().insert(header::HOST, host);
+                }
+                Ok::<_, Infallible>(listener.handler.answer(request).await)
             }
         });
         let mut http = auto::Builder::new(TokioExecutor::new());
@@ -107,19 +133,5 @@ impl Listener {
             .initial_connection_window_size(CONNECTION_WINDOW);
         // Clients hang up as they please.
         let _ = http.serve_connection_with_upgrades(TokioIo::new(stream), service).await;
-    }
-
-    async fn answer(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
-        // HTTP/2 has the host only in its URI.
-        if let Some(host) = request.uri().authority().and_then(|host| HeaderValue::from_str(host.as_str()).ok()) {
-            request.headers_mut().insert(header::HOST, host);
-        }
-        let content_type = request.headers().get(header::CONTENT_TYPE);
-        let is_grpc = content_type.is_some_and(|name| name.as_bytes().starts_with(b"application/grpc"));
-        match self.proxy.route(&request) {
-            Some(target) => Ok(self.proxy.forward(target, request).await),
-            None if is_grpc => self.grpc.clone().call(request).await,
-            None => self.api.clone().call(request).await,
-        }
     }
 }

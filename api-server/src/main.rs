@@ -4,9 +4,12 @@ mod api;
 mod arguments;
 mod console;
 mod error;
+mod front;
+mod gateway;
 mod grpc;
 mod key;
 mod listener;
+mod member;
 mod proxy;
 mod telemetry;
 mod tls;
@@ -21,6 +24,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_cluster::{Secret, members};
 use aenv_egress::{InvalidService, Services};
 use aenv_orchestrator::{DiskRate, Node, Settings, Shape};
 use aenv_service::{config, logs, systemd};
@@ -28,9 +32,12 @@ use clap::Parser;
 use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::arguments::Arguments;
+use crate::arguments::{Arguments, Mode};
+use crate::front::Front;
+use crate::gateway::Gateway;
 use crate::key::{KeyError, Keys};
-use crate::listener::Listener;
+use crate::listener::{Handler, Listener, Plain};
+use crate::member::Member;
 use crate::proxy::Proxy;
 use crate::telemetry::{Meters, Traces};
 use crate::tls::{Tls, TlsError};
@@ -50,6 +57,12 @@ enum StartError {
     Config(#[from] config::Error),
     #[error("tls_cert and tls_key go together; set both, or neither")]
     HalfOfTls,
+    #[error("a gateway needs cluster_secret_file, with the same secret as its nodes have")]
+    NoSecret,
+    #[error("the nodes of a cluster share a store; set `store`")]
+    NoStore,
+    #[error(transparent)]
+    Cluster(#[from] aenv_cluster::Error),
     #[error("cannot send traces: {0}")]
     Traces(#[from] opentelemetry_otlp::ExporterBuildError),
     #[error("{0} sandboxes are not safe on disk; the log has each cause")]
@@ -70,7 +83,11 @@ fn main() -> ExitCode {
     let Err(error) = start() else { return ExitCode::SUCCESS };
     eprintln!("aenv-server: {error}");
     match error {
-        StartError::Config(_) | StartError::HalfOfTls | StartError::Service(_) => config::EXIT_STATUS.into(),
+        StartError::Config(_)
+        | StartError::HalfOfTls
+        | StartError::NoSecret
+        | StartError::NoStore
+        | StartError::Service(_) => config::EXIT_STATUS.into(),
         _ => ExitCode::FAILURE,
     }
 }
@@ -104,7 +121,8 @@ async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(state_dir);
     made.map_err(|error| StartError::State(state_dir.clone(), error))?;
     let teams_file = arguments.teams_file.clone().unwrap_or_else(|| state_dir.join(key::TEAMS_FILE));
-    let keys = Arc::new(Keys::open(state_dir, teams_file)?);
+    let key_file = arguments.key_file.clone().unwrap_or_else(|| state_dir.join(key::OPERATOR_FILE));
+    let keys = Arc::new(Keys::open(key_file, teams_file)?);
     // Without a domain in our answers, SDKs would send sandbox traffic and tokens to E2B's cloud.
     let domain = arguments.domain.clone().unwrap_or_else(|| format!("sbx.localhost:{}", address.port()));
     let Tls { config, authority } = match (&arguments.tls_cert, &arguments.tls_key) {
@@ -112,9 +130,53 @@ async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
         (None, None) => Tls::generated(state_dir, proxy::without_port(&domain), address.ip())?,
         _ => return Err(StartError::HalfOfTls),
     };
-    let node = Node::open(settings(&arguments)?).await?;
+    let secret = arguments.cluster_secret_file.as_deref().map(Secret::read).transpose()?;
+    let handler = match &arguments.mode {
+        None => node(&arguments, secret, Site { keys, domain, authority }, meters).await?,
+        Some(Mode::Gateway { nodes, node_labels }) => {
+            let secret = secret.ok_or(StartError::NoSecret)?;
+            let members = if nodes.is_empty() { members::of_pods(node_labels).await? } else { members::listed(nodes) };
+            keys.clone().follow(drop);
+            tokio::spawn(systemd::supervise(async || {}));
+            Gateway::start(
+                secret,
+                members,
+                Site { keys, domain, authority },
+                meters,
+                arguments.image_metadata_key.clone(),
+            )
+        }
+    };
+    tracing::info!("listening on {address}");
+    let plain = if arguments.require_tls { Plain::Loopback } else { Plain::Anybody };
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        never = Listener { tls: config.into(), plain, handler }.serve(socket) => match never {},
+        _ = terminate.recv() => Ok(()),
+        _ = tokio::signal::ctrl_c() => Ok(()),
+    }
+}
 
-    keys.clone().follow(node.clone());
+/// How clients know a node or a gateway.
+pub struct Site {
+    keys: Arc<Keys>,
+    domain: String,
+    /// The generated CA's certificate.
+    authority: Option<String>,
+}
+
+async fn node(
+    arguments: &Arguments,
+    secret: Option<Secret>,
+    site: Site,
+    meters: Meters,
+) -> Result<Arc<dyn Handler>, StartError> {
+    let address = arguments.cluster_listen;
+    let bind = |secret| listener::bind(address).map(|socket| (secret, socket));
+    let cluster = secret.map(bind).transpose().map_err(|error| StartError::Listen(address, error))?;
+    let node = Node::open(settings(arguments)?).await?;
+    let (limited, watched) = (node.clone(), node.clone());
+    site.keys.clone().follow(move |quotas| limited.set_quotas(quotas));
     meters.follow(&node);
 
     let platform = node.platform();
@@ -122,18 +184,16 @@ async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
     if platform.emulated {
         tracing::warn!("the guests' CPU is emulated: that is slow, and no security boundary");
     }
-    tracing::info!("listening on {address}");
-    let proxy = Proxy::new(node.clone(), &domain);
-    let api = api::router(node.clone(), keys.clone(), domain, authority, meters, &arguments);
-    let grpc = grpc::router(node.clone(), keys, api.clone());
-    let listener = Listener { tls: config.into(), require_tls: arguments.require_tls, proxy, api, grpc };
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::spawn(async move { systemd::supervise(|| node.check_catalog()).await });
-    tokio::select! {
-        never = listener.serve(socket) => match never {},
-        _ = terminate.recv() => Ok(()),
-        _ = tokio::signal::ctrl_c() => Ok(()),
+    let member = cluster.map(|(secret, socket)| (Member::new(&node, &secret, &site.domain, arguments), secret, socket));
+    let (proxy, keys) = (Proxy::new(node.clone(), &site.domain), site.keys.clone());
+    let api = api::router(node.clone(), site, meters, member.as_ref().map(|(member, ..)| member.clone()), arguments);
+    let front = Arc::new(Front { proxy, grpc: grpc::router(grpc::Backend::Node(node), keys, api.clone()), api });
+    if let Some((member, secret, socket)) = member {
+        let handler = member.port(front.clone());
+        tokio::spawn(Listener { tls: secret.acceptor, plain: Plain::Nobody, handler }.serve(socket));
     }
+    tokio::spawn(async move { systemd::supervise(|| watched.check_catalog()).await });
+    Ok(front)
 }
 
 async fn drain(arguments: &Arguments) -> Result<(), StartError> {
@@ -160,6 +220,10 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     let mut settings =
         Settings::new(state_dir.clone(), run_dir.clone(), images_dir.clone(), shape, (*max_sandboxes).into());
     settings.store = arguments.store.clone();
+    if arguments.cluster_secret_file.is_some() {
+        arguments.store.as_ref().ok_or(StartError::NoStore)?;
+        settings.lease = Some(Duration::from_secs(arguments.lease_seconds.into()));
+    }
     settings.insecure_registries = arguments.insecure_registry.clone();
     settings.docker_config = arguments.docker_config.clone();
     settings.step_limit = Duration::from_secs(arguments.build_step_timeout.into());

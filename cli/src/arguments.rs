@@ -159,6 +159,13 @@ pub enum Command {
         #[arg(long)]
         reboot: bool,
     },
+    /// At a gateway: resume a sandbox that has failed or whose node has died, from its last state in the store. What it did since is lost.
+    Recover {
+        id: String,
+        /// How long it then lives: seconds, or like 90s, 10m, 2h.
+        #[arg(short, long, default_value = "5m", value_parser = seconds)]
+        timeout: u64,
+    },
     /// Start copies of a sandbox, and print their ids.
     Fork {
         id: String,

@@ -153,6 +153,7 @@ async fn run(command: Command) -> Result<u8> {
         Command::Node(command) => return node::run(&api()?, command).await,
         Command::Top(options) => top::run(&api()?, options).await?,
         Command::Prepare(options) => return prepare::run(options),
+        Command::Recover { id, timeout } => return node::recover(&api()?, &id, timeout).await,
         Command::Fsck { read_store, json } => return node::fsck(&api()?, read_store, json).await,
         Command::Doctor { json, firecracker_dir } => return Ok(u8::from(!doctor::run(&firecracker_dir, json).await?)),
         Command::Bench { template, only, count, concurrency, sizes, json } => {

@@ -1,10 +1,10 @@
-//! `aenv node` and `aenv fsck`.
+//! `aenv node`, `aenv recover` and `aenv fsck`.
 
 use std::io::{self, Write};
 
-use aenv_cli::api::{Api, Checked, Durability};
+use aenv_cli::api::{Api, Checked, Durability, ListedNode};
 use aenv_cli::error::Result;
-use aenv_cli::table::printable;
+use aenv_cli::table::{self, printable};
 use clap::Subcommand;
 
 use crate::images::progress::spin;
@@ -12,22 +12,53 @@ use crate::print_json;
 
 #[derive(Subcommand)]
 pub enum NodeCommand {
-    /// Pause every sandbox, print their ids, and refuse starts until `reopen` or a restart.
+    /// List the nodes behind a gateway.
+    Ls {
+        #[arg(long)]
+        json: bool,
+    },
+    /// Pause every sandbox, print their ids, and refuse starts until `reopen` or a restart. In a cluster they move to other nodes.
     Drain {
-        /// Return once all paused sandboxes are there.
+        /// Return once all paused sandboxes are there. With `disk`, none moves.
         #[arg(long, value_name = "FOR", default_value = "store")]
         wait: Durability,
+        /// Which one, behind a gateway.
+        #[arg(long)]
+        node: Option<String>,
     },
     /// Let sandboxes start again after a drain.
-    Reopen,
+    Reopen {
+        /// Which one, behind a gateway.
+        #[arg(long)]
+        node: Option<String>,
+    },
 }
 
 pub async fn run(api: &Api, command: NodeCommand) -> Result<u8> {
-    let NodeCommand::Drain { wait } = command else { return api.reopen().await.map(|()| 0) };
-    let drained = spin("Draining".to_owned(), api.drain(wait)).await?;
-    drained.paused.iter().try_for_each(|id| writeln!(io::stdout(), "{id}"))?;
-    drained.failed.iter().for_each(|(id, cause)| eprintln!("aenv: sandbox {id}: {}", printable(cause)));
-    Ok(u8::from(!drained.failed.is_empty()))
+    match command {
+        NodeCommand::Ls { json: true } => print_json(&api.nodes().await?)?,
+        NodeCommand::Ls { json: false } => {
+            let row = |node: ListedNode| {
+                [node.name, node.state, node.running.to_string(), node.paused.to_string(), node.spare_mb.to_string()]
+            };
+            table::print(["NAME", "STATE", "RUNNING", "PAUSED", "SPARE MiB"], api.nodes().await?.into_iter().map(row))?
+        }
+        NodeCommand::Reopen { node } => api.at_node(node).reopen().await?,
+        NodeCommand::Drain { wait, node } => {
+            let drained = spin("Draining".to_owned(), api.at_node(node).drain(wait)).await?;
+            drained.moved.iter().chain(&drained.paused).try_for_each(|id| writeln!(io::stdout(), "{id}"))?;
+            drained.failed.iter().for_each(|(id, cause)| eprintln!("aenv: sandbox {id}: {}", printable(cause)));
+            return Ok(u8::from(!drained.failed.is_empty()));
+        }
+    }
+    Ok(0)
+}
+
+pub async fn recover(api: &Api, id: &str, timeout: u64) -> Result<u8> {
+    let from = spin("Recovering".to_owned(), api.recover(id, timeout)).await?;
+    let state = from.snapshot.map_or("its last pause".to_owned(), |id| format!("snapshot {}", printable(&id)));
+    eprintln!("It runs again as it was at {:.0}, in {state}.", from.taken_at);
+    Ok(0)
 }
 
 pub async fn fsck(api: &Api, read_store: bool, json: bool) -> Result<u8> {

@@ -46,9 +46,12 @@ def _test_node() -> dict[str, str]:
 class Node:
     """Runs for the length of a `with`. `settings` are variables, such as AENV_STORE, and `data` is a tar of a home."""
 
+    # What its services are started through.
+    launcher: tuple[str, ...] = ()
+
     def __init__(self, data: Path | None = None, **settings: str) -> None:
         self._data = data
-        self._address = f"127.0.0.1:{unused_port()}"
+        self._address = settings.get("AENV_LISTEN", f"127.0.0.1:{unused_port()}")
         self._settings = settings
         self._first_uid = next(_first_uids)
 
@@ -80,7 +83,7 @@ class Node:
                 subprocess.run(["tar", "-C", self.home, "-xf", self._data], check=True)
                 subprocess.run(["chown", "-R", self._environment["AENV_USER"], self.home / "server"], check=True)
             self.start()
-            self._key = (self.home / "server/api-key").read_text().strip()
+            self._key = Path(self._settings.get("AENV_KEY_FILE", self.home / "server/api-key")).read_text().strip()
         except BaseException:
             self.__exit__()
             raise
@@ -99,9 +102,16 @@ class Node:
     def stop(self) -> None:
         self._script("stop")
 
+    def die(self) -> None:
+        """With all its guests, as if it had lost power."""
+        self.kill("aenv-server")
+        self._script("kill")
+
     def _script(self, action: str) -> None:
         script = self._environment["AENV_NODE_SCRIPT"]
-        done = subprocess.run([script, action], env=self._environment, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [*self.launcher, script, action], env=self._environment, capture_output=True, text=True, check=False
+        )
         assert done.returncode == 0, done.stderr
 
     def kill(self, service: str) -> None:

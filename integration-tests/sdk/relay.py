@@ -33,7 +33,8 @@ class Exchange:
 class Relay:
     """Runs for the length of a `with`. Bodies stay in the kernel, so it costs a fraction of what its server does."""
 
-    def __init__(self, server_port: int, delay_seconds: float = 0) -> None:
+    def __init__(self, server_port: int, delay_seconds: float = 0, host: str = "127.0.0.1", port: int = 0) -> None:
+        self._address = host, port
         self.delay_seconds = delay_seconds
         self.log: list[Exchange] = []
         self._server_port = server_port
@@ -53,7 +54,7 @@ class Relay:
                 with suppress(OSError, EOFError):
                     serve(request)
 
-        self._listener = Listener(("127.0.0.1", 0), socketserver.BaseRequestHandler)
+        self._listener = Listener(self._address, socketserver.BaseRequestHandler)
         self.port = self._listener.server_address[1]
         threading.Thread(target=self._listener.serve_forever, args=(0.05,), daemon=True).start()
         return self
@@ -92,6 +93,17 @@ class Relay:
         def rule(exchange: Exchange) -> Fate:
             counts = exchange.method == "PUT" and under in exchange.target
             return "drop" if counts and next(allowed, None) is None else "pass"
+
+        with self._ruled(rule):
+            yield
+
+    @contextmanager
+    def preceded_by(self, action: Callable[[Exchange], object]) -> Iterator[None]:
+        """Does that before each request goes on."""
+
+        def rule(exchange: Exchange) -> Fate:
+            action(exchange)
+            return "pass"
 
         with self._ruled(rule):
             yield

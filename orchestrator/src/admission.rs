@@ -23,7 +23,7 @@ const START_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Admission {
     seats: Arc<Semaphore>,
-    seat_count: usize,
+    pub seat_count: usize,
     pub gauge: Gauge,
     draining: AtomicBool,
     quotas: RwLock<HashMap<Team, Quota>>,
@@ -143,6 +143,16 @@ impl Node {
         self.admission.draining.load(Ordering::SeqCst)
     }
 
+    /// Whether a sandbox that does not run yet has been admitted.
+    pub fn has_starts(&self) -> bool {
+        self.admission.seat_count - self.admission.seats.available_permits() > self.roster.count(&Label::Paused(false))
+    }
+
+    /// Refuses starts until [`Node::reopen`] or a restart.
+    pub fn close(&self) {
+        self.admission.draining.store(true, Ordering::SeqCst);
+    }
+
     /// Lets sandboxes start again. Those that were paused stay so.
     pub fn reopen(&self) {
         self.admission.draining.store(false, Ordering::SeqCst);
@@ -151,12 +161,11 @@ impl Node {
     /// Refuses starts until [`Node::reopen`] or a restart, pauses every sandbox, and waits until all that are paused
     /// are on disk, or in the store.
     pub async fn drain(&self, to_store: bool) -> Drained {
-        self.admission.draining.store(true, Ordering::SeqCst);
+        self.close();
         let mut drained = Drained::default();
         while self.is_draining() {
-            let seated = self.admission.seat_count - self.admission.seats.available_permits();
+            let are_starting = self.has_starts();
             let running = Vec::from_iter(self.roster.with(&Label::Paused(false)).iter().map(|sandbox| sandbox.info()));
-            let are_starting = seated > running.len();
             let ids = running.iter().map(|info| info.id.clone()).filter(|id| !drained.failed.contains_key(id));
             let pause = |id: String| async move {
                 let outcome = async { self.sandbox(&id)?.pause(Pause::default()).await };

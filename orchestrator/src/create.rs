@@ -64,7 +64,7 @@ pub struct RequestKey {
     pub digest: String,
 }
 
-type Started = Result<Arc<Sandbox>>;
+pub(crate) type Started = Result<Arc<Sandbox>>;
 
 impl Node {
     /// If the caller stops waiting, no sandbox is left that it never heard of, unless it gave a key to ask again by.
@@ -101,8 +101,17 @@ impl Node {
     pub async fn fork(self: &Arc<Self>, parent: &Sandbox, count: usize, timeout: Duration) -> Result<Vec<Started>> {
         self.check_paused(&parent.info().team)?;
         let origin = parent.fork_point().await?;
-        let SandboxInfo { team, template, metadata, lifecycle, policy, ingress, volumes, .. } =
-            SandboxInfo::clone(&parent.info());
+        Ok(self.start_children(&parent.info(), origin, count, timeout).await)
+    }
+
+    pub(crate) async fn start_children(
+        self: &Arc<Self>,
+        parent: &SandboxInfo,
+        origin: Origin,
+        count: usize,
+        timeout: Duration,
+    ) -> Vec<Started> {
+        let SandboxInfo { team, template, metadata, lifecycle, policy, ingress, volumes, .. } = parent.clone();
         let new = NewSandbox {
             team,
             template,
@@ -130,7 +139,19 @@ impl Node {
             };
             join_all(children.into_iter().map(release)).await
         });
-        Ok(children.await)
+        children.await
+    }
+
+    /// Its vCPUs and MiB.
+    pub async fn size_of(&self, new: &NewSandbox) -> Result<(u32, u32)> {
+        let default = match &new.image {
+            Some(_) => self.library.default_shape(),
+            None => match self.resolve(&new.team, &new.template).await? {
+                Named::Template(built) => built.kept.manifest().shape,
+                Named::Snapshot(_, origin) => origin.kept.manifest().shape,
+            },
+        };
+        Ok((new.cpu_count.unwrap_or(default.cpu_count), new.memory_mib.unwrap_or(default.memory_mib)))
     }
 
     fn check_paused(&self, team: &Team) -> Result<()> {
@@ -230,6 +251,8 @@ impl Node {
             env: origin.env.clone().into_iter().chain(new.env).collect(),
             image: manifest.image.clone(),
             drives: manifest.bays(),
+            has_snapshot: false,
+            stay: String::new(),
         };
         let finish = async |mut agent: Agent, _| {
             stage!("identity", agent.identify(&info.access_token, info.variables()))?;

@@ -99,6 +99,14 @@ pub enum Error {
     OverQuota { team: Team, what: &'static str, most: u64 },
     #[error("only the operator pushes with the node's logins; give imageRegistry")]
     NeedsLogin,
+    #[error("this node has lost touch with the store, so another may be taking the sandbox over; try again shortly")]
+    Unleased,
+    #[error("sandbox {0} is not lost; only one that has failed, or whose node has died, is recovered")]
+    NotLost(String),
+    #[error("sandbox {0} had no snapshot in the store when it was lost; create a new one")]
+    Unrecoverable(String),
+    #[error("the sandbox's volume '{0}' is on another node, and it resumes only there")]
+    VolumeElsewhere(String),
     #[error("this node is being drained; use another, or run `aenv node reopen`")]
     Draining,
     #[error(transparent)]

@@ -34,7 +34,7 @@ pub enum EventKind {
     Failed,
     /// Another node has resumed or killed it.
     Moved,
-    /// The node is out of memory, and has stopped its guest until there is traffic for it or room.
+    /// The node has stopped its guest: it is out of memory, until there is traffic or room, or has lost its lease.
     Held,
     Released,
 }
@@ -52,7 +52,7 @@ impl EventKind {
             Self::TimedOut => "Sandbox timed out",
             Self::Failed => "Sandbox failed",
             Self::Moved => "Sandbox taken by another node",
-            Self::Held => "Sandbox stopped for lack of memory on the node",
+            Self::Held => "Sandbox stopped, as its node lacks memory or its lease",
             Self::Released => "Sandbox goes on",
         }
     }

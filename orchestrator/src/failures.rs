@@ -27,19 +27,34 @@ pub struct Failure {
     pub failed_at: Timestamp,
     /// With the console's last lines, if there are any.
     pub cause: String,
+    /// Its record, if it can be recovered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    remains: Option<serde_json::Value>,
+}
+
+impl Failure {
+    pub(crate) fn of(info: &SandboxInfo, failed_at: Timestamp, cause: String) -> Self {
+        let SandboxInfo { id, team, template, metadata, started_at, .. } = info.clone();
+        Self { id, team, template, metadata, started_at, failed_at, cause, remains: None }
+    }
 }
 
 pub(crate) struct Failures {
     catalog: Catalog,
+    in_a_cluster: bool,
     /// Oldest first.
     all: Mutex<VecDeque<Arc<Failure>>>,
 }
 
 impl Failures {
-    pub async fn open(catalog: Catalog) -> Result<Self> {
+    pub async fn open(catalog: Catalog, in_a_cluster: bool) -> Result<Self> {
         let mut rows: Vec<(String, Failure)> = catalog.all(Table::Failures).await?;
         rows.sort_by_key(|(_, failure)| failure.failed_at);
-        Ok(Self { catalog, all: Mutex::new(rows.into_iter().map(|(_, failure)| failure.into()).collect()) })
+        Ok(Self {
+            catalog,
+            in_a_cluster,
+            all: Mutex::new(rows.into_iter().map(|(_, failure)| failure.into()).collect()),
+        })
     }
 
     /// The first cause stands: a server that died just after noting it sees only that the machine is gone.
@@ -47,9 +62,8 @@ impl Failures {
         if self.cause(&info.team, &info.id).is_some() {
             return;
         }
-        let SandboxInfo { id, team, template, metadata, started_at, .. } = info.clone();
-        let failure =
-            Arc::new(Failure { id, team, template, metadata, started_at, failed_at: Timestamp::now(), cause });
+        let remains = serde_json::to_value(info).ok().filter(|_| self.in_a_cluster && info.has_snapshot);
+        let failure = Arc::new(Failure { remains, ..Failure::of(info, Timestamp::now(), cause) });
         let forgotten = {
             let mut all = self.all.lock();
             all.push_back(failure.clone());
@@ -61,6 +75,16 @@ impl Failures {
         if let Err(error) = self.catalog.put(Table::Failures, &failure.id, &*failure).await {
             tracing::warn!("the next server will not know why sandbox {} ended: {error}", failure.id);
         }
+    }
+
+    pub fn remains(&self, id: &str) -> Option<SandboxInfo> {
+        serde_json::from_value(self.all.lock().iter().rfind(|failure| failure.id == id)?.remains.clone()?).ok()
+    }
+
+    /// For one that lives again.
+    pub async fn remove(&self, id: &str) {
+        self.all.lock().retain(|failure| failure.id != id);
+        let _ = self.catalog.delete(Table::Failures, id).await;
     }
 
     pub fn cause(&self, team: &Team, id: &str) -> Option<String> {

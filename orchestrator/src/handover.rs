@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::catalog::Table;
 use crate::error::{Error, Result};
 use crate::flights::Held;
-use crate::machine::is_random_id;
+use crate::machine::{is_random_id, random_id};
 use crate::node::Node;
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::shelf::{Item, Put, Stage};
@@ -25,7 +25,7 @@ pub(crate) const SANDBOXES: &str = "sandboxes";
 const CHECK_LIMIT: Duration = Duration::from_secs(1);
 const WITHDRAW_LIMIT: Duration = Duration::from_secs(3);
 
-fn claim_key(record: &str) -> String {
+pub(crate) fn claim_key(record: &str) -> String {
     record.replacen(SANDBOXES, "claims", 1)
 }
 
@@ -53,7 +53,11 @@ impl Node {
         match self.find_sandbox(id).await {
             Ok(sandbox) if team.sees(&sandbox.info().team) => Ok(sandbox),
             Ok(_) | Err(Error::UnknownSandbox { .. }) => {
-                Err(Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(team, id) })
+                let ended = match self.failures.cause(team, id) {
+                    None => Box::pin(self.cause_of_loss(team, id)).await,
+                    known => known,
+                };
+                Err(Error::UnknownSandbox { id: id.to_owned(), ended })
             }
             Err(error) => Err(error),
         }
@@ -63,7 +67,8 @@ impl Node {
     pub async fn find_sandbox(self: &Arc<Self>, id: &str) -> Result<Arc<Sandbox>> {
         let unknown = match self.sandbox(id) {
             Ok(sandbox) if sandbox.is_still_here().await => return Ok(sandbox),
-            Err(failed @ Error::UnknownSandbox { ended: Some(_), .. }) => return Err(failed),
+            Err(failed @ Error::UnknownSandbox { ended: Some(_), .. }) if self.lease().is_none() => return Err(failed),
+            Err(unknown) => unknown,
             _ => Error::UnknownSandbox { id: id.to_owned(), ended: None },
         };
         if !is_random_id(id) {
@@ -74,7 +79,7 @@ impl Node {
         tokio::spawn(async move { node.take_up(&id).await }).await.unwrap_or(Err(Error::Stopped))?.ok_or(unknown)
     }
 
-    async fn take_up(self: &Arc<Self>, id: &str) -> Result<Option<Arc<Sandbox>>> {
+    pub(crate) async fn take_up(self: &Arc<Self>, id: &str) -> Result<Option<Arc<Sandbox>>> {
         let folder = format!("{SANDBOXES}/{id}");
         let _one_at_a_time = self.shelf.hold(&folder).await;
         if let Ok(sandbox) = self.sandbox(id) {
@@ -86,9 +91,10 @@ impl Node {
                     self.shelf.get(&listed.key, Duration::ZERO).await?
                 && let State::Paused { manifest, .. } = &mut info.state
             {
-                *manifest = kept.key.clone();
+                (*manifest, info.stay) = (kept.key.clone(), random_id());
                 info.place.parent = info.place.parent.filter(|step| self.lineage.pin(step).is_some());
                 self.catalog.put(Table::Sandboxes, id, &info).await?;
+                self.failures.remove(id).await;
                 tracing::info!("sandbox {id} was taken up from the store");
                 return Ok(Some(Sandbox::run(self, info, Life::Paused(kept), CancellationToken::new(), false)));
             }
@@ -119,9 +125,11 @@ impl Node {
             return Ok(Some(Claim { key, in_store: false, _unchanging }));
         }
         let exchange = async {
-            let claim = Record { blobs: Vec::new(), body: json!(remote.node) };
-            let is_ours = remote.store.create_record(&claim_key(&key), &claim).await?
-                || self.claimant(&key).await?.as_ref() == Some(&remote.node);
+            if let Some(lease) = self.lease() {
+                lease.renew_to_claim(&key).await?;
+            }
+            let is_ours =
+                self.claim_for(&key, &remote.node).await? || self.claimant(&key).await?.as_ref() == Some(&remote.node);
             Ok(is_ours && (stage == Stage::Sending || remote.store.record(&key).await?.is_some()))
         };
         let granted = exchange.await.map_err(|cause: Error| Error::Unclaimed(cause.into()))?;
@@ -133,6 +141,10 @@ impl Node {
     pub(crate) async fn withdraw(&self, key: String, known_taken: bool) -> bool {
         let is_ours = !known_taken
             && !matches!(tokio::time::timeout(WITHDRAW_LIMIT, self.claim(key.clone())).await, Ok(Ok(None)));
+        if known_taken && self.lease().is_some() {
+            // Whoever has recovered it waits until it is gone here, and must then find any record that was on its way.
+            drop(self.shelf.hold(&key).await);
+        }
         let withdrawn = if is_ours { self.shelf.retract(&key).await } else { self.shelf.forget(&key).await };
         withdrawn.unwrap_or_else(|error| tracing::warn!("{key} stays in the store: {error}"));
         self.shelf.settle(&key).await;
@@ -172,7 +184,21 @@ impl Node {
         }
     }
 
-    async fn claimant(&self, key: &str) -> Result<Option<String>> {
+    pub(crate) fn has_offers(&self, id: &str) -> bool {
+        self.shelf.has_any(&format!("{SANDBOXES}/{id}"))
+    }
+
+    pub(crate) fn require_volumes(&self, info: &SandboxInfo) -> Result<()> {
+        let missing = info.volumes.iter().find(|mount| self.volumes().get(&mount.id).is_none());
+        missing.map_or(Ok(()), |mount| Err(Error::VolumeElsewhere(mount.name.clone())))
+    }
+
+    /// Tells whether this made the claim.
+    pub(crate) async fn claim_for(&self, key: &str, node: &str) -> Result<bool> {
+        Ok(self.store().create_record(&claim_key(key), &Record { blobs: Vec::new(), body: json!(node) }).await?)
+    }
+
+    pub(crate) async fn claimant(&self, key: &str) -> Result<Option<String>> {
         let claim = self.site.remote.store.record(&claim_key(key)).await?;
         Ok(claim.map(|claim| claim.body.as_str().unwrap_or_default().to_owned()))
     }

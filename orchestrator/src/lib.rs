@@ -6,6 +6,7 @@ mod admission;
 mod agent;
 mod build;
 mod catalog;
+mod cluster;
 mod collect;
 mod create;
 mod daemon;
@@ -42,6 +43,7 @@ mod vmm;
 
 pub use admission::Drained;
 pub use build::{Action, BuildStep, Journal, Level, LogEntry, Phase, Progress, Startup};
+pub use cluster::{Capacity, Recovered, Roll};
 pub use collect::{Collect, Collected, StoreStatus};
 pub use create::{NewSandbox, RequestKey};
 pub use error::{Error, Result};
@@ -60,7 +62,7 @@ pub use remote::ImageName;
 pub use room::Room;
 pub use roster::{Label, Position, Search};
 pub use sandbox::{Lifecycle, NewSnapshot, OnTimeout, Pause, Resume, Sandbox, SandboxInfo};
-pub use secrets::{SecretInfo, Secrets};
+pub use secrets::{PLACEHOLDER_START, SecretInfo, Secrets};
 pub use storage::Durability;
 pub use team::{Quota, Team};
 pub use template::{

@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::admission::Admission;
 use crate::build::Builder;
 use crate::catalog::{Catalog, Table};
+use crate::cluster::{Lease, Surveys};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
 use crate::events::{self, Event};
@@ -27,7 +28,6 @@ use crate::lineage::{Lineage, StepInfo};
 use crate::machine::{Machine, Site};
 use crate::manifest::Shape;
 use crate::network::Provisions;
-use crate::outlet::Outlet;
 use crate::pool::Pool;
 use crate::remote::{Registries, Remote};
 use crate::roster::{Roster, Search};
@@ -78,6 +78,8 @@ pub struct Settings {
     pub pool_size: usize,
     /// When an idle sandbox gives its memory back. Without this it does so only while the host is short of it.
     pub idle_after: Option<Duration>,
+    /// Makes it one of a cluster, whose other nodes take it for dead after so long without a sign in the store.
+    pub lease: Option<Duration>,
 }
 
 impl Settings {
@@ -101,6 +103,7 @@ impl Settings {
             network_rate: None,
             pool_size: 0,
             idle_after: None,
+            lease: None,
         }
     }
 }
@@ -135,6 +138,7 @@ pub struct Node {
     pub(crate) admission: Admission,
     pub(crate) disk_rate: DiskRate,
     pub(crate) turns: Turns,
+    pub(crate) surveys: Surveys,
     _lock: File,
 }
 
@@ -147,9 +151,8 @@ impl Node {
         let registries =
             Registries::open(settings.insecure_registries, settings.docker_config, catalog.clone()).await?;
         let own_store = settings.state_dir.join("store").to_string_lossy().into_owned();
-        let remote =
-            Remote::open(settings.store.as_ref().unwrap_or(&own_store), registries, daemon.clone(), catalog.clone())
-                .await?;
+        let (location, lease) = (settings.store.as_ref().unwrap_or(&own_store), settings.lease.map(Lease::new));
+        let remote = Remote::open(location, lease, registries, daemon.clone(), catalog.clone()).await?;
         // First, as a daemon that adopts machines may need chunks before it answers.
         tokio::spawn(remote.clone().supply());
         let host = describe(&daemon).await?;
@@ -177,7 +180,7 @@ impl Node {
             library: Library::open(builder, shelf.clone(), catalog.clone(), files, settings.step_limit).await?,
             shelf,
             lineage: Lineage::open(catalog.clone(), &found).await?,
-            failures: Failures::open(catalog.clone()).await?,
+            failures: Failures::open(catalog.clone(), settings.lease.is_some()).await?,
             site,
             catalog,
             secrets,
@@ -190,11 +193,14 @@ impl Node {
             admission: Admission::new(settings.max_sandboxes, settings.reserve_mib),
             disk_rate: settings.disk_rate,
             turns: Turns::new(),
+            surveys: Surveys::default(),
             _lock: lock,
         });
-        for (_, info) in records {
-            node.adopt(info, &found).await?;
+        let taken = node.begin_lease(records.iter().map(|(_, info)| info.clone().into()).collect()).await?;
+        for (id, info) in records {
+            node.adopt(info, &found, taken.contains(&id)).await?;
         }
+        tokio::spawn(node.clone().keep_lease());
         drop(found);
         node.reconcile_snapshots().await?;
         let strays = node.stray_offers().await?;
@@ -210,7 +216,7 @@ impl Node {
     }
 
     /// One whose machine has gone meanwhile is ended by its task.
-    async fn adopt(self: &Arc<Self>, info: SandboxInfo, found: &Found) -> Result<()> {
+    async fn adopt(self: &Arc<Self>, info: SandboxInfo, found: &Found, is_taken: bool) -> Result<()> {
         let killed = CancellationToken::new();
         let life = match &info.state {
             State::Running { machine } => {
@@ -219,7 +225,9 @@ impl Node {
                     &info.policy,
                     info.volumes.clone(),
                 );
-                machine.outlet.iter().for_each(Outlet::reopen);
+                if let Some(outlet) = machine.outlet.clone().filter(|_| !is_taken) {
+                    self.reconnect(&info, outlet, killed.clone());
+                }
                 // The earlier server may have died in the middle of a capture.
                 Life::running(self, machine, true, Some(self.admission.seat_adopted(&info.team, info.shape)))
             }
@@ -229,7 +237,10 @@ impl Node {
                 None => return self.catalog.delete(Table::Sandboxes, &info.id).await,
             },
         };
-        Sandbox::run(self, info, life, killed, false);
+        let sandbox = Sandbox::run(self, info, life, killed, false);
+        if is_taken {
+            sandbox.give_way();
+        }
         Ok(())
     }
 

@@ -39,7 +39,7 @@ impl Gauge {
         self.capture_mib.store(mib, Ordering::Relaxed);
     }
 
-    fn kept_free(&self) -> u64 {
+    pub fn kept_free(&self) -> u64 {
         self.reserve_mib + self.capture_mib.load(Ordering::Relaxed)
     }
 

@@ -5,6 +5,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use tokio::sync::broadcast;
 
 use crate::node::Node;
 use crate::sandbox::{Sandbox, SandboxInfo};
@@ -34,8 +35,16 @@ fn labels(info: &SandboxInfo) -> Vec<Label> {
     labels
 }
 
-#[derive(Default)]
-pub(crate) struct Roster(RwLock<Tables>);
+pub(crate) struct Roster {
+    tables: RwLock<Tables>,
+    pub changes: broadcast::Sender<Arc<str>>,
+}
+
+impl Default for Roster {
+    fn default() -> Self {
+        Self { tables: RwLock::default(), changes: broadcast::Sender::new(crate::events::BACKLOG) }
+    }
+}
 
 #[derive(Default)]
 struct Tables {
@@ -66,28 +75,30 @@ impl SandboxInfo {
 impl Roster {
     /// Again whenever its labels may have changed.
     pub fn enter(&self, sandbox: &Arc<Sandbox>) {
-        let (mut tables, info) = (self.0.write(), sandbox.info());
+        let (mut tables, info) = (self.tables.write(), sandbox.info());
         tables.remove(&info.id);
         for label in labels(&info) {
             tables.by_label.entry(label).or_default().insert(info.position(), sandbox.clone());
         }
+        let _ = self.changes.send(info.id.as_str().into());
         tables.by_id.insert(info.id.clone(), (sandbox.clone(), info));
     }
 
     pub fn leave(&self, id: &str) {
-        self.0.write().remove(id);
+        self.tables.write().remove(id);
+        let _ = self.changes.send(id.into());
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Sandbox>> {
-        self.0.read().by_id.get(id).map(|(sandbox, _)| sandbox.clone())
+        self.tables.read().by_id.get(id).map(|(sandbox, _)| sandbox.clone())
     }
 
     pub fn count(&self, label: &Label) -> usize {
-        self.0.read().by_label.get(label).map_or(0, BTreeMap::len)
+        self.tables.read().by_label.get(label).map_or(0, BTreeMap::len)
     }
 
     pub fn with(&self, label: &Label) -> Vec<Arc<Sandbox>> {
-        self.0.read().by_label.get(label).into_iter().flat_map(BTreeMap::values).cloned().collect()
+        self.tables.read().by_label.get(label).into_iter().flat_map(BTreeMap::values).cloned().collect()
     }
 }
 
@@ -113,7 +124,7 @@ impl Search {
 impl Node {
     /// It takes as long as the page and those that `fits` or a further label turns down.
     pub fn search(&self, search: Search, fits: impl Fn(&SandboxInfo) -> bool) -> Vec<Arc<SandboxInfo>> {
-        let tables = self.roster.0.read();
+        let tables = self.roster.tables.read();
         let mut sets: Vec<_> =
             search.labels.iter().map(|label| tables.by_label.get(label)).collect::<Option<_>>().unwrap_or_default();
         sets.sort_by_key(|members| members.len());

@@ -12,7 +12,7 @@ use crate::machine::random_id;
 use crate::team::Team;
 
 const ID_PREFIX: &str = "sec_";
-const PLACEHOLDER_START: &str = "${e2b.";
+pub const PLACEHOLDER_START: &str = "${e2b.";
 const MAX_SECRETS: usize = 10_000;
 const MAX_NAME_BYTES: usize = 128;
 const MAX_VALUE_BYTES: usize = 16 << 10;
@@ -123,6 +123,11 @@ impl Secrets {
         };
         let found = self.by_id.read().values().map(|secret| &secret.info).find(is_it).cloned();
         found.ok_or_else(|| Error::UnknownSecret(id_or_name.to_owned()))
+    }
+
+    /// One for each secret.
+    pub fn owners(&self) -> Vec<Team> {
+        self.by_id.read().values().map(|secret| secret.info.team.clone()).collect()
     }
 
     /// In no order.

@@ -188,9 +188,11 @@ impl Node {
         Ok((id, Origin { kept, root: step.place.root, step: None, env }))
     }
 
-    pub(crate) fn check_new_snapshot(&self, team: &Team, name: Option<&str>) -> Result<()> {
-        let count = || self.steps(team).iter().filter(|info| info.durability.is_some()).count();
-        team.require_room("snapshots", self.admission.quota(team).snapshots, count)?;
+    pub(crate) async fn check_new_snapshot(&self, team: &Team, name: Option<&str>) -> Result<()> {
+        if let most @ Some(_) = self.admission.quota(team).snapshots {
+            let all = if self.lease().is_some() { self.snapshots(team).await? } else { self.steps(team) };
+            team.require_room("snapshots", most, || all.iter().filter(|info| info.durability.is_some()).count())?;
+        }
         let Some(name) = name else { return Ok(()) };
         check_name(name)?;
         let is_an_id = self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.step.id == name);
@@ -213,7 +215,8 @@ impl Node {
         Ok(())
     }
 
-    pub(crate) async fn publish_snapshot(&self, info: &StepInfo) -> Result<()> {
+    /// Returns when one of this node's own is in the store.
+    pub async fn publish_snapshot(&self, info: &StepInfo) -> Result<()> {
         self.shelf.publish(&snapshot_key(&info.step.id)).await?;
         match &info.name {
             Some(name) => self.shelf.publish(&name_key(&info.step.team, name)).await,

@@ -61,7 +61,7 @@ impl fmt::Display for Team {
     }
 }
 
-/// The most that a team may have on one node. What it has already stays when a quota is lowered.
+/// The most that a team may have on a node, or in its cluster. What it has already stays when a quota is lowered.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]

@@ -1,11 +1,17 @@
-//! Checking that a blob is whole.
+//! Checking that a blob is whole, and that the store keeps its promise about conditional writes.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
+use crate::objects::TEMPORARY;
 use crate::recipe::{self, Recipe};
-use crate::{Error, Result, Store, side_by_side};
+use crate::{Error, Result, Store, random_name, side_by_side};
 
 const READ_BYTES: u64 = 16 << 20;
+const RACES: usize = 4;
+/// SeaweedFS lets each further one wait for another two seconds.
+const RIVALS: u8 = 2;
 
 impl Store {
     /// Looks for the blob's recipe and each of its pieces, past all caches. `read_data` verifies every byte too.
@@ -22,10 +28,28 @@ impl Store {
         outcome
     }
 
+    pub async fn check_conditional_writes(&self) -> Result<()> {
+        side_by_side((0..RACES).map(|_| self.race())).await.map(drop)
+    }
+
+    /// Rivals create one object at once, and one more afterwards. All must be shown the same bytes.
+    async fn race(&self) -> Result<()> {
+        let name = format!("{TEMPORARY}/race-{}", random_name());
+        let create = |writer: u8| self.objects.create(&name, Bytes::from(vec![writer]));
+        let mut shown = side_by_side((0..RIVALS).map(create)).await?;
+        shown.extend([create(RIVALS).await?, self.objects.get(&name).await?.unwrap_or_default()]);
+        self.objects.delete(&[name]).await?;
+        shown.dedup();
+        if shown.len() == 1 { Ok(()) } else { Err(Error::Unconditional { location: self.location().to_owned() }) }
+    }
+
     async fn check_by(&self, id: &str, recipe: &Arc<Recipe>, read_data: bool) -> Result<()> {
         if read_data {
+            let alone = Self { sharing: Arc::default(), ..self.clone() };
             for start in (0..recipe.size()).step_by(READ_BYTES as usize) {
-                self.read_by(id, recipe, std::slice::from_ref(&(start..recipe.size().min(start + READ_BYTES)))).await?;
+                alone
+                    .read_by(id, recipe, std::slice::from_ref(&(start..recipe.size().min(start + READ_BYTES))))
+                    .await?;
             }
             return Ok(());
         }

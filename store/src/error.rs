@@ -14,6 +14,11 @@ pub enum Error {
     Denied { location: String, cause: String },
     #[error("the store at {location} is full: {cause}; make room or collect its garbage")]
     Full { location: String, cause: String },
+    #[error(
+        "the store at {location} let several writers create one object, so a sandbox could run twice; \
+         use one that honours If-None-Match"
+    )]
+    Unconditional { location: String },
     /// Other users of the store kept undoing a step.
     #[error("the store is too busy to {action}; try again")]
     Busy { action: String },
@@ -51,6 +56,7 @@ impl Error {
             | Self::Host(_) => true,
             Self::Source { transient, .. } => *transient,
             Self::Invalid(_)
+            | Self::Unconditional { .. }
             | Self::Missing { .. }
             | Self::Corrupt { .. }
             | Self::Truncated { .. }

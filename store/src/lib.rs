@@ -19,6 +19,7 @@ mod listing;
 mod location;
 mod mark;
 mod objects;
+mod peers;
 mod pins;
 mod read;
 mod recipe;
@@ -30,7 +31,7 @@ mod upload;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -42,6 +43,7 @@ pub use collect::{Collected, Collection};
 pub use cut::Cut;
 pub use error::{Error, Result};
 pub use objects::Counters;
+pub use peers::{Peers, Wanted};
 pub use records::{Listed, Record};
 
 const IDENTITY: &str = "identity";
@@ -64,6 +66,7 @@ pub struct Store {
     recipes: Arc<recipes::Cache>,
     announcements: Arc<announcements::Cache>,
     upload_slots: Arc<Semaphore>,
+    sharing: Arc<OnceLock<peers::Sharing>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,6 +99,7 @@ impl Store {
             recipes: Arc::default(),
             announcements: Arc::default(),
             upload_slots: Arc::new(Semaphore::new(send::SLOTS)),
+            sharing: Arc::default(),
         })
     }
 

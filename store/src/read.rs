@@ -9,8 +9,8 @@ use crate::recipe::{self, FRAME, Recipe};
 use crate::{Error, Result, Store, frames, side_by_side};
 
 /// Fetching this many unwanted bytes is cheaper than another request.
-const MAX_GAP: u64 = 128 << 10;
-const MAX_REQUEST: u64 = 16 << 20;
+pub const MAX_GAP: u64 = 128 << 10;
+pub const MAX_REQUEST: u64 = 16 << 20;
 /// So few frames take less time to decode than to hand to another thread.
 const INLINE_FRAMES: usize = 2;
 
@@ -65,7 +65,11 @@ impl Store {
     }
 
     async fn fetch(&self, recipe: &Arc<Recipe>, request: &Request) -> Result<Vec<Bytes>> {
-        let stored = self.objects.get_range(&recipe.pieces[request.piece].object(), request.stored.clone()).await?;
+        let piece = &recipe.pieces[request.piece];
+        let stored = match self.sharing.get() {
+            Some(sharing) => self.through_peers(sharing, piece, &request.frames).await?,
+            None => self.objects.get_range(&piece.object(), request.stored.clone()).await?,
+        };
         let inline = request.frames.len() <= INLINE_FRAMES;
         let (recipe, request) = (recipe.clone(), request.clone());
         let decode = move || frames::decode(&recipe.pieces[request.piece], &request.frames, &stored);

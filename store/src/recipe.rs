@@ -36,8 +36,7 @@ pub struct Recipe {
 
 impl Piece {
     pub fn object(&self) -> String {
-        let name = hex::encode(self.name);
-        format!("{PIECES}/{}/{name}", &name[..2])
+        piece_object(&self.name)
     }
 
     pub fn stored_size(&self) -> u64 {
@@ -122,6 +121,11 @@ pub fn object(id: &str) -> Result<String> {
 /// The blob that a main or spare recipe belongs to.
 pub fn blob_of(object: &str) -> Option<&str> {
     object.split('/').nth(1).filter(|id| is_id(id))
+}
+
+pub fn piece_object(name: &Digest) -> String {
+    let name = hex::encode(name);
+    format!("{PIECES}/{}/{name}", &name[..2])
 }
 
 pub fn piece_name(object: &str) -> Option<Digest> {

@@ -74,8 +74,8 @@ impl Store {
     }
 
     /// Deletes (or, in a dry run, only lists) the records under `cache/` older than `keep_cache` that name a blob
-    /// which no record outside `cache/` names, and the records under `claims/` older than 7 days whose like under
-    /// `sandboxes/` has gone. Gives their keys.
+    /// which no record outside `cache/` names, and those older than 7 days under `rosters/`, `heirs/`, `making/` and,
+    /// if their like under `sandboxes/` has gone, `claims/`. Gives their keys.
     pub async fn expire(&self, keep_cache: Duration, dry_run: bool) -> Result<Vec<String>> {
         let now = self.objects.now().await?;
         let (mut expired, mut old_cache, mut others) = (Vec::new(), Vec::new(), Vec::new());
@@ -83,7 +83,9 @@ impl Store {
             match entry.name.split('/').collect::<Vec<_>>()[..] {
                 [_, "cache", _, ..] if entry.age(now) >= keep_cache => old_cache.push(entry.name),
                 [_, "cache", _, ..] => {}
-                [_, "claims", _, ..] if entry.age(now) >= CLAIM_LIFE => expired.push(entry.name),
+                [_, "claims" | "rosters" | "heirs" | "making", _, ..] if entry.age(now) >= CLAIM_LIFE => {
+                    expired.push(entry.name)
+                }
                 _ => others.push(entry.name),
             }
         }

@@ -100,6 +100,11 @@ impl Volumes {
         self.by_id.read().get(id).map(|volume| volume.info().clone())
     }
 
+    /// Of all owners, in no order.
+    pub fn all(&self) -> Vec<VolumeInfo> {
+        self.by_id.read().values().map(|volume| volume.info().clone()).collect()
+    }
+
     /// In the order of their names.
     pub fn list(&self, owner: &str) -> Vec<VolumeInfo> {
         let mut all: Vec<_> =

@@ -31,25 +31,33 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let (mut body, mut bytes, mut length) = (request.into_body(), Vec::new(), 0);
-        while length <= MAX_DRAINED_BYTES
-            && let Some(frame) = body.frame().await
-        {
-            let frame = frame.map_err(|error| ApiError::bad_request(format!("cannot read the body: {error}")))?;
-            let data = frame.into_data().unwrap_or_default();
-            length += data.len();
-            if length <= MAX_BODY_BYTES {
-                bytes.extend_from_slice(&data);
-            }
-        }
-        if length > MAX_BODY_BYTES {
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than the limit of 1 MiB"));
-        }
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
-        let object: serde_json::Map<_, _> = serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
-            .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))?;
-        parse(object).map(Self)
+        let bytes = whole(request.into_body()).await?;
+        parse(object(&bytes)?).map(Self)
     }
+}
+
+pub async fn whole(mut body: axum::body::Body) -> Result<Vec<u8>, ApiError> {
+    let (mut bytes, mut length) = (Vec::new(), 0);
+    while length <= MAX_DRAINED_BYTES
+        && let Some(frame) = body.frame().await
+    {
+        let frame = frame.map_err(|error| ApiError::bad_request(format!("cannot read the body: {error}")))?;
+        let data = frame.into_data().unwrap_or_default();
+        length += data.len();
+        if length <= MAX_BODY_BYTES {
+            bytes.extend_from_slice(&data);
+        }
+    }
+    if length > MAX_BODY_BYTES {
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than the limit of 1 MiB"));
+    }
+    Ok(bytes)
+}
+
+pub fn object(bytes: &[u8]) -> Result<serde_json::Map<String, serde_json::Value>, ApiError> {
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+    serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
+        .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))
 }
 
 /// An error names the field.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use aenv_orchestrator::{Failure, Label, SandboxInfo, Search, Team};
-use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
+use axum::{Extension, Json};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -33,6 +33,12 @@ enum Order {
     Desc,
 }
 
+/// The one sandbox that a gateway asks about.
+#[derive(Clone)]
+pub struct Only(pub String);
+
+type Narrowed = Option<Extension<Only>>;
+
 fn position(info: &Arc<SandboxInfo>) -> Position<'_> {
     (info.started_at.as_nanosecond(), &info.id)
 }
@@ -48,7 +54,7 @@ fn metadata_pairs(filter: &str) -> Answer<Vec<(String, String)>> {
 }
 
 impl Listing {
-    fn select(&self, api: &Api, team: &Team, mut search: Search) -> Answer<Vec<Arc<SandboxInfo>>> {
+    fn select(&self, api: &Api, team: &Team, mut search: Search, one: Narrowed) -> Answer<Vec<Arc<SandboxInfo>>> {
         let pairs = metadata_pairs(self.metadata.as_deref().unwrap_or_default())?;
         let states: Vec<&str> = self.state.iter().flat_map(|list| list.split_terminator(',')).collect();
         if let Some(state) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
@@ -62,7 +68,8 @@ impl Listing {
         let only = states.first().filter(|first| states.iter().all(|state| state == *first));
         search.labels.extend(only.map(|state| Label::Paused(*state == "paused")));
         Ok(api.node.search(search, |info| {
-            template.is_none_or(|template| template == info.template || template == views::alias(info))
+            one.as_ref().is_none_or(|Extension(Only(id))| *id == info.id)
+                && template.is_none_or(|template| template == info.template || template == views::alias(info))
                 && self.started_after.is_none_or(|time| info.started_at >= time)
         }))
     }
@@ -72,22 +79,24 @@ pub async fn list_v1(
     State(api): Shared,
     Caller(team): Caller,
     Parameters(listing): Parameters<Listing>,
+    one: Narrowed,
 ) -> Answer<Json<Value>> {
     let mut search = Search::by(&team);
     search.labels.push(Label::Paused(false));
-    Ok(Json(listing.select(&api, &team, search)?.iter().map(|info| views::listed(info)).collect()))
+    Ok(Json(listing.select(&api, &team, search, one)?.iter().map(|info| views::listed(info)).collect()))
 }
 
 pub async fn list_v2(
     State(api): Shared,
     Caller(team): Caller,
     Parameters(listing): Parameters<Listing>,
+    one: Narrowed,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
     let mut search = Search::by(&team);
     // One more tells whether a page follows.
     (search.limit, search.after) = (paging.limit()? + 1, paging.last()?.map(|(time, id)| (time, id.to_owned())));
-    let found = listing.select(&api, &team, search)?;
+    let found = listing.select(&api, &team, search, one)?;
     paging.answer(&found, listing.order == Some(Order::Asc), position, |info| views::listed(info))
 }
 
@@ -107,6 +116,7 @@ pub async fn failed(
         (failure.failed_at.as_nanosecond(), &failure.id)
     }
     let (pairs, mut found) = (metadata_pairs(filter.metadata.as_deref().unwrap_or_default())?, api.node.failed(&team));
+    found.extend(api.node.lost(&team).await?);
     found.retain(|failure| pairs.iter().all(|(key, value)| failure.metadata.get(key) == Some(value)));
     found.sort_by(|a, b| position(b).cmp(&position(a)));
     paging.answer(&found, false, position, |failure| views::failed(failure))

@@ -1,7 +1,7 @@
 //! The control API: E2B's routes, with rollback, images, `/lineage`, `/node` and `/store`.
 
 mod builds;
-mod extract;
+pub mod extract;
 mod images;
 mod lineage;
 mod listing;
@@ -10,14 +10,14 @@ mod metrics;
 mod monitoring;
 mod network;
 mod node;
-mod paging;
+pub mod paging;
 mod pausing;
 mod sandboxes;
 mod secrets;
 mod snapshots;
 mod templates;
 mod uploads;
-mod views;
+pub mod views;
 mod volume_content;
 mod volumes;
 
@@ -31,13 +31,18 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post, put};
 
+pub use self::listing::Only;
+pub use self::monitoring::take_bearer_as_key;
 pub use self::network::PORT_PLACEHOLDER;
+pub use self::sandboxes::{MAX_FORKS, children};
+use crate::Site;
 use crate::arguments::Arguments;
 use crate::error::ApiError;
 use crate::key::Keys;
+use crate::member::Member;
 use crate::telemetry::{self, Meters};
 
-const OPENAPI: &str = include_str!("../../openapi.json");
+pub const OPENAPI: &str = include_str!("../../openapi.json");
 
 struct Api {
     node: Arc<Node>,
@@ -50,17 +55,17 @@ struct Api {
     links: uploads::Links,
     metrics: metrics::Metrics,
     meters: Meters,
+    member: Option<Arc<Member>>,
 }
 
 type Shared = State<Arc<Api>>;
-type Answer<T> = Result<T, ApiError>;
+pub type Answer<T> = Result<T, ApiError>;
 
 pub fn router(
     node: Arc<Node>,
-    keys: Arc<Keys>,
-    domain: String,
-    authority: Option<String>,
+    Site { keys, domain, authority }: Site,
     meters: Meters,
+    member: Option<Arc<Member>>,
     arguments: &Arguments,
 ) -> Router {
     let volume_content = volume_content::router(node.volumes().clone());
@@ -74,6 +79,7 @@ pub fn router(
         links: Default::default(),
         metrics: Default::default(),
         meters: meters.clone(),
+        member,
     });
     Router::new()
         .route("/sandboxes", post(sandboxes::create_v1).get(listing::list_v1))
@@ -123,6 +129,7 @@ pub fn router(
         .route("/metrics", get(monitoring::metrics))
         .route("/node/drain", post(node::drain).delete(node::reopen))
         .route("/node/fsck", post(node::fsck))
+        .route("/node/size", post(sandboxes::size))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| wrong_method(&method, &uri))
         .fallback(unknown_route)
         .layer(middleware::from_fn_with_state(api.clone(), require_key))

@@ -1,7 +1,7 @@
 //! One page of a listing.
 
-use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -12,6 +12,10 @@ const MAX_PAGE: usize = 100;
 
 /// A time in nanoseconds and an id: a place in the order that does not move when others come and go.
 pub type Position<'a> = (i128, &'a str);
+
+/// Of a page's positions, which its JSON has only in microseconds.
+#[derive(Clone)]
+pub struct Times(pub Vec<i128>);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -50,6 +54,8 @@ impl Paging {
             let (time, id) = position(&items[limit - 1]);
             ("x-next-token", format!("{time}-{id}"))
         });
-        Ok((AppendHeaders(next), Json(items.iter().take(limit).map(view).collect::<Value>())).into_response())
+        let times = Times(items.iter().take(limit).map(|item| position(item).0).collect());
+        Ok((AppendHeaders(next), Extension(times), Json(items.iter().take(limit).map(view).collect::<Value>()))
+            .into_response())
     }
 }

@@ -1,9 +1,10 @@
 //! Creating and forking sandboxes, and the plain routes about one.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout, RequestKey, Team};
+use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout, RequestKey, Sandbox, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
@@ -17,7 +18,7 @@ use super::network::Network;
 use super::{Answer, Api, Shared, pausing, views, volumes};
 use crate::error::ApiError;
 
-const MAX_FORKS: usize = 256;
+pub const MAX_FORKS: usize = 256;
 const MAX_KEY_BYTES: usize = 255;
 const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Linux starts no program with a longer variable.
@@ -159,12 +160,22 @@ pub async fn fork(
     if !(1..=MAX_FORKS).contains(&count) {
         return Err(ApiError::bad_request(format!("count must be from 1 to {MAX_FORKS}")));
     }
-    let children = api.node.fork(&parent, count, body.timeout.map_or(V1_TIMEOUT, |timeout| timeout.0)).await?;
-    let entries = children.into_iter().map(|child| match child {
-        Ok(child) => json!({"sandbox": views::access(&child.info(), &api.domain)}),
+    let started = api.node.fork(&parent, count, body.timeout.map_or(V1_TIMEOUT, |timeout| timeout.0)).await?;
+    Ok((StatusCode::CREATED, children(started, &api.domain)))
+}
+
+pub fn children(started: Vec<aenv_orchestrator::Result<Arc<Sandbox>>>, domain: &str) -> Json<Value> {
+    let entries = started.into_iter().map(|child| match child {
+        Ok(child) => json!({"sandbox": views::access(&child.info(), domain)}),
         Err(error) => json!({"error": ApiError::from(error).body()}),
     });
-    Ok((StatusCode::CREATED, Json(entries.collect())))
+    Json(entries.collect())
+}
+
+/// Of the sandbox that a create with this body would make.
+pub async fn size(State(api): Shared, Caller(team): Caller, Body(body): Body<Create>) -> Answer<Json<Value>> {
+    let (cpu_count, memory_mib) = api.node.size_of(&body.checked(&api, team, V2_TIMEOUT)?).await?;
+    Ok(Json(json!({"cpuCount": cpu_count, "memoryMB": memory_mib})))
 }
 
 #[derive(Deserialize)]

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::future::ready;
 use std::sync::Arc;
 
+use aenv_cluster::wire;
 use aenv_orchestrator::{EventKind, Team};
 use aenv_proto::public::event::Kind;
 use aenv_proto::public::{Event, WatchEventsRequest};
@@ -14,7 +15,10 @@ use tonic::Status;
 
 use super::{Feed, views};
 
-fn view(event: &aenv_orchestrator::Event) -> Event {
+/// `None` for a gap.
+pub type Relayed = Option<Arc<wire::Event>>;
+
+pub fn relayed(event: &aenv_orchestrator::Event) -> wire::Event {
     let kind = match event.kind {
         EventKind::Created => Kind::Created,
         EventKind::Paused => Kind::Paused,
@@ -30,14 +34,31 @@ fn view(event: &aenv_orchestrator::Event) -> Event {
         EventKind::Released => Kind::Released,
         _ => Kind::Unspecified,
     };
-    Event {
+    wire::Event {
         kind: kind.into(),
-        time: Some(views::time(event.time)),
-        sandbox_id: event.sandbox.id.clone(),
-        template_id: event.sandbox.template.clone(),
-        metadata: event.sandbox.metadata.clone().into_iter().collect(),
+        time: event.time,
+        team: event.sandbox.team.to_string(),
+        sandbox: event.sandbox.id.clone(),
+        template: event.sandbox.template.clone(),
+        metadata: event.sandbox.metadata.clone(),
         detail: event.detail.clone(),
     }
+}
+
+fn view(wire::Event { kind, time, sandbox, template, metadata, detail, .. }: wire::Event) -> Event {
+    let (time, metadata) = (Some(views::time(time)), metadata.into_iter().collect());
+    Event { kind, time, sandbox_id: sandbox, template_id: template, metadata, detail }
+}
+
+pub fn of_node(receiver: Receiver<Arc<aenv_orchestrator::Event>>) -> Feed<wire::Event> {
+    without_gaps(receiver).map_ok(|event| relayed(&event)).boxed()
+}
+
+pub fn of_cluster(receiver: Receiver<Relayed>) -> Feed<wire::Event> {
+    let gap = || Status::data_loss("a node was out of reach, so events may be missing; watch again, and then list");
+    let events = without_gaps(receiver).and_then(move |event| ready(event.map(Arc::unwrap_or_clone).ok_or_else(gap)));
+    // To a cluster, a node that drops its copy of a sandbox is no news.
+    events.try_filter(|event| ready(event.kind != i32::from(Kind::Moved))).boxed()
 }
 
 /// Ends only with an error.
@@ -54,15 +75,16 @@ fn without_gaps<T: Clone + Send + 'static>(receiver: Receiver<T>) -> Feed<T> {
     events.boxed()
 }
 
-pub fn watch(receiver: Receiver<Arc<aenv_orchestrator::Event>>, team: Team, filter: WatchEventsRequest) -> Feed<Event> {
+pub fn watch(all: Feed<wire::Event>, team: Team, filter: WatchEventsRequest) -> Feed<Event> {
     let (ids, pairs) = (HashSet::<String>::from_iter(filter.sandbox_ids), filter.metadata);
-    let wanted = without_gaps(receiver).try_filter(move |event| {
-        let has_pairs = pairs.iter().all(|(key, value)| event.sandbox.metadata.get(key) == Some(value));
-        ready(team.sees(&event.sandbox.team) && has_pairs && (ids.is_empty() || ids.contains(&event.sandbox.id)))
+    let wanted = all.try_filter(move |event| {
+        let has_pairs = pairs.iter().all(|(key, value)| event.metadata.get(key) == Some(value));
+        let is_seen = team.is_operator() || team.as_str() == event.team;
+        ready(is_seen && has_pairs && (ids.is_empty() || ids.contains(&event.sandbox)))
     });
     let first =
         Event { kind: Kind::Watching.into(), time: Some(views::time(jiff::Timestamp::now())), ..Event::default() };
-    stream::once(ready(Ok(first))).chain(wanted.map_ok(|event| view(&event))).boxed()
+    stream::once(ready(Ok(first))).chain(wanted.map_ok(view)).boxed()
 }
 
 #[cfg(test)]

@@ -11,13 +11,12 @@ mod guest;
 mod reports;
 mod rest;
 mod service;
-mod status;
+pub mod status;
 mod views;
 
 use std::future::ready;
 use std::sync::Arc;
 
-use aenv_orchestrator::Node;
 use aenv_proto::public::DESCRIPTORS;
 use aenv_proto::public::sandboxes_server::SandboxesServer;
 use axum::Router;
@@ -32,20 +31,22 @@ use tokio::sync::mpsc;
 use tonic::Status;
 use tonic::service::Routes;
 
+pub use self::events::{Relayed, relayed};
 use self::rest::Rest;
+pub use self::service::Backend;
 use self::service::Service;
 use crate::key::{self, Keys};
 
 type Answer<T> = Result<T, Status>;
 type Feed<T> = BoxStream<'static, Answer<T>>;
 
-pub fn router(node: Arc<Node>, keys: Arc<Keys>, api: Router) -> Router {
+pub fn router(backend: Backend, keys: Arc<Keys>, api: Router) -> Router {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let keyed = Routes::new(SandboxesServer::new(Service(node)))
+    let keyed = Routes::new(SandboxesServer::new(Service(backend)))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with this program"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with this program"))
         .into_axum_router()

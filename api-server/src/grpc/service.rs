@@ -5,12 +5,28 @@ use std::sync::Arc;
 use aenv_orchestrator::{Node, Team};
 use aenv_proto::public::sandboxes_server::Sandboxes;
 use aenv_proto::public::*;
-use tonic::{Request, Response, Streaming};
+use tokio::sync::broadcast;
+use tonic::{Request, Response, Status, Streaming};
 
 use super::rest::Rest;
 use super::{Answer, Feed, commands, control, events, files};
 
-pub struct Service(pub Arc<Node>);
+pub enum Backend {
+    Node(Arc<Node>),
+    /// It passes calls for a guest on unread, so none of those arrives here.
+    Gateway(broadcast::Sender<events::Relayed>),
+}
+
+pub struct Service(pub Backend);
+
+impl Service {
+    fn node(&self) -> Answer<&Arc<Node>> {
+        match &self.0 {
+            Backend::Node(node) => Ok(node),
+            Backend::Gateway(_) => Err(Status::internal("a call for a guest was not passed on")),
+        }
+    }
+}
 
 type Reply<T> = Answer<Response<T>>;
 
@@ -83,22 +99,26 @@ impl Sandboxes for Service {
     }
 
     async fn run(&self, request: Request<Command>) -> Reply<Feed<CommandEvent>> {
-        commands::run(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
+        commands::run(self.node()?, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn exec(&self, request: Request<Streaming<ExecRequest>>) -> Reply<Feed<CommandEvent>> {
-        commands::exec(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
+        commands::exec(self.node()?, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {
-        files::upload(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
+        files::upload(self.node()?, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn download(&self, request: Request<File>) -> Reply<Feed<Chunk>> {
-        files::download(&self.0, &team(&request), request.into_inner()).await.map(Response::new)
+        files::download(self.node()?, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Feed<Event>> {
-        Ok(Response::new(events::watch(self.0.events(), team(&request), request.into_inner())))
+        let all = match &self.0 {
+            Backend::Node(node) => events::of_node(node.events()),
+            Backend::Gateway(events) => events::of_cluster(events.subscribe()),
+        };
+        Ok(Response::new(events::watch(all, team(&request), request.into_inner())))
     }
 }

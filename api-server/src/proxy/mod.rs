@@ -1,7 +1,7 @@
 //! The proxy to ports in guests. It buffers nothing, limits no stream, and passes WebSockets and other upgrades on.
 
 mod connector;
-mod route;
+pub mod route;
 mod unverified;
 
 use std::error::Error as _;
@@ -33,7 +33,7 @@ const MAX_IDLE_PER_PORT: usize = 16;
 const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 const HOP_BY_HOP: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 /// Pages on other origins use the SDK, and must be able to read these errors too.
-const OPEN_CORS: [(&str, &str); 3] = [
+pub const OPEN_CORS: [(&str, &str); 3] = [
     ("access-control-allow-origin", "*"),
     ("access-control-allow-headers", "*"),
     ("access-control-allow-methods", "*"),
@@ -177,7 +177,7 @@ fn drop_hop_by_hop(headers: &mut HeaderMap) -> bool {
     true
 }
 
-async fn join(client: OnUpgrade, guest: OnUpgrade) {
+pub async fn join(client: OnUpgrade, guest: OnUpgrade) {
     if let Ok((client, guest)) = tokio::try_join!(client, guest) {
         // Either side failing is how such a connection often ends.
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;

@@ -53,7 +53,7 @@ struct Signed {
 }
 
 /// If the request is signed, a test of whether an access token has signed it.
-fn signature<B>(request: &Request<B>) -> Option<impl Fn(&str) -> bool> {
+pub fn signature<B>(request: &Request<B>) -> Option<impl Fn(&str) -> bool + use<B>> {
     if request.uri().path() != "/files" {
         return None;
     }

@@ -77,14 +77,17 @@ impl Meters {
     }
 
     pub async fn scrape(&self, node: &Arc<Node>) -> String {
-        let (Self { operations, stages, requests, answers, events }, mut all) =
-            (self.clone(), Registry::with_prefix("aenv"));
+        let (Self { operations, stages, events, .. }, mut all) = (self.clone(), Registry::with_prefix("aenv"));
         all.register("operation_seconds", "Operations on sandboxes, failed ones too", operations);
         all.register("stage_seconds", "The stages of those", stages);
-        all.register("request_seconds", "Calls of the control API, until their answers begin", requests);
-        all.register("requests", "Calls of the control API", answers);
         all.register("sandbox_events", "What has happened to sandboxes", events);
         readings::add(&mut all, node).await;
+        self.with_requests(all)
+    }
+
+    pub fn with_requests(&self, mut all: Registry) -> String {
+        all.register("request_seconds", "Calls of the control API, until their answers begin", self.requests.clone());
+        all.register("requests", "Calls of the control API", self.answers.clone());
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &all).expect("writing to a string succeeds");
         text

@@ -16,7 +16,7 @@ const LONGEST_ID: usize = 128;
 const METHODS: [Method; 6] = [Method::GET, Method::HEAD, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
 
 /// A path may hold a token, so only its route is told.
-pub async fn observe(State(meters): State<Meters>, request: Request, next: Next) -> Response {
+pub async fn observe(State(meters): State<Meters>, mut request: Request, next: Next) -> Response {
     let is_plain = |id: &&str| {
         (1..=LONGEST_ID).contains(&id.len())
             && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
@@ -29,11 +29,14 @@ pub async fn observe(State(meters): State<Meters>, request: Request, next: Next)
     };
     let (span, began) = (tracing::info_span!("request", request_id, route, status = Empty), Instant::now());
     traces::join(&span, request.headers());
+    // A gateway passes it on to the nodes.
+    let request_id = HeaderValue::try_from(request_id).expect("it is plain");
+    request.headers_mut().insert(ID_HEADER, request_id.clone());
     let mut response = next.run(request).instrument(span.clone()).await;
     let status = response.status();
     tracing::debug!(parent: span.record("status", status.as_u16()), "answered in {:.1?}", began.elapsed());
     meters.requests.get_or_create(&labels([("route", &route)])).observe(began.elapsed().as_secs_f64());
     meters.answers.get_or_create(&labels([("route", &route), ("status", status.as_str())])).inc();
-    response.headers_mut().insert(ID_HEADER, HeaderValue::try_from(request_id).expect("it is plain"));
+    response.headers_mut().insert(ID_HEADER, request_id);
     response
 }

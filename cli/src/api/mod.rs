@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 pub use self::builds::{Build, BuildStatus, LOG_PAGE, Login, Progress, Reason, Recipe, Shape, Step, UploadLink};
 pub use self::images::{Drive, NewSandbox};
 pub use self::logs::{LogEntry, SANDBOX_LOG_PAGE};
-pub use self::node::{Checked, Drained, Failed, Memory, Pool, Problem};
+pub use self::node::{Checked, Drained, Failed, ListedNode, Memory, Pool, Problem, RecoveredFrom};
 pub use self::states::{Durability, Kind, NewSnapshot, Origin, Snapshot};
 pub use self::templates::{Collected, Collection, ListedTemplate, Pushed, Storage, Warmed};
 use crate::credentials::Credentials;
@@ -39,6 +39,7 @@ const MAX_SHORT_BODY: usize = 1 << 20;
 pub struct Api {
     client: Client,
     credentials: Credentials,
+    node: Option<String>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -162,7 +163,7 @@ impl Api {
         let is_tls = Url::parse(&credentials.url).is_ok_and(|url| url.scheme() == "https");
         // With no roots at all, the first request tells that the node is not trusted.
         let client = is_tls.then(|| client_builder().build().ok()).flatten().unwrap_or_else(http_client);
-        Self { client, credentials }
+        Self { client, credentials, node: None }
     }
 
     pub fn credentials(&self) -> &Credentials {
@@ -177,6 +178,9 @@ impl Api {
     fn unlimited(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = Url::parse(&self.credentials.url).expect("credentials hold a checked URL");
         url.path_segments_mut().expect("an http URL has a path").pop_if_empty().extend(path);
+        if let Some(node) = &self.node {
+            url.query_pairs_mut().append_pair("node", node);
+        }
         self.client.request(method, url).header("x-api-key", &self.credentials.key)
     }
 

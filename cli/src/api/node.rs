@@ -25,6 +25,9 @@ pub struct Failed {
 
 #[derive(Serialize, Deserialize)]
 pub struct Drained {
+    /// Those that run on other nodes now.
+    #[serde(default)]
+    pub moved: Vec<String>,
     pub paused: Vec<String>,
     /// The cause for each id.
     pub failed: BTreeMap<String, String>,
@@ -67,7 +70,50 @@ pub struct Memory {
     pub reclaims: u64,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ListedNode {
+    pub name: String,
+    pub id: String,
+    pub address: Option<String>,
+    pub state: String,
+    pub running: u64,
+    pub paused: u64,
+    #[serde(rename = "spareMB")]
+    pub spare_mb: u64,
+}
+
+/// The state that a recovered sandbox has gone back to.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct RecoveredFrom {
+    /// `None` for its last pause.
+    #[serde(rename = "snapshotID")]
+    pub snapshot: Option<String>,
+    pub taken_at: Timestamp,
+}
+
 impl Api {
+    /// For the operator's calls, at a gateway.
+    pub fn at_node(&self, node: Option<String>) -> Self {
+        Self { node, ..self.clone() }
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<ListedNode>> {
+        self.pages(&["nodes"], &[]).await
+    }
+
+    pub async fn recover(&self, id: &str, timeout: u64) -> Result<RecoveredFrom> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Recovered {
+            recovered_from: RecoveredFrom,
+        }
+        let answer: Recovered = self.transfer(&["sandboxes", id, "recover"], &json!({"timeout": timeout})).await?;
+        Ok(answer.recovered_from)
+    }
+
     /// Newest first.
     pub async fn failed(&self) -> Result<Vec<Failed>> {
         self.pages(&["sandboxes", "failed"], &[]).await

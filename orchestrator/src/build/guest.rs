@@ -8,10 +8,10 @@ use aenv_proto::guest::{Prepare, Role};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
+use super::making::Making;
 use super::{Builder, Journal, key};
 use crate::agent::Agent;
 use crate::error::{Error, Result};
-use crate::flights::Held;
 use crate::machine::{Machine, Start, explain, random_id};
 use crate::manifest::Manifest;
 use crate::storage::Kept;
@@ -39,12 +39,24 @@ impl<'a> Bench<'a> {
     }
 
     /// Waits for whoever else is making that entry. They may need a guest for it, so ours goes first.
-    pub(super) async fn claim(&mut self, key: &str) -> Result<Held> {
-        if let Some(held) = self.builder.making.try_lock(key) {
-            return Ok(held);
-        }
-        self.dismiss().await;
-        self.cancel.run_until_cancelled(self.builder.making.lock(key)).await.ok_or(Error::Stopped)
+    pub(super) async fn claim(&mut self, key: &str) -> Result<Making> {
+        let (builder, cancel) = (self.builder, self.cancel.clone());
+        let _on_this_node = match builder.making.try_lock(key) {
+            Some(held) => held,
+            None => {
+                self.dismiss().await;
+                cancel.run_until_cancelled(builder.making.lock(key)).await.ok_or(Error::Stopped)?
+            }
+        };
+        let _in_the_cluster = match Box::pin(builder.try_turn(key)).await {
+            Ok(turn) => turn,
+            Err(()) => {
+                self.journal.say(format!("[{}] Waiting for another node that makes the same", self.journal.step()));
+                self.dismiss().await;
+                cancel.run_until_cancelled(Box::pin(builder.turn(key))).await.ok_or(Error::Stopped)?
+            }
+        };
+        Ok(Making { _on_this_node, _in_the_cluster })
     }
 
     /// The present guest, or else a new one on the disks of `outline`.
@@ -97,7 +109,7 @@ impl<'a> Bench<'a> {
         let (builder, host) = (self.builder, &self.builder.site.host);
         let empty = Manifest { drives: outline.bays(), ..Manifest::new(outline.shape, Prepare::default()) };
         let key = key("standby", (&host.fingerprint, &host.guest_fingerprint, &empty));
-        let _making = builder.making.lock(&key).await;
+        let _making = (builder.making.lock(&key).await, Box::pin(builder.turn(&key)).await);
         if let Some(cached) = builder.cached(&key).await? {
             return Ok(cached.kept);
         }

@@ -7,6 +7,7 @@ mod convert;
 mod expand;
 mod guest;
 mod journal;
+mod making;
 mod snapshot;
 mod steps;
 

@@ -19,6 +19,7 @@ pub use self::bundles::plan_bundles;
 pub use self::registries::{ImageName, Registries};
 pub use self::upload::DaemonBlob;
 use crate::catalog::{Catalog, Table};
+use crate::cluster::Lease;
 use crate::daemon::Daemon;
 use crate::error::{Error, Result};
 use crate::flights::Locks;
@@ -42,6 +43,8 @@ pub struct Remote {
     pub store: Store,
     /// This node's name in the store.
     pub node: String,
+    /// Of a node in a cluster.
+    pub lease: Option<Lease>,
     pub registries: Registries,
     daemon: Daemon,
     catalog: Catalog,
@@ -55,7 +58,13 @@ pub struct Remote {
 
 impl Remote {
     /// The store need not answer, unless this is the first start with that location.
-    pub async fn open(location: &str, registries: Registries, daemon: Daemon, catalog: Catalog) -> Result<Arc<Self>> {
+    pub async fn open(
+        location: &str,
+        lease: Option<Lease>,
+        registries: Registries,
+        daemon: Daemon,
+        catalog: Catalog,
+    ) -> Result<Arc<Self>> {
         let facts: HashMap<String, String> = catalog.all(Table::Facts).await?;
         let node = facts.get("node").cloned().unwrap_or_else(|| hex::encode(rand::random::<[u8; 16]>()));
         let store = Store::open(location, &node)?;
@@ -76,7 +85,18 @@ impl Remote {
             catalog.sync().await?;
         }
         let (begun, uploads, fetches) = Default::default();
-        Ok(Arc::new(Self { store, node, registries, daemon, catalog, blobs: blobs.into(), begun, uploads, fetches }))
+        Ok(Arc::new(Self {
+            store,
+            node,
+            lease,
+            registries,
+            daemon,
+            catalog,
+            blobs: blobs.into(),
+            begun,
+            uploads,
+            fetches,
+        }))
     }
 
     pub fn blob(&self, id: &str) -> Option<RemoteBlob> {

@@ -43,6 +43,12 @@ pub struct SandboxInfo {
     /// Without their data.
     #[serde(default)]
     pub(crate) drives: Vec<Drive>,
+    /// One has been taken of it, from which another node could recover it.
+    #[serde(default)]
+    pub(crate) has_snapshot: bool,
+    /// Tells this stay on a node from an earlier one. Empty on the node that made it.
+    #[serde(default)]
+    pub(crate) stay: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -85,6 +91,10 @@ impl SandboxInfo {
     /// `None` while it runs.
     pub fn paused_with_memory(&self) -> Option<bool> {
         if let State::Paused { memory, .. } = self.state { Some(memory) } else { None }
+    }
+
+    pub fn idempotency_key(&self) -> Option<&str> {
+        self.request_key.as_ref().map(|request| request.key.as_str())
     }
 
     /// When a paused sandbox will be deleted.

@@ -210,8 +210,23 @@ impl Sandbox {
         Ok(())
     }
 
+    /// Returns when its pause is in the store.
+    pub async fn share(&self) -> Result<()> {
+        self.secure(true).await
+    }
+
+    /// Ends it here, as another node has it.
+    pub(crate) fn give_way(&self) {
+        self.taken.store(true, Ordering::Relaxed);
+        self.killed.cancel();
+    }
+
+    fn must_stand_still(&self) -> bool {
+        self.node.is_fenced(&self.info()) || self.taken.load(Ordering::Relaxed)
+    }
+
     /// Ends a paused sandbox that another node has resumed or killed.
-    pub(crate) async fn is_still_here(&self) -> bool {
+    pub async fn is_still_here(&self) -> bool {
         let is_shared = self.info().offer().is_some_and(|key| self.node.shelf.stage(&key) != Some(Stage::Unsent));
         if is_shared && self.ask(|owner| owner.check_offer().boxed()).await.is_err() && self.killed.is_cancelled() {
             self.gone.cancelled().await;
@@ -222,7 +237,7 @@ impl Sandbox {
 
     pub async fn snapshot(&self, new: NewSnapshot) -> Result<StepInfo> {
         let NewSnapshot { name, memory, wait_for_disk, wait_for_store } = new;
-        self.node.check_new_snapshot(&self.info().team, name.as_deref())?;
+        self.node.check_new_snapshot(&self.info().team, name.as_deref()).await?;
         let (origin, mut info) = self.ask(move |owner| owner.snapshot(name, memory).boxed()).await?;
         let done = format!("snapshot {} was taken", info.step.id);
         if wait_for_disk {

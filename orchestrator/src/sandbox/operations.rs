@@ -183,6 +183,7 @@ impl Owner {
         let step = self.node.lineage.add(&origin, name).await?;
 
         (self.parent, info.place) = (origin.step.clone(), origin.place());
+        info.has_snapshot |= kind == StepKind::Snapshot;
         // The step exists whatever happens here. At worst the next server shows the sandbox under the one before.
         if let Err(error) = self.commit(info.clone()).await {
             tracing::warn!("the record of sandbox {} is behind: {error}", info.id);
@@ -218,6 +219,7 @@ impl Owner {
         info: SandboxInfo,
         timeout: Option<Duration>,
     ) -> Result<()> {
+        self.node.require_volumes(&info)?;
         let Some(offer) = info.offer() else { return self.move_on(kept, start, new_identity, info, timeout).await };
         let claim = stage!("claim", self.node.claim(offer))?.ok_or_else(|| self.give_way())?;
         let outcome = self.move_on(kept, start, new_identity, info, timeout).await;
@@ -239,9 +241,11 @@ impl Owner {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let (node, killed) = (self.node.clone(), self.sandbox.killed.clone());
-        let _turn = killed.run_until_cancelled(node.turn_to_start(kept)).await.ok_or(Error::Stopped)?;
+        let turn = killed.run_until_cancelled(node.turn_to_start(kept));
+        let _turn = node.unless_fenced(&info, turn).await?.ok_or(Error::Stopped)?;
         let new_seat = info.is_paused().then(|| self.node.admission.seat(&info.team, info.shape)).transpose()?;
         let machine = self.next_machine().with_outlet(&info.team, &info.policy, info.volumes.clone());
+        let _fence = node.lease().map(|_| node.abort_if_fenced(info.clone(), machine.abort.clone()));
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
             let (token, variables) = (&info.access_token, info.variables());
@@ -252,7 +256,8 @@ impl Owner {
                     stage!("identity", agent.identify(token, variables))
                 }
             };
-            machine.start(kept, start, greet).await?;
+            let started = machine.start(kept, start, greet).await;
+            started.map_err(|error| if node.is_fenced(&info) { Error::Unleased } else { error })?;
             info.state = State::Running { machine: machine.id.clone() };
             if let Some(timeout) = timeout {
                 info.restart_timeout(timeout);
@@ -277,7 +282,7 @@ impl Owner {
     pub(super) fn next_machine(&self) -> Machine {
         // A machine's parts are named after it, and those of the former one may not be gone yet.
         let id = self.sandbox.info().id.clone() + &random_id()[..8];
-        Machine::new(&self.node.site, id, self.sandbox.killed.clone()).limited(self.node.disk_rate)
+        Machine::new(&self.node.site, id, self.sandbox.killed.child_token()).limited(self.node.disk_rate)
     }
 
     /// Does nothing to a paused sandbox.
@@ -289,9 +294,11 @@ impl Owner {
         self.release().await;
         let Life::Running(run) = &self.life else { return Ok(()) };
         let steps = async { call(Agent::connect(&run.machine.link).await?).await };
-        run.machine.within(limit, steps).await.map_err(|error| match error {
-            Error::DaemonAway(_) => error,
-            _ => Error::Unresponsive(error.into()),
+        self.node.unless_fenced(&self.sandbox.info(), run.machine.within(limit, steps)).await?.map_err(|error| {
+            match error {
+                Error::DaemonAway(_) => error,
+                _ => Error::Unresponsive(error.into()),
+            }
         })
     }
 

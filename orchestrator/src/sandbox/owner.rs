@@ -182,8 +182,7 @@ impl Owner {
 
     /// Ends it here, and leaves its record in the store to the node that has it now.
     pub fn give_way(&mut self) -> Error {
-        self.sandbox.taken.store(true, Ordering::Relaxed);
-        self.sandbox.killed.cancel();
+        self.sandbox.give_way();
         Error::Stopped
     }
 
@@ -194,7 +193,7 @@ impl Owner {
     /// Lets a stopped guest go on. Only this task may, or the guest could start in the middle of its next capture.
     pub async fn go_on(&mut self) {
         let Life::Running(run) = &mut self.life else { return };
-        if !run.stopped || self.sandbox.is_held() {
+        if !run.stopped || self.sandbox.is_held() || self.sandbox.must_stand_still() {
             return;
         }
         let lag = match run.machine.go_on().await {

@@ -83,6 +83,9 @@ impl Owner {
     }
 
     pub async fn release(&mut self) {
+        if self.sandbox.must_stand_still() {
+            return;
+        }
         self.set_held(false);
         self.go_on().await;
     }

@@ -1,6 +1,7 @@
 //! Reading records that other nodes may have written or changed.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use aenv_store::Listed;
@@ -24,7 +25,8 @@ impl Shelf {
     pub async fn get<T: DeserializeOwned>(&self, key: &str, max_age: Duration) -> Result<Option<Item<T>>> {
         let asked = Instant::now();
         let is_current = || {
-            let is_recent = |checked: Instant| checked + max_age >= asked;
+            let is_recent =
+                |checked: Range<Instant>| checked.end + max_age >= asked && Some(checked.start) > *self.doubted.lock();
             self.entry(key).is_some_and(|entry| entry.row.stage != Stage::Sent || entry.checked.is_some_and(is_recent))
         };
         if is_current() {
@@ -58,7 +60,7 @@ impl Shelf {
             }
             Err(error) => return Err(error),
         }
-        self.entries.lock().entry(key.to_owned()).and_modify(|entry| entry.checked = Some(Instant::now()));
+        self.entries.lock().entry(key.to_owned()).and_modify(|entry| entry.checked = Some(asked..Instant::now()));
         self.local(key)
     }
 

@@ -7,7 +7,9 @@ mod fetch;
 mod publish;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -62,8 +64,8 @@ struct Row {
 struct Entry {
     row: Row,
     kept: Option<Arc<Kept>>,
-    /// When the store was last seen to have the same.
-    checked: Option<Instant>,
+    /// Within this time the store was last seen to have the same.
+    checked: Option<Range<Instant>>,
 }
 
 pub struct Item<T> {
@@ -92,9 +94,13 @@ pub struct Shelf {
     uploads: Semaphore,
     /// The values of records that have only been listed, with the time that the store gave them.
     listed: Mutex<BTreeMap<String, (Timestamp, Value)>>,
+    /// How often this node has changed a template or a name in the store.
+    pub renamings: AtomicU64,
+    /// When another node was last known to have done so.
+    pub doubted: Mutex<Option<Instant>>,
 }
 
-fn parse<T: DeserializeOwned>(key: &str, value: &Value) -> Result<T> {
+pub fn parse<T: DeserializeOwned>(key: &str, value: &Value) -> Result<T> {
     T::deserialize(value).map_err(|error| Error::StoreRecord { key: key.to_owned(), cause: error.to_string() })
 }
 
@@ -125,8 +131,20 @@ impl Shelf {
             kept.iter().filter(|_| row.stage == Stage::Sent).for_each(|kept| kept.reach(Durability::Store));
             entries.insert(key, Entry { row, kept, checked: None });
         }
-        let ((changing, in_transit, listed), uploads) = (Default::default(), Semaphore::new(BACKGROUND_UPLOADS));
-        Ok(Arc::new(Self { catalog, storage, remote, entries: entries.into(), changing, in_transit, uploads, listed }))
+        let ((changing, in_transit, listed, renamings, doubted), uploads) =
+            (Default::default(), Semaphore::new(BACKGROUND_UPLOADS));
+        Ok(Arc::new(Self {
+            catalog,
+            storage,
+            remote,
+            entries: entries.into(),
+            changing,
+            in_transit,
+            uploads,
+            listed,
+            renamings,
+            doubted,
+        }))
     }
 
     pub async fn put(self: &Arc<Self>, key: &str, value: &impl Serialize, put: Put) -> Result<()> {
@@ -168,6 +186,11 @@ impl Shelf {
     pub fn local_keys(&self, folder: &str) -> Vec<String> {
         let live = self.under(folder).into_iter().filter(|(_, entry)| entry.row.value.is_some());
         live.map(|(key, _)| key).collect()
+    }
+
+    /// Also one whose deletion has not reached the store.
+    pub fn has_any(&self, folder: &str) -> bool {
+        !self.under(folder).is_empty()
     }
 
     /// The records that have data, by key.

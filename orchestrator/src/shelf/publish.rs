@@ -1,6 +1,7 @@
 //! Sending records to the store, each after all the data that it names.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use aenv_store::Record;
@@ -8,7 +9,9 @@ use aenv_store::Record;
 use super::{Entry, Envelope, Row, Shelf, Stage};
 use crate::error::{Error, Result};
 use crate::manifest::Manifest;
+use crate::snapshots::NAMES;
 use crate::storage::{Durability, Kept};
+use crate::template::TEMPLATES;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -87,6 +90,12 @@ impl Shelf {
                 Some(kept) => Some(self.upload(kept).await?),
                 None => None,
             };
+            // Whoever finds this node dead must know of the sandbox that the record is a state of.
+            if let Some(lease) = &self.remote.lease
+                && kept.as_ref().is_some_and(|kept| !kept.is_template())
+            {
+                lease.renew_to_send(key).await?;
+            }
             let _in_transit = self.hold(key).await;
             if !self.advance(key, &row, Stage::Sending).await? {
                 continue;
@@ -98,6 +107,9 @@ impl Shelf {
                     self.remote.store.put_record(key, &self.record(&row, value, uploaded.as_deref())?).await?
                 }
                 None => self.remote.store.delete_record(key).await?,
+            }
+            if matches!(key.split('/').next(), Some(TEMPLATES | NAMES)) {
+                self.renamings.fetch_add(1, Ordering::Relaxed);
             }
             kept.iter().for_each(|kept| kept.reach(Durability::Store));
             match row.value {
@@ -113,7 +125,7 @@ impl Shelf {
         let _changing = self.changing.lock().await;
         let is_due = |entry: &Entry| entry.row.written == row.written && entry.row.stage != Stage::Sent;
         let Some(mut entry) = self.entry(key).filter(is_due) else { return Ok(false) };
-        (entry.row.stage, entry.checked) = (stage, Some(Instant::now()));
+        (entry.row.stage, entry.checked) = (stage, Some(Instant::now()..Instant::now()));
         self.save(key, entry).await.map(|()| true)
     }
 

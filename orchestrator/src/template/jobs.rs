@@ -164,6 +164,11 @@ impl Library {
         Ok(())
     }
 
+    /// The teams and ids of the templates that this node has a build's status and log of.
+    pub fn recent_builds(&self) -> Vec<(Team, String)> {
+        self.rows().into_iter().map(|row| (row.request.team, template_id(&row.request.name))).collect()
+    }
+
     /// Only the node that ran a build has its log.
     pub async fn build_report(&self, team: &Team, template: &str, id: &str) -> Result<BuildReport> {
         let (owner, name, status, journal) = match self.job(team, template, id) {

@@ -140,6 +140,10 @@ impl Library {
         Ok(Arc::new(Self { files, builder, shelf, catalog, step_limit, built_in, jobs, starts }))
     }
 
+    pub(crate) fn default_shape(&self) -> Shape {
+        self.builder.shape
+    }
+
     /// Its own and those of the images folder, in no order.
     pub async fn templates(&self, team: &Team) -> Result<Vec<TemplateInfo>> {
         let all = self.gather(self.shelf.list(TEMPLATES).await?).into_values();

@@ -5,6 +5,7 @@ mod collection;
 mod faults;
 mod folder;
 mod formats;
+mod peers;
 mod records;
 mod reflink;
 mod support;
@@ -37,6 +38,7 @@ on_both! {
     blobs::an_interrupted_upload_sends_only_the_rest,
     blobs::nearby_frames_share_a_request,
     blobs::damage_is_named_and_permanent,
+    peers::the_store_sends_a_frame_once_and_a_lie_costs_only_time,
     records::any_key_survives,
     records::one_creator_wins,
     collection::only_garbage_goes,

@@ -1,0 +1,145 @@
+//! A call of the control API, read whole so that it can go to several nodes, and the answers to it.
+
+use aenv_cluster::lines;
+use aenv_cluster::wire::{POSITIONS_HEADER, SANDBOX_HEADER, UNFIT_HEADER};
+use aenv_orchestrator::Team;
+use axum::body::{Body, Bytes, to_bytes};
+use axum::extract::{Query, Request};
+use axum::http::{HeaderMap, HeaderName, Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::cluster::Way;
+use crate::api::{Answer, extract};
+use crate::error::ApiError;
+
+#[derive(Clone)]
+pub struct Call {
+    pub team: Team,
+    pub method: Method,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Call {
+    pub async fn read(team: Team, request: Request) -> Answer<Self> {
+        let (mut head, body) = request.into_parts();
+        head.headers.remove(header::CONTENT_LENGTH);
+        Ok(Self {
+            team,
+            method: head.method,
+            uri: head.uri,
+            headers: head.headers,
+            body: extract::whole(body).await?.into(),
+        })
+    }
+
+    pub fn object(&self) -> Answer<Map<String, Value>> {
+        extract::object(&self.body)
+    }
+
+    pub fn query<T: DeserializeOwned>(&self) -> Answer<T> {
+        Query::try_from_uri(&self.uri)
+            .map(|Query(query)| query)
+            .map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+
+    pub fn with_body(&self, body: impl Serialize) -> Self {
+        Self { body: lines::encode(&body), ..self.clone() }
+    }
+
+    /// Another call with the same key.
+    pub fn to(&self, method: Method, path: &str) -> Answer<Self> {
+        let uri = path.parse().map_err(|_| ApiError::bad_request("an id has characters that none has"))?;
+        Ok(Self { method, uri, ..self.clone() })
+    }
+}
+
+impl Reply {
+    pub fn json<T: DeserializeOwned>(&self) -> Answer<T> {
+        Ok(serde_json::from_slice(&self.body).map_err(aenv_cluster::Error::from)?)
+    }
+
+    pub fn checked(self) -> Answer<Self> {
+        if self.status.is_success() { Ok(self) } else { Err(self.error()) }
+    }
+
+    pub fn error(&self) -> ApiError {
+        let message = self.json::<Value>().ok().and_then(|body| Some(body["message"].as_str()?.to_owned()));
+        ApiError::new(self.status, message.unwrap_or_else(|| String::from_utf8_lossy(&self.body).into_owned()))
+    }
+
+    pub fn with_body(mut self, body: &Value) -> Self {
+        self.headers.remove(header::CONTENT_LENGTH);
+        Self { body: body.to_string().into(), ..self }
+    }
+
+    /// Whether nothing has changed, and another node may do better.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) || self.is_unfit()
+    }
+
+    pub fn is_unfit(&self) -> bool {
+        self.headers.contains_key(UNFIT_HEADER)
+    }
+}
+
+impl From<ApiError> for Reply {
+    fn from(error: ApiError) -> Self {
+        let headers =
+            HeaderMap::from_iter([(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"))]);
+        Self { status: error.status, headers, body: error.body().to_string().into() }
+    }
+}
+
+impl IntoResponse for Reply {
+    fn into_response(mut self) -> Response {
+        for name in [POSITIONS_HEADER, UNFIT_HEADER] {
+            self.headers.remove(name);
+        }
+        (self.status, self.headers, Body::from(self.body)).into_response()
+    }
+}
+
+impl Way {
+    /// A node that cannot be reached gives an error reply too.
+    pub async fn send(&self, call: &Call) -> Reply {
+        let mut request = Request::new(Body::from(call.body.clone()));
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+            (call.method.clone(), call.uri.clone(), call.headers.clone());
+        self.whole(self.channel.send(self.labelled(request)).await).await
+    }
+
+    pub fn labelled(&self, mut request: Request) -> Request {
+        request.headers_mut().extend(self.sandbox.clone().map(|id| (HeaderName::from_static(SANDBOX_HEADER), id)));
+        request
+    }
+
+    /// One of the calls that only members make.
+    pub async fn tell(&self, name: &str, message: &(impl Serialize + Sync)) -> Reply {
+        self.whole(self.channel.call(name, lines::encode(message).into()).await).await
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, name: &str, message: &(impl Serialize + Sync)) -> Answer<T> {
+        self.tell(name, message).await.checked()?.json()
+    }
+
+    async fn whole(&self, answer: aenv_cluster::Result<Response<Incoming>>) -> Reply {
+        let read = async {
+            let (head, body) = answer?.into_parts();
+            let body = to_bytes(Body::new(body), usize::MAX).await.map_err(|error| self.channel.cut(error))?;
+            Ok::<_, aenv_cluster::Error>(Reply { status: head.status, headers: head.headers, body })
+        };
+        read.await.unwrap_or_else(|error| ApiError::from(error).into())
+    }
+}

@@ -1,0 +1,201 @@
+//! The directory with the ways to its nodes, and waiting until it has an answer.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use aenv_cluster::directory::{Directory, Node, Slot};
+use aenv_cluster::schedule::Wish;
+use aenv_cluster::wire::Entry;
+use aenv_cluster::{Channel, Key};
+use axum::http::{HeaderValue, StatusCode};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tokio::sync::broadcast;
+use tokio::time::Instant;
+
+use crate::api::Answer;
+use crate::error::ApiError;
+use crate::grpc::Relayed;
+
+/// A server that restarts is back by then.
+const REACH_LIMIT: Duration = Duration::from_secs(10);
+const MOVE_LIMIT: Duration = Duration::from_secs(180);
+const POLL: Duration = Duration::from_millis(20);
+const EVENT_BACKLOG: usize = 65_536;
+
+#[derive(Default)]
+pub struct Picture {
+    pub directory: Directory,
+    /// Of the nodes that can be reached.
+    pub channels: HashMap<Slot, Arc<Channel>>,
+}
+
+pub struct Cluster {
+    pub picture: RwLock<Picture>,
+    /// Every node that is alive has been heard, or heard of.
+    pub is_complete: AtomicBool,
+    /// When a name may last have changed its meaning.
+    pub renamed: Mutex<Instant>,
+    pub events: broadcast::Sender<Relayed>,
+    /// The id of a sandbox, at each change while it goes from one node to another.
+    pub handovers: broadcast::Sender<String>,
+}
+
+/// A node that can be reached.
+#[derive(Clone)]
+pub struct Way {
+    pub slot: Slot,
+    pub channel: Arc<Channel>,
+    pub id: String,
+    pub fingerprint: String,
+    /// The one that it was found for.
+    pub sandbox: Option<HeaderValue>,
+}
+
+/// A start that counts against its node until this is dropped.
+pub struct Placed {
+    pub way: Way,
+    pub origin: Key,
+    cluster: Arc<Cluster>,
+}
+
+impl Drop for Placed {
+    fn drop(&mut self) {
+        self.cluster.picture.write().directory.settled(self.origin, self.way.slot);
+    }
+}
+
+pub fn unavailable(message: impl Into<String>) -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+}
+
+/// A node's name, or else its id.
+pub fn name_of(node: &Node) -> &str {
+    if node.status.name.is_empty() { &node.status.id } else { &node.status.name }
+}
+
+impl Picture {
+    pub fn way(&self, slot: Slot) -> Answer<Way> {
+        let node = self.directory.node(slot);
+        let channel = self.channels.get(&slot).cloned().ok_or_else(|| {
+            unavailable(format!(
+                "node {} cannot be reached; it comes back, or counts as dead when its lease ends",
+                name_of(node)
+            ))
+        })?;
+        Ok(Way {
+            slot,
+            channel,
+            id: node.status.id.clone(),
+            fingerprint: node.status.fingerprint.clone(),
+            sandbox: None,
+        })
+    }
+
+    pub fn nearest(&self, key: Key) -> Answer<Way> {
+        self.way(
+            self.directory
+                .nearest(key)
+                .ok_or_else(|| unavailable("no node can be reached; `aenv node ls` shows them"))?,
+        )
+    }
+
+    pub fn ways(&self, is_wanted: impl Fn(&Node) -> bool) -> Answer<Vec<Way>> {
+        self.directory.nodes().filter(|(_, node)| is_wanted(node)).map(|(slot, _)| self.way(slot)).collect()
+    }
+}
+
+impl Cluster {
+    pub fn new() -> Self {
+        Self {
+            picture: RwLock::default(),
+            is_complete: AtomicBool::new(false),
+            renamed: Instant::now().into(),
+            events: broadcast::Sender::new(EVENT_BACKLOG),
+            handovers: broadcast::Sender::new(EVENT_BACKLOG),
+        }
+    }
+
+    pub fn read(&self) -> RwLockReadGuard<'_, Picture> {
+        self.picture.read()
+    }
+
+    /// Gives `look` some seconds to succeed. Until the picture is complete, what it lacks means nothing.
+    pub async fn look<T>(&self, look: impl Fn(&Picture) -> Answer<T>) -> Answer<T> {
+        let deadline = Instant::now() + REACH_LIMIT;
+        loop {
+            let outcome = match self.is_complete.load(Ordering::Relaxed) {
+                true => look(&self.read()),
+                false => Err(unavailable("this gateway has not heard from the nodes yet; try again shortly")),
+            };
+            if outcome.is_ok() || Instant::now() > deadline {
+                return outcome;
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    /// The node that has it, or else the one that would get it.
+    pub async fn home(&self, key: Key) -> Answer<Way> {
+        self.look(|picture| {
+            picture.directory.holder(key).map_or_else(|| picture.nearest(key), |slot| picture.way(slot))
+        })
+        .await
+    }
+
+    /// The same for volumes and secrets, which no other node can stand in for.
+    pub async fn lasting_home(&self, key: Key) -> Answer<Way> {
+        let way = self.home(key).await?;
+        if self.read().directory.holder(key).is_none()
+            && let Some(dead) = way.ask::<Option<String>>("dead-home", &key).await?
+        {
+            return Err(unavailable(format!(
+                "the team's volumes and secrets are on node {dead}, which is down; start it again, \
+                 or give them up by deleting records/rosters/{dead} from the store"
+            )));
+        }
+        Ok(way)
+    }
+
+    /// The node to ask about a sandbox, with what is known of it there. Any node answers for one that none has.
+    pub async fn locate(&self, id: &str) -> Answer<(Way, Option<Entry>)> {
+        let deadline = Instant::now() + MOVE_LIMIT;
+        while self.read().directory.find(id).is_some_and(|(_, entry)| entry.is_moving) && Instant::now() < deadline {
+            tokio::time::sleep(POLL).await;
+        }
+        self.look(|picture| match picture.directory.find(id) {
+            Some((slot, entry)) => Ok((Way { sandbox: id.parse().ok(), ..picture.way(slot)? }, Some(entry.clone()))),
+            None => {
+                let witness = picture.directory.holder(Key::failure(id)).and_then(|slot| picture.way(slot).ok());
+                Ok((witness.map_or_else(|| picture.nearest(Key::of(&[id])), Ok)?, None))
+            }
+        })
+        .await
+    }
+
+    /// `None` if no node has room.
+    pub fn place(self: &Arc<Self>, wish: &Wish) -> Option<Placed> {
+        let mut picture = self.picture.write();
+        let slot = picture.directory.place(wish)?;
+        let way = picture.way(slot).expect("a node that takes starts has a channel");
+        Some(Placed { way, origin: wish.origin, cluster: self.clone() })
+    }
+
+    pub fn insist(self: &Arc<Self>, origin: Key, way: Way) -> Placed {
+        self.picture.write().directory.expect(origin, way.slot);
+        Placed { way, origin, cluster: self.clone() }
+    }
+
+    /// Harbor queues on its first words.
+    pub fn no_room(&self) -> ApiError {
+        match self.read().directory.nodes().any(|(_, node)| node.takes_starts()) {
+            true => ApiError::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                "the maximum number of concurrent sandboxes is reached on every node that could run this one; \
+                 kill or pause one, or add a node",
+            ),
+            false => unavailable("no node takes new sandboxes; `aenv node ls` shows them"),
+        }
+    }
+}

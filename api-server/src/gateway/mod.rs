@@ -1,0 +1,78 @@
+//! `aenv-server gateway`: the same API in front of many nodes. All that it knows comes from them.
+
+mod call;
+mod cluster;
+mod follow;
+mod forks;
+mod listings;
+mod overview;
+mod quotas;
+mod routes;
+mod starts;
+mod streams;
+
+use std::sync::{Arc, Weak};
+
+use aenv_cluster::Secret;
+use aenv_cluster::members::Members;
+use aenv_cluster::wire::{INTERNAL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER};
+use axum::Router;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::middleware::from_fn_with_state;
+use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hyper::body::Incoming;
+
+use self::cluster::Cluster;
+use crate::listener::{Handler, call, is_grpc};
+use crate::telemetry::{Meters, observe};
+use crate::{Site, console, grpc};
+
+pub struct Gateway {
+    cluster: Arc<Cluster>,
+    site: Site,
+    meters: Meters,
+    image_metadata_key: String,
+    api: Router,
+    grpc: Router,
+}
+
+impl Gateway {
+    pub fn start(
+        secret: Secret,
+        members: Members,
+        site: Site,
+        meters: Meters,
+        image_metadata_key: String,
+    ) -> Arc<dyn Handler> {
+        let gateway = Arc::new_cyclic(|own: &Weak<Self>| {
+            let (cluster, own) = (Arc::new(Cluster::new()), own.clone());
+            let answer = async move |request: Request| {
+                let gateway = own.upgrade().expect("it lasts for as long as the process");
+                Box::pin(gateway.control(request)).await.into_response()
+            };
+            let api = console::router().fallback(answer).layer(from_fn_with_state(meters.clone(), observe));
+            let grpc = grpc::router(grpc::Backend::Gateway(cluster.events.clone()), site.keys.clone(), api.clone());
+            Self { cluster, site, meters, image_metadata_key, api, grpc }
+        });
+        tokio::spawn(follow::keep_up(gateway.cluster.clone(), secret, members, gateway.site.domain.clone()));
+        gateway
+    }
+}
+
+impl Handler for Gateway {
+    fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
+        let mut request = request.map(Body::new);
+        for name in [INTERNAL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER] {
+            request.headers_mut().remove(name);
+        }
+        match self.guest_of(&request) {
+            Some(target) => self.to_guest(target, request).boxed(),
+            None if !is_grpc(request.headers()) => call(&self.api, request).boxed(),
+            None if streams::is_for_a_guest(request.uri().path()) => self.to_agent(request).boxed(),
+            None => call(&self.grpc, request).boxed(),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What passes through unread: traffic for guests, WebSockets, files, and gRPC's commands.
+
+use aenv_proto::guest::ENVD_PORT;
+use aenv_proto::public::exec_request::Input;
+use aenv_proto::public::{Command, ExecRequest, File, UploadRequest};
+use axum::body::{Body, Bytes};
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use prost::Message;
+
+use super::Gateway;
+use super::cluster::Way;
+use crate::api::Answer;
+use crate::error::ApiError;
+use crate::grpc::status;
+use crate::proxy::route::{self, Target};
+use crate::proxy::{OPEN_CORS, join, without_port};
+
+const SERVICE: &str = "/aenv.v1.Sandboxes/";
+/// A flag and a length.
+const PREFIX_BYTES: usize = 5;
+/// As on a node.
+const MAX_MESSAGE_BYTES: usize = 4 << 20;
+
+pub fn is_for_a_guest(path: &str) -> bool {
+    matches!(path.strip_prefix(SERVICE), Some("Run" | "Exec" | "Upload" | "Download"))
+}
+
+fn sandbox_in(path: &str, message: &[u8]) -> Option<String> {
+    match path.strip_prefix(SERVICE)? {
+        "Run" => Some(Command::decode(message).ok()?.sandbox_id),
+        "Upload" => Some(UploadRequest::decode(message).ok()?.file?.sandbox_id),
+        "Download" => Some(File::decode(message).ok()?.sandbox_id),
+        _ => match ExecRequest::decode(message).ok()?.input? {
+            Input::Start(command) => Some(command.sandbox_id),
+            Input::Stdin(_) => None,
+        },
+    }
+}
+
+/// Where the first message ends, once that is known.
+fn end_of_message(bytes: &[u8]) -> Option<usize> {
+    Some(PREFIX_BYTES + u32::from_be_bytes(bytes.get(1..PREFIX_BYTES)?.try_into().ok()?) as usize)
+}
+
+impl Gateway {
+    /// `None` for a request to the control API.
+    pub fn guest_of(&self, request: &Request) -> Option<Answer<Target>> {
+        let by_signature = || {
+            let (is_by, picture) = (route::signature(request)?, self.cluster.read());
+            let signer = picture
+                .directory
+                .nodes()
+                .flat_map(|(_, node)| node.sandboxes())
+                .find(|entry| is_by(&entry.access_token));
+            let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the signature is that of no sandbox");
+            Some(signer.map(|entry| Target { id: entry.id.clone(), port: ENVD_PORT }).ok_or_else(unknown))
+        };
+        route::by_headers(request.headers())
+            .or_else(|| route::by_host(request.headers(), without_port(&self.site.domain)).map(Ok))
+            .or_else(by_signature)
+    }
+
+    pub async fn to_guest(&self, target: Answer<Target>, request: Request) -> Response {
+        let exchange = async { self.pass_on(self.cluster.locate(&target?.id).await?.0, request).await };
+        exchange.await.unwrap_or_else(|error| (OPEN_CORS, error).into_response())
+    }
+
+    /// If the node's side fails, so does the body, and the client's connection is cut instead of ended.
+    pub async fn pass_on(&self, way: Way, request: Request) -> Answer<Response> {
+        let mut request = way.labelled(request);
+        if !request.headers().contains_key(header::UPGRADE) {
+            return Ok(way.channel.send_traffic(request).await?.map(Body::new));
+        }
+        let client = hyper::upgrade::on(&mut request);
+        let mut response = way.channel.send_alone(request).await?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            tokio::spawn(join(client, hyper::upgrade::on(&mut response)));
+        }
+        Ok(response.map(Body::new))
+    }
+
+    /// Reads only as far as the first message, which names the sandbox. Any node refuses one that does not.
+    pub async fn to_agent(&self, request: Request) -> Response {
+        let exchange = async {
+            self.site.keys.team_of(request.headers())?;
+            let ((head, body), mut first) = (request.into_parts(), Vec::new());
+            let mut rest = body.into_data_stream().fuse();
+            while end_of_message(&first).is_none_or(|end| first.len() < end && end <= PREFIX_BYTES + MAX_MESSAGE_BYTES)
+                && let Some(bytes) = rest.next().await
+            {
+                first.extend_from_slice(&bytes.map_err(|error| ApiError::bad_request(error.to_string()))?);
+            }
+            let message = end_of_message(&first).and_then(|end| first.get(PREFIX_BYTES..end));
+            let id = message.and_then(|message| sandbox_in(head.uri.path(), message)).unwrap_or_default();
+            let body = Body::from_stream(stream::iter([Ok(Bytes::from(first))]).chain(rest));
+            self.pass_on(self.cluster.locate(&id).await?.0, Request::from_parts(head, body)).await
+        };
+        exchange
+            .await
+            .unwrap_or_else(|error: ApiError| status::of_http(error.status.as_u16(), &error.message).into_http())
+    }
+}

@@ -1,0 +1,79 @@
+//! What a node has beside its sandboxes, and that gateways should bring calls to.
+
+use std::collections::HashSet;
+
+use aenv_cluster::Key;
+use aenv_orchestrator::{Durability, Node, StoreStatus, Team};
+use aenv_proto::daemon::CHUNK_BYTES;
+use hashlink::LruCache;
+
+const ORIGINS: usize = 1024;
+/// Snapshots and failures. Beyond them only a snapshot that is not in the store is told.
+const EVENTS: usize = 1024;
+
+pub struct Recent {
+    /// With `missed` at their last start.
+    origins: LruCache<Key, u64>,
+    snapshots: Vec<String>,
+    failures: LruCache<Key, ()>,
+    /// The bytes that the cache has fetched for reads.
+    missed: u64,
+    pub has_changed: bool,
+}
+
+impl Recent {
+    pub fn of(node: &Node) -> Self {
+        let (mut steps, mut failed) = (node.steps(&Team::OPERATOR), node.failed(&Team::OPERATOR));
+        steps.sort_by_key(|info| info.step.created_at);
+        failed.sort_by_key(|failure| failure.failed_at);
+        let snapshots = steps.into_iter().map(|info| info.step.id.clone()).collect();
+        let (origins, failures) = (LruCache::new(ORIGINS), LruCache::new(EVENTS));
+        let mut recent = Self { origins, snapshots, failures, missed: 0, has_changed: true };
+        failed.iter().for_each(|failure| recent.has_failed(&failure.id));
+        recent
+    }
+
+    pub fn has_started(&mut self, origin: Key) {
+        self.has_changed |= self.origins.insert(origin, self.missed).is_none();
+    }
+
+    pub fn has_taken(&mut self, snapshot: &str) {
+        self.snapshots.push(snapshot.to_owned());
+        self.has_changed = true;
+    }
+
+    pub fn has_failed(&mut self, sandbox: &str) {
+        self.failures.insert(Key::failure(sandbox), ());
+        self.has_changed = true;
+    }
+
+    /// An origin counts as cached until as much has been fetched as the cache holds.
+    pub fn follow_cache(&mut self, cache: &StoreStatus) {
+        self.missed = cache.cache_misses * CHUNK_BYTES;
+        while self
+            .origins
+            .iter()
+            .next()
+            .is_some_and(|(_, then)| self.missed.saturating_sub(*then) > cache.cache_limit_bytes)
+        {
+            self.origins.remove_lru();
+        }
+    }
+
+    pub fn keys(&mut self, node: &Node) -> HashSet<Key> {
+        let mut left = self.snapshots.len();
+        self.snapshots.retain(|id| {
+            left -= 1;
+            node.snapshot(&Team::OPERATOR, id)
+                .is_ok_and(|info| left < EVENTS || info.durability != Some(Durability::Store))
+        });
+        self.has_changed = false;
+        let mut keys = HashSet::from_iter(self.origins.iter().map(|(key, _)| *key));
+        keys.extend(self.failures.iter().map(|(key, ())| *key));
+        keys.extend(self.snapshots.iter().map(|id| Key::snapshot(id)));
+        keys.extend(node.library().recent_builds().iter().map(|(team, id)| Key::builds(team.as_str(), id)));
+        keys.extend(node.secrets().owners().iter().map(|team| Key::home(team.as_str())));
+        keys.extend(node.volumes().all().iter().flat_map(|volume| [Key::home(&volume.owner), Key::volume(&volume.id)]));
+        keys
+    }
+}

@@ -1,0 +1,49 @@
+//! The addresses of the nodes' cluster ports, from Kubernetes.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use futures_util::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::runtime::{WatchStreamExt, reflector, watcher};
+use kube::{Api, Client};
+use tokio::sync::watch;
+
+use crate::Result;
+
+const PORT_NAME: &str = "cluster";
+
+/// `None` until they are known.
+pub type Members = watch::Receiver<Option<BTreeSet<String>>>;
+
+pub fn listed(addresses: &[String]) -> Members {
+    watch::channel(Some(addresses.iter().cloned().collect())).1
+}
+
+/// The pods with these labels, in the namespace of this one. While the API server is away, they stay as they were.
+pub async fn of_pods(labels: &str) -> Result<Members> {
+    let _ = tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let api = Api::<Pod>::default_namespaced(Client::try_default().await.map_err(Box::new)?);
+    let ((pods, writer), (sender, members)) = (reflector::store(), watch::channel(None));
+    let changes = watcher(api, watcher::Config::default().labels(labels)).default_backoff();
+    let mut changes = changes.modify(|pod| pod.metadata.managed_fields = None).reflect(writer).boxed();
+    tokio::spawn(async move {
+        while let Some(change) = changes.next().await {
+            match change {
+                Err(error) => tracing::warn!("cannot follow the nodes' pods: {error}"),
+                Ok(watcher::Event::Init | watcher::Event::InitApply(_)) => {}
+                Ok(_) => drop(sender.send_replace(Some(pods.state().iter().filter_map(|pod| address(pod)).collect()))),
+            }
+        }
+    });
+    Ok(members)
+}
+
+/// A pod that is not ready, or is being deleted, still has sandboxes.
+fn address(pod: &Pod) -> Option<String> {
+    let status =
+        pod.status.as_ref().filter(|status| !matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")))?;
+    let mut ports = pod.spec.as_ref()?.containers.iter().flat_map(|container| container.ports.iter().flatten());
+    let port = ports.find(|port| port.name.as_deref() == Some(PORT_NAME))?.container_port;
+    Some(SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, port.try_into().ok()?).to_string())
+}

@@ -1,0 +1,74 @@
+"""Measures what a gateway adds to a call, and what several cold nodes read of the store beside one."""
+
+import http.client
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cluster.site import Member, Site
+from s3 import Bucket, S3Node, seaweedfs
+
+PREFIX, TEMPLATE, PAIRS = "bench", "large", 2000
+COMMAND = "python3 -c 'import json, sqlite3, ssl'"
+
+
+def cold_bytes(nodes: list[Member]) -> int:
+    """All that the store sends, with recipes and records."""
+    for node in nodes:
+        node.relay.log = []
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda node: node.create(TEMPLATE).commands.run(COMMAND, timeout=0), nodes))
+    return sum(exchange.fetched for node in nodes for exchange in node.relay.log)
+
+
+def added(site: Site, method: str, path: str, headers: dict[str, str], body: bytes | None = None) -> None:
+    addresses = [f"{site.nodes[0].host.address}:8000", site.gateways[0].address]
+    connections = [http.client.HTTPConnection(address) for address in addresses]
+
+    def timed(connection: http.client.HTTPConnection) -> float:
+        began = time.perf_counter()
+        connection.request(method, path, body, headers)
+        answer = connection.getresponse()
+        assert answer.status < 300 and answer.read() is not None, answer.status
+        return 1000 * (time.perf_counter() - began)
+
+    pairs = [[timed(connection) for connection in connections] for _ in range(PAIRS)]
+    direct, more = statistics.median(pair[0] for pair in pairs), statistics.median(pair[1] - pair[0] for pair in pairs)
+    print(f"{method} {path}: {direct:.2f} ms at the node, and {more:.2f} more through a gateway (target: at most 1)")
+
+
+def measure(bucket: Bucket, count: int) -> int:
+    with Site(bucket, PREFIX) as site:
+        nodes = [site.add_node() for _ in range(count)]
+        site.add_gateway()
+        site.await_ready()
+        # Until the gateway has told each of the others.
+        time.sleep(2)
+        fetched = cold_bytes(nodes)
+        if count == 1:
+            [sandbox] = nodes[0].running()
+            added(site, "GET", f"/sandboxes/{sandbox}", {"X-API-Key": site.key})
+            added(site, "GET", "/v2/sandboxes", {"X-API-Key": site.key})
+            added(site, "POST", f"/sandboxes/{sandbox}/timeout", {"X-API-Key": site.key}, b'{"timeout": 900}')
+            added(site, "GET", "/health", {"E2b-Sandbox-Id": sandbox})
+        return fetched
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, seaweedfs(Path(scratch, "s3")) as bucket:
+        (images := Path(scratch, "images")).mkdir()
+        Path(scratch).chmod(0o755)
+        (images / TEMPLATE).symlink_to(Path(os.environ["AENV_CACHE"], "images/base"))
+        with S3Node(bucket, PREFIX, AENV_IMAGES_DIR=str(images)) as builder:
+            while builder.call("GET", "/node", 200)["store"]["pendingRecords"]:
+                time.sleep(1)
+        one, three = measure(bucket, 1), measure(bucket, 3)
+        print(
+            f"One cold node reads {one >> 10} KiB, and three at once {three / one:.2f} times that (target: at most 1.3)"
+        )
+
+
+main()

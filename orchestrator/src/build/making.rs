@@ -1,0 +1,75 @@
+//! Letting one node of a cluster make a cache entry while the others wait for it. If this goes wrong, work is only done twice.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_store::{Record, Store};
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use super::{Builder, CACHE};
+use crate::flights::Held;
+use crate::machine::random_id;
+use crate::shelf::Shelf;
+
+const SIGN_INTERVAL: Duration = Duration::from_secs(5);
+const GIVEN_UP_AFTER: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(500);
+
+/// The right to make an entry.
+pub struct Making {
+    pub _on_this_node: Held,
+    pub _in_the_cluster: Option<oneshot::Sender<()>>,
+}
+
+fn sign() -> Record {
+    Record { blobs: Vec::new(), body: json!(random_id()) }
+}
+
+impl Builder {
+    /// `Err` if another node is making it. Others wait until the result is dropped, and the entry is in the store.
+    pub(super) async fn try_turn(&self, key: &str) -> Result<Option<oneshot::Sender<()>>, ()> {
+        let (remote, marker) = (&self.site.remote, key.replacen(CACHE, "making", 1));
+        if remote.lease.is_none() || !matches!(self.cached(key).await, Ok(None)) {
+            return Ok(None);
+        }
+        match remote.store.create_record(&marker, &sign()).await {
+            Ok(true) => {
+                let (turn, over) = oneshot::channel();
+                tokio::spawn(keep_turn(remote.store.clone(), self.shelf.clone(), key.to_owned(), marker, over));
+                Ok(Some(turn))
+            }
+            Ok(false) => Err(()),
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub(super) async fn turn(&self, key: &str) -> Option<oneshot::Sender<()>> {
+        let (store, marker) = (&self.site.remote.store, key.replacen(CACHE, "making", 1));
+        loop {
+            if let Ok(turn) = self.try_turn(key).await {
+                return turn;
+            }
+            let (mut last, mut since) = (None, Instant::now());
+            while let Some(sign) = store.record(&marker).await.ok()? {
+                if last.replace(sign.clone()) != Some(sign) {
+                    since = Instant::now();
+                } else if since.elapsed() > GIVEN_UP_AFTER {
+                    store.delete_record(&marker).await.ok()?;
+                }
+                tokio::time::sleep(POLL).await;
+            }
+        }
+    }
+}
+
+async fn keep_turn(store: Store, shelf: Arc<Shelf>, key: String, marker: String, over: oneshot::Receiver<()>) {
+    let mut published = std::pin::pin!(async {
+        let _ = over.await;
+        shelf.publish(&key).await
+    });
+    while tokio::time::timeout(SIGN_INTERVAL, &mut published).await.is_err() {
+        let _ = store.put_record(&marker, &sign()).await;
+    }
+    let _ = store.delete_record(&marker).await;
+}

@@ -1,0 +1,199 @@
+//! Which nodes are alive, and what the dead ones have left.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_store::Record;
+use jiff::Timestamp;
+use serde_json::json;
+use tokio::sync::Mutex;
+
+use super::Lease;
+use super::roll::{ROSTERS, Roll, roll_key, takeover_key, takeovers};
+use crate::error::{Error, Result};
+use crate::failures::Failure;
+use crate::node::Node;
+use crate::sandbox::SandboxInfo;
+use crate::shelf::parse;
+use crate::team::Team;
+
+const TRUSTED_FOR: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Surveys {
+    last: Mutex<Option<Arc<Survey>>>,
+    /// The deaths whose pauses have an heir.
+    settled: Mutex<HashSet<String>>,
+}
+
+pub(super) struct Survey {
+    taken: Instant,
+    alive: Vec<String>,
+    dead: Vec<Arc<Dead>>,
+    /// By id.
+    pub lost: HashMap<String, (Arc<Dead>, SandboxInfo)>,
+}
+
+pub(super) struct Dead {
+    pub id: String,
+    pub last_seen: Timestamp,
+    roll: Roll,
+    /// When this node found it dead, if it knew it alive.
+    noticed: Option<Instant>,
+}
+
+fn failure(dead: &Dead, info: &SandboxInfo) -> Failure {
+    let remedy = match info.has_snapshot || info.is_paused() {
+        true => "`aenv recover` resumes it from its last state in the store, if there is one",
+        false => "it had no snapshot",
+    };
+    let cause = format!("it was lost with its node, which was last seen at {:.0}; {remedy}", dead.last_seen);
+    Failure::of(info, dead.last_seen, cause)
+}
+
+impl Node {
+    /// The ids of the nodes whose leases have not run out. The pauses of the others have an heir by then.
+    pub async fn census(self: &Arc<Self>) -> Result<Vec<String>> {
+        let Some(survey) = self.survey().await? else { return Ok(Vec::new()) };
+        let (node, dead) = (self.clone(), survey.dead.clone());
+        // A task of its own, so that a caller who hangs up cannot leave it half done.
+        let _ = tokio::spawn(async move { node.settle(&dead).await }).await;
+        // Any node must be able to say what was lost before a gateway asks.
+        let is_news = |dead: &&Arc<Dead>| dead.noticed.is_some_and(|time| time.elapsed() < 2 * TRUSTED_FOR);
+        Ok(survey.alive.iter().chain(survey.dead.iter().filter(is_news).map(|dead| &dead.id)).cloned().collect())
+    }
+
+    /// The id of a dead node whose roll is like that.
+    pub async fn dead_node(&self, is_wanted: impl Fn(&Roll) -> bool) -> Result<Option<String>> {
+        let survey = self.survey().await?;
+        Ok(survey.iter().flat_map(|survey| &survey.dead).find(|dead| is_wanted(&dead.roll)).map(|dead| dead.id.clone()))
+    }
+
+    /// The sandboxes of dead nodes, in no order.
+    pub async fn lost(&self, team: &Team) -> Result<Vec<Arc<Failure>>> {
+        let Some(survey) = self.survey().await? else { return Ok(Vec::new()) };
+        let seen = survey.lost.values().filter(|(_, info)| team.sees(&info.team));
+        Ok(seen.map(|(dead, info)| failure(dead, info).into()).collect())
+    }
+
+    pub(crate) async fn cause_of_loss(&self, team: &Team, id: &str) -> Option<String> {
+        let survey = self.survey().await.ok()??;
+        survey.lost.get(id).filter(|(_, info)| team.sees(&info.team)).map(|(dead, info)| failure(dead, info).cause)
+    }
+
+    pub(super) async fn forget_survey(&self) {
+        self.surveys.last.lock().await.take();
+    }
+
+    /// `None` outside a cluster.
+    pub(super) async fn survey(&self) -> Result<Option<Arc<Survey>>> {
+        let Some(lease) = self.lease() else { return Ok(None) };
+        if !lease.can_judge_others() {
+            return Err(Error::Unleased);
+        }
+        let mut last = self.surveys.last.lock().await;
+        if last.as_ref().is_none_or(|survey| survey.taken.elapsed() > TRUSTED_FOR) {
+            *last = Some(Box::pin(self.take_survey(lease, last.as_deref())).await?.into());
+        }
+        Ok(last.clone())
+    }
+
+    async fn take_survey(&self, lease: &Lease, last: Option<&Survey>) -> Result<Survey> {
+        let (alive, dead, lost) = Default::default();
+        let mut survey = Survey { taken: Instant::now(), alive, dead, lost };
+        for (id, last_seen, age) in self.ages().await? {
+            let known =
+                last.iter().flat_map(|last| &last.dead).find(|dead| (&dead.id, dead.last_seen) == (&id, last_seen));
+            let dead = match known {
+                _ if age <= lease.life => {
+                    survey.alive.push(id);
+                    continue;
+                }
+                Some(dead) => dead.clone(),
+                None => match self.roll_of(&id).await? {
+                    Some(roll) => {
+                        let noticed = last.filter(|last| last.alive.contains(&id)).map(|_| Instant::now());
+                        Arc::new(Dead { id, last_seen, roll, noticed })
+                    }
+                    None => continue,
+                },
+            };
+            if !dead.roll.sandboxes.is_empty() {
+                let listed = self.store().list_records(&takeovers(&dead.id)).await?;
+                let taken: HashSet<String> = listed.into_iter().map(|listed| listed.key).collect();
+                for info in dead.roll.sandboxes.iter().filter(|info| !taken.contains(&takeover_key(&dead.id, info))) {
+                    if !self.has_outlived(&dead.id, info).await? {
+                        survey.lost.insert(info.id.clone(), (dead.clone(), info.clone()));
+                    }
+                }
+            }
+            survey.dead.push(dead);
+        }
+        Ok(survey)
+    }
+
+    /// Whether its pause has reached the store after all, and is there for any node or has been taken by another.
+    async fn has_outlived(&self, node: &str, info: &SandboxInfo) -> Result<bool> {
+        let Some(offer) = info.offer() else { return Ok(false) };
+        Ok(match self.claimant(&offer).await? {
+            Some(claimant) => claimant != node,
+            None => self.store().record(&offer).await?.is_some(),
+        })
+    }
+
+    /// When each node wrote its roll, and at least how long ago that is. Only the store's clock counts.
+    pub(super) async fn ages(&self) -> Result<Vec<(String, Timestamp, Duration)>> {
+        let rolls = self.store().list_records(ROSTERS).await?;
+        let now = rolls.iter().map(|listed| listed.modified).max().unwrap_or_default();
+        let aged = |listed: aenv_store::Listed| {
+            (
+                listed.key[ROSTERS.len() + 1..].to_owned(),
+                listed.modified,
+                now.duration_since(listed.modified).unsigned_abs(),
+            )
+        };
+        Ok(rolls.into_iter().map(aged).collect())
+    }
+
+    /// What a node has, as it last told the store.
+    pub async fn roll_of(&self, node: &str) -> Result<Option<Roll>> {
+        let key = roll_key(node);
+        self.store().record(&key).await?.map(|record| parse(&key, &record.body)).transpose()
+    }
+
+    /// Runs for ever. One node takes up a dead one's pauses, so that they are listed and expire.
+    pub(super) async fn keep_inheriting(self: &Arc<Self>, lease: &Lease) {
+        loop {
+            tokio::time::sleep(lease.life / 4).await;
+            let _ = self.census().await;
+        }
+    }
+
+    async fn settle(self: &Arc<Self>, dead: &[Arc<Dead>]) {
+        let mut settled = self.surveys.settled.lock().await;
+        for dead in dead.iter().filter(|_| !self.is_draining()) {
+            let key = format!("heirs/{}/{}", dead.id, dead.last_seen.as_second());
+            if !settled.contains(&key) {
+                match self.inherit(&key, &dead.roll).await {
+                    Ok(()) => drop(settled.insert(key)),
+                    Err(error) => tracing::warn!("cannot take up the pauses of node {}: {error}", dead.id),
+                }
+            }
+        }
+    }
+
+    async fn inherit(self: &Arc<Self>, key: &str, roll: &Roll) -> Result<()> {
+        let paused = roll.sandboxes.iter().filter(|info| info.is_paused()).map(|info| &info.id);
+        let (ids, own) =
+            (Vec::from_iter(roll.stored.keys().chain(paused)), Record { blobs: Vec::new(), body: json!(self.id()) });
+        if !ids.is_empty()
+            && (self.store().create_record(key, &own).await? || self.store().record(key).await? == Some(own))
+        {
+            for id in ids {
+                Box::pin(self.take_up(id)).await?;
+            }
+        }
+        Ok(())
+    }
+}
