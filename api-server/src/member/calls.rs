@@ -105,6 +105,7 @@ async fn recover(State(member): Shared, Json(named): Json<Named>) -> Answer<Json
 }
 
 async fn sow(State(member): Shared, Json(named): Json<Named>) -> Answer<Json<Seed>> {
+    let _visit = member.visits.begin(named.id.clone()).await;
     let (parent, mut new) = (member.node.find_sandbox_of(&team(&named)?, &named.id).await?, NewSnapshot::default());
     new.wait_for_store = true;
     let snapshot = parent.snapshot(new).await?.step.id.clone();

@@ -41,6 +41,7 @@ def walk(site, template, choices):
                     list(pool.map(lambda one: connect(own, one), site.gateways))
             case "fork":
                 [child] = post("fork", 201, timeout=LIFE)
+                assert "sandbox" in child, child
                 check_and_kill(child["sandbox"]["sandboxID"])
             case other:
                 snapshot = post("snapshots", 201)["snapshotID"]
