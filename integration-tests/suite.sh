@@ -72,7 +72,8 @@ rest() {
         npm test
     fi
     say "The node, from its host"
-    "$AENV_ON_NODE" node-tests --ignored --test-threads 1 --nocapture "${node_selection[@]}"
+    # A stack trace of this build has no line numbers, and only buries the error.
+    "$AENV_ON_NODE" env RUST_LIB_BACKTRACE=0 node-tests --ignored --test-threads 1 --nocapture "${node_selection[@]}"
 }
 
 for part; do

@@ -22,7 +22,7 @@ pub use self::bare::Bare;
 pub const DAEMON: &str = "uvm-ublk-daemon";
 pub const SERVER: &str = "aenv-server";
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct TestNode {
     pub api: Api,

@@ -5,9 +5,10 @@ use std::net::TcpListener;
 use std::time::SystemTime;
 
 use aenv_cli::process::{Event, Launch};
-use aenv_integration_tests::{DAEMON, TestNode, eventually};
-use anyhow::{Result, bail, ensure};
+use aenv_integration_tests::{DAEMON, PATIENCE, TestNode, eventually};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
+use tokio::time::timeout;
 
 use crate::{LIFE_SECONDS, idle_node, refusal, start};
 
@@ -28,13 +29,14 @@ async fn an_idle_sandbox_gives_its_memory_back_and_keeps_its_jobs_and_connection
     let trainer = TcpListener::bind("127.0.0.1:18001")?;
     let steps = async {
         let (sandbox, guest) = start(&node).await?;
-        // It passes lines from the trainer to its client with the time, and a tick to the trainer every second.
-        let relay = "exec 3<>/dev/tcp/trainer.internal/18001
-            while :; do
-                if read -r -t 1 -u 3 part; then echo $line$part $EPOCHSECONDS; line=; else line+=$part; echo tick >&3; fi
-            done";
+        // It passes lines from the trainer to its client, and sends the trainer the time every second. One `read -t` for
+        // both would lose a newline that arrives just as its time is up.
+        let relay = "exec 3<>/dev/tcp/trainer.internal/18001 4<> <(:)
+            while :; do read -t 1 -u 4; echo $EPOCHSECONDS >&3; done &
+            while read -r -u 3 line; do echo $line; done";
         let mut relay = guest.start(Launch::script(relay)).await?;
         let mut outside = trainer.accept()?.0;
+        outside.set_read_timeout(Some(PATIENCE))?;
         let mut ticks = BufReader::new(outside.try_clone()?).lines();
         let sum = guest.run(&format!("{FILL}; {SUM}")).await?;
         let full = private_mib(&node, &sandbox.id)?;
@@ -47,10 +49,9 @@ async fn an_idle_sandbox_gives_its_memory_back_and_keeps_its_jobs_and_connection
         for round in 0..3 {
             let asked = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
             writeln!(outside, "{round}")?;
-            let Event::Stdout(line) = relay.next().await? else { bail!("the relay has ended") };
-            let line = String::from_utf8(line)?;
-            ensure!(line.starts_with(&format!("{round} ")) && line[2..].trim().parse::<u64>()? + 30 >= asked, "{line}");
-            ensure!(ticks.next().transpose()?.as_deref() == Some("tick"));
+            let answer = timeout(PATIENCE, relay.next()).await.context("the relay is silent")??;
+            ensure!(matches!(answer, Event::Stdout(line) if line == format!("{round}\n").as_bytes()), "round {round}");
+            while ticks.next().context("the ticks have ended")?.context("no tick")?.parse::<u64>()? <= asked {}
             match round {
                 // Back to the slot's first tap, by a daemon that has only its record.
                 0 => node.restart(DAEMON, Signal::KILL).await?,
