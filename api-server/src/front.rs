@@ -17,12 +17,23 @@ pub struct Front {
     pub grpc: Router,
 }
 
-impl Handler for Front {
-    fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
+impl Front {
+    /// `control` answers what is neither for a guest nor gRPC.
+    pub fn route<'a>(
+        &'a self,
+        request: Request<Incoming>,
+        control: impl FnOnce(Request<Body>) -> BoxFuture<'a, Response>,
+    ) -> BoxFuture<'a, Response> {
         match self.proxy.route(&request) {
             Some(target) => self.proxy.forward(target, request).boxed(),
             None if is_grpc(request.headers()) => call(&self.grpc, request.map(Body::new)).boxed(),
-            None => call(&self.api, request.map(Body::new)).boxed(),
+            None => control(request.map(Body::new)),
         }
+    }
+}
+
+impl Handler for Front {
+    fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
+        self.route(request, |request| call(&self.api, request).boxed())
     }
 }

@@ -47,6 +47,11 @@ pub(crate) struct Claim {
     _unchanging: Held,
 }
 
+/// The record of a claim, a takeover or an heir.
+pub(crate) fn naming(node: &str) -> Record {
+    Record { blobs: Vec::new(), body: json!(node) }
+}
+
 impl Node {
     /// To a team, another's sandbox is one that never was.
     pub async fn find_sandbox_of(self: &Arc<Self>, team: &Team, id: &str) -> Result<Arc<Sandbox>> {
@@ -195,7 +200,7 @@ impl Node {
 
     /// Tells whether this made the claim.
     pub(crate) async fn claim_for(&self, key: &str, node: &str) -> Result<bool> {
-        Ok(self.store().create_record(&claim_key(key), &Record { blobs: Vec::new(), body: json!(node) }).await?)
+        Ok(self.store().create_record(&claim_key(key), &naming(node)).await?)
     }
 
     pub(crate) async fn claimant(&self, key: &str) -> Result<Option<String>> {

@@ -104,14 +104,20 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 /// Refuses a team's key.
 pub struct Operator;
 
+impl Operator {
+    pub fn require(team: &Team) -> Result<Self, ApiError> {
+        let refusal =
+            || ApiError::new(StatusCode::FORBIDDEN, format!("this needs the operator's key, not team {team}'s"));
+        team.is_operator().then_some(Self).ok_or_else(refusal)
+    }
+}
+
 impl<S: Sync> FromRequestParts<S> for Operator {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
         let Ok(Caller(team)) = Caller::from_request_parts(parts, state).await;
-        let refusal =
-            || ApiError::new(StatusCode::FORBIDDEN, format!("this needs the operator's key, not team {team}'s"));
-        team.is_operator().then_some(Self).ok_or_else(refusal)
+        Self::require(&team)
     }
 }
 

@@ -34,7 +34,7 @@ use axum::routing::{get, post, put};
 pub use self::listing::Only;
 pub use self::monitoring::take_bearer_as_key;
 pub use self::network::PORT_PLACEHOLDER;
-pub use self::sandboxes::{MAX_FORKS, children};
+pub use self::sandboxes::{Fork, children};
 use crate::Site;
 use crate::arguments::Arguments;
 use crate::error::ApiError;

@@ -18,7 +18,7 @@ use super::network::Network;
 use super::{Answer, Api, Shared, pausing, views, volumes};
 use crate::error::ApiError;
 
-pub const MAX_FORKS: usize = 256;
+const MAX_FORKS: usize = 256;
 const MAX_KEY_BYTES: usize = 255;
 const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Linux starts no program with a longer variable.
@@ -151,16 +151,24 @@ pub struct Fork {
     timeout: Option<Timeout>,
 }
 
+impl Fork {
+    /// How many children, and their timeout.
+    pub fn checked(self) -> Answer<(usize, Duration)> {
+        let count = self.count.unwrap_or(1);
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(ApiError::bad_request(format!("count must be from 1 to {MAX_FORKS}")));
+        }
+        Ok((count, self.timeout.map_or(V1_TIMEOUT, |timeout| timeout.0)))
+    }
+}
+
 pub async fn fork(
     State(api): Shared,
     Named(parent): Named,
     Body(body): Body<Fork>,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    let count = body.count.unwrap_or(1);
-    if !(1..=MAX_FORKS).contains(&count) {
-        return Err(ApiError::bad_request(format!("count must be from 1 to {MAX_FORKS}")));
-    }
-    let started = api.node.fork(&parent, count, body.timeout.map_or(V1_TIMEOUT, |timeout| timeout.0)).await?;
+    let (count, timeout) = body.checked()?;
+    let started = api.node.fork(&parent, count, timeout).await?;
     Ok((StatusCode::CREATED, children(started, &api.domain)))
 }
 

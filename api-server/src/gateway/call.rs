@@ -16,6 +16,9 @@ use super::cluster::Way;
 use crate::api::{Answer, extract};
 use crate::error::ApiError;
 
+/// From a node that is full, or has just begun to drain.
+pub const REFUSALS: [StatusCode; 2] = [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE];
+
 #[derive(Clone)]
 pub struct Call {
     pub team: Team,
@@ -86,7 +89,7 @@ impl Reply {
 
     /// Whether nothing has changed, and another node may do better.
     pub fn is_refusal(&self) -> bool {
-        matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) || self.is_unfit()
+        REFUSALS.contains(&self.status) || self.is_unfit()
     }
 
     pub fn is_unfit(&self) -> bool {

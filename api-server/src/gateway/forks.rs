@@ -10,25 +10,18 @@ use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::join_all;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Gateway;
-use super::call::Call;
+use super::call::{Call, REFUSALS};
 use super::cluster::{Placed, Way};
 use super::quotas::owner_of;
-use crate::api::extract::{Timeout, V1_TIMEOUT, parse};
-use crate::api::{Answer, MAX_FORKS};
+use crate::api::extract::parse;
+use crate::api::{Answer, Fork};
 use crate::error::ApiError;
 
 /// The parent's state must first go to the store.
 const SPILL_COST: f32 = 3.0 * COLD_COST;
-
-#[derive(Deserialize)]
-struct Fork {
-    count: Option<usize>,
-    timeout: Option<Timeout>,
-}
 
 /// Deletes the snapshot behind a fork, also if its caller hangs up.
 struct Sown(Way, Call);
@@ -44,19 +37,18 @@ fn failed(error: &ApiError, count: usize) -> Vec<Value> {
     vec![json!({"error": error.body()}); count]
 }
 
-/// Its node was full, or has just begun to drain.
 fn is_refused(child: &Value) -> bool {
-    matches!(child["error"]["code"].as_u64(), Some(429 | 503))
+    REFUSALS.iter().any(|status| child["error"]["code"] == status.as_u16())
 }
 
 impl Gateway {
     pub async fn fork(&self, call: &Call, id: &str) -> Answer<Response> {
-        let (Fork { count, timeout }, (way, entry)) = (parse(call.object()?)?, self.cluster.locate(id).await?);
-        let (count, timeout_seconds) = (count.unwrap_or(1), timeout.map_or(V1_TIMEOUT, |timeout| timeout.0).as_secs());
-        let Some(parent) = entry.filter(|entry| call.team.sees(&owner_of(entry)) && (1..=MAX_FORKS).contains(&count))
-        else {
+        let (fork, (way, entry)) = (parse::<Fork>(call.object()?)?, self.cluster.locate(id).await?);
+        let Some(parent) = entry.filter(|entry| call.team.sees(&owner_of(entry))) else {
             return Ok(way.send(call).await.into_response());
         };
+        let (count, timeout) = fork.checked()?;
+        let timeout_seconds = timeout.as_secs();
         self.check_paused(&owner_of(&parent))?;
         let mut admitted = self.admit(&owner_of(&parent), parent.load(), count).await?;
         let (warm, fingerprint) = (Some(way.slot), Some(way.fingerprint.clone()));

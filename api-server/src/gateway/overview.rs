@@ -2,7 +2,7 @@
 
 use aenv_cluster::directory::{Node, Reach};
 use axum::Json;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -14,7 +14,7 @@ use super::call::Call;
 use super::cluster::name_of;
 use super::listings::ask_all;
 use crate::api::Answer;
-use crate::error::ApiError;
+use crate::api::extract::Operator;
 use crate::telemetry::CONTENT_TYPE;
 
 const STATES: [&str; 6] = ["ready", "starting", "draining", "unleased", "quiet", "unreachable"];
@@ -30,12 +30,6 @@ fn state(node: &Node) -> &'static str {
         Reach::Followed => "starting",
         Reach::Unreachable | Reach::Gone => "unreachable",
     }
-}
-
-pub fn require_operator(call: &Call) -> Answer<()> {
-    let refusal =
-        || ApiError::new(StatusCode::FORBIDDEN, format!("this needs the operator's key, not team {}'s", call.team));
-    call.team.is_operator().then_some(()).ok_or_else(refusal)
 }
 
 /// Numbers add up, the running sandboxes are joined, and the rest stays the first node's.
@@ -56,7 +50,7 @@ fn add(sum: &mut Value, more: Value) {
 
 impl Gateway {
     pub fn nodes(&self, call: &Call) -> Answer<Response> {
-        require_operator(call)?;
+        Operator::require(&call.team)?;
         let picture = self.cluster.read();
         let mut nodes = Vec::from_iter(picture.directory.nodes());
         nodes.sort_by_key(|(_, node)| name_of(node));
@@ -78,7 +72,7 @@ impl Gateway {
 
     /// Each node is scraped for its own.
     pub fn metrics(&self, call: &Call) -> Answer<Response> {
-        require_operator(call)?;
+        Operator::require(&call.team)?;
         let (mut all, nodes) = (Registry::with_prefix("aenv"), Family::<[(&str, &str); 1], Gauge>::default());
         for name in STATES {
             let count = self.cluster.read().directory.nodes().filter(|(_, node)| state(node) == name).count();

@@ -14,8 +14,7 @@ use serde_json::{Value, json};
 use super::Gateway;
 use super::call::{Call, Reply};
 use super::cluster::{Way, unavailable};
-use super::overview::require_operator;
-use crate::api::extract::untagged;
+use crate::api::extract::{Operator, untagged};
 use crate::api::{Answer, OPENAPI, take_bearer_as_key};
 use crate::error::ApiError;
 use crate::listener::Encrypted;
@@ -93,7 +92,7 @@ impl Gateway {
                 return self.sum_of_nodes(&call).await;
             }
             ["node"] | ["node", "load" | "drain" | "fsck"] => {
-                require_operator(&call)?;
+                Operator::require(&call.team)?;
                 self.named_node(&call.uri)?.send(&call).await
             }
             _ => self.cluster.home(Key(rand::random())).await?.send(&call).await,

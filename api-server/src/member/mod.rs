@@ -35,7 +35,7 @@ use crate::api::paging::Times;
 use crate::arguments::Arguments;
 use crate::error::Unfit;
 use crate::front::Front;
-use crate::listener::{Handler, call, is_grpc};
+use crate::listener::{Handler, call};
 
 pub struct Member {
     node: Arc<Node>,
@@ -121,11 +121,7 @@ impl Port {
         if request.headers().contains_key(INTERNAL_HEADER) {
             return call(&self.calls, request.map(Body::new)).boxed();
         }
-        match self.front.proxy.route(&request) {
-            Some(target) => self.front.proxy.forward(target, request).boxed(),
-            None if is_grpc(request.headers()) => call(&self.front.grpc, request.map(Body::new)).boxed(),
-            None => self.control(request.map(Body::new)).boxed(),
-        }
+        self.front.route(request, |request| self.control(request).boxed())
     }
 }
 

@@ -3,15 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_store::Record;
 use jiff::Timestamp;
-use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::roll::takeover_key;
 use crate::catalog::Table;
 use crate::error::{Error, Result};
-use crate::handover::{SANDBOXES, claim_key};
+use crate::handover::{SANDBOXES, claim_key, naming};
 use crate::machine::random_id;
 use crate::node::Node;
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
@@ -48,7 +46,6 @@ impl Node {
         };
         self.require_volumes(&info)?;
         let (offers, kept, recovered) = self.last_state(&dead, &info).await?;
-        let own = Record { blobs: Vec::new(), body: json!(self.id()) };
         // The dead node's last write may yet arrive, and offer its pause to all.
         if let Some(offer) = info.offer() {
             self.claim_for(&offer, &dead).await?;
@@ -56,7 +53,7 @@ impl Node {
                 return Err(Error::NotLost(info.id));
             }
         }
-        if !self.store().create_record(&takeover_key(&dead, &info), &own).await? {
+        if !self.store().create_record(&takeover_key(&dead, &info), &naming(self.id())).await? {
             return Err(Error::NotLost(info.id));
         }
         // There is no way back now.

@@ -4,15 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_store::Record;
 use jiff::Timestamp;
-use serde_json::json;
 use tokio::sync::Mutex;
 
 use super::Lease;
 use super::roll::{ROSTERS, Roll, roll_key, takeover_key, takeovers};
 use crate::error::{Error, Result};
 use crate::failures::Failure;
+use crate::handover::naming;
 use crate::node::Node;
 use crate::sandbox::SandboxInfo;
 use crate::shelf::parse;
@@ -185,8 +184,7 @@ impl Node {
 
     async fn inherit(self: &Arc<Self>, key: &str, roll: &Roll) -> Result<()> {
         let paused = roll.sandboxes.iter().filter(|info| info.is_paused()).map(|info| &info.id);
-        let (ids, own) =
-            (Vec::from_iter(roll.stored.keys().chain(paused)), Record { blobs: Vec::new(), body: json!(self.id()) });
+        let (ids, own) = (Vec::from_iter(roll.stored.keys().chain(paused)), naming(self.id()));
         if !ids.is_empty()
             && (self.store().create_record(key, &own).await? || self.store().record(key).await? == Some(own))
         {
