@@ -131,10 +131,12 @@ class Node:
         for log in sorted(self.home.glob("log/*")):
             print(f"==> {log} <==", *log.read_text(errors="replace").splitlines()[-30:], sep="\n", file=sys.stderr)
 
-    def request(self, method: str, path: str, body: object = None) -> tuple[int, Any]:
+    def request(self, method: str, path: str, body: object = None, **headers: str) -> tuple[int, Any]:
         connection = http.client.HTTPConnection(self._address, timeout=PATIENCE_SECONDS)
         try:
-            connection.request(method, path, None if body is None else json.dumps(body), {"X-API-Key": self._key})
+            connection.request(
+                method, path, None if body is None else json.dumps(body), {"X-API-Key": self._key, **headers}
+            )
             response = connection.getresponse()
             return response.status, json.loads(response.read() or "null")
         finally:

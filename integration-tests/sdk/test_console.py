@@ -101,6 +101,8 @@ def test_sandboxes_are_filtered_acted_on_and_drawn_as_a_tree(page, owner):
     page.once("dialog", lambda dialog: dialog.accept())
     page.locator("tr", has_text=other.sandbox_id).get_by_role("button", name="Kill").click()
     wait_until(lambda: page.wait_for_timeout(50) or is_gone(other))
+    # Until then the other rows may yet move.
+    expect(page.locator("tr", has_text=other.sandbox_id)).to_have_count(0)
     row.get_by_role("button", name="Log").click()
     expect(page.locator("table")).to_contain_text("Sandbox forked")
 

@@ -29,7 +29,8 @@ def test_three_cold_nodes_read_the_store_about_once(site, template):
     side_by_side(lambda node: template.check(node.create(template.name)), site.nodes)
     fetched = sum(exchange.fetched for log in logs for exchange in log if "/pieces/" in exchange.target)
     read = max(node.call("GET", "/node", 200)["cache"]["usedBytes"] for node in site.nodes)
-    assert template.size < fetched < 1.1 * read
+    # With no sharing it is three times. A peer that is slow for a moment is passed over, so the benchmark has the figure.
+    assert template.size < fetched < 2 * read
 
 
 def test_the_accounts_may_only_follow_pods(site):
@@ -134,7 +135,8 @@ def test_a_burst_fills_the_cluster_and_is_listed_in_pages(site, template):
 def test_a_quota_and_an_idempotency_key_hold_across_gateways(site, template, busybox_image):
     key = new_key()
     (site.folder / "teams.toml").write_text(f"[red]\nkeys = ['{key}']\nquota.memory_mb = 800\n")
-    wait_until(lambda: all(one.request("GET", "/volumes", **{"X-API-Key": key})[0] == 200 for one in site.gateways))
+    servers = [*site.gateways, *site.nodes]
+    wait_until(lambda: all(one.request("GET", "/volumes", **{"X-API-Key": key})[0] == 200 for one in servers))
     body = {"templateID": template.name, "timeout": LIFE}
     same = side_by_side(
         lambda one: one.call("POST", "/v2/sandboxes", 201, body, **{"Idempotency-Key": "k"}), site.gateways * 2

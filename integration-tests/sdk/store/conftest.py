@@ -42,8 +42,12 @@ def builder(_builder: S3Node) -> Iterator[S3Node]:
 
 @pytest.fixture(scope="package")
 def templates(_builder: S3Node, registry: Registry) -> list[Stocked]:
+    # Seeded, as the bytes decide where the store cuts its pieces, and so how many of them a copy shares.
+    def one(seed: int) -> Stocked:
+        return stock(_builder, registry, f"stock-{seed}", seed, large=20, medium=6, small=1)
+
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda n: stock(_builder, registry, f"stock-{n}", large=20, medium=6, small=1), range(3)))
+        return list(pool.map(one, range(3)))
 
 
 @pytest.fixture

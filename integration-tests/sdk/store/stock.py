@@ -1,7 +1,7 @@
 """Images of known data, and the checks that a guest has read it right."""
 
 import hashlib
-import os
+import random
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,8 +49,9 @@ class Stocked:
         raise AssertionError(f"no piece in the store holds the middle of {path}")
 
 
-def stock(node: Node, registry: Registry, name: str, **mebibytes: int) -> Stocked:
-    files = {f"/{path}": os.urandom(size * MIB) for path, size in mebibytes.items()}
+def stock(node: Node, registry: Registry, name: str, seed: int | None = None, **mebibytes: int) -> Stocked:
+    chance = random.Random(seed)
+    files = {f"/{path}": chance.randbytes(size * MIB) for path, size in mebibytes.items()}
     layer = images.layer(*(images.file(path[1:], data) for path, data in files.items()), compression=None)
     node.build(name, registry.push(images.busybox().plus(layer)))
     return Stocked(name, files)
