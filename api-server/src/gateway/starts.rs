@@ -18,6 +18,10 @@ use super::cluster::{Cluster, Placed, Way};
 use crate::api::Answer;
 use crate::api::extract::untagged;
 
+/// How often a resume is tried while other nodes claim the pause.
+const RACES: usize = 3;
+const CLAIM_WAIT: std::time::Duration = std::time::Duration::from_millis(200);
+
 /// Nodes that may turn one start down, beside those that cannot restore it.
 const MAX_REFUSALS: usize = 4;
 
@@ -126,15 +130,28 @@ impl Gateway {
         self.to_sandbox(call, id).await
     }
 
-    /// A paused sandbox stays on its node if that takes it.
     pub async fn resume(&self, call: &Call, id: &str) -> Answer<Reply> {
+        for _ in 0..RACES {
+            if let Some(reply) = self.resume_unless_claimed(call, id).await? {
+                return Ok(reply);
+            }
+            tokio::time::sleep(CLAIM_WAIT).await;
+        }
+        self.to_sandbox(call, id).await
+    }
+
+    /// A paused sandbox stays on its node if that takes it. `None` if another node has claimed the pause, which may
+    /// resume it or let it go again.
+    async fn resume_unless_claimed(&self, call: &Call, id: &str) -> Answer<Option<Reply>> {
         let (mut way, mut entry) = self.cluster.locate(id).await?;
         if entry.is_none() {
             // It may be in the store. Any call about it has the node take it up.
             way.tell("take", &Move { id: id.to_owned(), run_for_seconds: None }).await;
             (way, entry) = self.cluster.locate(id).await?;
         }
-        let Some(paused) = entry.filter(|entry| entry.is_paused) else { return self.to_sandbox(call, id).await };
+        let Some(paused) = entry.filter(|entry| entry.is_paused) else {
+            return self.to_sandbox(call, id).await.map(Some);
+        };
         if paused.is_bound {
             way = self.cluster.lasting_home(Key::home(&paused.team)).await?;
         }
@@ -143,7 +160,12 @@ impl Gateway {
             let _start = self.cluster.insist(origin, way.clone());
             way.send(call).await
         };
-        if reply.is_refusal() && !paused.is_bound && way.tell("share-pause", &id).await.status.is_success() {
+        if reply.is_refusal() && !paused.is_bound {
+            match way.tell("share-pause", &id).await.status {
+                StatusCode::NOT_FOUND => return Ok(None),
+                status if !status.is_success() => return Ok(Some(reply)),
+                _ => {}
+            }
             let mut wish = Wish { tried: vec![way.slot], ..Wish::new(origin) };
             wish.unfit.extend(reply.is_unfit().then_some(way.fingerprint));
             reply = self
@@ -151,16 +173,7 @@ impl Gateway {
                 .start(wish, Some(reply), |placed| async move { placed.way.send(call).await }.boxed())
                 .await;
         }
-        match reply.status {
-            StatusCode::NOT_FOUND => self.after_a_lost_race(call, id).await,
-            _ => Ok(reply),
-        }
-    }
-
-    /// Another node has claimed the pause. If that one resumes it, it has it as paused until then.
-    async fn after_a_lost_race(&self, call: &Call, id: &str) -> Answer<Reply> {
-        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-        self.to_sandbox(call, id).await
+        Ok(Some(reply).filter(|reply| reply.status != StatusCode::NOT_FOUND))
     }
 
     pub async fn recover(&self, call: &Call, id: &str) -> Answer<Reply> {

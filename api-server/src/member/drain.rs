@@ -16,6 +16,8 @@ use super::feed::Order;
 const AT_ONCE: usize = 16;
 /// For the requests under way. A pause cuts those that remain.
 const GRACE: Duration = Duration::from_secs(10);
+/// For requests that a gateway sent just before it heard of the move. Its answer takes another connection.
+const STRAGGLERS: Duration = Duration::from_millis(250);
 const START_POLL: Duration = Duration::from_millis(50);
 const GATEWAYS_ASKED: usize = 2;
 const MOVE_LIMIT: Duration = Duration::from_secs(120);
@@ -79,6 +81,7 @@ impl Member {
         self.visits.begin_move(&id).await;
         self.feed.order(Order::Touch(id.clone()));
         self.feed.settle(false).await;
+        tokio::time::sleep(STRAGGLERS).await;
         self.visits.let_end(&id, GRACE).await;
         let steps = async {
             let left = Timestamp::now().duration_until(sandbox.info().ends_at).as_secs().max(1) as u64;

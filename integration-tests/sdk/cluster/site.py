@@ -60,11 +60,12 @@ class Host:
         rules = "".join(
             f"chain {hook} {{ type filter hook {hook} priority 0; {rule} drop; }}; " for hook, rule in chains
         )
-        run(*self.enter, "nft", f"table inet partition {{ {rules} }}")
+        table = "table inet some" if addresses else "table inet every"
+        run(*self.enter, "nft", f"{table} {{ {rules} }}")
         try:
             yield
         finally:
-            run(*self.enter, "nft", "delete table inet partition")
+            run(*self.enter, "nft", f"delete {table}")
 
 
 class Member(Node):

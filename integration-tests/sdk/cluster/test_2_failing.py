@@ -1,6 +1,7 @@
 """Gateways and nodes that are drained, killed or cut off. No sandbox may run twice, and none may go unreported."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,11 @@ def await_loss(gateway, sandbox):
     wait_until(is_lost)
 
 
+def has_claimed(node, sandbox):
+    claims = (one for one in node.relay.log if f"claims/{sandbox.sandbox_id}" in one.target)
+    return any((one.method, one.status) == ("PUT", 200) for one in claims)
+
+
 def test_a_gateway_that_is_killed_rebuilds_what_it_knew(site, template):
     first, second = site.gateways
     sandbox = marked(first, template, "kept")
@@ -57,14 +63,16 @@ def test_a_drain_moves_sandboxes_under_their_clients(site, template):
     assert node.vmm_count() == 0
 
 
-def test_a_pause_resumes_elsewhere_and_once_when_its_node_is_full(site, template):
+@pytest.mark.parametrize("wait_for", ["captured", "store"])
+def test_a_pause_resumes_elsewhere_and_once_when_its_node_is_full(site, template, wait_for):
     sandbox = marked(node := site.nodes[0], template, "once")
-    sandbox.pause()
+    node.call("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204, {"waitFor": wait_for})
     for _ in range(4):
         node.create(template.name)
     with ThreadPoolExecutor() as pool:
         assert set(pool.map(lambda gateway: mark_of(gateway, sandbox), site.gateways * 2)) == {"once"}
     assert site.node_of(sandbox) is not node
+    assert not has_claimed(node, sandbox)
 
 
 def test_a_dead_node_loses_only_what_is_not_in_the_store(site, template):
@@ -129,17 +137,14 @@ def test_a_node_that_is_cut_off_in_a_resume_gives_way(site, template):
     sandbox, running = marked(source, template, "once"), marked(node, template, "held")
     snapshot = node.call("POST", f"/sandboxes/{running.sandbox_id}/snapshots", 201, {"waitFor": "store"})["snapshotID"]
     source.call("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204, {"waitFor": "store"})
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, ExitStack() as starving:
         # With no piece from the store or a peer, it gets no further than its claim.
-        with node.relay.hanging("/pieces/"), node.host.partitioned(source.host.address, other.host.address):
-            resuming = pool.submit(node.request, "POST", f"/v2/sandboxes/{sandbox.sandbox_id}/connect")
-            wait_until(
-                lambda: any(
-                    f"claims/{sandbox.sandbox_id}" in one.target and one.method == "PUT" and one.status == 200
-                    for one in node.relay.log
-                )
-            )
+        starving.enter_context(node.relay.hanging("/pieces/"))
+        starving.enter_context(node.host.partitioned(source.host.address, other.host.address))
+        resuming = pool.submit(node.request, "POST", f"/v2/sandboxes/{sandbox.sandbox_id}/connect")
+        wait_until(lambda: has_claimed(node, sandbox))
         with node.host.partitioned():
+            starving.close()
             assert other.request("POST", f"/v2/sandboxes/{sandbox.sandbox_id}/connect")[0] == 404
             await_loss(first, sandbox)
             assert f"sandbox {running.sandbox_id} is stopped" in (node.home / "log/aenv-server.log").read_text()

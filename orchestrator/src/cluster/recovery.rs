@@ -37,6 +37,8 @@ impl Node {
     }
 
     async fn take_over(self: &Arc<Self>, team: &Team, id: &str) -> Result<Recovered> {
+        // Half way through, the sandbox is neither lost nor here.
+        let _one_at_a_time = self.shelf.hold(&format!("recoveries/{id}")).await;
         self.forget_survey().await;
         let lost = self.survey().await?.and_then(|survey| survey.lost.get(id).cloned());
         let lost = lost.map(|(dead, info)| (dead.id.clone(), Some(dead.last_seen), info));

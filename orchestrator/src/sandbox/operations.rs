@@ -221,6 +221,8 @@ impl Owner {
     ) -> Result<()> {
         self.node.require_volumes(&info)?;
         let Some(offer) = info.offer() else { return self.move_on(kept, start, new_identity, info, timeout).await };
+        // While a claim stands, a node that does have room finds no sandbox.
+        drop(self.node.admission.seat(&info.team, info.shape)?);
         let claim = stage!("claim", self.node.claim(offer))?.ok_or_else(|| self.give_way())?;
         let outcome = self.move_on(kept, start, new_identity, info, timeout).await;
         if outcome.is_err() {
