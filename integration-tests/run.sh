@@ -23,26 +23,26 @@ unit() {
     offline 0 target/store-tests --ignored "${skipped[@]}"
 }
 
-# Each lane keeps about one CPU busy.
+# Each lane keeps about one CPU busy, and both take about as long.
 first_lane() {
     if wanted machine; then
         say "Tests: machine, first half"
         "$tests/machine.sh" "$tests/suite.sh" python
     fi
-    if wanted acceptance; then "$tests/acceptance/run.sh" quick; fi
-}
-
-second_lane() {
-    local -x AENV_FIRST_UID=$((0x7f000000))
     if wanted unit; then unit; fi
     if wanted lab; then
         say "Tests: lab"
         "$tests/lab.sh"
     fi
+}
+
+second_lane() {
+    local -x AENV_FIRST_UID=$((0x7f000000))
     if wanted machine; then
         say "Tests: machine, second half"
         "$tests/machine.sh" "$tests/suite.sh" cluster rest
     fi
+    if wanted acceptance; then "$tests/acceptance/run.sh" quick; fi
 }
 
 if wanted machine; then
@@ -57,8 +57,8 @@ if wanted machine; then
     cat target/tests.log
     [ $status = 0 ] || die "tests failed; see above"
 else
-    second_lane
     first_lane
+    second_lane
 fi
 find_weed || s3_untested
 say "All passed: $*"
