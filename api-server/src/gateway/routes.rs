@@ -111,6 +111,8 @@ impl Gateway {
             }
             match self.cluster.locate(id).await? {
                 (next, Some(_)) if !asked.contains(&next.slot) => way = next,
+                // The node that had taken it may have been given up meanwhile, and only a later answer says so.
+                (next, None) if way.sandbox.is_some() => way = next,
                 _ => return Ok(reply),
             }
         }
