@@ -4,13 +4,13 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_proto::guest::{Identity, Prepare, Trust};
+use aenv_proto::guest::{Identity, PROTOCOL_HEADER, Prepare, Protocol, Trust};
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Extension, Json, Router};
+use axum::{Extension, Json, Router, middleware};
 
 use crate::accounts::AccountError;
 use crate::connections::Connection;
@@ -82,6 +82,7 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc
         .route("/freeze", post(steps::freeze))
         .with_state(sandbox)
         .merge(envd::reports())
+        .layer(middleware::map_response(async |answer: Response| ([(PROTOCOL_HEADER, Protocol::CURRENT.0)], answer)))
 }
 
 async fn prepare(
@@ -149,7 +150,7 @@ async fn identity(
     machine::set_clock(identity.clock)?;
     machine::reseed(identity.entropy)?;
     machine::set_hostname(&identity.hostname)?;
-    sandbox.set_identity(identity.access_token, identity.env);
+    sandbox.set_identity(identity);
     connection.end_older();
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use aenv_proto::guest::Prepare;
+use aenv_proto::guest::{Identity, Prepare};
 
 use crate::accounts::User;
 
@@ -18,6 +18,9 @@ pub struct Settings {
     image: Prepare,
     sandbox_variables: Variables,
     pub access_token: Option<String>,
+    pub open_interpreter: bool,
+    /// Rises each time the guest is restored as a new sandbox or by a rollback, and not when it resumes.
+    pub branch: u64,
     /// Rises with every change, so that a process kept in a snapshot can tell when it must catch up.
     pub generation: u64,
 }
@@ -64,10 +67,12 @@ impl Sandbox {
         self.change(|settings| settings.image = image);
     }
 
-    pub fn set_identity(&self, access_token: Option<String>, variables: Variables) {
+    pub fn set_identity(&self, identity: Identity) {
         self.change(|settings| {
-            settings.access_token = access_token;
-            settings.sandbox_variables = variables;
+            settings.access_token = identity.access_token;
+            settings.open_interpreter = identity.open_interpreter;
+            settings.sandbox_variables = identity.env;
+            settings.branch += 1;
         });
     }
 

@@ -5,8 +5,8 @@ use std::io::{self, Cursor, Read};
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_proto::guest::{
-    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LogLine, Prepare, Role, Run, RunEvent, Trust, Usage, VolumeMount,
-    Wake,
+    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LogLine, Prepare, Protocol, Role, Run, RunEvent, Trust, Usage,
+    VolumeMount, Wake,
 };
 use futures_util::{StreamExt, TryStreamExt};
 use http_body_util::{BodyExt, Limited};
@@ -57,6 +57,11 @@ impl Agent {
         }
     }
 
+    /// Known once a call has been answered.
+    pub fn protocol(&self) -> Protocol {
+        self.0.protocol
+    }
+
     pub async fn prepare(&mut self, prepare: &Prepare) -> Result<()> {
         self.call(Method::POST, "/prepare", http::json(prepare)).await
     }
@@ -70,12 +75,18 @@ impl Agent {
     }
 
     /// Gives a restored guest the time, randomness of its own, its token and its variables.
-    pub async fn identify(&mut self, access_token: &str, env: BTreeMap<String, String>) -> Result<()> {
+    pub async fn identify(
+        &mut self,
+        access_token: &str,
+        open_interpreter: bool,
+        env: BTreeMap<String, String>,
+    ) -> Result<()> {
         let identity = Identity {
             clock: now(),
             entropy: rand::random(),
             hostname: HOSTNAME.to_owned(),
             access_token: Some(access_token.to_owned()),
+            open_interpreter,
             env,
         };
         self.greet("/identity", http::json(&identity)).await

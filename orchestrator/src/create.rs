@@ -236,6 +236,7 @@ impl Node {
             team: new.team,
             template: new.template,
             shape: manifest.shape,
+            protocol: manifest.protocol(),
             access_token: hex::encode(rand::random::<[u8; 32]>()),
             traffic_token: hex::encode(rand::random::<[u8; 32]>()),
             metadata: new.metadata,
@@ -255,7 +256,8 @@ impl Node {
             stay: String::new(),
         };
         let finish = async |mut agent: Agent, _| {
-            stage!("identity", agent.identify(&info.access_token, info.variables()))?;
+            stage!("identity", agent.identify(&info.access_token, info.ingress.open_interpreter, info.variables()))?;
+            info.protocol = agent.protocol();
             info.started_at = Timestamp::now();
             info.restart_timeout(new.timeout);
             // The last step. Until it is done, the next server would destroy the machine as nobody's.

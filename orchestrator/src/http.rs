@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 
+use aenv_proto::guest::{PROTOCOL_HEADER, Protocol};
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
@@ -44,12 +45,14 @@ pub fn stream(mut reader: impl Read + Send + 'static) -> Body {
 pub struct Connection {
     sender: http1::SendRequest<Body>,
     _driver: AbortOnDropHandle<hyper::Result<()>>,
+    /// What the last answer said, if the peer is an agent.
+    pub protocol: Protocol,
 }
 
 impl Connection {
     pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<Self> {
         let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-        Ok(Self { sender, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+        Ok(Self { sender, _driver: AbortOnDropHandle::new(tokio::spawn(driver)), protocol: Protocol::default() })
     }
 
     pub async fn call(&mut self, method: Method, path: &str, body: Body) -> io::Result<()> {
@@ -67,6 +70,8 @@ impl Connection {
             .map_err(io::Error::other)?;
         self.sender.ready().await.map_err(with_cause)?;
         let (answer, body) = self.sender.send_request(request).await.map_err(with_cause)?.into_parts();
+        let level = answer.headers.get(PROTOCOL_HEADER).and_then(|level| level.to_str().ok()?.parse().ok());
+        self.protocol = level.map(Protocol).unwrap_or_default();
         if answer.status.is_success() {
             return Ok(body);
         }

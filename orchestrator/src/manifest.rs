@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use aenv_proto::guest::Prepare;
+use aenv_proto::guest::{Prepare, Protocol};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -39,6 +39,9 @@ pub struct Manifest {
     /// What a start reads.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bundles: Vec<Bundle>,
+    /// That of the agent in its memory.
+    #[serde(default)]
+    pub protocol: Protocol,
 }
 
 /// A disk beside the root disk.
@@ -74,7 +77,13 @@ pub struct Memory {
 impl Manifest {
     /// Of a machine with an empty disk.
     pub fn new(shape: Shape, image: Prepare) -> Self {
-        Self { shape, image, disk_layers: Vec::new(), memory: None, drives: Vec::new(), bundles: Vec::new() }
+        let (disk_layers, memory, drives, bundles) = Default::default();
+        Self { shape, image, disk_layers, memory, drives, bundles, protocol: Protocol::CURRENT }
+    }
+
+    /// That of the agent which a start from it gives. A boot takes this release's.
+    pub fn protocol(&self) -> Protocol {
+        if self.memory.is_some() { self.protocol } else { Protocol::CURRENT }
     }
 
     /// The drives without their data.

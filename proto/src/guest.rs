@@ -31,6 +31,7 @@
 //! `/identity` and `/resume` also end the connections that are older than their own, whose peers are gone.
 //!
 //! An agent lives on in the snapshots of its guest, so a node must go on speaking to the agents of earlier releases.
+//! Those ignore fields that they do not know, so each answer gives the agent's [`Protocol`].
 //!
 //! [`TUNNEL_PORT`] reaches servers that listen on the guest's loopback only. The host sends a port as two big-endian
 //! bytes. The agent answers [`TUNNEL_OPEN`] and copies bytes both ways, or closes the connection.
@@ -63,6 +64,33 @@ pub const TUNNEL_OPEN: u8 = 1;
 
 /// The version of E2B's envd whose behaviour the agent has. SDKs switch features on by it.
 pub const ENVD_VERSION: &str = "0.6.13";
+
+/// In each answer of a sandbox's control port, with the number of its [`Protocol`].
+pub const PROTOCOL_HEADER: &str = "aenv-protocol";
+
+/// The level of this contract that an agent speaks.
+///
+/// | Level | Adds |
+/// |---|---|
+/// | 2 | [`OFFSET_HEADER`], the interpreter's token, and reports of kills for memory |
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Protocol(pub u32);
+
+impl Protocol {
+    /// That of the first release, whose agents and records name no level.
+    pub const RELEASED: Self = Self(1);
+    pub const CURRENT: Self = Self(2);
+}
+
+impl Default for Protocol {
+    fn default() -> Self {
+        Self::RELEASED
+    }
+}
+
+/// On [`ENVD_PORT`], how many bytes of a command's output the client already has, or of its input the client has
+/// already sent. An agent that honours it on a stream repeats it in its answer.
+pub const OFFSET_HEADER: &str = "aenv-offset";
 
 /// On the kernel command line of a guest that waits for a [`Wake`] before it touches a disk. A snapshot of it can be
 /// restored over any disks of the same sizes, so that no image needs a boot of its own.
@@ -143,6 +171,8 @@ pub struct Identity {
     pub hostname: String,
     /// From now on the envd port wants this in `X-Access-Token`. `None` leaves it open.
     pub access_token: Option<String>,
+    /// Whether the interpreter runs code without that token.
+    pub open_interpreter: bool,
     /// Laid over the image's variables.
     pub env: BTreeMap<String, String>,
 }

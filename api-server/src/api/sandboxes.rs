@@ -118,22 +118,25 @@ async fn create(
     headers: &HeaderMap,
     body: Map<String, Value>,
     default_timeout: Duration,
+    open_interpreter: bool,
 ) -> Created {
     let request_key = request_key(headers, &body)?;
     let mut new = parse::<Create>(body)?.checked(api, team, default_timeout)?;
     new.request_key = request_key;
+    new.ingress.open_interpreter = open_interpreter;
     let sandbox = api.node.create(new).await?;
     Ok((StatusCode::CREATED, Json(views::access(&sandbox.info(), &api.domain))))
 }
 
-/// `secure` makes no difference: every sandbox has a token, and clients of this route send the one they are given.
+/// Every sandbox has a token. Clients that do not ask for `secure` may be of 1.x, and send none to the interpreter.
 pub async fn create_v1(
     State(api): Shared,
     Caller(team): Caller,
     headers: HeaderMap,
     Body(body): Body<Map<String, Value>>,
 ) -> Created {
-    create(&api, team, &headers, body, V1_TIMEOUT).await
+    let is_secure = body.get("secure") == Some(&Value::Bool(true));
+    create(&api, team, &headers, body, V1_TIMEOUT, !is_secure).await
 }
 
 pub async fn create_v2(
@@ -142,7 +145,7 @@ pub async fn create_v2(
     headers: HeaderMap,
     Body(body): Body<Map<String, Value>>,
 ) -> Created {
-    create(&api, team, &headers, body, V2_TIMEOUT).await
+    create(&api, team, &headers, body, V2_TIMEOUT, false).await
 }
 
 #[derive(Deserialize)]

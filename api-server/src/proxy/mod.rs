@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_orchestrator::{Error, Node, SandboxInfo};
-use aenv_proto::guest::ENVD_PORT;
+use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT, OFFSET_HEADER, Protocol};
 use axum::Json;
 use axum::body::Body;
 use axum::http::header::{self, HeaderMap, HeaderValue};
@@ -95,6 +95,7 @@ impl Proxy {
                 "the sandbox is not public, and wants its X-Access-Token",
             ));
         }
+        stand_in_for_agent(&info, target.port, &request)?;
         let machine = sandbox.admit().await.map_err(|error| match error {
             Error::Paused(_) | Error::UnknownSandbox { .. } => bad_gateway(error),
             // It could not be resumed.
@@ -147,6 +148,22 @@ fn apply_ingress(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Resu
         if let Some(host) = headers.insert(header::HOST, masked) {
             headers.insert("x-forwarded-host", host);
         }
+    }
+    Ok(())
+}
+
+/// Refuses what the agent in an older snapshot would let pass unchecked.
+fn stand_in_for_agent<B>(info: &SandboxInfo, port: u16, request: &Request<B>) -> Result<(), ApiError> {
+    let runs_code = port == INTERPRETER_PORT && request.uri().path() == "/execute";
+    if runs_code && !info.ingress.open_interpreter && !route::is_authorised(request, info) {
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "running code needs the sandbox's X-Access-Token"));
+    }
+    let skips_bytes = port == ENVD_PORT && request.headers().get(OFFSET_HEADER).is_some_and(|offset| offset != "0");
+    if skips_bytes && info.protocol == Protocol::RELEASED {
+        return Err(ApiError::new(
+            StatusCode::NOT_IMPLEMENTED,
+            format!("this guest is from an older snapshot, and lacks {OFFSET_HEADER}; start a sandbox from a template"),
+        ));
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Access tokens, and the signatures that stand in for them in file URLs.
 
 use axum::extract::Query;
-use axum::http::{Method, Request};
+use axum::http::{HeaderMap, Method, Request};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
@@ -19,11 +19,17 @@ struct Signed {
     signature_expiration: Option<i64>,
 }
 
+const TOKEN_HEADER: &str = "x-access-token";
+
+pub fn has_token(headers: &HeaderMap, token: &str) -> bool {
+    headers.get(TOKEN_HEADER).is_some_and(|offered| offered.as_bytes().ct_eq(token.as_bytes()).into())
+}
+
 pub fn check<B>(token: Option<&str>, request: &Request<B>) -> Result<(), ApiError> {
     let Some(token) = token else { return Ok(()) };
-    match (request.uri().path(), request.headers().get("x-access-token")) {
+    match (request.uri().path(), request.headers().get(TOKEN_HEADER)) {
         ("/health", _) => Ok(()),
-        (_, Some(offered)) if bool::from(offered.as_bytes().ct_eq(token.as_bytes())) => Ok(()),
+        _ if has_token(request.headers(), token) => Ok(()),
         ("/files", None) => check_signature(token, request),
         _ => Err(ApiError::BadToken),
     }

@@ -19,6 +19,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 
+pub use self::auth::has_token;
 use self::error::ApiError;
 pub use self::journal::note;
 pub use self::reports::reports;

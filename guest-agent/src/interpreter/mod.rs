@@ -1,6 +1,6 @@
 //! E2B's code interpreter protocol, backed by the image's own ipykernel, Node, bash and other Jupyter kernels.
 //!
-//! The port takes no access token, because the SDKs send none on most of its routes.
+//! Only the route that runs code wants the access token, because the SDKs send none on the others.
 
 mod context;
 mod jupyter;
@@ -38,6 +38,8 @@ const MAX_CONTEXTS: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum InterpreterError {
+    #[error("running code needs the sandbox's X-Access-Token")]
+    BadToken,
     #[error("malformed request: {0}")]
     Malformed(String),
     #[error("give either a context or a language, not both")]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router, middleware};
@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use super::context::{Context, Start};
 use super::jupyter::Cell;
 use super::{Interpreter, InterpreterError, language, lines};
-use crate::cors;
 use crate::sandbox::{Variables, check_variables};
+use crate::{cors, envd};
 
 const MAX_REQUEST_BYTES: usize = 8 << 20;
 
@@ -36,6 +36,7 @@ pub fn router(interpreter: Arc<Interpreter>) -> Router {
 impl IntoResponse for InterpreterError {
     fn into_response(self) -> Response {
         let status = match self {
+            Self::BadToken => StatusCode::UNAUTHORIZED,
             Self::NoContext(_) => StatusCode::NOT_FOUND,
             Self::TooManyContexts | Self::QueueFull => StatusCode::TOO_MANY_REQUESTS,
             Self::Start(_) | Self::WarmUp(_) | Self::Os(_) => StatusCode::INTERNAL_SERVER_ERROR,
@@ -71,7 +72,12 @@ fn describe(context: &Context) -> Value {
     json!({"id": context.id, "language": context.language.name, "cwd": context.cwd})
 }
 
-async fn execute(State(interpreter): Shared, body: Body) -> Result<Response, InterpreterError> {
+async fn execute(State(interpreter): Shared, headers: HeaderMap, body: Body) -> Result<Response, InterpreterError> {
+    let settings = interpreter.sandbox.settings();
+    let token = settings.access_token.as_deref().filter(|_| !settings.open_interpreter);
+    if token.is_some_and(|token| !envd::has_token(&headers, token)) {
+        return Err(InterpreterError::BadToken);
+    }
     let request: Execute = parse(body).await?;
     let variables = request.env_vars.unwrap_or_default();
     check_variables(&variables)?;

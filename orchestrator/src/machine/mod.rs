@@ -143,7 +143,7 @@ impl Machine {
     fn keep(&self, outline: &Manifest, captured: wire::Captured, memory: Option<Memory>) -> Capture {
         let wire::Captured { disk_layers, drive_layers, added_bytes, .. } = captured;
         let drives = outline.drives.iter().zip(drive_layers).map(|(bay, stack)| Drive { layers: stack.ids, ..*bay });
-        let empty = Manifest::new(outline.shape, outline.image.clone());
+        let empty = Manifest { protocol: outline.protocol, ..Manifest::new(outline.shape, outline.image.clone()) };
         let kept = self.site.storage.keep(Manifest { disk_layers, memory, drives: drives.collect(), ..empty });
         Capture { kept, added_bytes }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aenv_egress::Policy;
-use aenv_proto::guest::{Prepare, VolumeMount};
+use aenv_proto::guest::{Prepare, Protocol, VolumeMount};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,9 @@ pub struct SandboxInfo {
     /// The template, image or snapshot that it, or the sandbox that it was forked from, was created with.
     pub template: String,
     pub shape: Shape,
+    /// That of its guest's agent, which is as old as the snapshot that it began with.
+    #[serde(default)]
+    pub protocol: Protocol,
     pub access_token: String,
     pub traffic_token: String,
     pub metadata: BTreeMap<String, String>,
@@ -104,7 +107,8 @@ impl SandboxInfo {
 
     /// Its manifest, but for the data.
     pub(crate) fn outline(&self) -> Manifest {
-        Manifest { drives: self.drives.clone(), ..Manifest::new(self.shape, self.image.clone()) }
+        let (drives, protocol) = (self.drives.clone(), self.protocol);
+        Manifest { drives, protocol, ..Manifest::new(self.shape, self.image.clone()) }
     }
 
     pub(crate) fn restart_timeout(&mut self, timeout: Duration) {

@@ -1,7 +1,7 @@
 //! What a sandbox's task does on request. Each operation takes effect with one write to the catalog, and a failure or a
 //! crash before that leaves the sandbox as it was.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_egress::Policy;
@@ -250,17 +250,20 @@ impl Owner {
         let _fence = node.lease().map(|_| node.abort_if_fenced(info.clone(), machine.abort.clone()));
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
-            let (token, variables) = (&info.access_token, info.variables());
+            let (token, variables, protocol) = (&info.access_token, info.variables(), OnceLock::new());
             let greet = async |mut agent: Agent, restored: bool| {
                 if restored && !new_identity {
-                    stage!("identity", agent.resume())
+                    stage!("identity", agent.resume())?;
                 } else {
-                    stage!("identity", agent.identify(token, variables))
+                    stage!("identity", agent.identify(token, info.ingress.open_interpreter, variables))?;
                 }
+                protocol.get_or_init(|| agent.protocol());
+                Ok(())
             };
             let started = machine.start(kept, start, greet).await;
             started.map_err(|error| if node.is_fenced(&info) { Error::Unleased } else { error })?;
             info.state = State::Running { machine: machine.id.clone() };
+            info.protocol = protocol.into_inner().unwrap_or_default();
             if let Some(timeout) = timeout {
                 info.restart_timeout(timeout);
             }
