@@ -25,6 +25,15 @@ pub enum Error {
     Refused { status: u16, message: String },
     #[error("the connection to the sandbox was lost, as at a pause or rollback; `aenv ls` shows its state")]
     Lost,
+    /// The node has ended a stream, and says why.
+    #[error("{0}")]
+    Cut(String),
+    #[error("{cause}; connecting again failed: {refusal}")]
+    NotResumed { cause: Box<Error>, refusal: Box<Error> },
+    #[error("{cause}; the guest is from an older snapshot and cannot repeat output, so process {pid} was left alone")]
+    NotResumable { cause: Box<Error>, pid: u64 },
+    #[error("the guest's agent broke its protocol; a process of the guest may have replaced it")]
+    Garbled,
     #[error("the download was cut short: the file shrank, or the connection to the sandbox was lost")]
     CutShort,
     #[error("cannot {action} {path}: {source}")]

@@ -3,6 +3,7 @@
 #![doc(hidden)]
 
 pub mod api;
+pub mod attached;
 pub mod bench;
 pub mod context;
 pub mod credentials;

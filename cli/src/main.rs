@@ -209,7 +209,7 @@ async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
     eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, new.source());
     let status = keeping_alive(api, &sandbox.id, terminal::attach(&api.envd(&sandbox), terminal::shell())).await;
     // A pause or a rollback cuts the shell off, and whoever asked for it wants the sandbox kept.
-    if matches!(status, Err(Error::Lost)) {
+    if matches!(status, Err(Error::Lost | Error::Cut(_) | Error::NotResumed { .. } | Error::NotResumable { .. })) {
         return status;
     }
     let killed = api.kill(&sandbox.id).await;

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use aenv_proto::guest::OFFSET_HEADER;
+use aenv_proto::signals;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::{Buf, BytesMut};
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 
-use crate::api::{Sandbox, send, short_body};
+use crate::api::{Api, Sandbox, send, short_body};
 use crate::error::{Error, Result};
 
 const FRAME_HEADER: usize = 5;
@@ -21,6 +23,8 @@ pub struct Envd {
     client: Client,
     url: String,
     sandbox: Sandbox,
+    /// `None` for a guest that is reached directly.
+    node: Option<Api>,
 }
 
 #[derive(Clone, Copy)]
@@ -38,17 +42,21 @@ pub struct Launch {
     pub user: Option<String>,
     pub terminal: Option<TerminalSize>,
     pub stdin: bool,
+    /// Nobody waits for it while its sandbox is paused.
+    pub ends_at_pause: bool,
 }
 
 pub enum Event {
     Stdout(Vec<u8>),
     Stderr(Vec<u8>),
-    /// The exit status, or -1 for a signal.
+    /// The exit status. As in a shell, a signal counts as 128 plus its number.
     Exit(i32),
 }
 
 pub struct Process {
     pub pid: u64,
+    /// The guest goes by offsets, which that of an older snapshot does not.
+    pub is_counted: bool,
     response: Response,
     buffer: BytesMut,
 }
@@ -68,21 +76,39 @@ impl TerminalSize {
 
 impl Envd {
     pub fn new(client: Client, url: String, sandbox: Sandbox) -> Self {
-        Self { client, url, sandbox }
+        Self { client, url, sandbox, node: None }
+    }
+
+    pub fn on(self, node: Api) -> Self {
+        Self { node: Some(node), ..self }
+    }
+
+    pub async fn is_paused(&self) -> Result<bool> {
+        let Some(node) = &self.node else { return Ok(false) };
+        node.is_paused(&self.sandbox.id).await
     }
 
     pub async fn start(&self, launch: Launch) -> Result<Process> {
+        self.launch(launch, None).await
+    }
+
+    /// The guest keeps its output until that is acknowledged.
+    pub async fn start_counted(&self, launch: Launch, tag: &str) -> Result<Process> {
+        self.launch(launch, Some(tag)).await
+    }
+
+    async fn launch(&self, launch: Launch, tag: Option<&str>) -> Result<Process> {
         let config = json!({"cmd": "/bin/bash", "args": launch.arguments, "envs": launch.env, "cwd": launch.cwd});
-        let message = json!({"process": config, "pty": launch.terminal.map(TerminalSize::json), "stdin": launch.stdin});
-        let message = message.to_string();
-        let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
-        let mut request = self.request("Start").header("content-type", "application/connect+json").body(frame);
+        let pty = launch.terminal.map(TerminalSize::json);
+        let mut request = self.request("Start", tag.map(|_| 0));
         if let Some(user) = launch.user {
             request = request.basic_auth(user, Some(""));
         }
-        let mut process = Process { pid: 0, response: send(request).await?, buffer: BytesMut::new() };
-        process.pid = serde_json::from_value(process.message().await?["start"]["pid"].take())?;
-        Ok(process)
+        Process::open(request, json!({"process": config, "pty": pty, "stdin": launch.stdin, "tag": tag})).await
+    }
+
+    pub async fn connect(&self, selector: &Value, offset: u64) -> Result<Process> {
+        Process::open(self.request("Connect", Some(offset)), json!({"process": selector})).await
     }
 
     /// Runs shell text to its end and returns what it printed. Any status but 0 is an error.
@@ -111,29 +137,34 @@ impl Envd {
         }
     }
 
+    /// The message of `SendInput`.
+    pub fn input(selector: &Value, to_terminal: bool, data: &[u8]) -> Value {
+        json!({"process": selector, "input": {if to_terminal { "pty" } else { "stdin" }: BASE64_STANDARD.encode(data)}})
+    }
+
     pub async fn send_input(&self, pid: u64, to_terminal: bool, data: &[u8]) -> Result<()> {
-        let input = json!({if to_terminal { "pty" } else { "stdin" }: BASE64_STANDARD.encode(data)});
-        self.call("SendInput", json!({"process": {"pid": pid}, "input": input})).await
+        self.call("SendInput", Self::input(&json!({"pid": pid}), to_terminal, data), None).await
     }
 
     pub async fn close_stdin(&self, pid: u64) -> Result<()> {
-        self.call("CloseStdin", json!({"process": {"pid": pid}})).await
+        self.call("CloseStdin", json!({"process": {"pid": pid}}), None).await
     }
 
     pub async fn resize(&self, pid: u64, size: TerminalSize) -> Result<()> {
-        self.call("Update", json!({"process": {"pid": pid}, "pty": size.json()})).await
+        self.call("Update", json!({"process": {"pid": pid}, "pty": size.json()}), None).await
     }
 
     pub async fn kill(&self, pid: u64) -> Result<()> {
-        self.call("SendSignal", json!({"process": {"pid": pid}, "signal": "SIGNAL_SIGKILL"})).await
+        self.call("SendSignal", json!({"process": {"pid": pid}, "signal": "SIGNAL_SIGKILL"}), None).await
     }
 
-    async fn call(&self, method: &str, message: Value) -> Result<()> {
-        short_body(send(self.request(method).json(&message)).await?).await.map(drop)
+    pub async fn call(&self, method: &str, message: Value, offset: Option<u64>) -> Result<()> {
+        short_body(send(self.request(method, offset).json(&message)).await?).await.map(drop)
     }
 
-    fn request(&self, method: &str) -> RequestBuilder {
-        self.rpc(&format!("process.Process/{method}"))
+    fn request(&self, method: &str, offset: Option<u64>) -> RequestBuilder {
+        let request = self.rpc(&format!("process.Process/{method}"));
+        offset.into_iter().fold(request, |request, offset| request.header(OFFSET_HEADER, offset))
     }
 
     pub(crate) fn rpc(&self, path: &str) -> RequestBuilder {
@@ -149,39 +180,60 @@ impl Envd {
     }
 }
 
+impl Event {
+    /// `None` for a keepalive.
+    pub fn of(event: &Value) -> Result<Option<Self>> {
+        if let Some(end) = event.get("end") {
+            let signal = end["status"].as_str().and_then(signals::signal_in);
+            // The codec leaves out a zero.
+            let code = end["exitCode"].as_i64().unwrap_or(0) as i32;
+            return Ok(Some(Self::Exit(signal.map_or(code, |signal| 128 + signal))));
+        }
+        let data = |name: &str| event["data"][name].as_str().map(|text| BASE64_STANDARD.decode(text));
+        match (data("stdout").or_else(|| data("pty")), data("stderr")) {
+            (Some(Ok(data)), _) => Ok(Some(Self::Stdout(data))),
+            (_, Some(Ok(data))) => Ok(Some(Self::Stderr(data))),
+            (None, None) => Ok(None),
+            _ => Err(Error::Garbled),
+        }
+    }
+}
+
 impl Process {
+    async fn open(request: RequestBuilder, message: Value) -> Result<Self> {
+        let message = message.to_string();
+        let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
+        let response = send(request.header("content-type", "application/connect+json").body(frame)).await?;
+        let is_counted = response.headers().contains_key(OFFSET_HEADER);
+        let mut process = Self { pid: 0, is_counted, response, buffer: BytesMut::new() };
+        process.pid = serde_json::from_value(process.message().await?["start"]["pid"].take())?;
+        Ok(process)
+    }
+
     pub async fn next(&mut self) -> Result<Event> {
         loop {
-            let event = self.message().await?;
-            if let Some(end) = event.get("end") {
-                // The codec leaves out a zero.
-                return Ok(Event::Exit(end["exitCode"].as_i64().unwrap_or(0) as i32));
-            }
-            let data = |name: &str| event["data"][name].as_str().map(|text| BASE64_STANDARD.decode(text));
-            match (data("stdout").or_else(|| data("pty")), data("stderr")) {
-                (Some(Ok(data)), _) => return Ok(Event::Stdout(data)),
-                (_, Some(Ok(data))) => return Ok(Event::Stderr(data)),
-                (None, None) => {}
-                _ => return Err(Error::Lost),
+            if let Some(event) = Event::of(&self.message().await?)? {
+                return Ok(event);
             }
         }
     }
 
     /// The next event. A stream never ends before the process's exit without something having gone wrong.
-    async fn message(&mut self) -> Result<Value> {
+    pub async fn message(&mut self) -> Result<Value> {
         self.fill(FRAME_HEADER).await?;
         let length = (&self.buffer[1..]).get_u32() as usize;
         if length > MAX_FRAME {
-            return Err(Error::Lost);
+            return Err(Error::Garbled);
         }
         self.fill(FRAME_HEADER + length).await?;
         let frame = self.buffer.split_to(FRAME_HEADER + length);
         let mut message: BTreeMap<String, Value> = serde_json::from_slice(&frame[FRAME_HEADER..])?;
         if frame[0] & END_OF_STREAM == 0 {
-            return message.remove("event").filter(Value::is_object).ok_or(Error::Lost);
+            return message.remove("event").filter(Value::is_object).ok_or(Error::Garbled);
         }
-        let reason = message.get("error").and_then(|error| error["message"].as_str());
-        Err(reason.map_or(Error::Lost, |message| Error::Refused { status: 200, message: message.to_owned() }))
+        let error = message.remove("error").unwrap_or_default();
+        let message = error["message"].as_str().ok_or(Error::Garbled)?.to_owned();
+        Err(if error["code"] == "unavailable" { Error::Cut(message) } else { Error::Refused { status: 200, message } })
     }
 
     async fn fill(&mut self, length: usize) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal, Read};
 
+use aenv_cli::attached;
 use aenv_cli::error::{Error, Result};
 use aenv_cli::process::{Envd, Event, Launch, TerminalSize};
 use rustix::termios::{self, OptionalActions, Termios};
@@ -10,8 +11,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 const INPUT_CHUNK: usize = 64 << 10;
-/// What a shell reports for SIGKILL. The protocol does not say which signal it was.
-const KILLED: u8 = 137;
 pub const INTERRUPTED: u8 = 130;
 
 /// Keys go to the guest as they are typed, until this is dropped.
@@ -42,7 +41,7 @@ pub fn size() -> TerminalSize {
 
 /// An interactive login shell on a terminal; otherwise one that reads its commands from standard input.
 pub fn shell() -> Launch {
-    let mut launch = Launch { arguments: vec!["-l".to_owned()], stdin: true, ..Launch::default() };
+    let mut launch = Launch { arguments: vec!["-l".to_owned()], stdin: true, ends_at_pause: true, ..Launch::default() };
     if io::stdin().is_terminal() && io::stdout().is_terminal() {
         launch.arguments.insert(0, "-i".to_owned());
         launch.terminal = Some(size());
@@ -74,13 +73,14 @@ pub async fn interruptible(work: impl Future<Output = Result<()>>) -> Result<()>
     }
 }
 
-/// Runs a process to its end, and returns its exit status. A signal to this program kills it.
+/// Runs a process to its end, and returns its exit status. A signal to this program kills it, and so does a
+/// failure to show its output. If the sandbox is out of reach, it lives on.
 pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
     let (on_terminal, with_input) = (launch.terminal.is_some(), launch.stdin);
     let mut resized = signal(SignalKind::window_change())?;
     let interrupted = interruption()?;
-    let mut process = envd.start(launch).await?;
-    let pid = process.pid;
+    let (mut process, mut inlet) = attached::start(envd, launch).await?;
+    let pid = process.pid();
     let _raw = on_terminal.then(RawMode::enter).transpose()?;
 
     let output = async {
@@ -88,35 +88,35 @@ pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
             match process.next().await? {
                 Event::Stdout(data) => show(tokio::io::stdout(), &data).await?,
                 Event::Stderr(data) => show(tokio::io::stderr(), &data).await?,
-                Event::Exit(status) => return Ok(u8::try_from(status).unwrap_or(KILLED)),
+                Event::Exit(status) => return Ok(u8::try_from(status).unwrap_or(u8::MAX)),
             }
         }
     };
-    // Input fails once the process has closed it or exited. Its output tells how it went.
+    // A process that has closed its input or exited takes no more. Its output tells how it went.
     let input = async {
         if with_input {
             let mut chunks = read_input();
-            while let Some(Ok(chunk)) = chunks.recv().await
-                && envd.send_input(pid, on_terminal, &chunk).await.is_ok()
+            while let Some(chunk) = chunks.recv().await
+                && let Ok(chunk) = chunk
+                && inlet.send(&chunk).await?
             {}
-            let _ = envd.close_stdin(pid).await;
+            inlet.close().await?;
         }
+        Ok(())
     };
     let resizing = async {
         while on_terminal && resized.recv().await.is_some() {
             let _ = envd.resize(pid, size()).await;
         }
-    };
-    let feeding = async {
-        tokio::join!(input, resizing);
         std::future::pending().await
     };
     let cut_short: Result<u8> = tokio::select! {
         outcome = output => match outcome {
-            Ok(status) => return Ok(status),
-            failed => failed,
+            Err(Error::Io(error)) => Err(error.into()),
+            outcome => return outcome,
         },
-        never = feeding => never,
+        Err(error) = input => return Err(error),
+        never = resizing => never,
         () = interrupted => Ok(INTERRUPTED),
     };
     let _ = tokio::time::timeout(std::time::Duration::from_secs(10), envd.kill(pid)).await;

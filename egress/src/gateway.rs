@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use aenv_proto::guest::GUEST_ADDRESS;
+use aenv_proto::guest::{GUEST_ADDRESS, OUT_OF_MEMORY_ADDRESS};
 use etherparse::icmpv4::DestUnreachableHeader;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -17,13 +17,15 @@ use crate::dns::Names;
 use crate::meter::Meter;
 use crate::packet::{self, Packet};
 use crate::policy::Policy;
-use crate::{Outside, tcp, udp};
+use crate::{Outside, Reports, tcp, udp};
 
 /// What one guest may reach.
 #[derive(Clone)]
 pub struct Access {
     /// Whose secrets it gets.
     pub owner: String,
+    /// Takes what the guest says of its kills for memory.
+    pub out_of_memory: Arc<Reports>,
     pub policy: watch::Receiver<Arc<Policy>>,
     /// The ids of its volumes.
     pub volumes: Vec<String>,
@@ -113,6 +115,7 @@ impl Context {
     fn take(self: &Arc<Self>, frame: &mut [u8]) {
         match packet::parse(frame) {
             Some(Packet::Tcp(ends, segment)) => tcp::take(self, frame, ends, segment),
+            Some(Packet::Udp(ends, data)) if ends.to == OUT_OF_MEMORY_ADDRESS => self.access.out_of_memory.add(data),
             Some(Packet::Udp(ends, data)) if *ends.from.ip() == GUEST_ADDRESS => udp::take(self, frame, ends, data),
             Some(Packet::Other(ends)) if *ends.from.ip() == GUEST_ADDRESS => {
                 self.send(packet::unreachable(ends, frame, DestUnreachableHeader::FilterProhibited));

@@ -13,6 +13,7 @@ mod intercept;
 mod meter;
 mod packet;
 mod policy;
+mod reports;
 mod services;
 mod tcp;
 mod udp;
@@ -28,6 +29,7 @@ pub use self::authority::{Authority, with_defaults};
 pub use self::gateway::{Access, Gateway};
 use self::intercept::Interceptor;
 pub use self::policy::{Domain, Headers, InvalidPolicy, Policy, Target};
+pub use self::reports::Reports;
 pub use self::services::{InvalidService, Service, Services};
 
 /// What gateways need of their node.

@@ -8,6 +8,7 @@ const path = require("node:path");
 const util = require("node:util");
 const vm = require("node:vm");
 const { compile } = require("./compile.js");
+const { reseed } = require("./random.js");
 
 // A cell may declare any of these names for itself.
 const { Buffer, Error, JSON, Object, Promise, String, process, setImmediate } = globalThis;
@@ -146,6 +147,8 @@ async function spendSignals() {
 }
 
 async function serve({ id, code, variables, signalled }) {
+  // No cell can seed these generators, so there is no sequence to keep.
+  reseed();
   for (const [name, value] of Object.entries(variables)) {
     if (value === null) delete process.env[name];
     else process.env[name] = value;

@@ -187,6 +187,14 @@ def watch_generators() -> None:
     AfterImport("numpy.random", watch_numpy).install()
 
 
+def reseed_others() -> None:
+    """The generators of the standard library that no cell can seed."""
+    if "ssl" in sys.modules:
+        sys.modules["ssl"].RAND_add(os.urandom(32), 32.0)
+    if "tempfile" in sys.modules:
+        vars(sys.modules["tempfile"])["_name_sequence"] = None
+
+
 class Surroundings:
     """Variables and random seeds. Every cell's request says what they should be, so they cost no round trip."""
 
@@ -205,6 +213,7 @@ class Surroundings:
                     set_variable(name, environment.get(name))
             for generator in GENERATORS.values():
                 generator.reseed()
+            reseed_others()
             self._generation, self._given = generation, environment
         self._shadowed = {name: os.environ.get(name) for name in once}
         os.environ.update(once)

@@ -88,13 +88,17 @@ impl Channel {
         }
     }
 
-    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+    /// Adds what it has written to `count`, even if it is cancelled.
+    pub async fn write_all(&self, mut bytes: &[u8], count: &mut u64) -> io::Result<()> {
         while !bytes.is_empty() {
             let mut ready = self.0.writable().await?;
             // A terminal that has hung up stays ready for ever while refusing to take more.
             let closed = ready.ready().is_write_closed();
             match ready.try_io(|fd| Ok(rustix::io::write(fd, bytes)?)) {
-                Ok(written) => bytes = &bytes[written?..],
+                Ok(written) => {
+                    let written = written?;
+                    (bytes, *count) = (&bytes[written..], *count + written as u64);
+                }
                 Err(_) if closed => return Err(io::ErrorKind::BrokenPipe.into()),
                 Err(_) => {}
             }

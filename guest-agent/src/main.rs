@@ -5,7 +5,7 @@
 //! | as PID 1 | Sets the guest up, waits in standby if asked to, starts one of the next two, and reaps orphans |
 //! | `serve` | A sandbox's control port, tunnel, envd protocol and code interpreter |
 //! | `build` | A builder's control port, which turns OCI layers into a file system |
-//! | `watch PID` | Where systemd has become PID 1, ends the guest when the agent ends |
+//! | `workload-init` | The first process of the PID namespace in which a sandbox's programs run |
 
 mod accounts;
 mod additions;
@@ -35,13 +35,13 @@ mod trust;
 mod tunnel;
 mod volumes;
 mod warm_up;
+mod workload;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::guest::{CONTROL_PORT, ENVD_PORT, INTERPRETER_PORT, TUNNEL_PORT};
-use rustix::process::Pid;
 
 use crate::connections::Connections;
 use crate::error::{Context, OsError};
@@ -55,11 +55,10 @@ use crate::systemd::Systemd;
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 fn main() -> ExitCode {
-    let pid = std::env::args().nth(2).and_then(|word| Pid::from_raw(word.parse().ok().filter(|pid| *pid > 0)?));
-    let outcome = match (std::env::args().nth(1).as_deref(), pid) {
-        (Some("serve"), _) => run(serve()),
-        (Some("build"), _) if init::is_builder() => run(builder::serve()),
-        (Some("watch"), Some(agent)) if init::is_watcher() => init::watch(agent),
+    let outcome = match std::env::args().nth(1).as_deref() {
+        Some("serve") if init::is_agent() => run(serve()),
+        Some("build") if init::is_builder() => run(builder::serve()),
+        Some(workload::INIT_ROLE) if init::is_workload_init() => workload::run_init(),
         // The kernel hands init the words of its command line that it does not know, so arguments prove nothing.
         _ if init::is_first_process() => init::run(),
         _ => {
@@ -98,7 +97,9 @@ fn keep_freed_buffers() {
 
 async fn serve() -> Result<(), OsError> {
     keep_freed_buffers();
-    let systemd = Arc::new(Systemd::new(init::Succession::from_stdin()?));
+    let (mut first_process, handover) = workload::create()?;
+    shortage::watch()?;
+    let systemd = Arc::new(Systemd::new(handover));
     let sandbox = Arc::new(Sandbox::default());
     let interpreter = Arc::new(Interpreter::new(sandbox.clone()));
     let connections = Arc::new(Connections::default());
@@ -110,11 +111,12 @@ async fn serve() -> Result<(), OsError> {
     // Last, because an answer from this port promises that the others listen.
     let control = bind(CONTROL_PORT, Peers::Host).await?;
 
-    tokio::join!(
-        envd.serve_http(envd::router(sandbox.clone())),
-        code.serve_http(interpreter::router(interpreter.clone())),
-        tunnel::serve(tunnel),
-        control.serve_http(control::router(sandbox, interpreter, systemd))
-    );
-    Ok(())
+    tokio::spawn(envd.serve_http(envd::router(sandbox.clone())));
+    tokio::spawn(code.serve_http(interpreter::router(interpreter.clone())));
+    tokio::spawn(tunnel::serve(tunnel));
+    tokio::spawn(control.serve_http(control::router(sandbox, interpreter, systemd)));
+    let _ = first_process.wait().await;
+    eprintln!("aenv-guest-agent: a process of the guest has shut it down or rebooted it");
+    // Returning would wait for the runtime's other threads.
+    std::process::exit(0)
 }

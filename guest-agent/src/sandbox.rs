@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use aenv_proto::guest::{Identity, Prepare};
 
 use crate::accounts::User;
+use crate::init::HOSTNAME;
 
 pub type Variables = BTreeMap<String, String>;
 
 const DEFAULT_USER: &str = "user";
-pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -49,8 +50,9 @@ impl Settings {
 
     /// The whole environment of a process that runs as `user`.
     pub fn environment(&self, user: &User) -> Variables {
-        let login = [("PATH", DEFAULT_PATH), ("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)];
-        login.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).chain(self.variables()).collect()
+        let User { home, name, .. } = user;
+        let own = [("PATH", DEFAULT_PATH), ("HOSTNAME", HOSTNAME), ("HOME", home), ("USER", name), ("LOGNAME", name)];
+        own.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).chain(self.variables()).collect()
     }
 }
 

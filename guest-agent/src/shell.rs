@@ -1,4 +1,6 @@
-//! Makes `/bin/bash -l`, which is how the SDKs run everything, work in any image and keep the image's `PATH`.
+//! Makes `/bin/bash -l`, which is how the SDKs run everything, work in any image and give what `bash -c` would.
+//!
+//! The shell is no login shell, since that would run `.bash_logout`. Our scripts read the login files for it.
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
@@ -10,24 +12,28 @@ use tokio::process::Command;
 use crate::accounts::User;
 use crate::child::{self, Terminal};
 use crate::error::{Context, OsError};
-use crate::sandbox::{DEFAULT_PATH, Variables};
+use crate::sandbox::Variables;
 
 pub const BASH: &str = "/bin/bash";
 const OWN_BASH: &str = "/.aenv/bash";
 const APPLETS: &str = "/.aenv/applets";
 const STAND_INS: &str = "/.aenv/stand-ins";
-const LOGIN: &str = "/.aenv/login.sh";
+const SCRIPTS: [(&str, &str); 8] = [
+    ("/.aenv/command.sh", include_str!("../shell/command.sh")),
+    ("/.aenv/terminal.sh", include_str!("../shell/terminal.sh")),
+    ("/.aenv/profiles.sh", include_str!("../shell/profiles.sh")),
+    ("/.aenv/options.sh", include_str!("../shell/options.sh")),
+    ("/.aenv/path.sh", include_str!("../shell/path.sh")),
+    ("/.aenv/stand-ins/curl", include_str!("../shell/curl.sh")),
+    ("/.aenv/stand-ins/pgrep", include_str!("../shell/pgrep.sh")),
+    ("/.aenv/stand-ins/ss", include_str!("../shell/ss.sh")),
+];
 
 /// Writes into the initramfs, so it comes before the root disk is entered.
 pub fn install_scripts() -> Result<(), OsError> {
     fs::create_dir_all(STAND_INS).context(format_args!("create {STAND_INS}"))?;
-    for (path, text) in [
-        (LOGIN.to_owned(), include_str!("../shell/login.sh")),
-        (format!("{STAND_INS}/curl"), include_str!("../shell/curl.sh")),
-        (format!("{STAND_INS}/pgrep"), include_str!("../shell/pgrep.sh")),
-        (format!("{STAND_INS}/ss"), include_str!("../shell/ss.sh")),
-    ] {
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o755).open(&path);
+    for (path, text) in SCRIPTS {
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o755).open(path);
         file.and_then(|mut file| file.write_all(text.as_bytes())).context(format_args!("write {path}"))?;
     }
     Ok(())
@@ -55,11 +61,11 @@ pub fn command(
         extend_path(&mut environment, APPLETS);
     }
     let is_bash = program == BASH;
-    let has_own_path = environment.get("PATH").is_some_and(|path| path != DEFAULT_PATH);
-    let option = if is_bash && has_own_path { divert_login(arguments, &mut environment, LOGIN) } else { None };
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    let arguments = if is_bash { replace_login(arguments, &mut environment) } else { arguments };
     let file = if is_bash && !image_has_bash() { OWN_BASH } else { program };
     let mut command = child::command(file, user, &environment, terminal);
-    command.arg0(program).args(option).args(arguments);
+    command.arg0(program).args(arguments);
     command
 }
 
@@ -70,58 +76,85 @@ fn extend_path(environment: &mut Variables, folder: &str) {
     }
 }
 
-/// Returns the option with which a login shell reads `script` and nothing else. An interactive one does that only in
-/// POSIX mode, which the script then leaves.
-fn divert_login(arguments: &[String], environment: &mut Variables, script: &str) -> Option<&'static str> {
-    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
-    let (option, hook) = match arguments[..] {
-        ["-l", "-c", ..] | ["-lc", ..] => ("--noprofile", "BASH_ENV"),
-        ["-i", "-l"] | ["-l", "-i"] => ("--posix", "ENV"),
-        _ => return None,
+/// Turns the arguments of a login shell into those of a plain one that reads a script of ours first.
+fn replace_login<'a>(arguments: Vec<&'a str>, environment: &mut Variables) -> Vec<&'a str> {
+    // `--norc`, since bash reads `.bashrc` in place of `BASH_ENV` if it takes itself to be run by sshd.
+    let (plain, hook, script) = match &arguments[..] {
+        ["-l", "-c", rest @ ..] | ["-lc", rest @ ..] => ([&["--norc", "-c"], rest].concat(), "BASH_ENV", "command"),
+        ["-l"] => (vec!["--norc"], "BASH_ENV", "command"),
+        ["-i", "-l"] | ["-l", "-i"] => (vec!["--posix", "-i"], "ENV", "terminal"),
+        _ => return arguments,
     };
-    // In POSIX mode from the start, bash reads no login file, and so nothing resets PATH.
-    if environment.contains_key("POSIXLY_CORRECT") {
-        return None;
-    }
-    if let Some(own) = environment.insert(hook.into(), script.into()) {
+    // In POSIX mode from the start, bash reads no login file either.
+    if !environment.contains_key("POSIXLY_CORRECT")
+        && let Some(own) = environment.insert(hook.into(), format!("/.aenv/{script}.sh"))
+    {
         environment.insert("AENV_HOOK".into(), own);
     }
-    Some(option)
+    plain
 }
 
 #[cfg(test)]
 mod tests {
-    use std::process::{Command, Stdio};
+    use std::process::Command;
 
     use super::*;
 
-    const REPORT: &str = "shopt -q login_shell && ! shopt -qo posix && echo \"$PATH ${BASH_ENV-}${ENV-}${AENV_HOOK-}\"";
-
-    fn after_login(profile: &str, arguments: &[&str]) -> String {
+    /// Runs bash with `profile` as the system's, and gives its exit code, output and errors. `text` is its input too.
+    fn run(profile: &str, options: &[&str], text: &str) -> (i32, String, String) {
         let home = tempfile::tempdir().unwrap();
-        let at = |name| home.path().join(name).into_os_string().into_string().unwrap();
-        fs::write(at("login"), include_str!("../shell/login.sh").replace("/etc/profile", &at("profile"))).unwrap();
-        fs::write(at("profile"), profile).unwrap();
-        fs::write(at(".profile"), "PATH=/mine:$PATH").unwrap();
-        fs::write(at("input"), REPORT).unwrap();
+        let at = |name: &str| home.path().join(name).into_os_string().into_string().unwrap();
+        let moved = |text: &str| text.replace("/etc/profile", &at("profile")).replace("/.aenv/", &at(""));
+        for (path, script) in &SCRIPTS[..5] {
+            fs::write(moved(path), moved(script)).unwrap();
+        }
+        let own = [(".profile", "PATH=/mine:$PATH"), (".bash_logout", "echo bye; false"), ("input", text)];
+        for (name, content) in own.into_iter().chain([("profile", profile)]) {
+            fs::write(at(name), content).unwrap();
+        }
 
         let mut environment = Variables::from([("PATH".into(), "/my venv:/bin".into()), ("HOME".into(), at(""))]);
-        let arguments: Vec<String> = arguments.iter().map(|&argument| argument.into()).collect();
-        let option = divert_login(&arguments, &mut environment, &at("login"));
+        let arguments = options.iter().copied().chain(options.contains(&"-c").then_some(text)).collect();
+        let arguments = replace_login(arguments, &mut environment);
+        let environment = environment.iter().map(|(name, value)| (name, moved(value)));
         // A session of its own keeps an interactive shell away from the terminal of whoever runs the tests.
         let mut bash = Command::new("/usr/bin/setsid");
-        bash.args(["--wait", BASH]).args(option).args(arguments).env_clear().envs(environment);
-        let output = bash.stdin(fs::File::open(at("input")).unwrap()).stderr(Stdio::null()).output().unwrap();
-        String::from_utf8(output.stdout).unwrap().lines().next().unwrap().trim_end().to_owned()
+        bash.args(["--wait", BASH]).args(arguments).env_clear().envs(environment).current_dir("/usr");
+        let output = bash.stdin(fs::File::open(at("input")).unwrap()).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
     }
 
     #[test]
     fn path_survives_a_reset_and_keeps_its_extensions() {
-        for arguments in [&["-l", "-c", REPORT][..], &["-i", "-l"]] {
+        let report = r#"set -e; shopt -qo posix || echo "$PATH ${BASH_ENV-}${ENV-}${AENV_HOOK-}"; exit 0"#;
+        for options in [&["-l", "-c"][..], &["-l"], &["-i", "-l"]] {
             for start in ["", "PATH=/usr/local/bin:/usr/bin:/bin:/usr/games"] {
-                let profile = format!("{start}\nPATH=/first:$PATH:/last");
-                assert_eq!(after_login(&profile, arguments), "/mine:/first:/my venv:/bin:/last");
+                let (code, output, _) = run(&format!("{start}\nPATH=/first:$PATH:/last"), options, report);
+                assert_eq!((code, output.as_str()), (0, "/mine:/first:/my venv:/bin:/last \n"), "{options:?}");
             }
+        }
+    }
+
+    #[test]
+    fn a_profile_gives_a_command_variables_and_changes_nothing_else() {
+        let report = r#"echo "$? $- $# $0 $PWD ${IFS@Q} $SHELLOPTS $BASHOPTS"; trap; jobs; read -r; false"#;
+        let (_, plain, _) = run("", &["-c"], report);
+        for mischief in [
+            "echo noise; echo more >&2; cat",
+            "set -euxfC -o pipefail; shopt -s nullglob; shopt -u sourcepath; false",
+            "cd /; umask 077; IFS=,; set -- a b",
+            "trap 'echo late; exit 9' EXIT ERR TERM",
+            "sleep 2 &",
+            "cd /; exit 0",
+            "set -u; echo $unset",
+            "exec true",
+            "exec >/dev/null",
+            "if then",
+        ] {
+            let text = format!("{report}; echo $GIVEN; umask; exit 3");
+            let outcome = run(&format!("export GIVEN=yes\n{mischief}"), &["-l", "-c"], &text);
+            assert_eq!(outcome, (3, format!("{plain}yes\n0022\n"), String::new()), "{mischief}");
         }
     }
 }

@@ -1,65 +1,156 @@
-//! What the kernel has killed for lack of memory.
+//! Tells the log and the node when the guest runs out of memory, disk or inodes, and finds who lost a process.
 
+use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
+use std::net::{Ipv4Addr, UdpSocket};
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::{LazyLock, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::Instant;
+
+use aenv_proto::guest::OUT_OF_MEMORY_ADDRESS;
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::Pid;
 
 use crate::envd::note;
+use crate::error::{Context, OsError};
 use crate::sandbox::lock;
+use crate::workload;
 
 /// A read that offers less than a whole record fails.
 const RECORD_BYTES: usize = 8192;
+const KEPT_KILLS: usize = 256;
+const MAX_ANCESTORS: usize = 256;
 
-struct Kills {
-    log: Option<File>,
-    count: u64,
-    newest: String,
+static KERNEL_LOG: OnceLock<File> = OnceLock::new();
+/// Oldest first. The lock is also held while the kernel's log is read.
+static KILLS: Mutex<VecDeque<Kill>> = Mutex::new(VecDeque::new());
+
+struct Kill {
+    at: Instant,
+    victim: Pid,
+    /// Those of the victim and its ancestors. Empty if it was reaped before anybody could look.
+    sessions: Vec<u32>,
+    description: String,
 }
 
-static KILLS: LazyLock<Mutex<Kills>> = LazyLock::new(|| {
-    let log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok();
-    Mutex::new(Kills { log, count: 0, newest: String::new() })
-});
-
-/// A moment, from which on kills are of interest.
-#[derive(Clone, Copy)]
-pub struct Since(u64);
-
-impl Since {
-    pub fn now() -> Self {
-        Self(lock(&KILLS).catch_up().count)
-    }
-
-    /// The kernel logs a kill before its victim can exit.
-    pub fn kill(self) -> Option<String> {
-        let mut kills = lock(&KILLS);
-        (kills.catch_up().count > self.0).then(|| kills.newest.clone())
-    }
-}
-
-impl Kills {
-    fn catch_up(&mut self) -> &Self {
-        let mut record = [0; RECORD_BYTES];
-        while let Some(log) = &mut self.log {
-            match log.read(&mut record) {
-                Ok(length @ 1..) => {
-                    if let Some(kill) = describe(&String::from_utf8_lossy(&record[..length])) {
-                        note(true, &kill, &[]);
-                        (self.count, self.newest) = (self.count + 1, kill);
-                    }
-                }
-                // Older records have been overwritten.
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-                _ => break,
-            }
+/// Starts a thread that follows the kernel's log.
+pub fn watch() -> Result<(), OsError> {
+    let log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").context("open /dev/kmsg")?;
+    let log = KERNEL_LOG.get_or_init(|| log);
+    let follow = || {
+        // Ahead of the workload, it looks at a victim before that can be reaped.
+        // SAFETY: the call reads one `sched_param`, and changes this thread alone.
+        unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) };
+        while rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(log, PollFlags::IN)], None)).is_ok() {
+            catch_up(&mut lock(&KILLS));
         }
-        self
+    };
+    std::thread::Builder::new().spawn(follow).map(drop).context("start a thread")
+}
+
+/// A program that the agent has started as the leader of a session.
+#[derive(Clone, Copy)]
+pub struct Leader {
+    pub pid: Pid,
+    /// Its pid as the workload knows it.
+    pub session: u32,
+    started: Instant,
+}
+
+impl Leader {
+    pub fn spawn(command: &mut tokio::process::Command) -> io::Result<(tokio::process::Child, Self)> {
+        let started = Instant::now();
+        let child = workload::spawn(command)?;
+        let (pid, session) = workload::pids_of(&child);
+        Ok((child, Self { pid, session, started }))
+    }
+
+    /// Describes the last kill for memory that took it or a descendant. The kernel logs one before its victim can exit.
+    /// A victim that could not be traced counts only if `saw_a_kill`, which is what its exit status says.
+    pub fn loss(&self, saw_a_kill: bool) -> Option<String> {
+        let mut kills = lock(&KILLS);
+        catch_up(&mut kills);
+        let is_ours = |kill: &&Kill| {
+            kill.victim == self.pid || kill.sessions.contains(&self.session) || kill.sessions.is_empty() && saw_a_kill
+        };
+        kills.iter().rev().take_while(|kill| kill.at >= self.started).find(is_ours).map(|kill| kill.description.clone())
     }
 }
 
-/// Kills within a container's own limit begin with other words, and are left out.
-fn describe(record: &str) -> Option<String> {
-    let victim = record.split_once(';')?.1.strip_prefix("Out of memory: Killed process ")?.split_once(" total-vm:")?.0;
-    Some(format!("out of memory: the sandbox's kernel killed process {victim}; ask for more with memoryMB"))
+fn catch_up(kills: &mut VecDeque<Kill>) {
+    let mut record = [0; RECORD_BYTES];
+    while let Some(mut log) = KERNEL_LOG.get() {
+        match log.read(&mut record) {
+            Ok(length @ 1..) => {
+                let Some((victim, name)) = str::from_utf8(&record[..length]).ok().and_then(parse) else { continue };
+                let kill = Kill::of(victim, name);
+                note(true, &kill.description, &[]);
+                // The log has it even if the node is away.
+                let _ = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))
+                    .and_then(|socket| socket.send_to(kill.description.as_bytes(), OUT_OF_MEMORY_ADDRESS));
+                if kills.len() == KEPT_KILLS {
+                    kills.pop_front();
+                }
+                kills.push_back(kill);
+            }
+            // Older records have been overwritten.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+            _ => break,
+        }
+    }
+}
+
+/// Gives the victim and its name. Kills within a container's own limit begin with other words, and are left out.
+fn parse(record: &str) -> Option<(Pid, &str)> {
+    // The kernel's own errors have priority 3. What a process writes to the log never has.
+    let message = record.strip_prefix("3,")?.split_once(';')?.1;
+    let (pid, rest) = message.strip_prefix("Out of memory: Killed process ")?.split_once(' ')?;
+    Some((Pid::from_raw(pid.parse().ok().filter(|pid| *pid > 0)?)?, rest.split_once(" total-vm:")?.0))
+}
+
+impl Kill {
+    fn of(victim: Pid, name: &str) -> Self {
+        // These two need no memory, and so cannot be held up.
+        let pid = workload::pid_inside(victim);
+        let own_session = rustix::process::getsid(Some(victim)).ok().and_then(workload::pid_inside);
+        let stat = |pid: i32| procfs::process::Process::new(pid).and_then(|process| process.stat()).ok();
+        let ancestry = std::iter::successors(pid.and_then(|pid| stat(pid.cast_signed())), |child| stat(child.ppid));
+        let sessions = ancestry.take(MAX_ANCESTORS).map(|process| process.session.cast_unsigned());
+        let process = pid.map_or_else(|| "a process".to_owned(), |pid| format!("process {pid}"));
+        let description =
+            format!("out of memory: the sandbox's kernel killed {process} {name}; ask for more with memoryMB");
+        Self { at: Instant::now(), victim, sessions: own_session.into_iter().chain(sessions).collect(), description }
+    }
+}
+
+/// Logs that the root disk has no inodes or no room left, once each time that it comes to that. Programs report both
+/// as "No space left on device".
+pub fn check_disk() {
+    static LACKED_INODES: AtomicBool = AtomicBool::new(false);
+    static LACKED_ROOM: AtomicBool = AtomicBool::new(false);
+    let Ok(disk) = rustix::fs::statvfs("/") else { return };
+    let is_news = |lacked: &AtomicBool, lacks: bool| !lacked.swap(lacks, Ordering::Relaxed) && lacks;
+    if is_news(&LACKED_INODES, disk.f_ffree == 0) {
+        let inodes = disk.f_files;
+        note(true, &format!("out of inodes: the disk holds at most {inodes} files; ask for more with diskSizeMB"), &[]);
+    }
+    if is_news(&LACKED_ROOM, disk.f_bavail == 0) {
+        note(true, "out of disk space: the root disk is full; ask for more with diskSizeMB", &[]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_kernels_own_kills_for_the_whole_guest_count() {
+        let kill = "Killed process 312 (a b) total-vm:9kB, anon-rss:8kB";
+        let record = format!("3,9,1,-;Out of memory: {kill}");
+        assert_eq!(parse(&record), Some((Pid::from_raw(312).unwrap(), "(a b)")));
+        assert_eq!(parse(&format!("3,9,1,-;Memory cgroup out of memory: {kill}")), None);
+        assert_eq!(parse(&format!("11,9,1,-;Out of memory: {kill}")), None);
+    }
 }

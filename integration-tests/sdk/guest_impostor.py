@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 import stat
+import subprocess
 import sys
 import threading
 import time
@@ -45,4 +46,4 @@ def main(agent, manner):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+    main(int(subprocess.check_output(["/usr/bin/pgrep", "-x", "agent"])), sys.argv[1])

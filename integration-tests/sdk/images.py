@@ -181,3 +181,11 @@ def debian() -> Image:
     config = json.loads(read(manifest["config"]))
     first = manifest["layers"][0]
     return Image((Layer(first["mediaType"], read(first), config["rootfs"]["diff_ids"][0]),), config["config"])
+
+
+def systemd_layer() -> Layer:
+    """A Debian with systemd and Docker."""
+    made = CACHE / "systemd-image"
+    assert made.exists(), "run integration-tests/systemd-image.sh first"
+    diff_id = f"sha256:{(made / 'diff-id').read_text().strip()}"
+    return Layer(f"{OCI}.layer.v1.tar+zstd", (made / "layer.tar.zst").read_bytes(), diff_id)

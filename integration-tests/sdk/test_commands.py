@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from building import lines
 from e2b import (
     AuthenticationException,
     CommandExitException,
@@ -14,8 +15,10 @@ from e2b import (
     Sandbox,
     TimeoutException,
 )
-from states import Owner
+from states import Owner, call
 from waiting import PATIENCE_SECONDS, wait_until
+
+MAY_BE_MISSING = "aenv: earlier output went to another stream and is not repeated, so some may be missing\n"
 
 
 def is_alive(sbx: Sandbox, pid: int) -> bool:
@@ -159,7 +162,11 @@ def test_a_new_stream_has_what_the_lost_one_missed(sbx: Sandbox, folder: str) ->
     wait_until(lambda: sbx.files.exists(f"{folder}/done"))
     with pytest.raises(CommandExitException) as failed:
         sbx.commands.connect(handle.pid, timeout=0).wait()
-    assert (failed.value.exit_code, failed.value.stderr, failed.value.stdout) == (5, "also\n", numbers(1, 200_000))
+    assert (failed.value.exit_code, failed.value.stderr, failed.value.stdout) == (
+        5,
+        MAY_BE_MISSING + "also\n",
+        numbers(1, 200_000),
+    )
 
 
 @pytest.mark.machine_only
@@ -187,7 +194,7 @@ def test_output_that_finds_no_room_is_reported_as_lost(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_kill_ends_the_group_and_a_timeout_only_the_leader(sbx: Sandbox) -> None:
+def test_a_kill_ends_the_group_and_a_timeout_spares_a_job(sbx: Sandbox) -> None:
     def start(rest: str, timeout: int) -> tuple[CommandHandle, int]:
         handle = sbx.commands.run(f"sleep 1000 & echo $!; {rest}", background=True, timeout=timeout)
         return handle, int(next(iter(handle))[0])
@@ -211,3 +218,52 @@ def test_a_command_that_exhausts_the_memory_is_told_so(owner: Owner) -> None:
     with pytest.raises(CommandExitException) as failed:
         sandbox.commands.run("kill -KILL $$")
     assert failed.value.error == "signal: killed"
+
+
+def warnings_of(sandbox: Sandbox) -> list[str]:
+    return [
+        entry["message"] for entry in call("GET", f"/v2/sandboxes/{sandbox.sandbox_id}/logs?level=warn", 200)["logs"]
+    ]
+
+
+@pytest.mark.machine_only
+def test_only_the_command_that_lost_a_process_is_blamed_and_the_log_has_it_at_once(owner: Owner) -> None:
+    sandbox = owner.create(memory_mb=256, request_timeout=PATIENCE_SECONDS)
+    bystanders = [
+        sandbox.commands.run(f"read -r; exit {code}", background=True, stdin=True, timeout=0) for code in (3, 137)
+    ]
+    hungry = sandbox.commands.run("tail /dev/zero | cat; read -r", background=True, stdin=True, timeout=0)
+    wait_until(lambda: len(warnings_of(sandbox)) == 2)
+    of_guest, of_node = sorted(warnings_of(sandbox), reverse=True)
+    assert of_guest.startswith("out of memory") and "(tail)" in of_guest and of_node == "Sandbox ran out of memory"
+    for handle, error in zip(
+        [*bystanders, hungry], ["exit status 3", "exit status 137", f"exit status 1; {of_guest}"], strict=True
+    ):
+        handle.close_stdin()
+        with pytest.raises(CommandExitException) as failed:
+            handle.wait()
+        assert failed.value.error == error
+    with pytest.raises(CommandExitException) as failed:
+        sandbox.commands.run("setsid -w sh -c 'tail /dev/zero; true'; exit 4", timeout=0)
+    assert failed.value.error.startswith("exit status 4; out of memory")
+
+
+@pytest.mark.machine_only
+def test_the_log_says_when_the_inodes_have_run_out(owner: Owner, busybox_image: str) -> None:
+    sandbox = owner.create(
+        metadata={"aenv.image": busybox_image, "aenv.diskSizeMB": "64"}, request_timeout=PATIENCE_SECONDS
+    )
+    lines(sandbox, "mkdir /many; cd /many; seq $(($(stat -fc %d /) + 1)) | xargs touch || true")
+    [warning] = warnings_of(sandbox)
+    assert warning.startswith("out of inodes") and "diskSizeMB" in warning
+
+
+@pytest.mark.machine_only
+def test_a_profile_sets_variables_and_changes_no_result(owner: Owner) -> None:
+    sandbox = owner.create()
+    sandbox.files.write(
+        "/etc/profile.d/own.sh", "export GIVEN=yes; echo welcome; cd /usr; set -eu; umask 077", user="root"
+    )
+    sandbox.files.write(".bash_logout", "echo bye; exit 9")
+    result = sandbox.commands.run('false; echo "$GIVEN $PWD $nothing"; umask; set -e; exit 0', cwd="/tmp")
+    assert (result.stdout, result.stderr) == ("yes /tmp \n0022\n", "")

@@ -143,3 +143,18 @@ def test_signed_urls(sbx: Sandbox, folder: str) -> None:
 def test_an_expired_signature_is_refused(sbx: Sandbox) -> None:
     status, body = fetch(sbx.download_url("/etc/passwd", use_signature_expiration=-3600))
     assert (status, json.loads(body)) == (401, {"code": 401, "message": "signature is already expired"})
+
+
+@pytest.mark.machine_only
+def test_a_listing_has_every_entry_that_ls_shows(sbx: Sandbox, folder: str) -> None:
+    script = (
+        "ln -s missing dead; ln -s loop loop; ln -s /dev/null null; mkfifo pipe; sudo mknod device c 1 3; touch .dot"
+    )
+    shown = sbx.commands.run(f"{script}; ls -A", cwd=folder).stdout.split()
+    assert [entry.name for entry in sbx.files.list(folder)] == shown and len(shown) == 6
+
+
+@pytest.mark.machine_only
+def test_files_of_proc_are_those_that_commands_see(sbx: Sandbox) -> None:
+    assert sbx.files.read("/proc/1/comm") == "init\n"
+    assert sbx.files.read("/proc/mounts") == sbx.commands.run("cat /proc/mounts").stdout

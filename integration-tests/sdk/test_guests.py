@@ -10,7 +10,7 @@ import images
 import pytest
 from building import CREATE_SECONDS, Builder, lines, start_image
 from e2b import Sandbox, Template
-from images import OCI, Image, Layer, file, folder, layer, symlink
+from images import Image, file, folder, layer, symlink
 from servers import Registry
 from states import Owner, is_gone, post
 from waiting import wait_until
@@ -42,10 +42,6 @@ def test_a_systemd_that_is_not_the_images_init_stays_off(owner: Owner, registry:
 
 @pytest.fixture(scope="module")
 def systemd_image(registry: Registry) -> str:
-    made = images.CACHE / "systemd-image"
-    assert made.exists(), "run integration-tests/systemd-image.sh first"
-    diff_id = f"sha256:{(made / 'diff-id').read_text().strip()}"
-    debian = Layer(f"{OCI}.layer.v1.tar+zstd", (made / "layer.tar.zst").read_bytes(), diff_id)
     own = layer(
         file(f"{UNITS}/count.service", COUNT_BOOTS),
         symlink(f"{UNITS}/multi-user.target.wants/count.service", "../count.service"),
@@ -57,7 +53,7 @@ def systemd_image(registry: Registry) -> str:
         file("etc/.wh.machine-id"),
         file("busybox.tar", images.tar(file("busybox", images.BUSYBOX.read_bytes(), 0o755))),
     )
-    return registry.push(Image((debian, own)))
+    return registry.push(Image((images.systemd_layer(), own)))
 
 
 @pytest.fixture(scope="module")
@@ -145,12 +141,14 @@ def test_a_boot_from_disk_starts_the_units_again(owner: Owner, template: str) ->
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("command", ["kill -KILL -1 $PPID", "poweroff"])
-def test_the_sandbox_ends_with_its_agent(owner: Owner, template: str, command: str) -> None:
+def test_a_poweroff_ends_the_sandbox_and_a_signal_does_not(owner: Owner, template: str) -> None:
     sandbox = owner.create(template)
+    signals = "for _ in {1..9}; do kill -INT 1; done", "kill -TERM 1", "kill -KILL 1 -1", "sleep 5"
+    lines(sandbox, *signals)
+    assert lines(sandbox, "cat /proc/1/comm") == ["systemd"]
     # The answer may or may not get out first.
     with suppress(Exception):
-        sandbox.commands.run(command, background=True)
+        sandbox.commands.run("poweroff", background=True)
     wait_until(lambda: is_gone(sandbox))
 
 

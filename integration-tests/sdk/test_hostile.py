@@ -6,6 +6,7 @@ from pathlib import Path
 import e2b
 import httpx
 import pytest
+from beside_the_agent import beside_the_agent
 from node_host import SERVER, machine_parts, on_node
 from raw import request
 from states import LIFE, Owner, call, mark, mark_of, post
@@ -24,7 +25,8 @@ def test_a_replaced_agent_hurts_only_its_sandbox(owner: Owner, sbx: e2b.Sandbox,
     parts, before, sandbox = machine_parts(), server_kib(), owner.create()
     sandbox.files.write("/tmp/impostor.py", Path(__file__).with_name("guest_impostor.py").read_text())
     with pytest.raises(Exception):  # noqa: B017
-        sandbox.commands.run(f"exec python3 -IS /tmp/impostor.py $PPID {manner}", user="root", timeout=0)
+        script = beside_the_agent(f"/usr/bin/python3 -IS /tmp/impostor.py {manner}")
+        sandbox.commands.run(f"{script}; sleep 1000", user="root", timeout=0)
 
     path = f"/sandboxes/{sandbox.sandbox_id}"
     route = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": call("GET", path, 200)["envdAccessToken"]}

@@ -7,6 +7,8 @@ from typing import Any
 import e2b
 import pytest
 from e2b_code_interpreter import Sandbox
+from raw import request
+from states import Owner, call
 from test_interpreter import SLOW, failure, run
 
 pytestmark = pytest.mark.machine_only
@@ -196,3 +198,45 @@ def test_an_installed_kernel_of_a_known_language_takes_variables(interpreter: Sa
     second = run(interpreter, code, language="python3")
     assert ["".join(one.logs.stdout) for one in (first, second)] == [f"x {TRICKY}", "given None"]
     assert (second.execution_count, second.results) == (2, [])
+
+
+DRAWS = {
+    "js": """[Math.random(), crypto.randomUUID(), crypto.getRandomValues(new Uint32Array(2)).join(),
+        require('crypto').randomBytes(8).toString('hex'), require('crypto').randomInt(2 ** 40)].join(' ')""",
+    "bash": "echo $RANDOM$RANDOM$RANDOM",
+    "python": "import ssl, tempfile; print(ssl.RAND_bytes(8).hex(), tempfile.mktemp())",
+}
+
+
+def test_siblings_draw_their_own_numbers_unless_a_cell_gave_a_seed(owner: Owner) -> None:
+    def draw(sandbox: Sandbox, language: str, **options: Any) -> list[str]:
+        done = run(sandbox, DRAWS[language], **SLOW, **(options or {"language": language}))
+        return (done.text or "".join(done.logs.stdout)).split()
+
+    parent = owner.create(sdk=Sandbox)
+    seeded = parent.create_code_context(language="bash", **SLOW)
+    run(parent, "RANDOM=7", context=seeded, **SLOW)
+    for language in DRAWS:
+        draw(parent, language)
+    first, second = owner.fork(parent, 2)
+    for language in DRAWS:
+        pairs = list(zip(draw(first, language), draw(second, language), strict=True))
+        assert pairs and all(one != other for one, other in pairs), pairs
+    assert draw(first, "bash", context=seeded) == draw(second, "bash", context=seeded)
+
+
+def test_code_runs_only_with_the_token_unless_the_client_cannot_send_one(interpreter: Sandbox, owner: Owner) -> None:
+    def execute(sandbox_id: str, **headers: str) -> int:
+        route = {"E2b-Sandbox-Id": sandbox_id, "E2b-Sandbox-Port": "49999", **headers}
+        return request("POST", "/execute", {"code": "true", "language": "bash"}, route).status
+
+    assert [execute(interpreter.sandbox_id), execute(interpreter.sandbox_id, **{"X-Access-Token": "wrong"})] == [
+        401
+    ] * 2
+    from_inside = """curl -so /dev/null -w '%{http_code}' localhost:49999/execute -d '{"code": "1"}'"""
+    assert interpreter.commands.run(from_inside).stdout == "401"
+    for fields, status in [({}, 200), ({"secure": False}, 200), ({"secure": True}, 401)]:
+        made = call(
+            "POST", "/sandboxes", 201, {"templateID": "base", "timeout": 600, "metadata": owner.metadata, **fields}
+        )
+        assert execute(made["sandboxID"]) == status

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from beside_the_agent import STOP_THE_AGENT
 from e2b import Sandbox, ServiceBusyException
 from raw import Answer, request
 from states import (
@@ -215,7 +216,7 @@ def test_a_snapshot_may_be_deleted_under_a_rollback(owner: Owner) -> None:
 def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(owner: Owner) -> None:
     sandbox = owner.create()
     mark(sandbox, "kept")
-    sandbox.commands.run("sync; (sleep 1; kill -STOP $PPID) >/dev/null 2>&1 &", user="root")
+    sandbox.commands.run(f"sync; (sleep 1; {STOP_THE_AGENT}) >/dev/null 2>&1 &", user="root")
     time.sleep(3)
     with pytest.raises(ServiceBusyException, match="does not answer"):
         sandbox.pause(strict=True, retries=0)

@@ -18,6 +18,7 @@ use tokio_util::io::StreamReader;
 use crate::error::{Error, Result};
 use crate::http::{self, Body, Connection, Refusal};
 use crate::link::Link;
+use crate::sandbox::SandboxInfo;
 
 const HOSTNAME: &str = "sandbox";
 /// A guest's clock is behind by as long as the request that set it was under way.
@@ -75,7 +76,16 @@ impl Agent {
     }
 
     /// Gives a restored guest the time, randomness of its own, its token and its variables.
-    pub async fn identify(
+    pub async fn identify_as(&mut self, sandbox: &SandboxInfo) -> Result<()> {
+        self.give_identity(&sandbox.access_token, sandbox.ingress.open_interpreter, sandbox.variables()).await
+    }
+
+    /// The same for a guest that is no sandbox's.
+    pub async fn identify(&mut self, access_token: &str, env: BTreeMap<String, String>) -> Result<()> {
+        self.give_identity(access_token, false, env).await
+    }
+
+    async fn give_identity(
         &mut self,
         access_token: &str,
         open_interpreter: bool,

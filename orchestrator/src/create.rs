@@ -256,7 +256,7 @@ impl Node {
             stay: String::new(),
         };
         let finish = async |mut agent: Agent, _| {
-            stage!("identity", agent.identify(&info.access_token, info.ingress.open_interpreter, info.variables()))?;
+            stage!("identity", agent.identify_as(&info))?;
             info.protocol = agent.protocol();
             info.started_at = Timestamp::now();
             info.restart_timeout(new.timeout);

@@ -37,6 +37,8 @@ pub enum EventKind {
     /// The node has stopped its guest: it is out of memory, until there is traffic or room, or has lost its lease.
     Held,
     Released,
+    /// Its guest's kernel has killed a process for lack of memory.
+    OutOfMemory,
 }
 
 impl EventKind {
@@ -54,6 +56,7 @@ impl EventKind {
             Self::Moved => "Sandbox taken by another node",
             Self::Held => "Sandbox stopped, as its node lacks memory or its lease",
             Self::Released => "Sandbox goes on",
+            Self::OutOfMemory => "Sandbox ran out of memory",
         }
     }
 }

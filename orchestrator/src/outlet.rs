@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_egress::{Access, Gateway, Policy};
+use aenv_egress::{Access, Gateway, Policy, Reports};
 use aenv_proto::daemon::{DIAL_GUEST, DIAL_OUTLET};
 use aenv_proto::guest::VolumeMount;
 use tokio::net::TcpSocket;
@@ -20,6 +20,7 @@ pub struct Outlet {
     site: Site,
     link: Link,
     team: Team,
+    pub out_of_memory: Arc<Reports>,
     policy: watch::Sender<Arc<Policy>>,
     volumes: Vec<VolumeMount>,
 }
@@ -27,7 +28,14 @@ pub struct Outlet {
 impl Outlet {
     pub fn new(site: &Site, link: &Link, team: &Team, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
         let policy = watch::Sender::new(policy.clone().into());
-        Self { site: site.clone(), link: link.clone(), team: team.clone(), policy, volumes }
+        Self {
+            site: site.clone(),
+            link: link.clone(),
+            team: team.clone(),
+            out_of_memory: Arc::default(),
+            policy,
+            volumes,
+        }
     }
 
     /// From now on the guest's packets wait.
@@ -38,7 +46,12 @@ impl Outlet {
 
     pub fn open(&self, gateway: Gateway) {
         let volumes = self.volumes.iter().map(|mount| mount.id.clone()).collect();
-        let access = Access { owner: self.team.to_string(), policy: self.policy.subscribe(), volumes };
+        let access = Access {
+            owner: self.team.to_string(),
+            out_of_memory: self.out_of_memory.clone(),
+            policy: self.policy.subscribe(),
+            volumes,
+        };
         let running = gateway.run(self.site.outside.clone(), access);
         let link = self.link.clone();
         tokio::spawn(async move {

@@ -37,7 +37,7 @@
 //! bytes. The agent answers [`TUNNEL_OPEN`] and copies bytes both ways, or closes the connection.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +50,8 @@ pub const DNS_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 53);
 /// Serves NFS 3 and its mount protocol, both on TCP port [`VOLUMES_PORT`].
 pub const VOLUMES_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 49);
 pub const VOLUMES_PORT: u16 = 2049;
+/// When its kernel kills a process for lack of memory, the agent sends a datagram here that says so in words.
+pub const OUT_OF_MEMORY_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 19, 255, 50), 49986);
 pub const PREFIX_LENGTH: u8 = 30;
 pub const GUEST_MAC: &str = "06:00:c6:13:ff:02";
 pub const HOST_MAC: &str = "06:00:c6:13:ff:01";

@@ -3,6 +3,7 @@
 #[cfg(feature = "daemon")]
 pub mod daemon;
 pub mod guest;
+pub mod signals;
 
 /// The gRPC API that a node serves to its users.
 #[cfg(feature = "public")]

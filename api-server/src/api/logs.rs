@@ -56,7 +56,11 @@ impl Selection {
         }
         let of_node = sandbox.history().into_iter().map(|(time, kind, detail)| Entry {
             time,
-            level: if kind == EventKind::Failed { Level::Error } else { Level::Info },
+            level: match kind {
+                EventKind::Failed => Level::Error,
+                EventKind::OutOfMemory => Level::Warn,
+                _ => Level::Info,
+            },
             message: kind.describe().to_owned(),
             fields: (!detail.is_empty()).then(|| ("detail".to_owned(), detail)).into_iter().collect(),
         });

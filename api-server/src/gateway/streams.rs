@@ -2,7 +2,7 @@
 
 use aenv_proto::guest::ENVD_PORT;
 use aenv_proto::public::exec_request::Input;
-use aenv_proto::public::{Command, ExecRequest, File, UploadRequest};
+use aenv_proto::public::{AttachRequest, Command, ExecRequest, File, UploadRequest};
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
@@ -25,12 +25,13 @@ const PREFIX_BYTES: usize = 5;
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
 pub fn is_for_a_guest(path: &str) -> bool {
-    matches!(path.strip_prefix(SERVICE), Some("Run" | "Exec" | "Upload" | "Download"))
+    matches!(path.strip_prefix(SERVICE), Some("Run" | "Exec" | "Attach" | "Upload" | "Download"))
 }
 
 fn sandbox_in(path: &str, message: &[u8]) -> Option<String> {
     match path.strip_prefix(SERVICE)? {
         "Run" => Some(Command::decode(message).ok()?.sandbox_id),
+        "Attach" => Some(AttachRequest::decode(message).ok()?.sandbox_id),
         "Upload" => Some(UploadRequest::decode(message).ok()?.file?.sandbox_id),
         "Download" => Some(File::decode(message).ok()?.sandbox_id),
         _ => match ExecRequest::decode(message).ok()?.input? {

@@ -1,18 +1,21 @@
 //! Commands, run through the agent's process service: Connect RPC with the JSON codec.
 
-use std::convert::Infallible;
-use std::future::{pending, ready};
+use std::future::ready;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aenv_orchestrator::{Node, Team};
+use aenv_proto::guest::{OFFSET_HEADER, Protocol};
 use aenv_proto::public::command_event::Event;
 use aenv_proto::public::exec_request::Input;
-use aenv_proto::public::{Command, CommandEvent, ExecRequest};
+use aenv_proto::public::{AttachRequest, Command, CommandEvent, ExecRequest};
 use axum::body::{Body, Bytes};
+use axum::http::request::Builder;
 use axum::http::{Method, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -24,6 +27,9 @@ use super::{Answer, Feed, from_task};
 
 /// How long a start or a kill is waited for once the caller has left.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The node kills a command at its timeout, since older agents end only the leader. The agent's own timeout is this
+/// much later, and is for a command whose call has been cut.
+const AGENTS_DELAY: Duration = Duration::from_secs(2);
 
 pub async fn run(node: &Arc<Node>, team: &Team, command: Command) -> Answer<Feed<CommandEvent>> {
     let input = (!command.stdin.is_empty()).then(|| stream::empty().boxed());
@@ -41,6 +47,46 @@ pub async fn exec(node: &Arc<Node>, team: &Team, mut requests: Streaming<ExecReq
     launch(node, team, command, Some(input.boxed())).await
 }
 
+pub async fn attach(node: &Arc<Node>, team: &Team, request: AttachRequest) -> Answer<Feed<CommandEvent>> {
+    let mut guest = Guest::find(node, team, &request.sandbox_id).await?;
+    let call = with_offset(&guest, stream_call(&guest, "Connect"), request.offset)?;
+    Ok(from_task(1, async move |events| {
+        let follow = async {
+            let (pid, reports) = open(&mut guest, call, json!({"process": {"pid": request.pid}})).await?;
+            relay(pid, reports, &events).await
+        };
+        tokio::select! {
+            outcome = follow => outcome,
+            () = events.closed() => Err(left()),
+        }
+    }))
+}
+
+fn stream_call(guest: &Guest, method: &str) -> Builder {
+    let request = guest.request(Method::POST, &format!("/process.Process/{method}"));
+    request.header(header::CONTENT_TYPE, "application/connect+json")
+}
+
+fn with_offset(guest: &Guest, call: Builder, offset: u64) -> Answer<Builder> {
+    match guest.protocol() {
+        Protocol::RELEASED => Err(Status::failed_precondition(
+            "this guest is from an older snapshot, and has no `resumable` commands; start a sandbox from a template",
+        )),
+        _ => Ok(call.header(OFFSET_HEADER, offset)),
+    }
+}
+
+/// Returns the command's pid, and what follows that.
+async fn open(guest: &mut Guest, call: Builder, message: Value) -> Answer<(u32, Reports)> {
+    let message = message.to_string();
+    let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
+    let mut reports = Reports::new(Body::new(guest.send(call, frame.into()).await?));
+    match reports.next().await? {
+        Event::Pid(pid) => Ok((pid, reports)),
+        _ => Err(garbled("the first event is not the start")),
+    }
+}
+
 /// `input` follows the command's own. Without it the command reads /dev/null.
 async fn launch(
     node: &Arc<Node>,
@@ -54,41 +100,40 @@ async fn launch(
         _ => return Err(Status::invalid_argument("a command has either `shell` or `argv`")),
     };
     let process = json!({"cmd": program, "args": arguments, "envs": command.env, "cwd": command.cwd});
-    let message = json!({"process": process, "stdin": input.is_some()}).to_string();
-    let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
+    let message = json!({"process": process, "stdin": input.is_some(), "timeoutKillsGroup": true});
 
     let mut guest = Guest::find(node, team, &command.sandbox_id).await?;
-    let request = guest
-        .request(Method::POST, "/process.Process/Start")
-        .header(header::CONTENT_TYPE, "application/connect+json")
+    let limit = (command.timeout_seconds != 0).then(|| Duration::from_secs(command.timeout_seconds.into()));
+    let mut request = stream_call(&guest, "Start")
         .header(header::AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(command.user + ":")))
-        .header("connect-timeout-ms", u64::from(command.timeout_seconds) * 1000);
+        .header("connect-timeout-ms", limit.map_or(0, |limit| (limit + AGENTS_DELAY).as_millis() as u64));
+    if command.resumable {
+        request = with_offset(&guest, request, 0)?;
+    }
     let input = input.map(|later| stream::once(ready(Ok(command.stdin))).chain(later).boxed());
 
     Ok(from_task(1, async move |events| {
-        let start = async {
-            let mut reports = Reports::new(Body::new(guest.send(request, frame.into()).await?));
-            match reports.next().await? {
-                Event::Pid(pid) => Ok((pid, reports)),
-                _ => Err(garbled("the first event is not the start")),
-            }
-        };
         // If the caller leaves now, the pid is still needed for the kill.
         let given_up = async {
             events.closed().await;
             tokio::time::sleep(PATIENCE).await;
         };
         let (pid, reports) = tokio::select! {
-            started = start => started?,
+            started = open(&mut guest, request, message) => started?,
             () = given_up => return Err(left()),
         };
+        let (has_input, expiry) = (AtomicBool::new(false), OptionFuture::from(limit.map(tokio::time::sleep)));
+        let feeding = feed(guest.another(), pid, input).map_ok(|()| has_input.store(true, Ordering::Relaxed));
         let outcome = tokio::select! {
+            biased;
+            Err(failure) = feeding => Err(failure),
+            Some(()) = expiry => Err(Status::deadline_exceeded("the command ran past its timeout_seconds")),
             outcome = relay(pid, reports, &events) => outcome,
-            Err(failure) = feed(guest.another(), pid, input) => Err(failure),
             () = events.closed() => Err(left()),
         };
-        // The agent has ended one that timed out. Nobody is left to hear if this fails.
-        if outcome.as_ref().is_err_and(|failure| failure.code() != Code::DeadlineExceeded) {
+        let lives_on = command.resumable && has_input.into_inner();
+        // Nobody is left to hear if this fails.
+        if outcome.as_ref().is_err_and(|failure| failure.code() == Code::DeadlineExceeded || !lives_on) {
             let kill = json!({"process": {"pid": pid}, "signal": "SIGNAL_SIGKILL"});
             let _ = timeout(PATIENCE, call(&mut guest.another(), "SendSignal", kill)).await;
         }
@@ -117,8 +162,8 @@ async fn relay(pid: u32, mut reports: Reports, events: &mpsc::Sender<CommandEven
 }
 
 /// As with a pipe, it is no failure that a command ends or closes its input before it has read it all.
-async fn feed(mut guest: Guest, pid: u32, input: Option<Feed<Bytes>>) -> Answer<Infallible> {
-    let Some(mut input) = input else { return pending().await };
+async fn feed(mut guest: Guest, pid: u32, input: Option<Feed<Bytes>>) -> Answer<()> {
+    let Some(mut input) = input else { return Ok(()) };
     let is_taken = |outcome: Answer<()>| match outcome {
         Ok(()) => Ok(true),
         Err(status) if status.code() == Code::NotFound => Ok(false),
@@ -137,7 +182,7 @@ async fn feed(mut guest: Guest, pid: u32, input: Option<Feed<Bytes>>) -> Answer<
     if is_open {
         is_taken(call(&mut guest, "CloseStdin", json!({"process": {"pid": pid}})).await)?;
     }
-    pending().await
+    Ok(())
 }
 
 async fn call(guest: &mut Guest, method: &str, message: Value) -> Answer<()> {

@@ -32,6 +32,7 @@ pub fn relayed(event: &aenv_orchestrator::Event) -> wire::Event {
         EventKind::Moved => Kind::Moved,
         EventKind::Held => Kind::Held,
         EventKind::Released => Kind::Released,
+        EventKind::OutOfMemory => Kind::OutOfMemory,
         _ => Kind::Unspecified,
     };
     wire::Event {

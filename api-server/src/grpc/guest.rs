@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use aenv_orchestrator::{Node, Sandbox, Team};
-use aenv_proto::guest::ENVD_PORT;
+use aenv_proto::guest::{ENVD_PORT, Protocol};
 use axum::body::{Body, Bytes};
 use axum::http::request::Builder;
 use axum::http::{Method, Request, StatusCode, header};
@@ -57,6 +57,10 @@ impl Guest {
     /// The same machine, over a connection of its own.
     pub fn another(&self) -> Self {
         Self { sandbox: self.sandbox.clone(), machine: self.machine.clone(), connection: None }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.sandbox.info().protocol
     }
 
     pub fn request(&self, method: Method, path: &str) -> Builder {

@@ -68,6 +68,8 @@ impl From<Refusal> for Status {
             "resource_exhausted" => Code::ResourceExhausted,
             "deadline_exceeded" => Code::DeadlineExceeded,
             "data_loss" => Code::DataLoss,
+            "not_found" => Code::NotFound,
+            "aborted" => Code::Aborted,
             _ => Code::Internal,
         };
         status::bounded(code, &refusal.message)

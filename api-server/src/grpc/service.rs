@@ -43,6 +43,7 @@ impl Sandboxes for Service {
     type BatchCreateStream = Feed<Outcome>;
     type RunStream = Feed<CommandEvent>;
     type ExecStream = Feed<CommandEvent>;
+    type AttachStream = Feed<CommandEvent>;
     type DownloadStream = Feed<Chunk>;
     type WatchEventsStream = Feed<Event>;
 
@@ -104,6 +105,10 @@ impl Sandboxes for Service {
 
     async fn exec(&self, request: Request<Streaming<ExecRequest>>) -> Reply<Feed<CommandEvent>> {
         commands::exec(self.node()?, &team(&request), request.into_inner()).await.map(Response::new)
+    }
+
+    async fn attach(&self, request: Request<AttachRequest>) -> Reply<Feed<CommandEvent>> {
+        commands::attach(self.node()?, &team(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {

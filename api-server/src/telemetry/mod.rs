@@ -21,7 +21,7 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 const BUCKETS: [f64; 17] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 180.0, 600.0];
 /// With their labels. Each is shown from the start, so that a rate sees its first event.
-const EVENTS: [(EventKind, &str); 12] = [
+const EVENTS: [(EventKind, &str); 13] = [
     (EventKind::Created, "created"),
     (EventKind::Paused, "paused"),
     (EventKind::Resumed, "resumed"),
@@ -34,6 +34,7 @@ const EVENTS: [(EventKind, &str); 12] = [
     (EventKind::Moved, "moved"),
     (EventKind::Held, "held"),
     (EventKind::Released, "released"),
+    (EventKind::OutOfMemory, "out_of_memory"),
 ];
 
 /// No value is a client's own text, so their number is bounded. The encoder would not escape it either.

@@ -262,7 +262,12 @@ impl Api {
         send(self.request(Method::DELETE, &["sandboxes", id])).await.map(drop)
     }
 
+    pub async fn is_paused(&self, id: &str) -> Result<bool> {
+        let detail: Detail = parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await?;
+        Ok(detail.state == PAUSED)
+    }
+
     pub fn envd(&self, sandbox: &Sandbox) -> Envd {
-        Envd::new(self.client.clone(), self.credentials.url.clone(), sandbox.clone())
+        Envd::new(self.client.clone(), self.credentials.url.clone(), sandbox.clone()).on(self.clone())
     }
 }

@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::error::ApiError;
 use crate::accounts::{Accounts, User};
 use crate::error::blocking;
+use crate::paths;
 use crate::sandbox::{Sandbox, Settings};
 
 pub struct Caller {
@@ -69,4 +70,10 @@ impl Caller {
         }
         resolved
     }
+}
+
+/// `/proc/self`, and the links into it, lead nowhere for the agent. The workload's first process stands in for it.
+pub fn with_own_proc(path: &Path) -> PathBuf {
+    let resolved = paths::resolve(Path::new("/"), path).unwrap_or_else(|_| path.into());
+    resolved.strip_prefix("/proc/self").map_or_else(|_| path.into(), |rest| Path::new("/proc/1").join(rest))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::{IntoResponse, Response};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::stream::{BoxStream, StreamExt};
@@ -98,14 +98,16 @@ impl Call {
         }
     }
 
-    pub fn pace(&self) -> Result<Pace, ApiError> {
-        let number = |name: &str| match self.headers.get(name) {
-            None => Ok(None),
-            Some(value) => match value.to_str().ok().and_then(|text| text.parse::<u64>().ok()) {
-                Some(number) => Ok(Some(number).filter(|number| *number > 0)),
-                None => Err(ApiError::malformed(format!("{name} is not a whole number"))),
-            },
+    pub fn number(&self, header: &str) -> Result<Option<u64>, ApiError> {
+        let parse = |value: &HeaderValue| {
+            let number = value.to_str().ok().and_then(|text| text.parse().ok());
+            number.ok_or_else(|| ApiError::malformed(format!("{header} is not a whole number")))
         };
+        self.headers.get(header).map(parse).transpose()
+    }
+
+    pub fn pace(&self) -> Result<Pace, ApiError> {
+        let number = |header| self.number(header).map(|number| number.filter(|number| *number > 0));
         Ok(Pace {
             deadline: number("connect-timeout-ms")?
                 .and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),

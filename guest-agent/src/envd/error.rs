@@ -1,6 +1,7 @@
 //! Every way in which an envd request fails, and the three forms in which clients expect to hear of it.
 
 use std::io::ErrorKind;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use axum::Json;
@@ -43,6 +44,10 @@ pub enum ApiError {
 
     #[error("no running process has {0}")]
     NoProcess(String),
+    #[error("the output from offset {offset} is not there; the guest has that from {} to {}", kept.start(), kept.end())]
+    OutputGone { offset: u64, kept: RangeInclusive<u64> },
+    #[error("process {0} began before a rollback or a fork, so offsets do not apply to it; connect without one")]
+    OtherBranch(u32),
     #[error("the working directory {0} does not exist or is not a directory")]
     BadCwd(PathBuf),
     #[error("{0}")]
@@ -89,6 +94,8 @@ impl ApiError {
             Self::NotDirectory(_) | Self::NotFile(_) | Self::NetworkMount(_) => INVALID,
             Self::Limit { .. } => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
             Self::Deadline => ("deadline_exceeded", StatusCode::GATEWAY_TIMEOUT),
+            Self::OutputGone { .. } => ("data_loss", StatusCode::GONE),
+            Self::OtherBranch(_) => ("aborted", StatusCode::CONFLICT),
             Self::DirectoryExists(_) => ("already_exists", StatusCode::CONFLICT),
             Self::StreamBroken | Self::NoStdin(_) | Self::NoTerminal(_) | Self::EventsLost => INTERNAL,
             Self::Os(error) => match error.source.kind() {

@@ -12,10 +12,15 @@ use super::journal::log;
 use super::usage::usage;
 use crate::error::Context;
 use crate::sandbox::lock;
+use crate::shortage;
 
 /// `GET /usage` and `GET /log` of [`aenv_proto::guest`].
 pub fn reports() -> Router {
-    Router::new().route("/usage", get(async || measured(Json))).route("/log", get(async || Json(log())))
+    let log = async || {
+        shortage::check_disk();
+        Json(log())
+    };
+    Router::new().route("/usage", get(async || measured(Json))).route("/log", get(log))
 }
 
 /// E2B's form of the usage. The CPUs' share is that since the previous call.

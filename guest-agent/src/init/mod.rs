@@ -1,4 +1,4 @@
-//! PID 1: sets the guest up, starts the agent proper, then only reaps, unless the image's systemd takes its place.
+//! PID 1: sets the guest up, starts the agent proper, then only reaps. The workload has its own PID 1.
 //!
 //! The servers live in a child so that waiting for any orphan here never steals an exit status from them.
 
@@ -6,13 +6,10 @@ mod devices;
 mod mounts;
 mod network;
 mod standby;
-mod succession;
 
 use std::convert::Infallible;
-use std::fmt::Display;
-use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -21,7 +18,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 use rustix::system::RebootCommand;
 
-pub use self::succession::{IMAGE_INIT, Succession, watch};
+pub use self::mounts::mount_own_proc;
 use crate::disk::ROOT_DISK;
 use crate::error::{Context, OsError};
 use crate::machine::{self, run_tool};
@@ -36,7 +33,7 @@ pub const HOSTNAME: &str = "sandbox";
 const DEVICE_WAIT: Duration = Duration::from_secs(60);
 const DEVICE_POLL: Duration = Duration::from_millis(5);
 /// The hard limit that systemd gives, which is what software is tested against.
-const OPEN_FILES: u64 = 524_288;
+pub const OPEN_FILES: u64 = 524_288;
 
 #[derive(Debug, thiserror::Error)]
 enum InitError {
@@ -55,14 +52,22 @@ pub fn is_first_process() -> bool {
     std::process::id() == 1 && in_initramfs()
 }
 
-/// A builder formats a disk, so nothing but a guest's init may start one.
+/// A sandbox's agent makes a PID namespace and replaces `/proc`, so nothing but a guest's init may start one.
+pub fn is_agent() -> bool {
+    std::os::unix::process::parent_id() == 1 && is_installed_agent()
+}
+
+/// A builder formats a disk, so the same holds for it.
 pub fn is_builder() -> bool {
     std::os::unix::process::parent_id() == 1 && in_initramfs()
 }
 
-/// A watcher resets the machine, so it runs only as a service of a guest's PID 1.
-pub fn is_watcher() -> bool {
-    std::os::unix::process::parent_id() == 1 && std::env::current_exe().is_ok_and(|program| program == Path::new(AGENT))
+pub fn is_workload_init() -> bool {
+    std::process::id() == 1 && is_installed_agent()
+}
+
+fn is_installed_agent() -> bool {
+    std::env::current_exe().is_ok_and(|program| program == Path::new(AGENT))
 }
 
 fn in_initramfs() -> bool {
@@ -71,11 +76,7 @@ fn in_initramfs() -> bool {
 
 pub fn run() -> ! {
     let Err(error) = boot_and_supervise();
-    end_guest(error)
-}
-
-fn end_guest(reason: impl Display) -> ! {
-    eprintln!("aenv init: {reason}");
+    eprintln!("aenv init: {error}");
     // The console is a slow serial port, and a reset discards what it has not sent.
     let _ = rustix::termios::tcdrain(io::stderr());
     let _ = rustix::system::reboot(RebootCommand::Restart);
@@ -109,6 +110,8 @@ fn enter_image() -> Result<(), OsError> {
     mounts::enter_root_disk()?;
     devices::make_nodes()?;
     machine::set_hostname(HOSTNAME)?;
+    // A container on a large host may reserve more than its limit. By default a small guest would refuse that.
+    fs::write("/proc/sys/vm/overcommit_memory", "1").context("let programs reserve any amount of memory")?;
     // An image may have a file where these want a folder, or no room left. It runs commands all the same.
     let additions = [
         mounts::temporary_folders(),
@@ -138,7 +141,7 @@ fn start_agent(role: &str) -> Result<Pid, OsError> {
     rustix::process::setrlimit(Resource::Nofile, limit).context("raise the limit on open files")?;
     // The agent inherits this, and gives it up in each of its own children.
     fs::write("/proc/self/oom_score_adj", "-1000").context("exempt the agent from the OOM killer")?;
-    let agent = Command::new(AGENT).arg(role).env_clear().stdin(OwnedFd::from(succession::offer()?)).spawn();
+    let agent = Command::new(AGENT).arg(role).env_clear().stdin(Stdio::null()).spawn();
     agent.map(|agent| Pid::from_child(&agent)).context(format_args!("start {AGENT}"))
 }
 

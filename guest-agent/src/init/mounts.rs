@@ -23,6 +23,12 @@ pub fn kernel_file_systems() -> Result<(), OsError> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")
 }
 
+/// Replaces `/proc` with one that shows the caller's PID namespace.
+pub fn mount_own_proc() -> Result<(), OsError> {
+    unmount("/proc", UnmountFlags::DETACH).context("unmount /proc")?;
+    mount("proc", "/proc", "proc", INERT, c"")
+}
+
 /// Makes the root disk `/`. The initramfs stays beneath it, because the agent and the kernel's modules live there.
 pub fn enter_root_disk() -> Result<(), OsError> {
     disk::mount(ROOT_DISK, Path::new(NEW_ROOT), MountFlags::empty(), "").context("mount the root disk")?;

@@ -15,6 +15,7 @@ use super::language::{Language, Runner};
 use super::lines::Line;
 use super::process::{self, Death, Folder, LAST_WORDS, Launch, Process};
 use super::progress::Progress;
+use super::seeds::Seeds;
 use super::variables::{Dialect, Told};
 use super::{piped, sockets};
 use crate::error::{OsError, blocking};
@@ -52,6 +53,7 @@ pub struct Kernel {
     /// A message of the agent's own making, which goes first.
     announced: Option<Message>,
     told: Told,
+    seeds: Seeds,
     requests: u64,
     counted_cells: u64,
 }
@@ -73,6 +75,7 @@ impl Kernel {
         // What a slow client has not taken waits in the kernel, where the OOM killer can reach it.
         let (sender, published) = mpsc::channel(1);
         let (settings, chosen, cwd) = (sandbox.settings(), language.clone(), cwd.to_owned());
+        let branch = settings.branch;
         let spawned = blocking(move || spawn(&settings, &chosen, &cwd, sender)).await;
         let (mut process, spawned, environment) = spawned.map_err(|error| error.to_string())?;
         let died = |death: Death| format!("{death}\n{}", death.log);
@@ -86,8 +89,9 @@ impl Kernel {
         // No variable is a JVM's property until it is made one.
         let is_java = language.dialect() == Some(Dialect::Java);
         let told = if is_java { Told::default() } else { Told::after(environment, &Variables::new()) };
+        let seeds = Seeds::new(branch);
         let mut kernel =
-            Self { language, process, link, published, announced: None, told, requests: 0, counted_cells: 0 };
+            Self { language, process, link, published, announced: None, told, seeds, requests: 0, counted_cells: 0 };
         kernel.await_readiness(&sandbox.settings()).await.map_err(died)?;
         Ok(kernel)
     }
@@ -121,10 +125,12 @@ impl Kernel {
     /// The inner error is why the cell was not sent.
     pub async fn submit(&mut self, cell: &Cell, settings: &Settings) -> Result<Result<Progress, Line>, Death> {
         let environment = settings.environment(&self.process.user);
+        let reseeding = self.language.dialect().map(|dialect| self.seeds.before(&cell.code, dialect, settings.branch));
+        let reseeding = reseeding.unwrap_or_default();
         if let Link::Piped(link) = &mut self.link {
             self.requests += 1;
             let (id, changes) = (self.requests.to_string(), self.told.changes(&environment, &cell.variables));
-            let sent = match link.prepare(&self.process.folder, &id, &cell.code, &changes) {
+            let sent = match link.prepare(&self.process.folder, &id, &cell.code, &changes, &reseeding) {
                 Ok(request) => link.send(&request).await,
                 Err(error) => return Ok(Err(Line::fault("ExecutionAborted", error))),
             };
@@ -138,7 +144,7 @@ impl Kernel {
         let metadata = if let Runner::Python = self.language.runner {
             // The launcher reads this to catch up with the sandbox before it runs the code.
             json!({"aenv": {"generation": settings.generation, "environment": environment, "once": cell.variables}})
-        } else if let Some(fault) = self.set_variables(environment, &cell.variables).await? {
+        } else if let Some(fault) = self.set_variables(environment, &cell.variables, &reseeding).await? {
             return Ok(Err(fault));
         } else {
             json!({})
@@ -146,10 +152,15 @@ impl Kernel {
         self.request("execute_request", metadata, cell.content()).await.map(Ok)
     }
 
-    /// An installed kernel is told in a cell of its own language, which takes no execution count.
-    async fn set_variables(&mut self, environment: Variables, once: &Variables) -> Result<Option<Line>, Death> {
+    /// An installed kernel is told in a cell of its own language, which takes no execution count and ends with `reseeding`.
+    async fn set_variables(
+        &mut self,
+        environment: Variables,
+        once: &Variables,
+        reseeding: &str,
+    ) -> Result<Option<Line>, Death> {
         let changes = self.told.changes(&environment, once);
-        if let Some(code) = self.language.dialect().map(|dialect| dialect.code(&changes))
+        if let Some(code) = self.language.dialect().map(|dialect| dialect.code(&changes) + reseeding)
             && !code.is_empty()
         {
             let mut content = Cell { code, ..Cell::default() }.content();
@@ -161,7 +172,8 @@ impl Kernel {
                     progress.advance(self.next().await?).filter(|line| matches!(line, Line::Error { .. })).or(raised);
             }
             if let Some(Line::Error { name, value, .. }) = self.conclude(progress).await?.or(raised) {
-                let value = format!("the cell was not run, as its variables could not be set: {name}: {value}");
+                let value =
+                    format!("the cell was not run, as its variables or its seed could not be set: {name}: {value}");
                 return Ok(Some(Line::fault("ExecutionAborted", value)));
             }
         }

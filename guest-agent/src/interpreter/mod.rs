@@ -12,6 +12,7 @@ mod piped;
 mod process;
 mod progress;
 mod routes;
+mod seeds;
 mod sockets;
 mod variables;
 mod zmtp;

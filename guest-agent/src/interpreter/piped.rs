@@ -26,6 +26,7 @@ use crate::error::{Context, OsError};
 
 const NODE_KERNEL: &str = include_str!("../../javascript/kernel.js");
 const NODE_COMPILER: &str = include_str!("../../javascript/compile.js");
+const NODE_RANDOM: &str = include_str!("../../javascript/random.js");
 const BASH_KERNEL: &str = include_str!("../../bash/kernel.sh");
 /// The most that a pipe can hold unless root raises the system's limit, so one read empties it.
 const PIPE_BYTES: usize = 1 << 20;
@@ -57,6 +58,7 @@ pub struct Link {
 
 pub fn spawn_node(launch: Launch, language: &str, sender: mpsc::Sender<Message>) -> Result<(Process, Link), OsError> {
     launch.folder.write("compile.js", NODE_COMPILER)?;
+    launch.folder.write("random.js", NODE_RANDOM)?;
     let kernel = launch.folder.write("kernel.js", NODE_KERNEL)?;
     // Node cannot move a descriptor, and the cells' children must not inherit the socket as their input.
     let script = format!("exec node --expose-internals {kernel} {language} 3<&0 </dev/null");
@@ -85,13 +87,20 @@ fn spawn(launch: Launch, words: &[&str], sender: mpsc::Sender<Message>) -> Resul
 }
 
 impl Link {
-    /// Returns the request, for [`Self::send`].
-    pub fn prepare(&mut self, folder: &Folder, id: &str, code: &str, changes: &Changes) -> Result<String, OsError> {
+    /// Returns the request, for [`Self::send`]. Bash first runs `reseeding`.
+    pub fn prepare(
+        &mut self,
+        folder: &Folder,
+        id: &str,
+        code: &str,
+        changes: &Changes,
+        reseeding: &str,
+    ) -> Result<String, OsError> {
         if !self.is_bash {
             let signalled = std::mem::take(&mut self.was_signalled);
             return Ok(format!("{}\n", json!({"id": id, "code": code, "variables": changes, "signalled": signalled})));
         }
-        let variables = folder.write("variables", &Dialect::Shell.code(changes))?;
+        let variables = folder.write("variables", &(Dialect::Shell.code(changes) + reseeding))?;
         let cell = folder.write("cell", code)?;
         // An interrupt drops the rest of a line, so the cell's end is reported from the next.
         let run = format!("builtin . {variables}; builtin . {cell} </dev/null >&251 2>&252\n__aenv_done $? {id}\n");

@@ -20,7 +20,7 @@ use crate::child::{self, Terminal};
 use crate::error::{Context, OsError};
 use crate::machine::random_id;
 use crate::sandbox::Variables;
-use crate::shortage::Since;
+use crate::shortage::Leader;
 
 const RUNTIME_FOLDER: &str = "/dev/.aenv";
 /// How long the rest of a dying kernel's messages, exit status and log may lag behind the first sign of its death.
@@ -52,18 +52,18 @@ impl Launch {
         let Self { user, environment, cwd, folder } = self;
         let mut command = child::command(&arguments[0], &user, &environment, Terminal::None);
         command.args(&arguments[1..]).current_dir(&cwd).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let started = Since::now();
-        let mut child = command.spawn().context(format_args!("run {} in {}", arguments[0], cwd.display()))?;
+        let spawned = Leader::spawn(&mut command);
+        let (mut child, leader) = spawned.context(format_args!("run {} in {}", arguments[0], cwd.display()))?;
         let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
-        let group = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
-        let process = Process { child, started, group, user, folder, log: Default::default(), readers: JoinSet::new() };
+        let group = Some(leader.pid);
+        let process = Process { child, leader, group, user, folder, log: Default::default(), readers: JoinSet::new() };
         Ok((process, stdout, stderr))
     }
 }
 
 pub struct Process {
     child: Child,
-    started: Since,
+    leader: Leader,
     /// `None` once the leader is reaped, when the number is free for reuse.
     group: Option<Pid>,
     pub user: User,
@@ -115,8 +115,8 @@ impl Process {
             self.exit().await;
         }
         let exit = self.child.wait().await;
-        let cause =
-            self.started.kill().filter(|_| exit.as_ref().is_ok_and(|exit| exit.signal() == Some(libc::SIGKILL)));
+        let was_killed = exit.as_ref().is_ok_and(|exit| exit.signal() == Some(libc::SIGKILL));
+        let cause = self.leader.loss(false).filter(|_| was_killed);
         let status = exit.map_or_else(|error| error.to_string(), |exit| exit.to_string());
         let status = cause.map_or_else(|| status.clone(), |cause| format!("{status}; {cause}"));
         let _ = timeout(LAST_WORDS, self.log.closed()).await;

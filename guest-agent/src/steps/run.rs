@@ -17,6 +17,7 @@ use crate::accounts::User;
 use crate::child::{Channel, Terminal};
 use crate::sandbox::Variables;
 use crate::shell::{self, BASH};
+use crate::workload;
 
 const MAX_LINE_BYTES: usize = 16 << 10;
 const CHUNK_BYTES: usize = 32 << 10;
@@ -42,7 +43,7 @@ impl Running {
         fchown(&reader, Some(user.uid), Some(user.gid))?;
         command.current_dir(workdir).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         let cgroup = (request.kind == RunKind::Step).then(|| Cgroup::around(&mut command)).transpose()?;
-        Ok(Self { kind: request.kind, output: Channel::new(reader)?, child: command.spawn()?, cgroup })
+        Ok(Self { kind: request.kind, output: Channel::new(reader)?, child: workload::spawn(&mut command)?, cgroup })
     }
 
     /// A closed `events` means that the host has hung up. After a failure, the events end with its reason and no exit.

@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 use rustix::mount::{MountFlags, mount_move};
 
 use crate::error::{Context, OsError};
-use crate::init::{BUSYBOX, HOSTNAME, IMAGE_INIT, Succession};
+use crate::init::{BUSYBOX, HOSTNAME};
 use crate::machine::run_tool;
 use crate::sandbox::{Variables, lock};
+use crate::workload::{Handover, IMAGE_INIT};
 
 const SWITCH: &str = "AENV_SYSTEMD";
 /// Longer than the 90 seconds after which systemd gives a unit up.
@@ -25,14 +26,14 @@ const AGENT_GROUP: &str = "/sys/fs/cgroup/aenv";
 /// Where the new `/run` is filled.
 const DRAFT: &str = "/dev/.run";
 
-pub struct Systemd(Mutex<Option<Succession>>);
+pub struct Systemd(Mutex<Option<Handover>>);
 
 /// A guest whose files are ready for systemd.
-pub struct Boot(Succession);
+pub struct Boot(Handover);
 
 impl Systemd {
-    pub fn new(succession: Succession) -> Self {
-        Self(Mutex::new(Some(succession)))
+    pub fn new(handover: Handover) -> Self {
+        Self(Mutex::new(Some(handover)))
     }
 
     /// Returns `None` unless systemd is still to be started. It replaces `/run`, so drives are mounted after it.
@@ -40,12 +41,12 @@ impl Systemd {
         if !is_wanted(image_variables)? || !is_image_init() {
             return Ok(None);
         }
-        let Some(succession) = lock(&self.0).take() else { return Ok(None) };
+        let Some(handover) = lock(&self.0).take() else { return Ok(None) };
         move_run_to_memory()?;
         overrides::write().context("write systemd's settings to /run")?;
         name_machine().context("write the machine's id and name to /etc")?;
         leave_root_group().context("give the agent a control group")?;
-        Ok(Some(Boot(succession)))
+        Ok(Some(Boot(handover)))
     }
 }
 
@@ -105,9 +106,6 @@ fn name_machine() -> io::Result<()> {
 }
 
 fn leave_root_group() -> io::Result<()> {
-    if fs::read_to_string("/proc/self/cgroup")?.trim() != "0::/" {
-        return Ok(());
-    }
     fs::create_dir_all(AGENT_GROUP)?;
     fs::write(format!("{AGENT_GROUP}/cgroup.procs"), "0")
 }

@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::init::{AGENT, BUSYBOX};
+use crate::init::BUSYBOX;
 
 /// Appears once the default target is reached.
 pub const BOOTED: &str = "/run/aenv-booted";
@@ -16,6 +16,8 @@ const MASKED_UNITS: &[&str] = &[
     "getty.target",
     "console-getty.service",
     "systemd-firstboot.service",
+    // A SIGINT to PID 1 would start it, and so end the sandbox.
+    "ctrl-alt-del.target",
     // The link, the name server and the clock are set from outside.
     "systemd-networkd.service",
     "systemd-networkd.socket",
@@ -66,27 +68,15 @@ pub fn write() -> io::Result<()> {
     // Ubuntu's empties /tmp at each boot.
     symlink("/dev/null", vacate("tmpfiles.d/tmp.conf")?)?;
     // Without udev no device ever counts as plugged in.
-    fs::write(vacate("systemd/system.conf.d/aenv.conf")?, "[Manager]\nShowStatus=no\nDefaultDeviceTimeoutSec=1\n")?;
+    let manager = "[Manager]\nShowStatus=no\nDefaultDeviceTimeoutSec=1\nCtrlAltDelBurstAction=none\n";
+    fs::write(vacate("systemd/system.conf.d/aenv.conf")?, manager)?;
     // Or the end of any `su` would take that user's shared memory from the commands that use it.
     fs::write(vacate("systemd/logind.conf.d/aenv.conf")?, "[Login]\nRemoveIPC=no\n")?;
 
-    let agent = std::process::id();
-    add_service(
-        "aenv-watch",
-        "Description=End the sandbox with its agent\nIgnoreOnIsolate=yes\nRefuseManualStop=yes\nStartLimitIntervalSec=0",
-        &format!("ExecStart={AGENT} watch {agent}\nRestart=always\nOOMScoreAdjust=-1000"),
-    )?;
-    add_service(
-        "aenv-booted",
-        "Description=Tell the sandbox's agent that the boot is done\nAfter=default.target multi-user.target",
-        &format!("ExecStart={BUSYBOX} touch {BOOTED}"),
-    )
-}
-
-fn add_service(name: &str, unit: &str, service: &str) -> io::Result<()> {
-    let text = format!("[Unit]\nDefaultDependencies=no\n{unit}\n\n[Service]\n{service}\n");
-    fs::write(vacate(&format!("systemd/system/{name}.service"))?, text)?;
-    symlink(format!("../{name}.service"), vacate(&format!("systemd/system/sysinit.target.wants/{name}.service"))?)
+    let unit = "Description=Tell the sandbox's agent that the boot is done\nAfter=default.target multi-user.target";
+    let text = format!("[Unit]\nDefaultDependencies=no\n{unit}\n\n[Service]\nExecStart={BUSYBOX} touch {BOOTED}\n");
+    fs::write(vacate("systemd/system/aenv-booted.service")?, text)?;
+    symlink("../aenv-booted.service", vacate("systemd/system/sysinit.target.wants/aenv-booted.service")?)
 }
 
 /// Makes room for a new file in `/run`.

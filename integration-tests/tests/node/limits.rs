@@ -76,7 +76,9 @@ async fn a_guest_that_runs_wild_leaves_its_neighbour_alone_and_can_be_killed() -
     for script in [
         "bomb() { bomb | bomb & }; echo; bomb; sleep 1000",
         "echo; yes >/dev/console & yes",
-        "echo; kill -STOP $PPID; sleep 1000",
+        // A crash's handler runs outside the workload's PID namespace.
+        "echo '|/usr/bin/unshare --mount-proc /usr/bin/pkill -STOP -x agent' >/proc/sys/kernel/core_pattern
+         echo; sh -c 'kill -ABRT $$'; sleep 1000",
     ] {
         let (sandbox, guest) = start(&node).await?;
         let mut wild = guest.start(Launch { user: Some("root".to_owned()), ..Launch::script(script) }).await?;

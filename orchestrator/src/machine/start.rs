@@ -128,7 +128,7 @@ impl Machine {
         let steps = async |started| {
             let (mut agent, restored) = self.disconnect(self.restore(&manifest, started), template).await?;
             // A rehearsal, which faults in what the real one needs.
-            agent.identify(&random_id(), false, BTreeMap::new()).await?;
+            agent.identify(&random_id(), BTreeMap::new()).await?;
             self.stop().await.map(|()| restored)
         };
         self.launch(request, RESTORE_LIMIT, steps).await

@@ -250,12 +250,12 @@ impl Owner {
         let _fence = node.lease().map(|_| node.abort_if_fenced(info.clone(), machine.abort.clone()));
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
-            let (token, variables, protocol) = (&info.access_token, info.variables(), OnceLock::new());
+            let protocol = OnceLock::new();
             let greet = async |mut agent: Agent, restored: bool| {
                 if restored && !new_identity {
                     stage!("identity", agent.resume())?;
                 } else {
-                    stage!("identity", agent.identify(token, info.ingress.open_interpreter, variables))?;
+                    stage!("identity", agent.identify_as(&info))?;
                 }
                 protocol.get_or_init(|| agent.protocol());
                 Ok(())

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use aenv_egress::Reports;
 use aenv_proto::daemon::Console;
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
@@ -61,6 +62,12 @@ impl Life {
         }
     }
 
+    /// What its guest says of kills for memory.
+    fn out_of_memory(&self) -> Option<Arc<Reports>> {
+        let Self::Running(run) = self else { return None };
+        run.machine.outlet.as_ref().map(|outlet| outlet.out_of_memory.clone())
+    }
+
     /// Why its machine has ended.
     async fn exit(&mut self) -> Error {
         match self {
@@ -104,7 +111,7 @@ impl Owner {
             };
             let left = Duration::try_from(Timestamp::now().duration_until(deadline)).unwrap_or_default();
             let stopped = matches!(&self.life, Life::Running(run) if run.stopped && !sandbox.is_held());
-            let held = self.held_link();
+            let (held, out_of_memory) = (self.held_link(), self.life.out_of_memory());
             tokio::select! {
                 biased;
                 () = sandbox.killed.cancelled() => {
@@ -126,6 +133,9 @@ impl Owner {
                         break (EventKind::TimedOut, None);
                     }
                 },
+                Some(report) = OptionFuture::from(out_of_memory.as_deref().map(Reports::next)) => {
+                    sandbox.announce(EventKind::OutOfMemory, report);
+                }
                 Some(job) = inbox.recv() => {
                     job(&mut self).await;
                     in_time = if left.is_zero() { in_time.saturating_sub(1) } else { inbox.len() };

@@ -16,6 +16,7 @@ use rustix::buffer::spare_capacity;
 use serde_json::json;
 
 use crate::envd::Shared;
+use crate::envd::caller::with_own_proc;
 use crate::envd::error::ApiError;
 use crate::error::{Context, blocking};
 
@@ -38,7 +39,8 @@ fn respond(path: &Path, range: Option<&str>) -> Result<Response, ApiError> {
     let action = format!("read {}", path.display());
     // Opening a FIFO would otherwise wait for a writer.
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    let mut file = OpenOptions::new().read(true).custom_flags(flags).open(path).context(&action)?;
+    let open = |path: &Path| OpenOptions::new().read(true).custom_flags(flags).open(path);
+    let mut file = open(path).or_else(|_| open(&with_own_proc(path))).context(&action)?;
     let found = file.metadata().context(&action)?;
     if !found.is_file() {
         return Err(ApiError::NotFile(path.into()));

@@ -11,7 +11,10 @@ use serde::Serialize;
 use super::metadata::{self, Labels};
 use crate::accounts::Accounts;
 
-#[derive(Serialize)]
+/// Also for pipes, sockets, devices and links that lead nowhere, since the SDKs drop an entry of any other type.
+const FILE: &str = "FILE_TYPE_FILE";
+
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
     name: String,
@@ -37,17 +40,16 @@ impl Entry {
     pub fn read(path: &Path, accounts: &Accounts) -> io::Result<Self> {
         let own = path.symlink_metadata()?;
         let (target, symlink_target) = if own.is_symlink() {
-            let resolved = path.canonicalize().or_else(|_| fs::read_link(path).map(|to| path.with_file_name(to)))?;
-            (path.metadata().ok(), Some(resolved.to_string_lossy().into_owned()))
+            let resolved = path.canonicalize().or_else(|_| fs::read_link(path).map(|to| path.with_file_name(to)));
+            (path.metadata().ok(), resolved.ok().map(|target| target.to_string_lossy().into_owned()))
         } else {
             (Some(own.clone()), None)
         };
         Ok(Self {
             name: base_name(path),
             r#type: match &target {
-                Some(target) if target.is_file() => "FILE_TYPE_FILE",
                 Some(target) if target.is_dir() => "FILE_TYPE_DIRECTORY",
-                _ => "FILE_TYPE_UNSPECIFIED",
+                _ => FILE,
             },
             path: path.to_string_lossy().into_owned(),
             size: own.len().to_string(),
@@ -60,6 +62,12 @@ impl Entry {
             metadata: metadata::read(path),
             is_symlink: own.is_symlink(),
         })
+    }
+
+    /// For one that root may not look at, such as another user's FUSE mount.
+    pub fn unreadable(path: &Path) -> Self {
+        let (name, path) = (base_name(path), path.to_string_lossy().into_owned());
+        Self { name, r#type: FILE, path, size: "0".into(), permissions: "?".repeat(10), ..Self::default() }
     }
 
     pub fn is_real_directory(&self) -> bool {

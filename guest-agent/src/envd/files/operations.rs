@@ -109,6 +109,9 @@ pub fn list_dir(caller: &Caller, request: AtPath) -> Result<Listing, ApiError> {
     while let Some((path, depth)) = unvisited.pop() {
         let entry = match Entry::read(&path, &caller.accounts) {
             Err(error) if is_gone(&error) => continue,
+            Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotConnected) => {
+                Entry::unreadable(&path)
+            }
             entry => entry.context(format_args!("describe {}", path.display()))?,
         };
         if depth < request.depth && entry.is_real_directory() {

@@ -1,11 +1,13 @@
 //! The output of a process that its clients have yet to get. Adding to it never waits for one of them.
 //!
 //! It is a row of records, each a source, a length and that many bytes. A position counts the bytes of all records
-//! before it. Readers take it at their own pace, and a new one begins after the last record that reached any other.
+//! before it, and an offset only their output. Readers take it at their own pace. A new one begins at the offset that
+//! it names, or else after the last record that reached any other.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -25,12 +27,15 @@ const MEMORY_BYTES: u64 = 8 << 20;
 pub const DISK_BYTES: u64 = 1 << 30;
 /// What is kept for a reader that may come.
 pub const UNREAD_BYTES: u64 = 16 << 20;
+/// What is kept for a client that has promised to acknowledge its output.
+pub const UNACKNOWLEDGED_BYTES: u64 = 256 << 20;
 
 static IN_MEMORY: AtomicU64 = AtomicU64::new(0);
 static ON_DISK: AtomicU64 = AtomicU64::new(0);
 
 struct Segment {
     start: u64,
+    offset: u64,
     length: u64,
     store: Store,
 }
@@ -41,8 +46,8 @@ enum Store {
 }
 
 impl Segment {
-    fn new(start: u64, length: u64, store: Store) -> Arc<Self> {
-        let segment = Self { start, length, store };
+    fn new(start: u64, offset: u64, length: u64, store: Store) -> Arc<Self> {
+        let segment = Self { start, offset, length, store };
         segment.account().fetch_add(length, Ordering::Relaxed);
         Arc::new(segment)
     }
@@ -107,12 +112,16 @@ impl Positions {
 struct State {
     segments: VecDeque<Arc<Segment>>,
     tail: Vec<u8>,
+    tail_offset: u64,
     end: u64,
+    end_offset: u64,
     /// Where each reader goes on.
     readers: Positions,
     /// The ends of what has been sent, and is neither acknowledged nor lost yet.
     on_the_way: Positions,
     arrived: u64,
+    /// The offset up to which the client has its output, if that client counts.
+    acknowledged: Option<u64>,
     ending: Option<Frames>,
 }
 
@@ -125,13 +134,28 @@ impl State {
         self.segments.front().map_or(self.tail_start(), |oldest| oldest.start)
     }
 
+    /// The position and offset at which the segment, or the tail, that holds `offset` begins.
+    fn boundary_before(&self, offset: u64) -> Option<(u64, u64)> {
+        if offset >= self.end_offset {
+            return Some((self.end, self.end_offset));
+        } else if offset >= self.tail_offset {
+            return Some((self.tail_start(), self.tail_offset));
+        }
+        let after = self.segments.partition_point(|segment| segment.offset <= offset);
+        self.segments.get(after.checked_sub(1)?).map(|segment| (segment.start, segment.offset))
+    }
+
     fn trim(&mut self) {
         // A reader that has been overtaken needs nothing any more.
         let slowest = self.readers.0.range(self.start()..).next().map_or(u64::MAX, |(position, _)| *position);
-        let needed = slowest.min(self.arrived.max(self.end.saturating_sub(UNREAD_BYTES)));
+        let (had, kept) = match self.acknowledged {
+            Some(offset) => (self.boundary_before(offset).unwrap_or_default().0, UNACKNOWLEDGED_BYTES),
+            None => (self.arrived, UNREAD_BYTES),
+        };
+        let needed = slowest.min(had.max(self.end.saturating_sub(kept)));
         self.segments.drain(..self.segments.partition_point(|segment| segment.end() <= needed));
         if needed == self.end {
-            self.tail = Vec::new();
+            (self.tail, self.tail_offset) = (Vec::new(), self.end_offset);
         }
     }
 }
@@ -157,6 +181,7 @@ impl Backlog {
             state.tail.put_u32(bytes.len() as u32);
             state.tail.put_slice(bytes);
             state.end += (HEADER_BYTES + bytes.len()) as u64;
+            state.end_offset += bytes.len() as u64;
         });
         if self.0.borrow().tail.len() >= SEGMENT_BYTES {
             self.seal().await;
@@ -172,8 +197,9 @@ impl Backlog {
     async fn seal(&self) {
         let sealed = self.change(|state| {
             let (start, bytes) = (state.tail_start(), Bytes::from(Box::from(std::mem::take(&mut state.tail))));
+            let offset = std::mem::replace(&mut state.tail_offset, state.end_offset);
             (!bytes.is_empty()).then(|| {
-                state.segments.push_back(Segment::new(start, bytes.len() as u64, Store::Memory(Bytes::clone(&bytes))));
+                state.segments.push_back(Segment::new(start, offset, bytes.len() as u64, Store::Memory(bytes.clone())));
                 (start, bytes)
             })
         });
@@ -183,7 +209,8 @@ impl Backlog {
             let Ok(index) = state.segments.binary_search_by_key(&start, |segment| segment.start) else { return };
             match spilled {
                 Ok(file) => {
-                    state.segments[index] = Segment::new(start, state.segments[index].length, Store::Disk(file))
+                    let Segment { offset, length, .. } = *state.segments[index];
+                    state.segments[index] = Segment::new(start, offset, length, Store::Disk(file));
                 }
                 // A few bytes stay, so that a full disk and another's flood do not cost a quiet command its output.
                 Err(_) if state.end - state.start() < SEGMENT_BYTES as u64 / 8 => {}
@@ -197,16 +224,40 @@ impl Backlog {
         self.0.borrow().readers.0.values().sum()
     }
 
-    /// Also returns how many bytes, headers included, were dropped before anybody had them.
-    pub fn reader(&self) -> (Reader, u64) {
-        let (position, dropped) = self.change(|state| {
+    /// From now on, output is kept until it is acknowledged. That up to `offset` is.
+    pub fn acknowledge(&self, offset: u64) {
+        self.change(|state| state.acknowledged = state.acknowledged.max(Some(offset.min(state.end_offset))));
+    }
+
+    /// For a client that does not say what it has.
+    pub fn reader(&self) -> (Reader, Skipped) {
+        let (position, skipped) = self.change(|state| {
             let sent = state.on_the_way.0.keys().last().map_or(state.arrived, |sent| state.arrived.max(*sent));
             let position = sent.max(state.start());
             state.readers.add(position);
-            (position, position - sent)
+            (position, Skipped { sent, dropped: position - sent })
         });
-        (Reader { backlog: self.clone(), position, records: Bytes::new() }, dropped)
+        (Reader { backlog: self.clone(), position, records: Bytes::new(), surplus: 0 }, skipped)
     }
+
+    /// Fails with the offsets that are there to be read.
+    pub fn reader_at(&self, offset: u64) -> Result<Reader, RangeInclusive<u64>> {
+        let (position, boundary) = self.change(|state| {
+            let first = state.segments.front().map_or(state.tail_offset, |oldest| oldest.offset);
+            let found = state.boundary_before(offset).filter(|_| offset <= state.end_offset);
+            found.inspect(|(position, _)| state.readers.add(*position)).ok_or(first..=state.end_offset)
+        })?;
+        Ok(Reader { backlog: self.clone(), position, records: Bytes::new(), surplus: offset - boundary })
+    }
+}
+
+/// The bytes, headers included, before the place where a reader begins.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Skipped {
+    /// They went to another stream, whose client may or may not have read them.
+    pub sent: u64,
+    /// There was no room to keep them.
+    pub dropped: u64,
 }
 
 pub enum Piece {
@@ -221,10 +272,25 @@ pub struct Reader {
     position: u64,
     /// Those from `position` on.
     records: Bytes,
+    /// Output from `position` on that the client already has.
+    surplus: u64,
 }
 
 impl Reader {
     pub async fn next(&mut self) -> io::Result<Piece> {
+        loop {
+            let piece = self.next_record().await?;
+            let Piece::Output(source, mut bytes, delivery) = piece else { return Ok(piece) };
+            let had = self.surplus.min(bytes.len() as u64);
+            self.surplus -= had;
+            bytes.advance(had as usize);
+            if !bytes.is_empty() {
+                return Ok(Piece::Output(source, bytes, delivery));
+            }
+        }
+    }
+
+    async fn next_record(&mut self) -> io::Result<Piece> {
         if self.records.is_empty() {
             let (mut changes, position) = (self.backlog.0.subscribe(), self.position);
             let segment = {
@@ -305,10 +371,35 @@ mod tests {
 
         drop((first, on_the_way));
         backlog.finish(Frames::Last("end".into())).await;
-        let (mut second, dropped) = backlog.reader();
-        assert_eq!((output(&mut second).await.0, dropped), ("lost".into(), 0));
+        let (mut second, skipped) = backlog.reader();
+        assert_eq!((output(&mut second).await.0, skipped), ("lost".into(), Skipped { sent: 12, dropped: 0 }));
         output(&mut second).await.1.confirm();
         assert!(matches!(second.next().await.unwrap(), Piece::Ending(_)));
         assert!(backlog.0.borrow().segments.is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_client_that_counts_can_go_on_from_any_byte_that_it_has_not_acknowledged() {
+        let (backlog, all) = (Backlog::default(), (0..900_000).map(|at| (at % 251) as u8).collect::<Vec<_>>());
+        backlog.acknowledge(0);
+        let mut first = backlog.reader_at(0).unwrap();
+        for piece in all.chunks(7000) {
+            backlog.add(Source::Stdout, piece).await;
+            output(&mut first).await.1.confirm();
+        }
+        drop(first);
+        for offset in [0, 1, 6999, 7000, 266_000, 500_001, 899_999] {
+            let (mut reader, mut rest) = (backlog.reader_at(offset as u64).unwrap(), Vec::new());
+            while offset + rest.len() < all.len() {
+                rest.extend(output(&mut reader).await.0);
+            }
+            assert!(rest == all[offset..], "from {offset}");
+        }
+
+        backlog.acknowledge(600_000);
+        assert_eq!(backlog.reader_at(0).err(), Some(532_000..=900_000));
+        assert!(backlog.reader_at(600_000).is_ok() && backlog.reader_at(900_001).is_err());
+        backlog.acknowledge(900_000);
+        assert!(backlog.0.borrow().segments.is_empty() && backlog.0.borrow().tail.is_empty());
     }
 }

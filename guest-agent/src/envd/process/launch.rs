@@ -1,10 +1,10 @@
 //! Starts a command on pipes or on a terminal.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::Arc;
 
 use rustix::pipe::PipeFlags;
@@ -20,12 +20,14 @@ use crate::envd::error::ApiError;
 use crate::error::Context;
 use crate::sandbox::check_variables;
 use crate::shell;
-use crate::shortage::Since;
+use crate::shortage::Leader;
 
 pub struct Launched {
     pub child: Child,
     pub ends: Ends,
-    pub started: Since,
+    pub leader: Leader,
+    /// The sandbox's when it started.
+    pub branch: u64,
 }
 
 /// The agent's ends of a process's standard streams.
@@ -52,17 +54,17 @@ pub fn launch(caller: &Caller, request: &Start) -> Result<Launched, ApiError> {
         Some(pty) => open_terminal(&mut command, &caller.user, pty.size).context("open a terminal")?,
         None => open_pipes(&mut command, &caller.user, request.stdin.unwrap_or(true)).context("open pipes")?,
     };
-    let started = Since::now();
-    let child = command.spawn().context(format_args!("start {:?}", config.cmd)).map_err(|error| {
-        match error.source.kind() {
-            // As `not_found`, a missing program would read as a missing process or sandbox.
-            ErrorKind::NotFound | ErrorKind::PermissionDenied | ErrorKind::ArgumentListTooLong => {
-                ApiError::NotStartable(error)
+    let (child, leader) =
+        Leader::spawn(&mut command).context(format_args!("start {:?}", config.cmd)).map_err(|error| {
+            match error.source.kind() {
+                // As `not_found`, a missing program would read as a missing process or sandbox.
+                ErrorKind::NotFound | ErrorKind::PermissionDenied | ErrorKind::ArgumentListTooLong => {
+                    ApiError::NotStartable(error)
+                }
+                _ => error.into(),
             }
-            _ => error.into(),
-        }
-    })?;
-    Ok(Launched { child, ends, started })
+        })?;
+    Ok(Launched { child, ends, leader, branch: caller.settings.branch })
 }
 
 fn working_directory(caller: &Caller, requested: &str) -> Result<PathBuf, ApiError> {
@@ -82,13 +84,16 @@ fn open_pipes(command: &mut Command, user: &User, with_stdin: bool) -> io::Resul
         Ok((reader, writer))
     };
     let ((stdout, child_stdout), (stderr, child_stderr)) = (pipe()?, pipe()?);
-    command.stdin(Stdio::null()).stdout(child_stdout).stderr(child_stderr);
-    let mut stdin = None;
-    if with_stdin {
+    command.stdout(child_stdout).stderr(child_stderr);
+    let stdin = if with_stdin {
         let (child_stdin, writer) = pipe()?;
         command.stdin(child_stdin);
-        stdin = Some(Channel::new(writer)?);
-    }
+        Some(Channel::new(writer)?)
+    } else {
+        // Open for writing too, unlike the one that a shell gives to a background job.
+        command.stdin(File::options().read(true).write(true).open("/dev/null")?);
+        None
+    };
     Ok(Ends::Pipes { stdin, stdout: Channel::new(stdout)?, stderr: Channel::new(stderr)? })
 }
 

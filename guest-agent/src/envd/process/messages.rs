@@ -4,6 +4,7 @@ use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
+use aenv_proto::signals;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use base64::prelude::BASE64_STANDARD;
@@ -33,12 +34,16 @@ impl Config {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Start {
     pub process: Config,
     pub pty: Option<Pty>,
     pub tag: Option<String>,
     /// Absent means a pipe, which is what clients from before this field expect.
     pub stdin: Option<bool>,
+    /// The timeout acts as a kill does, and spares no background job and no listener.
+    #[serde(default)]
+    pub timeout_kills_group: bool,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -193,29 +198,10 @@ impl Event {
     pub fn end(exit: ExitStatus, cause: Option<String>) -> Self {
         let status = match exit.code() {
             Some(code) => format!("exit status {code}"),
-            None => format!("signal: {}", describe(exit.signal().unwrap_or_default())),
+            None => signals::status(exit.signal().unwrap_or_default()),
         };
         let error =
             (!exit.success()).then(|| cause.map_or_else(|| status.clone(), |cause| format!("{status}; {cause}")));
         Self::End { exit_code: exit.code().unwrap_or(-1), exited: exit.code().is_some(), status, error }
     }
-}
-
-fn describe(signal: i32) -> String {
-    match signal {
-        libc::SIGHUP => "hangup",
-        libc::SIGINT => "interrupt",
-        libc::SIGQUIT => "quit",
-        libc::SIGILL => "illegal instruction",
-        libc::SIGABRT => "aborted",
-        libc::SIGBUS => "bus error",
-        libc::SIGFPE => "floating point exception",
-        libc::SIGKILL => "killed",
-        libc::SIGSEGV => "segmentation fault",
-        libc::SIGPIPE => "broken pipe",
-        libc::SIGALRM => "alarm clock",
-        libc::SIGTERM => "terminated",
-        other => return format!("signal {other}"),
-    }
-    .into()
 }

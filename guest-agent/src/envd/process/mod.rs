@@ -1,20 +1,26 @@
 //! The RPC service `process.Process`.
 
+mod background;
 mod backlog;
 mod launch;
 mod messages;
 mod running;
 mod stream;
 mod table;
+mod tree;
 
+use std::sync::Arc;
+
+use aenv_proto::guest::OFFSET_HEADER;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, HeaderName};
 use axum::response::Response;
 use futures_util::stream::BoxStream;
 
 use self::messages::{Event, Listing, Report, Select, SendInput, SendSignal, Start, StreamInput, Update};
+use self::table::Reading;
 pub use self::table::Table;
 use super::caller::Claim;
 use super::connect::{self, Call, Empty, Feed, Frames, Pace};
@@ -29,11 +35,17 @@ pub async fn call(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
+    let offset = headers.get(OFFSET_HEADER).cloned();
+    let with_offset = |mut answer: Response| {
+        answer.headers_mut().extend(offset.map(|offset| (HeaderName::from_static(OFFSET_HEADER), offset)));
+        answer
+    };
     let call = Call::new(headers, body);
     let table = &envd.processes;
     match method.as_str() {
-        "Start" => connect::stream(start(&envd, call, receipts).await),
-        "Connect" => connect::stream(attach(table, call, receipts).await),
+        "Start" => with_offset(connect::stream(start(&envd, call, receipts).await)),
+        "Connect" => with_offset(connect::stream(attach(&envd, call, receipts).await)),
+        "Acknowledge" => connect::unary(acknowledge(table, call).await),
         "List" => connect::unary(list(table, call).await),
         "Update" => connect::unary(update(table, call).await),
         "SendInput" => connect::unary(send_input(table, call).await),
@@ -48,22 +60,36 @@ fn feed(source: BoxStream<'static, Frames>, pace: Pace) -> Feed {
     Feed { source, keepalive: connect::message(&Report { event: Event::Keepalive(Empty {}) }), pace }
 }
 
+fn reading(envd: &Envd, call: &Call, receipts: Receipts) -> Result<Reading, ApiError> {
+    Ok(Reading { offset: call.number(OFFSET_HEADER)?, branch: envd.sandbox.settings().branch, receipts })
+}
+
 async fn start(envd: &Envd, mut call: Call, receipts: Receipts) -> Result<Feed, ApiError> {
     let request: Start = call.only().await?;
-    let pace = call.pace()?;
+    let (pace, reading) = (call.pace()?, reading(envd, &call, receipts)?);
+    if reading.offset.is_some_and(|offset| offset != 0) {
+        return Err(ApiError::malformed(format!("{OFFSET_HEADER} must be 0 at a start")));
+    }
     let table = envd.processes.clone();
     // All of this is one piece of blocking work, so a client that leaves halfway cannot strand an untracked process.
     let started = Claim::from_headers(&envd.sandbox, &call.headers)?.act(move |caller| {
         table.check_room()?;
         let launched = launch::launch(&caller, &request)?;
-        table.adopt(request, launched, pace.deadline, receipts)
+        table.adopt(request, launched, pace.deadline, reading)
     });
     Ok(feed(started.await?, pace))
 }
 
-async fn attach(table: &Table, mut call: Call, receipts: Receipts) -> Result<Feed, ApiError> {
+async fn attach(envd: &Envd, mut call: Call, receipts: Receipts) -> Result<Feed, ApiError> {
     let request: Select = call.only().await?;
-    Ok(feed(table.attach(&request.process, receipts)?, call.pace()?))
+    Ok(feed(envd.processes.attach(&request.process, reading(envd, &call, receipts)?)?, call.pace()?))
+}
+
+async fn acknowledge(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
+    let request: Select = call.whole().await?;
+    let offset =
+        call.number(OFFSET_HEADER)?.ok_or_else(|| ApiError::malformed(format!("{OFFSET_HEADER} is missing")))?;
+    table.acknowledge(&request.process, offset).map(|()| Empty {})
 }
 
 async fn list(table: &Table, mut call: Call) -> Result<Listing, ApiError> {
@@ -82,7 +108,7 @@ async fn update(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
 
 async fn send_input(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
     let request: SendInput = call.whole().await?;
-    table.find(&request.process)?.write(&request.input).await?;
+    table.find(&request.process)?.write(&request.input, call.number(OFFSET_HEADER)?).await?;
     Ok(Empty {})
 }
 
@@ -91,7 +117,7 @@ async fn stream_input(table: &Table, mut call: Call) -> Result<Empty, ApiError> 
     while let Some(message) = call.next().await? {
         match (message, &target) {
             (StreamInput::Start { process }, _) => target = Some(table.find(&process)?),
-            (StreamInput::Data { input }, Some(process)) => process.write(&input).await?,
+            (StreamInput::Data { input }, Some(process)) => process.write(&input, None).await?,
             (StreamInput::Data { .. }, None) => return Err(ApiError::malformed("data came before start")),
             (StreamInput::Keepalive {}, _) => {}
         }
@@ -99,9 +125,12 @@ async fn stream_input(table: &Table, mut call: Call) -> Result<Empty, ApiError> 
     Ok(Empty {})
 }
 
-async fn send_signal(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
+async fn send_signal(table: &Arc<Table>, mut call: Call) -> Result<Empty, ApiError> {
     let request: SendSignal = call.whole().await?;
-    table.find_group(&request.process)?.signal(request.signal()?).await?;
+    let (table, signal) = (table.clone(), request.signal()?);
+    // A task of its own, so that a client that leaves cannot leave the processes stopped but alive.
+    let signalled = tokio::spawn(async move { table.signal(&request.process, signal).await }).await;
+    signalled.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
     Ok(Empty {})
 }
 

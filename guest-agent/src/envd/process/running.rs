@@ -2,12 +2,13 @@
 
 use std::io::{self, ErrorKind};
 use std::pin::pin;
+use std::process::ExitStatus;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal};
+use rustix::process::Signal;
 use tokio::process::Child;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -15,34 +16,45 @@ use tokio_util::sync::CancellationToken;
 use super::backlog::Backlog;
 use super::launch::{self, Ends, Launched, Output};
 use super::messages::{Config, Event, Input, Report, Size, Source, Start};
+use super::tree::{self, Aftermath, REAP_WAIT, Survivor};
 use crate::child::Channel;
 use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
 use crate::envd::journal;
-use crate::error::Context;
-use crate::shortage::Since;
+use crate::error::{Context, blocking};
+use crate::shortage::{self, Leader};
+use crate::workload;
 
 const CHUNK_BYTES: usize = 32 << 10;
 /// The most that a pipe holds unless root has enlarged it further.
 const LEFTOVER_BYTES: usize = 1 << 20;
-/// A process stuck in the kernel outlives SIGKILL, and the call should still return.
-const REAP_WAIT: Duration = Duration::from_secs(10);
+/// What a shell exits with when its child was killed.
+const KILLED_CHILD: i32 = 128 + libc::SIGKILL;
 
 pub struct Process {
     pub pid: u32,
     pub tag: Option<String>,
     pub config: Config,
     /// Held for a whole write, so that concurrent inputs do not interleave.
-    input: tokio::sync::Mutex<Option<Arc<Channel>>>,
+    input: tokio::sync::Mutex<Inlet>,
     terminal: Option<Arc<Channel>>,
     pub backlog: Backlog,
-    started: Since,
-    kill_requested: CancellationToken,
+    pub branch: u64,
+    leader: Leader,
+    timeout_kills_group: bool,
+    killed: AtomicBool,
+    /// Once the leader has gone, its streams end though descendants hold them open.
+    cut_short: CancellationToken,
     reaped: CancellationToken,
 }
 
+struct Inlet {
+    channel: Option<Arc<Channel>>,
+    written: u64,
+}
+
 impl Process {
-    pub fn new(request: Start, Launched { child, ends, started }: Launched) -> (Self, Child, Vec<Output>) {
+    pub fn new(request: Start, Launched { child, ends, leader, branch }: Launched) -> (Self, Child, Vec<Output>) {
         let output = |source, channel| Output { source, channel: Arc::new(channel) };
         let (input, terminal, outputs) = match ends {
             Ends::Pipes { stdin, stdout, stderr } => {
@@ -54,14 +66,17 @@ impl Process {
             }
         };
         let process = Self {
-            pid: child.id().expect("the child has not been waited for"),
+            pid: leader.session,
             tag: request.tag,
             config: request.process,
-            input: input.into(),
+            input: Inlet { channel: input, written: 0 }.into(),
             terminal,
             backlog: Backlog::default(),
-            started,
-            kill_requested: CancellationToken::new(),
+            branch,
+            leader,
+            timeout_kills_group: request.timeout_kills_group,
+            killed: false.into(),
+            cut_short: CancellationToken::new(),
             reaped: CancellationToken::new(),
         };
         process.note("process started", &[]);
@@ -78,23 +93,27 @@ impl Process {
     }
 
     pub fn was_killed(&self) -> bool {
-        self.kill_requested.is_cancelled()
+        self.killed.load(Ordering::Relaxed)
     }
 
     pub fn has_terminal(&self) -> bool {
         self.terminal.is_some()
     }
 
-    pub async fn write(&self, input: &Input) -> Result<(), ApiError> {
+    /// With the `offset` of `input` in all input, a client can send it again, and what has been written is skipped.
+    pub async fn write(&self, input: &Input, offset: Option<u64>) -> Result<(), ApiError> {
         match (input, &self.terminal) {
             (Input::Pty(_), None) => return Err(ApiError::NoTerminal(self.pid)),
             (Input::Stdin(_), Some(_)) => return Err(ApiError::NoStdin(self.pid)),
             _ => {}
         }
         let bytes = input.decode()?;
-        let channel = self.input.lock().await;
+        let Inlet { channel, written } = &mut *self.input.lock().await;
         let channel = channel.as_ref().ok_or(ApiError::NoStdin(self.pid))?;
-        let written = self.reaped.run_until_cancelled(channel.write_all(&bytes)).await;
+        let gap = || ApiError::malformed(format!("the input goes on at offset {written}, and not later"));
+        let repeated = written.checked_sub(offset.unwrap_or(*written)).ok_or_else(gap)?;
+        let rest = bytes.get(repeated as usize..).unwrap_or_default();
+        let written = self.reaped.run_until_cancelled(channel.write_all(rest, written)).await;
         Ok(written
             .unwrap_or(Err(ErrorKind::BrokenPipe.into()))
             .context(format_args!("write to process {}", self.pid))?)
@@ -104,7 +123,7 @@ impl Process {
         if self.terminal.is_some() {
             return Err(ApiError::NoStdin(self.pid));
         }
-        *self.input.lock().await = None;
+        self.input.lock().await.channel = None;
         Ok(())
     }
 
@@ -115,50 +134,89 @@ impl Process {
 
     /// Signals the process group. After SIGKILL this waits until the pid is gone, because clients check straight away.
     pub async fn signal(&self, signal: Signal) -> Result<(), ApiError> {
-        let group = Pid::from_raw(self.pid.cast_signed()).expect("a child's pid is positive");
-        // The leader of a session cannot leave its group, and the number is not reused while the group has members.
-        match rustix::process::kill_process_group(group, signal) {
-            Ok(()) | Err(Errno::SRCH) => {}
-            failed => failed.context(format_args!("signal process {}", self.pid))?,
+        if signal != Signal::KILL {
+            return self.signal_group(signal);
         }
-        if signal == Signal::KILL {
-            self.kill_requested.cancel();
-            let _ = tokio::time::timeout(REAP_WAIT, self.reaped.cancelled()).await;
-        }
+        self.kill().await?;
+        self.cut_short.cancel();
+        let _ = tokio::time::timeout(REAP_WAIT, self.reaped.cancelled()).await;
         Ok(())
     }
 
-    /// Returns the frames that end each stream, once all output is in the backlog.
+    fn signal_group(&self, signal: Signal) -> Result<(), ApiError> {
+        // The leader of a session cannot leave its group, and the number is not reused while the group has members.
+        match rustix::process::kill_process_group(self.leader.pid, signal) {
+            Ok(()) | Err(Errno::SRCH) => Ok(()),
+            failed => Ok(failed.context(format_args!("signal process {}", self.pid))?),
+        }
+    }
+
+    /// Also ends what has a group of its own, as under `timeout`. Jobs live on if they have left the session, or are
+    /// those of a terminal.
+    async fn kill(&self) -> Result<(), ApiError> {
+        let (mut jobs, session) = (self.end_foreground(false).await, self.pid);
+        jobs.retain(|job| job.session == session && !self.has_terminal());
+        blocking(move || jobs.iter().for_each(|job| job.signal(Signal::KILL))).await;
+        self.signal_group(Signal::KILL)
+    }
+
+    async fn end_foreground(&self, spare_listeners: bool) -> Vec<Survivor> {
+        self.killed.store(true, Ordering::Relaxed);
+        let (session, runs, script) = (self.pid, self.is_running(), self.config.command());
+        let Aftermath { survivors, pipes } =
+            blocking(move || tree::end_foreground(session, runs, &script, spare_listeners)).await;
+        pipes.into_iter().flat_map(Channel::new).for_each(|pipe| discard(pipe.into()));
+        survivors
+    }
+
+    /// Returns what lives on.
+    async fn time_out(&self) -> Vec<Survivor> {
+        self.note("process timed out", &[]);
+        let survivors = match self.timeout_kills_group {
+            true => self.kill().await.map(|()| Vec::new()).unwrap_or_default(),
+            false => self.end_foreground(true).await,
+        };
+        // In case the workload has unmounted /proc.
+        if self.is_running() {
+            workload::signal(self.pid, Signal::KILL);
+        }
+        survivors
+    }
+
+    /// Returns the frames that end each stream, once all output is in the backlog, and what a timeout has spared.
     ///
-    /// After a normal exit that means waiting for descendants to close the pipes. After a kill, or on a terminal, the
-    /// stream ends with what has been written so far.
-    pub async fn supervise(&self, mut child: Child, outputs: Vec<Output>, deadline: Option<Instant>) -> Frames {
+    /// After a normal exit that means waiting for descendants to close the pipes. After a kill or a timeout, or on a
+    /// terminal, the stream ends with what has been written so far.
+    pub async fn supervise(
+        &self,
+        child: Child,
+        outputs: Vec<Output>,
+        deadline: Option<Instant>,
+    ) -> (Frames, Vec<Survivor>) {
+        let mut ending = pin!(self.follow(child, outputs));
+        tokio::select! {
+            biased;
+            ending = &mut ending => (ending, Vec::new()),
+            () = connect::expiry(deadline) => {
+                let survivors = self.time_out().await;
+                self.cut_short.cancel();
+                (ending.await, survivors)
+            }
+        }
+    }
+
+    async fn follow(&self, mut child: Child, outputs: Vec<Output>) -> Frames {
         let stop = CancellationToken::new();
         let exit = async {
-            let status = tokio::select! {
-                biased;
-                status = child.wait() => status,
-                // The leader alone, as on E2B: clients start servers that are meant to outlive the default timeout.
-                () = connect::expiry(deadline) => {
-                    self.kill_requested.cancel();
-                    let _ = child.start_kill();
-                    child.wait().await
-                }
-            };
+            let status = child.wait().await;
             self.reaped.cancel();
-            let may_have_starved = status.as_ref().is_ok_and(|status| !status.success()) && !self.was_killed();
-            let cause = may_have_starved.then(|| self.started.kill()).flatten();
-            let end = status.map(|status| Event::end(status, cause));
-            if let Ok(Event::End { exit_code, status, .. }) = &end {
-                self.note("process ended", &[("exit_code", &exit_code.to_string()), ("status", status)]);
-            }
-            end
+            status.map(|status| self.conclude(status))
         };
         let mut copying = pin!(join_all(outputs.into_iter().map(|output| self.copy(output, &stop))));
         let cut_short = async {
             self.reaped.cancelled().await;
             if self.terminal.is_none() {
-                self.kill_requested.cancelled().await;
+                self.cut_short.cancelled().await;
             }
             stop.cancel();
         };
@@ -172,6 +230,17 @@ impl Process {
             Ok(event) => Frames::success(&Report { event }),
             Err(error) => Frames::failure(&error.into()),
         }
+    }
+
+    fn conclude(&self, status: ExitStatus) -> Event {
+        shortage::check_disk();
+        let may_have_starved = !status.success() && !self.was_killed();
+        let cause = may_have_starved.then(|| self.leader.loss(status.code() == Some(KILLED_CHILD))).flatten();
+        let end = Event::end(status, cause);
+        if let Event::End { exit_code, status, .. } = &end {
+            self.note("process ended", &[("exit_code", &exit_code.to_string()), ("status", status)]);
+        }
+        end
     }
 
     async fn copy(&self, Output { source, channel }: Output, stop: &CancellationToken) -> io::Result<()> {
@@ -194,12 +263,7 @@ impl Process {
             leftover += chunk.len();
         }
         if source != Source::Pty {
-            // Descendants still hold the pipe, and closing it would kill them with SIGPIPE.
-            tokio::spawn(async move {
-                while channel.read(&mut chunk).await.is_ok() && !chunk.is_empty() {
-                    tokio::task::yield_now().await;
-                }
-            });
+            discard(channel);
         }
         Ok(())
     }
@@ -209,4 +273,14 @@ impl Process {
         // Or a chatty process would keep the only thread to itself.
         tokio::task::yield_now().await;
     }
+}
+
+/// For a pipe that descendants still hold. Closing it would kill them with SIGPIPE.
+fn discard(channel: Arc<Channel>) {
+    tokio::spawn(async move {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        while channel.read(&mut chunk).await.is_ok() && !chunk.is_empty() {
+            tokio::task::yield_now().await;
+        }
+    });
 }

@@ -2,7 +2,7 @@
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 
-use super::backlog::{Backlog, DISK_BYTES, Piece, UNREAD_BYTES};
+use super::backlog::{DISK_BYTES, Piece, Reader, Skipped, UNREAD_BYTES};
 use super::messages::{Event, Report, Source};
 use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
@@ -19,14 +19,31 @@ fn frames(event: Event) -> Frames {
     Frames::More(connect::message(&Report { event }))
 }
 
-/// `notices` is where the client is told of output that is gone.
-pub fn open(pid: u32, backlog: &Backlog, notices: Source, receipts: Receipts) -> BoxStream<'static, Frames> {
-    let (reader, dropped) = backlog.reader();
-    let notice = (dropped > 0).then(|| {
+impl Skipped {
+    /// What a client is told when its stream does not begin where the output does.
+    fn notice(&self) -> Option<String> {
         let kept = UNREAD_BYTES >> 20;
-        let text = format!("aenv: about {dropped} bytes of output are lost; at most {kept} MiB wait for a client\r\n");
-        frames(Event::data(notices, text.as_bytes()))
-    });
+        match self {
+            Self { dropped: 0, sent: 0 } => None,
+            Self { dropped: 0, .. } => {
+                Some("aenv: earlier output went to another stream and is not repeated, so some may be missing".into())
+            }
+            Self { dropped, .. } => {
+                Some(format!("aenv: about {dropped} bytes of output are lost; at most {kept} MiB wait for a client"))
+            }
+        }
+    }
+}
+
+/// `notices` is where the client is told of output that it does not get.
+pub fn open(
+    pid: u32,
+    (reader, skipped): (Reader, Skipped),
+    notices: Source,
+    receipts: Receipts,
+) -> BoxStream<'static, Frames> {
+    let end_of_line = if notices == Source::Pty { "\r\n" } else { "\n" };
+    let notice = skipped.notice().map(|text| frames(Event::data(notices, (text + end_of_line).as_bytes())));
     let rest = stream::unfold((reader, receipts), async |(mut reader, receipts)| {
         let next = match reader.next().await.context("read the command's output back from the disk") {
             Ok(Piece::Output(source, bytes, delivery)) => {

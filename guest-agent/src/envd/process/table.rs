@@ -5,15 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::stream::BoxStream;
+use rustix::process::Signal;
 use tokio::time::Instant;
 
-use super::backlog::Backlog;
+use super::backlog::{Backlog, Skipped};
 use super::launch::Launched;
 use super::messages::{Listed, Selector, Source, Start};
 use super::running::Process;
 use super::stream;
+use super::tree::Survivor;
 use crate::envd::connect::Frames;
 use crate::envd::error::ApiError;
+use crate::error::blocking;
 use crate::receipts::Receipts;
 use crate::sandbox::lock;
 
@@ -31,6 +34,23 @@ pub struct Table(Mutex<Entries>);
 struct Entries {
     open: Vec<Arc<Process>>,
     ended: VecDeque<(Instant, Trace)>,
+    spared: Vec<Spared>,
+}
+
+/// What a timeout has left running. It can be killed by its own pid, or by the pid or tag of its command.
+struct Spared {
+    survivor: Survivor,
+    command: u32,
+    tag: Option<String>,
+}
+
+/// How a client wants to read.
+pub struct Reading {
+    /// How much of the output it has, if it counts.
+    pub offset: Option<u64>,
+    /// The sandbox's at present.
+    pub branch: u64,
+    pub receipts: Receipts,
 }
 
 /// All that a client can connect to, of a process that runs or has ended.
@@ -39,19 +59,30 @@ struct Trace {
     tag: Option<String>,
     backlog: Backlog,
     notices: Source,
+    branch: u64,
 }
 
 impl Trace {
     fn of(process: &Process) -> Self {
         let notices = if process.has_terminal() { Source::Pty } else { Source::Stderr };
-        Self { pid: process.pid, tag: process.tag.clone(), backlog: process.backlog.clone(), notices }
+        let Process { pid, tag, backlog, branch, .. } = process;
+        Self { pid: *pid, tag: tag.clone(), backlog: backlog.clone(), notices, branch: *branch }
     }
 
-    fn open(&self, receipts: Receipts) -> Result<BoxStream<'static, Frames>, ApiError> {
+    fn open(&self, Reading { offset, branch, receipts }: Reading) -> Result<BoxStream<'static, Frames>, ApiError> {
         if self.backlog.readers() >= MAX_READERS {
             return Err(ApiError::Limit { limit: MAX_READERS, what: "readers of a process", remedy: "disconnect one" });
         }
-        Ok(stream::open(self.pid, &self.backlog, self.notices, receipts))
+        let start = match offset {
+            None => self.backlog.reader(),
+            Some(_) if branch != self.branch => return Err(ApiError::OtherBranch(self.pid)),
+            Some(offset) => {
+                let reader = self.backlog.reader_at(offset).map_err(|kept| ApiError::OutputGone { offset, kept })?;
+                self.backlog.acknowledge(offset);
+                (reader, Skipped::default())
+            }
+        };
+        Ok(stream::open(self.pid, start, self.notices, receipts))
     }
 }
 
@@ -78,22 +109,26 @@ impl Table {
         request: Start,
         launched: Launched,
         deadline: Option<Instant>,
-        receipts: Receipts,
+        reading: Reading,
     ) -> Result<BoxStream<'static, Frames>, ApiError> {
         let (process, child, outputs) = Process::new(request, launched);
         let (trace, process) = (Trace::of(&process), Arc::new(process));
-        let source = trace.open(receipts);
+        let source = trace.open(reading);
         lock(&self.0).open.push(process.clone());
         tokio::spawn(async move {
-            let ending = process.supervise(child, outputs, deadline).await;
-            self.retire(&process, trace);
+            let (ending, survivors) = process.supervise(child, outputs, deadline).await;
+            self.retire(&process, trace, survivors);
             process.backlog.finish(ending).await;
         });
         source
     }
 
-    fn retire(&self, process: &Arc<Process>, trace: Trace) {
+    fn retire(&self, process: &Arc<Process>, trace: Trace, survivors: Vec<Survivor>) {
         let mut entries = lock(&self.0);
+        if !survivors.is_empty() {
+            let spared = |survivor| Spared { survivor, command: process.pid, tag: process.tag.clone() };
+            entries.living_spared().extend(survivors.into_iter().map(spared));
+        }
         entries.open.retain(|other| !Arc::ptr_eq(other, process));
         let stale = entries.ended.partition_point(|(at, _)| at.elapsed() > ENDING_KEPT_FOR);
         let surplus = (entries.ended.len() + 1).saturating_sub(MAX_ENDINGS);
@@ -101,22 +136,43 @@ impl Table {
         entries.ended.push_back((Instant::now(), trace));
     }
 
-    pub fn attach(&self, selector: &Selector, receipts: Receipts) -> Result<BoxStream<'static, Frames>, ApiError> {
+    pub fn attach(&self, selector: &Selector, reading: Reading) -> Result<BoxStream<'static, Frames>, ApiError> {
+        self.with_trace(selector, |trace| trace.open(reading))?
+    }
+
+    pub fn acknowledge(&self, selector: &Selector, offset: u64) -> Result<(), ApiError> {
+        self.with_trace(selector, |trace| trace.backlog.acknowledge(offset))
+    }
+
+    fn with_trace<T>(&self, selector: &Selector, work: impl FnOnce(&Trace) -> T) -> Result<T, ApiError> {
         let entries = lock(&self.0);
         if let Some(process) = entries.open.iter().rfind(|open| selector.matches(open.pid, open.tag.as_deref())) {
-            return Trace::of(process).open(receipts);
+            return Ok(work(&Trace::of(process)));
         }
         let ended = entries.ended.iter().rfind(|(_, trace)| selector.matches(trace.pid, trace.tag.as_deref()));
-        ended.ok_or_else(|| ApiError::NoProcess(selector.to_string()))?.1.open(receipts)
+        ended.map(|(_, trace)| work(trace)).ok_or_else(|| ApiError::NoProcess(selector.to_string()))
     }
 
     pub fn find(&self, selector: &Selector) -> Result<Arc<Process>, ApiError> {
         self.find_where(selector, Process::is_running)
     }
 
-    /// Also one whose leader has exited while others hold its output open.
-    pub fn find_group(&self, selector: &Selector) -> Result<Arc<Process>, ApiError> {
-        self.find_where(selector, |process| process.is_running() || !process.was_killed())
+    /// Also reaches a command whose leader has exited while others hold its output open, and what a timeout has spared.
+    pub async fn signal(&self, selector: &Selector, signal: Signal) -> Result<(), ApiError> {
+        let missing = match self.find_where(selector, |process| process.is_running() || !process.was_killed()) {
+            Ok(process) => return process.signal(signal).await,
+            Err(missing) => missing,
+        };
+        let is_meant = |spared: &&Spared| {
+            selector.matches(spared.survivor.pid, None) || selector.matches(spared.command, spared.tag.as_deref())
+        };
+        let meant: Vec<_> =
+            lock(&self.0).living_spared().iter().filter(is_meant).map(|spared| spared.survivor.clone()).collect();
+        if meant.is_empty() {
+            return Err(missing);
+        }
+        blocking(move || meant.iter().for_each(|survivor| survivor.signal(signal))).await;
+        Ok(())
     }
 
     fn find_where(&self, selector: &Selector, wanted: impl Fn(&Process) -> bool) -> Result<Arc<Process>, ApiError> {
@@ -126,10 +182,23 @@ impl Table {
     }
 
     pub fn list(&self) -> Vec<Listed> {
-        let entries = lock(&self.0);
+        let mut entries = lock(&self.0);
         let running = entries.open.iter().filter(|process| process.is_running());
-        running
+        let mut listed: Vec<_> = running
             .map(|process| Listed { config: process.config.clone(), pid: process.pid, tag: process.tag.clone() })
-            .collect()
+            .collect();
+        listed.extend(entries.living_spared().iter().map(|Spared { survivor, tag, .. }| Listed {
+            config: survivor.config.clone(),
+            pid: survivor.pid,
+            tag: tag.clone(),
+        }));
+        listed
+    }
+}
+
+impl Entries {
+    fn living_spared(&mut self) -> &mut Vec<Spared> {
+        self.spared.retain(|spared| spared.survivor.is_alive());
+        &mut self.spared
     }
 }
