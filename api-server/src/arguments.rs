@@ -92,6 +92,9 @@ pub struct Arguments {
     /// How long a step of a build may take, in seconds.
     #[arg(long, env = "AENV_BUILD_STEP_TIMEOUT", default_value_t = 1800, value_parser = value_parser!(u32).range(1..))]
     pub build_step_timeout: u32,
+    /// Whose rule says who runs a build's steps and owns its copies, where the template does not.
+    #[arg(long, env = "AENV_BUILD_USER", default_value = "docker", value_parser = ["docker", "e2b"])]
+    pub build_user: String,
     /// The most that one volume may hold, in MiB.
     #[arg(long, env = "AENV_VOLUME_MB", default_value_t = 102_400, value_parser = value_parser!(u32).range(1..))]
     pub volume_mb: u32,

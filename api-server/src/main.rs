@@ -227,6 +227,9 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     settings.insecure_registries = arguments.insecure_registry.clone();
     settings.docker_config = arguments.docker_config.clone();
     settings.step_limit = Duration::from_secs(arguments.build_step_timeout.into());
+    if arguments.build_user == "e2b" {
+        settings.build_user = aenv_orchestrator::BuildUser::AsE2b;
+    }
     settings.services = Services::new(arguments.open.clone())?;
     settings.volume_bytes = u64::from(arguments.volume_mb) << 20;
     settings.reserve_mib = arguments.reserve_mb.into();

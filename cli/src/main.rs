@@ -148,7 +148,9 @@ async fn run(command: Command) -> Result<u8> {
             all => listing::templates(all)?,
         },
         Command::Template(TemplateCommand::Rm { templates }) => return each(&templates, Api::delete_template).await,
-        Command::Template(TemplateCommand::Warm { templates }) => return each(&templates, images::warm).await,
+        Command::Template(TemplateCommand::Warm { templates, sizes, drive }) => {
+            return each(&templates, async |api, name| images::warm(api, name, sizes, &drive).await).await;
+        }
         Command::Store(command) => images::store::run(&api()?, command).await?,
         Command::Node(command) => return node::run(&api()?, command).await,
         Command::Top(options) => top::run(&api()?, options).await?,

@@ -2,7 +2,7 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, chown};
+use std::os::unix::fs::{OpenOptionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use crate::accounts::ADDED_MARK;
@@ -10,6 +10,7 @@ use crate::error::{Context, OsError};
 use crate::paths;
 
 const FIRST_ORDINARY_ID: u32 = 1000;
+const MAX_NAME_BYTES: usize = 32;
 
 /// Safe to repeat, because a disk that has booted before may boot again.
 pub fn complete(hostname: &str) -> Result<(), OsError> {
@@ -19,9 +20,60 @@ pub fn complete(hostname: &str) -> Result<(), OsError> {
 
 /// As late as can be, since a build's steps may want that name or the first free uid for an account of their own.
 pub fn add_user() -> Result<(), OsError> {
-    if let Some((uid, gid)) = add_account(Path::new("/etc"))? {
+    if let Some((uid, gid)) = add_account(Path::new("/etc"), "user", ADDED_MARK)? {
+        if Path::new("/etc/sudoers.d").is_dir() {
+            let rule = OpenOptions::new().create(true).append(true).mode(0o440).open("/etc/sudoers.d/aenv-user");
+            rule.and_then(|mut rule| rule.write_all(b"user ALL=(ALL:ALL) NOPASSWD: ALL\n"))
+                .context("let user run sudo")?;
+        }
         let home = paths::make_folder("/home/user", None);
         home.and_then(|home| chown(home, Some(uid), Some(gid))).context("create /home/user")?;
+    }
+    Ok(())
+}
+
+/// The account that a build's USER step names, as `useradd --create-home` makes it.
+pub fn add_named(name: &str) -> Result<(), OsError> {
+    if Table::read("/etc/passwd".into())?.id_of(name).is_some() {
+        return Ok(());
+    }
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if !is_plain || name.starts_with(['.', '-']) || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        let rule = "its name must be up to 32 of A-Z a-z 0-9 . _ - and start with neither . nor -";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, rule)).context(format_args!("add the user {name:?}"));
+    }
+    let home = Path::new("/home").join(name);
+    match add_account(Path::new("/etc"), name, "")? {
+        Some(owner) => make_home(&home, owner).context(format_args!("create {}", home.display())),
+        None => Ok(()),
+    }
+}
+
+fn make_home(home: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
+    let (is_new, skeleton) = (!home.exists(), Path::new("/etc/skel"));
+    let home = paths::make_folder(home, None)?;
+    if is_new && skeleton.is_dir() {
+        copy_contents(skeleton, &home, (uid, gid))?;
+    }
+    chown(home, Some(uid), Some(gid))
+}
+
+fn copy_contents(from: &Path, to: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (found, copy) = (entry.metadata()?, to.join(entry.file_name()));
+        if found.is_dir() {
+            fs::create_dir(&copy)?;
+            fs::set_permissions(&copy, found.permissions())?;
+            copy_contents(&entry.path(), &copy, (uid, gid))?;
+        } else if found.is_symlink() {
+            symlink(fs::read_link(entry.path())?, &copy)?;
+        } else if found.is_file() {
+            fs::copy(entry.path(), &copy)?;
+        } else {
+            continue;
+        }
+        lchown(copy, Some(uid), Some(gid))?;
     }
     Ok(())
 }
@@ -47,31 +99,27 @@ fn add_root(etc: &Path) -> Result<(), OsError> {
     Ok(())
 }
 
-/// Returns the uid and gid of `user` if the account is new.
-fn add_account(etc: &Path) -> Result<Option<(u32, u32)>, OsError> {
+/// Returns its uid and gid if it is new.
+fn add_account(etc: &Path, name: &str, comment: &str) -> Result<Option<(u32, u32)>, OsError> {
     let mut passwd = Table::read(etc.join("passwd"))?;
     let mut group = Table::read(etc.join("group"))?;
-    if passwd.id_of("user").is_some() {
+    if passwd.id_of(name).is_some() {
         return Ok(None);
     }
 
     let uid = passwd.free_id(FIRST_ORDINARY_ID);
-    let gid = match group.id_of("user") {
+    let gid = match group.id_of(name) {
         Some(gid) => gid,
         None => {
             let gid = group.free_id(uid);
-            group.append(&format!("user:x:{gid}:"))?;
+            group.append(&format!("{name}:x:{gid}:"))?;
             gid
         }
     };
-    passwd.append(&format!("user:x:{uid}:{gid}:{ADDED_MARK}:/home/user:/bin/bash"))?;
+    passwd.append(&format!("{name}:x:{uid}:{gid}:{comment}:/home/{name}:/bin/bash"))?;
     // PAM turns away an account that the shadow file does not list, even where no password is asked for.
     if etc.join("shadow").exists() {
-        Table::read(etc.join("shadow"))?.append("user:*:::::::")?;
-    }
-    if etc.join("sudoers.d").is_dir() {
-        let rule = OpenOptions::new().create(true).append(true).mode(0o440).open(etc.join("sudoers.d/aenv-user"));
-        rule.and_then(|mut rule| rule.write_all(b"user ALL=(ALL:ALL) NOPASSWD: ALL\n")).context("let user run sudo")?;
+        Table::read(etc.join("shadow"))?.append(&format!("{name}:*:::::::"))?;
     }
     Ok(Some((uid, gid)))
 }
@@ -134,8 +182,8 @@ mod tests {
         fs::write(etc.path().join("passwd"), passwd).unwrap();
         fs::write(etc.path().join("group"), "root:x:0:\nnode:x:1000:\ndocker:x:1001:\n").unwrap();
 
-        assert_eq!(add_account(etc.path()).unwrap(), Some((1001, 1002)));
-        assert_eq!(add_account(etc.path()).unwrap(), None);
+        assert_eq!(add_account(etc.path(), "user", ADDED_MARK).unwrap(), Some((1001, 1002)));
+        assert_eq!(add_account(etc.path(), "user", ADDED_MARK).unwrap(), None);
         assert_eq!(
             fs::read_to_string(etc.path().join("passwd")).unwrap(),
             format!("{passwd}\nuser:x:1001:1002:aenv:/home/user:/bin/bash\n")

@@ -78,6 +78,7 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc
         .route("/exercise", post(exercise))
         .route("/run", post(steps::run))
         .route("/copy", post(steps::copy))
+        .route("/account", post(steps::account))
         .route("/workdir", post(steps::workdir))
         .route("/freeze", post(steps::freeze))
         .with_state(sandbox)
@@ -90,13 +91,16 @@ async fn prepare(
     body: Bytes,
 ) -> Result<StatusCode, ControlError> {
     let image = parse_image(&body)?;
-    let with_interpreter = image.interpreter;
+    let (with_interpreter, mounts) = (image.interpreter, image.mounts.clone());
     blocking(disk::thaw).await?;
+    blocking(steps::top_folders::reset_root).await?;
     // An image whose /etc cannot take the account still runs commands as its own users.
     if let Err(error) = blocking(crate::additions::add_user).await {
         eprintln!("aenv-guest-agent: {error}");
     }
     take_image(&sandbox, image, Some(systemd)).await?;
+    let settings = sandbox.settings();
+    blocking(move || steps::top_folders::give_drives_to(settings.default_user(), &mounts)).await?;
     warm_up::envd(sandbox.settings()).await?;
     if with_interpreter {
         interpreter.warm_up().await?;

@@ -14,6 +14,7 @@ const HARMLESS_BYTES: u64 = 1 << 30;
 const MAX_RATIO: u64 = 100;
 const MAX_TAR_BYTES: u64 = 256 << 30;
 const BUFFER_BYTES: usize = 256 << 10;
+const TAR_BLOCK_BYTES: usize = 512;
 
 #[derive(Debug, Clone)]
 pub struct Fetched {
@@ -29,6 +30,7 @@ pub struct Tar {
     span: Span,
     compression: Compression,
     bytes: u64,
+    files: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -60,6 +62,11 @@ impl Compression {
     }
 }
 
+/// By its magic and its type alone. Hard links and extended headers make no file.
+fn looks_like_a_file_header(block: &[u8]) -> bool {
+    block[257..].starts_with(b"ustar") && matches!(block[156], 0 | b'0' | b'2'..=b'6')
+}
+
 pub(crate) fn expansion_limit(size: u64) -> u64 {
     size.saturating_mul(MAX_RATIO).clamp(HARMLESS_BYTES, MAX_TAR_BYTES)
 }
@@ -84,24 +91,27 @@ impl Fetched {
         let limit = expansion_limit(self.span.size);
         let unchecked = self.diff_id.as_ref().filter(|_| !plain || self.digest != self.diff_id);
         if plain && unchecked.is_none() && self.span.size <= limit {
-            return Ok(Tar { span: self.span.clone(), compression, bytes: self.span.size });
+            return Ok(Tar { span: self.span.clone(), compression, bytes: self.span.size, files: 0 });
         }
 
         let mut reader = compression.decode(&self.span).map_err(failed)?;
-        let (mut hash, mut bytes, mut buffer) = (Sha256::new(), 0, vec![0; BUFFER_BYTES]);
-        while let count @ 1.. = reader.read(&mut buffer).map_err(failed)? {
+        let (mut hash, mut bytes, mut files, mut buffer) = (Sha256::new(), 0, 0, Vec::with_capacity(BUFFER_BYTES));
+        while let count @ 1.. = reader.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut buffer).map_err(failed)? {
             bytes += count as u64;
+            files +=
+                buffer.chunks_exact(TAR_BLOCK_BYTES).filter(|block| looks_like_a_file_header(block)).count() as u64;
             if bytes > limit {
                 return Err(Error::Bomb { name: self.name.clone(), size: self.span.size, limit });
             }
             if unchecked.is_some() {
-                hash.update(&buffer[..count]);
+                hash.update(&buffer);
             }
+            buffer.clear();
         }
         if let Some(diff_id) = unchecked {
             diff_id.check(format!("the uncompressed content of {}", self.name), Digest::finish(hash))?;
         }
-        Ok(Tar { span: self.span.clone(), compression, bytes })
+        Ok(Tar { span: self.span.clone(), compression, bytes, files })
     }
 }
 
@@ -109,6 +119,11 @@ impl Tar {
     /// The uncompressed size.
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// A guess at how many files it makes, for which the tar is not parsed. Zero if measuring did not have to read it.
+    pub fn estimated_files(&self) -> u64 {
+        self.files
     }
 
     pub fn reader(&self) -> io::Result<Box<dyn Read + Send>> {

@@ -5,8 +5,8 @@ use std::io::{self, Cursor, Read};
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_proto::guest::{
-    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LogLine, Prepare, Protocol, Role, Run, RunEvent, Trust, Usage,
-    VolumeMount, Wake,
+    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LayerOutcome, LogLine, Prepare, Protocol, Role, Run, RunEvent,
+    Trust, Usage, VolumeMount, Wake,
 };
 use futures_util::{StreamExt, TryStreamExt};
 use http_body_util::{BodyExt, Limited};
@@ -142,8 +142,8 @@ impl Agent {
         self.call(Method::POST, "/format", Body::default()).await
     }
 
-    pub async fn apply_layer(&mut self, tar: impl Read + Send + 'static) -> Result<()> {
-        self.call(Method::POST, "/layer", http::stream(tar)).await
+    pub async fn apply_layer(&mut self, tar: impl Read + Send + 'static) -> Result<LayerOutcome> {
+        self.ask_with(Method::POST, "/layer", http::stream(tar)).await
     }
 
     /// The guest answers again once it has its role.
@@ -178,6 +178,10 @@ impl Agent {
         self.call(Method::POST, "/copy", http::stream(line.chain(tar))).await
     }
 
+    pub async fn add_account(&mut self, name: &str) -> Result<()> {
+        self.call(Method::POST, "/account", http::json(&name)).await
+    }
+
     pub async fn make_workdir(&mut self) -> Result<()> {
         self.call(Method::POST, "/workdir", Body::default()).await
     }
@@ -208,8 +212,12 @@ impl Agent {
     }
 
     async fn ask<T: DeserializeOwned>(&mut self, method: Method, route: &'static str) -> Result<T> {
+        self.ask_with(method, route, Body::default()).await
+    }
+
+    async fn ask_with<T: DeserializeOwned>(&mut self, method: Method, route: &'static str, body: Body) -> Result<T> {
         let exchange = async {
-            let body = Limited::new(self.0.open(method, route, Body::default()).await?, MAX_REPORT_BYTES);
+            let body = Limited::new(self.0.open(method, route, body).await?, MAX_REPORT_BYTES);
             Ok(serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes())?)
         };
         exchange.await.map_err(failed(route))

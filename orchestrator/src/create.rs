@@ -142,6 +142,14 @@ impl Node {
         children.await
     }
 
+    /// Makes what such a create would start from, and fetches all of it. Returns its size, and about how much of that was
+    /// not cached.
+    pub async fn warm(&self, new: &NewSandbox) -> Result<(u64, u64)> {
+        self.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
+        let (_, origin) = self.origin(new).await?;
+        self.site.remote.warm(origin.kept.sound_manifest()?.blobs().cloned().collect()).await
+    }
+
     /// Its vCPUs and MiB.
     pub async fn size_of(&self, new: &NewSandbox) -> Result<(u32, u32)> {
         let default = match &new.image {
@@ -165,14 +173,14 @@ impl Node {
         let origin = |kept, root| Origin { kept, root, step: None, env: BTreeMap::new() };
         if let Some(image) = &new.image {
             let (kept, name) =
-                (self.library.start_of_image(image, sizes, &new.drives).await?, image.reference.to_string());
+                (self.library.start_of_image(&new.team, image, sizes, &new.drives).await?, image.reference.to_string());
             return Ok((name.clone(), origin(kept, name)));
         }
         match self.resolve(&new.team, &new.template).await? {
             Named::Template(built) => {
                 let name = built.name().to_owned();
                 let id = if self.library.is_built_in(&name) { name.clone() } else { template_id(&name) };
-                Ok((id, origin(self.library.start_of_template(*built, sizes, &new.drives).await?, name)))
+                Ok((id, origin(self.library.start_of_template(&new.team, *built, sizes, &new.drives).await?, name)))
             }
             Named::Snapshot(id, origin) => {
                 let shape = origin.kept.manifest().shape;

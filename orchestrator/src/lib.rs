@@ -42,7 +42,7 @@ mod turns;
 mod vmm;
 
 pub use admission::Drained;
-pub use build::{Action, BuildStep, Journal, Level, LogEntry, Phase, Progress, Startup};
+pub use build::{Action, BuildStep, CopyStep, Journal, Level, LogEntry, Phase, Progress, Startup};
 pub use cluster::{Capacity, Recovered, Roll};
 pub use collect::{Collect, Collected, StoreStatus};
 pub use create::{NewSandbox, RequestKey};
@@ -66,7 +66,7 @@ pub use secrets::{PLACEHOLDER_START, SecretInfo, Secrets};
 pub use storage::Durability;
 pub use team::{Quota, Team};
 pub use template::{
-    Base, BuildInfo, BuildReport, BuildStatus, Files, Library, NewBuild, NewDrive, Pushed, Recipe, Sizes, Tag,
-    TemplateInfo, TemplateState, template_id,
+    Base, BuildInfo, BuildReport, BuildStatus, BuildUser, Files, Library, NewBuild, NewDrive, Pushed, Recipe, Sizes,
+    Tag, TemplateInfo, TemplateState, template_id,
 };
 pub use vmm::DiskRate;

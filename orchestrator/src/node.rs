@@ -36,7 +36,7 @@ use crate::secrets::Secrets;
 use crate::shelf::Shelf;
 use crate::storage::{Found, Storage};
 use crate::team::Team;
-use crate::template::{Files, Library, TemplateState};
+use crate::template::{BuildUser, Files, Library, TemplateState};
 use crate::turns::Turns;
 use crate::vmm::DiskRate;
 
@@ -64,6 +64,7 @@ pub struct Settings {
     pub docker_config: Option<PathBuf>,
     /// For a step of a build that names none.
     pub step_limit: Duration,
+    pub build_user: BuildUser,
     /// What guests may reach beside public addresses.
     pub services: Services,
     /// The most that one volume may hold.
@@ -96,6 +97,7 @@ impl Settings {
             insecure_registries,
             docker_config,
             step_limit,
+            build_user: BuildUser::default(),
             services,
             volume_bytes: 100 << 30,
             reserve_mib: 0,
@@ -177,7 +179,15 @@ impl Node {
         let files = Files::open(settings.state_dir.join("uploads"))?;
         let builder = Builder::new(site.clone(), shelf.clone(), settings.shape, files.folder().to_owned());
         let node = Arc::new(Self {
-            library: Library::open(builder, shelf.clone(), catalog.clone(), files, settings.step_limit).await?,
+            library: Library::open(
+                builder,
+                shelf.clone(),
+                catalog.clone(),
+                files,
+                settings.step_limit,
+                settings.build_user,
+            )
+            .await?,
             shelf,
             lineage: Lineage::open(catalog.clone(), &found).await?,
             failures: Failures::open(catalog.clone(), settings.lease.is_some()).await?,

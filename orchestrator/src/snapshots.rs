@@ -13,7 +13,7 @@ use crate::remote::ImageName;
 use crate::shelf::{Item, Put};
 use crate::storage::{Durability, Kept};
 use crate::team::Team;
-use crate::template::{Built, NAME_TRUSTED_FOR, NewBuild, Pushed, Sizes, check_name};
+use crate::template::{Built, NAME_TRUSTED_FOR, NewBuild, Pushed, check_name};
 
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 pub(crate) const NAMES: &str = "names";
@@ -40,7 +40,7 @@ fn snapshot_key(id: &str) -> String {
 }
 
 /// No name has a `+`, and no key may be the folder of another.
-fn name_key(team: &Team, name: &str) -> String {
+pub(crate) fn name_key(team: &Team, name: &str) -> String {
     format!("{NAMES}/{}", team.scope(name).replace('/', "+"))
 }
 
@@ -154,15 +154,6 @@ impl Node {
         tokio::spawn(push).await.unwrap_or(Err(Error::Stopped))
     }
 
-    /// Fetches all of a template or a snapshot. Returns its size, and about how much of that was not cached.
-    pub async fn warm(&self, team: &Team, name: &str) -> Result<(u64, u64)> {
-        let kept = match self.resolve(team, name).await? {
-            Named::Template(built) => self.library.start_of_template(*built, Sizes::default(), &[]).await?,
-            Named::Snapshot(_, origin) => origin.kept,
-        };
-        self.site.remote.warm(kept.sound_manifest()?.blobs().cloned().collect()).await
-    }
-
     pub(crate) async fn resolve(&self, team: &Team, name: &str) -> Result<Named> {
         // One that is known needs no answer from the store on whether it is a template.
         let is_snapshot = [snapshot_key(name), name_key(team, name)].iter().any(|key| self.shelf.stage(key).is_some());
@@ -196,7 +187,7 @@ impl Node {
         let Some(name) = name else { return Ok(()) };
         check_name(name)?;
         let is_an_id = self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.step.id == name);
-        if is_an_id || self.library.has(team, name) { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
+        if is_an_id { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
     }
 
     /// Sends one of this node's snapshots on its way to the store.

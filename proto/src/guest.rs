@@ -23,10 +23,11 @@
 //! | `POST /exercise` | | sandbox | Does what sandboxes do first, so that the host sees what that reads |
 //! | `POST /run` | [`Run`] | sandbox | Answers 200 with a line of JSON for each [`RunEvent`] |
 //! | `POST /copy` | a line with [`CopyFiles`], then a tar | sandbox | Copies files as a Dockerfile's COPY does |
+//! | `POST /account` | a name, as JSON | sandbox | Adds an account with a home, unless the image has one of that name |
 //! | `POST /workdir` | | sandbox | Makes the working directory, for the default user, if it is missing |
-//! | `POST /freeze` | | sandbox | Leaves the root disk clean and unchanging until the next of the three above |
+//! | `POST /freeze` | | sandbox | Leaves the root disk clean and unchanging until the next of the four above |
 //! | `POST /format` | | builder | Makes an empty file system on the root disk |
-//! | `POST /layer` | an uncompressed OCI layer | builder | Applies it, and leaves the disk unmounted and flushed |
+//! | `POST /layer` | an uncompressed OCI layer | builder | Applies it, and leaves the disk unmounted and flushed. Answers 200 with [`LayerOutcome`] |
 //!
 //! `/identity` and `/resume` also end the connections that are older than their own, whose peers are gone.
 //!
@@ -162,7 +163,20 @@ pub struct CopyFiles {
     pub destination: String,
     /// A name or uid, with an optional `:group`. `None` means root.
     pub owner: Option<String>,
+    /// Then no `owner` means the numeric owners in the tar.
+    #[serde(default)]
+    pub keep_owners: bool,
     pub mode: Option<u32>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum LayerOutcome {
+    Applied {
+        inodes_used: u32,
+        inodes: u32,
+    },
+    /// It ran out of blocks or inodes, and the disk is of no use now. With the reason.
+    DiskFull(String),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

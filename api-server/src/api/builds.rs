@@ -1,7 +1,7 @@
 //! Asking for a template's build, starting it and watching it.
 
 use aenv_orchestrator::{
-    Action, Base, BuildStatus, BuildStep, Level, LogEntry, NewBuild, Phase, Progress, Recipe, Sizes, Startup,
+    Action, Base, BuildStatus, BuildStep, CopyStep, Level, LogEntry, NewBuild, Phase, Progress, Recipe, Sizes, Startup,
     template_id,
 };
 use axum::Json;
@@ -83,6 +83,7 @@ struct Step {
     kind: String,
     args: Option<Vec<String>>,
     files_hash: Option<String>,
+    content_hash: Option<String>,
     force: Option<bool>,
 }
 
@@ -93,8 +94,10 @@ fn given(text: Option<&String>) -> Option<String> {
 impl Step {
     fn action(&self) -> Result<Action, &'static str> {
         Ok(match (self.kind.to_ascii_uppercase().as_str(), self.args.as_deref().unwrap_or_default()) {
-            ("COPY" | "ADD", [source, destination, rest @ ..]) if rest.len() <= 2 => Action::Copy {
+            (kind @ ("COPY" | "ADD"), [source, destination, rest @ ..]) if rest.len() <= 2 => Action::Copy(CopyStep {
                 files: self.files_hash.clone().ok_or("COPY needs a filesHash")?,
+                content: given(self.content_hash.as_ref()).or(self.files_hash.clone()).unwrap_or_default(),
+                keep_owners: kind == "ADD",
                 source: source.clone(),
                 destination: destination.clone(),
                 owner: given(rest.first()),
@@ -106,7 +109,7 @@ impl Step {
                             .ok_or("its mode is not octal, up to 7777")
                     })
                     .transpose()?,
-            },
+            }),
             ("RUN", [command, rest @ ..]) if rest.len() <= 1 => {
                 Action::Run { command: command.clone(), user: given(rest.first()) }
             }

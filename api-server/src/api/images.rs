@@ -96,6 +96,17 @@ fn drop_credentials(drives: &mut String) {
 }
 
 impl Parts {
+    /// For a route whose path names the template or the image, and whose body has nothing else of a create.
+    pub fn of_template(self, template: String) -> Answer<Self> {
+        let named = [("templateID", &self.template), ("image", &self.image)];
+        let named = named.into_iter().filter(|(_, value)| value.is_some()).map(|(name, _)| name);
+        let unused = self.other.iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.as_str());
+        if let Some(name) = named.chain(unused).next() {
+            return Err(ApiError::bad_request(format!("`{name}` is not supported here; leave it out")));
+        }
+        Ok(Self { template: Some(template), ..self })
+    }
+
     /// `new` has its metadata. An image wins over a template, as SDKs always send one.
     pub fn fill(self, new: &mut NewSandbox, image_key: &str) -> Answer<()> {
         let as_template = self.template.clone().filter(|template| template.starts_with(IMAGE_SCHEME));

@@ -1,6 +1,6 @@
 //! Templates and their tags: listing, describing, deleting, pushing and warming.
 
-use aenv_orchestrator::{BuildInfo, BuildStatus, Error, Team, TemplateInfo};
+use aenv_orchestrator::{BuildInfo, BuildStatus, Error, NewSandbox, Team, TemplateInfo};
 use aenv_proto::guest::ENVD_VERSION;
 use axum::Json;
 use axum::extract::State;
@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Caller, Id, Parameters, untagged};
-use super::images::{Registry, image_name};
+use super::images::{Parts, Registry, image_name};
 use super::paging::{Paging, Position};
 use super::views::{time, with};
 use super::{Answer, Api, Shared};
@@ -203,7 +203,16 @@ pub async fn push(State(api): Shared, Caller(team): Caller, Id(id): Id, Body(bod
     ))
 }
 
-pub async fn warm(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<Json<Value>> {
-    let (bytes, fetched) = api.node.warm(&team, untagged(&id)).await?;
+/// The path names what a create's `templateID` would, and the body has that create's sizes and drives.
+pub async fn warm(
+    State(api): Shared,
+    Caller(team): Caller,
+    Id(id): Id,
+    Body(parts): Body<Parts>,
+) -> Answer<Json<Value>> {
+    let mut new = NewSandbox::default();
+    new.team = team;
+    parts.of_template(id)?.fill(&mut new, "")?;
+    let (bytes, fetched) = api.node.warm(&new).await?;
     Ok(Json(json!({"bytes": bytes, "fetchedBytes": fetched})))
 }

@@ -21,8 +21,8 @@ use crate::listener::Encrypted;
 
 const VALID_FOR: Duration = Duration::from_secs(3600);
 
-/// A team, and the hash that it gave.
-type Upload = (Team, String);
+/// A team, and the template and the hash that it gave.
+type Upload = (Team, String, String);
 
 /// What each link is for, by its token.
 #[derive(Default)]
@@ -55,26 +55,26 @@ impl Links {
 pub async fn link(
     State(api): Shared,
     Caller(team): Caller,
-    Id((_, hash)): Id<(String, String)>,
+    Id((template, hash)): Id<(String, String)>,
     encrypted: Option<Extension<Encrypted>>,
     headers: HeaderMap,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    let present = api.node.library().files.has(&team, &hash)?;
+    let present = api.node.library().files.has(&team, &template, &hash)?;
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let host = text(header::HOST.as_str()).ok_or_else(|| ApiError::bad_request("the Host header is missing"))?;
     let scheme = if encrypted.is_some() || text("x-forwarded-proto") == Some("https") { "https" } else { "http" };
-    let url = format!("{scheme}://{host}/uploads/{}", api.links.give((team, hash)));
+    let url = format!("{scheme}://{host}/uploads/{}", api.links.give((team, template, hash)));
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
 pub async fn receive(State(api): Shared, Id(token): Id, body: Body) -> Answer<StatusCode> {
     let expired =
         || ApiError::new(StatusCode::FORBIDDEN, "the upload link is unknown or older than an hour; ask for a new one");
-    let (team, hash) = api.links.upload(&token).ok_or_else(expired)?;
+    let (team, template, hash) = api.links.upload(&token).ok_or_else(expired)?;
     api.node
         .library()
         .files
-        .save(&team, &hash, StreamReader::new(body.into_data_stream().map_err(io::Error::other)))
+        .save(&team, &template, &hash, StreamReader::new(body.into_data_stream().map_err(io::Error::other)))
         .await?;
     Ok(StatusCode::OK)
 }

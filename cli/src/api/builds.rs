@@ -70,6 +70,8 @@ pub struct Step {
     pub args: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub files_hash: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_hash: Option<String>,
 }
 
 #[derive(Deserialize)]

@@ -109,8 +109,8 @@ impl Api {
         self.transfer(&["templates", source, "push"], &json!({"image": image, "imageRegistry": login})).await
     }
 
-    pub async fn warm(&self, source: &str) -> Result<Warmed> {
-        self.transfer(&["templates", source, "warm"], &json!({})).await
+    pub async fn warm(&self, source: &str, parts: &super::NewSandbox) -> Result<Warmed> {
+        self.transfer(&["templates", source, "warm"], parts).await
     }
 
     pub async fn collect_garbage(&self, collection: &Collection) -> Result<Collected> {

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use self::ignore::Ignore;
 use self::pattern::BadPattern;
-pub use self::upload::Upload;
+pub use self::upload::{Hashes, Upload};
 
 pub type Result<T> = std::result::Result<T, Error>;
 

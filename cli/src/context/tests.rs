@@ -25,7 +25,7 @@ fn select(folder: &Path, source: &str) -> Result<Vec<Selection>> {
 /// The tar's entries: `folder/`, `link->target`, `file`, or `file=content` if that is not its name.
 fn packed(folder: &Path, source: &str) -> Vec<String> {
     let upload = select(folder, source).unwrap().remove(0).upload;
-    let mut tar = tar::Archive::new(upload.pack(&upload.hash().unwrap()).unwrap());
+    let mut tar = tar::Archive::new(upload.pack(&upload.hashes().unwrap()).unwrap());
     let describe = |entry: io::Result<tar::Entry<File>>| {
         let entry = entry.unwrap();
         let name = entry.path().unwrap().display().to_string();
@@ -90,10 +90,13 @@ fn nothing_is_read_from_outside_the_context() {
 fn the_hash_follows_names_modes_and_contents_but_not_times() {
     let context = folder(&["a"]);
     let (a, b) = (context.path().join("a"), context.path().join("b"));
-    let hash = || select(context.path(), "*").unwrap()[0].upload.hash().unwrap();
+    let upload = || select(context.path(), "*").unwrap().remove(0).upload;
+    let hash = || upload().hashes().unwrap().content;
+    let first_tar = upload().hashes().unwrap().tar;
     let mut hashes = std::collections::HashSet::from([hash()]);
     File::open(&a).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert!(hashes.contains(&hash()));
+    assert_ne!(upload().hashes().unwrap().tar, first_tar);
     fs::write(&a, "x").unwrap();
     assert!(hashes.insert(hash()));
     fs::set_permissions(&a, Permissions::from_mode(0o711)).unwrap();
@@ -107,7 +110,7 @@ fn files_that_change_are_not_sent_under_their_old_hash() {
     for content in ["b", ""] {
         let context = folder(&["a"]);
         let upload = select(context.path(), "a").unwrap().remove(0).upload;
-        let hash = upload.hash().unwrap();
+        let hash = upload.hashes().unwrap();
         fs::write(context.path().join("a"), content).unwrap();
         assert!(matches!(upload.pack(&hash), Err(Error::Changed)));
     }
@@ -116,9 +119,9 @@ fn files_that_change_are_not_sent_under_their_old_hash() {
 #[test]
 fn add_tells_archives_by_their_content() {
     let context = folder(&["text.tar"]);
-    let inner = Upload::Text { name: "a".to_owned(), text: String::new() };
+    let inner = Upload::Text { name: "a".to_owned(), text: String::new(), modified: jiff::Timestamp::UNIX_EPOCH };
     let tar: Vec<u8> =
-        io::Read::bytes(io::BufReader::new(inner.pack(&inner.hash().unwrap()).unwrap())).flatten().collect();
+        io::Read::bytes(io::BufReader::new(inner.pack(&inner.hashes().unwrap()).unwrap())).flatten().collect();
     let gzip = |bytes: &[u8]| {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         encoder.write_all(bytes).unwrap();

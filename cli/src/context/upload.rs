@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
@@ -21,48 +22,80 @@ pub enum Upload {
     Text {
         name: String,
         text: String,
+        modified: Timestamp,
     },
     /// A tar that is sent as it is, compressed or not.
     Archive(PathBuf),
 }
 
-impl Upload {
+#[derive(Clone)]
+pub struct Hashes {
+    /// The SHA-256 of the tar, under which it is uploaded.
+    pub tar: String,
     /// Covers names, modes and contents, but no times or owners: a fresh checkout still finds its steps cached.
-    pub fn hash(&self) -> Result<String> {
-        self.write(io::sink())
+    pub content: String,
+}
+
+impl Upload {
+    pub fn hashes(&self) -> Result<Hashes> {
+        let mut tar = Sha256::new();
+        let content = self.write(&mut tar)?;
+        Ok(Hashes { tar: hex::encode(tar.finalize()), content })
     }
 
-    /// An unnamed file that holds what `hash` stands for. The node trusts that, so a change since then is an error.
-    pub fn pack(&self, hash: &str) -> Result<File> {
+    /// An unnamed file that holds what the hashes stand for. The node trusts that, so a change since then is an error.
+    pub fn pack(&self, hashes: &Hashes) -> Result<File> {
         if let Self::Archive(path) = self {
             return File::open(path).map_err(reading(path));
         }
         let mut file = tempfile::tempfile().map_err(Error::Pack)?;
-        if self.write(BufWriter::with_capacity(BUFFER, &file))? != hash {
+        if self.write(BufWriter::with_capacity(BUFFER, &file))? != hashes.content {
             return Err(Error::Changed);
         }
         file.rewind().map_err(Error::Pack)?;
         Ok(file)
     }
 
-    /// Writes the tar, and returns its hash.
-    pub fn write(&self, out: impl Write) -> Result<String> {
-        let (mut tar, mut hash) = (Builder::new(out), Sha256::new_with_prefix(HASH_FORMAT));
+    /// Writes the tar, and returns the hash of its content.
+    pub fn write(&self, mut out: impl Write) -> Result<String> {
+        let mut hash = Sha256::new_with_prefix(HASH_FORMAT);
         match self {
-            Self::Entries(entries) => entries.iter().try_for_each(|entry| append(entry, &mut tar, &mut hash))?,
-            Self::Text { name, text } => {
-                let now = jiff::Timestamp::now().as_second();
-                let mut header = header(EntryType::Regular, name.as_ref(), 0o644, text.len() as u64, now, &mut hash);
+            Self::Entries(entries) => {
+                let mut tar = Builder::new(&mut out);
+                entries.iter().try_for_each(|entry| append(entry, &mut tar, &mut hash))?;
+                tar.finish().map_err(Error::Pack)?;
+            }
+            Self::Text { name, text, modified } => {
+                let (mut tar, size) = (Builder::new(&mut out), text.len() as u64);
+                let mut header =
+                    header(EntryType::Regular, name.as_ref(), 0o644, size, modified.as_second(), &mut hash);
                 hash.update(text);
-                tar.append_data(&mut header, name, text.as_bytes()).map_err(Error::Pack)?;
+                append_time(&mut tar, modified.as_second(), modified.subsec_nanosecond().into())?;
+                tar.append_data(&mut header, name, text.as_bytes()).and_then(|()| tar.finish()).map_err(Error::Pack)?;
             }
             Self::Archive(path) => {
-                File::open(path).and_then(|mut file| io::copy(&mut file, &mut hash)).map_err(reading(path))?;
+                let file = File::open(path).map_err(reading(path))?.take(u64::MAX);
+                io::copy(&mut Hashed { file, hash: &mut hash }, &mut out).map_err(reading(path))?;
             }
         }
-        tar.into_inner().and_then(|mut out| out.flush()).map_err(Error::Pack)?;
+        out.flush().map_err(Error::Pack)?;
         Ok(hex::encode(hash.finalize()))
     }
+}
+
+/// A header has whole seconds, by which a source could seem older than an output that was made just before it changed.
+fn append_time(tar: &mut Builder<impl Write>, seconds: i64, nanoseconds: i64) -> Result<()> {
+    if nanoseconds == 0 || seconds < 0 {
+        return Ok(());
+    }
+    // A record begins with its own length, which here has two digits.
+    let rest = format!(" mtime={seconds}.{nanoseconds:09}\n");
+    let record = format!("{}{rest}", rest.len() + 2);
+    // `append_pax_extensions` gives its header no name, which busybox takes for the archive's end.
+    let mut header = Header::new_ustar();
+    header.set_entry_type(EntryType::XHeader);
+    header.set_size(record.len() as u64);
+    tar.append_data(&mut header, "PaxHeader", record.as_bytes()).map_err(Error::Pack)
 }
 
 fn header(kind: EntryType, name: &Path, mode: u32, size: u64, mtime: i64, hash: &mut Sha256) -> Header {
@@ -79,6 +112,7 @@ fn header(kind: EntryType, name: &Path, mode: u32, size: u64, mtime: i64, hash: 
 
 fn append(Entry { name, path, metadata }: &Entry, tar: &mut Builder<impl Write>, hash: &mut Sha256) -> Result<()> {
     let name = if name.as_os_str().is_empty() { Path::new(".") } else { name };
+    append_time(tar, metadata.mtime(), metadata.mtime_nsec())?;
     let mut header = |kind, size| header(kind, name, metadata.mode() & 0o7777, size, metadata.mtime(), hash);
     if metadata.is_dir() {
         return tar.append_data(&mut header(EntryType::Directory, 0), name, io::empty()).map_err(Error::Pack);
@@ -118,7 +152,11 @@ pub fn is_archive(path: &Path) -> Result<bool> {
         }
         plain => plain,
     };
-    Ok(start[257..].starts_with(b"ustar"))
+    // The oldest kind of tar has no magic, but every kind has a checksum.
+    let mut header = Header::from_byte_slice(&start).clone();
+    let stored = header.cksum().ok();
+    header.set_cksum();
+    Ok(start[257..].starts_with(b"ustar") || stored.is_some() && stored == header.cksum().ok())
 }
 
 /// What cannot be read stays zero, and so is no tar.

@@ -64,7 +64,7 @@ pub struct Settings {
     pub account: Account,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Copy)]
 #[group(id = "shape")]
 pub struct Sizes {
     /// How many CPUs.
@@ -126,11 +126,16 @@ pub enum TemplateCommand {
         #[arg(required = true)]
         templates: Vec<String>,
     },
-    /// Fetch all of a template or a snapshot into the node's cache.
+    /// Make a template, a snapshot or an image ready to start, and fetch all of it into the node's cache.
     Warm {
-        /// Names or ids.
+        /// Names or ids, or docker://IMAGE.
         #[arg(required = true)]
         templates: Vec<String>,
+        #[command(flatten)]
+        sizes: Sizes,
+        /// A drive that its sandboxes will have, as for `aenv start`. May be repeated.
+        #[arg(long, value_name = "IMAGE[,at=PATH][,rw][,size=SIZE]", value_parser = drive)]
+        drive: Vec<Drive>,
     },
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use aenv_cli::api::{Api, Step};
-use aenv_cli::context::{self, Context, Selection, Upload};
+use aenv_cli::context::{self, Context, Hashes, Selection, Upload};
 use aenv_cli::dockerfile::{self, Action, Base, Dockerfile, Source};
 use aenv_cli::error::{Error, Result};
 
@@ -72,21 +72,23 @@ fn add(job: &mut Job, context: &Context, action: Action, place: &str) -> Result<
                 let archive = if let Upload::Archive(path) = &upload { path.file_name() } else { None };
                 let label = archive.map_or_else(|| source.clone(), |name| name.display().to_string());
                 origin.written = unpacked.then(|| format!("ADD {label} {}", target.path));
-                let files_hash = Some(job.attach(&label, upload)?);
+                let Hashes { tar, content } = job.attach(&label, upload)?;
                 let args = vec![source, target.path.clone() + slash, target.owner.clone(), target.mode.clone()];
-                job.add(Step { kind: "COPY", args, files_hash }, origin.clone());
+                let kind = if unpacked { "ADD" } else { "COPY" };
+                job.add(Step { kind, args, files_hash: Some(tar), content_hash: Some(content) }, origin.clone());
             }
             return Ok(());
         }
     };
-    job.add(Step { kind, args, files_hash: None }, origin);
+    job.add(Step { kind, args, files_hash: None, content_hash: None }, origin);
     Ok(())
 }
 
 fn select(context: &Context, source: Source, place: &str) -> Result<Vec<Selection>> {
     match source {
         Source::Heredoc { name, text } => {
-            Ok(vec![Selection { source: name.clone(), upload: Upload::Text { name, text }, unpacked: false }])
+            let upload = Upload::Text { name: name.clone(), text, modified: jiff::Timestamp::now() };
+            Ok(vec![Selection { source: name, upload, unpacked: false }])
         }
         Source::Context { pattern, unpack } => {
             let selections = context.select(&pattern, unpack)?;

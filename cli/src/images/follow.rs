@@ -4,21 +4,22 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use aenv_cli::api::{Api, Build, LOG_PAGE, Progress, Reason, Recipe, Step};
-use aenv_cli::context::Upload;
+use aenv_cli::context::{Hashes, Upload};
 use aenv_cli::error::{Error, Result};
 
 use super::arguments::Settings;
 use super::progress::Display;
 
 const POLL: Duration = Duration::from_millis(200);
+const DEFAULT_TAG: &str = "default";
 
 #[derive(Default)]
 pub struct Job {
     pub name: String,
     pub tags: Vec<String>,
     pub recipe: Recipe,
-    /// Each with its label and its hash.
-    uploads: Vec<(String, String, Upload)>,
+    /// Each with its label.
+    uploads: Vec<(String, Hashes, Upload)>,
     /// One for each step.
     origins: Vec<Origin>,
 }
@@ -27,7 +28,7 @@ pub struct Job {
 #[derive(Clone)]
 pub struct Origin {
     pub place: String,
-    /// To show in place of the node's echo of the step, where that differs: a RUN is wrapped, and an ADD is a COPY.
+    /// To show in place of the node's echo of the step, where that differs: a RUN is wrapped, and an ADD names no archive.
     pub written: Option<String>,
 }
 
@@ -37,20 +38,24 @@ impl Job {
         self.origins.push(origin);
     }
 
-    /// Returns the hash by which the recipe names it.
-    pub fn attach(&mut self, label: &str, upload: Upload) -> Result<String> {
-        let hash = upload.hash()?;
-        self.uploads.push((label.to_owned(), hash.clone(), upload));
-        Ok(hash)
+    /// Returns the hashes by which the recipe names it.
+    pub fn attach(&mut self, label: &str, upload: Upload) -> Result<Hashes> {
+        let hashes = upload.hashes()?;
+        self.uploads.push((label.to_owned(), hashes.clone(), upload));
+        Ok(hashes)
     }
 
     pub async fn run(mut self, api: &Api, settings: Settings) -> Result<()> {
         (self.recipe.start_cmd, self.recipe.ready_cmd) = (settings.start_cmd, settings.ready_cmd);
+        // The node gives a bare name the default tag only if there is no other.
+        if !self.name.contains(':') {
+            self.tags.push(DEFAULT_TAG.to_owned());
+        }
         let build = api.new_build(&self.name, &self.tags, settings.sizes.shape()).await?;
-        for (label, hash, upload) in &self.uploads {
-            let link = api.upload_link(&build, hash).await?;
+        for (label, hashes, upload) in &self.uploads {
+            let link = api.upload_link(&build, &hashes.tar).await?;
             if let Some(url) = link.url.filter(|_| self.recipe.force || !link.present) {
-                send(api, &url, label, upload.pack(hash)?).await?;
+                send(api, &url, label, upload.pack(hashes)?).await?;
             }
         }
         api.start_build(&build, &self.recipe).await?;

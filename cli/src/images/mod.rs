@@ -10,11 +10,11 @@ pub mod store;
 
 use std::io::{self, Write};
 
-use aenv_cli::api::{Api, NewSandbox, Pushed, Warmed};
+use aenv_cli::api::{Api, Drive, NewSandbox, Pushed, Warmed};
 use aenv_cli::error::Result;
 use aenv_cli::table::bytes;
 
-use self::arguments::{Account, Machine};
+use self::arguments::{Account, Machine, Sizes};
 
 pub fn new_sandbox(Machine { template, image, sizes, drive: mut drives }: Machine) -> Result<NewSandbox> {
     let template = image.is_none().then_some(template);
@@ -34,7 +34,10 @@ pub async fn push(api: &Api, source: &str, image: &str, account: &Account) -> Re
     Ok(writeln!(io::stdout(), "{digest}")?)
 }
 
-pub async fn warm(api: &Api, name: &str) -> Result<()> {
-    let Warmed { bytes: all, fetched_bytes } = progress::spin(format!("Warming {name}"), api.warm(name)).await?;
+pub async fn warm(api: &Api, name: &str, sizes: Sizes, drives: &[Drive]) -> Result<()> {
+    let machine = Machine { template: name.to_owned(), image: None, sizes, drive: drives.to_vec() };
+    let parts = NewSandbox { template: None, ..new_sandbox(machine)? };
+    let Warmed { bytes: all, fetched_bytes } =
+        progress::spin(format!("Warming {name}"), api.warm(name, &parts)).await?;
     Ok(writeln!(io::stdout(), "{name}: fetched {} of {}", bytes(fetched_bytes), bytes(all))?)
 }

@@ -23,7 +23,7 @@ pub async fn run(api: &Api, Pull { source, name, image, settings }: Pull) -> Res
             false => return Err(Error::Usage("an archive must be a regular file, as it is read twice")),
         };
         job.name = name.unwrap_or_else(|| image.as_deref().map_or_else(|| name_of_file(&source), name_of_image));
-        job.recipe.from_archive = Some(job.attach("archive", upload)?);
+        job.recipe.from_archive = Some(job.attach("archive", upload)?.tar);
         job.recipe.from_image = image;
     } else if image.is_some() {
         return Err(Error::Usage("--image picks from an archive or a folder, but there is none at that path"));

@@ -58,6 +58,8 @@ impl Layer<'_> {
                 return Err(invalid("the root must be a folder"));
             }
             self.folder_times.insert(self.root.to_owned(), entry.times.clone());
+            // A tar of a fresh temporary folder says 0700, and Docker lets everyone in all the same.
+            entry.mode |= 0o755;
             return Spot::new(self.root).update_folder(entry);
         };
         if name.as_bytes().starts_with(WHITEOUT) {

@@ -7,15 +7,15 @@ mod tests;
 mod umoci_tests;
 
 use std::fs::File;
-use std::io::BufRead;
+use std::io::{BufRead, ErrorKind};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use aenv_proto::guest::CONTROL_PORT;
-use axum::Router;
+use aenv_proto::guest::{CONTROL_PORT, LayerOutcome};
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
+use axum::{Json, Router};
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use crate::archive::Received;
@@ -33,25 +33,27 @@ const MOUNT_OPTIONS: &str = "noload,dioread_lock";
 /// Held by the blocking work itself, which outlives a request that the host abandons.
 static DISK: Mutex<()> = Mutex::new(());
 
-type Answer = Result<StatusCode, ControlError>;
+/// Writes fail a little before the last block is taken.
+const FULL_BELOW_PERCENT: u64 = 10;
 
 pub async fn serve() -> Result<(), OsError> {
     let router = Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
-        .route("/format", post(async || on_disk(format).await))
+        .route("/format", post(async || on_disk(format).await.map(|()| StatusCode::NO_CONTENT)))
         .route("/layer", post(receive_layer));
     Port::bind(CONTROL_PORT, Peers::Host, Arc::default()).await?.serve_http(router).await;
     Ok(())
 }
 
-async fn on_disk(work: impl FnOnce() -> Result<(), OsError> + Send + 'static) -> Answer {
+async fn on_disk<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, OsError> + Send + 'static,
+) -> Result<T, ControlError> {
     let done = blocking(|| {
         let _disk = lock(&DISK);
-        work()?;
-        File::open(ROOT_DISK).and_then(|disk| disk.sync_all()).context("flush the root disk")
+        let made = work()?;
+        File::open(ROOT_DISK).and_then(|disk| disk.sync_all()).context("flush the root disk").map(|()| made)
     });
-    done.await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(done.await?)
 }
 
 /// A new disk reads as zeros. Saying so keeps the inode tables and the journal out of the image's first layer.
@@ -60,20 +62,41 @@ fn format() -> Result<(), OsError> {
     run_tool("/sbin/mke2fs", &["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-E", extended, ROOT_DISK])
 }
 
-async fn receive_layer(body: Body) -> Answer {
+async fn receive_layer(body: Body) -> Result<Json<LayerOutcome>, ControlError> {
     let mut archive = Received::new(body);
     on_disk(|| {
-        let applied = apply_to_disk(&mut archive);
-        applied.and(archive.drain().context("receive the layer"))
+        let outcome = apply_to_disk(&mut archive);
+        let drained = archive.drain().context("receive the layer");
+        outcome.and_then(|outcome| drained.map(|()| Json(outcome)))
     })
     .await
 }
 
-fn apply_to_disk(archive: impl BufRead) -> Result<(), OsError> {
+fn apply_to_disk(archive: impl BufRead) -> Result<LayerOutcome, OsError> {
     let root = Path::new(MOUNT_POINT);
     disk::mount(ROOT_DISK, root, MountFlags::NODEV, MOUNT_OPTIONS).context("mount the root disk")?;
     // Unmounting does not report a failed write, but `syncfs` does.
     let applied = layer::apply(root, archive)
         .and_then(|()| File::open(root).and_then(|root| Ok(rustix::fs::syncfs(root)?)).context("write the layer out"));
-    applied.and(rustix::mount::unmount(root, UnmountFlags::empty()).context("unmount the root disk"))
+    let outcome = outcome_of(applied, root);
+    let unmounted = rustix::mount::unmount(root, UnmountFlags::empty()).context("unmount the root disk");
+    outcome.and_then(|outcome| unmounted.map(|()| outcome))
+}
+
+/// ext4 also says "no space" of limits that no larger disk lifts, such as that on a file's attributes.
+fn outcome_of(applied: Result<(), OsError>, root: &Path) -> Result<LayerOutcome, OsError> {
+    let room = rustix::fs::statvfs(root).context("measure the root disk")?;
+    let is_full = room.f_ffree == 0 || room.f_bavail * 100 < room.f_blocks * FULL_BELOW_PERCENT;
+    let count = |inodes: u64| u32::try_from(inodes).unwrap_or(u32::MAX);
+    match applied {
+        Ok(()) => {
+            Ok(LayerOutcome::Applied { inodes_used: count(room.f_files - room.f_ffree), inodes: count(room.f_files) })
+        }
+        Err(error) if is_full && error.source.kind() == ErrorKind::StorageFull => {
+            let inodes = (room.f_ffree == 0).then(|| format!(", as it has inodes for only {} files", room.f_files));
+            let cause = format!("{error}; the disk is full{}", inodes.unwrap_or_default());
+            Ok(LayerOutcome::DiskFull(format!("{cause}, so ask for a larger disk (diskSizeMB), or for no size")))
+        }
+        Err(error) => Err(error),
+    }
 }

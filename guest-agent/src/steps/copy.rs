@@ -1,4 +1,4 @@
-//! A Dockerfile's COPY. The tar holds what the source matched, named by its path in the build's context.
+//! A Dockerfile's COPY or ADD. The tar holds what the source matched, named by its path in the build's context.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -24,6 +24,7 @@ pub fn copy(request: &CopyFiles, workdir: &Path, owner: (u32, u32), archive: imp
         was_there: destination.symlink_metadata().is_ok(),
         destination,
         owner,
+        keeps_owners: request.keep_owners && request.owner.is_none(),
         mode: request.mode,
         matched: false,
         placed: HashMap::new(),
@@ -47,6 +48,8 @@ struct Copying {
     into_folder: bool,
     was_there: bool,
     owner: (u32, u32),
+    /// Then `owner` gets only the folders that the tar does not list.
+    keeps_owners: bool,
     mode: Option<u32>,
     matched: bool,
     /// Where each entry went, for the hard links to it.
@@ -85,7 +88,9 @@ impl Copying {
             }
         };
 
-        (entry.uid, entry.gid) = self.owner;
+        if !self.keeps_owners {
+            (entry.uid, entry.gid) = self.owner;
+        }
         entry.mode = self.mode.map_or(entry.mode, |mode| mode & 0o7777);
         if let Kind::HardLink(target) = &mut entry.kind {
             let placed = self.placed.get(&inside(target)?);
@@ -165,7 +170,8 @@ mod tests {
     use crate::archive::sample::{Tar, tree};
 
     fn copy_into(workdir: &Path, source: &str, destination: &str, mode: Option<u32>, tar: Tar) -> Result<(), String> {
-        let request = CopyFiles { source: source.into(), destination: destination.into(), owner: None, mode };
+        let request =
+            CopyFiles { source: source.into(), destination: destination.into(), owner: None, keep_owners: false, mode };
         let owner = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
         copy(&request, workdir, owner, tar.bytes().as_slice()).map_err(|error| error.to_string())
     }

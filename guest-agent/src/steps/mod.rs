@@ -4,6 +4,7 @@ mod cgroup;
 mod copy;
 mod pattern;
 mod run;
+pub mod top_folders;
 
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
@@ -33,6 +34,7 @@ pub async fn run(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<Bod
     // One piece of blocking work, so that a host that leaves halfway cannot strand the process.
     blocking(move || -> Result<(), ControlError> {
         disk::thaw()?;
+        top_folders::reset_root()?;
         let named = request.user.as_deref().filter(|user| !user.is_empty());
         let user = user(named.unwrap_or(settings.default_user()))?;
         let workdir = working_directory(&settings, &user);
@@ -85,6 +87,16 @@ pub async fn workdir(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, 
         let workdir = working_directory(&settings, &user);
         paths::make_folder(&workdir, Some((user.uid, user.gid)))
             .context(format_args!("create the WORKDIR {}", workdir.display()))?;
+        Ok(StatusCode::NO_CONTENT)
+    })
+    .await
+}
+
+pub async fn account(body: Bytes) -> Result<StatusCode, ControlError> {
+    let name: String = serde_json::from_slice(&body)?;
+    blocking(move || {
+        disk::thaw()?;
+        additions::add_named(&name)?;
         Ok(StatusCode::NO_CONTENT)
     })
     .await

@@ -6,25 +6,45 @@ use std::time::Duration;
 
 use aenv_oci::{Config, Image, Layer, Reference, Tar};
 use aenv_proto::daemon::Blobs;
-use aenv_proto::guest::{Prepare, Role};
+use aenv_proto::guest::{LayerOutcome, Prepare, Role};
 use sha2::{Digest, Sha256};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Bench, Disk, Journal, Phase, key, require_depth};
+use super::guest::Claim;
+use super::{Bench, CHECK_INTERVAL, Disk, Journal, Phase, Source, key, require_depth};
 use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::flights::blocking;
+use crate::machine::Capture;
 use crate::manifest::{Manifest, Shape};
 use crate::remote::{RemoteBlob, RemoteBlobs};
 
 /// An image with this label set to `true` has its Python kernel started before the snapshot.
 pub const INTERPRETER_LABEL: &str = "aenv.interpreter";
-/// Raise this when the builder's results change, and cached conversions are made again.
-const CONVERSION: u32 = 2;
 /// Enough for a layer of several GiB on an emulated CPU.
 const LAYER_LIMIT: Duration = Duration::from_secs(3600);
 const DOWNLOADS_AHEAD: usize = 3;
 const MAX_DISK_MIB: u32 = 1 << 20;
+/// `mke2fs` gives a disk of 512 MiB or more an inode for so many bytes, and growing it keeps that ratio.
+const BYTES_PER_INODE: u64 = 16 << 10;
+
+/// What a converted image serves as.
+#[derive(Clone, Copy)]
+pub enum Mounted {
+    AsRoot,
+    AsDrive,
+}
+
+impl Mounted {
+    /// Raise these when the builder's results change, and cached conversions are made again. Those of version 2 may
+    /// have a top folder that only root can enter. The agent mends that on a root disk, but cannot on a read-only drive.
+    fn conversion_version(self) -> u32 {
+        match self {
+            Self::AsRoot => 2,
+            Self::AsDrive => 3,
+        }
+    }
+}
 
 /// What an image says about its commands.
 pub fn settings_of(config: &Config) -> Prepare {
@@ -64,19 +84,26 @@ impl<R: Read> Read for Watched<R> {
 
 impl Bench<'_> {
     /// The disk has the node's default size, or less if `limit_mib` is less, or more if the image needs more. So images
-    /// share their layers whatever larger size is asked for later. `origin` is the registry that the image is in.
-    pub async fn convert(&mut self, image: &Image, origin: Option<&Reference>, limit_mib: Option<u32>) -> Result<Disk> {
+    /// share their layers whatever larger size is asked for later.
+    pub async fn convert(
+        &mut self,
+        image: &Image,
+        source: Source<'_>,
+        mounted: Mounted,
+        limit_mib: Option<u32>,
+    ) -> Result<Disk> {
         require_depth(image.layers.len() + 1)?;
         if image.layers.iter().any(|layer| layer.overlaybd) {
             let rule = "in a registry, where its layers stay; push it to one";
-            return self
-                .link(image, origin.ok_or(Error::Invalid { what: "an image in overlaybd format", rule })?)
-                .await;
+            return match source {
+                Source::Registry(origin) => self.link(image, origin).await,
+                _ => Err(Error::Invalid { what: "an image in overlaybd format", rule }),
+            };
         }
         let limit_mib = limit_mib.unwrap_or(MAX_DISK_MIB);
         let shape = Shape { disk_mib: self.builder.shape.disk_mib.min(limit_mib), ..self.builder.shape };
         // A key for the empty file system, then one for each layer with all those below it.
-        let mut chain = vec![key("layers", (CONVERSION, shape.disk_mib))];
+        let mut chain = vec![key("layers", (mounted.conversion_version(), shape.disk_mib))];
         for layer in &image.layers {
             chain.push(key("layers", (&chain[chain.len() - 1], &layer.diff_id)));
         }
@@ -87,13 +114,17 @@ impl Bench<'_> {
                 break;
             }
         }
-        for (number, layer) in image.layers.iter().enumerate() {
-            let phase = if number < done { Phase::Cached } else { Phase::Waiting };
-            self.journal.report(&short(layer), phase, 0, layer.size);
+        for layer in &image.layers {
+            self.journal.report(&short(layer), Phase::Waiting, 0, layer.size);
         }
-        let outcome = self.convert_rest(&image.layers[done..], &chain[done..], disk, shape, limit_mib).await;
+        if let Some(disk) = &disk {
+            for (layer, link) in image.layers[..done].iter().zip(&chain[1..]) {
+                self.reuse(layer, link, source, disk).await?;
+            }
+        }
+        let outcome = self.convert_rest(&image.layers[done..], &chain[done..], source, disk, shape, limit_mib).await;
         let disk = self.or_dismiss(outcome).await?;
-        self.dismiss().await;
+        self.leave().await;
         Ok(disk)
     }
 
@@ -102,6 +133,7 @@ impl Bench<'_> {
         &mut self,
         layers: &[Layer],
         chain: &[String],
+        source: Source<'_>,
         disk: Option<Disk>,
         shape: Shape,
         limit_mib: u32,
@@ -112,49 +144,76 @@ impl Bench<'_> {
         };
         let mut downloads: Vec<Option<AbortOnDropHandle<Result<Tar>>>> = layers.iter().map(|_| None).collect();
         for (number, (layer, key)) in layers.iter().zip(&chain[1..]).enumerate() {
-            let _making = self.claim(key).await?;
-            if let Some(cached) = self.builder.cached(key).await? {
-                self.dismiss().await;
-                self.journal.report(&short(layer), Phase::Cached, 0, layer.size);
-                (disk, downloads[number]) = (cached, None);
-                continue;
-            }
+            let _making = match self.claim(key, Some(CHECK_INTERVAL)).await? {
+                Claim::Cached(cached) => {
+                    (disk, downloads[number]) = (cached, None);
+                    self.reuse(layer, key, source, &disk).await?;
+                    continue;
+                }
+                Claim::Missing(making) => making,
+            };
             for (download, layer) in downloads.iter_mut().zip(layers).skip(number).take(DOWNLOADS_AHEAD) {
                 download.get_or_insert_with(|| self.download(layer.clone()));
             }
             self.journal.say(format!("[base] Converting layer {} ({} of {})", short(layer), number + 1, layers.len()));
-            let download =
-                self.cancel.run_until_cancelled(downloads[number].take().expect("it was just started")).await;
-            let tar = download.and_then(std::result::Result::ok).ok_or(Error::Stopped)??;
-
-            let disk_mib = room_for(disk.data_bytes + tar.bytes(), disk.size_mib(), limit_mib);
-            if disk_mib > disk.size_mib() {
-                self.dismiss().await;
-            }
-            let outline = Manifest::new(Shape { disk_mib, ..shape }, Prepare::default());
-            let machine =
-                self.guest(&Manifest { disk_layers: disk.layers(), ..outline.clone() }, Role::Builder).await?;
-            let (reader, journal) = (tar.reader().map_err(Error::io("read a layer"))?, self.journal.clone());
-            let reader = Watched { reader, journal, name: short(layer), bytes: (0, tar.bytes()) };
-            let apply = async { Agent::connect(&machine.link).await?.apply_layer(reader).await };
-            machine.while_alive(LAYER_LIMIT, apply).await.map_err(|error| match error {
+            let tar = self.downloaded(downloads[number].take().expect("it was just started")).await?;
+            let captured = self.apply(layer, &tar, &disk, shape, limit_mib).await.map_err(|error| match error {
                 Error::Refused { step, cause } => {
                     Error::Refused { step, cause: format!("layer {}: {cause}", layer.digest) }
                 }
                 _ => error,
             })?;
-            let captured = machine.capture_disk(&outline).await?;
             disk = self.builder.remember(key, captured.kept, disk.data_bytes + captured.added_bytes).await?;
+            self.note_supply(key, source, &disk).await?;
             self.journal.report(&short(layer), Phase::Done, layer.size, layer.size);
         }
         Ok(disk)
     }
 
-    async fn format(&mut self, key: &str, shape: Shape) -> Result<Disk> {
-        let _making = self.claim(key).await?;
-        if let Some(cached) = self.builder.cached(key).await? {
-            return Ok(cached);
+    async fn reuse(&mut self, layer: &Layer, link: &str, source: Source<'_>, disk: &Disk) -> Result<()> {
+        self.require_access(layer, link, source, disk).await?;
+        self.journal.report(&short(layer), Phase::Cached, 0, layer.size);
+        Ok(())
+    }
+
+    /// The disk grows for the layer's bytes and for its inodes. Only the guest learns for sure what those come to.
+    async fn apply(&mut self, layer: &Layer, tar: &Tar, disk: &Disk, shape: Shape, limit_mib: u32) -> Result<Capture> {
+        let outline = |disk_mib| Manifest::new(Shape { disk_mib, ..shape }, Prepare::default());
+        let expected_bytes = (disk.data_bytes + tar.bytes()).max(tar.estimated_files() * BYTES_PER_INODE);
+        let mut disk_mib = room_for(expected_bytes, disk.size_mib(), limit_mib);
+        loop {
+            if disk_mib > disk.size_mib() {
+                self.dismiss().await;
+            }
+            let machine =
+                self.guest(&Manifest { disk_layers: disk.layers(), ..outline(disk_mib) }, Role::Builder).await?;
+            let (reader, journal) = (tar.reader().map_err(Error::io("read a layer"))?, self.journal.clone());
+            let reader = Watched { reader, journal, name: short(layer), bytes: (0, tar.bytes()) };
+            let apply = async { Agent::connect(&machine.link).await?.apply_layer(reader).await };
+            match machine.while_alive(LAYER_LIMIT, apply).await? {
+                LayerOutcome::Applied { inodes_used, inodes } => {
+                    let bytes_per_inode = (u64::from(disk_mib) << 20) / u64::from(inodes.max(1));
+                    let next_mib = room_for(bytes_per_inode * u64::from(inodes_used.min(inodes)), disk_mib, limit_mib);
+                    let captured = machine.capture_disk(&outline(next_mib)).await?;
+                    if next_mib > disk_mib {
+                        self.dismiss().await;
+                    }
+                    return Ok(captured);
+                }
+                LayerOutcome::DiskFull(cause) if disk_mib >= limit_mib => {
+                    return Err(Error::Refused { step: "/layer", cause });
+                }
+                LayerOutcome::DiskFull(_) => disk_mib = limit_mib.min(disk_mib * 2),
+            }
+            self.journal.say(format!("[base] The layer does not fit, and is converted again on {disk_mib} MiB"));
         }
+    }
+
+    async fn format(&mut self, key: &str, shape: Shape) -> Result<Disk> {
+        let _making = match self.claim(key, Some(CHECK_INTERVAL)).await? {
+            Claim::Cached(cached) => return Ok(cached),
+            Claim::Missing(making) => making,
+        };
         let outline = Manifest::new(shape, Prepare::default());
         let machine = self.guest(&outline, Role::Builder).await?;
         machine.while_alive(LAYER_LIMIT, async { Agent::connect(&machine.link).await?.format().await }).await?;
@@ -162,13 +221,17 @@ impl Bench<'_> {
     }
 
     /// No byte of a layer reaches a guest before all of it has been checked.
-    fn download(&self, layer: Layer) -> AbortOnDropHandle<Result<Tar>> {
+    pub(super) fn download(&self, layer: Layer) -> AbortOnDropHandle<Result<Tar>> {
         let (journal, scratch) = (self.journal.clone(), self.builder.scratch.clone());
         AbortOnDropHandle::new(tokio::spawn(async move {
             let progress = |bytes| journal.report(&short(&layer), Phase::Downloading, bytes, layer.size);
             let fetched = layer.fetch(&scratch, progress).await?;
             Ok(blocking(move || fetched.measure()).await?)
         }))
+    }
+
+    pub(super) async fn downloaded(&self, download: AbortOnDropHandle<Result<Tar>>) -> Result<Tar> {
+        self.cancel.run_until_cancelled(download).await.and_then(std::result::Result::ok).ok_or(Error::Stopped)?
     }
 
     /// An image in overlaybd format is a disk already. Only its indexes are read now.
@@ -180,7 +243,7 @@ impl Bench<'_> {
         };
         let ids: Vec<String> = image.layers.iter().map(id).collect();
         let (key, site) = (key("overlaybd", &ids), &self.builder.site);
-        let _making = self.claim(&key).await?;
+        let _making = self.builder.making.lock(&key).await;
         if let Some(cached) = self.builder.cached(&key).await? {
             return Ok(cached);
         }

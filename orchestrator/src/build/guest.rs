@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use aenv_egress::Policy;
 use aenv_proto::guest::{Prepare, Role};
-use tokio::sync::OwnedSemaphorePermit;
+use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
 use super::making::Making;
-use super::{Builder, Journal, key};
+use super::queue::Permit;
+use super::{Builder, Disk, Journal, Queue, key};
 use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::machine::{Machine, Start, explain, random_id};
@@ -23,49 +24,85 @@ pub const SETTLING: Duration = Duration::from_millis(300);
 /// One build's means: its journal, its limits, and at times a guest.
 pub struct Bench<'a> {
     pub builder: &'a Builder,
+    pub team: Team,
     pub journal: Arc<Journal>,
     pub cancel: CancellationToken,
     pub step_limit: Duration,
-    guest: Option<(Arc<Machine>, OwnedSemaphorePermit)>,
+    queue: &'a Queue,
+    permit: Option<Permit>,
+    guest: Option<Arc<Machine>>,
+}
+
+pub(super) enum Claim {
+    Cached(Disk),
+    /// The caller makes it, and may start a guest for that at once.
+    Missing(Making),
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(builder: &'a Builder, journal: Arc<Journal>, cancel: CancellationToken, step_limit: Duration) -> Self {
-        Self { builder, journal, cancel, step_limit, guest: None }
+    pub fn new(builder: &'a Builder, queue: &'a Queue, team: Team, step_limit: Duration) -> Self {
+        let (journal, cancel) = Default::default();
+        Self { builder, team, journal, cancel, step_limit, queue, permit: None, guest: None }
     }
 
     pub fn machine(&self) -> Machine {
         Machine::new(&self.builder.site, random_id(), self.cancel.clone())
     }
 
-    /// Waits for whoever else is making that entry. They may need a guest for it, so ours goes first.
-    pub(super) async fn claim(&mut self, key: &str) -> Result<Making> {
+    /// Finds an entry, or gets the right to make it. Without `max_age`, one that is cached does not count.
+    ///
+    /// Nobody waits in a queue while holding that right, or a create that needs the same entry would wait behind builds.
+    pub(super) async fn claim(&mut self, key: &str, max_age: Option<Duration>) -> Result<Claim> {
         let (builder, cancel) = (self.builder, self.cancel.clone());
-        let _on_this_node = match builder.making.try_lock(key) {
-            Some(held) => held,
-            None => {
-                self.dismiss().await;
-                cancel.run_until_cancelled(builder.making.lock(key)).await.ok_or(Error::Stopped)?
-            }
+        let cached = async || match max_age {
+            Some(max_age) => builder.cached_within(key, max_age).await,
+            None => Ok(None),
         };
-        let _in_the_cluster = match Box::pin(builder.try_turn(key)).await {
-            Ok(turn) => turn,
-            Err(()) => {
-                self.journal.say(format!("[{}] Waiting for another node that makes the same", self.journal.step()));
-                self.dismiss().await;
-                cancel.run_until_cancelled(Box::pin(builder.turn(key))).await.ok_or(Error::Stopped)?
+        let mut held = None;
+        loop {
+            if let Some(disk) = cached().await? {
+                self.leave().await;
+                return Ok(Claim::Cached(disk));
             }
-        };
-        Ok(Making { _on_this_node, _in_the_cluster })
+            if self.take_permit().now_or_never().transpose()?.is_none() {
+                held = None;
+                self.take_permit().await?;
+            }
+            let Some(_on_this_node) = held.take().or_else(|| builder.making.try_lock(key)) else {
+                self.leave().await;
+                held = Some(cancel.run_until_cancelled(builder.making.lock(key)).await.ok_or(Error::Stopped)?);
+                continue;
+            };
+            match Box::pin(builder.try_turn(key)).await {
+                // Somebody may have made it since the first look.
+                Ok(_in_the_cluster) if cached().await?.is_none() => {
+                    return Ok(Claim::Missing(Making { _on_this_node, _in_the_cluster }));
+                }
+                Ok(_) => {}
+                Err(()) => {
+                    self.journal.say(format!("[{}] Waiting for another node that makes the same", self.journal.step()));
+                    self.leave().await;
+                    let finished = Box::pin(builder.wait_for_other_node(key));
+                    cancel.run_until_cancelled(finished).await.ok_or(Error::Stopped)?;
+                }
+            }
+            held = Some(_on_this_node);
+        }
+    }
+
+    pub(super) async fn take_permit(&mut self) -> Result<()> {
+        if self.permit.is_none() {
+            let permit = self.cancel.run_until_cancelled(self.queue.enter(&self.team)).await;
+            self.permit = Some(permit.ok_or(Error::Stopped)?);
+        }
+        Ok(())
     }
 
     /// The present guest, or else a new one on the disks of `outline`.
     pub(super) async fn guest(&mut self, outline: &Manifest, role: Role) -> Result<Arc<Machine>> {
-        if let Some((machine, _)) = &self.guest {
+        if let Some(machine) = &self.guest {
             return Ok(machine.clone());
         }
-        let turn = self.cancel.run_until_cancelled(self.builder.guests.clone().acquire_owned()).await;
-        let turn = turn.ok_or(Error::Stopped)?.expect("it is never closed");
         let (standby, site) = (self.standby(outline).await?, &self.builder.site);
         let memory = standby.manifest().memory.clone();
         let layers = memory.iter().flat_map(|memory| memory.layers.clone()).collect();
@@ -83,13 +120,13 @@ impl<'a> Bench<'a> {
             Agent::after_boot(&machine.link).await.map(drop)
         };
         machine.start(&start, Start::SHARED, wake).await?;
-        self.guest = Some((machine.clone(), turn));
+        self.guest = Some(machine.clone());
         Ok(machine)
     }
 
     /// Lets the guest go after a failure, and adds what the daemon knows of that.
     pub(super) async fn or_dismiss<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        let Some((machine, _turn)) = self.guest.take_if(|_| outcome.is_err()) else { return outcome };
+        let Some(machine) = self.guest.take_if(|_| outcome.is_err()) else { return outcome };
         let mut console = machine.destroy().await;
         outcome.map_err(|error| {
             if !matches!(error, Error::Stopped | Error::Agent { .. }) {
@@ -99,10 +136,16 @@ impl<'a> Bench<'a> {
         })
     }
 
-    pub async fn dismiss(&mut self) {
-        if let Some((machine, _turn)) = self.guest.take() {
+    pub(super) async fn dismiss(&mut self) {
+        if let Some(machine) = self.guest.take() {
             machine.destroy().await;
         }
+    }
+
+    /// Also lets the next in the queue have a guest.
+    pub(super) async fn leave(&mut self) {
+        self.dismiss().await;
+        self.permit = None;
     }
 
     async fn standby(&self, outline: &Manifest) -> Result<Arc<Kept>> {
@@ -128,7 +171,7 @@ impl<'a> Bench<'a> {
 
 impl Drop for Bench<'_> {
     fn drop(&mut self) {
-        if let Some((machine, _)) = self.guest.take() {
+        if let Some(machine) = self.guest.take() {
             tokio::spawn(async move { machine.destroy().await });
         }
     }

@@ -45,19 +45,25 @@ impl Builder {
     }
 
     pub(super) async fn turn(&self, key: &str) -> Option<oneshot::Sender<()>> {
-        let (store, marker) = (&self.site.remote.store, key.replacen(CACHE, "making", 1));
         loop {
             if let Ok(turn) = self.try_turn(key).await {
                 return turn;
             }
-            let (mut last, mut since) = (None, Instant::now());
-            while let Some(sign) = store.record(&marker).await.ok()? {
-                if last.replace(sign.clone()) != Some(sign) {
-                    since = Instant::now();
-                } else if since.elapsed() > GIVEN_UP_AFTER {
-                    store.delete_record(&marker).await.ok()?;
-                }
-                tokio::time::sleep(POLL).await;
+            self.wait_for_other_node(key).await;
+        }
+    }
+
+    /// Returns when no node is making the entry any longer, or the store fails.
+    pub(super) async fn wait_for_other_node(&self, key: &str) {
+        let (store, marker) = (&self.site.remote.store, key.replacen(CACHE, "making", 1));
+        let (mut last, mut since) = (None, Instant::now());
+        loop {
+            tokio::time::sleep(POLL).await;
+            let Ok(Some(sign)) = store.record(&marker).await else { return };
+            if last.replace(sign.clone()) != Some(sign) {
+                since = Instant::now();
+            } else if since.elapsed() > GIVEN_UP_AFTER {
+                return drop(store.delete_record(&marker).await);
             }
         }
     }

@@ -3,13 +3,16 @@
 //! Each result on the way is cached on the shelf, under a key that covers all that it depends on: a chain of converted
 //! layers, the disk after a step, a guest on standby, a snapshot. So each is made once, by whichever node needs it first.
 
+mod accounts;
 mod convert;
 mod expand;
 mod guest;
 mod journal;
 mod making;
+mod queue;
 mod snapshot;
 mod steps;
+mod suppliers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,13 +21,14 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
 
-pub use self::convert::{INTERPRETER_LABEL, settings_of};
+pub use self::convert::{INTERPRETER_LABEL, Mounted, settings_of};
 pub use self::guest::Bench;
 pub use self::journal::{Journal, Level, LogEntry, Phase, Progress};
+pub use self::queue::Queue;
 pub use self::snapshot::{Plan, Startup};
-pub use self::steps::{Action, BuildStep};
+pub use self::steps::{Action, BuildStep, CopyStep, Uploads};
+pub use self::suppliers::Source;
 use crate::error::{Error, Result};
 use crate::flights::Locks;
 use crate::machine::Site;
@@ -35,8 +39,6 @@ use crate::storage::{Durability, Kept};
 pub const CACHE: &str = "cache";
 /// With a sandbox's own 64 and some to spare, this stays below the 255 of a stack.
 const MAX_LAYERS: usize = 170;
-/// Guests that build, at once. A step may hang until its limit, so there are more than CPUs on a small host.
-const MIN_GUESTS: usize = 8;
 /// Most entries only change by being deleted, and their data is pinned here until this node has noticed that.
 const CHECK_INTERVAL: Duration = Duration::from_secs(3600);
 /// The collector goes by when an entry was written, so one that is in use is written again.
@@ -75,10 +77,12 @@ pub struct Builder {
     pub shape: Shape,
     /// For downloads, which have no name in it.
     pub scratch: PathBuf,
+    pub builds: Queue,
+    /// For the snapshots that creates wait for.
+    pub creates: Queue,
     shelf: Arc<Shelf>,
     /// Held while the entry with that key is looked for and made.
     making: Locks,
-    guests: Arc<Semaphore>,
 }
 
 fn key(kind: &str, inputs: impl Serialize) -> String {
@@ -88,8 +92,8 @@ fn key(kind: &str, inputs: impl Serialize) -> String {
 
 impl Builder {
     pub fn new(site: Site, shelf: Arc<Shelf>, shape: Shape, scratch: PathBuf) -> Self {
-        let guests = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).max(MIN_GUESTS)).into();
-        Self { site, shape, scratch, shelf, making: Locks::default(), guests }
+        let (builds, creates) = (Queue::for_this_host(), Queue::for_this_host());
+        Self { site, shape, scratch, builds, creates, shelf, making: Locks::default() }
     }
 
     /// What the store cannot say now counts as missing.

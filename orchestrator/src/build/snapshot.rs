@@ -8,7 +8,7 @@ use aenv_egress::Policy;
 use aenv_proto::guest::{Role, Run, RunKind};
 use serde::{Deserialize, Serialize};
 
-use super::guest::SETTLING;
+use super::guest::{Claim, SETTLING};
 use super::{Bench, CHECK_INTERVAL, key};
 use crate::agent::Agent;
 use crate::daemon::vm_id;
@@ -17,7 +17,6 @@ use crate::machine::{Machine, Start};
 use crate::manifest::Manifest;
 use crate::remote::plan_bundles;
 use crate::storage::Kept;
-use crate::template::NAME_TRUSTED_FOR;
 
 /// Enough for the interpreter's on a CPU that is emulated twice over.
 const WARM_UP_LIMIT: Duration = Duration::from_secs(3600);
@@ -38,19 +37,33 @@ pub struct Plan {
     /// With the disks, and no memory.
     pub outline: Manifest,
     pub startup: Startup,
+    /// The id of the build whose commands those are. What they fetch or generate is for its sandboxes alone.
+    build: Option<String>,
+}
+
+impl Plan {
+    pub fn new(outline: Manifest) -> Self {
+        Self { outline, startup: Startup::default(), build: None }
+    }
+
+    pub fn starting(self, startup: Startup, build: &str) -> Self {
+        Self { build: (startup != Startup::default()).then(|| build.to_owned()), startup, ..self }
+    }
 }
 
 impl Bench<'_> {
     pub async fn snapshot(&mut self, plan: &Plan, force: bool) -> Result<Arc<Kept>> {
         let (builder, host) = (self.builder, &self.builder.site.host);
-        let key = key("snapshots", (&host.fingerprint, &host.guest_fingerprint, plan));
+        // An image's units and login scripts run before the capture too, so no two teams share one.
+        let key = key("snapshots", (&host.fingerprint, &host.guest_fingerprint, &self.team, plan));
         self.journal.begin("finalize");
-        let _making = self.claim(&key).await?;
-        let max_age = if plan.startup == Startup::default() { CHECK_INTERVAL } else { NAME_TRUSTED_FOR };
-        if !force && let Some(cached) = builder.cached_within(&key, max_age).await? {
-            self.journal.say("[finalize] CACHED snapshot");
-            return Ok(cached.kept);
-        }
+        let _making = match self.claim(&key, (!force).then_some(CHECK_INTERVAL)).await? {
+            Claim::Cached(cached) => {
+                self.journal.say("[finalize] CACHED snapshot");
+                return Ok(cached.kept);
+            }
+            Claim::Missing(making) => making,
+        };
         self.journal.say("[finalize] Warming up");
         let machine = self.guest(&plan.outline, Role::Sandbox).await?;
         let captured = self.capture(&machine, plan).await;
@@ -58,10 +71,11 @@ impl Bench<'_> {
         self.dismiss().await;
         self.journal.say("[finalize] Trying the snapshot");
         let traced = self.trace(&captured, plan).await?;
+        self.leave().await;
         builder.remember(&key, traced, 0).await.map(|cached| cached.kept)
     }
 
-    async fn capture(&self, machine: &Machine, Plan { outline, startup }: &Plan) -> Result<Arc<Kept>> {
+    async fn capture(&self, machine: &Machine, Plan { outline, startup, .. }: &Plan) -> Result<Arc<Kept>> {
         let warm_up = async { Agent::connect(&machine.link).await?.prepare(&outline.image).await };
         machine.while_alive(WARM_UP_LIMIT, warm_up).await?;
         if *startup != Startup::default() {
@@ -74,6 +88,8 @@ impl Bench<'_> {
         }
         // Its connections to the outside end now, and not unnoticed in every sandbox.
         machine.outlet.iter().for_each(|outlet| outlet.set_policy(Policy::offline()));
+        let hang_up = async { Agent::connect(&machine.link).await?.hang_up().await };
+        machine.while_alive(WARM_UP_LIMIT, hang_up).await?;
         tokio::time::sleep(SETTLING).await;
         Ok(machine.capture(outline, true, &mut false).await?.kept)
     }

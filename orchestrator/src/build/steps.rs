@@ -1,5 +1,6 @@
 //! A build's steps. Each one that can change the disk adds a layer.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,20 +9,26 @@ use aenv_oci::Fetched;
 use aenv_proto::guest::{CopyFiles, Prepare, Role, Run, RunKind};
 use serde::Serialize;
 
+use super::accounts::NamedAccounts;
 use super::expand::expand;
+use super::guest::Claim;
 use super::{Bench, Disk, key, require_depth};
 use crate::agent::Agent;
 use crate::error::{Error, Result};
 use crate::flights::blocking;
 use crate::machine::Machine;
 use crate::manifest::{Manifest, Shape};
-use crate::team::Team;
 
 /// What `$PATH` means in an image that sets none.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux starts no program with a longer variable.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 const SHOWN_CHARS: usize = 400;
+/// Raise this when the results of steps change, and cached steps run again.
+const STEPS_VERSION: u32 = 2;
+
+/// The tars of a build's COPY steps, by their hashes.
+pub type Uploads = HashMap<String, Fetched>;
 
 #[derive(Debug, Clone)]
 pub struct BuildStep {
@@ -33,27 +40,34 @@ pub struct BuildStep {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub enum Action {
-    /// `files` is the hash that their tar was uploaded under.
-    Copy {
-        files: String,
-        source: String,
-        destination: String,
-        owner: Option<String>,
-        mode: Option<u32>,
-    },
-    Run {
-        command: String,
-        user: Option<String>,
-    },
+    Copy(CopyStep),
+    Run { command: String, user: Option<String> },
     Env(Vec<(String, String)>),
     Workdir(String),
     User(String),
 }
 
+#[derive(Debug, Clone, Serialize)]
+pub struct CopyStep {
+    /// The hash that the tar was uploaded under.
+    #[serde(skip)]
+    pub files: String,
+    /// Stands for the tar in the cache. It may leave out the files' times, so that a fresh checkout finds its steps.
+    pub content: String,
+    pub source: String,
+    pub destination: String,
+    pub owner: Option<String>,
+    /// Without an `owner` the files get the tar's owners, as with ADD, and not root.
+    pub keep_owners: bool,
+    pub mode: Option<u32>,
+}
+
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self {
-            Self::Copy { source, destination, .. } => format!("COPY {source} {destination}"),
+            Self::Copy(CopyStep { source, destination, keep_owners, .. }) => {
+                format!("{} {source} {destination}", if *keep_owners { "ADD" } else { "COPY" })
+            }
             Self::Run { command, .. } => format!("RUN {command}"),
             // Values may be secrets.
             Self::Env(pairs) => pairs.iter().fold("ENV".to_owned(), |text, (name, _)| text + " " + name),
@@ -83,96 +97,125 @@ impl Action {
             }
             Self::User(user) => settings.user = Some(expand(user)),
             Self::Workdir(path) => {
-                let path = Path::new(settings.workdir.as_deref().unwrap_or("/")).join(expand(path));
+                let path = Path::new("/").join(settings.workdir.as_deref().unwrap_or_default()).join(expand(path));
                 settings.workdir = Some(path.components().collect::<PathBuf>().to_string_lossy().into_owned());
                 return Ok(Some(self.clone()));
             }
             Self::Run { .. } => return Ok(Some(self.clone())),
-            Self::Copy { .. } => {
-                let mut copy = self.clone();
-                if let Self::Copy { destination, owner, .. } = &mut copy {
-                    (*destination, *owner) = (expand(destination), owner.as_ref().map(expand));
-                }
-                return Ok(Some(copy));
+            Self::Copy(copy) => {
+                let (destination, owner) = (expand(&copy.destination), copy.owner.as_ref().map(expand));
+                return Ok(Some(Self::Copy(CopyStep { destination, owner, ..copy.clone() })));
             }
         }
         Ok(None)
     }
 }
 
+/// What one guest does to a disk.
+#[derive(Serialize)]
+struct Change {
+    /// These are made first, if the image lacks them.
+    accounts: Vec<String>,
+    action: Option<Action>,
+    #[serde(skip)]
+    force: bool,
+    /// Its name in an error.
+    #[serde(skip)]
+    what: String,
+}
+
 impl Bench<'_> {
-    /// `files` has the tars of the COPY steps.
     pub async fn run_steps(
         &mut self,
-        team: &Team,
         mut disk: Disk,
         settings: &mut Prepare,
         shape: Shape,
         steps: &[BuildStep],
-        files: &Path,
+        uploads: &Uploads,
     ) -> Result<Disk> {
-        let mut force = false;
+        let (mut force, mut named, journal) = (false, NamedAccounts::default(), self.journal.clone());
         for (number, step) in (1..).zip(steps) {
-            self.journal.begin(number);
+            journal.begin(number);
             force |= step.force;
-            let (count, what) = (format!("[{number}/{}]", steps.len()), format!("step {number} ({})", step.action));
+            let what = format!("step {number} ({})", step.action);
+            let announce = |is_cached: bool| {
+                let cached = if is_cached { "CACHED " } else { "" };
+                journal.say(format!("[{number}/{}] {cached}{}", steps.len(), step.action));
+            };
             let Some(action) = step.action.apply(settings).map_err(Error::within(&what))? else {
-                self.journal.say(format!("{count} {}", step.action));
+                if let (Action::User(_), Some(user)) = (&step.action, &settings.user) {
+                    named.note(user);
+                }
+                announce(false);
                 continue;
             };
-            let outline = Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings.clone()) };
-            require_depth(outline.disk_layers.len() + 1)?;
-            // What a command fetched for one team is not what another's first build should get.
-            let key = key("steps", (team, &outline.disk_layers, shape.disk_mib, &outline.image, &action));
-            let _making = self.claim(&key).await?;
-            if !force && let Some(cached) = self.builder.cached_within(&key, Duration::ZERO).await? {
-                self.journal.say(format!("{count} CACHED {}", step.action));
-                disk = cached;
-                continue;
-            }
-            self.journal.say(format!("{count} {}", step.action));
-            let machine = self.guest(&outline, Role::Sandbox).await?;
-            let captured = async {
-                self.carry_out(&machine, &outline.image, action, &what, files).await?;
-                machine.capture_disk(&outline).await
-            };
-            let captured = captured.await;
-            let captured = self.or_dismiss(captured).await.map_err(Error::within(&what))?;
-            // A mount or a kernel setting that reached the next step would make that depend on what is cached.
-            self.dismiss().await;
-            disk = self.builder.remember(&key, captured.kept, disk.data_bytes + captured.added_bytes).await?;
+            let change = Change { accounts: named.needed_by(&action, settings), action: Some(action), force, what };
+            disk = self.change(disk, Manifest::new(shape, settings.clone()), change, uploads, announce).await?;
         }
-        Ok(disk)
+        let accounts = named.rest();
+        if accounts.is_empty() {
+            return Ok(disk);
+        }
+        let change = Change { what: format!("USER {}", accounts.join(", ")), accounts, action: None, force };
+        self.change(disk, Manifest::new(shape, settings.clone()), change, uploads, drop).await
     }
 
-    async fn carry_out(
-        &self,
-        machine: &Machine,
-        settings: &Prepare,
-        action: Action,
-        what: &str,
-        files: &Path,
-    ) -> Result<()> {
+    /// `announce` is told whether the result was cached, before any output.
+    async fn change(
+        &mut self,
+        disk: Disk,
+        mut outline: Manifest,
+        change: Change,
+        uploads: &Uploads,
+        announce: impl FnOnce(bool),
+    ) -> Result<Disk> {
+        outline.disk_layers = disk.layers();
+        require_depth(outline.disk_layers.len() + 1)?;
+        // What a command fetched for one team is not what another's first build should get.
+        let below = (&self.team, &outline.disk_layers, outline.shape.disk_mib, &outline.image);
+        let key = key("steps", (STEPS_VERSION, below, &change));
+        let claim = self.claim(&key, (!change.force).then_some(Duration::ZERO)).await?;
+        announce(matches!(claim, Claim::Cached(_)));
+        let _making = match claim {
+            Claim::Cached(cached) => return Ok(cached),
+            Claim::Missing(making) => making,
+        };
+        let machine = self.guest(&outline, Role::Sandbox).await?;
+        let captured = async {
+            self.carry_out(&machine, &outline.image, &change, uploads).await?;
+            machine.capture_disk(&outline).await
+        };
+        let captured = captured.await;
+        let captured = self.or_dismiss(captured).await.map_err(Error::within(&change.what))?;
+        // A mount or a kernel setting that reached the next step would make that depend on what is cached.
+        self.leave().await;
+        self.builder.remember(&key, captured.kept, disk.data_bytes + captured.added_bytes).await
+    }
+
+    async fn carry_out(&self, machine: &Machine, settings: &Prepare, change: &Change, uploads: &Uploads) -> Result<()> {
         let work = async {
             let mut agent = Agent::connect(&machine.link).await?;
             agent.set_image(settings).await?;
-            match action {
-                Action::Run { command, user } => {
+            for name in &change.accounts {
+                agent.add_account(name).await?;
+            }
+            match change.action.clone() {
+                Some(Action::Run { command, user }) => {
                     let run = Run { command, user, kind: RunKind::Step };
-                    self.require_success(what, agent.run(&run, |text| self.journal.output(&text)).await?)?;
+                    self.require_success(&change.what, agent.run(&run, |text| self.journal.output(&text)).await?)?;
                 }
-                Action::Copy { files: hash, source, destination, owner, mode } => {
-                    let file = std::fs::File::open(files.join(&hash)).map_err(|_| Error::NoFiles(hash))?;
-                    let upload = Fetched::of_file(file, format!("the upload of {source}"))?;
+                Some(Action::Copy(CopyStep { files, source, destination, owner, keep_owners, mode, .. })) => {
+                    let upload = uploads.get(&files).cloned().ok_or(Error::NoFiles(files))?;
                     let tar =
                         blocking(move || upload.measure()).await?.reader().map_err(Error::io("read an upload"))?;
-                    agent.copy(&CopyFiles { source, destination, owner, mode }, tar).await?;
+                    agent.copy(&CopyFiles { source, destination, owner, keep_owners, mode }, tar).await?;
                 }
-                _ => agent.make_workdir().await?,
+                Some(_) => agent.make_workdir().await?,
+                None => {}
             }
             agent.freeze().await
         };
-        self.in_time(what, machine.while_alive(self.step_limit, work).await)
+        self.in_time(&change.what, machine.while_alive(self.step_limit, work).await)
     }
 
     pub(super) fn require_success(&self, what: &str, exit_code: i32) -> Result<()> {

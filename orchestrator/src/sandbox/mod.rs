@@ -238,6 +238,7 @@ impl Sandbox {
     pub async fn snapshot(&self, new: NewSnapshot) -> Result<StepInfo> {
         let NewSnapshot { name, memory, wait_for_disk, wait_for_store } = new;
         self.node.check_new_snapshot(&self.info().team, name.as_deref()).await?;
+        let _reserved = self.node.library.reserve_for_snapshot(&self.info().team, name.as_deref()).await?;
         let (origin, mut info) = self.ask(move |owner| owner.snapshot(name, memory).boxed()).await?;
         let done = format!("snapshot {} was taken", info.step.id);
         if wait_for_disk {

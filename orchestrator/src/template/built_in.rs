@@ -8,15 +8,17 @@ use aenv_oci::Image;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use sha2::{Digest, Sha256};
-use tokio_util::sync::CancellationToken;
 
 use super::names::{DEFAULT_TAG, folder, parts_of, tag_key};
+use super::recipe::runnable;
 use super::{Build, Built, Library, Record, TEMPLATES, template_id};
-use crate::build::{Bench, Journal, Plan, Startup, settings_of};
+use crate::build::{Bench, Journal, Mounted, Plan, Source, Startup, settings_of};
 use crate::error::{Error, Result};
 use crate::flights::blocking;
 use crate::manifest::{Manifest, Shape};
 use crate::shelf::Item;
+use crate::storage::Durability;
+use crate::team::Team;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TemplateState {
@@ -51,7 +53,7 @@ fn layouts(dir: &Path) -> Result<BTreeMap<String, PathBuf>> {
 }
 
 impl Library {
-    /// Enters them all as building. The result builds them.
+    /// Enters them all as building. The result builds them, and then brings the other templates up to date.
     pub(crate) fn load_built_in(self: &Arc<Self>, images_dir: &Path) -> Result<impl Future<Output = ()> + use<>> {
         let build = |(name, layout): (String, PathBuf)| {
             let (library, journal) = (self.clone(), Arc::new(Journal::default()));
@@ -74,6 +76,7 @@ impl Library {
             if let Err(error) = library.delete_outdated().await {
                 tracing::warn!("cannot delete old templates: {error}");
             }
+            library.remake_outdated().await;
         })
     }
 
@@ -91,7 +94,12 @@ impl Library {
         let Some((name, slot)) = slots.get_key_value(id_or_name).or_else(by_id) else { return Ok(None) };
         match (slot, slot.state()) {
             (Slot::Ready(built), _) => Ok(Some(Built::clone(built))),
-            (_, TemplateState::Building { step }) => Err(Error::TemplateBuilding { name: name.clone(), step }),
+            (_, TemplateState::Building { step }) => {
+                // As with any template, the former build serves until the next is ready.
+                let former = self.local_build(&tag_key(&template_id(name), DEFAULT_TAG));
+                let former = former.filter(|former| former.kept.durability() != Durability::Lost);
+                former.map(Some).ok_or_else(|| Error::TemplateBuilding { name: name.clone(), step })
+            }
             (_, TemplateState::Failed { cause }) => Err(Error::TemplateFailed { name: name.clone(), cause }),
             _ => Ok(None),
         }
@@ -101,19 +109,24 @@ impl Library {
         super::check_name(name)?;
         let (created_at, builder) = (Timestamp::now(), &self.builder);
         let image = blocking(move || Image::open(&layout, None)).await?;
-        let mut bench = Bench::new(builder, journal, CancellationToken::new(), self.step_limit);
-        let disk = bench.convert(&image, None, None).await?;
+        let settings = runnable(settings_of(&image.config))?;
+        let mut bench = Bench::new(builder, &builder.creates, Team::OPERATOR, self.step_limit);
+        bench.journal = journal;
+        let disk = bench.convert(&image, Source::ImagesFolder, Mounted::AsRoot, None).await?;
         let shape = Shape { disk_mib: disk.size_for(None, builder.shape.disk_mib)?, ..builder.shape };
-        let outline = Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings_of(&image.config)) };
-        let kept = bench.snapshot(&Plan { outline, startup: Startup::default() }, false).await?;
+        let outline = Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings) };
+        let kept = bench.snapshot(&Plan::new(outline), false).await?;
         builder.site.storage.store(&kept).await?;
 
         // The same snapshot is the same build, at every start and on every node.
         let hash = Sha256::digest(serde_json::to_vec(&(name, &kept.manifest().memory))?);
         let id = uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index])).into_uuid().to_string();
         let folder_of = Some(builder.site.remote.node.clone());
-        let build =
-            Build { folder_of, ..Build::new(id, name.to_owned(), created_at, shape, Startup::default(), &disk) };
+        let build = Build {
+            folder_of,
+            maker: self.maker(),
+            ..Build::new(id, name.to_owned(), created_at, shape, Startup::default(), &disk)
+        };
         let built = Built { build, kept };
         let tag = self.shelf.local::<super::Tag>(&tag_key(&template_id(name), DEFAULT_TAG))?;
         if tag.is_none_or(|tag| tag.value.build != built.build.id) {
@@ -152,9 +165,7 @@ impl Library {
         for (key, build) in builds {
             let its_tags: Vec<&String> = tags.iter().filter(|(_, id)| *id == build.id).map(|(key, _)| key).collect();
             if its_tags.is_empty() || !self.is_built_in(&build.name) {
-                for key in its_tags.into_iter().chain([&key]) {
-                    self.shelf.delete(key).await?;
-                }
+                self.delete_all(its_tags.into_iter().cloned().chain([key]).collect()).await?;
             }
         }
         Ok(())

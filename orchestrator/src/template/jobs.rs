@@ -1,6 +1,6 @@
 //! This node's builds: asked for, started, watched and forgotten.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
@@ -70,6 +70,12 @@ pub(super) struct Job {
     pub cancel: CancellationToken,
 }
 
+impl BuildStatus {
+    fn is_unfinished(&self) -> bool {
+        matches!(self, Self::Waiting | Self::Building)
+    }
+}
+
 impl Job {
     pub async fn load_all(catalog: &Catalog) -> Result<HashMap<String, Arc<Self>>> {
         let load = |(id, mut row): (String, Row)| {
@@ -107,9 +113,7 @@ impl Library {
         }
         (request.tags, request.name) = (self.checked_tags(&request.team, base, &tags)?, base.to_owned());
         request.sizes.check()?;
-        let is_unfinished =
-            |job: &&Arc<Job>| matches!(job.row.lock().status, BuildStatus::Waiting | BuildStatus::Building);
-        if self.jobs.lock().values().filter(is_unfinished).count() >= MAX_UNFINISHED {
+        if self.jobs.lock().values().filter(|job| job.row.lock().status.is_unfinished()).count() >= MAX_UNFINISHED {
             return Err(Error::Busy(format!("this node has {MAX_UNFINISHED} unfinished builds; try again later")));
         }
         let (id, now) = (uuid::Uuid::new_v4().to_string(), Timestamp::now());
@@ -122,13 +126,17 @@ impl Library {
         };
         self.catalog.put(Table::Jobs, &id, &row).await?;
         self.jobs.lock().insert(id.clone(), Job::new(row));
+        self.announce_builds(&request.team, &request.name).await;
+        if let Err(taken) = self.require_no_snapshot(&request.team, &request.name, &request.tags).await {
+            return self.forget_job(&id).await.and(Err(taken));
+        }
         Ok((id, request))
     }
 
     /// Returns at once. Starting a build again changes nothing, as clients repeat this call when its answer is lost.
     pub fn start_build(self: &Arc<Self>, team: &Team, template: &str, id: &str, mut recipe: Recipe) -> Result<()> {
         let job = self.job(team, template, id).ok_or_else(|| Error::UnknownBuild(id.to_owned()))?;
-        recipe.locate_files(team, &self.files)?;
+        recipe.locate_files(team, template, &self.files)?;
         {
             let status = &mut job.row.lock().status;
             match status {
@@ -160,6 +168,8 @@ impl Library {
                 }
             };
             recorded.unwrap_or_else(|error| tracing::warn!("the record of build {id} is behind: {error}"));
+            let NewBuild { team, name, .. } = job.row().request;
+            library.announce_builds(&team, &name).await;
         });
         Ok(())
     }
@@ -183,8 +193,23 @@ impl Library {
         Ok(BuildReport { template_id, status, journal, in_store })
     }
 
+    /// Whether this node has an unfinished build of the template with that name or id.
+    pub(super) fn is_building(&self, team: &Team, template: &str) -> bool {
+        let ids = ids_for(template);
+        self.jobs.lock().values().any(|job| {
+            let Row { status, request, .. } = &*job.row.lock();
+            status.is_unfinished() && request.team == *team && ids.contains(&template_id(&request.name))
+        })
+    }
+
+    /// Also reminds other nodes of the unfinished ones.
     pub(crate) async fn forget_old_jobs(&self) -> Result<()> {
         let mut rows = self.rows();
+        let unfinished = rows.iter().filter(|row| row.status.is_unfinished());
+        let names: HashSet<_> = unfinished.map(|row| (row.request.team.clone(), row.request.name.clone())).collect();
+        for (team, name) in names {
+            self.announce_builds(&team, &name).await;
+        }
         rows.retain(|row| row.status != BuildStatus::Building);
         rows.sort_by_key(|row| std::cmp::Reverse(row.updated_at));
         for row in rows.iter().skip(REMEMBERED).filter(|row| Timestamp::now().duration_since(row.updated_at) > KEPT_FOR)
@@ -212,7 +237,12 @@ impl Library {
 
     async fn forget_job(&self, id: &str) -> Result<()> {
         self.catalog.delete(Table::Jobs, id).await?;
-        self.jobs.lock().remove(id).inspect(|job| job.cancel.cancel());
+        let Some(job) = self.jobs.lock().remove(id) else { return Ok(()) };
+        job.cancel.cancel();
+        let Row { status, request, .. } = job.row();
+        if status.is_unfinished() {
+            self.announce_builds(&request.team, &request.name).await;
+        }
         Ok(())
     }
 

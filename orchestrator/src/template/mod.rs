@@ -6,6 +6,8 @@ mod jobs;
 mod names;
 mod push;
 mod recipe;
+mod remake;
+mod reservations;
 mod start;
 
 use std::collections::{BTreeMap, HashMap};
@@ -25,7 +27,7 @@ pub use self::jobs::{BuildReport, BuildStatus, NewBuild};
 use self::names::{DEFAULT_TAG, Name, build_key, folder, ids_for, tag_key};
 pub use self::names::{check_name, template_id};
 pub use self::push::Pushed;
-pub use self::recipe::{Base, Recipe};
+pub use self::recipe::{Base, BuildUser, Recipe};
 pub use self::start::{NewDrive, Sizes};
 use crate::build::{Builder, Disk, Startup};
 use crate::catalog::Catalog;
@@ -58,6 +60,9 @@ struct Build {
     base_bytes: u64,
     /// The node in whose images folder it is.
     folder_of: Option<String>,
+    /// The first release noted none.
+    #[serde(default)]
+    maker: Option<remake::Maker>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -121,10 +126,15 @@ pub struct Library {
     shelf: Arc<Shelf>,
     catalog: Catalog,
     step_limit: Duration,
+    build_user: BuildUser,
     built_in: RwLock<BTreeMap<String, built_in::Slot>>,
     jobs: Mutex<HashMap<String, Arc<Job>>>,
     /// Snapshots that creates wait for.
     starts: Flights<Arc<Kept>>,
+    remakes: remake::Remakes,
+    reservations: reservations::Reservations,
+    /// Held while records are deleted, so that a new snapshot for a build cannot bring it back.
+    deleting: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Library {
@@ -134,10 +144,24 @@ impl Library {
         catalog: Catalog,
         files: Files,
         step_limit: Duration,
+        build_user: BuildUser,
     ) -> Result<Arc<Self>> {
         let jobs = Job::load_all(&catalog).await?.into();
-        let (built_in, starts) = Default::default();
-        Ok(Arc::new(Self { files, builder, shelf, catalog, step_limit, built_in, jobs, starts }))
+        let (built_in, starts, remakes, reservations, deleting) = Default::default();
+        Ok(Arc::new(Self {
+            files,
+            builder,
+            shelf,
+            catalog,
+            step_limit,
+            build_user,
+            built_in,
+            jobs,
+            starts,
+            remakes,
+            reservations,
+            deleting,
+        }))
     }
 
     pub(crate) fn default_shape(&self) -> Shape {
@@ -174,6 +198,7 @@ impl Library {
     pub async fn tag(&self, team: &Team, target: &str, tags: &[String]) -> Result<String> {
         let build = self.require(team, target).await?.build;
         let tags = self.checked_tags(team, &build.name, tags)?;
+        self.require_no_snapshot(team, &build.name, &tags).await?;
         self.settle(&self.put_tags(&build, &tags).await?).await;
         Ok(build.id)
     }
@@ -322,8 +347,9 @@ impl Library {
     }
 
     async fn delete_all(&self, keys: Vec<String>) -> Result<()> {
-        let shelf = self.shelf.clone();
+        let (shelf, deleting) = (self.shelf.clone(), self.deleting.clone());
         let delete = async move {
+            let _deleting = deleting.lock().await;
             for key in &keys {
                 shelf.delete(key).await?;
             }

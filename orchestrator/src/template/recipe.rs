@@ -12,7 +12,9 @@ use tempfile::NamedTempFile;
 
 use super::jobs::{Job, Row};
 use super::{Build, Built, Files, Library};
-use crate::build::{Action, Bench, BuildStep, Disk, Journal, Level, Phase, Plan, Startup, settings_of};
+use crate::build::{
+    Action, Bench, BuildStep, Disk, Journal, Level, Mounted, Phase, Plan, Source, Startup, Uploads, settings_of,
+};
 use crate::error::{Error, Result};
 use crate::flights::blocking;
 use crate::manifest::{Manifest, Shape};
@@ -46,27 +48,42 @@ pub struct Recipe {
     pub force: bool,
     /// Instead of the node's.
     pub step_limit: Option<Duration>,
+    uploads: Uploads,
+    archive: PathBuf,
+}
+
+/// Who runs a build's steps until one says otherwise, and who owns what they copy.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum BuildUser {
+    /// The base's user runs them in the base's working directory, and copies are root's.
+    #[default]
+    AsDocker,
+    /// `user` runs them, at home unless the base is a template that says otherwise, and copies are the present user's.
+    AsE2b,
 }
 
 impl Recipe {
     pub fn new(base: Base) -> Self {
-        Self { base, steps: Vec::new(), startup: Startup::default(), force: false, step_limit: None }
+        let (steps, startup, uploads, archive) = Default::default();
+        Self { base, steps, startup, force: false, step_limit: None, uploads, archive }
     }
 
-    /// Checks it, and names its uploads as the node does.
-    pub(super) fn locate_files(&mut self, team: &Team, files: &Files) -> Result<()> {
+    /// Checks it, and finds its uploads.
+    pub(super) fn locate_files(&mut self, team: &Team, template: &str, files: &Files) -> Result<()> {
         if self.steps.len() > MAX_STEPS {
             return Err(Error::Invalid { what: "a build", rule: "of at most 1,000 steps" });
         }
-        let copied = self
-            .steps
-            .iter_mut()
-            .filter_map(|step| if let Action::Copy { files, .. } = &mut step.action { Some(files) } else { None });
-        for hash in copied.chain(if let Base::Archive { files, .. } = &mut self.base { Some(files) } else { None }) {
-            if !files.has(team, hash)? {
-                return Err(Error::NoFiles(hash.clone()));
+        if let Base::Archive { files: hash, .. } = &self.base {
+            self.archive = files.take(team, template, hash)?.1;
+        }
+        for step in &self.steps {
+            if let Action::Copy(copy) = &step.action
+                && !self.uploads.contains_key(&copy.files)
+            {
+                let (file, _) = files.take(team, template, &copy.files)?;
+                self.uploads
+                    .insert(copy.files.clone(), Fetched::of_file(file, format!("the upload of {}", copy.source))?);
             }
-            *hash = team.scope_hash(hash);
         }
         Ok(())
     }
@@ -78,6 +95,26 @@ pub(super) fn docker_settings(image: &Image) -> Prepare {
     settings.user.get_or_insert_with(|| "root".to_owned());
     settings.workdir.get_or_insert_with(|| "/".to_owned());
     settings
+}
+
+/// Refuses the settings of an image that Docker would not start.
+pub(super) fn runnable(settings: Prepare) -> Result<Prepare> {
+    if settings.workdir.as_ref().is_some_and(|workdir| !workdir.starts_with('/')) {
+        let rule = "an absolute path, as Docker requires too; build a template on the image with a WORKDIR step";
+        return Err(Error::Invalid { what: "the image's WorkingDir", rule });
+    }
+    Ok(settings)
+}
+
+fn give_copies_to_the_present_user(steps: &mut [BuildStep]) {
+    let mut user = "user".to_owned();
+    for step in steps {
+        match &mut step.action {
+            Action::User(next) => user.clone_from(next),
+            Action::Copy(copy) if copy.owner.is_none() && !copy.keep_owners => copy.owner = Some(user.clone()),
+            _ => {}
+        }
+    }
 }
 
 /// With the decompressed copy that the image is in, if it needed one.
@@ -117,28 +154,42 @@ impl Build {
             base_mib,
             base_bytes,
             folder_of: None,
+            maker: None,
         }
     }
 }
 
 impl Library {
     pub(super) async fn follow(&self, job: &Job, recipe: Recipe) -> Result<()> {
-        let Recipe { base, mut steps, mut startup, force, step_limit } = recipe;
+        let Recipe { base, mut steps, mut startup, force, step_limit, uploads, archive } = recipe;
         let (Row { id, request, created_at, .. }, journal) = (job.row(), &job.journal);
-        let mut bench =
-            Bench::new(&self.builder, journal.clone(), job.cancel.clone(), step_limit.unwrap_or(self.step_limit));
+        let step_limit = step_limit.unwrap_or(self.step_limit);
+        let mut bench = Bench::new(&self.builder, &self.builder.builds, request.team.clone(), step_limit);
+        (bench.journal, bench.cancel) = (journal.clone(), job.cancel.clone());
+        let is_e2bs = self.build_user == BuildUser::AsE2b;
+        let settings_for = |image: &Image| match docker_settings(image) {
+            settings if is_e2bs => Ok(Prepare { workdir: None, ..settings }),
+            settings if steps.is_empty() => runnable(settings),
+            // Docker builds on an image that it would not run.
+            settings => {
+                let workdir = settings.workdir.map(|path| Path::new("/").join(path).to_string_lossy().into_owned());
+                Ok(Prepare { workdir, ..settings })
+            }
+        };
         let (mut default_shape, limit_mib) = (self.builder.shape, request.sizes.disk_mib);
         let (disk, mut settings) = match base {
             Base::Image(name) => {
                 journal.say(format!("[base] FROM {}", name.reference));
                 let image = self.builder.site.remote.registries.look_up(&name).await?;
-                (bench.convert(&image, Some(&name.reference), limit_mib).await?, docker_settings(&image))
+                let settings = settings_for(&image)?;
+                (bench.convert(&image, Source::Registry(&name.reference), Mounted::AsRoot, limit_mib).await?, settings)
             }
-            Base::Archive { files, image } => {
+            Base::Archive { image, .. } => {
                 journal.say("[base] FROM an archive");
-                let (path, scratch): (PathBuf, _) = (self.files.folder().join(files), self.builder.scratch.clone());
-                let (image, _copy) = blocking(move || open_archive(&path, image.as_deref(), &scratch)).await?;
-                (bench.convert(&image, None, limit_mib).await?, docker_settings(&image))
+                let scratch = self.builder.scratch.clone();
+                let (image, _copy) = blocking(move || open_archive(&archive, image.as_deref(), &scratch)).await?;
+                let settings = settings_for(&image)?;
+                (bench.convert(&image, Source::Upload, Mounted::AsRoot, limit_mib).await?, settings)
             }
             Base::Template(name) => {
                 journal.say(format!("[base] FROM template {name}"));
@@ -154,18 +205,28 @@ impl Library {
         shape.disk_mib = disk.size_for(limit_mib, default_shape.disk_mib)?;
 
         steps.iter_mut().for_each(|step| step.force |= force);
-        let disk = bench.run_steps(&request.team, disk, &mut settings, shape, &steps, self.files.folder()).await?;
+        if is_e2bs {
+            settings.user = None;
+            give_copies_to_the_present_user(&mut steps);
+        }
+        let disk = bench.run_steps(disk, &mut settings, shape, &steps, &uploads).await?;
         if let Some(free_mib) = request.min_free_mib {
             // Whole GiB, so that such templates still share a guest on standby.
             let needed = (disk.data_bytes + (u64::from(free_mib) << 20)) / 9 * 10;
             shape.disk_mib = shape.disk_mib.max((needed.next_multiple_of(GIB) >> 20).min(1 << 20) as u32);
         }
-        let plan = Plan { outline: Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings) }, startup };
+        let plan =
+            Plan::new(Manifest { disk_layers: disk.layers(), ..Manifest::new(shape, settings) }).starting(startup, &id);
         let kept = bench.snapshot(&plan, force).await?;
         self.builder.site.storage.store(&kept).await?;
 
-        let build =
-            Build { team: request.team, ..Build::new(id, request.name, created_at, shape, plan.startup, &disk) };
+        // Another node may not have known of this build when it named a snapshot.
+        self.require_no_stored_snapshot(&request.team, &request.name, &request.tags).await?;
+        let build = Build {
+            team: request.team,
+            maker: self.maker(),
+            ..Build::new(id, request.name, created_at, shape, plan.startup, &disk)
+        };
         let built = Built { build, kept };
         let key = self.put_build(&built).await?;
         let uploaded = job.cancel.run_until_cancelled(self.upload(&key, journal)).await;

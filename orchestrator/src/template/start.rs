@@ -6,15 +6,15 @@ use std::sync::Arc;
 use aenv_proto::daemon::MAX_DRIVES;
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
 
-use super::recipe::docker_settings;
+use super::recipe::{docker_settings, runnable};
 use super::{Built, Library};
-use crate::build::{Bench, Plan, Startup};
+use crate::build::{Bench, Mounted, Plan, Source};
 use crate::error::{Error, Result};
 use crate::manifest::{Drive, Manifest, Shape};
 use crate::remote::ImageName;
 use crate::storage::Kept;
+use crate::team::Team;
 
 const MAX_PATH_BYTES: usize = 1024;
 /// The guest's own.
@@ -92,7 +92,7 @@ fn check_drives(drives: &[NewDrive]) -> Result<()> {
     Ok(())
 }
 
-enum Root {
+pub(super) enum Root {
     Image(ImageName),
     Template(Box<Built>),
 }
@@ -100,15 +100,17 @@ enum Root {
 impl Library {
     pub(crate) async fn start_of_image(
         self: &Arc<Self>,
+        team: &Team,
         image: &ImageName,
         sizes: Sizes,
         drives: &[NewDrive],
     ) -> Result<Arc<Kept>> {
-        self.start_of(serde_json::to_string(image)?, Root::Image(image.clone()), sizes, drives).await
+        self.start_of(team, serde_json::to_string(image)?, Root::Image(image.clone()), sizes, drives).await
     }
 
     pub(crate) async fn start_of_template(
         self: &Arc<Self>,
+        team: &Team,
         built: Built,
         sizes: Sizes,
         drives: &[NewDrive],
@@ -117,13 +119,16 @@ impl Library {
         let fits_host =
             manifest.memory.as_ref().is_some_and(|memory| memory.fingerprint == self.builder.site.host.fingerprint);
         if fits_host && drives.is_empty() && sizes.over(manifest.shape) == manifest.shape {
-            return Ok(built.kept);
+            return Ok(self.newest_snapshot(built).await);
         }
-        self.start_of(built.build.id.clone(), Root::Template(built.into()), sizes, drives).await
+        // All teams share the other sizes of a template from the images folder, as they share the template.
+        let team = if drives.is_empty() { built.build.team.clone() } else { team.clone() };
+        self.start_of(&team, built.build.id.clone(), Root::Template(built.into()), sizes, drives).await
     }
 
     async fn start_of(
         self: &Arc<Self>,
+        team: &Team,
         name: String,
         root: Root,
         sizes: Sizes,
@@ -131,21 +136,31 @@ impl Library {
     ) -> Result<Arc<Kept>> {
         sizes.check()?;
         check_drives(drives)?;
-        let (key, library, drives) = (serde_json::to_string(&(name, sizes, drives))?, self.clone(), drives.to_vec());
-        self.starts.join(key, async move { library.make_start(root, sizes, drives).await }.boxed()).await
+        let (key, library, drives) =
+            (serde_json::to_string(&(team, name, sizes, drives))?, self.clone(), drives.to_vec());
+        let team = team.clone();
+        self.starts.join(key, async move { library.make_start(&team, root, sizes, drives).await }.boxed()).await
     }
 
-    async fn make_start(&self, root: Root, sizes: Sizes, drives: Vec<NewDrive>) -> Result<Arc<Kept>> {
-        let mut bench = Bench::new(&self.builder, Arc::default(), CancellationToken::new(), self.step_limit);
+    pub(super) async fn make_start(
+        &self,
+        team: &Team,
+        root: Root,
+        sizes: Sizes,
+        drives: Vec<NewDrive>,
+    ) -> Result<Arc<Kept>> {
+        let mut bench = Bench::new(&self.builder, &self.builder.creates, team.clone(), self.step_limit);
         let registries = &self.builder.site.remote.registries;
-        let (disk, settings, default_shape, startup) = match root {
+        let (disk, settings, default_shape, build) = match root {
             Root::Image(name) => {
                 let image = registries.recall(&name).await?;
-                let disk = bench.convert(&image, Some(&name.reference), sizes.disk_mib).await?;
-                (disk, docker_settings(&image), self.builder.shape, Startup::default())
+                let settings = runnable(docker_settings(&image))?;
+                let disk =
+                    bench.convert(&image, Source::Registry(&name.reference), Mounted::AsRoot, sizes.disk_mib).await?;
+                (disk, settings, self.builder.shape, None)
             }
             Root::Template(built) => {
-                (self.base_disk(&built)?, built.kept.manifest().image.clone(), built.build.shape, built.build.startup)
+                (self.base_disk(&built)?, built.kept.manifest().image.clone(), built.build.shape, Some(built.build))
             }
         };
         let shape =
@@ -155,13 +170,20 @@ impl Library {
         for (number, NewDrive { image: name, mount_path, read_only, size_mib }) in (1..).zip(drives) {
             let of_drive = || Error::within(format!("drive {number}"));
             let image = registries.recall(&name).await.map_err(of_drive())?;
-            let disk = bench.convert(&image, Some(&name.reference), size_mib).await.map_err(of_drive())?;
+            let disk = bench
+                .convert(&image, Source::Registry(&name.reference), Mounted::AsDrive, size_mib)
+                .await
+                .map_err(of_drive())?;
             let size_mib = disk.size_for(size_mib, 0).map_err(of_drive())?;
             outline.drives.push(Drive { size_mib, read_only, layers: disk.layers() });
             outline.image.mounts.push(mount_path);
             held.push(disk);
         }
-        bench.snapshot(&Plan { outline, startup }, false).await
+        let plan = match build {
+            Some(build) => Plan::new(outline).starting(build.startup, &build.id),
+            None => Plan::new(outline),
+        };
+        bench.snapshot(&plan, false).await
     }
 }
 
