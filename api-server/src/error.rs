@@ -80,6 +80,7 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::UnknownPlaceholder(_)
         | Error::NoFiles(_)
         | Error::CommandFailed { .. }
+        | Error::VolumeDeleted(_)
         | Error::Refused { step: "/layer" | "/prepare" | "/volumes", .. } => StatusCode::BAD_REQUEST,
         Error::Paused(_)
         | Error::Running(_)

@@ -19,7 +19,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 const BUFFER_BYTES: usize = 32 << 10;
 /// On these a client says whom it wants. A domain opens no others, where it would open all who share its address.
 const WEB_PORTS: [u16; 2] = [80, 443];
-/// A guest's kernel makes one for all its mounts. Each may hold some MiB of the server's memory.
+/// A guest's agent makes up to eight for all its mounts. Each may hold some MiB of the server's memory.
 pub const MAX_VOLUME_CONNECTIONS: usize = 16;
 
 /// Resets its connection unless it is told that all went well. An orderly close would let a part pass for the whole.
@@ -39,11 +39,11 @@ impl Stream {
 pub async fn carry(context: &Arc<Context>, knock: Knock) {
     let (asked, policy) = (knock.destination(), context.policy());
     if asked == SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT) {
-        let room = context.volume_connections.try_acquire().ok().filter(|_| !context.access.volumes.is_empty());
-        if room.is_none() {
-            knock.refuse(ErrorKind::PermissionDenied);
-        } else if let Some(guest) = knock.admit().await {
-            context.outside.node.serve_volumes(guest, context.access.volumes.clone()).await;
+        let (Some(serve), Ok(_room)) = (&context.access.volumes, context.volume_connections.try_acquire()) else {
+            return knock.refuse(ErrorKind::PermissionDenied);
+        };
+        if let Some(guest) = knock.admit().await {
+            serve(guest).await;
         }
     } else if dns::is_ours(&policy, asked) {
         if let Some(guest) = knock.admit().await {

@@ -17,7 +17,7 @@ use crate::dns::Names;
 use crate::meter::Meter;
 use crate::packet::{self, Packet};
 use crate::policy::Policy;
-use crate::{Outside, Reports, tcp, udp};
+use crate::{Outside, Reports, VolumeServer, tcp, udp};
 
 /// What one guest may reach.
 #[derive(Clone)]
@@ -27,8 +27,8 @@ pub struct Access {
     /// Takes what the guest says of its kills for memory.
     pub out_of_memory: Arc<Reports>,
     pub policy: watch::Receiver<Arc<Policy>>,
-    /// The ids of its volumes.
-    pub volumes: Vec<String>,
+    /// If it has any.
+    pub volumes: Option<VolumeServer>,
 }
 
 /// Holds the guest's packets until it is run.

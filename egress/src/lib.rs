@@ -22,6 +22,7 @@ use std::io;
 use std::num::NonZeroU64;
 use std::path::Path;
 use std::pin::Pin;
+use std::sync::Arc;
 
 use tokio::net::TcpStream;
 
@@ -36,9 +37,10 @@ pub use self::services::{InvalidService, Service, Services};
 pub trait Provider: Send + Sync {
     /// A header's value, with the owner's secrets in place of their placeholders. An error's text is shown to the guest.
     fn fill(&self, owner: &str, template: &str) -> Result<String, String>;
-
-    fn serve_volumes(&self, guest: TcpStream, ids: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>>;
 }
+
+/// Serves one of a guest's connections to its volumes.
+pub type VolumeServer = Arc<dyn Fn(TcpStream) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync>;
 
 /// What all gateways of a node share.
 pub struct Outside {

@@ -1,12 +1,19 @@
 """Volumes as guests have them."""
 
 import hashlib
+import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from building import lines
 from e2b import Sandbox, SandboxException, Volume
 from node_host import SERVER
-from states import Owner, call, roll_back
+from raw import request
+from states import Owner, call, detail, roll_back
+from waiting import PATIENCE_SECONDS
+
+NFS_OPTIONS = "vers=3,proto=tcp,nolock,port=2049,mountport=2049,mountproto=tcp,addr=198.19.255.49"
 
 
 def test_guests_and_the_api_see_one_tree(volume: Volume, owner: Owner) -> None:
@@ -39,9 +46,40 @@ def test_a_mount_follows_its_sandbox_and_no_snapshot(volume: Volume, owner: Owne
     assert volume.read_file("/log").split() == ["resumed", "forked", "back", "restarted"]
 
     stranger = owner.create(snapshot)
-    options = "vers=3,proto=tcp,nolock,port=2049,mountport=2049,mountproto=tcp,addr=198.19.255.49"
-    mount = f"mount -i -t nfs -o {options} 198.19.255.49:/{volume.volume_id} /data 2>/dev/null || echo refused"
+    mount = f"mount -i -t nfs -o {NFS_OPTIONS} 198.19.255.49:/{volume.volume_id} /data 2>/dev/null || echo refused"
     assert lines(stranger, "ls /data", mount, user="root") == ["refused"]
+
+
+@pytest.mark.machine_only
+def test_the_node_keeps_a_read_only_mount_unchanged(volume: Volume, owner: Owner) -> None:
+    volume.write_file("/given", "text")
+    mounts = [{"name": volume.name, "path": "/data", "readOnly": True}]
+    body = {"templateID": "base", "timeout": 600, "metadata": owner.metadata, "volumeMounts": mounts}
+    sandbox = Sandbox.connect(call("POST", "/sandboxes", 201, body)["sandboxID"])
+    assert detail(sandbox)["volumeMounts"] == mounts
+    changes = "for change in 'touch new' 'truncate -s0 given' 'rm given' 'chmod 0 given'; do $change 2>&1 || :; done"
+    # Root can make the guest's own mount writable, and can mount the volume as a released agent would.
+    as_nfs = f"mount -i -t nfs -o {NFS_OPTIONS} 198.19.255.49:/{volume.volume_id} /mnt; cd /mnt"
+    steps = ["cd /data", changes, "mount -i -o remount,rw none /data", changes, as_nfs, changes, "cat given"]
+    *errors, text = lines(sandbox, *steps, user="root")
+    reasons = [error.rpartition(": ")[2] for error in errors]
+    assert reasons[:8] == ["Read-only file system"] * 8 and len(reasons) == 12 and text == "text"
+    assert [(entry.name, entry.mode) for entry in volume.list("/")] == [("given", 0o644)]
+
+
+@pytest.mark.machine_only
+def test_a_volume_cannot_be_deleted_under_a_create() -> None:
+    volume = call("POST", "/volumes", 201, {"name": uuid.uuid4().hex})
+    path, mounts = f"/volumes/{volume['volumeID']}", [{"name": volume["name"], "path": "/data"}]
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
+        # The create waits for this registry.
+        body = {"image": f"127.0.0.1:{silent.getsockname()[1]}/image", "volumeMounts": mounts}
+        create = pool.submit(request, "POST", "/sandboxes", body)
+        silent.settimeout(PATIENCE_SECONDS)
+        with silent, silent.accept()[0]:
+            assert "is starting" in call("DELETE", path, 409)["message"]
+        assert create.result().status >= 400
+    call("DELETE", path, 204)
 
 
 @pytest.mark.machine_only

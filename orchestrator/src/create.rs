@@ -87,6 +87,8 @@ impl Node {
         self.check_policy(&new.team, &new.policy)?;
         self.check_paused(&new.team)?;
         self.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
+        // Getting the template ready can take minutes.
+        let _volumes = self.hold_volumes(&new.volumes)?;
         let origin;
         (new.template, origin) = stage!("template", self.origin(&new))?;
         let node = self.clone();
@@ -204,13 +206,19 @@ impl Node {
         abandoned: &CancellationToken,
     ) -> Started {
         let asked = Instant::now();
+        let _volumes = self.hold_volumes(&new.volumes)?;
         let _turn = abandoned.run_until_cancelled(self.turn_to_start(&origin.kept)).await.ok_or(Error::Stopped)?;
         let seat = self.admission.seat(&new.team, origin.kept.sound_manifest()?.shape)?;
         let mut spare = self.pool.take(&origin.kept, start == Start::SHARED, asked);
         let (machine, info) = loop {
             let was_restored = spare.as_ref().is_some_and(|spare| spare.restored.is_some());
             let next = spare.take().unwrap_or_else(|| Spare { machine: self.new_machine(), restored: None });
-            match self.start_on(next, origin, start, new.clone()).await {
+            let id = next.machine.id.clone();
+            let outcome = self.start_on(next, origin, start, new.clone()).await;
+            if outcome.is_err() {
+                self.forget_volume_client(id, &new.volumes).await;
+            }
+            match outcome {
                 // It may have ended while it waited. The daemon replaces a shell that has.
                 Err(error) if was_restored => {
                     tracing::warn!("a machine from a pool has failed: {}", error.for_log());
@@ -236,7 +244,8 @@ impl Node {
         start: Start,
         new: NewSandbox,
     ) -> Result<(Machine, SandboxInfo)> {
-        let machine = spare.machine.with_outlet(&new.team, &new.policy, new.volumes.clone());
+        let mounts = self.mounts(&spare.machine.id, &new.volumes);
+        let machine = spare.machine.with_outlet(&new.team, &new.policy, mounts);
         let (id, manifest) = (machine.id.clone(), origin.kept.manifest());
         let mut info = SandboxInfo {
             state: State::Running { machine: id.clone() },
@@ -262,6 +271,7 @@ impl Node {
             drives: manifest.bays(),
             has_snapshot: false,
             stay: String::new(),
+            history: String::new(),
         };
         let finish = async |mut agent: Agent, _| {
             stage!("identity", agent.identify_as(&info))?;

@@ -22,6 +22,7 @@ mod link;
 mod load;
 mod machine;
 mod manifest;
+mod mounts;
 mod network;
 mod node;
 mod outlet;

@@ -1,13 +1,10 @@
 //! How a sandbox is reached, and what the node gives the gateways of its guests.
 
 use std::collections::BTreeSet;
-use std::pin::Pin;
 use std::sync::Arc;
 
 use aenv_egress::{Policy, Provider};
-use aenv_volumes::Volumes;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
 
 use crate::error::Result;
 use crate::node::Node;
@@ -33,17 +30,12 @@ pub struct Ingress {
 
 pub(crate) struct Provisions {
     pub secrets: Arc<Secrets>,
-    pub volumes: Arc<Volumes>,
 }
 
 impl Provider for Provisions {
     fn fill(&self, owner: &str, template: &str) -> std::result::Result<String, String> {
         // Not even a placeholder is shown, as a random one is a credential.
         self.secrets.fill(owner, template).map_err(|_| "its secret has been deleted, or is on another node".to_owned())
-    }
-
-    fn serve_volumes(&self, guest: TcpStream, ids: Vec<String>) -> Pin<Box<dyn Future<Output = ()> + Send>> {
-        Box::pin(self.volumes.clone().serve(guest, ids))
     }
 }
 

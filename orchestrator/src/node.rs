@@ -169,8 +169,9 @@ impl Node {
         let (storage, found) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
         let shelf = Shelf::open(catalog.clone(), storage.clone(), remote.clone(), &found).await?;
         let secrets = Arc::new(Secrets::open(catalog.clone()).await?);
-        let volumes = Volumes::open(&settings.state_dir.join("volumes-v1"), settings.volume_bytes)?;
-        let provisions = Provisions { secrets: secrets.clone(), volumes: volumes.clone() };
+        let clients = records.iter().filter(|(_, info)| !info.volumes.is_empty()).map(|(_, info)| info.volume_client());
+        let volumes = Volumes::open(&settings.state_dir.join("volumes-v1"), settings.volume_bytes, clients)?;
+        let provisions = Provisions { secrets: secrets.clone() };
         let path = settings.state_dir.join("egress-ca-v1.pem");
         let outside =
             Outside::open(settings.services, &path, provisions).map_err(|source| Error::Folder { path, source })?;
@@ -233,7 +234,7 @@ impl Node {
                 let machine = Machine::new(&self.site, machine.clone(), killed.clone()).adopted().with_outlet(
                     &info.team,
                     &info.policy,
-                    info.volumes.clone(),
+                    self.mounts(&info.volume_client(), &info.volumes),
                 );
                 if let Some(outlet) = machine.outlet.clone().filter(|_| !is_taken) {
                     self.reconnect(&info, outlet, killed.clone());

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use aenv_egress::{Access, Gateway, Policy, Reports};
 use aenv_proto::daemon::{DIAL_GUEST, DIAL_OUTLET};
-use aenv_proto::guest::VolumeMount;
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
 
@@ -13,6 +12,7 @@ use crate::daemon::RETRY_INTERVAL;
 use crate::error::{Error, Result};
 use crate::link::Link;
 use crate::machine::Site;
+use crate::mounts::Mounts;
 use crate::team::Team;
 
 #[derive(Clone)]
@@ -22,11 +22,11 @@ pub struct Outlet {
     team: Team,
     pub out_of_memory: Arc<Reports>,
     policy: watch::Sender<Arc<Policy>>,
-    volumes: Vec<VolumeMount>,
+    volumes: Mounts,
 }
 
 impl Outlet {
-    pub fn new(site: &Site, link: &Link, team: &Team, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
+    pub fn new(site: &Site, link: &Link, team: &Team, policy: &Policy, volumes: Mounts) -> Self {
         let policy = watch::Sender::new(policy.clone().into());
         Self {
             site: site.clone(),
@@ -45,12 +45,11 @@ impl Outlet {
     }
 
     pub fn open(&self, gateway: Gateway) {
-        let volumes = self.volumes.iter().map(|mount| mount.id.clone()).collect();
         let access = Access {
             owner: self.team.to_string(),
             out_of_memory: self.out_of_memory.clone(),
             policy: self.policy.subscribe(),
-            volumes,
+            volumes: self.volumes.server.clone(),
         };
         let running = gateway.run(self.site.outside.clone(), access);
         let link = self.link.clone();
@@ -66,8 +65,10 @@ impl Outlet {
         if !self.policy.borrow().rules.is_empty() {
             agent.trust(self.site.outside.certificate()).await?;
         }
-        if had_volumes || !self.volumes.is_empty() {
-            agent.mount_volumes(&self.volumes).await?;
+        if had_volumes || !self.volumes.list.is_empty() {
+            agent.mount_volumes(&self.volumes.list).await?;
+            // Only an answer tells which agent it is.
+            self.volumes.require_support(agent.protocol())?;
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 2);
 pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 1);
 /// Reached, like all of the outside, by a default route through [`HOST_ADDRESS`].
 pub const DNS_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 53);
-/// Serves NFS 3 and its mount protocol, both on TCP port [`VOLUMES_PORT`].
+/// Serves [`crate::volume`] on TCP port [`VOLUMES_PORT`], and on the same port NFS 3 for the first release's agents.
 pub const VOLUMES_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 49);
 pub const VOLUMES_PORT: u16 = 2049;
 /// When its kernel kills a process for lack of memory, the agent sends a datagram here that says so in words.
@@ -212,10 +212,12 @@ pub struct Trust {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeMount {
-    /// Exported as `/<id>`.
     pub id: String,
     pub name: String,
     pub path: String,
+    /// The node enforces it, whatever the guest makes of it.
+    #[serde(default)]
+    pub read_only: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

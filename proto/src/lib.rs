@@ -4,6 +4,7 @@
 pub mod daemon;
 pub mod guest;
 pub mod signals;
+pub mod volume;
 
 /// The gRPC API that a node serves to its users.
 #[cfg(feature = "public")]

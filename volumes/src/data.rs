@@ -53,7 +53,7 @@ impl Tree<'_> {
     }
 
     pub fn change(&self, caller: &Caller, inode: &mut Inode, change: &Change) -> Result<()> {
-        change.check(caller, inode)?;
+        caller.require_change(change, inode)?;
         if let Some(size) = change.size {
             if size > inode.size {
                 self.require_room(size - inode.size)?;
@@ -64,7 +64,7 @@ impl Tree<'_> {
             inode.size = size;
             inode.mark_modified();
         }
-        change.apply(caller, inode);
+        caller.apply(change, inode);
         self.save(inode)
     }
 }

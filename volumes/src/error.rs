@@ -15,6 +15,10 @@ pub enum Error {
     VolumeName,
     #[error("this node has {} volumes, which is its limit; delete some", crate::MAX_VOLUMES)]
     TooManyVolumes,
+    #[error("volume {volume} is mounted in sandbox {sandbox}; kill that first")]
+    Mounted { volume: String, sandbox: String },
+    #[error("volume {0} is mounted in a sandbox that is starting; wait for it, and kill that first")]
+    Held(String),
 
     #[error("no such file or directory")]
     NotFound,
@@ -40,6 +44,16 @@ pub enum Error {
     Invalid(&'static str),
     #[error("the volume would exceed its limit of {limit} {unit}; delete files from it")]
     Full { limit: u64, unit: &'static str },
+    #[error("the volume is mounted read-only")]
+    ReadOnly,
+    #[error("a volume cannot hold a device")]
+    Device,
+    #[error("the mount has too many locks")]
+    TooManyLocks,
+    #[error("the mount has too many open files")]
+    TooManyOpenFiles,
+    #[error("the call came on a connection that its guest has given up")]
+    Superseded,
 
     #[error("{} has lost data, as a file may that is open when its host stops; delete or replace the file", .0.display())]
     Damaged(PathBuf),
@@ -54,6 +68,28 @@ pub enum Error {
 }
 
 impl Error {
+    /// What a guest's program is told.
+    pub(crate) fn number(&self) -> i32 {
+        match self {
+            Self::NotOwner | Self::Device => libc::EPERM,
+            Self::NotFound => libc::ENOENT,
+            Self::Denied => libc::EACCES,
+            Self::Exists => libc::EEXIST,
+            Self::OtherVolume => libc::EXDEV,
+            Self::NotDirectory => libc::ENOTDIR,
+            Self::IsDirectory => libc::EISDIR,
+            Self::Invalid(_) => libc::EINVAL,
+            _ if self.is_full() => libc::ENOSPC,
+            Self::ReadOnly => libc::EROFS,
+            Self::NameTooLong => libc::ENAMETOOLONG,
+            Self::NotEmpty => libc::ENOTEMPTY,
+            Self::TooManyLocks => libc::ENOLCK,
+            Self::TooManyOpenFiles => libc::ENFILE,
+            Self::Stale | Self::UnknownVolume(_) | Self::Superseded => libc::ESTALE,
+            _ => libc::EIO,
+        }
+    }
+
     /// The volume is full, or the node's disk is.
     pub fn is_full(&self) -> bool {
         match self {

@@ -1,5 +1,7 @@
 //! What is known of a file, and who may do what to it.
 
+pub use aenv_proto::volume::{Change, Time};
+
 use crate::{Error, Result};
 
 pub const ROOT: u64 = 1;
@@ -55,6 +57,16 @@ impl Inode {
         Self { number: 0, kind, mode, uid, gid, links, size: 0, atime: now, mtime: now, ctime: now, target: None }
     }
 
+    pub(crate) fn symlink(target: &[u8], uid: u32, gid: u32) -> Result<Self> {
+        if target.len() >= MAX_PATH_BYTES {
+            return Err(Error::NameTooLong);
+        }
+        if target.is_empty() || target.contains(&0) {
+            return Err(Error::Invalid("a link's target cannot be empty or hold a zero byte"));
+        }
+        Ok(Self { size: target.len() as u64, target: Some(target.into()), ..Self::new(Kind::Symlink, 0o777, uid, gid) })
+    }
+
     pub(crate) fn is_directory(&self) -> bool {
         self.kind == Kind::Directory
     }
@@ -86,7 +98,7 @@ pub fn now() -> i64 {
     jiff::Timestamp::now().as_nanosecond().try_into().unwrap_or_default()
 }
 
-/// Who a guest says is asking. Its kernel leaves these checks to the server. They keep a guest's users apart, as a
+/// Who a guest says is asking. Over NFS its kernel leaves these checks to the server. They keep a guest's users apart, as a
 /// local disk would, and are no defence against its root, who can claim to be anyone.
 pub struct Caller {
     pub uid: u32,
@@ -135,52 +147,34 @@ impl Caller {
         let allowed = self.owns(inode) || self.may(wanted, inode) || (wanted == READ && self.may(EXECUTE, inode));
         allowed.then_some(()).ok_or(Error::Denied)
     }
-}
 
-#[derive(Clone, Copy)]
-pub enum Time {
-    Now,
-    At(i64),
-}
-
-#[derive(Default)]
-pub struct Change {
-    pub mode: Option<u32>,
-    pub uid: Option<u32>,
-    pub gid: Option<u32>,
-    pub size: Option<u64>,
-    pub atime: Option<Time>,
-    pub mtime: Option<Time>,
-}
-
-impl Change {
-    pub fn check(&self, caller: &Caller, inode: &Inode) -> Result<()> {
-        let times = [self.atime, self.mtime];
-        let for_owner = self.mode.is_some() || times.iter().any(|time| matches!(time, Some(Time::At(_))));
-        if (for_owner && !caller.owns(inode))
-            || self.uid.is_some_and(|uid| uid != inode.uid && !caller.is_root())
-            || self.gid.is_some_and(|gid| gid != inode.gid && !(caller.owns(inode) && caller.is_in(gid)))
+    pub fn require_change(&self, change: &Change, inode: &Inode) -> Result<()> {
+        let times = [change.atime, change.mtime];
+        let for_owner = change.mode.is_some() || times.iter().any(|time| matches!(time, Some(Time::At(_))));
+        if (for_owner && !self.owns(inode))
+            || change.uid.is_some_and(|uid| uid != inode.uid && !self.is_root())
+            || change.gid.is_some_and(|gid| gid != inode.gid && !(self.owns(inode) && self.is_in(gid)))
         {
             return Err(Error::NotOwner);
         }
-        if times.iter().any(Option::is_some) && !caller.owns(inode) && !caller.may(WRITE, inode) {
+        if times.iter().any(Option::is_some) && !self.owns(inode) && !self.may(WRITE, inode) {
             return Err(Error::Denied);
         }
-        self.size.map_or(Ok(()), |_| caller.require_data(WRITE, inode))
+        change.size.map_or(Ok(()), |_| self.require_data(WRITE, inode))
     }
 
     /// All but the size.
-    pub fn apply(&self, caller: &Caller, inode: &mut Inode) {
+    pub fn apply(&self, change: &Change, inode: &mut Inode) {
         inode.mark_changed();
-        let new_owner = self.uid.is_some() || self.gid.is_some();
-        if inode.kind == Kind::File && (new_owner || (self.size.is_some() && !caller.is_root())) {
+        let new_owner = change.uid.is_some() || change.gid.is_some();
+        if inode.kind == Kind::File && (new_owner || (change.size.is_some() && !self.is_root())) {
             inode.drop_privileges();
         }
-        (inode.uid, inode.gid) = (self.uid.unwrap_or(inode.uid), self.gid.unwrap_or(inode.gid));
-        if let Some(mode) = self.mode {
-            inode.mode = mode & MODE_BITS & !(if caller.is_in(inode.gid) { 0 } else { SET_GID });
+        (inode.uid, inode.gid) = (change.uid.unwrap_or(inode.uid), change.gid.unwrap_or(inode.gid));
+        if let Some(mode) = change.mode {
+            inode.mode = mode & MODE_BITS & !(if self.is_in(inode.gid) { 0 } else { SET_GID });
         }
-        for (time, field) in [(self.atime, &mut inode.atime), (self.mtime, &mut inode.mtime)] {
+        for (time, field) in [(change.atime, &mut inode.atime), (change.mtime, &mut inode.mtime)] {
             match time {
                 Some(Time::Now) => *field = inode.ctime,
                 Some(Time::At(time)) => *field = time,

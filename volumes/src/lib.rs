@@ -1,22 +1,28 @@
-//! Volumes: file trees that outlive sandboxes. The API reaches them by path, and guests through NFS.
+//! Volumes: file trees that outlive sandboxes. The API reaches them by path, through a [`Volume`], and a sandbox
+//! by connections that are handed to its [`Guest`]. Neither sees how they are stored.
 //!
 //! No name, link or owner that a client chooses reaches the host's file system. Each volume is a folder:
 //!
 //! | File | Holds |
 //! |---|---|
 //! | `<id>/volume.json` | The owner, the name and the token |
-//! | `<id>/tree.db` | Names, attributes and link targets, in SQLite |
+//! | `<id>/tree.db` | Names, attributes, link targets, locks and the latest replies, in SQLite |
 //! | `<id>/data/<inode>` | A file's bytes |
 //! | `<id>/uploads/` | Files that are still arriving |
 //!
 //! A folder named `<id>.void` is a volume that is half made or half deleted.
 
+mod agents;
+mod clients;
 mod data;
 mod error;
 mod inode;
+mod locks;
 mod names;
 mod nfs;
+mod open_files;
 mod paths;
+mod replies;
 mod tree;
 mod upload;
 mod volume;
@@ -31,7 +37,10 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
 
+use clients::Clients;
+pub use clients::{Grant, Guest};
 pub use error::{Error, Result};
 pub use inode::{Inode, Kind};
 pub use paths::{Entry, Ownership, VolumePath};
@@ -40,6 +49,8 @@ pub use volume::Volume;
 
 const MAX_VOLUMES: usize = 4096;
 const MAX_VOLUME_NAME_BYTES: usize = 128;
+/// Guests' calls, over all volumes. Each takes one of the runtime's blocking threads, which the rest of the server needs too.
+const CALLS_AT_WORK: usize = 64;
 const RECORD: &str = "volume.json";
 const VOID: &str = "void";
 
@@ -60,18 +71,39 @@ impl VolumeInfo {
     }
 }
 
-/// `find`, `get`, `list` and `volume` never wait for the disk. The other calls, and those of a [`Volume`], block.
+/// `find`, `get`, `list`, `volume`, `hold` and `admit` never wait for the disk. The other calls, and those of a [`Volume`], block.
 pub struct Volumes {
     dir: PathBuf,
     max_bytes_each: u64,
     by_id: RwLock<HashMap<String, Arc<Volume>>>,
     /// Held while a volume is made, so that a name is given once.
     creating: Mutex<()>,
+    /// How many [`Hold`]s each volume has.
+    holds: Mutex<HashMap<String, usize>>,
+    clients: Arc<Clients>,
+    workers: Arc<Semaphore>,
     nfs: nfs::Server,
 }
 
+/// Keeps a volume from being deleted.
+pub struct Hold {
+    volumes: Arc<Volumes>,
+    id: String,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut holds = self.volumes.holds.lock();
+        if let Some(count) = holds.remove(&self.id).filter(|&count| count > 1) {
+            holds.insert(self.id.clone(), count - 1);
+        }
+    }
+}
+
 impl Volumes {
-    pub fn open(dir: &Path, max_bytes_each: u64) -> Result<Arc<Self>> {
+    /// `clients` are those that have outlived the former server. What any other has left behind is cleared.
+    pub fn open(dir: &Path, max_bytes_each: u64, clients: impl IntoIterator<Item = String>) -> Result<Arc<Self>> {
+        let clients = Arc::new(Clients::new(clients));
         // SQLite's integers are signed, and it adds two sizes.
         let max_bytes_each = max_bytes_each.min(1 << 61);
         let listed: io::Result<Vec<_>> =
@@ -85,11 +117,19 @@ impl Volumes {
                 let record = folder.join(RECORD);
                 let info = fs::read(&record).and_then(|text| Ok(serde_json::from_slice::<VolumeInfo>(&text)?));
                 let info = info.map_err(|error| Error::Folder(record, error))?;
-                by_id.insert(info.id.clone(), Arc::new(Volume::new(info, folder, max_bytes_each)));
+                by_id.insert(info.id.clone(), Arc::new(Volume::new(info, folder, max_bytes_each, clients.clone())));
             }
         }
-        let by_id = RwLock::new(by_id);
-        Ok(Arc::new(Self { dir: dir.into(), max_bytes_each, by_id, creating: Mutex::new(()), nfs: nfs::Server::new() }))
+        Ok(Arc::new(Self {
+            dir: dir.into(),
+            max_bytes_each,
+            by_id: RwLock::new(by_id),
+            creating: Mutex::default(),
+            holds: Mutex::default(),
+            clients,
+            workers: Arc::new(Semaphore::new(CALLS_AT_WORK)),
+            nfs: nfs::Server::new(),
+        }))
     }
 
     pub fn find(&self, owner: &str, name: &str) -> Option<VolumeInfo> {
@@ -140,17 +180,37 @@ impl Volumes {
         record.sync_all()?;
         sync(&draft)?;
         fs::rename(&draft, &folder)?;
-        let volume = Arc::new(Volume::new(info.clone(), folder, self.max_bytes_each));
+        let volume = Arc::new(Volume::new(info.clone(), folder, self.max_bytes_each, self.clients.clone()));
         self.by_id.write().insert(info.id.clone(), volume);
         sync(&self.dir)?;
         Ok(info)
     }
 
-    pub fn delete(&self, id: &str) -> Result<()> {
-        let volume = self.volume(id)?;
+    /// `None` if there is no such volume.
+    pub fn hold(self: &Arc<Self>, id: &str) -> Option<Hold> {
+        let mut holds = self.holds.lock();
+        self.by_id.read().get(id)?;
+        *holds.entry(id.into()).or_default() += 1;
+        Some(Hold { volumes: self.clone(), id: id.into() })
+    }
+
+    /// Refuses while it is held, or if `user` names a sandbox that mounts it. No hold begins or ends during that call.
+    pub fn delete(&self, id: &str, user: impl FnOnce() -> Option<String>) -> Result<()> {
+        // Its name stays taken until it is known to be gone.
+        let creating = self.creating.lock();
+        let volume = {
+            let holds = self.holds.lock();
+            if let Some(sandbox) = user() {
+                return Err(Error::Mounted { volume: id.into(), sandbox });
+            }
+            if holds.contains_key(id) {
+                return Err(Error::Held(id.into()));
+            }
+            self.by_id.write().remove(id).ok_or_else(|| Error::UnknownVolume(id.into()))?
+        };
         let void = self.dir.join(id).with_extension(VOID);
-        volume.retire(&void)?;
-        self.by_id.write().remove(id);
+        volume.retire(&void).inspect_err(|_| drop(self.by_id.write().insert(id.into(), volume.clone())))?;
+        drop(creating);
         sync(&self.dir)?;
         Ok(fs::remove_dir_all(void)?)
     }

@@ -8,6 +8,9 @@ use crate::inode::{Caller, EXECUTE, Inode, Kind, MAX_NAME_BYTES, ROOT, SET_GID, 
 use crate::tree::{MAX_ENTRIES, Tree};
 use crate::{Error, Result};
 
+/// The positions 1 and 2 of a listing are those of `.` and `..`.
+const DOTS: u64 = 2;
+
 /// A name in a directory.
 #[derive(Clone, Copy)]
 pub struct Place<'a> {
@@ -34,6 +37,20 @@ impl Tree<'_> {
             b".." => self.inode(self.parent(parent)?).map(Some),
             _ => check_name(name).and_then(|()| self.child(parent, name)),
         }
+    }
+
+    /// Like [`Self::children`], with `.` and `..` in front.
+    pub fn list(
+        &self,
+        directory: &Inode,
+        after: u64,
+        mut visit: impl FnMut(u64, &[u8], &Inode) -> ControlFlow<()>,
+    ) -> Result<bool> {
+        Ok((after >= 1 || visit(1, b".", directory).is_continue())
+            && (after >= DOTS || visit(DOTS, b"..", &self.inode(self.parent(directory.number)?)?).is_continue())
+            && self.children(directory.number, after.saturating_sub(DOTS), |position, name, inode| {
+                visit(position + DOTS, &name, &inode)
+            })?)
     }
 
     /// The directory, if the caller may add this name to it.
@@ -80,7 +97,7 @@ impl Tree<'_> {
     fn detach(&self, Place { parent, name }: Place, mut inode: Inode) -> Result<()> {
         self.execute("DELETE FROM entries WHERE parent = ? AND name = ?", params![parent, name])?;
         self.note(parent, &inode, -1)?;
-        if !inode.is_directory() && inode.links > 1 {
+        if !inode.is_directory() && (inode.links > 1 || self.keep_if_open(inode.number)?) {
             inode.links -= 1;
             inode.mark_changed();
             return self.save(&inode);
@@ -106,6 +123,9 @@ impl Tree<'_> {
         let mut inode = self.inode(number)?;
         if inode.is_directory() {
             return Err(Error::IsDirectory);
+        }
+        if inode.links == 0 {
+            return Err(Error::NotFound);
         }
         self.vacant(caller, place)?;
         inode.links += 1;

@@ -37,6 +37,22 @@ pub const SCHEMA: &str = "
     CREATE TRIGGER unnamed AFTER DELETE ON entries BEGIN UPDATE usage SET entries = entries - 1; END;
 ";
 
+/// What format 2 adds: all that is kept for clients. An inode in `orphans` has no name left, and is open in that mount.
+pub const CLIENTS_SCHEMA: &str = "
+    CREATE TABLE replies (
+        client TEXT NOT NULL, slot INTEGER NOT NULL, call BLOB NOT NULL, reply BLOB NOT NULL, PRIMARY KEY (client, slot)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE locks (
+        number INTEGER NOT NULL, client TEXT NOT NULL, mount INTEGER NOT NULL, flock INTEGER NOT NULL,
+        exclusive INTEGER NOT NULL, first INTEGER NOT NULL, last INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX locks_by_inode ON locks (number);
+    CREATE INDEX locks_by_mount ON locks (client, mount, number);
+    CREATE TABLE orphans (
+        number INTEGER NOT NULL, client TEXT NOT NULL, mount INTEGER NOT NULL, PRIMARY KEY (number, client, mount)
+    ) STRICT, WITHOUT ROWID;
+";
+
 /// What tells the repeat of an exclusive create from a rival's.
 #[derive(Clone, Copy)]
 pub struct Claim {
@@ -60,8 +76,12 @@ impl<'a> Tree<'a> {
         Ok(())
     }
 
-    fn row<T>(&self, sql: &str, values: impl Params, read: fn(&Row) -> rusqlite::Result<T>) -> Result<Option<T>> {
+    pub fn row<T>(&self, sql: &str, values: impl Params, read: fn(&Row) -> rusqlite::Result<T>) -> Result<Option<T>> {
         Ok(self.database.prepare_cached(sql)?.query_row(values, read).optional()?)
+    }
+
+    pub fn rows<T>(&self, sql: &str, values: impl Params, read: fn(&Row) -> rusqlite::Result<T>) -> Result<Vec<T>> {
+        Ok(self.database.prepare_cached(sql)?.query_map(values, read)?.collect::<rusqlite::Result<_>>()?)
     }
 
     pub fn inode(&self, number: u64) -> Result<Inode> {

@@ -6,16 +6,20 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use rusqlite::{Connection, OpenFlags};
 
+use crate::clients::Clients;
 use crate::inode::{DEFAULT_OWNER, Inode, Kind};
+use crate::open_files::OpenFiles;
 use crate::tree::{self, Tree};
 use crate::{Error, Result, VolumeInfo, sync};
 
-const FORMAT: u32 = 1;
+/// A volume is made in the first format, and brought up to this one when it is opened.
+const FORMAT: u32 = 2;
 const DATABASE: &str = "tree.db";
 const JOURNAL: &str = "tree.db-wal";
 const DATA: &str = "data";
@@ -35,11 +39,15 @@ pub struct Volume {
     pub(crate) max_bytes: u64,
     /// The bytes of uploads that have not ended.
     pub(crate) arriving: AtomicU64,
+    pub(crate) clients: Arc<Clients>,
+    /// Used only within a transaction.
+    pub(crate) open_files: Mutex<OpenFiles>,
 }
 
 impl Volume {
-    pub(crate) fn new(info: VolumeInfo, folder: PathBuf, max_bytes: u64) -> Self {
-        Self { info, folder, state: Mutex::new(State::Closed), max_bytes, arriving: AtomicU64::new(0) }
+    pub(crate) fn new(info: VolumeInfo, folder: PathBuf, max_bytes: u64, clients: Arc<Clients>) -> Self {
+        let (arriving, open_files) = Default::default();
+        Self { info, folder, state: Mutex::new(State::Closed), max_bytes, arriving, clients, open_files }
     }
 
     pub(crate) fn format(folder: &Path) -> Result<()> {
@@ -49,7 +57,7 @@ impl Volume {
         let transaction = database.transaction()?;
         transaction.execute_batch(tree::SCHEMA)?;
         tree::insert(&transaction, &Inode::new(Kind::Directory, 0o777, DEFAULT_OWNER, DEFAULT_OWNER))?;
-        transaction.pragma_update(None, "user_version", FORMAT)?;
+        transaction.pragma_update(None, "user_version", 1)?;
         Ok(transaction.commit()?)
     }
 
@@ -67,7 +75,7 @@ impl Volume {
 
     fn connect(&self) -> Result<Connection> {
         let path = self.folder.join(DATABASE);
-        let database = Connection::open_with_flags(&path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
+        let mut database = Connection::open_with_flags(&path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
         let found = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if found > FORMAT {
             return Err(Error::LaterFormat { path, found });
@@ -76,7 +84,14 @@ impl Volume {
         // The write makes the journal, whose name must be on the disk before a sync of it means anything.
         database.execute_batch("PRAGMA synchronous = NORMAL; UPDATE usage SET bytes = bytes")?;
         sync(&self.folder)?;
-        database.set_prepared_statement_cache_capacity(32);
+        database.set_prepared_statement_cache_capacity(64);
+        let transaction = database.transaction()?;
+        if found < FORMAT {
+            transaction.execute_batch(tree::CLIENTS_SCHEMA)?;
+            transaction.pragma_update(None, "user_version", FORMAT)?;
+        }
+        Tree::new(&transaction, self).forget_ended()?;
+        transaction.commit()?;
         for upload in fs::read_dir(self.uploads())? {
             fs::remove_file(upload?.path())?;
         }

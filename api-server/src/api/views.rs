@@ -79,7 +79,7 @@ pub fn listed(info: &SandboxInfo) -> Value {
         "endAt": time(info.ends_at),
         "diskSizeMB": info.shape.disk_mib,
         "metadata": info.metadata,
-        "volumeMounts": Value::from_iter(info.volumes.iter().map(|mount| json!({"name": mount.name, "path": mount.path}))),
+        "volumeMounts": Value::from_iter(info.volumes.iter().map(super::volumes::mount_view)),
         "pausedRetentionSeconds": info.lifecycle.paused_retention.map(|retention| retention.as_secs()),
         "expiresAt": info.expires_at().map(time),
         "parentID": parent_id(&info.place),

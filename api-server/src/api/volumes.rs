@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::path::{Component, Path};
 
-use aenv_orchestrator::{Label, Search, Team};
+use aenv_orchestrator::Team;
 use aenv_proto::guest::VolumeMount;
+use aenv_proto::volume::MAX_MOUNTS;
 use aenv_volumes::{Error, VolumeInfo};
 use axum::Json;
 use axum::extract::State;
@@ -16,22 +17,28 @@ use super::extract::{Body, Caller, Id};
 use super::{Answer, Api, Shared};
 use crate::error::ApiError;
 
-const MAX_MOUNTS: usize = 16;
 const MAX_PATH_BYTES: usize = 4095;
 
 #[derive(Deserialize)]
 pub struct Mount {
     name: String,
     path: String,
+    #[serde(rename = "readOnly")]
+    read_only: Option<bool>,
+}
+
+/// A writable one has only E2B's fields.
+pub fn mount_view(VolumeMount { name, path, read_only, .. }: &VolumeMount) -> Value {
+    if *read_only { json!({"name": name, "path": path, "readOnly": true}) } else { json!({"name": name, "path": path}) }
 }
 
 pub fn mounts(api: &Api, team: &Team, wanted: Vec<Mount>) -> Answer<Vec<VolumeMount>> {
     let refuse = |problem: String| ApiError::bad_request(format!("volumeMounts: {problem}"));
-    if wanted.len() > MAX_MOUNTS {
+    if wanted.len() > MAX_MOUNTS.into() {
         return Err(refuse(format!("a sandbox takes at most {MAX_MOUNTS}")));
     }
     let mut taken = HashSet::new();
-    let checked = wanted.into_iter().map(|Mount { name, path }| {
+    let checked = wanted.into_iter().map(|Mount { name, path, read_only }| {
         let parts: Vec<_> = Path::new(&path).components().collect();
         let is_plain = matches!(&parts[..], [Component::RootDir, _, ..]) && !parts.contains(&Component::ParentDir);
         if !is_plain || path.len() > MAX_PATH_BYTES || path.contains('\0') {
@@ -42,7 +49,7 @@ pub fn mounts(api: &Api, team: &Team, wanted: Vec<Mount>) -> Answer<Vec<VolumeMo
         }
         let volume = api.node.volumes().find(team.as_str(), &name);
         let volume = volume.ok_or_else(|| refuse(format!("the volume {name:?} was not found; create it first")))?;
-        Ok(VolumeMount { id: volume.id, name, path })
+        Ok(VolumeMount { id: volume.id, name, path, read_only: read_only.unwrap_or(false) })
     });
     checked.collect()
 }
@@ -86,13 +93,7 @@ pub async fn detail(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Ans
 
 pub async fn delete(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Answer<StatusCode> {
     own(&api, &team, &id)?;
-    let mut search = Search::by(&Team::OPERATOR);
-    (search.labels, search.limit) = (vec![Label::Volume(id.clone())], 1);
-    if let Some(user) = api.node.search(search, |_| true).first() {
-        let message = format!("volume {id} is mounted in sandbox {}; kill that first", user.id);
-        return Err(ApiError::new(StatusCode::CONFLICT, message));
-    }
-    blocking(move || api.node.volumes().delete(&id)).await?;
+    blocking(move || api.node.delete_volume(&id)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -108,6 +109,7 @@ impl From<Error> for ApiError {
             Error::NameTaken(_) | Error::TooManyVolumes | Error::Exists | Error::IsDirectory | Error::NotDirectory => {
                 StatusCode::CONFLICT
             }
+            Error::Mounted { .. } | Error::Held(_) => StatusCode::CONFLICT,
             _ if error.is_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ => {
                 tracing::error!("{error}");

@@ -72,6 +72,20 @@ def test_a_paused_sandbox_moves_to_another_node(builder: S3Node, template: Stock
     assert resume(builder, sandbox) in (404, 409)
 
 
+def test_a_sandbox_resumes_only_where_its_volume_is(builder: S3Node, template: Stocked, empty_node: EmptyNode) -> None:
+    other = empty_node()
+    volume, _namesake = (node.call("POST", "/volumes", 201, {"name": "results"}) for node in (builder, other))
+    sandbox = builder.sdk.Sandbox.create(template.name, timeout=LIFE, volume_mounts={"/data": "results"})
+    sandbox.files.write("/data/file", "kept")
+    pause(builder, sandbox)
+
+    refusal = other.call("POST", f"/sandboxes/{sandbox.sandbox_id}/resume", 409, {"timeout": LIFE})
+    assert "volume 'results' is on another node" in refusal["message"]
+    assert sandbox.connect(timeout=LIFE).files.read("/data/file") == "kept"
+    sandbox.kill()
+    builder.call("DELETE", f"/volumes/{volume['volumeID']}", 204)
+
+
 def test_of_racing_resumes_exactly_one_wins(builder: S3Node, template: Stocked, empty_node: EmptyNode) -> None:
     nodes = [builder, empty_node(), empty_node()]
     sandbox, holder = builder.create(template.name), builder

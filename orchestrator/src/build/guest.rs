@@ -112,7 +112,7 @@ impl<'a> Bench<'a> {
         let start = site.storage.keep(Manifest { memory, ..outline.clone() });
         start.mark_as_template();
         let machine = Arc::new(match role {
-            Role::Sandbox => self.machine().with_outlet(&Team::OPERATOR, &Policy::default(), Vec::new()),
+            Role::Sandbox => self.machine().with_outlet(&Team::OPERATOR, &Policy::default(), Default::default()),
             Role::Builder => self.machine(),
         });
         let wake = async |agent: Agent, _| {

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use aenv_egress::{Outside, Policy};
 use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host};
-use aenv_proto::guest::VolumeMount;
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use tokio_util::sync::CancellationToken;
@@ -18,6 +17,7 @@ use crate::daemon::{Daemon, vm_id};
 use crate::error::{Error, Result};
 use crate::link::Link;
 use crate::manifest::{Drive, Manifest, Memory};
+use crate::mounts::Mounts;
 use crate::outlet::Outlet;
 use crate::remote::Remote;
 use crate::spans::stage;
@@ -98,7 +98,7 @@ impl Machine {
         Ok(())
     }
 
-    pub fn with_outlet(self, team: &Team, policy: &Policy, volumes: Vec<VolumeMount>) -> Self {
+    pub fn with_outlet(self, team: &Team, policy: &Policy, volumes: Mounts) -> Self {
         Self { outlet: Some(Outlet::new(&self.site, &self.link, team, policy, volumes)), ..self }
     }
 

@@ -52,6 +52,9 @@ pub struct SandboxInfo {
     /// Tells this stay on a node from an earlier one. Empty on the node that made it.
     #[serde(default)]
     pub(crate) stay: String,
+    /// Changes whenever the guest does not go on from where it was: at a rollback, and when it boots anew.
+    #[serde(default)]
+    pub(crate) history: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

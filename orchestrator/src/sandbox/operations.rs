@@ -246,7 +246,12 @@ impl Owner {
         let turn = killed.run_until_cancelled(node.turn_to_start(kept));
         let _turn = node.unless_fenced(&info, turn).await?.ok_or(Error::Stopped)?;
         let new_seat = info.is_paused().then(|| self.node.admission.seat(&info.team, info.shape)).transpose()?;
-        let machine = self.next_machine().with_outlet(&info.team, &info.policy, info.volumes.clone());
+        let former_client = info.volume_client();
+        if new_identity || start == Start::Boot || kept.manifest().memory.is_none() {
+            info.history = random_id();
+        }
+        let (client, volumes) = (info.volume_client(), info.volumes.clone());
+        let machine = self.next_machine().with_outlet(&info.team, &info.policy, node.mounts(&client, &volumes));
         let _fence = node.lease().map(|_| node.abort_if_fenced(info.clone(), machine.abort.clone()));
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
@@ -273,7 +278,11 @@ impl Owner {
             }
             committed
         };
-        steps.await.inspect_err(|_| self.open_gate())?;
+        let outcome = steps.await;
+        if client != former_client {
+            node.forget_volume_client(if outcome.is_ok() { former_client } else { client }, &volumes).await;
+        }
+        outcome.inspect_err(|_| self.open_gate())?;
         // Or a power cut could bring it back paused, in a state that it has left.
         let catalog = node.catalog.clone();
         tokio::spawn(async move { catalog.sync().await });

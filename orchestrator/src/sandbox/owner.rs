@@ -247,6 +247,8 @@ impl Owner {
         if let Life::Running(run) = &self.life {
             run.machine.link.cut();
         }
+        let info = self.sandbox.info();
+        self.node.forget_volume_client(info.volume_client(), &info.volumes).await;
         // If the server dies between these two, the next one destroys the machine, as nobody's.
         if let Err(error) = self.node.catalog.delete(Table::Sandboxes, id).await {
             tracing::warn!("the record of sandbox {id} stays until the next start: {error}");

@@ -39,6 +39,20 @@ pub enum Action<'a> {
     Commit,
 }
 
+impl Action<'_> {
+    pub fn changes(&self) -> bool {
+        matches!(
+            self,
+            Self::SetAttributes { .. }
+                | Self::Write { .. }
+                | Self::Make { .. }
+                | Self::Remove { .. }
+                | Self::Rename { .. }
+                | Self::Link { .. }
+        )
+    }
+}
+
 pub enum New<'a> {
     /// A file, unless there is one.
     Unchecked,

@@ -1,14 +1,14 @@
 //! What each NFS call does.
 
 use std::ops::ControlFlow;
-use std::sync::atomic::Ordering;
 
 use super::calls::{Action, Call, Handle, New};
-use super::replies::{BLOCK_BYTES, IO_ERROR, NOT_IN_SYNC, NOT_SUPPORTED, OK, TOO_SMALL, status_of};
+use super::replies::{BLOCK_BYTES, NOT_IN_SYNC, NOT_SUPPORTED, OK, TOO_SMALL, status_of};
 use super::xdr::Writer;
 use super::{Connection, MAX_TRANSFER_BYTES};
-use crate::inode::{Caller, Change, EXECUTE, Inode, Kind, MAX_NAME_BYTES, MAX_PATH_BYTES, READ, SET_GID, WRITE};
+use crate::inode::{Caller, Change, EXECUTE, Inode, Kind, MAX_NAME_BYTES, READ, SET_GID, WRITE};
 use crate::names::Place;
+use crate::replies::Receipt;
 use crate::tree::{Claim, MAX_ENTRIES, Tree};
 use crate::{Error, Result};
 
@@ -17,30 +17,57 @@ const FILE_SYNC: u32 = 2;
 /// Hard links, symbolic links, the same limits throughout, and times that can be set.
 const PROPERTIES: u32 = 0x1b;
 const MAX_LISTING_BYTES: u32 = 64 << 10;
-/// The cookies 1 and 2 are those of `.` and `..`.
-const DOTS: u64 = 2;
+/// Linux numbers its calls in order, and has far fewer than this under way.
+const REPLY_SLOTS: u32 = 1024;
+/// As much of a call's arguments as is kept to know it again.
+const RECEIPT_BYTES: usize = 256;
+/// The rights to modify, extend and delete.
+const CHANGING_RIGHTS: u32 = 0x1c;
 
 impl Connection {
-    pub(super) fn perform<'w>(&self, caller: &Caller, call: &Call, out: &'w mut Writer) -> &'w mut Writer {
+    /// `sent` is the call's number and its arguments as they came.
+    pub(super) fn perform<'w>(
+        &self,
+        caller: &Caller,
+        call: &Call,
+        sent: (u32, &[u8]),
+        out: &'w mut Writer,
+    ) -> &'w mut Writer {
         let start = out.0.len();
-        let done = self.volume(call.handle.volume).and_then(|volume| {
-            let status = volume.with(|tree| self.act(tree, caller, call, out.u32(OK)))?;
+        let done = self.guest.volume(call.handle.volume).and_then(|volume| {
+            let status = self.guest.with(&volume, call.action.changes(), |tree| match call.action {
+                // Its reply must carry this server's verifier, and writing the same bytes again is harmless.
+                Action::Write { .. } => self.act(tree, caller, call, out.u32(OK)),
+                _ if call.action.changes() => self.act_once(tree, caller, call, sent, out.u32(OK)),
+                _ => self.act(tree, caller, call, out.u32(OK)),
+            })?;
             if matches!(call.action, Action::Commit | Action::Write { stable: true, .. }) {
                 volume.sync_file(call.handle.inode)?;
             }
             Ok(status)
         });
-        let status = done.unwrap_or_else(|error| {
-            if status_of(&error) == IO_ERROR && !self.has_logged.swap(true, Ordering::Relaxed) {
-                tracing::error!("volume {}: {error}", String::from_utf8_lossy(call.handle.volume));
-            }
-            status_of(&error)
-        });
+        let status = done.unwrap_or_else(|error| status_of(self.guest.report(call.handle.volume, &error)));
         if status != OK {
             out.0.truncate(start);
             out.failure(status, &call.action);
         }
         out
+    }
+
+    fn act_once(&self, tree: &Tree, caller: &Caller, call: &Call, sent: (u32, &[u8]), out: &mut Writer) -> Result<u32> {
+        let (number, arguments) = sent;
+        let known_by = [&number.to_be_bytes(), &arguments[..arguments.len().min(RECEIPT_BYTES)]].concat();
+        let receipt = Receipt { client: &self.guest.client, slot: number % REPLY_SLOTS, call: &known_by };
+        if let Some(reply) = tree.recall(&receipt)? {
+            out.0.extend(reply);
+            return Ok(OK);
+        }
+        let start = out.0.len();
+        let status = self.act(tree, caller, call, out)?;
+        if status == OK {
+            tree.remember(&receipt, &out.0[start..])?;
+        }
+        Ok(status)
     }
 
     /// Returns a status, as some refusals exist only in NFS. Those come before any change.
@@ -62,7 +89,12 @@ impl Connection {
                 let found = tree.lookup(caller, here(name))?.ok_or(Error::NotFound)?;
                 out.handle(volume, found.number).after(volume, &found).after(volume, &inode)
             }
-            Action::Access(asked) => out.after(volume, &inode).u32(asked & access(caller, &inode)),
+            Action::Access(asked) => {
+                // So that opening a file for writing fails, rather than closing it. A pipe stores nothing.
+                let is_sealed = !self.guest.may_write(volume) && matches!(inode.kind, Kind::File | Kind::Directory);
+                let withheld = if is_sealed { CHANGING_RIGHTS } else { 0 };
+                out.after(volume, &inode).u32(asked & access(caller, &inode) & !withheld)
+            }
             Action::ReadLink => {
                 out.after(volume, &inode).bytes(inode.target.as_ref().ok_or(Error::Invalid("not a symbolic link"))?)
             }
@@ -74,9 +106,9 @@ impl Connection {
             Action::Write { offset, stable, data } => {
                 tree.write(caller, &mut inode, offset, data)?;
                 out.before_and_after(volume, &before, &inode).u32(data.len() as u32);
-                out.u32(if stable { FILE_SYNC } else { UNSTABLE }).u64(self.volumes.nfs.write_verifier)
+                out.u32(if stable { FILE_SYNC } else { UNSTABLE }).u64(self.server().write_verifier)
             }
-            Action::Commit => out.before_and_after(volume, &before, &inode).u64(self.volumes.nfs.write_verifier),
+            Action::Commit => out.before_and_after(volume, &before, &inode).u64(self.server().write_verifier),
             Action::Make { name, ref what, ref change } => {
                 let Some(made) = self.make(tree, caller, here(name), what, change)? else { return Ok(NOT_SUPPORTED) };
                 out.bool(true).handle(volume, made.number).after(volume, &made);
@@ -139,13 +171,7 @@ impl Connection {
         let inode = match *what {
             New::Unchecked | New::Exclusive(_) => new(Kind::File, 0o600),
             New::Plain(kind) => new(kind, 0o700),
-            New::Symlink(target) if target.len() >= MAX_PATH_BYTES => return Err(Error::NameTooLong),
-            New::Symlink(target) if target.is_empty() || target.contains(&0) => {
-                return Err(Error::Invalid("a link's target cannot be empty or hold a zero byte"));
-            }
-            New::Symlink(target) => {
-                Inode { mode: 0o777, size: target.len() as u64, target: Some(target.into()), ..new(Kind::Symlink, 0) }
-            }
+            New::Symlink(target) => Inode::symlink(target, caller.uid, caller.gid)?,
             New::Device => return Ok(None),
         };
         let mut inode = tree.create(caller, place, inode)?;
@@ -163,7 +189,7 @@ impl Connection {
     /// Linux makes a verifier of its clock and a process id, in which the children of a fork can agree. So a call is no
     /// repeat of one that came on another connection that is still open.
     fn repeats(&self, claim: Option<Claim>, verifier: i64) -> bool {
-        let is_rival = |connection| connection != self.id && self.volumes.nfs.connections.lock().contains(&connection);
+        let is_rival = |connection| connection != self.id && self.server().connections.lock().contains(&connection);
         claim.is_some_and(|claim| claim.verifier == verifier && !is_rival(claim.connection))
     }
 }
@@ -171,7 +197,7 @@ impl Connection {
 /// The bits are read, look up, modify, extend, delete and execute.
 fn access(caller: &Caller, inode: &Inode) -> u32 {
     let rights = match inode.kind {
-        Kind::Directory => [(READ, 0x01), (EXECUTE, 0x02), (WRITE | EXECUTE, 0x1c)],
+        Kind::Directory => [(READ, 0x01), (EXECUTE, 0x02), (WRITE | EXECUTE, CHANGING_RIGHTS)],
         _ => [(READ, 0x01), (WRITE, 0x0c), (EXECUTE, 0x20)],
     };
     rights.into_iter().filter(|&(wanted, _)| caller.may(wanted, inode)).map(|(_, bits)| bits).sum()
@@ -192,7 +218,7 @@ fn list(
     let end = (out.0.len() + max_bytes.min(MAX_LISTING_BYTES) as usize).saturating_sub(8);
     // Cookies never go out of date, so their verifier is always the same.
     let first = out.after(volume, directory).u64(0).0.len();
-    let mut add = |cookie, name: &[u8], inode: &Inode| {
+    let whole = tree.list(directory, cookie, |cookie, name, inode| {
         let start = out.0.len();
         out.bool(true).u64(inode.number).bytes(name).u64(cookie);
         if plus && may_look {
@@ -205,12 +231,7 @@ fn list(
         }
         out.0.truncate(start);
         ControlFlow::Break(())
-    };
-    let whole = (cookie >= 1 || add(1, b".", directory).is_continue())
-        && (cookie >= DOTS || add(DOTS, b"..", &tree.inode(tree.parent(directory.number)?)?).is_continue())
-        && tree.children(directory.number, cookie.saturating_sub(DOTS), |position, name, inode| {
-            add(position + DOTS, &name, &inode)
-        })?;
+    })?;
     if !whole && out.0.len() == first {
         return Ok(TOO_SMALL);
     }

@@ -2,30 +2,21 @@
 
 use super::calls::{Action, HANDLE_FORMAT, NANOSECONDS};
 use super::xdr::Writer;
-use crate::{Error, Inode, Volume};
+use crate::{Inode, Volume};
 
 pub const OK: u32 = 0;
-pub const IO_ERROR: u32 = 5;
 pub const NOT_IN_SYNC: u32 = 10_002;
 pub const NOT_SUPPORTED: u32 = 10_004;
 pub const TOO_SMALL: u32 = 10_005;
 pub const BLOCK_BYTES: u32 = 4096;
 
-pub fn status_of(error: &Error) -> u32 {
+/// NFS has Linux's numbers for most errors.
+pub fn status_of(error: i32) -> u32 {
     match error {
-        Error::NotOwner => 1,
-        Error::NotFound => 2,
-        Error::Denied => 13,
-        Error::Exists => 17,
-        Error::OtherVolume => 18,
-        Error::NotDirectory => 20,
-        Error::IsDirectory => 21,
-        Error::Invalid(_) => 22,
-        _ if error.is_full() => 28,
-        Error::NameTooLong => 63,
-        Error::NotEmpty => 66,
-        Error::Stale | Error::UnknownVolume(_) => 70,
-        _ => IO_ERROR,
+        libc::ENAMETOOLONG => 63,
+        libc::ENOTEMPTY => 66,
+        libc::ESTALE => 70,
+        _ => error.unsigned_abs(),
     }
 }
 
@@ -51,6 +42,7 @@ impl Writer {
     }
 
     fn time(&mut self, time: i64) -> &mut Self {
+        let time = time.max(0);
         self.u32((time / NANOSECONDS) as u32).u32((time % NANOSECONDS) as u32)
     }
 

@@ -47,7 +47,8 @@ impl Connection {
     }
 
     fn dispatch(&self, input: &mut Reader, out: &mut Writer) -> Parsed<()> {
-        out.words(&[input.u32()?, REPLY]);
+        let number = input.u32()?;
+        out.words(&[number, REPLY]);
         if input.u32()? != CALL {
             return Err(Garbage);
         }
@@ -63,24 +64,27 @@ impl Connection {
             return Ok(());
         };
         out.words(&[ACCEPTED, AUTH_NONE, 0]);
+        let arguments = input.0;
         match (program, procedure) {
             (NFS | MOUNT, _) if version != VERSION => out.words(&[OTHER_VERSION, VERSION, VERSION]),
             (NFS | MOUNT, NULL) | (MOUNT, UMNT | UMNTALL) => out.u32(SUCCESS),
             (NFS, _) => match Call::read(procedure, input) {
-                Ok(Some(call)) => self.perform(&caller, &call, out.u32(SUCCESS)),
+                Ok(Some(call)) => self.perform(&caller, &call, (number, arguments), out.u32(SUCCESS)),
                 Ok(None) => out.u32(NO_PROCEDURE),
                 Err(Garbage) => out.u32(GARBAGE_ARGUMENTS),
             },
-            (MOUNT, MNT) => match input.bytes().map(|path| self.volume(path.strip_prefix(b"/").unwrap_or_default())) {
-                Ok(Ok(volume)) => out.words(&[SUCCESS, 0]).handle(&volume, ROOT).words(&[1, AUTH_UNIX]),
-                Ok(Err(_)) => out.words(&[SUCCESS, MNT_DENIED]),
-                Err(Garbage) => out.u32(GARBAGE_ARGUMENTS),
-            },
+            (MOUNT, MNT) => {
+                match input.bytes().map(|path| self.guest.volume(path.strip_prefix(b"/").unwrap_or_default())) {
+                    Ok(Ok(volume)) => out.words(&[SUCCESS, 0]).handle(&volume, ROOT).words(&[1, AUTH_UNIX]),
+                    Ok(Err(_)) => out.words(&[SUCCESS, MNT_DENIED]),
+                    Err(Garbage) => out.u32(GARBAGE_ARGUMENTS),
+                }
+            }
             (MOUNT, DUMP) => out.u32(SUCCESS).bool(false),
             (MOUNT, EXPORT) => {
                 out.u32(SUCCESS);
-                for id in &self.allowed {
-                    out.bool(true).bytes(format!("/{id}").as_bytes()).bool(false);
+                for grant in &self.guest.grants {
+                    out.bool(true).bytes(format!("/{}", grant.volume).as_bytes()).bool(false);
                 }
                 out.bool(false)
             }

@@ -1,16 +1,17 @@
 use std::fs;
 use std::io::Read;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tempfile::TempDir;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 
 use super::rpc::{GARBAGE_ARGUMENTS, MOUNT, NFS};
 use super::xdr::{Reader, Writer};
 use super::*;
 use crate::inode::ROOT;
-use crate::{Ownership, VolumePath};
+use crate::{Error, Grant, Ownership, Result, Volume, VolumePath, Volumes};
 
 const LIMIT: u64 = 1 << 20;
 const NO_CHANGE: [u32; 6] = [0; 6];
@@ -25,9 +26,9 @@ struct Client {
 
 fn fresh() -> (TempDir, Client) {
     let dir = tempfile::tempdir().unwrap();
-    let volumes = Volumes::open(dir.path(), LIMIT).unwrap();
+    let volumes = Volumes::open(dir.path(), LIMIT, []).unwrap();
     volumes.create("", "mine").unwrap();
-    (dir, Client::of(&volumes))
+    (dir, Client::of(&volumes, "first", true))
 }
 
 fn path(text: &str) -> VolumePath {
@@ -35,15 +36,17 @@ fn path(text: &str) -> VolumePath {
 }
 
 fn header(program: u32, procedure: u32, uid: u32) -> Writer {
-    let mut call = Writer::default();
-    call.words(&[7, 0, 2, program, 3, procedure, 1, 20, 0, 0, uid, uid, 0, 0, 0]);
+    static NUMBER: AtomicU32 = AtomicU32::new(0);
+    let (mut call, number) = (Writer::default(), NUMBER.fetch_add(1, Ordering::Relaxed));
+    call.words(&[number, 0, 2, program, 3, procedure, 1, 20, 0, 0, uid, uid, 0, 0, 0]);
     call
 }
 
 impl Client {
-    fn of(volumes: &Arc<Volumes>) -> Self {
+    fn of(volumes: &Arc<Volumes>, name: &str, writable: bool) -> Self {
         let id = volumes.find("", "mine").unwrap().id;
-        Self { volume: volumes.volume(&id).unwrap(), connection: Connection::new(volumes.clone(), vec![id]), uid: 0 }
+        let guest = volumes.admit(name, vec![Grant { volume: id.clone(), writable }]);
+        Self { volume: volumes.volume(&id).unwrap(), connection: Connection::new(guest), uid: 0 }
     }
 
     fn inode(&self, at: &str) -> crate::Inode {
@@ -148,7 +151,7 @@ fn truncated_calls_change_nothing_and_garbage_leaves_the_volume_sound() {
         }
         assert!(client.connection.answer(&call).is_none_or(|reply| reply.len() <= MAX_CALL_BYTES));
     }
-    assert!(!client.connection.has_logged.load(std::sync::atomic::Ordering::Relaxed));
+    assert!(!client.connection.guest.has_logged.load(Ordering::Relaxed));
     assert_eq!(client.usage().1, client.volume.list(&path("/"), 100).unwrap().len() as u64);
 }
 
@@ -157,21 +160,22 @@ async fn fragments_are_joined_and_an_overlong_record_ends_the_connection() {
     let (_dir, client) = fresh();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let mut stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-    let server = tokio::spawn(client.connection.volumes.clone().serve(listener.accept().await.unwrap().0, vec![]));
+    let server = tokio::spawn(client.connection.guest.clone().serve(listener.accept().await.unwrap().0));
     let call = header(NFS, 0, 0).0;
     let last = LAST_FRAGMENT | (call.len() as u32 - 8);
     let once = [&8u32.to_be_bytes()[..], &call[..8], &last.to_be_bytes(), &call[8..]].concat();
     stream.write_all(&[once.repeat(50), vec![0xff; 4]].concat()).await.unwrap();
     let mut replies = Vec::new();
     stream.read_to_end(&mut replies).await.unwrap();
-    assert_eq!(replies, Writer::default().words(&[LAST_FRAGMENT | 24, 7, 1, 0, 0, 0, 0]).0.repeat(50));
+    let number = Reader(&call).u32().unwrap();
+    assert_eq!(replies, Writer::default().words(&[LAST_FRAGMENT | 24, number, 1, 0, 0, 0, 0]).0.repeat(50));
     server.await.unwrap();
 }
 
 #[test]
 fn another_volume_is_out_of_reach() {
     let (_dir, client) = fresh();
-    let volumes = &client.connection.volumes;
+    let volumes = &client.connection.guest.volumes;
     let other = volumes.volume(&volumes.create("", "other").unwrap().id).unwrap();
     client.create("/", "file");
     assert_eq!(client.send(header(MOUNT, 1, 0).bytes(format!("/{}", other.info().id).as_bytes())).0, 13);
@@ -191,7 +195,7 @@ fn handles_outlive_the_server_but_not_their_files_and_the_verifier_changes() {
     let (_, first) = client.send(commit.u64(0).u32(0));
     drop(client);
 
-    let client = Client::of(&Volumes::open(dir.path(), LIMIT).unwrap());
+    let client = Client::of(&Volumes::open(dir.path(), LIMIT, []).unwrap(), "first", true);
     let (status, second) = client.send(&commit);
     assert_eq!((status, client.content("/file").unwrap()), (0, b"kept".to_vec()));
     assert_ne!(first.last_chunk::<8>(), second.last_chunk());
@@ -200,9 +204,34 @@ fn handles_outlive_the_server_but_not_their_files_and_the_verifier_changes() {
 }
 
 #[test]
+fn a_repeated_change_is_made_once_even_by_the_next_server() {
+    let (dir, client) = fresh();
+    client.create("/", "file");
+    let mut link = client.begin(15, "/file");
+    let first = client.send(link.handle(&client.volume, ROOT).bytes(b"link"));
+    drop(client);
+
+    let volumes = Volumes::open(dir.path(), LIMIT, ["first".to_owned()]).unwrap();
+    assert_eq!((first.0, Client::of(&volumes, "first", true).send(&link)), (0, first));
+    assert_eq!(Client::of(&volumes, "its fork", true).send(&link).0, 17);
+}
+
+#[test]
+fn a_read_only_guest_changes_nothing() {
+    let (_dir, writer) = fresh();
+    writer.create("/", "file");
+    let reader = Client::of(&writer.connection.guest.volumes, "reader", false);
+    let before = [reader.inode("/").ctime, reader.inode("/file").ctime];
+    let statuses: Vec<_> = reader.samples().into_iter().map(|call| reader.send(&Writer(call)).0).collect();
+    assert_eq!(statuses, [0, 22, 0, 0, 0, 30, 0, 0, 0, 30, 30, 30, 30, 30, 30, 30, 30, 30, 0, 0, 0, 0]);
+    assert_eq!([reader.inode("/").ctime, reader.inode("/file").ctime], before);
+    assert!(reader.send(reader.begin(4, "/file").u32(0x0d)).1.ends_with(&[1]));
+}
+
+#[test]
 fn an_exclusive_create_can_be_repeated_but_not_shared() {
     let (_dir, first) = fresh();
-    let second = Client::of(&first.connection.volumes);
+    let second = Client::of(&first.connection.guest.volumes, "second", true);
     let create = |client: &Client, verifier| client.send(client.begin(8, "/").bytes(b"lock").u32(2).u64(verifier)).0;
     assert_eq!([create(&first, 1), create(&first, 1), create(&first, 2), create(&second, 1)], [0, 0, 17, 17]);
     drop(first);

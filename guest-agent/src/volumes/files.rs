@@ -1,0 +1,185 @@
+//! Open files, and which of them the kernel may cache.
+//!
+//! A file that is open for writing bypasses the page cache, so each `write` is on the node when it returns and touches
+//! only its own bytes. One that is open for reading uses the cache, which the kernel checks at each `read`.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use aenv_proto::volume::{Attributes, Name, OpenFile, Request};
+use rustix::io::Result;
+
+use super::fuse::{self, Message};
+use super::mapped::Originals;
+use super::mount::{Asker, Mount};
+
+/// How long a closed file waits for a call to report it along with.
+const REPORT_DELAY: Duration = Duration::from_millis(200);
+/// How long after a stale handle lookups keep what they find, and how long they keep it.
+const KEEP_FOUND: Duration = Duration::from_secs(2);
+/// Of files that are not open. One that is forgotten is read anew.
+const MAX_VERSIONS: usize = 16_384;
+
+#[derive(Default)]
+pub struct Files {
+    newest_handle: u64,
+    open: BTreeSet<OpenFile>,
+    writable: BTreeSet<OpenFile>,
+    /// The server still takes these for open.
+    closed: Vec<OpenFile>,
+    /// Those that lookups have opened, oldest first.
+    found: Vec<(OpenFile, Instant)>,
+    last_stale: Option<Instant>,
+    has_reporter: bool,
+    versions: HashMap<u64, Version>,
+    pub originals: Originals,
+}
+
+/// What the kernel has cached of a file is no older than this.
+#[derive(Clone, Copy)]
+struct Version {
+    ctime: i64,
+    has_pages: bool,
+}
+
+fn has(files: &BTreeSet<OpenFile>, inode: u64) -> bool {
+    files.range(OpenFile { inode, handle: 0 }..).next().is_some_and(|file| file.inode == inode)
+}
+
+impl Files {
+    fn new_handle(&mut self) -> u64 {
+        self.newest_handle += 1;
+        self.newest_handle
+    }
+
+    pub fn newest_handle(&self) -> u64 {
+        self.newest_handle
+    }
+
+    pub fn any_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    pub fn all_open(&self) -> Vec<OpenFile> {
+        self.open.iter().copied().collect()
+    }
+
+    pub fn is_writable(&self, inode: u64) -> bool {
+        has(&self.writable, inode)
+    }
+
+    pub fn take_closed(&mut self) -> Vec<OpenFile> {
+        std::mem::take(&mut self.closed)
+    }
+
+    pub fn put_closed(&mut self, files: &[OpenFile]) {
+        self.closed.extend(files);
+    }
+
+    fn is_all_reported(&self) -> bool {
+        self.closed.is_empty() && self.found.is_empty()
+    }
+
+    pub fn note_stale(&mut self) {
+        self.last_stale = Some(Instant::now());
+    }
+
+    pub fn note_pages(&mut self, inode: u64) {
+        self.versions.entry(inode).and_modify(|version| version.has_pages = true);
+    }
+
+    /// The open files that a process may have mapped pages of.
+    pub fn with_pages(&self, writable_only: bool) -> Vec<u64> {
+        let files = if writable_only { &self.writable } else { &self.open };
+        let mut inodes: Vec<u64> = files.iter().map(|file| file.inode).collect();
+        inodes.dedup();
+        inodes.retain(|inode| self.versions.get(inode).is_some_and(|version| version.has_pages));
+        inodes
+    }
+
+    /// Says whether the cached pages are still good. If not, the caller has them dropped.
+    pub fn confirm_version(&mut self, inode: u64, ctime: i64) -> bool {
+        if self.versions.len() > MAX_VERSIONS + self.open.len() {
+            self.versions.retain(|&inode, _| has(&self.open, inode));
+        }
+        let version = self.versions.entry(inode).or_insert(Version { ctime: i64::MIN, has_pages: false });
+        std::mem::replace(&mut version.ctime, ctime) == ctime
+    }
+
+    pub fn close(&mut self, file: OpenFile) {
+        self.open.remove(&file);
+        self.closed.push(file);
+        if self.writable.remove(&file) && !self.is_writable(file.inode) {
+            self.originals.forget(file.inode);
+        }
+    }
+}
+
+impl Mount {
+    /// Another guest can replace a file between its lookup and its use. The kernel then starts over, but only once, so
+    /// after such a failure a lookup keeps what it finds from being deleted for a while.
+    pub fn look_up(&self, name: Name) -> Result<Message> {
+        let handle = {
+            let files = &mut self.state().files;
+            files.last_stale.is_some_and(|then| then.elapsed() < KEEP_FOUND).then(|| files.new_handle())
+        };
+        let found = self.call(Request::Lookup { name, handle })?.attributes()?;
+        let files = &mut self.state().files;
+        let kept = handle.filter(|_| found.mode & libc::S_IFMT == libc::S_IFREG);
+        files.found.extend(kept.map(|handle| (OpenFile { inode: found.inode, handle }, Instant::now())));
+        // Whoever has it open could see its attributes without a lookup of their own.
+        Ok(Message::entry(&found, !has(&files.open, found.inode)))
+    }
+
+    /// `request` is given the new handle. Returns that, and the flags for the kernel.
+    pub fn open(
+        &self,
+        asker: Asker,
+        flags: i32,
+        request: impl FnOnce(u64) -> Request,
+    ) -> Result<(Attributes, u64, u32)> {
+        let handle = self.state().files.new_handle();
+        let answer = self.call_for(asker, request(handle), &[])?;
+        let (attributes, writable) = (answer.attributes()?, flags & libc::O_ACCMODE != libc::O_RDONLY);
+        let (file, mut state) = (OpenFile { inode: attributes.inode, handle }, self.state());
+        state.files.open.insert(file);
+        state.files.writable.extend(writable.then_some(file));
+        let is_unchanged = state.files.confirm_version(file.inode, attributes.ctime);
+        let is_known = state.session == answer.session;
+        drop(state);
+        if !is_known {
+            // A newer session has begun without it. If it is gone by now, its first use says so.
+            let _ = self.call(Request::Open(file));
+        }
+        let flags = if writable { fuse::DIRECT_IO } else { 0 } | if is_unchanged { fuse::KEEP_CACHE } else { 0 };
+        Ok((attributes, handle, flags))
+    }
+
+    /// Sees to it that the server hears of closed files even if no other call comes. One thread at a time stays here.
+    pub fn report_closed_files(&self) {
+        {
+            let files = &mut self.state().files;
+            if files.is_all_reported() || std::mem::replace(&mut files.has_reporter, true) {
+                return;
+            }
+        }
+        loop {
+            std::thread::sleep(REPORT_DELAY);
+            let mut state = self.state();
+            let files = &mut state.files;
+            let expired = files.found.partition_point(|(_, then)| then.elapsed() >= KEEP_FOUND);
+            files.closed.extend(files.found.drain(..expired).map(|(file, _)| file));
+            if files.is_all_reported() {
+                files.has_reporter = false;
+                return;
+            }
+            let is_due = !files.closed.is_empty();
+            drop(state);
+            if is_due && self.call(Request::Nothing).is_err() {
+                // Joining again tells the server the same.
+                let mut state = self.state();
+                (state.session, state.files.closed) = (0, Vec::new());
+            }
+        }
+    }
+}

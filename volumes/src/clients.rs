@@ -1,0 +1,171 @@
+//! Who uses the volumes.
+//!
+//! A client is a guest with one unbroken history. The node names it, keeps the name across a pause, and gives a new one
+//! at a fork or a rollback. Locks, stored replies and open files are kept under that name.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, BufReader};
+use tokio::net::TcpStream;
+
+use crate::tree::Tree;
+use crate::{Error, Result, Volume, Volumes, agents, nfs};
+
+/// How long a paused client's locks are safe from others. A short pause so costs it nothing.
+pub const LOCK_GRACE: Duration = Duration::from_secs(10);
+
+/// A volume that a client may use.
+#[derive(Clone)]
+pub struct Grant {
+    pub volume: String,
+    pub writable: bool,
+}
+
+/// One of a client's mounts of a volume.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Mount {
+    pub client: Arc<str>,
+    pub number: u8,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Presence {
+    /// With the id of its [`Guest`].
+    Running(u64),
+    AwaySince(Instant),
+}
+
+/// The clients that have not ended.
+pub struct Clients(Mutex<HashMap<String, Presence>>);
+
+impl Clients {
+    pub fn new(names: impl IntoIterator<Item = String>) -> Self {
+        let away = Presence::AwaySince(Instant::now());
+        Self(Mutex::new(names.into_iter().map(|name| (name, away)).collect()))
+    }
+
+    pub fn has(&self, client: &str) -> bool {
+        self.0.lock().contains_key(client)
+    }
+
+    pub fn keeps_locks(&self, client: &str) -> bool {
+        self.0.lock().get(client).is_some_and(|presence| match presence {
+            Presence::Running(_) => true,
+            Presence::AwaySince(then) => then.elapsed() < LOCK_GRACE,
+        })
+    }
+
+    #[cfg(test)]
+    pub fn let_grace_pass(&self) {
+        for presence in self.0.lock().values_mut() {
+            if let Presence::AwaySince(then) = presence {
+                *then -= LOCK_GRACE;
+            }
+        }
+    }
+}
+
+/// A client for as long as it runs. Once this is dropped, it counts as paused.
+pub struct Guest {
+    id: u64,
+    pub(crate) client: Arc<str>,
+    pub(crate) volumes: Arc<Volumes>,
+    pub(crate) grants: Vec<Grant>,
+    pub(crate) agent: agents::Sessions,
+    /// A guest can repeat a failing call without end, so only its first failure is logged.
+    pub(crate) has_logged: AtomicBool,
+}
+
+impl Volumes {
+    /// A former [`Guest`] of the same client is served no longer.
+    pub fn admit(self: &Arc<Self>, client: &str, grants: Vec<Grant>) -> Arc<Guest> {
+        let (id, (agent, has_logged)) = (rand::random(), Default::default());
+        self.clients.0.lock().insert(client.to_owned(), Presence::Running(id));
+        Arc::new(Guest { id, client: client.into(), volumes: self.clone(), grants, agent, has_logged })
+    }
+
+    /// Ends a client, and frees what it had locked or open in those volumes.
+    pub fn forget(&self, client: &str, volumes: &[String]) {
+        self.clients.0.lock().remove(client);
+        for volume in volumes.iter().filter_map(|id| self.volume(id).ok()) {
+            // Its locks bind nobody any more, and the next server clears what is left here.
+            if let Err(error) = volume.with(|tree| tree.forget(client)) {
+                tracing::warn!("volume {} still has records of {client}: {error}", volume.info().id);
+            }
+        }
+    }
+}
+
+impl Guest {
+    /// Serves one connection until the guest hangs up or sends nonsense. Agents of the first release speak NFS.
+    pub async fn serve(self: Arc<Self>, mut stream: TcpStream) {
+        // It fails only on a connection that is over, which the first read finds too.
+        let _ = stream.set_nodelay(true);
+        let (input, output) = stream.split();
+        let (mut input, mut start) = (BufReader::new(input), [0; 4]);
+        match input.read_exact(&mut start).await {
+            Ok(_) if start == aenv_proto::volume::GREETING => drop(agents::serve(self, input, output).await),
+            Ok(_) => nfs::serve(self, start.chain(input), output).await,
+            Err(_) => {}
+        }
+    }
+
+    /// One that it has not been granted looks like one that does not exist.
+    pub(crate) fn volume(&self, id: &[u8]) -> Result<Arc<Volume>> {
+        let grant = self.grants.iter().find(|grant| grant.volume.as_bytes() == id);
+        self.volumes.volume(&grant.ok_or(Error::Stale)?.volume)
+    }
+
+    pub(crate) fn may_write(&self, volume: &Volume) -> bool {
+        self.grants.iter().any(|grant| grant.writable && grant.volume == volume.info().id)
+    }
+
+    /// Runs one of its calls as a transaction. A call may have waited for the volume while its client went on elsewhere.
+    pub(crate) fn with<T>(&self, volume: &Volume, changes: bool, work: impl FnOnce(&Tree) -> Result<T>) -> Result<T> {
+        if changes && !self.may_write(volume) {
+            return Err(Error::ReadOnly);
+        }
+        volume.with(|tree| if self.is_current() { work(tree) } else { Err(Error::Superseded) })
+    }
+
+    fn is_current(&self) -> bool {
+        self.volumes.clients.0.lock().get(&*self.client) == Some(&Presence::Running(self.id))
+    }
+
+    /// The error's number on Linux.
+    pub(crate) fn report(&self, volume: &[u8], error: &Error) -> i32 {
+        let number = error.number();
+        if number == libc::EIO && !self.has_logged.swap(true, Ordering::Relaxed) {
+            tracing::error!("volume {}: {error}", String::from_utf8_lossy(volume));
+        }
+        number
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let mut clients = self.volumes.clients.0.lock();
+        if let Some(presence) = clients.get_mut(&*self.client).filter(|it| **it == Presence::Running(self.id)) {
+            *presence = Presence::AwaySince(Instant::now());
+        }
+    }
+}
+
+impl Tree<'_> {
+    pub fn forget(&self, client: &str) -> Result<()> {
+        self.execute("DELETE FROM replies WHERE client = ?", [client])?;
+        self.execute("DELETE FROM locks WHERE client = ?", [client])?;
+        self.close_all_of(client)
+    }
+
+    /// For clients that ended while there was no server.
+    pub fn forget_ended(&self) -> Result<()> {
+        let sql = "SELECT client FROM replies UNION SELECT client FROM locks UNION SELECT client FROM orphans";
+        let known: Vec<String> = self.rows(sql, [], |row| row.get(0))?;
+        known.iter().filter(|client| !self.volume.clients.has(client)).try_for_each(|client| self.forget(client))
+    }
+}

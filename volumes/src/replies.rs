@@ -1,0 +1,29 @@
+//! The replies to changes, kept for clients that did not get them and ask again.
+//!
+//! A reply is stored in the transaction that makes its change, so the two outlive a killed server together or not at all.
+
+use rusqlite::params;
+
+use crate::Result;
+use crate::tree::Tree;
+
+/// A client has few slots, and each holds its latest reply.
+pub struct Receipt<'a> {
+    pub client: &'a str,
+    pub slot: u32,
+    /// The call's number and arguments.
+    pub call: &'a [u8],
+}
+
+impl Tree<'_> {
+    pub fn recall(&self, Receipt { client, slot, call }: &Receipt) -> Result<Option<Vec<u8>>> {
+        let sql = "SELECT reply FROM replies WHERE client = ? AND slot = ? AND call = ?";
+        self.row(sql, params![client, slot, call], |row| row.get(0))
+    }
+
+    pub fn remember(&self, Receipt { client, slot, call }: &Receipt, reply: &[u8]) -> Result<()> {
+        let sql = "INSERT INTO replies VALUES (?, ?, ?, ?)
+                   ON CONFLICT DO UPDATE SET call = excluded.call, reply = excluded.reply";
+        self.execute(sql, params![client, slot, call, reply])
+    }
+}
