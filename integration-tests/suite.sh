@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # suite.sh [python] [cluster] [rest]: the tests that need a node, or some of them. machine.sh and lab.sh run this same script.
-# suite.sh gateway: the Python tests once more, with the node behind a gateway.
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
@@ -47,21 +46,6 @@ cluster() {
     pytest cluster
 }
 
-gateway() {
-    local home
-    home=$("$AENV_ON_NODE" printenv AENV_HOME)
-    "$AENV_ON_NODE" node.sh stop
-    openssl rand -hex 32 >"$home/secret"
-    sed -i "2i export AENV_LISTEN=127.0.0.1:8002 AENV_CLUSTER_LISTEN=127.0.0.1:8001 AENV_DOMAIN=sbx.localhost:8000 \
-        AENV_CLUSTER_SECRET_FILE=$home/secret AENV_STORE=$home/server/store" "$AENV_ON_NODE"
-    "$AENV_ON_NODE" node.sh start
-    "$AENV_ON_NODE" setpriv --reuid=nobody --regid=nogroup --clear-groups --pdeathsig=KILL "$home/bin/aenv-server" \
-        --config /dev/null --listen 127.0.0.1:8000 --state-dir "$home/server" gateway --nodes 127.0.0.1:8001 &>"$home/log/gateway.log" &
-    curl -fs --retry 30 --retry-delay 1 --retry-all-errors "$E2B_API_URL/ready"
-    # These are about the node's own port.
-    python -k 'not feed_the_dashboard and not an_upload_that_breaks_off'
-}
-
 rest() {
     if [ "$tests_here" = all ]; then
         say "Nodes on one store"
@@ -81,7 +65,6 @@ for part; do
     python) python ;;
     cluster) cluster ;;
     rest) rest ;;
-    gateway) gateway ;;
-    *) die "usage: $0 [python] [cluster] [rest] | gateway" ;;
+    *) die "usage: $0 [python] [cluster] [rest]" ;;
     esac
 done

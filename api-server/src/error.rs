@@ -97,7 +97,7 @@ fn status_of(error: &Error) -> StatusCode {
         Error::WithConsole { cause, .. } if matches!(**cause, Error::Agent { .. }) => StatusCode::BAD_GATEWAY,
         Error::TooSlow(_) => StatusCode::GATEWAY_TIMEOUT,
         Error::WithConsole { cause, .. } if matches!(**cause, Error::TooSlow(_)) => StatusCode::GATEWAY_TIMEOUT,
-        Error::Lost | Error::Unrecoverable(_) => StatusCode::GONE,
+        Error::Lost | Error::Unrecoverable(_) | Error::OptedOut(_) => StatusCode::GONE,
         Error::OverQuota { .. } | Error::NeedsLogin => StatusCode::FORBIDDEN,
         Error::Full(_) | Error::TeamFull { .. } | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,
         // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.

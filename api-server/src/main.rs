@@ -211,6 +211,9 @@ async fn drain(arguments: &Arguments) -> Result<(), StartError> {
     {
         tracing::warn!("not all paused sandboxes are in the store; the rest follow after the next start");
     }
+    if let Err(error) = node.renew_lease().await {
+        tracing::warn!("the other nodes take up its paused sandboxes only when its lease has ended: {error}");
+    }
     Ok(())
 }
 

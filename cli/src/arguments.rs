@@ -222,6 +222,9 @@ pub enum Command {
         /// Verify every byte in the store, and not only that each object is there.
         #[arg(long)]
         read_store: bool,
+        /// Behind a gateway, check only this node and not all.
+        #[arg(long)]
+        node: Option<String>,
         #[arg(long)]
         json: bool,
     },

@@ -20,7 +20,19 @@ pub fn sandboxes(all: Vec<Listed>) -> io::Result<()> {
         let ends_in = end.map_or_else(|| "never".to_owned(), |end| span(now, end));
         [one.id, one.template, one.state, size, span(one.started_at, now), ends_in, metadata.join(" ")]
     };
-    table::print(["ID", "TEMPLATE", "STATE", "SIZE", "AGE", "ENDS IN", "METADATA"], all.into_iter().map(row))
+    if all.iter().all(|one| one.node.is_none()) {
+        return table::print(
+            ["ID", "TEMPLATE", "STATE", "SIZE", "AGE", "ENDS IN", "METADATA"],
+            all.into_iter().map(row),
+        );
+    }
+    let with_node = |mut one: Listed| {
+        let node = one.node.take().unwrap_or_default();
+        let [id, template, state, size, age, ends_in, metadata] = row(one);
+        [id, template, state, size, age, ends_in, node, metadata]
+    };
+    let header = ["ID", "TEMPLATE", "STATE", "SIZE", "AGE", "ENDS IN", "NODE", "METADATA"];
+    table::print(header, all.into_iter().map(with_node))
 }
 
 pub fn failed(all: Vec<Failed>) -> io::Result<()> {

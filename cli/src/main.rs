@@ -156,7 +156,7 @@ async fn run(command: Command) -> Result<u8> {
         Command::Top(options) => top::run(&api()?, options).await?,
         Command::Prepare(options) => return prepare::run(options),
         Command::Recover { id, timeout } => return node::recover(&api()?, &id, timeout).await,
-        Command::Fsck { read_store, json } => return node::fsck(&api()?, read_store, json).await,
+        Command::Fsck { read_store, node, json } => return node::fsck(&api()?.at_node(node), read_store, json).await,
         Command::Doctor { json, firecracker_dir } => return Ok(u8::from(!doctor::run(&firecracker_dir, json).await?)),
         Command::Bench { template, only, count, concurrency, sizes, json } => {
             let groups = if only.is_empty() { bench::Group::value_variants() } else { &only };

@@ -17,7 +17,7 @@ pub enum NodeCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Pause every sandbox, print their ids, and refuse starts until `reopen` or a restart. In a cluster they move to other nodes.
+    /// Pause every sandbox, print their ids, and refuse starts until `reopen` or a restart. In a cluster they move to other nodes, and it fails if one cannot.
     Drain {
         /// Return once all paused sandboxes are there. With `disk`, none moves.
         #[arg(long, value_name = "FOR", default_value = "store")]
@@ -46,9 +46,13 @@ pub async fn run(api: &Api, command: NodeCommand) -> Result<u8> {
         NodeCommand::Reopen { node } => api.at_node(node).reopen().await?,
         NodeCommand::Drain { wait, node } => {
             let drained = spin("Draining".to_owned(), api.at_node(node).drain(wait)).await?;
-            drained.moved.iter().chain(&drained.paused).try_for_each(|id| writeln!(io::stdout(), "{id}"))?;
+            let mut done = drained.moved.iter().chain(&drained.paused).filter(|id| !drained.waiting.contains_key(*id));
+            done.try_for_each(|id| writeln!(io::stdout(), "{id}"))?;
+            for (id, cause) in &drained.waiting {
+                eprintln!("aenv: sandbox {id} has not moved, and is paused until it can go on: {}", printable(cause));
+            }
             drained.failed.iter().for_each(|(id, cause)| eprintln!("aenv: sandbox {id}: {}", printable(cause)));
-            return Ok(u8::from(!drained.failed.is_empty()));
+            return Ok(u8::from(!drained.failed.is_empty() || !drained.waiting.is_empty()));
         }
     }
     Ok(0)
@@ -74,7 +78,8 @@ pub async fn fsck(api: &Api, read_store: bool, json: bool) -> Result<u8> {
 fn print(Checked { local_blobs, store_records, store_blobs, problems }: &Checked) -> io::Result<()> {
     let mut out = io::stdout();
     for problem in problems {
-        writeln!(out, "{}: {}", problem.area, printable(&problem.message))?;
+        let node = problem.node.as_deref().map(|name| format!("{}: ", printable(name))).unwrap_or_default();
+        writeln!(out, "{node}{}: {}", problem.area, printable(&problem.message))?;
         problem.affects.iter().try_for_each(|key| writeln!(out, "  affects {}", printable(key)))?;
     }
     writeln!(

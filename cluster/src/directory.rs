@@ -172,13 +172,19 @@ impl Directory {
             (
                 !node.status.lacks_lease,
                 !entry.is_paused,
-                is_at_home,
                 node.is_reachable(),
+                is_at_home,
                 entry.is_moving,
                 !node.status.is_draining,
                 node.key.0,
             )
         })
+    }
+
+    /// Whether a listing would miss one of these sandboxes without that node.
+    pub fn is_needed_for(&self, slot: Slot, is_wanted: impl Fn(&Entry) -> bool) -> bool {
+        let is_found_there = |entry: &Entry| self.find(&entry.id).is_some_and(|(found, _)| found == slot);
+        self.node(slot).sandboxes().any(|entry| is_wanted(entry) && is_found_there(entry))
     }
 
     pub fn holders(&self, key: Key) -> &[Slot] {
@@ -226,6 +232,15 @@ mod tests {
         assert_eq!(directory.usage_of("red"), Usage { running: [1, 2, 512], paused: 1 });
         directory.apply(first, sandbox(false));
         assert_eq!(directory.find("s").unwrap().0, first);
+    }
+
+    #[test]
+    fn a_stopped_node_is_needed_only_for_what_no_other_has() {
+        let mut directory = Directory::default();
+        let stopped = directory.replace("a", Reach::Unreachable, [sandbox(true)]);
+        assert!(directory.is_needed_for(stopped, |_| true) && !directory.is_needed_for(stopped, |_| false));
+        directory.replace("b", Reach::Followed, [sandbox(true)]);
+        assert!(!directory.is_needed_for(stopped, |_| true));
     }
 
     #[test]

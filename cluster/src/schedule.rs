@@ -14,6 +14,8 @@ const FULL_COST: f32 = 8.0;
 const BRIMMING_COST: f32 = 16.0;
 /// A node without the store starts only what it has cached, which still serves when no node has the store.
 const UNLEASED_COST: f32 = 1000.0;
+/// Of a node whose last places are promised to starts under way. Those may yet fail, so only the node can refuse.
+const PROMISED_COST: f32 = 2.0 * UNLEASED_COST;
 /// What a sandbox that is still starting is taken to need of the host's memory.
 const START_MIB: u64 = 64;
 
@@ -48,11 +50,18 @@ impl Node {
         self.reach == Reach::Followed && self.status.is_ready && !self.status.is_draining
     }
 
+    pub fn has_room(&self) -> bool {
+        self.takes_starts() && self.cost().is_some()
+    }
+
     /// `None` if it is full.
     fn cost(&self) -> Option<f32> {
         let (status, running) = (&self.status, self.usage.running[0] as u32);
-        if running + self.pending >= status.seats || status.spare_mib == 0 {
+        if running >= status.seats || status.spare_mib == 0 {
             return None;
+        }
+        if let Some(excess) = (running + self.pending).checked_sub(status.seats) {
+            return Some(PROMISED_COST + excess as f32);
         }
         // Its word is a moment old. The other gateways have chosen by the same picture, and so likely as this one has.
         let queue = status.starting.max(self.pending * status.gateways.max(1));
@@ -103,7 +112,7 @@ mod tests {
     use std::collections::{HashMap, HashSet};
 
     use super::*;
-    use crate::wire::{Status, Update};
+    use crate::wire::{Entry, Status, Update};
 
     /// Each gateway has met the nodes in another order.
     fn gateways(count: u32, change: impl Fn(usize, &mut Status)) -> Vec<Directory> {
@@ -171,9 +180,16 @@ mod tests {
             (status.is_draining, status.spare_mib) = (number == 0, if number == 1 { 0 } else { 1 << 18 });
         });
         let wish = Wish { fingerprint: Some("0".to_owned()), ..Wish::new(Key(1)) };
-        let expected = [("2", 2), ("3", 2), ("none", 1)].map(|(id, count)| (id.to_owned(), count));
-        assert_eq!(burst(&mut all, &wish, 5), expected.into());
+        let each = |count| HashMap::from(["2", "3"].map(|id| (id.to_owned(), count)));
+        assert_eq!(burst(&mut all, &wish, 4), each(2));
         all[0].settled(Key(1), Slot(3));
         assert_eq!(all[0].place(&wish), Some(Slot(3)));
+
+        // Starts under way may fail, and keep no other from being tried. Sandboxes that run do.
+        assert_eq!(burst(&mut all, &wish, 2), each(1));
+        for (slot, id) in [(2, "a"), (2, "b"), (3, "c"), (3, "d")] {
+            all[0].apply(Slot(slot), Update::Sandbox(Entry { id: id.to_owned(), ..Entry::default() }));
+        }
+        assert_eq!(all[0].place(&wish), None);
     }
 }

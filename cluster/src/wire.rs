@@ -58,6 +58,10 @@ pub struct Entry {
     pub is_paused: bool,
     /// Its node is being drained, and it will run on another in a moment.
     pub is_moving: bool,
+    /// A drain has paused it, and it goes on as soon as a node has room.
+    pub is_evicted: bool,
+    /// It is paused, and traffic resumes it.
+    pub wakes_on_traffic: bool,
     /// It needs volumes or secrets of its node.
     pub is_bound: bool,
     pub access_token: String,
@@ -103,11 +107,24 @@ pub enum Update {
 }
 
 /// A paused sandbox in the store, for another node to take.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Move {
     pub id: String,
     /// Without it, it stays paused.
     pub run_for_seconds: Option<u64>,
+    /// Of the nodes that can restore it, if that may not be the sender's.
+    pub fingerprint: Option<String>,
+    /// It stays paused if its client has paused it since the drain.
+    pub only_if_evicted: bool,
+}
+
+/// A gateway has no request for that moving sandbox on its way any more.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Cleared {
+    pub sandbox: String,
+    /// Tells it from the other gateways.
+    pub gateway: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -138,10 +155,19 @@ pub struct Named {
     pub id: String,
 }
 
-/// The capture behind a fork whose children start on several nodes.
+/// Asks a node what a team has.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inventory {
+    pub team: String,
+    /// Without it, the node may leave out what other nodes have put in the store.
+    pub with_store: bool,
+}
+
+/// The capture behind a fork whose children start on several nodes. It lasts for as long as the stream that it came on.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Seed {
-    pub snapshot: String,
+    /// Of its record in the store.
+    pub key: String,
     /// What only nodes read.
     pub parent: serde_json::Value,
 }
@@ -155,3 +181,11 @@ pub struct Brood {
 
 /// The nodes that have renewed their leases in the store in time, by id.
 pub type Census = Vec<String>;
+
+/// A node whose lease has run out.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Dead {
+    pub id: String,
+    pub name: String,
+    pub last_seen: Timestamp,
+}

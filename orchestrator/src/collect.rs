@@ -98,6 +98,8 @@ impl Node {
             ignored_records.extend(expired.iter().cloned());
         } else {
             self.site.remote.repin().await?;
+            self.collect_lost_pauses(&expired).await?;
+            self.collect_claims(min_age).await?;
         }
         let collected = store.collect(Collection { min_age, dry_run, ignored_records, own_pins }).await?;
         let aenv_store::Collected { blobs, pieces, bytes, kept_bytes } = collected;
@@ -107,10 +109,16 @@ impl Node {
 
     /// Runs for ever. Only a store of the node's own is collected unasked, as nobody else knows of it.
     pub(crate) async fn keep_up(self: Arc<Self>, mut strays: Vec<String>, owns_store: bool) {
+        if let Err(error) = self.drop_earlier_forks().await {
+            tracing::warn!("the captures of unfinished forks stay in the store until the next start: {error}");
+        }
         for round in 1_u32.. {
             let chores = async {
                 self.library.files.delete_old().map_err(Error::io("delete old uploads"))?;
                 self.library.forget_old_jobs().await?;
+                if strays.is_empty() {
+                    strays = self.unneeded_pauses();
+                }
                 while let Some(key) = strays.last() {
                     self.settle_stray(key).await?;
                     strays.pop();
@@ -142,6 +150,7 @@ impl Node {
                 sandbox.is_still_here().await;
             }
         }
+        self.forget_finished_forks().await?;
         self.follow_deletions().await
     }
 }

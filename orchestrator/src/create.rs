@@ -205,6 +205,7 @@ impl Node {
         new: NewSandbox,
         abandoned: &CancellationToken,
     ) -> Started {
+        crate::cluster::check_recoverable(&new.metadata)?;
         let asked = Instant::now();
         let _volumes = self.hold_volumes(&new.volumes)?;
         let _turn = abandoned.run_until_cancelled(self.turn_to_start(&origin.kept)).await.ok_or(Error::Stopped)?;
@@ -270,6 +271,9 @@ impl Node {
             image: manifest.image.clone(),
             drives: manifest.bays(),
             has_snapshot: false,
+            last_pause: None,
+            recovered_from: None,
+            evicted: None,
             stay: String::new(),
             history: String::new(),
         };

@@ -105,6 +105,10 @@ pub enum Error {
     NotLost(String),
     #[error("sandbox {0} had no snapshot in the store when it was lost; create a new one")]
     Unrecoverable(String),
+    #[error(
+        "sandbox {0} has opted out of recovery with the metadata aenv.recoverable; create a new one from a snapshot"
+    )]
+    OptedOut(String),
     #[error("the sandbox's volume '{0}' is on another node, or has been deleted; it runs only where that volume is")]
     VolumeElsewhere(String),
     #[error("volumeMounts: the volume '{0}' was not found, as it has just been deleted")]

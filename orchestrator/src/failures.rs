@@ -62,7 +62,7 @@ impl Failures {
         if self.cause(&info.team, &info.id).is_some() {
             return;
         }
-        let remains = serde_json::to_value(info).ok().filter(|_| self.in_a_cluster && info.has_snapshot);
+        let remains = serde_json::to_value(info).ok().filter(|_| self.in_a_cluster && info.has_fallback());
         let failure = Arc::new(Failure { remains, ..Failure::of(info, Timestamp::now(), cause) });
         let forgotten = {
             let mut all = self.all.lock();
@@ -79,6 +79,11 @@ impl Failures {
 
     pub fn remains(&self, id: &str) -> Option<SandboxInfo> {
         serde_json::from_value(self.all.lock().iter().rfind(|failure| failure.id == id)?.remains.clone()?).ok()
+    }
+
+    pub fn remains_since(&self, time: Timestamp) -> Vec<SandboxInfo> {
+        let recent = self.list(&Team::OPERATOR).into_iter().filter(|failure| failure.failed_at > time);
+        recent.filter_map(|failure| SandboxInfo::deserialize(failure.remains.as_ref()?).ok()).collect()
     }
 
     /// For one that lives again.

@@ -1,7 +1,8 @@
 //! Paused sandboxes in the store, where any node can take one up.
 //!
 //! Each pause has a record of its own. Several nodes may hold it as a paused sandbox, but to resume or kill it a node must
-//! be the first to create its claim, and find the record still there. The record then goes, and the claim outlasts it.
+//! be the first to create its claim, and find the record still there. The record then goes, unless a cluster keeps it
+//! for a recovery, and the claim outlasts it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,11 +23,12 @@ use crate::storage::Kept;
 use crate::team::Team;
 
 pub(crate) const SANDBOXES: &str = "sandboxes";
+pub(crate) const CLAIMS: &str = "claims";
 const CHECK_LIMIT: Duration = Duration::from_secs(1);
 const WITHDRAW_LIMIT: Duration = Duration::from_secs(3);
 
 pub(crate) fn claim_key(record: &str) -> String {
-    record.replacen(SANDBOXES, "claims", 1)
+    record.replacen(SANDBOXES, CLAIMS, 1)
 }
 
 impl SandboxInfo {
@@ -43,7 +45,7 @@ impl SandboxInfo {
 /// The right to resume a pause.
 pub(crate) struct Claim {
     pub key: String,
-    in_store: bool,
+    pub in_store: bool,
     _unchanging: Held,
 }
 
@@ -111,7 +113,8 @@ impl Node {
     pub(crate) async fn offer(&self, info: &SandboxInfo, kept: &Arc<Kept>) -> Result<()> {
         let Some(key) = info.offer() else { return Ok(()) };
         let delay = if self.shelf.stage(&key) == Some(Stage::Sent) { Duration::ZERO } else { UPLOAD_DELAY };
-        self.shelf.put(&key, info, Put { kept: Some(kept.clone()), after: None, delay }).await
+        let put = Put { kept: Some(kept.clone()), step: info.place.parent.clone(), delay, ..Put::default() };
+        self.shelf.put(&key, info, put).await
     }
 
     /// The record as it is now, unless another node has resumed or killed the sandbox. In doubt, it has not.
@@ -135,7 +138,7 @@ impl Node {
             }
             let is_ours =
                 self.claim_for(&key, &remote.node).await? || self.claimant(&key).await?.as_ref() == Some(&remote.node);
-            Ok(is_ours && (stage == Stage::Sending || remote.store.record(&key).await?.is_some()))
+            Ok(is_ours && (!self.shelf.was_in_store(&key) || remote.store.record(&key).await?.is_some()))
         };
         let granted = exchange.await.map_err(|cause: Error| Error::Unclaimed(cause.into()))?;
         Ok(granted.then_some(Claim { key, in_store: true, _unchanging }))
@@ -167,7 +170,7 @@ impl Node {
 
     /// The records that a crash has left without a sandbox, as those that nobody else has seen are dropped.
     pub(crate) async fn stray_offers(&self) -> Result<Vec<String>> {
-        let held: Vec<String> = self.sandboxes().iter().filter_map(|info| info.offer()).collect();
+        let held = self.needed_pauses();
         let mut strays = Vec::new();
         for key in self.shelf.local_keys(SANDBOXES).into_iter().filter(|key| !held.contains(key)) {
             if self.shelf.stage(&key) == Some(Stage::Unsent) {
@@ -183,7 +186,7 @@ impl Node {
     pub(crate) async fn settle_stray(&self, key: &str) -> Result<()> {
         let _no_taking_up = self.shelf.hold(key.rsplit_once('/').map_or(key, |(folder, _)| folder)).await;
         match self.claimant(key).await? {
-            _ if self.sandboxes().iter().any(|info| info.offer().as_deref() == Some(key)) => Ok(()),
+            _ if self.needed_pauses().contains(key) => Ok(()),
             Some(node) if node == self.site.remote.node => self.shelf.delete(key).await,
             _ => self.shelf.forget(key).await,
         }

@@ -44,7 +44,7 @@ mod vmm;
 
 pub use admission::Drained;
 pub use build::{Action, BuildStep, CopyStep, Journal, Level, LogEntry, Phase, Progress, Startup};
-pub use cluster::{Capacity, Recovered, Roll};
+pub use cluster::{Capacity, DeadNode, Evicted, RECOVERABLE_KEY, Recovered, Roll, SharedFork};
 pub use collect::{Collect, Collected, StoreStatus};
 pub use create::{NewSandbox, RequestKey};
 pub use error::{Error, Result};

@@ -1,7 +1,7 @@
 //! Snapshots, their names, and what each sandbox and snapshot came from.
 //!
 //! A snapshot and the capture behind a fork are both steps. A step that has no data of its own, being a fork's or
-//! deleted, stays for as long as something descends from it.
+//! deleted, stays for as long as something descends from it. So does a copy of a step that another node took.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -14,6 +14,9 @@ use crate::catalog::{Catalog, Table};
 use crate::error::{Error, Result};
 use crate::storage::{Durability, Found, Kept};
 use crate::team::Team;
+
+/// The most steps that travel with a record to another node.
+const SHARED_ANCESTORS: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StepKind {
@@ -77,6 +80,8 @@ struct Row {
     step: Step,
     /// The key of a snapshot's manifest.
     manifest: Option<String>,
+    #[serde(default)]
+    is_foreign: bool,
     env: BTreeMap<String, String>,
 }
 
@@ -85,6 +90,8 @@ struct Entry {
     step: Arc<Step>,
     name: Option<String>,
     content: Option<(Arc<Kept>, BTreeMap<String, String>)>,
+    /// Another node took it, and the store may have its content.
+    is_foreign: bool,
 }
 
 impl Entry {
@@ -120,6 +127,12 @@ impl Tree {
         }
     }
 
+    /// That step and those above it, nearest first.
+    fn ancestry(&self, id: Option<&str>) -> impl Iterator<Item = &Entry> {
+        let first = id.and_then(|id| self.entries.get(id));
+        std::iter::successors(first, |entry| self.entries.get(entry.step.place.parent.as_ref()?))
+    }
+
     fn needed(&self) -> HashSet<&String> {
         let mut needed = HashSet::new();
         for entry in self.entries.values().filter(|entry| entry.content.is_some() || Arc::strong_count(&entry.step) > 1)
@@ -138,14 +151,16 @@ pub(crate) struct Lineage {
     tree: RwLock<Tree>,
     /// Held while names or snapshots change, so that the catalog and the tree agree on the order.
     changing: tokio::sync::Mutex<()>,
+    /// Held while steps are pruned or imported, as an import may need one that is about to go.
+    pruning: tokio::sync::Mutex<()>,
 }
 
 impl Lineage {
     pub async fn open(catalog: Catalog, found: &Found) -> Result<Self> {
         let mut tree = Tree::default();
-        for (id, Row { step, manifest, env }) in catalog.all::<_, Vec<_>>(Table::Steps).await? {
+        for (id, Row { step, manifest, is_foreign, env }) in catalog.all::<_, Vec<_>>(Table::Steps).await? {
             let content = manifest.and_then(|key| Some((found.get(&key)?.clone(), env)));
-            tree.entries.insert(id, Entry { step: step.into(), name: None, content });
+            tree.entries.insert(id, Entry { step: step.into(), name: None, content, is_foreign });
         }
         for (name, id) in catalog.all::<String, Vec<_>>(Table::Names).await? {
             let (team, name) = Team::unscope(&name);
@@ -153,7 +168,7 @@ impl Lineage {
                 tree.name(&id, &team, name.to_owned());
             }
         }
-        Ok(Self { catalog, tree: tree.into(), changing: Default::default() })
+        Ok(Self { catalog, tree: tree.into(), changing: Default::default(), pruning: Default::default() })
     }
 
     /// `origin` must have its step. A snapshot's manifest must be recorded. A name that is taken moves.
@@ -162,7 +177,7 @@ impl Lineage {
         let content = (step.kind == StepKind::Snapshot).then(|| (origin.kept.clone(), origin.env.clone()));
         let (manifest, env) =
             content.as_ref().map(|(kept, env)| (Some(kept.key.clone()), env.clone())).unwrap_or_default();
-        let row = Row { step: Step::clone(&step), manifest, env };
+        let row = Row { step: Step::clone(&step), manifest, is_foreign: false, env };
 
         let _changing = self.changing.lock().await;
         let mut rows = vec![(Table::Steps, step.id.clone(), serde_json::to_string(&row)?)];
@@ -171,7 +186,7 @@ impl Lineage {
         }
         self.catalog.put_all(rows).await?;
         let mut tree = self.tree.write();
-        tree.entries.insert(step.id.clone(), Entry { step: step.clone(), name: None, content });
+        tree.entries.insert(step.id.clone(), Entry { step: step.clone(), name: None, content, is_foreign: false });
         if let Some(name) = name {
             tree.name(&step.id, &step.team, name);
         }
@@ -182,7 +197,7 @@ impl Lineage {
         let _changing = self.changing.lock().await;
         let StepInfo { step, name, .. } = self.snapshot(&Team::OPERATOR, id)?;
         let name = name.map(|name| step.team.scope(&name));
-        let row = Row { step: Step::clone(&step), manifest: None, env: BTreeMap::new() };
+        let row = Row { step: Step::clone(&step), manifest: None, is_foreign: false, env: BTreeMap::new() };
         self.catalog.put(Table::Steps, &step.id, &row).await?;
         {
             let mut tree = self.tree.write();
@@ -207,6 +222,49 @@ impl Lineage {
         Ok(Origin { kept, root: step.place.root.clone(), step: Some(step.clone()), env })
     }
 
+    /// For a snapshot whose name another node has moved or deleted.
+    pub async fn unname(&self, id: &str) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        let Ok(StepInfo { step, name: Some(name), .. }) = self.snapshot(&Team::OPERATOR, id) else { return Ok(()) };
+        let name = step.team.scope(&name);
+        self.catalog.delete(Table::Names, &name).await?;
+        let mut tree = self.tree.write();
+        tree.ids_by_name.remove(&name);
+        tree.entries.entry(step.id.clone()).and_modify(|entry| entry.name = None);
+        Ok(())
+    }
+
+    /// The ids of the snapshots that may still exist, from that step upwards.
+    pub fn snapshots_above(&self, id: Option<&str>) -> Vec<String> {
+        let may_exist =
+            |entry: &&Entry| entry.content.is_some() || entry.is_foreign && entry.step.kind == StepKind::Snapshot;
+        self.tree.read().ancestry(id).filter(may_exist).map(|entry| entry.step.id.clone()).collect()
+    }
+
+    /// That step and the nearest above it, for another node to import.
+    pub fn export(&self, id: Option<&str>) -> Vec<Step> {
+        self.tree.read().ancestry(id).take(SHARED_ANCESTORS).map(|entry| Step::clone(&entry.step)).collect()
+    }
+
+    /// Adds the steps that it lacks. They stay for as long as the result does, which is the first of them.
+    pub async fn import(&self, mut steps: Vec<Step>) -> Result<Option<Arc<Step>>> {
+        let Some(first) = steps.first().map(|step| step.id.clone()) else { return Ok(None) };
+        let _pruning = self.pruning.lock().await;
+        steps.truncate(steps.iter().position(|step| self.pin(&step.id).is_some()).unwrap_or(steps.len()));
+        if let Some(last) = steps.last_mut() {
+            last.place.parent.take_if(|parent| self.pin(parent).is_none());
+            let row = |step: &Step| -> Result<_> {
+                let row = Row { step: step.clone(), manifest: None, is_foreign: true, env: BTreeMap::new() };
+                Ok((Table::Steps, step.id.clone(), serde_json::to_string(&row)?))
+            };
+            self.catalog.put_all(steps.iter().map(row).collect::<Result<Vec<_>>>()?).await?;
+        }
+        let entry =
+            |step: Step| (step.id.clone(), Entry { step: step.into(), name: None, content: None, is_foreign: true });
+        self.tree.write().entries.extend(steps.into_iter().map(entry));
+        Ok(self.pin(&first))
+    }
+
     /// The step stays for as long as the result does.
     pub fn pin(&self, id: &str) -> Option<Arc<Step>> {
         self.tree.read().entries.get(id).map(|entry| entry.step.clone())
@@ -220,6 +278,7 @@ impl Lineage {
 
     /// Forgets the steps that nothing descends from.
     pub async fn prune(&self) -> Result<()> {
+        let _pruning = self.pruning.lock().await;
         let dead: Vec<String> = {
             let tree = self.tree.read();
             let needed = tree.needed();

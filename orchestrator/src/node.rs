@@ -125,7 +125,7 @@ pub struct Platform<'a> {
 pub struct Node {
     pub(crate) site: Site,
     pub(crate) catalog: Catalog,
-    pub(crate) lineage: Lineage,
+    pub(crate) lineage: Arc<Lineage>,
     pub(crate) shelf: Arc<Shelf>,
     pub(crate) library: Arc<Library>,
     pub(crate) secrets: Arc<Secrets>,
@@ -167,7 +167,8 @@ impl Node {
         let machines = daemon.rpc().list_vms(Empty {}).await?.into_inner().ids;
         join_all(machines.iter().filter(|id| !owned.contains(*id)).map(|id| daemon.destroy(id))).await;
         let (storage, found) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
-        let shelf = Shelf::open(catalog.clone(), storage.clone(), remote.clone(), &found).await?;
+        let lineage = Arc::new(Lineage::open(catalog.clone(), &found).await?);
+        let shelf = Shelf::open(catalog.clone(), storage.clone(), remote.clone(), lineage.clone(), &found).await?;
         let secrets = Arc::new(Secrets::open(catalog.clone()).await?);
         let clients = records.iter().filter(|(_, info)| !info.volumes.is_empty()).map(|(_, info)| info.volume_client());
         let volumes = Volumes::open(&settings.state_dir.join("volumes-v1"), settings.volume_bytes, clients)?;
@@ -190,7 +191,7 @@ impl Node {
             )
             .await?,
             shelf,
-            lineage: Lineage::open(catalog.clone(), &found).await?,
+            lineage,
             failures: Failures::open(catalog.clone(), settings.lease.is_some()).await?,
             site,
             catalog,

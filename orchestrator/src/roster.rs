@@ -21,6 +21,8 @@ pub enum Label {
     Team(Team),
     Paused(bool),
     PausedOf(Team),
+    /// Paused by a drain, until a node has room.
+    Evicted,
     Metadata(String, String),
     Volume(String),
     RequestKey(Team, String),
@@ -29,6 +31,7 @@ pub enum Label {
 fn labels(info: &SandboxInfo) -> Vec<Label> {
     let mut labels = vec![Label::Any, Label::Team(info.team.clone()), Label::Paused(info.is_paused())];
     labels.extend(info.is_paused().then(|| Label::PausedOf(info.team.clone())));
+    labels.extend(info.evicted.as_ref().map(|_| Label::Evicted));
     labels.extend(info.metadata.iter().map(|(key, value)| Label::Metadata(key.clone(), value.clone())));
     labels.extend(info.volumes.iter().map(|mount| Label::Volume(mount.id.clone())));
     labels.extend(info.request_key.iter().map(|own| Label::RequestKey(info.team.clone(), own.key.clone())));

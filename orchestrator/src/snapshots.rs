@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::lineage::{Origin, Step, StepInfo};
 use crate::node::Node;
 use crate::remote::ImageName;
-use crate::shelf::{Item, Put};
+use crate::shelf::{Item, Put, Stage};
 use crate::storage::{Durability, Kept};
 use crate::team::Team;
 use crate::template::{Built, NAME_TRUSTED_FOR, NewBuild, Pushed, check_name};
@@ -35,7 +35,7 @@ pub(crate) enum Named {
     Snapshot(String, Origin),
 }
 
-fn snapshot_key(id: &str) -> String {
+pub(crate) fn snapshot_key(id: &str) -> String {
     format!("{SNAPSHOTS}/{id}")
 }
 
@@ -59,7 +59,10 @@ impl Node {
     pub async fn find_snapshot(&self, team: &Team, id_or_name: &str) -> Result<StepInfo> {
         let id = self.snapshot_id(team, id_or_name).await?;
         if let Ok(own) = self.lineage.snapshot(team, &id) {
-            return Ok(own);
+            if let Some(name) = &own.name {
+                self.named_id(&own.step.team, name).await?;
+            }
+            return self.lineage.snapshot(team, &id);
         }
         let shared = self.shared_snapshot(team, &id, id_or_name).await?.0;
         let named = match &shared.name {
@@ -73,12 +76,24 @@ impl Node {
 
     /// Of all nodes on the store, in no order.
     pub async fn snapshots(&self, team: &Team) -> Result<Vec<StepInfo>> {
-        let mut all: Vec<StepInfo> = self.steps(team).into_iter().filter(|info| info.durability.is_some()).collect();
+        let own = self.steps(team).into_iter().filter(|info| info.durability.is_some());
+        // Of those that have reached the store, the store says whether they exist and what they are called.
+        let (mut all, mut sent): (Vec<_>, Vec<_>) = own.partition(|info| !self.is_sent(&info.step.id));
         let mut foreign: BTreeMap<String, Shared> = self.shelf.list(SNAPSHOTS).await?;
         all.iter().for_each(|own| drop(foreign.remove(&snapshot_key(&own.step.id))));
+        sent.retain(|own| foreign.remove(&snapshot_key(&own.step.id)).is_some());
         foreign.retain(|_, shared| team.sees(&shared.step.team));
-        if !foreign.is_empty() {
+        if foreign.is_empty() && sent.iter().all(|own| own.name.is_none()) {
+            all.extend(sent);
+        } else {
             let names: BTreeMap<String, String> = self.shelf.list(NAMES).await?;
+            for mut own in sent {
+                let StepInfo { step, name, .. } = &mut own;
+                if name.take_if(|name| names.get(&name_key(&step.team, name)) != Some(&step.id)).is_some() {
+                    self.lineage.unname(&step.id).await?;
+                }
+                all.push(own);
+            }
             all.extend(foreign.into_values().map(|shared| info_of(shared, |key| names.get(key).cloned())));
         }
         Ok(all)
@@ -99,19 +114,30 @@ impl Node {
             if let Some(name) = name.as_deref().map(|name| name_key(&step.team, name))
                 && node
                     .shelf
-                    .get::<String>(&name, NAME_TRUSTED_FOR)
+                    .get::<String>(&name, Duration::ZERO)
                     .await
                     .ok()
                     .flatten()
                     .is_some_and(|named| named.value == step.id)
             {
                 node.shelf.delete(&name).await?;
+                tokio::join!(node.shelf.settle(&name), node.shelf.settle(&key));
+                return Ok(());
             }
             node.shelf.settle(&key).await;
             Ok(())
         };
         // A task of its own, so that a caller who hangs up cannot leave it half done.
         tokio::spawn(delete).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// For a snapshot that another node has just deleted.
+    pub async fn forget_snapshot(self: &Arc<Self>, id: &str) -> Result<()> {
+        match self.lineage.snapshot(&Team::OPERATOR, id) {
+            Ok(_) => self.delete_snapshot(&Team::OPERATOR, id).await,
+            Err(_) if self.is_sent(id) => self.shelf.forget(&snapshot_key(id)).await,
+            Err(_) => Ok(()),
+        }
     }
 
     /// Returns the build's id, and the request with the tags that it will give.
@@ -169,14 +195,14 @@ impl Node {
         }
     }
 
-    /// With its id. Another node's snapshot is no step in this node's lineage.
+    /// With its id. Only in a cluster is another node's snapshot a step in this node's lineage.
     pub(crate) async fn snapshot_origin(&self, team: &Team, id_or_name: &str) -> Result<(String, Origin)> {
         let id = self.snapshot_id(team, id_or_name).await?;
         if let Ok(own) = self.lineage.origin(team, &id) {
             return Ok((id, own));
         }
         let (Shared { step, env, .. }, kept) = self.shared_snapshot(team, &id, id_or_name).await?;
-        Ok((id, Origin { kept, root: step.place.root, step: None, env }))
+        Ok((id, Origin { kept, step: self.lineage.pin(&step.id), root: step.place.root, env }))
     }
 
     pub(crate) async fn check_new_snapshot(&self, team: &Team, name: Option<&str>) -> Result<()> {
@@ -197,10 +223,12 @@ impl Node {
         let delay = if kept.durability() == Durability::Store { Duration::ZERO } else { UPLOAD_DELAY };
         let (key, shared) =
             (snapshot_key(&info.step.id), Shared { step: Step::clone(&info.step), env, name: info.name.clone() });
-        self.shelf.put(&key, &shared, Put { kept: Some(kept), after: None, delay }).await?;
+        self.shelf
+            .put(&key, &shared, Put { kept: Some(kept), after: None, step: Some(info.step.id.clone()), delay })
+            .await?;
         if let Some(name) = &info.name {
             self.shelf
-                .put(&name_key(&info.step.team, name), &info.step.id, Put { kept: None, after: Some(key), delay })
+                .put(&name_key(&info.step.team, name), &info.step.id, Put { after: Some(key), delay, ..Put::default() })
                 .await?;
         }
         Ok(())
@@ -218,7 +246,8 @@ impl Node {
     /// Finishes what a crash between the lineage and the shelf has left.
     pub(crate) async fn reconcile_snapshots(&self) -> Result<()> {
         for info in self.lineage.steps().iter().filter(|info| info.durability.is_some()) {
-            if self.shelf.stage(&snapshot_key(&info.step.id)).is_none() {
+            let stage = self.shelf.stage(&snapshot_key(&info.step.id));
+            if stage.is_none() || stage == Some(Stage::Unsent) && info.name.is_some() {
                 self.share_snapshot(info).await?;
             }
         }
@@ -226,7 +255,7 @@ impl Node {
     }
 
     /// Lets go of the snapshots that another node has deleted.
-    pub(crate) async fn follow_deletions(&self) -> Result<()> {
+    pub async fn follow_deletions(&self) -> Result<()> {
         for key in self.shelf.forget_deleted(SNAPSHOTS).await? {
             match self.lineage.delete(&key[SNAPSHOTS.len() + 1..]).await {
                 Err(Error::UnknownSnapshot(_)) => {}
@@ -244,8 +273,24 @@ impl Node {
         if self.shelf.stage(&snapshot_key(id_or_name)).is_some() {
             return Ok(id_or_name.to_owned());
         }
-        let named = self.shelf.get(&name_key(team, id_or_name), NAME_TRUSTED_FOR).await?;
-        Ok(named.map(|item| item.value).or(own.ok()).unwrap_or_else(|| id_or_name.to_owned()))
+        Ok(self.named_id(team, id_or_name).await?.unwrap_or_else(|| id_or_name.to_owned()))
+    }
+
+    /// The snapshot that has the name now. One of this node's own loses it if another node has moved or deleted it.
+    async fn named_id(&self, team: &Team, name: &str) -> Result<Option<String>> {
+        let own = self.lineage.snapshot(team, name).ok().map(|info| info.step.id.clone());
+        if own.as_ref().is_some_and(|id| !self.is_sent(id)) {
+            return Ok(own);
+        }
+        let named = self.shelf.get(&name_key(team, name), NAME_TRUSTED_FOR).await?.map(|item| item.value);
+        if let Some(former) = own.filter(|id| Some(id) != named.as_ref()) {
+            self.lineage.unname(&former).await?;
+        }
+        Ok(named)
+    }
+
+    fn is_sent(&self, id: &str) -> bool {
+        self.shelf.stage(&snapshot_key(id)) == Some(Stage::Sent)
     }
 
     async fn shared_snapshot(&self, team: &Team, id: &str, given: &str) -> Result<(Shared, Arc<Kept>)> {

@@ -103,12 +103,17 @@ pub async fn drain(State(api): Shared, _: Operator, Body(body): Body<Drain>) -> 
         return Err(ApiError::bad_request("waitFor must be disk or store"));
     }
     let to_store = body.wait_for != Some(WaitFor::Disk);
-    let (moved, drained) = match api.member.clone().filter(|_| to_store) {
+    let (moves, drained) = match api.member.clone().filter(|_| to_store) {
         Some(member) => member.drain().await,
-        None => (Vec::new(), api.node.drain(to_store).await),
+        None => (Default::default(), api.node.drain(to_store).await),
     };
     let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string().into()));
-    Ok(Json(json!({"moved": moved, "paused": drained.paused, "failed": Map::from_iter(failed)})))
+    Ok(Json(json!({
+        "moved": moves.moved,
+        "paused": drained.paused,
+        "waiting": moves.waiting,
+        "failed": Map::from_iter(failed),
+    })))
 }
 
 pub async fn reopen(State(api): Shared, _: Operator) -> StatusCode {

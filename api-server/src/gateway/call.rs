@@ -1,5 +1,7 @@
 //! A call of the control API, read whole so that it can go to several nodes, and the answers to it.
 
+use std::time::Duration;
+
 use aenv_cluster::lines;
 use aenv_cluster::wire::{POSITIONS_HEADER, SANDBOX_HEADER, UNFIT_HEADER};
 use aenv_orchestrator::Team;
@@ -8,6 +10,7 @@ use axum::extract::{Query, Request};
 use axum::http::{HeaderMap, HeaderName, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use hyper::body::Incoming;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -18,6 +21,8 @@ use crate::error::ApiError;
 
 /// From a node that is full, or has just begun to drain.
 pub const REFUSALS: [StatusCode; 2] = [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE];
+
+const BRIEF_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Call {
@@ -32,6 +37,14 @@ pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
+}
+
+pub fn with_parameter(uri: &Uri, name: &str, value: Option<&str>) -> Answer<Uri> {
+    let own = value.map(|value| format!("{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC)));
+    let others = uri.query().unwrap_or_default().split('&').filter(|pair| pair.split('=').next() != Some(name));
+    let query = Vec::from_iter(others.filter(|pair| !pair.is_empty()).chain(own.as_deref())).join("&");
+    let mark = if query.is_empty() { "" } else { "?" };
+    format!("{}{mark}{query}", uri.path()).parse().map_err(|_| ApiError::bad_request("the query is too long"))
 }
 
 impl Call {
@@ -59,6 +72,11 @@ impl Call {
 
     pub fn with_body(&self, body: impl Serialize) -> Self {
         Self { body: lines::encode(&body), ..self.clone() }
+    }
+
+    /// With another value for that query parameter, or without it.
+    pub fn with_parameter(&self, name: &str, value: Option<&str>) -> Answer<Self> {
+        Ok(Self { uri: with_parameter(&self.uri, name, value)?, ..self.clone() })
     }
 
     /// Another call with the same key.
@@ -133,11 +151,16 @@ impl Way {
         self.whole(self.channel.call(name, lines::encode(message).into()).await).await
     }
 
+    /// The same for news that a node can do without, and that one which hangs must not hold up.
+    pub async fn tell_briefly(&self, name: &str, message: &(impl Serialize + Sync)) {
+        let _ = tokio::time::timeout(BRIEF_LIMIT, self.tell(name, message)).await;
+    }
+
     pub async fn ask<T: DeserializeOwned>(&self, name: &str, message: &(impl Serialize + Sync)) -> Answer<T> {
         self.tell(name, message).await.checked()?.json()
     }
 
-    async fn whole(&self, answer: aenv_cluster::Result<Response<Incoming>>) -> Reply {
+    pub async fn whole(&self, answer: aenv_cluster::Result<Response<Incoming>>) -> Reply {
         let read = async {
             let (head, body) = answer?.into_parts();
             let body = to_bytes(Body::new(body), usize::MAX).await.map_err(|error| self.channel.cut(error))?;

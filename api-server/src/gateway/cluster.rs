@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use aenv_cluster::directory::{Directory, Node, Slot};
 use aenv_cluster::schedule::Wish;
-use aenv_cluster::wire::Entry;
+use aenv_cluster::wire::{Dead, Entry};
 use aenv_cluster::{Channel, Key};
 use axum::http::{HeaderValue, StatusCode};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -17,11 +17,12 @@ use tokio::time::Instant;
 use crate::api::Answer;
 use crate::error::ApiError;
 use crate::grpc::Relayed;
+use crate::member::{Visit, Visits};
 
 /// A server that restarts is back by then.
 const REACH_LIMIT: Duration = Duration::from_secs(10);
 const MOVE_LIMIT: Duration = Duration::from_secs(180);
-const POLL: Duration = Duration::from_millis(20);
+pub const POLL: Duration = Duration::from_millis(20);
 const EVENT_BACKLOG: usize = 65_536;
 
 #[derive(Default)]
@@ -29,6 +30,8 @@ pub struct Picture {
     pub directory: Directory,
     /// Of the nodes that can be reached.
     pub channels: HashMap<Slot, Arc<Channel>>,
+    /// As of the last census.
+    pub dead: Vec<Dead>,
 }
 
 pub struct Cluster {
@@ -40,6 +43,10 @@ pub struct Cluster {
     pub events: broadcast::Sender<Relayed>,
     /// The id of a sandbox, at each change while it goes from one node to another.
     pub handovers: broadcast::Sender<String>,
+    /// The requests for guests that have been given a node, and have no answer yet.
+    pub routed: Visits,
+    /// Tells this gateway from the others.
+    pub id: u64,
 }
 
 /// A node that can be reached.
@@ -48,6 +55,7 @@ pub struct Way {
     pub slot: Slot,
     pub channel: Arc<Channel>,
     pub id: String,
+    pub name: String,
     pub fingerprint: String,
     /// The one that it was found for.
     pub sandbox: Option<HeaderValue>,
@@ -88,6 +96,7 @@ impl Picture {
             slot,
             channel,
             id: node.status.id.clone(),
+            name: name_of(node).to_owned(),
             fingerprint: node.status.fingerprint.clone(),
             sandbox: None,
         })
@@ -114,6 +123,8 @@ impl Cluster {
             renamed: Instant::now().into(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             handovers: broadcast::Sender::new(EVENT_BACKLOG),
+            routed: Visits::default(),
+            id: rand::random(),
         }
     }
 
@@ -172,6 +183,30 @@ impl Cluster {
             }
         })
         .await
+    }
+
+    /// The same for a request that cannot be sent twice. The sandbox stays on that node while the visit lasts.
+    pub async fn visit(&self, id: &str) -> Answer<(Way, Option<Entry>, Visit)> {
+        let deadline = Instant::now() + REACH_LIMIT;
+        loop {
+            let (way, entry) = self.locate(id).await?;
+            if entry.as_ref().is_some_and(|entry| entry.is_evicted && !entry.is_moving) {
+                if Instant::now() > deadline {
+                    return Err(unavailable(format!(
+                        "sandbox {id} has left a node that was drained, and goes on as soon as a node has room for it; \
+                         try again, kill or pause another, or add a node"
+                    )));
+                }
+                tokio::time::sleep(POLL).await;
+                continue;
+            }
+            // A move that begins from here on waits for the visit, and one that began before is seen below.
+            let visit = self.routed.begin(id.to_owned()).await;
+            let now = self.read().directory.find(id).map(|(slot, entry)| (slot, entry.is_moving));
+            if now == entry.as_ref().map(|entry| (way.slot, entry.is_moving)) {
+                return Ok((way, entry, visit));
+            }
+        }
     }
 
     /// `None` if no node has room.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use aenv_cluster::directory::{Reach, Slot};
 use aenv_cluster::members::Members;
-use aenv_cluster::wire::{Census, Entry, Peer, Reply, Update};
+use aenv_cluster::wire::{Census, Cleared, Entry, Peer, Reply, Update};
 use aenv_cluster::{Channel, Key, Secret, lines};
 use axum::body::Body;
 use futures_util::future::join_all;
@@ -74,6 +74,10 @@ pub async fn keep_up(cluster: Arc<Cluster>, secret: Secret, members: Members, do
 async fn take_census(cluster: &Cluster) -> Answer<()> {
     let witness = cluster.read().nearest(Key(rand::random()))?;
     let alive: HashSet<String> = witness.ask::<Census>("census", &()).await?.into_iter().collect();
+    // A node of release 0.1 does not know this call.
+    if let Ok(dead) = witness.ask("dead-nodes", &()).await {
+        cluster.picture.write().dead = dead;
+    }
     let unheard = {
         let directory = &mut cluster.picture.write().directory;
         let dead = directory.nodes().filter(|(_, node)| !node.is_reachable() && !alive.contains(&node.status.id));
@@ -86,6 +90,9 @@ async fn take_census(cluster: &Cluster) -> Answer<()> {
         Vec::from_iter(alive.iter().filter(|id| !heard.contains(id)))
     };
     for id in unheard {
+        // All gateways ask the same node, so that only one takes up the pauses.
+        let heir = cluster.read().nearest(Key::of(&[id]))?;
+        let relieved: HashSet<String> = heir.ask("relieve", id).await.unwrap_or_default();
         let (entries, added): (Vec<Entry>, Vec<Key>) = witness.ask("roll", id).await?;
         let directory = &mut cluster.picture.write().directory;
         let slot = match directory.slot_of(id).map(|slot| (slot, directory.node(slot).reach)) {
@@ -98,6 +105,7 @@ async fn take_census(cluster: &Cluster) -> Answer<()> {
         let known: HashSet<String> = directory.node(slot).sandboxes().map(|entry| entry.id.clone()).collect();
         let unknown = entries.into_iter().filter(|entry| !known.contains(&entry.id));
         unknown.for_each(|entry| directory.apply(slot, Update::Sandbox(entry)));
+        relieved.into_iter().for_each(|id| directory.apply(slot, Update::Gone(id)));
     }
     Ok(())
 }
@@ -111,6 +119,14 @@ fn check_copies(picture: &Picture, own: Slot, update: &Update) -> Vec<JoinHandle
         tokio::spawn(async move { _ = way.tell("check-pause", &id).await })
     };
     paused.flat_map(|(slot, _)| picture.way(slot)).map(check).collect()
+}
+
+/// Tells a node that is about to move a sandbox when all that this gateway has routed there has arrived.
+async fn clear(cluster: Arc<Cluster>, way: Way, sandbox: String) {
+    // Once the picture can be read it has the move, and no further request is routed there.
+    drop(cluster.read());
+    cluster.routed.over(&sandbox).await;
+    way.tell("cleared", &Cleared { sandbox, gateway: cluster.id }).await;
 }
 
 struct Link {
@@ -207,6 +223,11 @@ impl Link {
                         && picture.directory.copies(id).any(|(other, entry)| other != slot || entry.is_moving)
                     {
                         let _ = self.cluster.handovers.send(id.clone());
+                    }
+                    if let Update::Sandbox(Entry { id, is_moving: true, .. }) = &update
+                        && let Ok(way) = picture.way(slot)
+                    {
+                        tokio::spawn(clear(self.cluster.clone(), way, id.clone()));
                     }
                     picture.directory.set_reach(slot, Reach::Followed);
                     picture.directory.apply(slot, update);

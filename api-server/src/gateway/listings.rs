@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use aenv_cluster::directory::Node;
-use aenv_cluster::wire::POSITIONS_HEADER;
+use aenv_cluster::directory::{Node, Slot};
+use aenv_cluster::wire::{Entry, POSITIONS_HEADER};
 use axum::Json;
-use axum::http::StatusCode;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use futures_util::future::{join_all, try_join_all};
 use serde::Deserialize;
@@ -13,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::Gateway;
 use super::call::{Call, Reply};
-use super::cluster::Way;
+use super::cluster::{Picture, Way, name_of};
 use super::quotas::owner_of;
 use crate::api::Answer;
 use crate::api::extract::untagged;
@@ -91,7 +90,16 @@ impl Gateway {
     /// It fails rather than leave out a node that has some.
     pub async fn nodes_of(&self, call: &Call) -> Answer<Vec<Way>> {
         let usage = |node: &Node| if call.team.is_operator() { node.usage } else { node.usage_of(call.team.as_str()) };
-        let ways = self.cluster.look(|picture| picture.ways(|node| usage(node) != Default::default())).await?;
+        let with_any = |picture: &Picture| {
+            let is_seen = |entry: &Entry| call.team.sees(&owner_of(entry));
+            // Other nodes have the pauses of one that was drained.
+            let is_needed = |(slot, node): &(Slot, &Node)| match node.is_reachable() {
+                true => usage(node) != Default::default(),
+                false => picture.directory.is_needed_for(*slot, is_seen),
+            };
+            picture.directory.nodes().filter(is_needed).map(|(slot, _)| picture.way(slot)).collect::<Answer<Vec<Way>>>()
+        };
+        let ways = self.cluster.look(with_any).await?;
         // One must check the request.
         Ok(if ways.is_empty() { vec![self.cluster.home(aenv_cluster::Key(rand::random())).await?] } else { ways })
     }
@@ -101,6 +109,7 @@ impl Gateway {
     }
 
     pub async fn list_sandboxes(&self, call: &Call, has_pages: bool) -> Answer<Response> {
+        let call = &self.with_snapshot_id(call).await?;
         let mut handovers = self.cluster.handovers.subscribe();
         let mut unsettled: HashSet<String> = {
             let picture = self.cluster.read();
@@ -118,7 +127,31 @@ impl Gateway {
         let items = pages.iter_mut().flat_map(|page| &mut page.items);
         items.filter(|((_, id), _)| unsettled.contains(id)).for_each(|(_, item)| *item = None);
         pages.extend(try_join_all(unsettled.iter().map(|id| self.page_of_one(call, id))).await?.into_iter().flatten());
+        for ((_, id), item) in pages.iter_mut().flat_map(|page| &mut page.items) {
+            item.iter_mut().for_each(|item| self.name_node(call, id, item));
+        }
         answer(call, pages, has_pages)
+    }
+
+    /// Only the node that took a snapshot knows it by its name.
+    async fn with_snapshot_id(&self, call: &Call) -> Answer<Call> {
+        #[derive(Deserialize)]
+        struct Filter {
+            template: Option<String>,
+        }
+        let Some(name) = call.query::<Filter>()?.template else { return Ok(call.clone()) };
+        match self.find_snapshot(call, &name).await?.checked() {
+            Ok(found) => call.with_parameter("template", found.json::<Value>()?["snapshotID"].as_str()),
+            Err(_) => Ok(call.clone()),
+        }
+    }
+
+    /// Tells the operator where a sandbox is.
+    pub fn name_node(&self, call: &Call, id: &str, view: &mut Value) {
+        let directory = &self.cluster.read().directory;
+        if let Some((slot, _)) = directory.find(id).filter(|_| call.team.is_operator()) {
+            view["node"] = name_of(directory.node(slot)).into();
+        }
     }
 
     async fn page_of_one(&self, call: &Call, id: &str) -> Answer<Option<Page>> {
@@ -152,29 +185,6 @@ impl Gateway {
             all.extend(reply.checked()?.json::<BTreeMap<String, Map<_, _>>>()?.into_values().flatten());
         }
         Ok(Json(json!({"sandboxes": all})).into_response())
-    }
-
-    /// Each node knows its own part of the tree. They share the templates at its roots.
-    pub async fn lineage(&self, call: &Call) -> Answer<Response> {
-        self.nodes_of(call).await?;
-        let mut replies = ask_all(&self.reachable().await?, call).await;
-        replies.sort_by_key(|reply| reply.status == StatusCode::NOT_FOUND);
-        let found = replies.iter().filter(|reply| reply.status != StatusCode::NOT_FOUND).count();
-        let (mut children, mut ids) = (BTreeMap::<Option<String>, Vec<Value>>::new(), HashSet::new());
-        for reply in replies.into_iter().take(found.max(1)) {
-            let entries =
-                reply.checked()?.json::<Vec<Value>>()?.into_iter().filter(|entry| ids.insert(entry["id"].to_string()));
-            entries.for_each(|entry| {
-                children.entry(entry["parentID"].as_str().map(str::to_owned)).or_default().push(entry)
-            });
-        }
-        let (mut pending, mut ordered) =
-            (Vec::from_iter(children.remove(&None).into_iter().flatten().rev()), Vec::new());
-        while let Some(entry) = pending.pop() {
-            pending.extend(children.remove(&entry["id"].as_str().map(str::to_owned)).into_iter().flatten().rev());
-            ordered.push(entry);
-        }
-        Ok(Json(ordered).into_response())
     }
 }
 

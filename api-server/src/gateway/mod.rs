@@ -4,7 +4,9 @@ mod call;
 mod cluster;
 mod follow;
 mod forks;
+mod lineage;
 mod listings;
+mod names;
 mod overview;
 mod quotas;
 mod routes;
@@ -21,6 +23,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
+use axum::routing::any;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
@@ -53,7 +56,10 @@ impl Gateway {
                 let gateway = own.upgrade().expect("it lasts for as long as the process");
                 Box::pin(gateway.control(request)).await.into_response()
             };
-            let api = console::router().fallback(answer).layer(from_fn_with_state(meters.clone(), observe));
+            // These routes all lead to one function, and only give requests their labels in metrics and traces.
+            let routes = routes::paths().iter().fold(Router::new(), |all, path| all.route(path, any(answer.clone())));
+            let api =
+                routes.merge(console::router()).fallback(answer).layer(from_fn_with_state(meters.clone(), observe));
             let grpc = grpc::router(grpc::Backend::Gateway(cluster.events.clone()), site.keys.clone(), api.clone());
             Self { cluster, site, meters, image_metadata_key, api, grpc }
         });

@@ -1,9 +1,11 @@
 //! The cluster as its operator sees it.
 
 use aenv_cluster::directory::{Node, Reach};
+use aenv_cluster::wire::Dead;
 use axum::Json;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use futures_util::future::join_all;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -11,13 +13,14 @@ use serde_json::{Value, json};
 
 use super::Gateway;
 use super::call::Call;
-use super::cluster::name_of;
+use super::cluster::{Picture, name_of};
 use super::listings::ask_all;
-use crate::api::Answer;
 use crate::api::extract::Operator;
+use crate::api::{Answer, views};
 use crate::telemetry::CONTENT_TYPE;
 
 const STATES: [&str; 6] = ["ready", "starting", "draining", "unleased", "quiet", "unreachable"];
+const DEAD: &str = "dead";
 /// The figures of a node that do not add up.
 const NO_SUMS: [&str; 1] = ["waitSeconds"];
 
@@ -30,6 +33,11 @@ fn state(node: &Node) -> &'static str {
         Reach::Followed => "starting",
         Reach::Unreachable | Reach::Gone => "unreachable",
     }
+}
+
+/// But for those that have come back since the last census.
+fn dead(picture: &Picture) -> impl Iterator<Item = &Dead> {
+    picture.dead.iter().filter(|dead| picture.directory.nodes().all(|(_, node)| node.status.id != dead.id))
 }
 
 /// Numbers add up, the running sandboxes are joined, and the rest stays the first node's.
@@ -52,8 +60,6 @@ impl Gateway {
     pub fn nodes(&self, call: &Call) -> Answer<Response> {
         Operator::require(&call.team)?;
         let picture = self.cluster.read();
-        let mut nodes = Vec::from_iter(picture.directory.nodes());
-        nodes.sort_by_key(|(_, node)| name_of(node));
         let view = |(slot, node): (_, &Node)| {
             json!({
                 "name": name_of(node),
@@ -67,7 +73,22 @@ impl Gateway {
                 "spareMB": node.status.spare_mib,
             })
         };
-        Ok(Json(Value::from_iter(nodes.into_iter().map(view))).into_response())
+        let of_dead = |Dead { id, name, last_seen }: &Dead| {
+            json!({
+                "name": name,
+                "id": id,
+                "address": null,
+                "state": DEAD,
+                "lastSeen": views::time(*last_seen),
+                "running": 0,
+                "paused": 0,
+                "maxSandboxes": 0,
+                "spareMB": 0,
+            })
+        };
+        let mut nodes = Vec::from_iter(picture.directory.nodes().map(view).chain(dead(&picture).map(of_dead)));
+        nodes.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
+        Ok(Json(nodes).into_response())
     }
 
     /// Each node is scraped for its own.
@@ -78,8 +99,43 @@ impl Gateway {
             let count = self.cluster.read().directory.nodes().filter(|(_, node)| state(node) == name).count();
             nodes.get_or_create(&[("state", name)]).set(count as i64);
         }
-        all.register("gateway_nodes", "The nodes that are alive, as this gateway finds them", nodes);
+        nodes.get_or_create(&[("state", DEAD)]).set(dead(&self.cluster.read()).count() as i64);
+        all.register("gateway_nodes", "The nodes, as this gateway finds them", nodes);
         Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], self.meters.with_requests(all)).into_response())
+    }
+
+    /// Each node checks itself and the store, whose bytes only the first reads. One that cannot is a problem too.
+    pub async fn check_all(&self, call: &Call) -> Answer<Response> {
+        Operator::require(&call.team)?;
+        let (ways, quick) = (self.reachable().await?, call.with_body(json!({})));
+        let replies =
+            join_all(ways.iter().enumerate().map(|(index, way)| way.send(if index == 0 { call } else { &quick })));
+        let (mut sum, mut problems) = (json!({"localBlobs": 0}), Vec::new());
+        let unchecked = |name: &str, cause: &str| json!({"area": "node", "node": name, "message": format!("it was not checked: {cause}"), "affects": []});
+        for (index, (way, reply)) in ways.iter().zip(replies.await).enumerate() {
+            if index > 0 && !reply.status.is_success() {
+                problems.push(unchecked(&way.name, &reply.error().message));
+                continue;
+            }
+            let mut checked: Value = reply.checked()?.json()?;
+            for mut problem in checked["problems"].as_array_mut().map(std::mem::take).unwrap_or_default() {
+                if problem["area"] != "store" {
+                    problem["node"] = way.name.as_str().into();
+                }
+                if !problems.contains(&problem) {
+                    problems.push(problem);
+                }
+            }
+            match index {
+                0 => sum = checked,
+                _ => add(&mut sum, json!({"localBlobs": checked["localBlobs"]})),
+            }
+        }
+        let picture = self.cluster.read();
+        let missing = picture.directory.nodes().filter(|(_, node)| !node.is_reachable());
+        problems.extend(missing.map(|(_, node)| unchecked(name_of(node), "it cannot be reached")));
+        sum["problems"] = problems.into();
+        Ok(Json(sum).into_response())
     }
 
     /// Of those that answer.

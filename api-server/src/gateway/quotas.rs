@@ -20,7 +20,7 @@ use crate::api::Answer;
 pub struct Held(BoxStream<'static, std::io::Result<Load>>);
 
 impl Held {
-    async fn ahead(&mut self) -> Answer<Load> {
+    pub async fn ahead(&mut self) -> Answer<Load> {
         self.0
             .next()
             .await
@@ -30,7 +30,7 @@ impl Held {
 }
 
 impl Cluster {
-    async fn ticket(&self, queue: Key, load: Load) -> Answer<Held> {
+    pub async fn ticket(&self, queue: Key, load: Load) -> Answer<Held> {
         let keeper = self.look(|picture| picture.nearest(queue)).await?;
         let answer = keeper.channel.call("ticket", lines::encode(&Ticket { queue, load }).into()).await;
         Ok(Held(lines::decode(Body::new(answer.map_err(|error| unavailable(error.to_string()))?.into_body()))))
@@ -118,6 +118,11 @@ impl Gateway {
     pub async fn admit_resume(&self, call: &Call, entry: Option<&Entry>) -> Answer<Option<Admitted>> {
         let is_seen = |entry: &&Entry| call.team.is_operator() || entry.team == call.team.as_str();
         let Some(entry) = entry.filter(|entry| entry.is_paused).filter(is_seen) else { return Ok(None) };
+        self.admit_paused(entry).await
+    }
+
+    /// `None` if it runs by now.
+    pub async fn admit_paused(&self, entry: &Entry) -> Answer<Option<Admitted>> {
         let admitted = self.admit(&owner_of(entry), entry.load(), 1).await?;
         // A call that came just before may have resumed it.
         let has_resumed = self.cluster.read().directory.find(&entry.id).is_some_and(|(_, now)| !now.is_paused);

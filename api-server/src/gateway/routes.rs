@@ -1,5 +1,6 @@
 //! Which node, or nodes, a call of the control API goes to.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use aenv_cluster::Key;
@@ -12,7 +13,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use serde_json::{Value, json};
 
 use super::Gateway;
-use super::call::{Call, Reply};
+use super::call::{Call, Reply, with_parameter};
 use super::cluster::{Way, unavailable};
 use crate::api::extract::{Operator, untagged};
 use crate::api::{Answer, OPENAPI, take_bearer_as_key};
@@ -39,7 +40,9 @@ impl Gateway {
                 return self.pass_on(self.cluster.lasting_home(Key::volume(id)).await?, request).await;
             }
             ["uploads", _] if request.uri().query().is_some() => {
-                return self.pass_on(self.named_node(request.uri())?, request).await;
+                let way = self.named_node(request.uri())?;
+                *request.uri_mut() = with_parameter(request.uri(), "node", None)?;
+                return self.pass_on(way, request).await;
             }
             ["uploads", _] => {
                 return Err(ApiError::new(StatusCode::FORBIDDEN, "this link is not whole; ask for it again"));
@@ -67,14 +70,19 @@ impl Gateway {
             ["sandboxes", id, "rollback"] if is_post => self.roll_back(&call, id).await?,
             ["sandboxes", id, "recover"] if is_post => self.recover(&call, id).await?,
             ["sandboxes", id, "fork"] if is_post => return self.fork(&call, id).await,
-            ["sandboxes", id, "snapshots"] if is_post => self.to_sandbox(&stored_if_named(&call)?, id).await?,
+            ["sandboxes", id, "snapshots"] if is_post => self.take_snapshot(&call, id).await?,
+            ["sandboxes", id] if is_read => {
+                let reply = self.to_sandbox(&call, id).await?.checked()?;
+                let mut view = reply.json()?;
+                self.name_node(&call, id, &mut view);
+                reply.with_body(&view)
+            }
             ["sandboxes", id, ..] => self.to_sandbox(&call, id).await?,
             ["snapshots"] if is_read => return self.list_everywhere(&call, "snapshotID").await,
             ["templates"] if is_read => return self.list_everywhere(&call, "templateID").await,
-            ["templates"] if is_post => {
-                let body = Value::from(call.object()?);
-                let name = body["name"].as_str().or(body["alias"].as_str()).unwrap_or_default();
-                self.keeper_of(team, name).await?.send(&call).await
+            ["templates"] if is_post => self.request_build(&call).await?,
+            ["templates", name] if call.method == Method::DELETE && name != "tags" => {
+                self.delete_snapshot_or_template(&call, name).await?
             }
             ["templates", name, "files", _] => {
                 let way = self.keeper_of(team, name).await?;
@@ -91,9 +99,10 @@ impl Gateway {
             ["node"] | ["node", "load"] if is_read && call.uri.query().is_none() => {
                 return self.sum_of_nodes(&call).await;
             }
+            ["node", "fsck"] if is_post && call.uri.query().is_none() => return self.check_all(&call).await,
             ["node"] | ["node", "load" | "drain" | "fsck"] => {
                 Operator::require(&call.team)?;
-                self.named_node(&call.uri)?.send(&call).await
+                self.named_node(&call.uri)?.send(&call.with_parameter("node", None)?).await
             }
             _ => self.cluster.home(Key(rand::random())).await?.send(&call).await,
         };
@@ -152,13 +161,12 @@ impl Gateway {
     }
 }
 
-/// A name may have been another snapshot's, so all nodes must be able to find what it means now.
-fn stored_if_named(call: &Call) -> Answer<Call> {
-    let mut body = call.object()?;
-    if body.get("name").is_some_and(Value::is_string) {
-        body.insert("waitFor".to_owned(), json!("store"));
-    }
-    Ok(call.with_body(body))
+/// The paths of the control API, with their placeholders.
+pub fn paths() -> Vec<String> {
+    let described: Value = serde_json::from_str(OPENAPI).expect("the description is JSON");
+    let of_nodes = described["paths"].as_object().into_iter().flat_map(|paths| paths.keys().map(String::as_str));
+    let all = BTreeSet::from_iter(of_nodes.chain(["/nodes", "/sandboxes/{id}/recover"]));
+    all.into_iter().filter(|path| !path.starts_with("/console")).map(str::to_owned).collect()
 }
 
 /// The node sees TLS whatever the client speaks, and the upload must find that node again.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_cluster::Key;
 use aenv_cluster::directory::Slot;
 use aenv_cluster::schedule::Wish;
-use aenv_cluster::wire::{Move, Named, ORIGIN_HEADER};
+use aenv_cluster::wire::{Entry, Move, Named, ORIGIN_HEADER};
 use aenv_orchestrator::PLACEHOLDER_START;
 use axum::http::{Method, StatusCode};
 use futures_util::FutureExt;
@@ -22,7 +22,7 @@ use crate::api::extract::untagged;
 const RACES: usize = 3;
 const CLAIM_WAIT: std::time::Duration = std::time::Duration::from_millis(200);
 
-/// Nodes that may turn one start down, beside those that cannot restore it.
+/// Nodes that may turn one start down, beside those that are full or cannot restore it.
 const MAX_REFUSALS: usize = 4;
 
 impl Placed {
@@ -41,7 +41,8 @@ impl Cluster {
         mut refusal: Option<Reply>,
         attempt: impl Fn(Placed) -> BoxFuture<'a, Reply>,
     ) -> Reply {
-        while wish.tried.len() < MAX_REFUSALS
+        let mut refusals = 0;
+        while refusals < MAX_REFUSALS
             && let Some(placed) = self.place(&wish)
         {
             let way = placed.way.clone();
@@ -51,16 +52,38 @@ impl Cluster {
                 true => wish.unfit.push(way.fingerprint),
                 false => wish.tried.push(way.slot),
             }
+            refusals += usize::from(reply.status == StatusCode::SERVICE_UNAVAILABLE);
             // If a node that fits is full, that is the one to tell of.
             refusal = refusal.filter(|_| reply.is_unfit()).or(Some(reply));
         }
         refusal.unwrap_or_else(|| self.no_room().into())
     }
 
+    /// Where traffic is to resume a sandbox: on its node if that has room, or else on one that then has the pause.
+    pub async fn place_to_wake(self: &Arc<Self>, paused: &Entry, own: Way) -> Placed {
+        let (id, origin) = (&paused.id, Key::of(&[&paused.id]));
+        let wish = Wish { fingerprint: Some(own.fingerprint.clone()), tried: vec![own.slot], ..Wish::new(origin) };
+        let stays = paused.is_bound || self.read().directory.node(own.slot).has_room();
+        if !stays
+            && let Some(placed) = self.place(&wish)
+            && own.tell("share-pause", id).await.status.is_success()
+            && placed.way.tell("take", &Move { id: id.clone(), ..Move::default() }).await.status.is_success()
+        {
+            return placed;
+        }
+        self.insist(origin, own)
+    }
+
     /// For a node that is being drained.
     pub async fn take_off(self: &Arc<Self>, from: Slot, wanted: &Move) -> Answer<()> {
-        let fingerprint = Some(self.read().directory.node(from).status.fingerprint.clone());
-        let wish = Wish { fingerprint, tried: vec![from], ..Wish::new(Key::of(&[&wanted.id])) };
+        let key = Key::of(&[&wanted.id]);
+        if wanted.run_for_seconds.is_none() {
+            // A copy of a pause needs no room.
+            let way = self.read().nearest(key)?;
+            return way.tell("take", wanted).await.checked().map(drop);
+        }
+        let own = || Some(self.read().directory.node(from).status.fingerprint.clone());
+        let wish = Wish { fingerprint: wanted.fingerprint.clone().or_else(own), tried: vec![from], ..Wish::new(key) };
         let take = |placed: Placed| async move { placed.way.tell("take", wanted).await }.boxed();
         self.start(wish, None, take).await.checked().map(drop)
     }
@@ -146,7 +169,7 @@ impl Gateway {
         let (mut way, mut entry) = self.cluster.locate(id).await?;
         if entry.is_none() {
             // It may be in the store. Any call about it has the node take it up.
-            way.tell("take", &Move { id: id.to_owned(), run_for_seconds: None }).await;
+            way.tell("take", &Move { id: id.to_owned(), ..Move::default() }).await;
             (way, entry) = self.cluster.locate(id).await?;
         }
         let Some(paused) = entry.filter(|entry| entry.is_paused) else {

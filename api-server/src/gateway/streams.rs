@@ -1,5 +1,7 @@
 //! What passes through unread: traffic for guests, WebSockets, files, and gRPC's commands.
 
+use aenv_cluster::Key;
+use aenv_cluster::wire::Entry;
 use aenv_proto::guest::ENVD_PORT;
 use aenv_proto::public::exec_request::Input;
 use aenv_proto::public::{AttachRequest, Command, ExecRequest, File, UploadRequest};
@@ -11,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use prost::Message;
 
 use super::Gateway;
-use super::cluster::Way;
+use super::cluster::{POLL, Way};
 use crate::api::Answer;
 use crate::error::ApiError;
 use crate::grpc::status;
@@ -65,8 +67,42 @@ impl Gateway {
     }
 
     pub async fn to_guest(&self, target: Answer<Target>, request: Request) -> Response {
-        let exchange = async { self.pass_on(self.cluster.locate(&target?.id).await?.0, request).await };
+        let exchange = async { self.pass_to_sandbox(&target?.id, request).await };
         exchange.await.unwrap_or_else(|error| (OPEN_CORS, error).into_response())
+    }
+
+    async fn pass_to_sandbox(&self, id: &str, request: Request) -> Answer<Response> {
+        let is_asleep = |entry: &Entry| entry.is_paused && entry.wakes_on_traffic;
+        let mut turn = None;
+        let (way, paused, _visit) = loop {
+            match self.cluster.visit(id).await? {
+                (_, Some(entry), visit) if is_asleep(&entry) && turn.is_none() => {
+                    drop(visit);
+                    // Or two requests could wake it on two nodes, and the one that came second would fail.
+                    turn = Some(self.cluster.turn(Key::of(&["wake", id])).await?);
+                }
+                (way, entry, visit) => break (way, entry.filter(is_asleep), visit),
+            }
+        };
+        let Some(paused) = paused else {
+            drop(turn);
+            return self.pass_on(way, request).await;
+        };
+        // The node resumes it, as only the node can tell whether this request may.
+        let admitted = self.admit_paused(&paused).await?;
+        let placed = self.cluster.place_to_wake(&paused, way).await;
+        let way = Way { sandbox: id.parse().ok(), ..placed.way.clone() };
+        let until_it_runs = async {
+            while self.cluster.read().directory.find(id).is_some_and(|(_, entry)| entry.is_paused) {
+                tokio::time::sleep(POLL).await;
+            }
+            drop((turn, admitted, placed));
+            std::future::pending().await
+        };
+        tokio::select! {
+            response = self.pass_on(way, request) => response,
+            never = until_it_runs => never,
+        }
     }
 
     /// If the node's side fails, so does the body, and the client's connection is cut instead of ended.
@@ -97,7 +133,7 @@ impl Gateway {
             let message = end_of_message(&first).and_then(|end| first.get(PREFIX_BYTES..end));
             let id = message.and_then(|message| sandbox_in(head.uri.path(), message)).unwrap_or_default();
             let body = Body::from_stream(stream::iter([Ok(Bytes::from(first))]).chain(rest));
-            self.pass_on(self.cluster.locate(&id).await?.0, Request::from_parts(head, body)).await
+            self.pass_to_sandbox(&id, Request::from_parts(head, body)).await
         };
         exchange
             .await

@@ -3,21 +3,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_cluster::Key;
-use aenv_cluster::wire::{Brood, Census, Entry, Move, Named, PREFIX, Seed, Ticket};
-use aenv_orchestrator::{Error, NewSnapshot, Resume, Roll, SandboxInfo, Team};
+use aenv_cluster::wire::{Brood, Census, Cleared, Dead, Entry, Move, Named, PREFIX, Seed, Ticket};
+use aenv_cluster::{Key, lines};
+use aenv_orchestrator::{DeadNode, Error, Resume, Roll, SandboxInfo, Team};
 use aenv_store::Wanted;
 use axum::body::Body;
 use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};
+use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::{Member, entry, feed};
+use super::{Member, entry, feed, inventory};
 use crate::api::{self, Answer, views};
 use crate::error::ApiError;
 
-type Shared = State<Arc<Member>>;
+pub type Shared = State<Arc<Member>>;
+
+const TAKEN_AT_ONCE: usize = 16;
 
 pub fn router(member: Arc<Member>) -> Router {
     let calls = [
@@ -26,21 +29,30 @@ pub fn router(member: Arc<Member>) -> Router {
         ("frames", post(frames)),
         ("census", post(census)),
         ("roll", post(roll)),
+        ("relieve", post(relieve)),
         ("dead-home", post(dead_home)),
+        ("dead-nodes", post(dead_nodes)),
+        ("snapshots", post(inventory::snapshots)),
+        ("snapshot-ids", post(inventory::snapshot_ids)),
+        ("template-names", post(inventory::template_names)),
+        ("is-snapshot", post(inventory::is_snapshot)),
+        ("is-template", post(inventory::is_template)),
+        ("forget-snapshot", post(inventory::forget_snapshot)),
+        ("cleared", post(cleared)),
         ("share-snapshot", post(share_snapshot)),
         ("share-pause", post(share_pause)),
         ("check-pause", post(check_pause)),
         ("take", post(take)),
         ("recover", post(recover)),
-        ("sow", post(sow)),
-        ("grow", post(grow)),
+        ("share-fork", post(share_fork)),
+        ("start-children", post(start_children)),
     ];
     let add = |router: Router<_>, (name, call)| router.route(&format!("{PREFIX}/{name}"), call);
     calls.into_iter().fold(Router::new(), add).with_state(member)
 }
 
-fn team(named: &Named) -> Answer<Team> {
-    Ok(if named.team.is_empty() { Team::OPERATOR } else { Team::named(&named.team)? })
+pub fn team(name: &str) -> Answer<Team> {
+    Ok(if name.is_empty() { Team::OPERATOR } else { Team::named(name)? })
 }
 
 async fn frames(State(member): Shared, Json(wanted): Json<Wanted>) -> Answer<Vec<u8>> {
@@ -69,12 +81,37 @@ async fn roll(State(member): Shared, Json(node): Json<String>) -> Answer<Json<(V
     Ok(Json((entries.collect(), home_keys(&roll).collect())))
 }
 
+/// A node that was drained and is out of reach is not about to come back for its pauses. Gives the ids of those that
+/// are here now, or have ended.
+async fn relieve(State(member): Shared, Json(node): Json<String>) -> Answer<Json<Vec<String>>> {
+    let roll = member.node.roll_of(&node).await?.filter(|roll| roll.is_draining).unwrap_or_default();
+    let node = &member.node;
+    let take_up = |id: String| async move {
+        let is_relieved = node.sandbox(&id).is_ok()
+            || matches!(node.find_sandbox(&id).await, Ok(_) | Err(Error::UnknownSandbox { .. }));
+        is_relieved.then_some(id)
+    };
+    let ids: Vec<_> =
+        stream::iter(roll.stored.into_keys()).map(take_up).buffer_unordered(TAKEN_AT_ONCE).collect().await;
+    member.feed.settle(false).await;
+    Ok(Json(ids.into_iter().flatten().collect()))
+}
+
 async fn dead_home(State(member): Shared, Json(key): Json<Key>) -> Answer<Json<Option<String>>> {
     Ok(Json(member.node.dead_node(|roll| home_keys(roll).any(|own| own == key)).await?))
 }
 
+async fn dead_nodes(State(member): Shared) -> Answer<Json<Vec<Dead>>> {
+    let view = |DeadNode { id, name, last_seen, .. }| Dead { id, name, last_seen };
+    Ok(Json(member.node.dead_nodes().await?.into_iter().map(view).collect()))
+}
+
+async fn cleared(State(member): Shared, Json(Cleared { sandbox, gateway }): Json<Cleared>) {
+    member.visits.clear(&sandbox, gateway);
+}
+
 async fn share_snapshot(State(member): Shared, Json(named): Json<Named>) -> Answer<Json<()>> {
-    let info = member.node.snapshot(&team(&named)?, &named.id)?;
+    let info = member.node.snapshot(&team(&named.team)?, &named.id)?;
     Ok(Json(member.node.publish_snapshot(&info).await?))
 }
 
@@ -86,9 +123,11 @@ async fn check_pause(State(member): Shared, Json(id): Json<String>) -> Answer<Js
     Ok(Json(member.node.sandbox(&id)?.is_still_here().await))
 }
 
-async fn take(State(member): Shared, Json(Move { id, run_for_seconds }): Json<Move>) -> Answer<Json<()>> {
-    let sandbox = member.node.find_sandbox(&id).await?;
-    if let Some(seconds) = run_for_seconds {
+async fn take(State(member): Shared, Json(wanted): Json<Move>) -> Answer<Json<()>> {
+    let sandbox = member.node.find_sandbox(&wanted.id).await?;
+    if let Some(seconds) =
+        wanted.run_for_seconds.filter(|_| !wanted.only_if_evicted || sandbox.info().evicted.is_some())
+    {
         let _start = member.starts.clone();
         sandbox.ensure_running(Resume::new(Duration::from_secs(seconds))).await?;
     }
@@ -97,26 +136,34 @@ async fn take(State(member): Shared, Json(Move { id, run_for_seconds }): Json<Mo
 }
 
 async fn recover(State(member): Shared, Json(named): Json<Named>) -> Answer<Json<Value>> {
-    let recovered = member.node.recover(&team(&named)?, &named.id).await?;
+    let recovered = member.node.recover(&team(&named.team)?, &named.id).await?;
     member.feed.settle(false).await;
     Ok(Json(
         json!({"snapshotID": recovered.snapshot.as_deref().map(views::step_id), "takenAt": views::time(recovered.taken_at)}),
     ))
 }
 
-async fn sow(State(member): Shared, Json(named): Json<Named>) -> Answer<Json<Seed>> {
+/// The capture is deleted when the gateway closes the stream, or dies.
+async fn share_fork(State(member): Shared, Json(named): Json<Named>) -> Answer<Body> {
     let _visit = member.visits.begin(named.id.clone()).await;
-    let (parent, mut new) = (member.node.find_sandbox_of(&team(&named)?, &named.id).await?, NewSnapshot::default());
-    new.wait_for_store = true;
-    let snapshot = parent.snapshot(new).await?.step.id.clone();
-    Ok(Json(Seed { snapshot, parent: serde_json::to_value(&*parent.info()).map_err(Error::from)? }))
+    let parent = member.node.find_sandbox_of(&team(&named.team)?, &named.id).await?;
+    let shared = member.node.share_fork(parent.clone()).await?;
+    let seed = Seed { key: shared.key.clone(), parent: serde_json::to_value(&*parent.info()).map_err(Error::from)? };
+    let held = stream::once(async move {
+        let _shared = shared;
+        std::future::pending().await
+    });
+    Ok(lines::body(stream::iter([lines::encode(&seed)]).chain(held)))
 }
 
-async fn grow(State(member): Shared, Json(Brood { seed, count, timeout_seconds }): Json<Brood>) -> Answer<Json<Value>> {
+async fn start_children(
+    State(member): Shared,
+    Json(Brood { seed, count, timeout_seconds }): Json<Brood>,
+) -> Answer<Json<Value>> {
     let parent: SandboxInfo =
         serde_json::from_value(seed.parent).map_err(|error| ApiError::bad_request(error.to_string()))?;
     let starts = vec![member.starts.clone(); count];
-    let started = member.node.fork_from(&parent, &seed.snapshot, count, Duration::from_secs(timeout_seconds)).await?;
+    let started = member.node.fork_from(&parent, &seed.key, count, Duration::from_secs(timeout_seconds)).await?;
     drop(starts);
     member.recent.lock().has_started(Key::origin(parent.team.as_str(), &parent.id));
     member.feed.settle(false).await;

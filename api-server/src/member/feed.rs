@@ -56,10 +56,11 @@ impl Feed {
         let _ = self.orders.send(order);
     }
 
-    pub async fn settle(&self, with_holdings: bool) {
+    /// Returns how many gateways there are.
+    pub async fn settle(&self, with_holdings: bool) -> usize {
         let (marked, mark) = oneshot::channel();
         self.order(Order::Settle { with_holdings, marked });
-        let Ok((mark, followers)) = mark.await else { return };
+        let Ok((mark, followers)) = mark.await else { return 0 };
         let wait = async |follower: Arc<Follower>| {
             let mut seen = follower.seen.clone();
             let is_keeping_up = *seen.borrow() >= follower.missed.load(Ordering::Relaxed);
@@ -67,7 +68,7 @@ impl Feed {
                 follower.missed.store(mark, Ordering::Relaxed);
             }
         };
-        join_all(followers.into_iter().map(wait)).await;
+        join_all(followers.into_iter().map(wait)).await.len()
     }
 }
 
@@ -76,6 +77,9 @@ pub fn follow(member: Arc<Member>, replies: Body) -> Body {
     let ((sender, mut updates), (has_seen, seen)) = (mpsc::channel(BACKLOG), watch::channel(0));
     let follower = Arc::new(Follower { seen, missed: AtomicU64::new(0), moves: Mutex::default() });
     member.feed.order(Order::Join(sender, follower.clone()));
+    // While it was out of that gateway's reach, it has not been told of deletions.
+    let node = member.node.clone();
+    tokio::spawn(async move { node.follow_deletions().await });
     tokio::spawn(async move {
         let mut replies = lines::decode(replies);
         while let Some(Ok(reply)) = replies.next().await {
@@ -98,6 +102,8 @@ pub fn entry(info: &SandboxInfo) -> Entry {
         memory_mib: info.shape.memory_mib,
         is_paused: info.is_paused(),
         is_moving: false,
+        is_evicted: info.evicted.is_some(),
+        wakes_on_traffic: info.lifecycle.auto_resume && info.paused_with_memory() == Some(true),
         is_bound: super::drain::is_bound(info),
         access_token: info.access_token.clone(),
         request: info.idempotency_key().map(|key| Key::request(info.team.as_str(), key)),
@@ -180,6 +186,7 @@ impl Publisher {
             }
             Order::Settle { with_holdings, marked } => {
                 self.catch_up(with_holdings);
+                self.followers.retain(|(sender, _)| !sender.is_closed());
                 if !std::mem::replace(&mut self.is_marked, true) || with_holdings {
                     self.mark += 1;
                     self.pending.extend([self.status(), Update::Mark(self.mark)]);

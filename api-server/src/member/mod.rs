@@ -4,6 +4,7 @@ mod calls;
 mod drain;
 mod feed;
 mod holdings;
+mod inventory;
 mod tickets;
 mod visits;
 
@@ -29,7 +30,7 @@ use self::feed::Feed;
 pub use self::feed::entry;
 use self::holdings::Recent;
 use self::tickets::Queues;
-use self::visits::Visits;
+pub use self::visits::{Visit, Visits};
 use crate::api::Only;
 use crate::api::paging::Times;
 use crate::arguments::Arguments;
@@ -62,6 +63,7 @@ impl Member {
         node.store().share(peers.clone(), (arguments.peer_cache_mb as usize) << 20);
         let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let (name, (feed, orders)) = (arguments.node_name.clone().unwrap_or_else(host), Feed::new());
+        node.set_name(&name);
         let ((queues, visits, starts), recent) = (Default::default(), Recent::of(node).into());
         let member = Arc::new(Self {
             node: node.clone(),
@@ -75,6 +77,7 @@ impl Member {
             starts,
         });
         tokio::spawn(feed::publish(member.clone(), orders));
+        tokio::spawn(member.clone().keep_resuming());
         member
     }
 

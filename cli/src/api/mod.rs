@@ -78,6 +78,9 @@ pub struct Listed {
     pub expires_at: Option<Timestamp>,
     #[serde(rename = "parentID")]
     pub parent_id: Option<String>,
+    /// A gateway tells the operator.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,

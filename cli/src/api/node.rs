@@ -29,6 +29,9 @@ pub struct Drained {
     #[serde(default)]
     pub moved: Vec<String>,
     pub paused: Vec<String>,
+    /// In a cluster, why each of these has not moved. They are paused until a node has room.
+    #[serde(default)]
+    pub waiting: BTreeMap<String, String>,
     /// The cause for each id.
     pub failed: BTreeMap<String, String>,
 }
@@ -45,6 +48,9 @@ pub struct Checked {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Problem {
     pub area: String,
+    /// Behind a gateway, the one that has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     pub message: String,
     pub affects: Vec<String>,
 }

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from relay import Relay
 from s3 import S3Node, seaweedfs
 from servers import Registry
 from store.stock import Stocked, stock
 
-pytest.register_assert_rewrite("cluster.site")
-from cluster.site import Site
+pytest.register_assert_rewrite("cluster.site", "cluster.steps")
+from cluster.site import OWN_ADDRESS, Site
+from cluster.steps import delete_snapshots
 
 PREFIX = "cluster"
 
@@ -40,9 +42,22 @@ def site(_site: tuple[Site, Stocked]) -> Iterator[Site]:
     yield site
     site.print_logs()
     gateway = site.gateways[0]
+    # A test that fails half way must not fail the others.
+    for node in site.nodes:
+        if gateway.states().get(node.name) != "ready":
+            node.start()
+            node.call("DELETE", "/node/drain", 204)
     site.await_ready()
     for sandbox in gateway.call("GET", "/v2/sandboxes", 200):
         gateway.call("DELETE", f"/sandboxes/{sandbox['sandboxID']}", 204)
+    delete_snapshots(gateway)
+
+
+@pytest.fixture(scope="package")
+def image(_site: tuple[Site, Stocked], busybox_image: str) -> Iterator[str]:
+    """A small one, at an address that the nodes reach."""
+    with Relay(5000, host=OWN_ADDRESS, port=5000):
+        yield busybox_image.replace("127.0.0.1", OWN_ADDRESS)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -74,6 +74,9 @@ class Member(Node):
         self._address = f"{host.address}:8000"
         self.name, self.host, self.relay, self.launcher = name, host, relay, host.enter
 
+    def log(self) -> str:
+        return (self.home / "log/aenv-server.log").read_text()
+
     def running(self) -> set[str]:
         return {sandbox["sandboxID"] for sandbox in self.call("GET", "/sandboxes", 200)}
 
@@ -107,16 +110,21 @@ class Gateway:
 
         wait_until(is_ready)
 
-    def request(self, method: str, path: str, body: object = None, **headers: str) -> tuple[int, Any]:
+    def begin(self, method: str, path: str, body: object = None, **headers: str) -> http.client.HTTPConnection:
+        """Sends a request, and leaves its answer to the caller."""
         connection = http.client.HTTPConnection(self.address, timeout=PATIENCE_SECONDS)
-        try:
-            connection.request(
-                method, path, None if body is None else json.dumps(body), {"X-API-Key": self._key, **headers}
-            )
+        text = None if body is None else json.dumps(body)
+        connection.request(method, path, text, {"X-API-Key": self._key, **headers})
+        return connection
+
+    def request(self, method: str, path: str, body: object = None, **headers: str) -> tuple[int, Any]:
+        with closing(self.begin(method, path, body, **headers)) as connection:
             response = connection.getresponse()
             return response.status, json.loads(response.read() or "null")
-        finally:
-            connection.close()
+
+    def metrics(self) -> str:
+        with closing(self.begin("GET", "/metrics")) as connection:
+            return connection.getresponse().read().decode()
 
     def call(self, method: str, path: str, status: int, body: object = None, **headers: str) -> Any:
         got, answer = self.request(method, path, body, **headers)
@@ -126,9 +134,15 @@ class Gateway:
     def states(self) -> dict[str, str]:
         return {node["name"]: node["state"] for node in self.call("GET", "/nodes", 200)}
 
-    def aenv(self, *arguments: str) -> str:
+    def try_aenv(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         variables = {**os.environ, "E2B_API_URL": self.url, "E2B_API_KEY": self._key}
-        return subprocess.check_output([SERVER.with_name("aenv"), *arguments], env=variables, text=True)
+        command = [SERVER.with_name("aenv"), *arguments]
+        return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+
+    def aenv(self, *arguments: str) -> str:
+        done = self.try_aenv(*arguments)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
 
 class Site:
@@ -175,16 +189,16 @@ class Site:
         self.nodes.append(node)
         return node
 
-    def end_pod(self, node: Member) -> None:
-        """As a kubelet does it."""
+    def end_pod(self, node: Member) -> str:
+        """As a kubelet does it, which goes on if the hook fails. Returns the hook's complaints."""
         self.kubernetes.kubectl("delete", "pod", node.name, "--wait=false")
         [container] = self.kubernetes.get(NODE)["spec"]["template"]["spec"]["containers"]
         variables = {**self._variables(NODE), "PATH": os.environ["PATH"], "HOME": str(node.home)}
-        subprocess.run(
-            [*node.host.enter, *container["lifecycle"]["preStop"]["exec"]["command"]], env=variables, check=True
-        )
+        hook = [*node.host.enter, *container["lifecycle"]["preStop"]["exec"]["command"]]
+        done = subprocess.run(hook, env=variables, capture_output=True, text=True, check=False)
         node.stop()
         self.nodes.remove(node)
+        return done.stderr
 
     def add_gateway(self, *options: str) -> Gateway:
         pod = self.kubernetes.get(GATEWAY)["spec"]["template"]["spec"]
@@ -207,6 +221,10 @@ class Site:
     def node_of(self, sandbox: e2b.Sandbox) -> Member:
         [node] = [node for node in self.nodes if sandbox.sandbox_id in node.running()]
         return node
+
+    def records(self, folder: str) -> list[str]:
+        """The names of the store's records below that folder."""
+        return sorted(self.bucket.sizes(f"{self._prefix}/v1/records/{folder}/"))
 
     def print_logs(self) -> None:
         for node in self.nodes:

@@ -5,23 +5,16 @@ import os
 import socket
 import subprocess
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 import pytest
-from relay import Relay
 from teams import new_key
 from waiting import wait_until
 
-from cluster.site import DOMAIN, OWN_ADDRESS
+from cluster.site import DOMAIN
+from cluster.steps import LIFE, grpcurl, side_by_side
 
 pytestmark = pytest.mark.machine_only
-LIFE = 900
-
-
-def side_by_side(work, items):
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(work, items))
 
 
 def test_three_cold_nodes_read_the_store_about_once(site, template):
@@ -85,23 +78,19 @@ def test_what_one_gateway_made_the_other_serves_at_once(site, template):
 
 
 def test_grpc_creates_runs_and_watches(site, template):
-    def grpcurl(gateway, method, message):
-        options = ["-plaintext", "-H", f"x-api-key: {site.key}", "-d", json.dumps(message)]
-        return [os.environ["AENV_GRPCURL"], *options, gateway.address, f"aenv.v1.Sandboxes/{method}"]
-
     first, second = site.gateways
-    with subprocess.Popen(grpcurl(second, "WatchEvents", {}), stdout=subprocess.PIPE, text=True) as watch:
+    with subprocess.Popen(grpcurl(site, second, "WatchEvents", {}), stdout=subprocess.PIPE, text=True) as watch:
         try:
             assert any("KIND_WATCHING" in line for line in watch.stdout)
-            made = json.loads(subprocess.check_output(grpcurl(first, "Create", {"template": template.name})))
+            made = json.loads(subprocess.check_output(grpcurl(site, first, "Create", {"template": template.name})))
             assert any(made["sandboxId"] in line for line in watch.stdout)
         finally:
             watch.kill()
     command = {"sandbox_id": made["sandboxId"], "argv": ["echo", "hi"]}
     for method, message in [("Run", command), ("Exec", {"start": command})]:
-        assert '"stdout": "aGkK"' in subprocess.check_output(grpcurl(second, method, message), text=True)
+        assert '"stdout": "aGkK"' in subprocess.check_output(grpcurl(site, second, method, message), text=True)
     missing = subprocess.run(
-        grpcurl(first, "Run", {**command, "sandbox_id": "x"}), capture_output=True, text=True, check=False
+        grpcurl(site, first, "Run", {**command, "sandbox_id": "x"}), capture_output=True, text=True, check=False
     )
     assert "NotFound" in missing.stderr
 
@@ -132,7 +121,7 @@ def test_a_burst_fills_the_cluster_and_is_listed_in_pages(site, template):
     assert site.gateways[1].call("GET", "/v2/sandboxes?state=paused", 200) == []
 
 
-def test_a_quota_and_an_idempotency_key_hold_across_gateways(site, template, busybox_image):
+def test_a_quota_and_an_idempotency_key_hold_across_gateways(site, template, image):
     key = new_key()
     (site.folder / "teams.toml").write_text(f"[red]\nkeys = ['{key}']\nquota.memory_mb = 800\n")
     servers = [*site.gateways, *site.nodes]
@@ -144,8 +133,7 @@ def test_a_quota_and_an_idempotency_key_hold_across_gateways(site, template, bus
     assert len({answer["sandboxID"] for answer in same}) == 1
 
     red = site.gateways[0].sdk_with(key)
-    with Relay(5000, host=OWN_ADDRESS, port=5000):
-        red.Template.build(e2b.Template().from_image(busybox_image.replace("127.0.0.1", OWN_ADDRESS)), "own")
+    red.Template.build(e2b.Template().from_image(image), "own")
     body["templateID"] = "own"
     answers = side_by_side(
         lambda one: one.request("POST", "/v2/sandboxes", body, **{"X-API-Key": key}), site.gateways * 4

@@ -7,30 +7,9 @@ from pathlib import Path
 import pytest
 from waiting import wait_until
 
+from cluster.steps import LIFE, await_loss, mark_of, marked
+
 pytestmark = pytest.mark.machine_only
-LIFE = 900
-
-
-def marked(creator, template, mark):
-    sandbox = creator.sdk.Sandbox.create(template.name, timeout=LIFE)
-    sandbox.commands.run(f"echo {mark} >/dev/shm/mark")
-    return sandbox
-
-
-def mark_of(gateway, sandbox):
-    return (
-        gateway.sdk.Sandbox.connect(sandbox.sandbox_id, timeout=LIFE).commands.run("cat /dev/shm/mark").stdout.strip()
-    )
-
-
-def await_loss(gateway, sandbox):
-    def is_lost():
-        status, answer = gateway.request("GET", f"/sandboxes/{sandbox.sandbox_id}")
-        assert status in (404, 503, 504), answer
-        assert status != 404 or "lost with its node" in answer["message"]
-        return status == 404
-
-    wait_until(is_lost)
 
 
 def has_claimed(node, sandbox):
@@ -87,10 +66,8 @@ def test_a_dead_node_loses_only_what_is_not_in_the_store(site, template):
     second.start()
     for gateway in site.gateways:
         await_loss(gateway, lost)
-    assert {one["sandboxID"] for one in second.call("GET", "/sandboxes/failed", 200)} == {
-        lost.sandbox_id,
-        saved.sandbox_id,
-    }
+    failed = {one["sandboxID"] for one in second.call("GET", "/sandboxes/failed", 200)}
+    assert failed & {one.sandbox_id for one in (lost, saved, paused)} == {lost.sandbox_id, saved.sandbox_id}
     first.call("POST", f"/sandboxes/{lost.sandbox_id}/recover", 410)
     first.call("POST", f"/v2/sandboxes/{saved.sandbox_id}/connect", 404)
 
@@ -147,7 +124,7 @@ def test_a_node_that_is_cut_off_in_a_resume_gives_way(site, template):
             starving.close()
             assert other.request("POST", f"/v2/sandboxes/{sandbox.sandbox_id}/connect")[0] == 404
             await_loss(first, sandbox)
-            assert f"sandbox {running.sandbox_id} is stopped" in (node.home / "log/aenv-server.log").read_text()
+            assert f"sandbox {running.sandbox_id} is stopped" in node.log()
             first.aenv("recover", sandbox.sandbox_id)
             assert mark_of(first, sandbox) == "once"
         resuming.result()
@@ -195,7 +172,7 @@ def test_a_node_with_another_cpu_gets_no_snapshot_and_is_drained_by_its_pod(site
     for copy in copies[1:]:
         copy.kill()
 
-    site.end_pod(odd)
+    assert copies[0].sandbox_id in site.end_pod(odd)
     site.await_ready()
     assert "another VMM" in gateway.request("POST", f"/v2/sandboxes/{copies[0].sandbox_id}/connect")[1]["message"]
     assert gateway.call("GET", f"/sandboxes/{copies[0].sandbox_id}", 200)["state"] == "paused"

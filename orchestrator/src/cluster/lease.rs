@@ -50,6 +50,9 @@ struct State {
     claimed: HashSet<String>,
     /// The sandboxes that others had taken over at the last renewal.
     taken: Vec<String>,
+    /// The sandboxes in the last roll that was written, and in any that may have been since.
+    named: HashSet<String>,
+    name: String,
 }
 
 impl Lease {
@@ -66,8 +69,17 @@ impl Lease {
         self.is_valid() && self.state.lock().failed_at.is_none_or(|failed| failed.elapsed() > self.life / 2)
     }
 
+    pub fn set_name(&self, name: &str) {
+        self.state.lock().name = name.to_owned();
+    }
+
+    /// Whether the roll in the store may have that sandbox.
+    pub fn may_name(&self, id: &str) -> bool {
+        self.state.lock().named.contains(id)
+    }
+
     /// Returns when the store has the roll as it is now.
-    async fn renew(&self) -> Result<()> {
+    pub async fn renew(&self) -> Result<()> {
         let (waiter, outcome) = oneshot::channel();
         self.state.lock().waiters.push(waiter);
         self.wanted.notify_one();
@@ -96,13 +108,22 @@ impl Node {
         self.lease().is_some_and(Lease::is_valid)
     }
 
+    /// Returns when other nodes can read in the store what this one has now.
+    pub async fn renew_lease(&self) -> Result<()> {
+        match self.lease() {
+            Some(lease) => lease.renew().await,
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn lease(&self) -> Option<&Lease> {
         self.site.remote.lease.as_ref()
     }
 
     /// Whether it must stand still, as another node may be about to recover it.
     pub(crate) fn is_fenced(&self, info: &SandboxInfo) -> bool {
-        self.lease().is_some_and(|lease| !lease.is_valid()) && (info.has_snapshot || self.has_offers(&info.id))
+        self.lease().is_some_and(|lease| !lease.is_valid())
+            && (info.has_fallback() || info.wants_recovery() && self.has_offers(&info.id))
     }
 
     /// Until the result is dropped.
@@ -150,6 +171,7 @@ impl Node {
     /// Comes before any guest goes on, and gives the ids of those that other nodes have.
     pub(crate) async fn begin_lease(&self, infos: Vec<Arc<SandboxInfo>>) -> Result<Vec<String>> {
         let Some(lease) = self.lease() else { return Ok(Vec::new()) };
+        lease.state.lock().named.extend(infos.iter().map(|info| info.id.clone()));
         match tokio::time::timeout(FIRST_LIMIT, self.write_roll(lease, &infos, true)).await {
             Ok(Err(Error::Store(error))) if !error.is_transient() => Err(error.into()),
             Ok(Ok(Some(renewal))) => Ok(renewal.take_effect(lease)),
@@ -172,8 +194,11 @@ impl Node {
         let mut is_failing = false;
         loop {
             let _ = tokio::time::timeout(TICK, lease.wanted.notified()).await;
-            let waiters = std::mem::take(&mut lease.state.lock().waiters);
-            let infos = self.sandboxes();
+            let (waiters, infos) = {
+                let (mut state, infos) = (lease.state.lock(), self.sandboxes());
+                state.named.extend(infos.iter().map(|info| info.id.clone()));
+                (std::mem::take(&mut state.waiters), infos)
+            };
             let renewal = tokio::time::timeout(lease.life / 2, self.write_roll(lease, &infos, !waiters.is_empty()));
             let outcome = renewal.await.unwrap_or_else(|_| {
                 let (location, cause) = (self.store().location().to_owned(), "it does not answer".to_owned());
@@ -181,6 +206,7 @@ impl Node {
             });
             let outcome = outcome.map_err(Arc::new).map(|renewal| {
                 let Some(renewal) = renewal else { return };
+                lease.state.lock().named = infos.iter().map(|info| info.id.clone()).collect();
                 renewal.taken.iter().flat_map(|id| self.sandbox(id)).for_each(|sandbox| sandbox.give_way());
                 renewal.take_effect(lease);
             });
@@ -195,13 +221,14 @@ impl Node {
         }
     }
 
-    /// While it was away, others may have resumed or killed what it has paused.
+    /// While it was away, others may have resumed or killed what it has paused, or deleted its snapshots.
     async fn keep_catching_up(&self, lease: &Lease) {
         let mut was_valid = false;
         loop {
             if !std::mem::replace(&mut was_valid, lease.is_valid()) && was_valid {
                 let check = |sandbox: Arc<crate::Sandbox>| async move { _ = sandbox.is_still_here().await };
                 stream::iter(self.roster.with(&Label::Paused(true))).for_each_concurrent(CHECKS_AT_ONCE, check).await;
+                let _ = self.follow_deletions().await;
             }
             tokio::time::sleep(GUARD_TICK).await;
         }
@@ -232,13 +259,17 @@ impl Node {
         let homes = owners.chain(volumes.iter().map(|volume| volume.owner.clone())).collect();
         let volumes = volumes.into_iter().map(|volume| volume.id).collect();
         let mut roll = Roll { lease_seconds: lease.life.as_secs(), homes, volumes, ..Roll::default() };
+        let recoverable = infos.iter().filter(|info| info.has_fallback());
+        roll.fallbacks = recoverable.map(|info| (info.id.clone(), self.fallback_snapshots(info))).collect();
         let (body, is_first) = {
             let mut state = lease.state.lock();
+            (roll.name, roll.is_draining) = (state.name.clone(), self.is_draining());
             state.claimed.retain(|offer| self.shelf.stage(offer).is_some());
             for info in infos {
                 match info.offer().filter(|offer| !state.claimed.contains(offer)) {
                     Some(offer) if self.shelf.stage(&offer) == Some(Stage::Sent) => {
-                        _ = roll.stored.insert(info.id.clone(), info.team.clone())
+                        roll.fallbacks.remove(&info.id);
+                        roll.stored.insert(info.id.clone(), info.team.clone());
                     }
                     _ => roll.sandboxes.push(SandboxInfo::clone(info)),
                 }

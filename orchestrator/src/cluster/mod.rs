@@ -2,7 +2,9 @@
 //!
 //! `docs/cluster.md` says why no sandbox runs twice.
 
+mod fallback;
 mod lease;
+mod leftovers;
 mod recovery;
 mod roll;
 mod spill;
@@ -10,13 +12,18 @@ mod survey;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 
+pub use self::fallback::RECOVERABLE_KEY;
+pub(crate) use self::fallback::{LastPause, check_recoverable};
 pub(crate) use self::lease::Lease;
 pub use self::recovery::Recovered;
 pub use self::roll::Roll;
+pub use self::spill::SharedFork;
+pub use self::survey::DeadNode;
 pub(crate) use self::survey::Surveys;
 use crate::node::Node;
 use crate::room::host_memory;
@@ -32,10 +39,25 @@ pub struct Capacity {
     pub fingerprint: String,
 }
 
+/// Of a sandbox that a drain has paused, and that goes on as soon as a node has room.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Evicted {
+    /// Of its timeout.
+    pub left: Duration,
+    /// Of the nodes that can restore it.
+    pub fingerprint: String,
+}
+
 impl Node {
     /// Its name in the store.
     pub fn id(&self) -> &str {
         &self.site.remote.node
+    }
+
+    /// How operators know it, also once it has died.
+    pub fn set_name(&self, name: &str) {
+        self.lease().inspect(|lease| lease.set_name(name));
     }
 
     pub fn store(&self) -> &aenv_store::Store {

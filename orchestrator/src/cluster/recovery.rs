@@ -10,11 +10,11 @@ use super::roll::takeover_key;
 use crate::catalog::Table;
 use crate::error::{Error, Result};
 use crate::handover::{SANDBOXES, claim_key, naming};
+use crate::lineage::{Origin, Place};
 use crate::machine::random_id;
 use crate::node::Node;
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::shelf::Item;
-use crate::storage::Kept;
 use crate::team::Team;
 
 const POLL: Duration = Duration::from_secs(1);
@@ -27,6 +27,8 @@ pub struct Recovered {
     pub snapshot: Option<String>,
     pub taken_at: Timestamp,
 }
+
+type Fallback = (Origin, Place, Recovered);
 
 impl Node {
     /// Makes it a paused sandbox of this node, under its id and with its tokens. Of all callers, one succeeds.
@@ -41,13 +43,24 @@ impl Node {
         let _one_at_a_time = self.shelf.hold(&format!("recoveries/{id}")).await;
         self.forget_survey().await;
         let lost = self.survey().await?.and_then(|survey| survey.lost.get(id).cloned());
-        let lost = lost.map(|(dead, info)| (dead.id.clone(), Some(dead.last_seen), info));
-        let lost = lost.or_else(|| Some((self.id().to_owned(), None, self.failures.remains(id)?)));
-        let Some((dead, last_seen, mut info)) = lost.filter(|(.., info)| team.sees(&info.team)) else {
+        let lost = lost.map(|(dead, info)| {
+            // The roll of release 0.1 has none, and tells only of the nearest step.
+            let snapshots =
+                dead.roll.fallbacks.get(id).cloned().unwrap_or_else(|| Vec::from_iter(info.place.parent.clone()));
+            (dead.id.clone(), Some(dead.last_seen), snapshots, info)
+        });
+        let lost = lost.or_else(|| {
+            let info = self.failures.remains(id)?;
+            Some((self.id().to_owned(), None, self.fallback_snapshots(&info), info))
+        });
+        let Some((dead, last_seen, snapshots, mut info)) = lost.filter(|(.., info)| team.sees(&info.team)) else {
             return self.find_sandbox_of(team, id).await.and(Err(Error::NotLost(id.to_owned())));
         };
+        if !info.wants_recovery() {
+            return Err(Error::OptedOut(info.id));
+        }
         self.require_volumes(&info)?;
-        let (offers, kept, recovered) = self.last_state(&dead, &info).await?;
+        let (origin, place, recovered) = self.last_state(&dead, &info, &snapshots).await?;
         // The dead node's last write may yet arrive, and offer its pause to all.
         if let Some(offer) = info.offer() {
             self.claim_for(&offer, &dead).await?;
@@ -70,41 +83,67 @@ impl Node {
             }
         }
 
+        let (kept, former) = (origin.kept.clone(), [info.offer(), info.last_pause.take().map(|pause| pause.key)]);
         let memory = kept.manifest().memory.is_some();
-        info.state = State::Paused { manifest: kept.key.clone(), memory, pause: random_id() };
-        (info.ends_at, info.stay, info.place.parent) = (Timestamp::now(), random_id(), None);
+        info.state = State::Paused { manifest: kept.key.clone(), memory, pause: self.new_pause_id() };
+        (info.ends_at, info.stay, info.place, info.evicted) = (Timestamp::now(), random_id(), place, None);
+        (info.image, info.recovered_from) = (kept.manifest().image.clone(), Some(recovered.taken_at));
         self.offer(&info, &kept).await?;
         self.catalog.put(Table::Sandboxes, id, &info).await?;
         self.failures.remove(id).await;
-        Sandbox::run(self, info, Life::Paused(kept), CancellationToken::new(), false);
-        for offer in offers {
-            self.shelf.delete(&offer).await?;
+        let sandbox = Sandbox::run(self, info, Life::Paused(kept), CancellationToken::new(), false);
+        // A pause goes only once the new one has taken its place in the store, in case this node dies too.
+        if recovered.snapshot.is_some() || sandbox.share().await.is_ok() {
+            for key in former.into_iter().flatten() {
+                self.shelf.delete(&key).await?;
+            }
         }
         tracing::info!(sandbox_id = id, "sandbox {id} was recovered from node {dead}");
         self.forget_survey().await;
         Ok(recovered)
     }
 
-    /// The newest of its snapshots, and of the pauses that the dead node had claimed. With the keys of those pauses.
-    async fn last_state(&self, dead: &str, info: &SandboxInfo) -> Result<(Vec<String>, Arc<Kept>, Recovered)> {
-        let (mut offers, mut states) = (Vec::new(), Vec::new());
-        for listed in self.store().list_records(&format!("{SANDBOXES}/{}", info.id)).await? {
-            if self.claimant(&listed.key).await?.as_deref() == Some(dead)
-                && let Some(Item::<SandboxInfo> { value, kept: Some(kept), .. }) =
-                    self.shelf.get(&listed.key, Duration::ZERO).await?
-            {
-                states.push((kept, Recovered { snapshot: None, taken_at: value.ends_at }));
-                offers.push(listed.key);
+    /// The newest state in the store that it descends from, with its place in the lineage.
+    async fn last_state(&self, dead: &str, info: &SandboxInfo, snapshots: &[String]) -> Result<Fallback> {
+        if let Some(offer) = info.offer()
+            && self.claimant(&offer).await?.as_deref() == Some(dead)
+            && let Some(pause) = self.stored_pause(&offer, info.recovered_from.unwrap_or(info.ends_at)).await?
+        {
+            return Ok(pause);
+        }
+        let pause = match &info.last_pause {
+            Some(last) => self.stored_pause(&last.key, last.taken_at).await?.map(|pause| (last, pause)),
+            None => None,
+        };
+        // One without a fallback was not stopped when its node lost its lease, and may still run.
+        for id in snapshots.iter().filter(|_| info.has_fallback()) {
+            let found = async {
+                Ok((self.find_snapshot(&Team::OPERATOR, id).await?, self.snapshot_origin(&Team::OPERATOR, id).await?))
+            };
+            let (step, origin) = match found.await {
+                Ok((snapshot, (_, origin))) => (snapshot.step, origin),
+                Err(Error::UnknownSnapshot(_)) => continue,
+                Err(error) => return Err(error),
+            };
+            if pause.as_ref().is_some_and(|(last, _)| !last.precedes(&info.id, &step)) {
+                break;
             }
+            let place = origin.place();
+            return Ok((origin, place, Recovered { snapshot: Some(id.clone()), taken_at: step.created_at }));
         }
-        let snapshots = if info.has_snapshot { self.snapshots(&info.team).await? } else { Vec::new() };
-        let own = snapshots.into_iter().map(|snapshot| snapshot.step).filter(|step| step.sandbox == info.id);
-        if let Some(step) = own.max_by_key(|step| step.created_at) {
-            let (id, origin) = self.snapshot_origin(&info.team, &step.id).await?;
-            states.push((origin.kept, Recovered { snapshot: Some(id), taken_at: step.created_at }));
-        }
-        let newest = states.into_iter().max_by_key(|(_, recovered)| recovered.taken_at);
-        newest.map(|(kept, recovered)| (offers, kept, recovered)).ok_or_else(|| Error::Unrecoverable(info.id.clone()))
+        pause.map(|(_, pause)| pause).ok_or_else(|| Error::Unrecoverable(info.id.clone()))
+    }
+
+    async fn stored_pause(&self, key: &str, taken_at: Timestamp) -> Result<Option<Fallback>> {
+        let Some(Item::<SandboxInfo> { value: SandboxInfo { mut place, env, .. }, kept: Some(kept), .. }) =
+            self.shelf.get(key, Duration::ZERO).await?
+        else {
+            return Ok(None);
+        };
+        let step = place.parent.as_deref().and_then(|id| self.lineage.pin(id));
+        place.parent = place.parent.filter(|_| step.is_some());
+        let origin = Origin { kept, root: place.root.clone(), step, env };
+        Ok(Some((origin, place, Recovered { snapshot: None, taken_at })))
     }
 
     async fn has_let_go(&self, node: &str, last_seen: Timestamp, sandbox: &str) -> Result<Letting> {

@@ -14,8 +14,15 @@ pub const ROSTERS: &str = "rosters";
 #[non_exhaustive]
 pub struct Roll {
     pub lease_seconds: u64,
+    #[serde(default)]
+    pub name: String,
+    #[serde(default)]
+    pub is_draining: bool,
     /// Those that would be lost with the node.
     pub sandboxes: Vec<SandboxInfo>,
+    /// For those that can be recovered, by id: the snapshots that they descend from, nearest first.
+    #[serde(default)]
+    pub fallbacks: BTreeMap<String, Vec<String>>,
     /// The teams of those whose pause is in the store, by id.
     pub stored: BTreeMap<String, Team>,
     /// The teams whose volumes and secrets it has.

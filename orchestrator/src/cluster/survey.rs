@@ -37,17 +37,38 @@ pub(super) struct Survey {
 pub(super) struct Dead {
     pub id: String,
     pub last_seen: Timestamp,
-    roll: Roll,
+    pub roll: Roll,
     /// When this node found it dead, if it knew it alive.
     noticed: Option<Instant>,
 }
 
+/// A node whose lease has run out.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct DeadNode {
+    pub id: String,
+    pub name: String,
+    pub last_seen: Timestamp,
+}
+
+impl Dead {
+    fn name(&self) -> &str {
+        if self.roll.name.is_empty() { &self.id } else { &self.roll.name }
+    }
+
+    /// Whether it was drained, and has taken nothing with it.
+    fn has_retired(&self) -> bool {
+        self.roll.is_draining && self.roll.sandboxes.is_empty() && self.roll.homes.is_empty()
+    }
+}
+
 fn failure(dead: &Dead, info: &SandboxInfo) -> Failure {
-    let remedy = match info.has_snapshot || info.is_paused() {
-        true => "`aenv recover` resumes it from its last state in the store, if there is one",
-        false => "it had no snapshot",
+    let remedy = match (info.wants_recovery(), info.has_fallback() || info.is_paused()) {
+        (false, _) => "it has opted out of recovery",
+        (true, true) => "`aenv recover` resumes it from its last state in the store, if there is one",
+        (true, false) => "it had no snapshot",
     };
-    let cause = format!("it was lost with its node, which was last seen at {:.0}; {remedy}", dead.last_seen);
+    let cause = format!("it was lost with its node {}, last seen at {:.0}; {remedy}", dead.name(), dead.last_seen);
     Failure::of(info, dead.last_seen, cause)
 }
 
@@ -67,6 +88,25 @@ impl Node {
     pub async fn dead_node(&self, is_wanted: impl Fn(&Roll) -> bool) -> Result<Option<String>> {
         let survey = self.survey().await?;
         Ok(survey.iter().flat_map(|survey| &survey.dead).find(|dead| is_wanted(&dead.roll)).map(|dead| dead.id.clone()))
+    }
+
+    /// But for those that were drained and have taken nothing with them.
+    pub async fn dead_nodes(&self) -> Result<Vec<DeadNode>> {
+        let survey = self.survey().await?;
+        let dead = survey.iter().flat_map(|survey| &survey.dead).filter(|dead| !dead.has_retired());
+        let view = |dead: &Arc<Dead>| DeadNode {
+            id: dead.id.clone(),
+            name: dead.name().to_owned(),
+            last_seen: dead.last_seen,
+        };
+        Ok(dead.map(view).collect())
+    }
+
+    /// The record of a sandbox that was lost with its node, and the error that says so.
+    pub async fn loss_of(&self, id: &str) -> Option<(SandboxInfo, Error)> {
+        let survey = self.survey().await.ok()??;
+        let (dead, info) = survey.lost.get(id)?;
+        Some((info.clone(), Error::UnknownSandbox { id: id.to_owned(), ended: Some(failure(dead, info).cause) }))
     }
 
     /// The sandboxes of dead nodes, in no order.
@@ -174,7 +214,7 @@ impl Node {
         for dead in dead.iter().filter(|_| !self.is_draining()) {
             let key = format!("heirs/{}/{}", dead.id, dead.last_seen.as_second());
             if !settled.contains(&key) {
-                match self.inherit(&key, &dead.roll).await {
+                match self.inherit(&key, &dead.roll).await.and(self.drop_forks_of(&dead.id).await) {
                     Ok(()) => drop(settled.insert(key)),
                     Err(error) => tracing::warn!("cannot take up the pauses of node {}: {error}", dead.id),
                 }

@@ -8,6 +8,7 @@ use aenv_proto::guest::{Prepare, Protocol, VolumeMount};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::{Evicted, LastPause};
 use crate::create::RequestKey;
 use crate::lineage::Place;
 use crate::manifest::{Drive, Manifest, Shape};
@@ -46,9 +47,18 @@ pub struct SandboxInfo {
     /// Without their data.
     #[serde(default)]
     pub(crate) drives: Vec<Drive>,
-    /// One has been taken of it, from which another node could recover it.
+    /// One has been taken of it, or it was rolled back to one, from which another node could recover it.
     #[serde(default)]
     pub(crate) has_snapshot: bool,
+    /// In a cluster, the last pause in the store that it descends from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last_pause: Option<LastPause>,
+    /// Between a recovery and its resume: when that state was taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) recovered_from: Option<Timestamp>,
+    /// It is paused only until a node has room for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evicted: Option<Evicted>,
     /// Tells this stay on a node from an earlier one. Empty on the node that made it.
     #[serde(default)]
     pub(crate) stay: String,
@@ -105,7 +115,8 @@ impl SandboxInfo {
 
     /// When a paused sandbox will be deleted.
     pub fn expires_at(&self) -> Option<Timestamp> {
-        self.lifecycle.paused_retention.filter(|_| self.is_paused()).map(|retention| later(self.ends_at, retention))
+        let retention = self.lifecycle.paused_retention.filter(|_| self.is_paused() && self.evicted.is_none());
+        retention.map(|retention| later(self.ends_at, retention))
     }
 
     /// Its manifest, but for the data.

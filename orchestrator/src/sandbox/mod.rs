@@ -41,6 +41,8 @@ pub struct Pause {
     pub memory: bool,
     /// Refuse if the guest's agent does not answer.
     pub require_healthy_guest: bool,
+    /// For a drain in a cluster: it is to go on as soon as a node has room.
+    pub is_eviction: bool,
     /// Return only when it would survive a power cut.
     pub wait_for_disk: bool,
     /// Return only when other nodes can use it.
@@ -49,7 +51,13 @@ pub struct Pause {
 
 impl Default for Pause {
     fn default() -> Self {
-        Self { memory: true, require_healthy_guest: false, wait_for_disk: false, wait_for_store: false }
+        Self {
+            memory: true,
+            require_healthy_guest: false,
+            is_eviction: false,
+            wait_for_disk: false,
+            wait_for_store: false,
+        }
     }
 }
 
@@ -255,7 +263,8 @@ impl Sandbox {
     /// Puts it in the state of a snapshot, running. After a failure it is as it was.
     pub async fn rollback(&self, snapshot: &str, timeout: Option<Duration>) -> Result<()> {
         let (_, origin) = self.node.snapshot_origin(&self.info().team, snapshot).await?;
-        self.ask(move |owner| owner.rollback(origin, timeout).boxed()).await
+        self.ask(move |owner| owner.rollback(origin, timeout).boxed()).await?;
+        self.node.note_rollback(&self.info()).await
     }
 
     pub(crate) async fn fork_point(&self) -> Result<Origin> {

@@ -12,6 +12,7 @@ use super::info::later;
 use super::owner::{Life, Owner};
 use super::{Gate, Pause, Resume, SandboxInfo, State};
 use crate::agent::Agent;
+use crate::cluster::Evicted;
 use crate::error::{Error, Result};
 use crate::events::EventKind;
 use crate::lineage::{Origin, Step, StepInfo, StepKind};
@@ -85,9 +86,9 @@ impl Owner {
     pub async fn check_offer(&mut self) -> Result<()> {
         let info = self.sandbox.info();
         let Some(key) = info.offer() else { return Ok(()) };
-        match self.node.check_offer(&key).await?.map(|shared| shared.lifecycle.paused_retention) {
-            Some(retention) if retention == info.lifecycle.paused_retention => Ok(()),
-            Some(retention) => self.change(|info| info.lifecycle.paused_retention = retention).await,
+        match self.node.check_offer(&key).await?.map(|shared| (shared.lifecycle.paused_retention, shared.evicted)) {
+            Some(shared) if shared == (info.lifecycle.paused_retention, info.evicted.clone()) => Ok(()),
+            Some(shared) => self.change(|info| (info.lifecycle.paused_retention, info.evicted) = shared).await,
             None => Err(self.give_way()),
         }
     }
@@ -95,6 +96,21 @@ impl Owner {
     /// Returns its state, and the key of its record in the store.
     #[instrument(target = OPERATION, name = "pause", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn pause(&mut self, pause: Pause) -> Result<(Arc<Kept>, String)> {
+        // To its client an evicted sandbox still runs. From now on it stays paused.
+        if let (Life::Paused(kept), Some(offer)) = (&self.life, self.sandbox.info().offer())
+            && self.sandbox.info().evicted.is_some()
+            && !pause.is_eviction
+        {
+            let kept = kept.clone();
+            self.change(|info| info.evicted = None).await?;
+            self.node.offer(&self.info(), &kept).await?;
+            self.node.shelf.settle(&offer).await;
+            return Ok((kept, offer));
+        }
+        let evicted = pause.is_eviction.then(|| Evicted {
+            left: Timestamp::now().duration_until(self.sandbox.info().ends_at).try_into().unwrap_or_default(),
+            fingerprint: self.node.site.host.fingerprint.clone(),
+        });
         self.require_running()?;
         self.release().await;
         self.sandbox.gate.send_replace(Gate::Changing);
@@ -103,8 +119,9 @@ impl Owner {
                 self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await?;
             }
             let kept = self.capture(pause.memory).await?;
-            let state = State::Paused { manifest: kept.key.clone(), memory: pause.memory, pause: random_id() };
-            let info = SandboxInfo { state, ends_at: Timestamp::now(), ..self.info() };
+            let state =
+                State::Paused { manifest: kept.key.clone(), memory: pause.memory, pause: self.node.new_pause_id() };
+            let info = SandboxInfo { state, ends_at: Timestamp::now(), evicted, ..self.info() };
             let offer = info.offer().unwrap_or_default();
             self.node.offer(&info, &kept).await?;
             if let Err(error) = self.commit(info).await {
@@ -134,7 +151,8 @@ impl Owner {
     #[instrument(target = OPERATION, name = "rollback", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
         let manifest = origin.kept.manifest();
-        let info = SandboxInfo { place: origin.place(), image: manifest.image.clone(), ..self.info() };
+        let mut info = SandboxInfo { place: origin.place(), image: manifest.image.clone(), ..self.info() };
+        info.fall_back_to(origin.step.as_deref());
         if manifest.shape != info.shape || manifest.bays() != info.drives {
             return Err(Error::SnapshotOfOtherShape);
         }
@@ -216,7 +234,7 @@ impl Owner {
         kept: &Kept,
         start: Start,
         new_identity: bool,
-        info: SandboxInfo,
+        mut info: SandboxInfo,
         timeout: Option<Duration>,
     ) -> Result<()> {
         self.node.require_volumes(&info)?;
@@ -224,10 +242,17 @@ impl Owner {
         // While a claim stands, a node that does have room finds no sandbox.
         drop(self.node.admission.seat(&info.team, info.shape)?);
         let claim = stage!("claim", self.node.claim(offer))?.ok_or_else(|| self.give_way())?;
+        let is_fallback = claim.in_store && !new_identity && self.node.lease().is_some() && info.wants_recovery();
+        if is_fallback {
+            info.keep_pause(claim.key.clone());
+        }
+        // A recovery goes back in time as a rollback does, and perhaps to another sandbox's snapshot.
+        let new_identity = info.recovered_from.take().is_some() || new_identity;
+        info.evicted = None;
         let outcome = self.move_on(kept, start, new_identity, info, timeout).await;
         if outcome.is_err() {
             self.node.release(claim).await;
-        } else if let Err(error) = self.node.shelf.retract(&claim.key).await {
+        } else if !is_fallback && let Err(error) = self.node.shelf.retract(&claim.key).await {
             tracing::warn!("{} stays in the store until the next start: {error}", claim.key);
         }
         outcome

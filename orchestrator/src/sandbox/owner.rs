@@ -155,7 +155,8 @@ impl Owner {
         let ending = if sandbox.taken.load(Ordering::Relaxed) { EventKind::Moved } else { ending };
         sandbox.announce(ending, failure.unwrap_or_default());
         drop(inbox);
-        self.end(id).await;
+        let (node, info) = (self.node.clone(), sandbox.info());
+        tokio::join!(self.end(id), node.note_end(&info, ending));
         sandbox.gone.cancel();
     }
 
@@ -166,10 +167,15 @@ impl Owner {
     /// Takes effect only if the catalog has it.
     pub async fn commit(&self, info: SandboxInfo) -> Result<()> {
         stage!("catalog", self.node.catalog.put(Table::Sandboxes, &info.id, &info))?;
-        let has_changed_state = info.is_paused() != self.sandbox.info().is_paused();
+        let former = self.sandbox.info();
+        let has_changed_state = info.is_paused() != former.is_paused() || info.evicted != former.evicted;
+        let outdated = former.last_pause.as_ref().filter(|_| info.last_pause != former.last_pause);
         *self.sandbox.info.write() = info.into();
         if has_changed_state {
             self.node.roster.enter(&self.sandbox);
+        }
+        if let Some(pause) = outdated {
+            self.node.drop_pause(pause).await;
         }
         Ok(())
     }

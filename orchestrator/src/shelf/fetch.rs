@@ -117,7 +117,7 @@ impl Shelf {
     }
 
     async fn adopt(&self, key: &str, envelope: Envelope) -> Result<()> {
-        let Envelope { written, value, manifest, template, blobs } = envelope;
+        let Envelope { written, value, manifest, template, blobs, ancestry } = envelope;
         let mut kept = None;
         if let Some(manifest) = manifest {
             let adopted = self.storage.adopt(manifest, &blobs).await?;
@@ -135,10 +135,12 @@ impl Shelf {
             kept = Some(adopted);
         }
         let manifest = kept.as_ref().map(|kept| kept.key.clone());
-        let row = Row { written, value: Some(value), manifest, template, after: None, stage: Stage::Sent };
+        let _step = self.lineage.import(ancestry).await?;
+        let (value, step) = (Some(value), _step.as_ref().map(|step| step.id.clone()));
+        let row = Row { written, value, manifest, template, after: None, stage: Stage::Sent, step, is_update: false };
         let _changing = self.changing.lock().await;
         match self.stage(key) {
-            None | Some(Stage::Sent) => self.save(key, Entry { row, kept, checked: None }).await,
+            None | Some(Stage::Sent) => self.save(key, Entry { row, kept, checked: None, _step }).await,
             Some(_) => Ok(()),
         }
     }

@@ -22,6 +22,7 @@ use tokio::sync::Semaphore;
 use crate::catalog::{Catalog, Table};
 use crate::error::{Error, Result};
 use crate::flights::{Held, Locks};
+use crate::lineage::{Lineage, Step};
 use crate::manifest::Manifest;
 use crate::remote::{Remote, RemoteBlobs};
 use crate::storage::{Durability, Found, Kept, Storage};
@@ -38,6 +39,9 @@ struct Envelope {
     manifest: Option<Manifest>,
     template: bool,
     blobs: RemoteBlobs,
+    /// In a cluster, the step that the record is or descends from, and those above it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ancestry: Vec<Step>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +62,11 @@ struct Row {
     /// The key of a record that must be in the store first.
     after: Option<String>,
     stage: Stage,
+    #[serde(default)]
+    step: Option<String>,
+    /// It replaces a value that is known to have reached the store.
+    #[serde(default)]
+    is_update: bool,
 }
 
 #[derive(Clone)]
@@ -66,6 +75,8 @@ struct Entry {
     kept: Option<Arc<Kept>>,
     /// Within this time the store was last seen to have the same.
     checked: Option<Range<Instant>>,
+    /// Keeps the ancestry of another node's record in the lineage.
+    _step: Option<Arc<Step>>,
 }
 
 pub struct Item<T> {
@@ -79,6 +90,8 @@ pub struct Item<T> {
 pub struct Put {
     pub kept: Option<Arc<Kept>>,
     pub after: Option<String>,
+    /// The step that it is or descends from.
+    pub step: Option<String>,
     pub delay: Duration,
 }
 
@@ -86,6 +99,7 @@ pub struct Shelf {
     catalog: Catalog,
     storage: Arc<Storage>,
     remote: Arc<Remote>,
+    lineage: Arc<Lineage>,
     entries: Mutex<BTreeMap<String, Entry>>,
     /// Held while an entry changes, so that the catalog and the map agree on the order.
     changing: tokio::sync::Mutex<()>,
@@ -118,6 +132,7 @@ impl Shelf {
         catalog: Catalog,
         storage: Arc<Storage>,
         remote: Arc<Remote>,
+        lineage: Arc<Lineage>,
         found: &Found,
     ) -> Result<Arc<Self>> {
         let mut entries = BTreeMap::new();
@@ -129,7 +144,8 @@ impl Shelf {
             }
             kept.iter().filter(|_| row.template).for_each(|kept| kept.mark_as_template());
             kept.iter().filter(|_| row.stage == Stage::Sent).for_each(|kept| kept.reach(Durability::Store));
-            entries.insert(key, Entry { row, kept, checked: None });
+            let _step = row.step.as_deref().filter(|_| remote.lease.is_some()).and_then(|id| lineage.pin(id));
+            entries.insert(key, Entry { row, kept, checked: None, _step });
         }
         let ((changing, in_transit, listed, renamings, doubted), uploads) =
             (Default::default(), Semaphore::new(BACKGROUND_UPLOADS));
@@ -137,6 +153,7 @@ impl Shelf {
             catalog,
             storage,
             remote,
+            lineage,
             entries: entries.into(),
             changing,
             in_transit,
@@ -169,6 +186,11 @@ impl Shelf {
 
     pub fn stage(&self, key: &str) -> Option<Stage> {
         self.entries.lock().get(key).map(|entry| entry.row.stage)
+    }
+
+    /// Whether the store has had the record, so that its absence there means that another node has deleted it.
+    pub fn was_in_store(&self, key: &str) -> bool {
+        self.entries.lock().get(key).is_some_and(|entry| entry.row.stage == Stage::Sent || entry.row.is_update)
     }
 
     /// Keeps a record from being sent or fetched.
@@ -214,13 +236,14 @@ impl Shelf {
     }
 
     async fn write(self: &Arc<Self>, key: &str, value: Option<Value>, put: Put) -> Result<()> {
-        let Put { kept, after, delay } = put;
+        let Put { kept, after, step, delay } = put;
         let _changing = self.changing.lock().await;
         let stage = self.stage(key).filter(|stage| *stage != Stage::Unsent).map_or(Stage::Unsent, |_| Stage::Sending);
         let (manifest, template) =
             kept.as_ref().map(|kept| (Some(kept.key.clone()), kept.is_template())).unwrap_or_default();
-        let row = Row { written: Timestamp::now(), value, manifest, template, after, stage };
-        self.save(key, Entry { row, kept, checked: None }).await?;
+        let is_update = self.was_in_store(key);
+        let row = Row { written: Timestamp::now(), value, manifest, template, after, stage, step, is_update };
+        self.save(key, Entry { row, kept, checked: None, _step: None }).await?;
         self.publish_later(key.to_owned(), delay);
         Ok(())
     }

@@ -8,6 +8,7 @@ use aenv_store::Record;
 
 use super::{Entry, Envelope, Row, Shelf, Stage};
 use crate::error::{Error, Result};
+use crate::handover::SANDBOXES;
 use crate::manifest::Manifest;
 use crate::snapshots::NAMES;
 use crate::storage::{Durability, Kept};
@@ -97,6 +98,12 @@ impl Shelf {
                 lease.renew_to_send(key).await?;
             }
             let _in_transit = self.hold(key).await;
+            // A pause that another node has ended must not come back, as its claim may have been collected.
+            let updates_a_pause = row.is_update && row.value.is_some() && key.starts_with(SANDBOXES);
+            if updates_a_pause && self.remote.store.record(key).await?.is_none() {
+                self.forget_if(key, |now| now.written == row.written).await?;
+                continue;
+            }
             if !self.advance(key, &row, Stage::Sending).await? {
                 continue;
             }
@@ -133,7 +140,8 @@ impl Shelf {
         let manifest = manifest.map(|manifest| self.with_bundles(manifest));
         let blobs = manifest.as_ref().map(|manifest| self.remote.blobs_of(manifest)).unwrap_or_default();
         let ids = blobs.keys().cloned().collect();
-        let envelope = Envelope { written: row.written, value, manifest, template: row.template, blobs };
+        let ancestry = self.lineage.export(row.step.as_deref().filter(|_| self.remote.lease.is_some()));
+        let envelope = Envelope { written: row.written, value, manifest, template: row.template, blobs, ancestry };
         Ok(Record { blobs: ids, body: serde_json::to_value(envelope)? })
     }
 
