@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
-use aenv_egress::Service;
+use aenv_egress::{AddressRange, Service};
 use aenv_service::Common;
 use clap::{Parser, Subcommand, value_parser};
 
@@ -29,6 +29,12 @@ pub struct Arguments {
     /// Lets guests reach NAME=ADDRESS[:PORT] or ADDRESS[/PREFIX][:PORT], although it is private or the host's own.
     #[arg(long, env = "AENV_OPEN", value_delimiter = ',')]
     pub open: Vec<Service>,
+    /// Closes ADDRESS[/PREFIX] as if it were private, such as the public addresses of your own machines.
+    #[arg(long, env = "AENV_CLOSED", value_delimiter = ',')]
+    pub closed: Vec<AddressRange>,
+    /// The host's addresses that this process cannot see, as in a container. They are closed like its others.
+    #[arg(long, env = "AENV_HOST_ADDRESSES", value_delimiter = ',')]
+    pub host_addresses: Vec<AddressRange>,
     /// The catalog, the API key, uploads and downloads.
     #[arg(long, env = "AENV_SERVER_STATE_DIR", global = true, default_value = "/var/lib/aenv/server")]
     pub state_dir: PathBuf,

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_cluster::{Secret, members};
-use aenv_egress::{InvalidService, Services};
+use aenv_egress::{Closed, InvalidService, Services};
 use aenv_orchestrator::{DiskRate, Node, Settings, Shape};
 use aenv_service::{config, logs, systemd};
 use clap::Parser;
@@ -233,7 +233,8 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     if arguments.build_user == "e2b" {
         settings.build_user = aenv_orchestrator::BuildUser::AsE2b;
     }
-    settings.services = Services::new(arguments.open.clone())?;
+    let closed = Closed::new([&arguments.closed[..], &arguments.host_addresses].concat());
+    settings.services = Services::new(arguments.open.clone(), closed)?;
     settings.volume_bytes = u64::from(arguments.volume_mb) << 20;
     settings.reserve_mib = arguments.reserve_mb.into();
     settings.pool_size = arguments.pool_size.into();

@@ -5,6 +5,7 @@
 //! privilege, and the host's routes and firewall stay as they are.
 
 mod authority;
+mod closed;
 mod connection;
 mod dns;
 mod gateway;
@@ -27,6 +28,7 @@ use std::sync::Arc;
 use tokio::net::TcpStream;
 
 pub use self::authority::{Authority, with_defaults};
+pub use self::closed::{AddressRange, Closed, InvalidRange};
 pub use self::gateway::{Access, Gateway};
 use self::intercept::Interceptor;
 pub use self::policy::{Domain, Headers, InvalidPolicy, Policy, Target};

@@ -1,33 +1,13 @@
-//! What the node keeps closed to every sandbox, and the services that its operator opens.
+//! Where guests may connect: to addresses that are not closed, and to the services that the operator opens.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::str::FromStr;
 
 use ipnet::Ipv4Net;
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use sha2::{Digest, Sha256};
 
+use crate::closed::Closed;
 use crate::policy::{host_name, parse_block};
-
-const fn block(a: u8, b: u8, c: u8, d: u8, length: u8) -> Ipv4Net {
-    Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), length)
-}
-
-/// Private, shared, loopback, link-local and reserved ranges, and the one public address that is a cloud's own service.
-const CLOSED: [Ipv4Net; 11] = [
-    block(0, 0, 0, 0, 8),
-    block(10, 0, 0, 0, 8),
-    block(100, 64, 0, 0, 10),
-    block(127, 0, 0, 0, 8),
-    block(168, 63, 129, 16, 32),
-    block(169, 254, 0, 0, 16),
-    block(172, 16, 0, 0, 12),
-    block(192, 0, 0, 0, 24),
-    block(192, 168, 0, 0, 16),
-    block(198, 18, 0, 0, 15),
-    block(224, 0, 0, 0, 3),
-];
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -72,7 +52,10 @@ impl FromStr for Service {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Services(Vec<Service>);
+pub struct Services {
+    opened: Vec<Service>,
+    closed: Closed,
+}
 
 /// Where a guest's connection really leads.
 pub(crate) struct Destination<'a> {
@@ -81,23 +64,27 @@ pub(crate) struct Destination<'a> {
 }
 
 impl Services {
-    pub fn new(services: Vec<Service>) -> Result<Self, InvalidService> {
+    pub fn new(services: Vec<Service>, closed: Closed) -> Result<Self, InvalidService> {
         let names = || services.iter().filter_map(|service| service.name.as_ref());
         match names().find_map(|a| names().find(|b| a.1 == b.1 && a.0 != b.0).map(|b| (a, b))) {
             Some((a, b)) => Err(InvalidService::Clash(a.0.clone(), b.0.clone())),
-            None => Ok(Self(services)),
+            None => Ok(Self { opened: services, closed }),
         }
+    }
+
+    pub fn closed(&self) -> &Closed {
+        &self.closed
     }
 
     /// The address that guests know it by, and a real one.
     pub(crate) fn named(&self, wanted: &str) -> Option<(Ipv4Addr, Ipv4Addr)> {
         let of = |service: &Service| service.name.as_ref().filter(|name| name.0 == wanted).map(|name| name.1);
-        self.0.iter().find_map(|service| Some((of(service)?, service.block.addr())))
+        self.opened.iter().find_map(|service| Some((of(service)?, service.block.addr())))
     }
 
     /// `None` if the node keeps it closed.
     pub(crate) fn destination(&self, asked: SocketAddrV4) -> Option<Destination<'_>> {
-        let opened = self.0.iter().filter(|service| service.port.is_none_or(|port| port == asked.port()));
+        let opened = self.opened.iter().filter(|service| service.port.is_none_or(|port| port == asked.port()));
         for Service { name, block, .. } in opened {
             let service = name.as_ref().map(|name| name.0.as_str());
             if name.as_ref().is_some_and(|name| name.1 == *asked.ip()) {
@@ -108,24 +95,14 @@ impl Services {
                 return Some(Destination { address: asked, service });
             }
         }
-        is_public(*asked.ip()).then_some(Destination { address: asked, service: None })
+        (!self.closed.contains((*asked.ip()).into())).then_some(Destination { address: asked, service: None })
     }
 
     /// Whether some port of it is open.
     pub(crate) fn may_reveal(&self, address: Ipv4Addr) -> bool {
-        self.0.iter().any(|service| service.block.contains(&address) && !address.is_loopback()) || is_public(address)
+        self.opened.iter().any(|service| service.block.contains(&address) && !address.is_loopback())
+            || !self.closed.contains(address.into())
     }
-}
-
-fn is_public(address: Ipv4Addr) -> bool {
-    !CLOSED.iter().any(|block| block.contains(&address)) && !may_be_own(address)
-}
-
-/// Asked of the kernel each time, as addresses come and go. This option takes only an address of the host, and unlike
-/// `bind` it does so whatever `ip_nonlocal_bind` says.
-fn may_be_own(address: Ipv4Addr) -> bool {
-    let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-    socket.and_then(|socket| rustix::net::sockopt::set_ip_multicast_if(socket, &address)) != Err(Errno::ADDRNOTAVAIL)
 }
 
 #[cfg(test)]
@@ -134,8 +111,10 @@ mod tests {
 
     #[test]
     fn only_what_is_public_or_opened_is_a_destination() {
-        let services = ["Trainer=127.0.0.1:18001", "10.1.0.0/16:80", "127.0.0.2"].map(|text| text.parse().unwrap());
-        let services = Services::new(services.into()).unwrap();
+        let services = ["Trainer=127.0.0.1:18001", "10.1.0.0/16:80", "127.0.0.2", "198.51.100.1:80"]
+            .map(|text| text.parse().unwrap());
+        let closed = Closed::new(vec!["198.51.100.0/24".parse().unwrap()]);
+        let services = Services::new(services.into(), closed).unwrap();
         let real = |asked: &str| services.destination(asked.parse().unwrap()).map(|found| found.address.to_string());
         let trainer = services.named("trainer").unwrap().0;
         assert_eq!(real(&format!("{trainer}:18001")).unwrap(), "127.0.0.1:18001");
@@ -144,6 +123,7 @@ mod tests {
         for closed in [&other_port, "10.1.2.3:81", "127.0.0.2:1", "0.0.0.0:1", "169.254.0.1:80", "255.255.255.255:1"] {
             assert_eq!(real(closed), None, "{closed}");
         }
-        assert!(may_be_own(Ipv4Addr::LOCALHOST));
+        assert!(real("198.51.100.1:80").is_some() && real("198.51.100.2:80").is_none());
+        assert!(!services.may_reveal("198.51.100.2".parse().unwrap()));
     }
 }

@@ -49,6 +49,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # The pod does not have this address, and guests must not reach it even if it is public.
+            - name: AENV_HOST_ADDRESSES
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.hostIP
           ports:
             - name: api
               containerPort: 8000

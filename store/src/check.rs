@@ -1,8 +1,10 @@
 //! Checking that a blob is whole, and that the store keeps its promise about conditional writes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 
 use crate::objects::TEMPORARY;
 use crate::recipe::{self, Recipe};
@@ -28,8 +30,21 @@ impl Store {
         outcome
     }
 
+    /// Fails if this node could not share the store with others. A store that is down, or has not answered within
+    /// `limit`, passes for now: [`Store::create_record`] does not rely on it unchecked.
+    pub async fn check_fit(&self, limit: Duration) -> Result<()> {
+        let store = self.clone();
+        let check = tokio::spawn(async move { store.check_conditional_writes().await });
+        match tokio::time::timeout(limit, check).await {
+            Ok(Ok(Err(unfit @ (Error::Unconditional { .. } | Error::OtherOwner { .. })))) => Err(unfit),
+            _ => Ok(()),
+        }
+    }
+
+    /// Costs nothing once it has passed.
     pub async fn check_conditional_writes(&self) -> Result<()> {
-        side_by_side((0..RACES).map(|_| self.race())).await.map(drop)
+        let races = || side_by_side((0..RACES).map(|_| self.race())).map_ok(drop);
+        self.conditional.get_or_try_init(races).await.copied()
     }
 
     /// Rivals create one object at once, and one more afterwards. All must be shown the same bytes.
@@ -38,9 +53,9 @@ impl Store {
         let create = |writer: u8| self.objects.create(&name, Bytes::from(vec![writer]));
         let mut shown = side_by_side((0..RIVALS).map(create)).await?;
         shown.extend([create(RIVALS).await?, self.objects.get(&name).await?.unwrap_or_default()]);
-        self.objects.delete(&[name]).await?;
+        let deleted = self.objects.delete(&[name]).await;
         shown.dedup();
-        if shown.len() == 1 { Ok(()) } else { Err(Error::Unconditional { location: self.location().to_owned() }) }
+        if shown.len() == 1 { deleted } else { Err(Error::Unconditional { location: self.location().to_owned() }) }
     }
 
     async fn check_by(&self, id: &str, recipe: &Arc<Recipe>, read_data: bool) -> Result<()> {

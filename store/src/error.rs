@@ -12,6 +12,11 @@ pub enum Error {
     Unavailable { location: String, cause: String },
     #[error("the store at {location} denied access: {cause}; check the credentials and their permissions")]
     Denied { location: String, cause: String },
+    #[error(
+        "the store at {location} denied access: its files belong to uid {owner}, and this server runs as uid {own}; \
+         give the server's account the same uid on all nodes that share the folder, and make it the folder's owner"
+    )]
+    OtherOwner { location: String, owner: u32, own: u32 },
     #[error("the store at {location} is full: {cause}; make room or collect its garbage")]
     Full { location: String, cause: String },
     #[error(
@@ -50,6 +55,7 @@ impl Error {
         match self {
             Self::Unavailable { .. }
             | Self::Denied { .. }
+            | Self::OtherOwner { .. }
             | Self::Full { .. }
             | Self::Busy { .. }
             | Self::Overdue { .. }

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use tempfile::NamedTempFile;
 
+use crate::Error;
 use crate::objects::{Entry, TEMPORARY};
 
 /// Pieces leave this much free, so that records, pins and collections still fit.
@@ -137,6 +138,14 @@ impl Folder {
         file.persist(path)?;
         self.sync_name(name)
     }
+}
+
+/// The error for a denied access, if the folder at `location` is another account's. NFS compares uids by number.
+pub fn other_owner(location: &str) -> Option<Error> {
+    let identity = Path::new(location).join("v1").join(crate::IDENTITY);
+    let owner = identity.ancestors().find_map(|path| fs::metadata(path).ok())?.uid();
+    let own = rustix::process::geteuid().as_raw();
+    (owner != own).then(|| Error::OtherOwner { location: location.to_owned(), owner, own })
 }
 
 fn sync(folder: &Path) -> io::Result<()> {

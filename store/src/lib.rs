@@ -37,7 +37,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{OnceCell, Semaphore};
 
 pub use collect::{Collected, Collection};
 pub use cut::Cut;
@@ -67,6 +67,8 @@ pub struct Store {
     announcements: Arc<announcements::Cache>,
     upload_slots: Arc<Semaphore>,
     sharing: Arc<OnceLock<peers::Sharing>>,
+    /// Set once the store has been seen to honour conditional writes.
+    conditional: Arc<OnceCell<()>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,6 +102,7 @@ impl Store {
             announcements: Arc::default(),
             upload_slots: Arc::new(Semaphore::new(send::SLOTS)),
             sharing: Arc::default(),
+            conditional: Arc::default(),
         })
     }
 

@@ -1,5 +1,6 @@
 //! From the operator's words to a client.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{BackoffConfig, ClientConfigKey, ObjectStore, RetryConfig};
 use url::Url;
 
-use crate::folder::Folder;
+use crate::folder::{Folder, other_owner};
 use crate::{Error, Result};
 
 pub struct Backend {
@@ -32,14 +33,14 @@ pub fn open(location: &str, variables: impl IntoIterator<Item = (String, String)
 }
 
 fn folder(path: &std::path::Path) -> Result<Backend> {
-    let unusable = |cause: String| Error::Unavailable { location: path.display().to_string(), cause };
-    let folder = Folder::open(path).map_err(|error| unusable(format!("cannot make its folder: {error}")))?;
+    let location = path.display().to_string();
+    let unusable = |cause: String| Error::Unavailable { location: location.clone(), cause };
+    let folder = Folder::open(path).map_err(|error| {
+        let other_owner = other_owner(&location).filter(|_| error.kind() == ErrorKind::PermissionDenied);
+        other_owner.unwrap_or_else(|| unusable(format!("cannot make its folder: {error}")))
+    })?;
     let client = LocalFileSystem::new_with_prefix(folder.root()).map_err(|error| unusable(error.to_string()))?;
-    Ok(Backend {
-        location: path.display().to_string(),
-        client: Box::new(client.with_fsync(true)),
-        folder: Some(Arc::new(folder)),
-    })
+    Ok(Backend { location, client: Box::new(client.with_fsync(true)), folder: Some(Arc::new(folder)) })
 }
 
 fn bucket(rest: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<Backend> {

@@ -14,7 +14,7 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use tokio::time::timeout;
 
-use crate::folder::Folder;
+use crate::folder::{Folder, other_owner};
 use crate::location::Backend;
 use crate::{Error, Result, failure, random_name};
 
@@ -194,7 +194,10 @@ impl Objects {
     }
 
     pub fn failed(&self, error: &(dyn std::error::Error + 'static)) -> Error {
-        failure::classify(self.location(), error)
+        match failure::classify(self.location(), error) {
+            denied @ Error::Denied { .. } if self.folder().is_some() => other_owner(self.location()).unwrap_or(denied),
+            error => error,
+        }
     }
 
     fn unavailable(&self, cause: &str) -> Error {

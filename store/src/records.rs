@@ -45,7 +45,9 @@ impl Store {
     }
 
     /// Writes the record unless there is one, atomically, and says whether it did. After an error it may have.
+    /// A store that would let several writers win gives an error.
     pub async fn create_record(&self, key: &str, record: &Record) -> Result<bool> {
+        self.check_conditional_writes().await?;
         let bytes = record.encode();
         Ok(self.objects.create(&keys::object_name(key)?, bytes.clone()).await? == bytes)
     }

@@ -26,6 +26,8 @@ use crate::flights::Locks;
 use crate::manifest::Manifest;
 
 const IDENTITY_LIMIT: Duration = Duration::from_secs(2);
+/// How long a restart waits for the check of a store that it knows. Guests may be waiting for chunks meanwhile.
+const RECHECK_LIMIT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RemoteBlob {
@@ -75,6 +77,7 @@ impl Remote {
             true => tokio::time::timeout(IDENTITY_LIMIT, store.identity()).await.ok().and_then(|answer| answer.ok()),
             false => Some(store.identity().await?),
         };
+        store.check_fit(if is_known { RECHECK_LIMIT } else { Duration::MAX }).await?;
         if let Some(identity) = identity.filter(|identity| !is_known || facts.get("store") != Some(identity)) {
             if !blobs.is_empty() && facts.get("store") != Some(&identity) {
                 return Err(Error::OtherStore(facts.get("location").cloned().unwrap_or_default()));

@@ -1,5 +1,7 @@
 //! S3 servers that misbehave, and locations that are wrong.
 
+use std::time::Duration;
+
 use aenv_store::Store;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket};
@@ -20,6 +22,8 @@ async fn store_that_answers(status: &'static str, body: &'static str) -> Store {
             let answer =
                 format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len());
             lines.get_mut().write_all(answer.as_bytes()).await.unwrap();
+            // Closing with a request's body unread would reset the connection.
+            tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
         }
     });
     store
@@ -55,6 +59,20 @@ async fn refusals_are_transient_and_do_not_echo_the_request() {
             assert_fails::<()>(Err(error), true, &[word]);
         }
     }
+}
+
+#[tokio::test]
+async fn no_record_is_created_in_a_store_that_ignores_conditions() {
+    let store = store_that_answers("200 OK\r\netag: \"1\"", "<DeleteResult></DeleteResult>").await;
+    assert_fails(store.check_fit(Duration::MAX).await, false, &["If-None-Match"]);
+    assert_fails(store.create_record("claims/a", &record(&[])).await, false, &["If-None-Match"]);
+}
+
+#[tokio::test]
+async fn a_store_that_is_down_is_checked_later() {
+    let store = store_that_answers("503 Slow Down", "").await;
+    store.check_fit(Duration::MAX).await.unwrap();
+    assert_fails(store.create_record("claims/a", &record(&[])).await, true, &["unavailable"]);
 }
 
 #[test]
