@@ -6,35 +6,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::guest::{VOLUMES_ADDRESS, VOLUMES_PORT};
-use tokio::io::AsyncWriteExt;
+use futures_util::future::OptionFuture;
 use tokio::net::TcpStream;
 
 use crate::gateway::Context;
 use crate::greeting::Greeting;
 use crate::policy::Policy;
+use crate::relay::{Peer, relay};
 use crate::tcp::Knock;
+use crate::wire::Wire;
 use crate::{dns, intercept};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
-const BUFFER_BYTES: usize = 32 << 10;
 /// On these a client says whom it wants. A domain opens no others, where it would open all who share its address.
 const WEB_PORTS: [u16; 2] = [80, 443];
 /// A guest's agent makes up to eight for all its mounts. Each may hold some MiB of the server's memory.
 pub const MAX_VOLUME_CONNECTIONS: usize = 16;
-
-/// Resets its connection unless it is told that all went well. An orderly close would let a part pass for the whole.
-pub struct Stream(pub TcpStream);
-
-impl Stream {
-    fn new(stream: TcpStream) -> io::Result<Self> {
-        rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-        Ok(Self(stream))
-    }
-
-    pub fn orderly(&self) -> io::Result<()> {
-        Ok(rustix::net::sockopt::set_socket_linger(&self.0, None)?)
-    }
-}
 
 pub async fn carry(context: &Arc<Context>, knock: Knock) {
     let (asked, policy) = (knock.destination(), context.policy());
@@ -50,9 +37,7 @@ pub async fn carry(context: &Arc<Context>, knock: Knock) {
             let _ = dns::serve(context, guest).await;
         }
     } else if goes_by_name(context, &policy, asked) {
-        if let Some(guest) = knock.admit().await {
-            let _ = by_name(context, guest, asked).await;
-        }
+        let _ = by_name(context, knock).await;
     } else {
         let _ = by_address(context, knock).await;
     }
@@ -78,28 +63,47 @@ impl Context {
 
 async fn by_address(context: &Context, knock: Knock) -> io::Result<()> {
     let (asked, policy) = (knock.destination(), context.policy());
-    let upstream = match connect(context.route(&policy, asked, None)).await {
-        Ok(upstream) => upstream,
-        Err(error) => {
-            knock.refuse(error.kind());
-            return Ok(());
-        }
-    };
-    let guest = Stream::new(knock.admit().await.ok_or(ErrorKind::TimedOut)?)?;
+    let (guest, server) = connect_first(knock, context.route(&policy, asked, None)).await?;
     // Nobody has read whom it is for, so a change that makes names count ends it.
     let stands = |now: &Policy| {
         context.route(now, asked, None).is_some()
             && (now.allows_address(*asked.ip()) || !goes_by_name(context, now, asked))
     };
     tokio::select! {
-        outcome = relay(guest, upstream) => outcome,
+        outcome = relay(Peer::plain(guest, &[]), Peer::plain(server, &[])) => outcome,
         () = context.revoked(stands) => Ok(()),
     }
 }
 
-async fn by_name(context: &Arc<Context>, guest: TcpStream, asked: SocketAddrV4) -> io::Result<()> {
-    let mut guest = Stream::new(guest)?;
-    let greeting = Greeting::read(&mut guest.0).await?;
+/// Where `asked` leads, if the guest may connect there before it has named a host. A host with a rule is left out, as
+/// the node answers in its place when it cannot be reached.
+fn likely_route(context: &Context, policy: &Policy, asked: SocketAddrV4) -> Option<SocketAddrV4> {
+    let mut names = context.names.of(*asked.ip());
+    names.extend(context.outside.services.destination(asked)?.service.map(str::to_owned));
+    if names.iter().any(|name| policy.headers_for(name).is_some()) {
+        return None;
+    }
+    context
+        .route(policy, asked, None)
+        .or_else(|| names.iter().find_map(|name| context.route(policy, asked, Some(name))))
+}
+
+async fn by_name(context: &Context, knock: Knock) -> io::Result<()> {
+    let asked = knock.destination();
+    let likely = likely_route(context, &context.policy(), asked);
+    let (mut guest, early) = match likely {
+        Some(_) => connect_first(knock, likely).await.map(|(guest, server)| (guest, Some(server)))?,
+        None => (admit(knock).await?, None),
+    };
+    let mut greeting = Greeting::default();
+    let may_stand = |now: &Policy| goes_by_name(context, now, asked) || context.route(now, asked, None).is_some();
+    tokio::select! {
+        biased;
+        read = greeting.read(&mut guest) => read?,
+        // In some protocols the server speaks first. Those name no host.
+        Some(()) = OptionFuture::from(early.as_ref().map(Wire::spoken)) => {}
+        () = context.revoked(may_stand) => return Ok(()),
+    }
     let (policy, name) = (context.policy(), greeting.host.clone());
     let has_rule = |policy: &Policy| name.as_ref().is_some_and(|name| policy.headers_for(name).is_some());
     // A guest can claim any name for any address, so a name that gains it something is looked up here.
@@ -124,16 +128,18 @@ async fn by_name(context: &Arc<Context>, guest: TcpStream, asked: SocketAddrV4) 
             && (is_verified || context.route(now, chosen, None).is_some())
             && (is_read(&policy) || !is_read(now))
     };
+    let address = route(&policy, chosen);
+    let early = early.filter(|_| address == likely);
+    let server = async {
+        match early {
+            Some(server) => Ok(server),
+            None => connect(address).await,
+        }
+    };
     let carry = async {
-        match (&name, route(&policy, chosen)) {
-            (Some(name), Some(address)) if is_read(&policy) => {
-                intercept::serve(context.clone(), guest, greeting, name.clone(), address).await
-            }
-            (_, address) => {
-                let mut upstream = connect(address).await?;
-                upstream.0.write_all(&greeting.bytes).await?;
-                relay(guest, upstream).await
-            }
+        match &name {
+            Some(name) if is_read(&policy) => intercept::serve(context, guest, &greeting, name, server).await,
+            _ => relay(Peer::plain(guest, &greeting.bytes), Peer::plain(server.await?, &[])).await,
         }
     };
     tokio::select! {
@@ -142,14 +148,24 @@ async fn by_name(context: &Arc<Context>, guest: TcpStream, asked: SocketAddrV4) 
     }
 }
 
-pub async fn connect(address: Option<SocketAddrV4>) -> io::Result<Stream> {
+async fn connect(address: Option<SocketAddrV4>) -> io::Result<Wire> {
     let connecting = TcpStream::connect(address.ok_or(ErrorKind::PermissionDenied)?);
     let stream = tokio::time::timeout(CONNECT_LIMIT, connecting).await??;
     stream.set_nodelay(true)?;
-    Stream::new(stream)
+    Wire::new(stream)
 }
 
-async fn relay(mut guest: Stream, mut upstream: Stream) -> io::Result<()> {
-    tokio::io::copy_bidirectional_with_sizes(&mut guest.0, &mut upstream.0, BUFFER_BYTES, BUFFER_BYTES).await?;
-    guest.orderly().and(upstream.orderly())
+async fn admit(knock: Knock) -> io::Result<Wire> {
+    Wire::new(knock.admit().await.ok_or(ErrorKind::TimedOut)?)
+}
+
+/// Connects while the guest's SYN is held, so that it gets a refusal as one. Gives the guest's end, then the server's.
+async fn connect_first(knock: Knock, address: Option<SocketAddrV4>) -> io::Result<(Wire, Wire)> {
+    match connect(address).await {
+        Ok(server) => Ok((admit(knock).await?, server)),
+        Err(error) => {
+            knock.refuse(error.kind());
+            Err(error)
+        }
+    }
 }

@@ -4,43 +4,46 @@ use std::io;
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
 use tokio_rustls::rustls::server::Acceptor;
 
+use crate::http::{MAX_HEAD_BYTES, MAX_HEADERS};
 use crate::policy::host_name;
+use crate::wire::Wire;
 
 const TLS_HANDSHAKE: u8 = 0x16;
-const MAX_BYTES: usize = 64 << 10;
-const MAX_HEADERS: usize = 256;
 /// Clients open connections ahead of their requests.
 const SILENCE_LIMIT: Duration = Duration::from_secs(300);
 
+#[derive(Default)]
 pub struct Greeting {
     pub bytes: Vec<u8>,
     pub host: Option<String>,
 }
 
 impl Greeting {
-    pub async fn read(guest: &mut TcpStream) -> io::Result<Self> {
-        let mut bytes = Vec::new();
+    /// If this is cancelled, the greeting has what has come so far, and no name.
+    pub async fn read(&mut self, guest: &mut Wire) -> io::Result<()> {
         let reading = async {
             loop {
-                bytes.reserve(4096);
+                self.bytes.reserve(4096);
+                if guest.read_buf(&mut self.bytes).await? == 0 {
+                    return Ok(None);
+                }
                 // An endless greeting must not pass as one without a name.
-                if guest.read_buf(&mut bytes).await? == 0 || bytes.len() > MAX_BYTES {
+                if self.bytes.len() > MAX_HEAD_BYTES {
                     return Err(io::Error::from(io::ErrorKind::InvalidData));
                 }
-                if let Some(host) = if bytes[0] == TLS_HANDSHAKE { of_tls(&bytes) } else { of_http(&bytes) } {
+                if let Some(host) = if self.is_tls() { of_tls(&self.bytes) } else { of_http(&self.bytes) } {
                     return Ok(host);
                 }
             }
         };
-        let host = tokio::time::timeout(SILENCE_LIMIT, reading).await??;
-        Ok(Self { bytes, host })
+        self.host = tokio::time::timeout(SILENCE_LIMIT, reading).await??;
+        Ok(())
     }
 
     pub fn is_tls(&self) -> bool {
-        self.bytes[0] == TLS_HANDSHAKE
+        self.bytes.first() == Some(&TLS_HANDSHAKE)
     }
 }
 

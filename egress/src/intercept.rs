@@ -1,33 +1,25 @@
 //! Holds each of a guest's requests to one host, and adds a rule's headers, whose values never enter the guest.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::io::{self, Cursor};
-use std::net::SocketAddrV4;
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use bytes::Bytes;
-use http_body_util::{Either, Full};
-use hyper::body::Incoming;
-use hyper::client::conn::http1::{self as client, SendRequest};
-use hyper::header::{self, HeaderName, HeaderValue};
-use hyper::server::conn::http1 as server;
-use hyper::upgrade::OnUpgrade;
-use hyper::{Method, Request, Response, StatusCode};
-use hyper_util::rt::TokioIo;
+use hyper::header::{HeaderName, HeaderValue};
+use hyper::{StatusCode, Uri};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::AsyncReadExt;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::authority::{Authority, with_defaults};
-use crate::connection::{Stream, connect};
+use crate::exchange::{self, Refusal};
 use crate::gateway::Context;
 use crate::greeting::{Greeting, host_of};
+use crate::http::Request;
+use crate::relay::Peer;
+use crate::wire::Wire;
 
 const KEPT_CERTIFICATES: usize = 1024;
 
@@ -62,119 +54,66 @@ impl Interceptor {
     }
 }
 
-struct Exchange {
-    context: Arc<Context>,
-    name: String,
-    address: SocketAddrV4,
-    is_tls: bool,
-    upstream: tokio::sync::Mutex<Option<(SendRequest<Incoming>, AbortOnDropHandle<()>)>>,
-    upgrade: Mutex<Option<(OnUpgrade, OnUpgrade)>>,
-}
-
-type Refusal = (StatusCode, String);
-
+/// Carries a connection whose greeting names the host `name`, which `connect` leads to.
 pub async fn serve(
-    context: Arc<Context>,
-    guest: Stream,
-    greeting: Greeting,
-    name: String,
-    address: SocketAddrV4,
+    context: &Context,
+    guest: Wire,
+    greeting: &Greeting,
+    name: &str,
+    connect: impl Future<Output = io::Result<Wire>>,
 ) -> io::Result<()> {
-    let (is_tls, (upstream, upgrade)) = (greeting.is_tls(), Default::default());
-    let exchange = Exchange { context, name, address, is_tls, upstream, upgrade };
-    // It stays open beyond hyper's use of it, to be reset if that fails.
-    let kept = guest.0.as_fd().try_clone_to_owned()?;
-    let (reader, writer) = tokio::io::split(guest.0);
-    let guest = tokio::io::join(Cursor::new(greeting.bytes).chain(reader), writer);
-    if is_tls {
-        exchange.converse(exchange.context.outside.interceptor.acceptor(&exchange.name)?.accept(guest).await?).await?;
+    let is_tls = greeting.is_tls();
+    let guest = if is_tls {
+        let stream = tokio::io::join(Cursor::new(greeting.bytes.clone()).chain(guest.clone()), guest.clone());
+        Peer::tls(guest, context.outside.interceptor.acceptor(name)?.accept(stream).await?)
     } else {
-        exchange.converse(guest).await?;
-    }
-    Ok(rustix::net::sockopt::set_socket_linger(kept, None)?)
-}
-
-impl Exchange {
-    async fn converse(&self, guest: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<()> {
-        let service = hyper::service::service_fn(|request| async move {
-            Ok::<_, Infallible>(match self.forward(request).await {
-                Ok(response) => response.map(Either::Left),
-                Err((status, reason)) => {
-                    let mut response = Response::new(Either::Right(Full::<Bytes>::from(format!("aenv: {reason}\n"))));
-                    *response.status_mut() = status;
-                    response
-                }
-            })
-        });
-        let serving = server::Builder::new().preserve_header_case(true).serve_connection(TokioIo::new(guest), service);
-        serving.with_upgrades().await.map_err(io::Error::other)?;
-        let Some((guest, upstream)) = self.upgrade.lock().take() else { return Ok(()) };
-        let (guest, upstream) = tokio::try_join!(guest, upstream).map_err(io::Error::other)?;
-        tokio::io::copy_bidirectional(&mut TokioIo::new(guest), &mut TokioIo::new(upstream)).await.map(drop)
-    }
-
-    async fn forward(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>, Refusal> {
-        self.rewrite(&mut request)?;
-        let failed = |error: &dyn std::error::Error| (StatusCode::BAD_GATEWAY, format!("{}: {error}", self.name));
-        let guest_side = hyper::upgrade::on(&mut request);
-        let mut kept = self.upstream.lock().await;
-        if let Some((sender, _)) = &mut *kept
-            && sender.ready().await.is_err()
-        {
-            *kept = None;
+        Peer::plain(guest, &greeting.bytes)
+    };
+    let server = async {
+        let wire = connect.await?;
+        if !is_tls {
+            return io::Result::Ok(Peer::plain(wire, &[]));
         }
-        let (sender, _) = match &mut *kept {
-            Some(upstream) => upstream,
-            None => kept.insert(self.connect().await.map_err(|error| failed(&error))?),
-        };
-        let mut response = sender.send_request(request).await.map_err(|error| failed(&error))?;
-        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            *self.upgrade.lock() = Some((guest_side, hyper::upgrade::on(&mut response)));
+        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
+        Ok(Peer::tls(wire.clone(), UPSTREAM.connect(name, wire).await?))
+    };
+    match server.await {
+        Ok(server) => exchange::converse(guest, server, |request| check(context, name, is_tls, request)).await,
+        Err(error) if context.policy().headers_for(name).is_some() => {
+            exchange::refuse(guest, Refusal(StatusCode::BAD_GATEWAY, format!("{name}: {error}"))).await
         }
-        Ok(response)
-    }
-
-    fn rewrite(&self, request: &mut Request<Incoming>) -> Result<(), Refusal> {
-        let name = &self.name;
-        // One server may hold many sites, among them the guest's own.
-        let mut hosts = request.headers().get_all(header::HOST).iter().map(|host| host_of(host.as_bytes()));
-        if hosts.next().flatten().as_ref() != Some(name) || hosts.next().is_some() || request.uri().host().is_some() {
-            return Err((StatusCode::MISDIRECTED_REQUEST, format!("this connection is for {name} alone")));
-        }
-        if request.method() == Method::TRACE || request.method() == "TRACK" {
-            return Err((StatusCode::METHOD_NOT_ALLOWED, "that method would show the added headers".to_owned()));
-        }
-        let (policy, outside) = (self.context.policy(), &self.context.outside);
-        for (header, template) in policy.headers_for(name).into_iter().flatten().flatten() {
-            let unfit = |cause: String| (StatusCode::BAD_GATEWAY, format!("cannot add the header {header}: {cause}"));
-            let text = outside.node.fill(&self.context.access.owner, template).map_err(unfit)?;
-            if text != *template && !self.is_tls && outside.services.named(name).is_none() {
-                return Err((StatusCode::FORBIDDEN, format!("a secret goes to {name} only over https")));
-            }
-            let value = HeaderValue::try_from(text).map_err(|error| unfit(error.to_string()))?;
-            request
-                .headers_mut()
-                .insert(HeaderName::try_from(header).map_err(|error| unfit(error.to_string()))?, value);
-        }
-        Ok(())
-    }
-
-    async fn connect(&self) -> io::Result<(SendRequest<Incoming>, AbortOnDropHandle<()>)> {
-        let stream = connect(Some(self.address)).await?;
-        stream.orderly()?;
-        if !self.is_tls {
-            return handshake(stream.0).await;
-        }
-        let name = ServerName::try_from(self.name.clone()).map_err(io::Error::other)?;
-        handshake(UPSTREAM.connect(name, stream.0).await?).await
+        Err(error) => Err(error),
     }
 }
 
-async fn handshake(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-) -> io::Result<(SendRequest<Incoming>, AbortOnDropHandle<()>)> {
-    let shaking = client::Builder::new().preserve_header_case(true).handshake(TokioIo::new(stream));
-    let (sender, driver) = shaking.await.map_err(io::Error::other)?;
-    // Its failure reaches the request that it concerns.
-    Ok((sender, AbortOnDropHandle::new(tokio::spawn(async { drop(driver.with_upgrades().await) }))))
+fn check(context: &Context, name: &str, is_tls: bool, request: &mut Request) -> Result<(), Refusal> {
+    let (policy, outside) = (context.policy(), &context.outside);
+    let rules = policy.headers_for(name);
+    // One server may hold many sites, among them the guest's own. A whole URL could also make it a secret's forwarder.
+    let is_path = request.target.starts_with('/') || request.target == "*";
+    let is_own_target = is_path || rules.is_none() && host_of_url(&request.target).as_deref() == Some(name);
+    if !is_own_target || !request.values("host").map(host_of).eq([Some(name.to_owned())]) {
+        return Err(Refusal(StatusCode::MISDIRECTED_REQUEST, format!("this connection is for {name} alone")));
+    }
+    let Some(rules) = rules else { return Ok(()) };
+    if ["TRACE", "TRACK"].iter().any(|method| request.method.eq_ignore_ascii_case(method)) {
+        return Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "that method would show the added headers".to_owned()));
+    }
+    for (header, template) in rules.iter().flatten() {
+        let unfit =
+            |cause: String| Refusal(StatusCode::BAD_GATEWAY, format!("cannot add the header {header}: {cause}"));
+        let text = outside.node.fill(&context.access.owner, template).map_err(unfit)?;
+        if text != *template && !is_tls && outside.services.named(name).is_none() {
+            return Err(Refusal(StatusCode::FORBIDDEN, format!("a secret goes to {name} only over https")));
+        }
+        let value = HeaderValue::try_from(text).map_err(|error| unfit(error.to_string()))?;
+        HeaderName::try_from(header).map_err(|error| unfit(error.to_string()))?;
+        request.set(header, value.as_bytes());
+    }
+    Ok(())
+}
+
+fn host_of_url(target: &str) -> Option<String> {
+    let url = Uri::try_from(target).ok().filter(|url| url.scheme_str() == Some("http"))?;
+    host_of(url.authority()?.as_str().as_bytes())
 }

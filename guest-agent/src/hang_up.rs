@@ -1,12 +1,15 @@
 //! Resets the TCP connections to the outside. After a restore their peers are gone, and a reader would wait for ever.
 
-use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4, UdpSocket};
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::{io, thread};
 
 use aenv_proto::guest::{GUEST_ADDRESS, HOST_ADDRESS};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::error::{Context, OsError};
 
@@ -17,8 +20,9 @@ const SOCK_DESTROY: u16 = 21;
 const STATES: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8 | 1 << 9 | 1 << 11;
 
 const HEADER_BYTES: usize = 16;
-/// The `inet_diag_sockid` in an `inet_diag_msg`, and the peer's address in that.
+/// The `inet_diag_sockid` in an `inet_diag_msg`, and the peer's port and address in that.
 const ID: Range<usize> = 4..52;
+const PEER_PORT: Range<usize> = 2..4;
 const PEER: Range<usize> = 20..36;
 /// The kernel fits each part of a listing to the reader's buffer, if that holds a page.
 const BUFFER_BYTES: usize = 8 << 10;
@@ -26,10 +30,73 @@ const BUFFER_BYTES: usize = 8 << 10;
 type SocketId = [u8; ID.end - ID.start];
 
 pub fn outside_connections() -> Result<(), OsError> {
-    reset_where(is_outside).context("reset the connections to the outside")
+    let reset = || {
+        let translated = translated_peers()?;
+        reset_where(|peer| is_outside(*peer.ip()) || translated.contains(&peer))?;
+        // The guest's own address is the only one that leads outside, so without NAT no other namespace has a way.
+        if !translated.is_empty() {
+            reset_in_other_namespaces(&translated)?;
+        }
+        io::Result::Ok(())
+    };
+    reset().context("reset the connections to the outside")
 }
 
-fn reset_where(is_gone: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
+/// The peers outside that are reached through NAT, such as a container's, as the connecting sockets know them.
+fn translated_peers() -> io::Result<HashSet<SocketAddrV4>> {
+    let table = match fs::read_to_string("/proc/1/net/nf_conntrack") {
+        // Nothing has loaded that module.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(HashSet::new()),
+        table => table?,
+    };
+    let peers: HashSet<_> = table.lines().filter_map(translation).collect();
+    Ok(peers.into_iter().filter(|(_, real)| is_outside(*real)).map(|(known, _)| known).collect())
+}
+
+/// Of a tracked TCP connection that NAT has changed, and whose replies come to the guest's address: its peer as the
+/// connecting socket knows it, and that peer's real address. An entry has the ends of each direction, the opener's first.
+fn translation(entry: &str) -> Option<(SocketAddrV4, Ipv4Addr)> {
+    let values = |key: &'static str| entry.split_whitespace().filter_map(move |word| word.strip_prefix(key));
+    let ends = |address, port| {
+        let mut ends =
+            values(address).zip(values(port)).map(|(address, port)| format!("{address}:{port}").parse().ok());
+        Some((ends.next()??, ends.next()??))
+    };
+    let (from, reply_from): (SocketAddrV4, SocketAddrV4) = ends("src=", "sport=")?;
+    let (to, reply_to) = ends("dst=", "dport=")?;
+    let is_tcp = entry.split_whitespace().nth(2) == Some("tcp");
+    (is_tcp && *reply_to.ip() == GUEST_ADDRESS && (from, to) != (reply_to, reply_from))
+        .then_some((to, *reply_from.ip()))
+}
+
+/// In each network namespace that a thread is in, however many translations lie between it and the guest's own.
+fn reset_in_other_namespaces(peers: &HashSet<SocketAddrV4>) -> io::Result<()> {
+    let mut seen = HashSet::from([fs::read_link("/proc/1/ns/net")?]);
+    // Processes come and go meanwhile.
+    let threads = fs::read_dir("/proc")?.flatten().filter_map(|process| fs::read_dir(process.path().join("task")).ok());
+    let links = threads.flatten().flatten().map(|thread| thread.path().join("ns/net"));
+    let visit = || {
+        for link in links {
+            if let Ok(name) = fs::read_link(&link)
+                && !seen.contains(&name)
+                && let Ok(namespace) = File::open(&link)
+            {
+                seen.insert(name);
+                move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+                reset_where(|peer| peers.contains(&peer))?;
+            }
+        }
+        Ok(())
+    };
+    // A thread of its own, which ends in whichever namespace came last.
+    thread::scope(|scope| {
+        let visitor = thread::Builder::new().spawn_scoped(scope, visit)?;
+        visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// In the namespace of this thread.
+fn reset_where(is_gone: impl Fn(SocketAddrV4) -> bool) -> io::Result<()> {
     let kernel = rustix::net::socket_with(
         AddressFamily::NETLINK,
         SocketType::RAW,
@@ -51,11 +118,12 @@ fn reset_where(is_gone: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
 }
 
 /// Only IPv4 leaves the guest, though sockets of either family speak it.
-fn peer(family: i32, id: &SocketId) -> Option<Ipv4Addr> {
-    match family {
+fn peer(family: i32, id: &SocketId) -> Option<SocketAddrV4> {
+    let address = match family {
         libc::AF_INET => id[PEER].first_chunk::<4>().copied().map(Ipv4Addr::from),
         _ => Ipv6Addr::from(*id[PEER].first_chunk::<16>()?).to_ipv4_mapped(),
-    }
+    };
+    Some(SocketAddrV4::new(address?, u16::from_be_bytes(*id[PEER_PORT].first_chunk()?)))
 }
 
 /// Connecting a UDP socket sends nothing, and shows which of the guest's addresses the route to `peer` starts from.
@@ -93,5 +161,29 @@ fn ask(kernel: &OwnedFd, kind: u16, flags: i32, family: i32, id: &SocketId) -> i
             sockets.push(*body.get(ID).and_then(<[u8]>::first_chunk).ok_or_else(cut_short)?);
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_tcp_that_leaves_the_guest_through_nat_is_a_translation() {
+        let entry = |protocol: &str, ends: [&str; 4]| {
+            let [(a, a_port), (b, b_port), (c, c_port), (d, d_port)] = ends.map(|end| end.split_once(':').unwrap());
+            let entry = format!(
+                "ipv4     2 {protocol}      6 431999 ESTABLISHED src={a} dst={b} sport={a_port} dport={b_port} \
+                 src={c} dst={d} sport={c_port} dport={d_port} [ASSURED] mark=0 zone=0 use=2"
+            );
+            translation(&entry).map(|(known, real)| format!("{known} {real}"))
+        };
+        let (guest, inner, far, service) =
+            (&format!("{GUEST_ADDRESS}:9")[..], "10.0.0.2:9", "203.0.113.1:80", "10.1.0.1:81");
+        assert_eq!(entry("tcp", [inner, far, far, guest]).unwrap(), "203.0.113.1:80 203.0.113.1");
+        assert_eq!(entry("tcp", [guest, service, far, guest]).unwrap(), "10.1.0.1:81 203.0.113.1");
+        assert_eq!(entry("udp", [inner, far, far, guest]), None);
+        assert_eq!(entry("tcp", [guest, far, far, guest]), None);
+        assert_eq!(entry("tcp", [inner, service, service, "10.1.0.2:9"]), None);
     }
 }

@@ -1,6 +1,7 @@
 """Mock servers in a network namespace of their own, joined to the test node's. No route leads further. Needs root."""
 
 import ctypes
+import fcntl
 import http.server
 import json
 import os
@@ -9,15 +10,17 @@ import socketserver
 import ssl
 import struct
 import subprocess
+import termios
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 CLONE_NEWNET = 0x40000000
-# The first three are from a range for documentation, which a node takes to be public.
-HOST, PUBLIC, OTHER = "203.0.113.1", "203.0.113.10", "203.0.113.20"
+# The first four are from a range for documentation, which a node takes to be public. NO_WEB only greets, on port 443.
+HOST, PUBLIC, OTHER, NO_WEB = "203.0.113.1", "203.0.113.10", "203.0.113.20", "203.0.113.30"
 PRIVATE, OPENED, LINK_LOCAL = "10.9.0.2", "10.9.0.3", "169.254.7.7"
 ECHO, TRAINER = 7, 18001
 NAMES = {
@@ -28,20 +31,36 @@ NAMES = {
     "inside.example.test": PRIVATE,
     "host.example.test": HOST,
 }
+LARGE = bytes(range(256)) * 8192
+# What these paths are answered with, as it is. `Web.end` says how each connection then ends.
+RAW_ANSWERS = {
+    "/cut": b"HTTP/1.0 200 OK\r\n\r\npart",
+    "/cut-late": b"HTTP/1.0 200 OK\r\n\r\n" + LARGE,
+    "/unsized": b"HTTP/1.1 200 OK\r\n\r\n" + LARGE,
+    "/unsized-notify": b"HTTP/1.1 200 OK\r\n\r\n" + LARGE,
+    "/short": b"HTTP/1.1 200 OK\r\nContent-Length: 9999999\r\n\r\n" + LARGE,
+    "/nothing": b"",
+    "/no-http": b"just words",
+    "/hints": b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1;a\r\nx\r\n0\r\nB: c\r\n\r\n",
+    "/after-end": b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nbody",
+    "/too-large": b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n",
+    "/upgrade": b"HTTP/1.1 101 Switching\r\n\r\n",
+}
 
 
 class Web(http.server.BaseHTTPRequestHandler):
-    """Notes each request, and answers with the address that got it. /cut breaks its answer off."""
+    """Notes each request, and answers with the address that got it, or with one of RAW_ANSWERS."""
 
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
         self.server.requests.append({name.lower(): value for name, value in self.headers.items()})
-        if self.path == "/cut":
-            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\npart")
-            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if self.path in RAW_ANSWERS:
+            if self.path == "/after-end":
+                self.rfile.read()
+            self.wfile.write(RAW_ANSWERS[self.path])
             self.close_connection = True
-            os.close(self.connection.detach())
+            self.end()
             return
         body = self.connection.getsockname()[0].encode()
         self.send_response(200)
@@ -49,8 +68,25 @@ class Web(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def end(self):
+        if self.path.startswith("/cut"):
+            # Until all is acknowledged, a reset would discard some.
+            while fcntl.ioctl(self.connection, termios.TIOCOUTQ, bytes(4)) != bytes(4):
+                time.sleep(0.01)
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        elif self.path == "/unsized-notify" and isinstance(self.connection, ssl.SSLSocket):
+            self.connection.unwrap()
+        elif self.path == "/upgrade":
+            self.wfile.write(self.rfile.readline().upper())
+        os.close(self.connection.detach())
+
     def log_message(self, *_):
         pass
+
+
+class Greeter(socketserver.BaseRequestHandler):
+    def handle(self):
+        self.request.sendall(b"hello")
 
 
 class Echo(socketserver.BaseRequestHandler):
@@ -128,11 +164,16 @@ def internet(folder: Path) -> Iterator[Internet]:
 
         def far_side() -> None:
             assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
-            addresses = [f"{PUBLIC}/24", f"{OTHER}/24", f"{PRIVATE}/24", f"{OPENED}/24", f"{LINK_LOCAL}/24"]
+            addresses = [PUBLIC, OTHER, PRIVATE, OPENED, LINK_LOCAL]
             ip(f"link add far type veth peer name near netns {os.getpid()}", "link set far up")
-            ip(*(f"address add {address} dev far" for address in addresses))
-            for handler, port, context in [(Web, 80, None), (Web, 8080, None), (Web, 443, tls), (Echo, ECHO, None)]:
-                net.serve(handler, "0.0.0.0", port, context)
+            ip(*(f"address add {address}/24 dev far" for address in [*addresses, NO_WEB]))
+            for address in addresses:
+                net.serve(Web, address, 80)
+            for address in (PUBLIC, OTHER):
+                net.serve(Web, address, 443, tls)
+            net.serve(Greeter, NO_WEB, 443)
+            net.serve(Web, "0.0.0.0", 8080)
+            net.serve(Echo, "0.0.0.0", ECHO)
             net.serve(DatagramEcho, PUBLIC, ECHO)
             net.serve(NameServer, PUBLIC, 53)
 
