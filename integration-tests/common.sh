@@ -60,7 +60,7 @@ isolate() {
     # A test node is none of the operator's, whatever the shell says.
     unset AENV_HOME AENV_RUN_DIR AENV_LISTEN AENV_USER AENV_DOMAIN AENV_STORE AENV_CACHE_MB AENV_FETCH_TIMEOUT \
         AENV_IMAGE_METADATA_KEY AENV_INSECURE_REGISTRIES AENV_DOCKER_CONFIG AENV_BUILD_STEP_TIMEOUT "${!AWS_@}" \
-        AENV_CLOSED AENV_HOST_ADDRESSES \
+        AENV_CLOSED AENV_HOST_ADDRESSES AENV_PRIVATE_REGISTRIES AENV_REGISTRY_MIRRORS \
         AENV_CONFIG AENV_OTLP_ENDPOINT AENV_OPEN AENV_TLS_CERT AENV_TLS_KEY AENV_REQUIRE_TLS
     umask 022
     ip link set lo up
@@ -109,6 +109,8 @@ stage() {
         printf 'export %q\n' "AENV_HOME=$seen/home" "AENV_RUN_DIR=$seen/sockets" AENV_USER=nobody \
             "AENV_POOL_SIZE=${AENV_POOL_SIZE:-0}" AENV_MIN_PAUSED_RETENTION=1 "SSL_CERT_FILE=$seen/mocks.pem" \
             AENV_OPEN=trainer.internal=127.0.0.1:18001,10.9.0.3:80,registry.internal=127.0.0.1:5000 \
+            AENV_PRIVATE_REGISTRIES=127.0.0.1 AENV_REGISTRY_MIRRORS=127.0.0.1:18004=127.0.0.1:5000/mirrored \
+            AWS_ENDPOINT_URL_ECR=http://127.0.0.1:18003 \
             "AENV_IMAGES_DIR=$seen/images" "AENV_NODE_SCRIPT=$seen/packaging/node.sh" "$@"
         # shellcheck disable=SC2016
         printf 'PATH=%q:$PATH exec "$@"\n' "$seen/bin:$seen/packaging"

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use aenv_egress::{AddressRange, Service};
+use aenv_oci::Mirror;
 use aenv_service::Common;
 use clap::{Parser, Subcommand, value_parser};
 
@@ -92,6 +93,12 @@ pub struct Arguments {
     /// HOST[:PORT] of a registry that speaks plain HTTP. Those on loopback are taken to.
     #[arg(long, env = "AENV_INSECURE_REGISTRIES", value_delimiter = ',')]
     pub insecure_registry: Vec<String>,
+    /// HOST[:PORT] of a registry, or of its token service or storage, that teams may use although its address is private.
+    #[arg(long, env = "AENV_PRIVATE_REGISTRIES", value_delimiter = ',')]
+    pub private_registry: Vec<String>,
+    /// REGISTRY=HOST[:PORT][/PREFIX], such as docker.io=mirror.gcr.io. A mirror is asked before its registry.
+    #[arg(long, env = "AENV_REGISTRY_MIRRORS", value_delimiter = ',')]
+    pub registry_mirror: Vec<Mirror>,
     /// Docker's config.json, for requests that bring no registry credentials.
     #[arg(long, env = "AENV_DOCKER_CONFIG")]
     pub docker_config: Option<PathBuf>,

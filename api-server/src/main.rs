@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use aenv_cluster::{Secret, members};
 use aenv_egress::{Closed, InvalidService, Services};
-use aenv_orchestrator::{DiskRate, Node, Settings, Shape};
+use aenv_orchestrator::{DiskRate, Node, RegistrySettings, Settings, Shape};
 use aenv_service::{config, logs, systemd};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit};
@@ -227,14 +227,20 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
         arguments.store.as_ref().ok_or(StartError::NoStore)?;
         settings.lease = Some(Duration::from_secs(arguments.lease_seconds.into()));
     }
-    settings.insecure_registries = arguments.insecure_registry.clone();
-    settings.docker_config = arguments.docker_config.clone();
     settings.step_limit = Duration::from_secs(arguments.build_step_timeout.into());
     if arguments.build_user == "e2b" {
         settings.build_user = aenv_orchestrator::BuildUser::AsE2b;
     }
     let closed = Closed::new([&arguments.closed[..], &arguments.host_addresses].concat());
-    settings.services = Services::new(arguments.open.clone(), closed)?;
+    settings.services = Services::new(arguments.open.clone(), closed.clone())?;
+    settings.registries = RegistrySettings {
+        insecure: arguments.insecure_registry.clone(),
+        private: arguments.private_registry.clone(),
+        closed,
+        mirrors: arguments.registry_mirror.clone(),
+        docker_config: arguments.docker_config.clone(),
+        ecr_endpoint: std::env::var("AWS_ENDPOINT_URL_ECR").ok().filter(|url| !url.is_empty()),
+    };
     settings.volume_bytes = u64::from(arguments.volume_mb) << 20;
     settings.reserve_mib = arguments.reserve_mb.into();
     settings.pool_size = arguments.pool_size.into();

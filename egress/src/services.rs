@@ -72,10 +72,6 @@ impl Services {
         }
     }
 
-    pub fn closed(&self) -> &Closed {
-        &self.closed
-    }
-
     /// The address that guests know it by, and a real one.
     pub(crate) fn named(&self, wanted: &str) -> Option<(Ipv4Addr, Ipv4Addr)> {
         let of = |service: &Service| service.name.as_ref().filter(|name| name.0 == wanted).map(|name| name.1);

@@ -131,11 +131,6 @@ def test_a_template_builds_on_another_and_outlives_it(builder: Builder, owner: O
         builder.build(Template().from_template(parent))
 
 
-def test_credentials_for_aws_are_refused_by_name(builder: Builder, busybox_image: str) -> None:
-    with pytest.raises(BuildException, match="aws"):
-        builder.build(Template().from_aws_registry(busybox_image, "id", "key", "region"))
-
-
 def test_bad_template_requests_get_code_and_message(builder: Builder, busybox_image: str) -> None:
     name = builder.name()
     for body, words in [

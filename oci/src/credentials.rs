@@ -30,17 +30,49 @@ impl fmt::Debug for Credentials {
     }
 }
 
+/// An access key of AWS, which gets passwords for the ECR registries of one region.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AwsKey {
+    pub access_key_id: String,
+    pub secret_access_key: String,
+    pub region: String,
+}
+
+impl fmt::Debug for AwsKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("AwsKey").field("access_key_id", &self.access_key_id).finish_non_exhaustive()
+    }
+}
+
+/// What a client proves itself with.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Login {
+    Password(Credentials),
+    Aws(AwsKey),
+}
+
+impl Login {
+    /// The part that an error may show.
+    pub(crate) fn name(&self) -> &str {
+        match self {
+            Self::Password(credentials) => &credentials.username,
+            Self::Aws(key) => &key.access_key_id,
+        }
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct DockerConfig {
-    auths: Option<BTreeMap<String, Login>>,
+    auths: Option<BTreeMap<String, Auth>>,
     cred_helpers: Option<BTreeMap<String, String>>,
     creds_store: Option<String>,
 }
 
 #[derive(Deserialize, Default)]
 #[serde(default)]
-struct Login {
+struct Auth {
     auth: String,
     username: String,
     password: String,
@@ -109,7 +141,8 @@ fn entry<T>(entries: Option<BTreeMap<String, T>>, registry: &str) -> Option<T> {
     exact.or_else(|| Some(entries.into_iter().find(|(key, _)| host(key).as_deref() == Some(registry))?.1))
 }
 
-fn decode(auth: &str) -> Option<Credentials> {
+/// `user:password` in base64.
+pub(crate) fn decode(auth: &str) -> Option<Credentials> {
     let pair = String::from_utf8(STANDARD_NO_PAD.decode(auth.trim().trim_end_matches('=')).ok()?).ok()?;
     let (username, password) = pair.split_once(':')?;
     Some(Credentials { username: username.to_owned(), password: password.to_owned() })

@@ -2,6 +2,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use reqwest::Url;
+
 use crate::Digest;
 use crate::documents::{MAX_DOCUMENT_BYTES, MAX_LAYERS};
 
@@ -27,6 +29,13 @@ pub enum Error {
     NotADigest(String),
     #[error("{0:?} does not name a registry: write host or host:port, with no scheme")]
     NotARegistry(String),
+    #[error("{0:?} does not name a mirror: write REGISTRY=HOST[:PORT][/PREFIX], with no scheme")]
+    NotAMirror(String),
+    #[error(
+        "{host} has a private address, which is closed to teams; \
+         the operator can open it by adding it to the setting private_registries"
+    )]
+    Closed { host: String },
     #[error("{what} cannot be used: {cause}")]
     Format { what: String, cause: String },
     #[error("{0} is larger than the limit of {limit} MiB", limit = MAX_DOCUMENT_BYTES >> 20)]
@@ -86,6 +95,8 @@ impl Error {
             Self::Reference { .. }
             | Self::NotADigest(_)
             | Self::NotARegistry(_)
+            | Self::NotAMirror(_)
+            | Self::Closed { .. }
             | Self::Format { .. }
             | Self::LargeDocument(_)
             | Self::Layers(_)
@@ -107,6 +118,11 @@ impl Error {
 
     pub(crate) fn format(what: impl ToString, cause: impl ToString) -> Self {
         Self::Format { what: what.to_string(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn closed(url: &Url) -> Self {
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        Self::Closed { host: format!("{}{port}", url.host_str().unwrap_or_default()) }
     }
 
     pub(crate) fn io(action: impl ToString, cause: impl Into<io::Error>) -> Self {

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use crate::Digest;
 use crate::documents::{
     Configuration, DOCKER_CONFIG, Descriptor, MAX_DOCUMENT_BYTES, MAX_LAYERS, Manifest, OCI_CONFIG, Runtime, parse,
 };
 use crate::error::{Error, Result, check_size, printable};
 use crate::layer::{Layer, Place};
 use crate::local::Files;
-use crate::{Digest, Repository};
+use crate::registry::Lookup;
 
 /// How many manifests and nested indexes are read in search of the image.
 const MAX_MANIFESTS: usize = 32;
@@ -32,8 +33,8 @@ pub struct Image {
     pub layers: Vec<Layer>,
 }
 
-pub(crate) enum Origin {
-    Registry(Arc<Repository>),
+pub(crate) enum Origin<'a> {
+    Registry(&'a Lookup<'a>),
     Local(Arc<Files>),
 }
 
@@ -49,7 +50,7 @@ impl From<Runtime> for Config {
     }
 }
 
-impl Origin {
+impl Origin<'_> {
     pub async fn resolve(&self, name: &str, mut digest: Digest, mut manifest: Manifest) -> Result<Image> {
         let (mut pending, mut offered) = (Vec::new(), BTreeSet::new());
         for _ in 0..MAX_MANIFESTS {
@@ -98,7 +99,7 @@ impl Origin {
             return Err(Error::LargeDocument(what.to_owned()));
         }
         let bytes = match self {
-            Self::Registry(repository) => repository.document(what, &format!("{route}/{}", descriptor.digest)).await?.0,
+            Self::Registry(lookup) => lookup.document(what, route, descriptor).await?,
             Self::Local(files) => files.document(&Files::blob_name(&descriptor.digest))?,
         };
         check_size(what, descriptor.size, bytes.len() as u64)?;
@@ -115,7 +116,7 @@ impl Origin {
             }
             let overlaybd = is_overlaybd(&descriptor).map_err(|cause| Error::format(name, cause))?;
             let place = match self {
-                Self::Registry(repository) => Place::Registry(repository.clone()),
+                Self::Registry(lookup) => Place::Registry(lookup.repository.clone()),
                 Self::Local(files) => {
                     Place::Local { files: files.clone(), name: Files::blob_name(&descriptor.digest), has_digest: true }
                 }

@@ -53,7 +53,7 @@ impl Layer {
     pub async fn fetch(&self, scratch: &Path, progress: impl Fn(u64) + Send + Sync) -> Result<Fetched> {
         let what = format!("layer {}", self.digest);
         let (span, actual) = match &self.place {
-            Place::Registry(repository) => self.download(&what, repository, scratch, &progress).await?,
+            Place::Registry(repository) => self.download_from_any(&what, repository, scratch, &progress).await?,
             Place::Local { files, name, has_digest } => {
                 let (files, name) = (files.clone(), name.clone());
                 let span = blocking(&format!("open {what}"), move || Ok(files.open(&name))).await??;
@@ -67,6 +67,28 @@ impl Layer {
         };
         self.digest.check(&what, actual.clone())?;
         Ok(Fetched { span, name: what, digest: Some(actual), diff_id: Some(self.diff_id.clone()) })
+    }
+
+    /// Whether it was found by a [confined](crate::Client::confined) client, so that later reads must be confined too.
+    pub fn is_confined(&self) -> bool {
+        matches!(&self.place, Place::Registry(repository) if repository.is_confined())
+    }
+
+    async fn download_from_any(
+        &self,
+        what: &str,
+        repository: &Repository,
+        scratch: &Path,
+        progress: &(impl Fn(u64) + Sync),
+    ) -> Result<(Span, Digest)> {
+        for mirror in repository.mirrors() {
+            let downloaded = self.download(what, mirror, scratch, progress).await;
+            match downloaded.and_then(|(span, actual)| self.digest.check(what, actual).map(|()| span)) {
+                Ok(span) => return Ok((span, self.digest.clone())),
+                Err(error) => tracing::info!("a mirror did not give {what}: {error}"),
+            }
+        }
+        self.download(what, repository, scratch, progress).await
     }
 
     async fn download(

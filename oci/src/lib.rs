@@ -8,17 +8,19 @@ mod fetched;
 mod image;
 mod layer;
 mod local;
+mod mirror;
 mod reference;
 mod registry;
 mod span;
 #[cfg(test)]
 mod tests;
 
-pub use credentials::{Credentials, default_docker_config, docker_credentials};
+pub use credentials::{AwsKey, Credentials, Login, default_docker_config, docker_credentials};
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Result};
 pub use fetched::{Fetched, Tar};
 pub use image::{Config, Image};
 pub use layer::Layer;
+pub use mirror::Mirror;
 pub use reference::Reference;
-pub use registry::{Client, Repository};
+pub use registry::{Client, LastAnswer, Repository};

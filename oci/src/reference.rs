@@ -35,6 +35,10 @@ impl Reference {
     pub fn digest(&self) -> Option<&Digest> {
         self.digest.as_ref()
     }
+
+    pub(crate) fn moved(&self, registry: &str, prefix: &str) -> Self {
+        Self { registry: registry.to_owned(), repository: format!("{prefix}{}", self.repository), ..self.clone() }
+    }
 }
 
 /// `host[:port]` in lowercase, with one name for Docker Hub's three.
@@ -47,7 +51,7 @@ pub(crate) fn canonical_registry(text: &str) -> Option<String> {
     })
 }
 
-fn is_component(text: &str) -> bool {
+pub(crate) fn is_component(text: &str) -> bool {
     let alphanumeric = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit();
     let separator = |run: &str| matches!(run, "." | "_" | "__") || run.bytes().all(|byte| byte == b'-');
     text.starts_with(alphanumeric) && text.ends_with(alphanumeric) && text.split(alphanumeric).all(separator)

@@ -30,7 +30,7 @@ pub enum Table {
     Shelf,
     /// The blobs that the daemon can be supplied with.
     RemoteBlobs,
-    /// Credentials by repository, for the layers that stay in a registry.
+    /// Credentials by team and repository, for the layers that stay in a registry.
     Logins,
     /// Template builds that have not succeeded.
     Jobs,

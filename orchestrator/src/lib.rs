@@ -59,7 +59,7 @@ pub use network::Ingress;
 pub use node::{Node, Platform, Settings};
 pub use pool::PoolStatus;
 pub use reclaim::MemoryStatus;
-pub use remote::ImageName;
+pub use remote::{ImageName, RegistrySettings};
 pub use room::Room;
 pub use roster::{Label, Position, Search};
 pub use sandbox::{Lifecycle, NewSnapshot, OnTimeout, Pause, Resume, Sandbox, SandboxInfo};

@@ -29,7 +29,7 @@ use crate::machine::{Machine, Site};
 use crate::manifest::Shape;
 use crate::network::Provisions;
 use crate::pool::Pool;
-use crate::remote::{Registries, Remote};
+use crate::remote::{RegistrySettings, Remote};
 use crate::roster::{Roster, Search};
 use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
 use crate::secrets::Secrets;
@@ -58,10 +58,7 @@ pub struct Settings {
     pub max_sandboxes: usize,
     /// An `s3://` URL or a folder. By default, one in the state folder.
     pub store: Option<String>,
-    /// Registries beside those on loopback that speak plain HTTP.
-    pub insecure_registries: Vec<String>,
-    /// Docker's `config.json`, for requests that bring no credentials.
-    pub docker_config: Option<PathBuf>,
+    pub registries: RegistrySettings,
     /// For a step of a build that names none.
     pub step_limit: Duration,
     pub build_user: BuildUser,
@@ -85,7 +82,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(state_dir: PathBuf, run_dir: PathBuf, images_dir: PathBuf, shape: Shape, max_sandboxes: usize) -> Self {
-        let (store, insecure_registries, docker_config, services) = Default::default();
+        let (store, registries, services) = Default::default();
         let step_limit = Duration::from_secs(1800);
         Self {
             state_dir,
@@ -94,8 +91,7 @@ impl Settings {
             shape,
             max_sandboxes,
             store,
-            insecure_registries,
-            docker_config,
+            registries,
             step_limit,
             build_user: BuildUser::default(),
             services,
@@ -150,11 +146,9 @@ impl Node {
         let lock = lock(&settings.state_dir)?;
         let catalog = Catalog::open(&settings.state_dir.join("catalog.db"))?;
         let daemon = Daemon::at(&settings.run_dir)?;
-        let registries =
-            Registries::open(settings.insecure_registries, settings.docker_config, catalog.clone()).await?;
         let own_store = settings.state_dir.join("store").to_string_lossy().into_owned();
         let (location, lease) = (settings.store.as_ref().unwrap_or(&own_store), settings.lease.map(Lease::new));
-        let remote = Remote::open(location, lease, registries, daemon.clone(), catalog.clone()).await?;
+        let remote = Remote::open(location, lease, settings.registries, daemon.clone(), catalog.clone()).await?;
         // First, as a daemon that adopts machines may need chunks before it answers.
         tokio::spawn(remote.clone().supply());
         let host = describe(&daemon).await?;

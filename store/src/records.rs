@@ -77,14 +77,15 @@ impl Store {
 
     /// Deletes (or, in a dry run, only lists) the records under `cache/` older than `keep_cache` that name a blob
     /// which no record outside `cache/` names, and those older than 7 days under `rosters/`, `heirs/`, `making/` and,
-    /// if their like under `sandboxes/` has gone, `claims/`. Gives their keys.
+    /// if their like under `sandboxes/` has gone, `claims/`. Those under `images/` go after `keep_cache`. Gives their keys.
     pub async fn expire(&self, keep_cache: Duration, dry_run: bool) -> Result<Vec<String>> {
         let now = self.objects.now().await?;
         let (mut expired, mut old_cache, mut others) = (Vec::new(), Vec::new(), Vec::new());
         for entry in self.objects.list(RECORDS).await? {
             match entry.name.split('/').collect::<Vec<_>>()[..] {
                 [_, "cache", _, ..] if entry.age(now) >= keep_cache => old_cache.push(entry.name),
-                [_, "cache", _, ..] => {}
+                [_, "images", _] if entry.age(now) >= keep_cache => expired.push(entry.name),
+                [_, "cache" | "images", _, ..] => {}
                 [_, "claims" | "rosters" | "heirs" | "making", _, ..] if entry.age(now) >= CLAIM_LIFE => {
                     expired.push(entry.name)
                 }

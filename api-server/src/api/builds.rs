@@ -138,7 +138,7 @@ pub async fn start(
         (image, None, Some(files)) => Base::Archive { files, image },
         (None, Some(parent), None) => Base::Template(untagged(&parent).to_owned()),
         (Some(image), None, None) if !E2B_BASE_IMAGES.contains(&image.as_str()) => {
-            Base::Image(image_name(&image, body.from_image_registry)?)
+            Base::Image(image_name(&team, &image, body.from_image_registry)?)
         }
         (_, None, None) => Base::Template("base".to_owned()),
         _ => return Err(ApiError::bad_request("fromTemplate goes with neither fromImage nor fromArchive")),

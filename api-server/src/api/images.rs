@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_oci::Credentials;
-use aenv_orchestrator::{Error, ImageName, NewDrive, NewSandbox};
+use aenv_oci::{AwsKey, Credentials, Login};
+use aenv_orchestrator::{Error, ImageName, NewDrive, NewSandbox, Team};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -25,25 +25,27 @@ pub enum Registry {
     Gcp {
         service_account_json: String,
     },
-    Aws {},
+    Aws {
+        aws_access_key_id: String,
+        aws_secret_access_key: String,
+        aws_region: String,
+    },
 }
 
-pub fn image_name(reference: &str, registry: Option<Registry>) -> Answer<ImageName> {
-    let credentials = match registry {
-        None => None,
-        Some(Registry::Login { username, password }) => Some(Credentials { username, password }),
-        Some(Registry::Gcp { service_account_json: password }) => {
-            Some(Credentials { username: "_json_key".to_owned(), password })
+pub fn image_name(team: &Team, reference: &str, registry: Option<Registry>) -> Answer<ImageName> {
+    let credentials = registry.map(|registry| match registry {
+        Registry::Login { username, password } => Login::Password(Credentials { username, password }),
+        Registry::Gcp { service_account_json: password } => {
+            Login::Password(Credentials { username: "_json_key".to_owned(), password })
         }
-        Some(Registry::Aws {}) => {
-            return Err(ApiError::bad_request(
-                "registry credentials of type aws are not supported; \
-                 give the user AWS and the output of `aws ecr get-login-password` instead",
-            ));
-        }
-    };
+        Registry::Aws {
+            aws_access_key_id: access_key_id,
+            aws_secret_access_key: secret_access_key,
+            aws_region: region,
+        } => Login::Aws(AwsKey { access_key_id, secret_access_key, region }),
+    });
     let reference = reference.strip_prefix(IMAGE_SCHEME).unwrap_or(reference).parse().map_err(Error::Image)?;
-    Ok(ImageName { reference, credentials })
+    Ok(ImageName { reference, credentials, team: team.clone() })
 }
 
 #[derive(Deserialize)]
@@ -107,11 +109,11 @@ impl Parts {
         Ok(Self { template: Some(template), ..self })
     }
 
-    /// `new` has its metadata. An image wins over a template, as SDKs always send one.
+    /// `new` has its team and its metadata. An image wins over a template, as SDKs always send one.
     pub fn fill(self, new: &mut NewSandbox, image_key: &str) -> Answer<()> {
         let as_template = self.template.clone().filter(|template| template.starts_with(IMAGE_SCHEME));
         match (self.image.or_else(|| new.metadata.get(image_key).cloned()).or(as_template), self.template) {
-            (Some(image), _) => new.image = Some(image_name(&image, self.image_registry)?),
+            (Some(image), _) => new.image = Some(image_name(&new.team, &image, self.image_registry)?),
             (None, Some(template)) => new.template = super::extract::untagged(&template).to_owned(),
             (None, None) => {
                 return Err(ApiError::bad_request("invalid request: missing field `templateID`, or `image`"));
@@ -121,7 +123,7 @@ impl Parts {
         new.memory_mib = or_metadata(self.memory_mb, &new.metadata, "aenv.memoryMB")?;
         new.disk_mib = or_metadata(self.disk_mb, &new.metadata, "aenv.diskSizeMB")?;
         for wanted in or_metadata(self.drives, &new.metadata, DRIVES_KEY)?.unwrap_or_default() {
-            let mut drive = NewDrive::new(image_name(&wanted.image, wanted.image_registry)?);
+            let mut drive = NewDrive::new(image_name(&new.team, &wanted.image, wanted.image_registry)?);
             (drive.mount_path, drive.size_mib) = (wanted.mount_path, wanted.size_mb);
             drive.read_only = wanted.read_only != Some(false);
             new.drives.push(drive);

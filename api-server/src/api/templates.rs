@@ -195,7 +195,7 @@ pub struct Push {
 }
 
 pub async fn push(State(api): Shared, Caller(team): Caller, Id(id): Id, Body(body): Body<Push>) -> Answer<Json<Value>> {
-    let target = image_name(&body.image, body.image_registry)?;
+    let target = image_name(&team, &body.image, body.image_registry)?;
     let image = target.reference.to_string();
     let pushed = api.node.push(&team, untagged(&id), target).await?;
     Ok(Json(

@@ -14,11 +14,12 @@ use super::challenge::Challenge;
 use super::http::Request;
 use crate::credentials::IDENTITY_TOKEN;
 use crate::error::{Result, printable};
-use crate::{Credentials, Repository};
+use crate::{Credentials, ErrorKind, Login, Repository};
 
 /// The token protocol's lifetime for a token that states none.
 const DEFAULT_TOKEN_SECONDS: u64 = 60;
 const MAX_TOKEN_SECONDS: u64 = 24 * 3600;
+const RENEWAL_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub enum Scope {
@@ -84,16 +85,26 @@ impl Repository {
     async fn authorization(&self, scope: Scope) -> Result<Option<HeaderValue>> {
         let mut slot = self.session.grants.0[scope as usize].lock().await;
         if let Some(old) = slot.take_if(|grant| grant.renew_at.is_some_and(|time| time <= Instant::now())) {
-            *slot = self.answer(scope, old.challenge).await?;
+            *slot = match self.answer(scope, old.challenge.clone()).await {
+                // It is renewed before it expires, so it may well outlast the outage.
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    Some(Grant { renew_at: Some(Instant::now() + RENEWAL_PAUSE), ..old })
+                }
+                renewed => renewed?,
+            };
         }
         Ok(slot.as_ref().map(|grant| grant.header.clone()))
     }
 
     /// `None` if the challenge takes credentials and there are none.
     async fn answer(&self, scope: Scope, challenge: Challenge) -> Result<Option<Grant>> {
+        let (credentials, renew_at) = match &self.login {
+            Some(Login::Aws(key)) => self.ecr_password(key).await.map(|(got, time)| (Some(got), Some(time)))?,
+            Some(Login::Password(credentials)) => (Some(credentials.clone()), None),
+            None => (None, None),
+        };
         let Challenge::Bearer { realm, service, scope: asked } = &challenge else {
-            let header = self.credentials.as_ref().and_then(basic);
-            return Ok(header.map(|header| Grant { challenge, header, renew_at: None }));
+            return Ok(credentials.as_ref().and_then(basic).map(|header| Grant { challenge, header, renew_at }));
         };
         let actions = match scope {
             Scope::Pull => "pull",
@@ -101,7 +112,7 @@ impl Repository {
         };
         let own = format!("repository:{}:{actions}", self.reference.repository());
         let scopes = asked.iter().flat_map(|asked| asked.split_whitespace()).chain([own.as_str()]).collect();
-        let (request, login) = self.token_request(realm, service.as_deref(), scopes)?;
+        let (request, login) = self.token_request(realm, service.as_deref(), scopes, credentials.as_ref())?;
 
         let started = Instant::now();
         let response = self.follow(&request, login.as_ref()).await?;
@@ -125,6 +136,7 @@ impl Repository {
         realm: &str,
         service: Option<&str>,
         scopes: BTreeSet<&str>,
+        credentials: Option<&Credentials>,
     ) -> Result<(Request, Option<HeaderValue>)> {
         let unusable = |cause| self.protocol(format!("names the token service {:?}, {cause}", printable(realm)));
         let mut url = Url::parse(realm).map_err(|_| unusable("which is not a URL"))?;
@@ -132,7 +144,7 @@ impl Repository {
             return Err(unusable("which does not use HTTPS, so no credentials are sent to it"));
         }
         let service = service.map(|service| ("service", service));
-        if let Some(login) = self.credentials.as_ref().filter(|login| login.username == IDENTITY_TOKEN) {
+        if let Some(login) = credentials.filter(|login| login.username == IDENTITY_TOKEN) {
             let mut form = url.clone();
             form.query_pairs_mut().clear().extend_pairs(service).extend_pairs([
                 ("grant_type", "refresh_token"),
@@ -144,7 +156,7 @@ impl Repository {
             return Ok((Request::new(Method::POST, url).bytes("application/x-www-form-urlencoded", form), None));
         }
         url.query_pairs_mut().extend_pairs(service).extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
-        Ok((Request::new(Method::GET, url), self.credentials.as_ref().and_then(basic)))
+        Ok((Request::new(Method::GET, url), credentials.and_then(basic)))
     }
 }
 
@@ -157,9 +169,9 @@ mod tests {
         let client = Client::new(vec!["auth.test".into()]).unwrap();
         let repository = client.repository(&"registry.test/a".parse().unwrap(), None);
         for realm in ["http://auth.test/", "http://127.0.0.1/", "file:///token"] {
-            let error = repository.token_request(realm, None, [].into()).err().unwrap();
+            let error = repository.token_request(realm, None, [].into(), None).err().unwrap();
             assert!(error.to_string().contains("does not use HTTPS"), "{error}");
         }
-        assert!(repository.token_request("https://auth.test/", None, [].into()).is_ok());
+        assert!(repository.token_request("https://auth.test/", None, [].into(), None).is_ok());
     }
 }

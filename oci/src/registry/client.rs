@@ -4,14 +4,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use reqwest::{ClientBuilder, Url, redirect};
+use reqwest::{Url, redirect};
 
-use super::auth::Grants;
+use super::auth::{Grants, Scope};
+use super::confinement::Confinement;
 use super::http::causes;
 use super::retry::Patience;
 use crate::error::{Error, Result, printable};
 use crate::reference::{DOCKER_HUB, canonical_registry};
-use crate::{Credentials, Digest, Reference, Repository};
+use crate::{Digest, Login, Reference, Repository};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// At this many, the sessions that no `Repository` uses are forgotten.
@@ -20,19 +21,26 @@ const MAX_SESSIONS: usize = 4096;
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
+    confined: Option<Arc<(Confinement, Pools)>>,
+    pub(super) ecr_endpoint: Option<Url>,
     pub(crate) patience: Patience,
 }
 
 struct Shared {
     plain_http: Vec<String>,
-    plain: reqwest::Client,
-    /// Made on first use, because making it reads the host's CA certificates and fails if there are none.
-    secure: OnceLock<reqwest::Client>,
+    pools: Pools,
     sessions: Mutex<HashMap<SessionKey, Arc<Session>>>,
 }
 
+/// Each is made on first use. Making the secure one reads the host's CA certificates, and fails if there are none.
+#[derive(Default)]
+struct Pools {
+    plain: OnceLock<reqwest::Client>,
+    secure: OnceLock<reqwest::Client>,
+}
+
 /// The repository's URL, and who asks.
-type SessionKey = (Url, Option<Credentials>);
+type SessionKey = (Url, Option<Login>);
 
 /// What has been learnt about one repository with one set of credentials.
 #[derive(Default)]
@@ -42,10 +50,31 @@ pub(super) struct Session {
     pub locations: Mutex<HashMap<Digest, Url>>,
 }
 
-fn build(builder: ClientBuilder) -> Result<reqwest::Client> {
-    let builder = builder.user_agent(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")));
-    let builder = builder.redirect(redirect::Policy::none()).connect_timeout(CONNECT_TIMEOUT);
-    builder.build().map_err(|error| Error::Setup(causes(error)))
+impl Pools {
+    fn get(&self, url: &Url, resolver: Option<&Confinement>) -> Result<&reqwest::Client> {
+        let is_plain = url.scheme() == "http";
+        let pool = if is_plain { &self.plain } else { &self.secure };
+        if let Some(made) = pool.get() {
+            return Ok(made);
+        }
+        let mut builder = reqwest::Client::builder()
+            .user_agent(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT);
+        if is_plain {
+            builder = builder.tls_certs_only([]).no_proxy();
+        }
+        if let Some(resolver) = resolver {
+            builder = builder.dns_resolver(resolver.clone());
+        }
+        let made = builder.build().map_err(|error| Error::Setup(causes(error)))?;
+        Ok(pool.get_or_init(|| made))
+    }
+}
+
+fn registries(entries: &[String]) -> Result<Vec<String>> {
+    let entries = entries.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty());
+    entries.map(|entry| canonical_registry(entry).ok_or_else(|| Error::NotARegistry(printable(entry)))).collect()
 }
 
 fn is_loopback(url: &Url) -> bool {
@@ -57,19 +86,38 @@ impl Client {
     /// Loopback registries and those in `plain_http` (`host` or `host:port`, as references write them) are spoken to
     /// in plain HTTP, and all others in HTTPS. Only HTTPS goes through a proxy that the environment names.
     pub fn new(plain_http: Vec<String>) -> Result<Self> {
-        let entries = plain_http.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty());
-        let checked =
-            entries.map(|entry| canonical_registry(entry).ok_or_else(|| Error::NotARegistry(printable(entry))));
-        let shared = Shared {
-            plain_http: checked.collect::<Result<_>>()?,
-            plain: build(reqwest::Client::builder().tls_certs_only([]).no_proxy())?,
-            secure: OnceLock::new(),
-            sessions: Mutex::default(),
-        };
-        Ok(Self { shared: Arc::new(shared), patience: Patience::default() })
+        let shared =
+            Shared { plain_http: registries(&plain_http)?, pools: Pools::default(), sessions: Mutex::default() };
+        Ok(Self { shared: Arc::new(shared), confined: None, ecr_endpoint: None, patience: Patience::default() })
     }
 
-    pub fn repository(&self, reference: &Reference, credentials: Option<Credentials>) -> Repository {
+    /// Gets ECR's passwords from this URL, whatever the region.
+    pub fn with_ecr_endpoint(self, url: &str) -> Result<Self> {
+        let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = url.ok_or_else(|| Error::format("the endpoint for ECR", "it is no http:// or https:// URL"))?;
+        Ok(Self { ecr_endpoint: Some(url), ..self })
+    }
+
+    /// A client that connects to no closed address, except for the registries that speak plain HTTP by the operator's
+    /// word and the hosts in `listed` (`host:port`, or `host` for all its ports).
+    pub fn confined(
+        &self,
+        listed: &[String],
+        is_closed: impl Fn(IpAddr) -> bool + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let confinement = Confinement::new(registries(listed)?, is_closed);
+        Ok(Self { confined: Some(Arc::new((confinement, Pools::default()))), ..self.clone() })
+    }
+
+    pub(super) fn unconfined(&self) -> Self {
+        Self { confined: None, ..self.clone() }
+    }
+
+    pub(super) fn is_confined(&self) -> bool {
+        self.confined.is_some()
+    }
+
+    pub fn repository(&self, reference: &Reference, login: Option<Login>) -> Repository {
         let registry = reference.registry();
         let host = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry };
         let url = |scheme| {
@@ -83,22 +131,22 @@ impl Client {
         if sessions.len() >= MAX_SESSIONS {
             sessions.retain(|_, session| Arc::strong_count(session) > 1);
         }
-        let session = sessions.entry((base.clone(), credentials.clone())).or_default().clone();
-        Repository { client: self.clone(), reference: reference.clone(), credentials, base, session }
+        let session = sessions.entry((base.clone(), login.clone())).or_default().clone();
+        let (client, reference) = (self.clone(), reference.clone());
+        Repository { client, reference, login, reading_scope: Scope::Pull, mirrors: Vec::new(), base, session }
     }
 
     pub(super) fn lists(&self, authority: &str) -> bool {
         self.shared.plain_http.iter().any(|entry| entry == authority)
     }
 
-    pub(super) fn http(&self, url: &Url) -> Result<&reqwest::Client> {
-        if url.scheme() == "http" {
-            return Ok(&self.shared.plain);
+    pub(super) async fn http(&self, url: &Url) -> Result<&reqwest::Client> {
+        match self.confined.as_deref() {
+            Some((confinement, pools)) if !confinement.lists(url) && !self.lists(url.authority()) => {
+                confinement.check(url).await.map_err(|_| Error::closed(url))?;
+                pools.get(url, Some(confinement))
+            }
+            _ => self.shared.pools.get(url, None),
         }
-        if let Some(secure) = self.shared.secure.get() {
-            return Ok(secure);
-        }
-        let secure = build(reqwest::Client::builder())?;
-        Ok(self.shared.secure.get_or_init(|| secure))
     }
 }

@@ -6,7 +6,6 @@ use bytes::{Bytes, BytesMut};
 use reqwest::header::{CONTENT_RANGE, RANGE};
 use reqwest::{Method, Response, StatusCode, Url};
 
-use super::auth::Scope;
 use super::http::Request;
 use super::retry::Backoff;
 use crate::error::{Error, Result, check_size};
@@ -147,7 +146,7 @@ impl<'a> Download<'a> {
         let locations = &repository.session.locations;
         let known = locations.lock().get(self.blob).cloned();
         if let Some(url) = known {
-            let outcome = repository.send(Scope::Pull, &self.request(url)).await;
+            let outcome = repository.send(repository.reading_scope, &self.request(url)).await;
             if outcome.as_ref().is_ok_and(|response| response.status().is_success()) {
                 return outcome;
             }
@@ -158,7 +157,7 @@ impl<'a> Download<'a> {
             }
         }
         let request = self.request(repository.url(&format!("blobs/{}", self.blob)));
-        let response = repository.send(Scope::Pull, &request).await?;
+        let response = repository.send(repository.reading_scope, &request).await?;
         if response.status().is_success() && *response.url() != request.url {
             let mut locations = locations.lock();
             if locations.len() >= MAX_LOCATIONS {

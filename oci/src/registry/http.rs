@@ -14,6 +14,7 @@ use reqwest::{Body, Method, Response, Url};
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
+use super::confinement::ClosedAddress;
 use crate::Repository;
 use crate::documents::MAX_DOCUMENT_BYTES;
 use crate::error::{Error, Result, printable};
@@ -62,6 +63,10 @@ pub fn causes(error: reqwest::Error) -> String {
     if chain.is_empty() { error.without_url().to_string() } else { printable(&chain.join(": ")) }
 }
 
+fn is_closed(error: &reqwest::Error) -> bool {
+    std::iter::successors(error.source(), |&cause| cause.source()).any(|cause| cause.is::<ClosedAddress>())
+}
+
 impl Repository {
     /// Follows redirects. `authorization` goes only to the scheme, host and port of the request's own URL.
     pub(super) async fn follow(&self, request: &Request, authorization: Option<&HeaderValue>) -> Result<Response> {
@@ -102,7 +107,7 @@ impl Repository {
     }
 
     async fn exchange(&self, request: &Request, url: Url, authorization: Option<&HeaderValue>) -> Result<Response> {
-        let mut builder = self.client.http(&url)?.request(request.method.clone(), url);
+        let mut builder = self.client.http(&url).await?.request(request.method.clone(), url.clone());
         for (name, value) in &request.headers {
             builder = builder.header(name, value);
         }
@@ -129,7 +134,8 @@ impl Repository {
         let (mut seen, mut idle_periods) = (0, 0);
         loop {
             if let Ok(outcome) = timeout(self.client.patience.stall, &mut answer).await {
-                return outcome.map_err(|error| self.transport(error));
+                return outcome
+                    .map_err(|error| if is_closed(&error) { Error::closed(&url) } else { self.transport(error) });
             }
             let now = sent.load(Ordering::Relaxed);
             idle_periods = if now == seen { idle_periods + 1 } else { 0 };

@@ -3,12 +3,17 @@
 mod auth;
 mod challenge;
 mod client;
+mod confinement;
 mod download;
+mod ecr;
 mod http;
+mod lookup;
 mod push;
 mod repository;
 mod retry;
 
 pub use client::Client;
 pub(crate) use download::Download;
+pub use lookup::LastAnswer;
+pub(crate) use lookup::Lookup;
 pub use repository::Repository;

@@ -8,16 +8,17 @@ use super::auth::Scope;
 use super::client::Session;
 use super::http::Request;
 use super::retry::retry_after;
-use crate::documents::{MANIFEST_TYPES, Manifest, parse};
+use crate::documents::MANIFEST_TYPES;
 use crate::error::{Error, Result, printable};
-use crate::image::Origin;
-use crate::{Client, Credentials, Digest, Image, Reference};
+use crate::{Client, Digest, Login, Reference};
 
 #[derive(Clone)]
 pub struct Repository {
     pub(super) client: Client,
     pub(super) reference: Reference,
-    pub(super) credentials: Option<Credentials>,
+    pub(super) login: Option<Login>,
+    pub(super) reading_scope: Scope,
+    pub(super) mirrors: Vec<Repository>,
     /// Ends in `/v2/<repository>/`.
     pub(crate) base: Url,
     pub(super) session: Arc<Session>,
@@ -33,26 +34,34 @@ struct Complaint {
     message: String,
 }
 
+pub(super) fn claimed_digest(response: &Response) -> Option<Digest> {
+    response.headers().get("docker-content-digest")?.to_str().ok()?.parse().ok()
+}
+
 impl Repository {
-    /// The reference's linux/amd64 image, with the digests of its documents verified.
-    pub async fn image(&self) -> Result<Image> {
-        let name = self.reference.to_string();
-        let (what, pinned) = (format!("the manifest of {name}"), self.reference.digest());
-        let target = pinned.map_or_else(|| self.reference.tag().unwrap_or_default().to_owned(), Digest::to_string);
-        let (bytes, claimed) = self.document(&format!("the image {name}"), &format!("manifests/{target}")).await?;
-        let digest = Digest::of(&bytes);
-        let manifest = parse::<Manifest>(&what, &bytes);
-        // Schema 1 has digests of its own kind, and is refused by name later.
-        let retired = manifest.as_ref().is_ok_and(|manifest| manifest.schema_version == Some(1));
-        if let Some(expected) = pinned.or(claimed.as_ref()).filter(|_| !retired) {
-            expected.check(&what, digest.clone())?;
-        }
-        Origin::Registry(Arc::new(self.clone())).resolve(&name, digest, manifest?).await
+    /// These are asked first, in their order, for the image and its layers. Any failure of theirs is passed over.
+    pub fn mirrored_by(self, mirrors: Vec<Self>) -> Self {
+        Self { mirrors, ..self }
     }
 
+    pub fn mirrors(&self) -> &[Self] {
+        &self.mirrors
+    }
+
+    /// Asks for the right to push even where it only reads. Quay makes a new repository when that right is asked for,
+    /// and refuses all requests until then.
+    pub fn for_push(self) -> Self {
+        Self { reading_scope: Scope::Push, mirrors: Vec::new(), ..self }
+    }
+
+    pub(crate) fn is_confined(&self) -> bool {
+        self.client.is_confined()
+    }
+
+    /// Mirrors are not asked.
     pub async fn has_blob(&self, blob: &Digest) -> Result<bool> {
         let request = Request::new(Method::HEAD, self.url(&format!("blobs/{blob}")));
-        match self.client.patience.retry(|| self.call(Scope::Pull, "the blob", &request)).await {
+        match self.client.patience.retry(|| self.call(self.reading_scope, "the blob", &request)).await {
             Ok(_) => Ok(true),
             Err(Error::NotFound { .. }) => Ok(false),
             Err(error) => Err(error),
@@ -61,15 +70,17 @@ impl Repository {
 
     /// Its bytes, and the digest that the registry claims for them.
     pub(crate) async fn document(&self, what: &str, path: &str) -> Result<(Vec<u8>, Option<Digest>)> {
-        let accepted = format!("{}, */*", MANIFEST_TYPES.join(", "));
-        let request = Request::new(Method::GET, self.url(path)).header(ACCEPT, accepted);
+        let request = self.document_request(Method::GET, path);
         let attempt = || async {
-            let response = self.call(Scope::Pull, what, &request).await?;
-            let claimed = response.headers().get("docker-content-digest");
-            let claimed = claimed.and_then(|value| value.to_str().ok()?.parse().ok());
+            let response = self.call(self.reading_scope, what, &request).await?;
+            let claimed = claimed_digest(&response);
             Ok((self.body(what, response).await?, claimed))
         };
         self.client.patience.retry(attempt).await
+    }
+
+    pub(super) fn document_request(&self, method: Method, path: &str) -> Request {
+        Request::new(method, self.url(path)).header(ACCEPT, format!("{}, */*", MANIFEST_TYPES.join(", ")))
     }
 
     pub(super) fn url(&self, path: &str) -> Url {
@@ -115,8 +126,8 @@ impl Repository {
 
     pub(super) fn denied(&self, detail: String) -> Error {
         let repository = format!("{}/{}", self.reference.registry(), self.reference.repository());
-        match &self.credentials {
-            Some(login) => Error::BadCredentials { repository, username: login.username.clone(), detail },
+        match &self.login {
+            Some(login) => Error::BadCredentials { repository, username: printable(login.name()), detail },
             None => Error::NeedsCredentials { repository, detail },
         }
     }

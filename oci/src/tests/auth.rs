@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
-use super::mock::{Mock, Reply, hasty_client, reply};
+use super::mock::{Mock, Reply, Seen, hasty_client, reply};
 use super::*;
 use crate::Repository;
 
@@ -150,4 +150,17 @@ async fn a_challenge_from_another_host_is_not_answered() {
 async fn a_redirect_loop_ends() {
     let registry = Mock::start(|_| reply(302, "").header("location", "again")).await;
     assert_fails(read(&registry.repository()).await, ErrorKind::Invalid, &["redirects more than 10"]);
+}
+
+#[tokio::test]
+async fn a_push_asks_for_its_right_from_the_first_request() {
+    // As Quay does for a repository that is yet to be made.
+    let tokens = Mock::start(|seen| reply(200, json!({"token": seen.target.contains("push").to_string()}).to_string()));
+    let realm = tokens.await.address;
+    let answer = move |seen: &Seen| {
+        if seen.header("authorization") == "Bearer true" { reply(404, "") } else { challenge(&realm) }
+    };
+    let repository = Mock::start(answer).await.repository_of(&hasty_client(), login("ann", "secret"));
+    assert_fails(repository.has_blob(&Digest::of(BLOB)).await, ErrorKind::Denied, &["ann"]);
+    assert!(!repository.for_push().has_blob(&Digest::of(BLOB)).await.unwrap());
 }

@@ -50,7 +50,9 @@ impl Registry {
     }
 
     fn repository(&self, name: &str, credentials: Option<Credentials>) -> Repository {
-        Client::new(Vec::new()).unwrap().repository(&format!("{}/{name}", self.address).parse().unwrap(), credentials)
+        Client::new(Vec::new())
+            .unwrap()
+            .repository(&format!("{}/{name}", self.address).parse().unwrap(), credentials.map(crate::Login::Password))
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Client, Credentials, Repository};
+use crate::{Client, Credentials, Login, Repository};
 
 #[derive(Clone, Default)]
 pub struct Seen {
@@ -125,7 +125,7 @@ impl Mock {
     }
 
     pub fn repository_of(&self, client: &Client, credentials: Option<Credentials>) -> Repository {
-        client.repository(&format!("{}/team/app:v1", self.address).parse().unwrap(), credentials)
+        client.repository(&format!("{}/team/app:v1", self.address).parse().unwrap(), credentials.map(Login::Password))
     }
 
     pub fn repository(&self) -> Repository {

@@ -2,8 +2,11 @@
 
 mod archives;
 mod auth;
+mod confinement;
 mod distribution;
+mod ecr;
 mod logins;
+mod lookups;
 mod manifests;
 mod mock;
 mod references;

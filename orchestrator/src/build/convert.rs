@@ -251,7 +251,12 @@ impl Bench<'_> {
         let remote = |layer: &Layer| {
             (
                 id(layer),
-                RemoteBlob { bytes: layer.size, fixed: true, registry: Some((origin.clone(), layer.digest.clone())) },
+                RemoteBlob {
+                    bytes: layer.size,
+                    fixed: true,
+                    registry: Some((origin.clone(), layer.digest.clone())),
+                    confined: layer.is_confined(),
+                },
             )
         };
         let blobs: RemoteBlobs = image.layers.iter().map(remote).collect();

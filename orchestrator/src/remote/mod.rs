@@ -16,7 +16,7 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 pub use self::bundles::plan_bundles;
-pub use self::registries::{ImageName, Registries};
+pub use self::registries::{ImageName, Registries, RegistrySettings};
 pub use self::upload::DaemonBlob;
 use crate::catalog::{Catalog, Table};
 use crate::cluster::Lease;
@@ -37,6 +37,9 @@ pub struct RemoteBlob {
     /// Set for a layer that stays in its registry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub registry: Option<(Reference, Digest)>,
+    /// A team has named that registry, which therefore must not lead to a closed address.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub confined: bool,
 }
 
 pub type RemoteBlobs = BTreeMap<String, RemoteBlob>;
@@ -63,13 +66,14 @@ impl Remote {
     pub async fn open(
         location: &str,
         lease: Option<Lease>,
-        registries: Registries,
+        registries: RegistrySettings,
         daemon: Daemon,
         catalog: Catalog,
     ) -> Result<Arc<Self>> {
         let facts: HashMap<String, String> = catalog.all(Table::Facts).await?;
         let node = facts.get("node").cloned().unwrap_or_else(|| hex::encode(rand::random::<[u8; 16]>()));
         let store = Store::open(location, &node)?;
+        let registries = Registries::open(registries, store.clone(), catalog.clone()).await?;
         let blobs: HashMap<String, RemoteBlob> = catalog.all(Table::RemoteBlobs).await?;
         // Even the same location may be another store, such as the empty folder under a missing mount.
         let is_known = facts.get("location").is_some_and(|known| known == location);

@@ -162,7 +162,8 @@ impl Remote {
         let ranges: Vec<_> = runs(&chunks.numbers).iter().map(|run| bytes_of(run, blob.bytes)).collect();
         let parts = match &blob.registry {
             Some((image, digest)) => {
-                try_join_all(ranges.into_iter().map(|range| self.registries.read(image, digest, range))).await?
+                try_join_all(ranges.into_iter().map(|range| self.registries.read(image, digest, blob.confined, range)))
+                    .await?
             }
             None => self.store.read(&chunks.id, &ranges).await?,
         };

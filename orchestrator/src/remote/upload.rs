@@ -79,7 +79,7 @@ impl Remote {
                 let source = Arc::new(source.await?);
                 self.begun.lock().insert(id.to_owned());
                 self.store.upload(id, source.clone(), cut).await?;
-                RemoteBlob { bytes: source.size(), fixed, registry: None }
+                RemoteBlob { bytes: source.size(), fixed, registry: None, confined: false }
             }
         };
         self.enter([(id.to_owned(), blob)].into()).await

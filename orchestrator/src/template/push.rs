@@ -84,7 +84,7 @@ impl Library {
 
     async fn push(&self, disk: &Kept, target: &ImageName) -> Result<Pushed> {
         let site = &self.builder.site;
-        let repository = site.remote.registries.repository(target).await?;
+        let repository = site.remote.registries.repository(target).await?.for_push();
         site.storage.store(disk).await?;
         let (manifest, mut layers, mut uploaded_bytes) = (disk.sound_manifest()?, Vec::new(), 0);
         for id in &manifest.disk_layers {

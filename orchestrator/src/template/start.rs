@@ -194,7 +194,7 @@ mod tests {
     #[test]
     fn a_mount_hides_nothing_that_is_needed() {
         let check = |paths: &[&str]| {
-            let image = ImageName { reference: "data".parse().unwrap(), credentials: None };
+            let image = ImageName::new("data".parse().unwrap());
             let drive = |path: &&str| NewDrive { mount_path: Some(path.to_string()), ..NewDrive::new(image.clone()) };
             check_drives(&paths.iter().map(drive).collect::<Vec<_>>())
         };
