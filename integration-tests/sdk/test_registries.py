@@ -59,7 +59,11 @@ def test_a_revoked_login_ends_no_sandbox_of_another_team(teams, registry: Regist
     logins = {f"{team.name}:secret" for team in teams}
     with front(registry, wanting(logins)) as address:
         made = [
-            start(team, f"{address}/{lazy.name}", imageRegistry={"type": "registry", "username": team.name, "password": "secret"})
+            start(
+                team,
+                f"{address}/{lazy.name}",
+                imageRegistry={"type": "registry", "username": team.name, "password": "secret"},
+            )
             for team in teams
         ]
         logins.remove(f"{teams[1].name}:secret")

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use tokio::sync::{Notify, Semaphore};
 use tokio::task::JoinHandle;
 
-use crate::{BlobSource, Collection, Cut, Record, Result, Store, random_name};
+use crate::{BlobSource, Collection, Cut, Record, Result, Store, Upload, random_name};
 
 const DATA: Bytes = Bytes::from_static(b"bytes that two blobs share");
 
@@ -127,13 +127,17 @@ async fn for_all_stops(case: impl AsyncFn(usize, usize) -> (bool, bool)) {
     }
 }
 
-async fn upload_meets_collection(id: &'static str) {
+async fn upload_meets_collection(ids: &'static [&str]) {
     for_all_stops(async |upload_stop, collector_stop| {
         let mut reached = (false, false);
         for collector_first in [true, false] {
             let folder = store_with_old_blob(&[]).await;
             let (one, two) = (node(&folder), node(&folder));
-            let uploader = Paused::after(upload_stop, &one, |store| upload(store, id));
+            let uploader = Paused::after(upload_stop, &one, |store| async move {
+                let upload = |id: &&str| Upload { id: id.to_string(), source: Arc::new(DATA), cut: Cut::ByContent };
+                let uploads = Vec::from_iter(ids.iter().map(upload));
+                store.upload_all(&uploads).await
+            });
             let collector = Paused::after(collector_stop, &two, collect);
             if collector_first {
                 let (collector, uploader) = (collector.await, uploader.await);
@@ -144,8 +148,10 @@ async fn upload_meets_collection(id: &'static str) {
                 reached.0 |= uploader.finish().await;
                 reached.1 |= collector.finish().await;
             }
-            let result = read(&node(&folder), id).await;
-            assert_eq!(result.ok(), Some(DATA), "stops {upload_stop}, {collector_stop}, {collector_first}");
+            for id in ids {
+                let result = read(&node(&folder), id).await;
+                assert_eq!(result.ok(), Some(DATA), "{id} at stops {upload_stop}, {collector_stop}, {collector_first}");
+            }
         }
         reached
     })
@@ -154,12 +160,17 @@ async fn upload_meets_collection(id: &'static str) {
 
 #[tokio::test]
 async fn an_upload_that_shares_garbage_survives_its_collection() {
-    upload_meets_collection("new").await;
+    upload_meets_collection(&["new"]).await;
 }
 
 #[tokio::test]
 async fn a_blob_uploaded_again_survives_its_own_collection() {
-    upload_meets_collection("old").await;
+    upload_meets_collection(&["old"]).await;
+}
+
+#[tokio::test]
+async fn blobs_that_are_uploaded_together_all_survive_a_collection() {
+    upload_meets_collection(&["new", "old"]).await;
 }
 
 #[tokio::test]

@@ -45,6 +45,7 @@ pub use error::{Error, Result};
 pub use objects::Counters;
 pub use peers::{Peers, Wanted};
 pub use records::{Listed, Record};
+pub use upload::Upload;
 
 const IDENTITY: &str = "identity";
 

@@ -54,3 +54,16 @@ def test_an_upload_goes_on_after_the_server_is_killed(bucket: Bucket, template: 
     data = [put.ended for put in puts if PIECES in put.target or "/v1/blobs/" in put.target]
     assert max(data) < min(put.began for put in puts if "/v1/records/" in put.target)
     assert checksum(other.create("interrupted"), "/written") == written
+
+
+def test_the_blobs_of_a_snapshot_share_a_pin_and_two_listings(builder: S3Node, template: Stocked) -> None:
+    sandbox = builder.create(template.name)
+    sandbox.commands.run("echo a step >/step; sync", timeout=0)
+    with builder.relay.recording() as log:
+        snapshot(builder, sandbox)
+    writes = [exchange.target for exchange in log if exchange.method == "PUT"]
+    assert sum("/blobs/" in target for target in writes) >= 3
+    assert sum("collections" in exchange.target for exchange in log) == 2
+    # The node also renews its pins every few minutes.
+    assert sum("/pins/" in target for target in writes) <= 2
+    print(*(f"{e.method} {e.target[:70]}" for e in log), sep="\n")

@@ -1,18 +1,19 @@
 //! Moving blobs from the daemon's disk to the store.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use aenv_proto::daemon::{BlobData, BlobRange, DIAL_BLOB};
-use aenv_store::{BlobSource, Cut};
+use aenv_store::{BlobSource, Cut, Upload};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::bundles::BundleSource;
-use super::{Remote, RemoteBlob};
+use super::{Remote, RemoteBlob, RemoteBlobs};
 use crate::daemon::Daemon;
 use crate::error::Result;
 use crate::manifest::Manifest;
@@ -52,36 +53,40 @@ impl BlobSource for DaemonBlob {
 impl Remote {
     /// Its blobs must be on disk. When this returns they are in the store, and only cached here.
     pub async fn upload(&self, manifest: &Manifest, fixed: bool) -> Result<()> {
-        // First, while all that they copy is at hand.
-        for bundle in &manifest.bundles {
-            let source = async { Ok(BundleSource::new(self.daemon.clone(), bundle)) };
-            self.upload_one(&bundle.id, source, Cut::Large, true).await?;
+        let bundles = manifest.bundles.iter().map(|bundle| (&bundle.id, Some(bundle)));
+        // Bundles first, while all that they copy is at hand.
+        let wanted = Vec::from_iter(bundles.chain(manifest.blobs().map(|id| (id, None))));
+        let mut one_at_a_time = Vec::new();
+        // In one order for all uploads, as they may share several blobs.
+        for id in BTreeSet::from_iter(wanted.iter().map(|(id, _)| *id).filter(|id| self.blob(id).is_none())) {
+            one_at_a_time.push(self.uploads.lock(id).await);
         }
-        for id in manifest.blobs() {
-            self.upload_one(id, DaemonBlob::open(&self.daemon, id), Cut::ByContent, fixed).await?;
+        let (mut blobs, mut uploads) = (RemoteBlobs::new(), Vec::new());
+        for (id, bundle) in wanted {
+            if blobs.contains_key(id) {
+                continue;
+            }
+            let fixed = fixed || bundle.is_some();
+            let blob = match self.blob(id) {
+                Some(known) => RemoteBlob { fixed, ..known },
+                None => {
+                    let (source, cut): (Arc<dyn BlobSource>, _) = match bundle {
+                        Some(bundle) => (Arc::new(BundleSource::new(self.daemon.clone(), bundle)), Cut::Large),
+                        None => (Arc::new(DaemonBlob::open(&self.daemon, id).await?), Cut::ByContent),
+                    };
+                    let bytes = source.size();
+                    self.begun.lock().insert(id.clone());
+                    uploads.push(Upload { id: id.clone(), source, cut });
+                    RemoteBlob { bytes, fixed, registry: None, confined: false }
+                }
+            };
+            blobs.insert(id.clone(), blob);
         }
+        self.store.upload_all(&uploads).await?;
+        self.enter(blobs).await?;
+        drop(one_at_a_time);
         // Or a power cut could leave a blob that has no file, and of which nobody knows where it is.
         self.catalog.sync().await?;
         self.mark(manifest.blobs()).await
-    }
-
-    async fn upload_one<Source: BlobSource + 'static>(
-        &self,
-        id: &str,
-        source: impl Future<Output = Result<Source>>,
-        cut: Cut,
-        fixed: bool,
-    ) -> Result<()> {
-        let _one_at_a_time = self.uploads.lock(id).await;
-        let blob = match self.blob(id) {
-            Some(known) => RemoteBlob { fixed, ..known },
-            None => {
-                let source = Arc::new(source.await?);
-                self.begun.lock().insert(id.to_owned());
-                self.store.upload(id, source.clone(), cut).await?;
-                RemoteBlob { bytes: source.size(), fixed, registry: None, confined: false }
-            }
-        };
-        self.enter([(id.to_owned(), blob)].into()).await
     }
 }

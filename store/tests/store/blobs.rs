@@ -63,6 +63,20 @@ pub async fn an_interrupted_upload_sends_only_the_rest(place: &Place) {
     assert!(store.counters().uploaded_bytes < 200, "a whole blob needs only its pin");
 }
 
+pub async fn blobs_that_go_together_share_a_pin_and_the_listings(place: &Place) {
+    let (store, data) = (place.node(1), |number| noise(number, 1000));
+    let uploads = [1, 2, 3].map(|number| {
+        let source = Arc::new(Source { data: data(number), ..Source::default() });
+        aenv_store::Upload { id: id(number), source, cut: Cut::ByContent }
+    });
+    store.upload_all(&uploads).await.unwrap();
+    // Each blob has a recipe and a piece, which are looked for and then written.
+    assert_eq!((store.counters().requests, place.names("pins").await.len()), (1 + 2 + 3 * 4, 1));
+    for number in 1..=3 {
+        place.assert_holds(&id(number), &data(number)).await;
+    }
+}
+
 pub async fn nearby_frames_share_a_request(place: &Place) {
     let store = place.node(1);
     let source = Source { data: noise(1, 2 * MIB), ..Source::default() };

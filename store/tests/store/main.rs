@@ -36,6 +36,7 @@ on_both! {
     blobs::any_size_reads_back,
     blobs::shifted_data_is_stored_once,
     blobs::an_interrupted_upload_sends_only_the_rest,
+    blobs::blobs_that_go_together_share_a_pin_and_the_listings,
     blobs::nearby_frames_share_a_request,
     blobs::damage_is_named_and_permanent,
     peers::the_store_sends_a_frame_once_and_a_lie_costs_only_time,
