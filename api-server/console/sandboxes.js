@@ -4,7 +4,7 @@ import { call, page, path } from './api.js'
 import { loads } from './load.js'
 import { ago, bytes, h, poll, report, span, table, update } from './page.js'
 
-// Of a sandbox that is resumed or forked here.
+// Of a sandbox that is forked here.
 const TIMEOUT_SECONDS = 900
 
 async function fork(id) {
@@ -14,7 +14,7 @@ async function fork(id) {
 
 const ACTIONS = {
   Pause: (id) => call('POST', path`/sandboxes/${id}/pause`, {}),
-  Resume: (id) => call('POST', path`/sandboxes/${id}/resume`, { timeout: TIMEOUT_SECONDS }),
+  Resume: (id) => call('POST', path`/sandboxes/${id}/resume`, {}),
   Snapshot: async (id) => {
     await call('POST', path`/sandboxes/${id}/snapshots`, {})
     location.hash = path`#tree?id=${id}`

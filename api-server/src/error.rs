@@ -1,16 +1,29 @@
 //! Errors in the one form that E2B's SDKs understand: `{code, message}`.
 
+use std::borrow::Cow;
+use std::ops::RangeInclusive;
+
 use aenv_oci::ErrorKind;
 use aenv_orchestrator::Error;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
+
+/// E2B's SDKs repeat a call after 429, 502, 503 and 504, unless this is `false`.
+pub const RETRY_HEADER: &str = "should-retry";
+/// It varies, so that the clients of one burst do not all come back at once.
+const RETRY_AFTER_SECONDS: RangeInclusive<u16> = 1..=3;
+/// A message may quote a request, whose values can be as long as its body.
+const MAX_WORD_BYTES: usize = 300;
+const MAX_MESSAGE_BYTES: usize = 3000;
 
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
+    /// E2B's name for it, by which the SDKs choose an exception.
+    error_code: Option<&'static str>,
     is_unfit: bool,
 }
 
@@ -20,7 +33,7 @@ pub struct Unfit;
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), is_unfit: false }
+        Self { status, message: abridged(&message.into()), error_code: None, is_unfit: false }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -28,8 +41,44 @@ impl ApiError {
     }
 
     pub fn body(&self) -> Value {
-        json!({"code": self.status.as_u16(), "message": self.message})
+        let mut body = json!({"code": self.status.as_u16(), "message": self.message});
+        if let Some(name) = self.error_code {
+            body["error_code"] = json!(name);
+        }
+        body
     }
+
+    /// Whether and when to try again.
+    pub fn headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                headers.insert(header::RETRY_AFTER, rand::random_range(RETRY_AFTER_SECONDS).into())
+            }
+            // The call may have taken effect.
+            StatusCode::GATEWAY_TIMEOUT => headers.insert(RETRY_HEADER, HeaderValue::from_static("false")),
+            _ => None,
+        };
+        headers
+    }
+}
+
+/// Leaves out the middle of each word that is too long, and then that of the whole.
+pub fn abridged(message: &str) -> String {
+    let words = message.split_inclusive(char::is_whitespace).map(|word| without_middle(word, MAX_WORD_BYTES));
+    without_middle(&words.collect::<String>(), MAX_MESSAGE_BYTES).into_owned()
+}
+
+fn without_middle(text: &str, most: usize) -> Cow<'_, str> {
+    const GAP: &str = "[...]";
+    if text.len() <= most {
+        return text.into();
+    }
+    let (kept, is_boundary) = (most - GAP.len(), |index: &usize| text.is_char_boundary(*index));
+    // The end of a message has the remedy, or a console's last lines.
+    let head = (0..=kept / 3).rfind(is_boundary).unwrap_or(0);
+    let tail = (text.len() - (kept - head)..).find(is_boundary).unwrap_or(text.len());
+    [&text[..head], GAP, &text[tail..]].concat().into()
 }
 
 impl From<Error> for ApiError {
@@ -41,7 +90,9 @@ impl From<Error> for ApiError {
         if matches!(status, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::INSUFFICIENT_STORAGE) {
             tracing::error!("{}", error.for_log());
         }
-        Self { is_unfit: matches!(error.root(), Error::Unfit(_)), ..Self::new(status, error.to_string()) }
+        let error_code =
+            matches!(error.root(), Error::PausedUnresponsive).then_some("sandbox_snapshot_guest_agent_unresponsive");
+        Self { error_code, is_unfit: matches!(error.root(), Error::Unfit(_)), ..Self::new(status, error.to_string()) }
     }
 }
 
@@ -85,6 +136,8 @@ fn status_of(error: &Error) -> StatusCode {
         Error::Paused(_)
         | Error::Running(_)
         | Error::DiskNotSynced(_)
+        | Error::PausedUnresponsive
+        | Error::NoSessions
         | Error::NameTaken(_)
         | Error::SecretExists(_)
         | Error::KeyReused(_)
@@ -97,7 +150,7 @@ fn status_of(error: &Error) -> StatusCode {
         Error::WithConsole { cause, .. } if matches!(**cause, Error::Agent { .. }) => StatusCode::BAD_GATEWAY,
         Error::TooSlow(_) => StatusCode::GATEWAY_TIMEOUT,
         Error::WithConsole { cause, .. } if matches!(**cause, Error::TooSlow(_)) => StatusCode::GATEWAY_TIMEOUT,
-        Error::Lost | Error::Unrecoverable(_) | Error::OptedOut(_) => StatusCode::GONE,
+        Error::Lost | Error::Unrecoverable(_) | Error::OptedOut(_) | Error::ChildGone => StatusCode::GONE,
         Error::OverQuota { .. } | Error::NeedsLogin => StatusCode::FORBIDDEN,
         Error::Full(_) | Error::TeamFull { .. } | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,
         // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.
@@ -117,6 +170,31 @@ fn status_of(error: &Error) -> StatusCode {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, self.is_unfit.then_some(Extension(Unfit)), Json(self.body())).into_response()
+        (self.status, self.headers(), self.is_unfit.then_some(Extension(Unfit)), Json(self.body())).into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_keeps_its_ends_but_not_all_that_it_quotes() {
+        for (quoted, most) in [("€".repeat(200_000), 400), ("a €\n".repeat(200_000), MAX_MESSAGE_BYTES)] {
+            let message = ApiError::bad_request(format!("template '{quoted}' does not exist")).message;
+            assert!(message.starts_with("template '") && message.ends_with("' does not exist"));
+            assert!(message.len() <= most);
+            assert_eq!(abridged(&message), message);
+        }
+    }
+
+    #[test]
+    fn a_client_is_told_when_to_repeat_a_refused_call_and_not_to_repeat_one_whose_outcome_is_unknown() {
+        let headers = |error: ApiError| error.into_response().headers().clone();
+        for refused in [Error::Full(1), Error::Draining] {
+            let headers = headers(refused.into());
+            assert!(headers.contains_key(header::RETRY_AFTER) && !headers.contains_key(RETRY_HEADER));
+        }
+        assert_eq!(headers(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "the answer was lost"))[RETRY_HEADER], "false");
     }
 }

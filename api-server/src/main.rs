@@ -185,7 +185,7 @@ async fn node(
         tracing::warn!("the guests' CPU is emulated: that is slow, and no security boundary");
     }
     let member = cluster.map(|(secret, socket)| (Member::new(&node, &secret, &site.domain, arguments), secret, socket));
-    let (proxy, keys) = (Proxy::new(node.clone(), &site.domain), site.keys.clone());
+    let (proxy, keys) = (Proxy::new(node.clone(), site.keys.clone(), &site.domain), site.keys.clone());
     let api = api::router(node.clone(), site, meters, member.as_ref().map(|(member, ..)| member.clone()), arguments);
     let front = Arc::new(Front { proxy, grpc: grpc::router(grpc::Backend::Node(node), keys, api.clone()), api });
     if let Some((member, secret, socket)) = member {

@@ -51,7 +51,7 @@ pub enum Command {
     },
     /// Run a command in a sandbox and exit with its status. With no command, open a shell.
     ///
-    /// A paused sandbox is resumed first, with a timeout of 5 minutes.
+    /// A paused sandbox is resumed for the command, and paused again afterwards.
     Exec {
         /// Run as this user instead of the template's.
         #[arg(short, long)]
@@ -68,16 +68,18 @@ pub enum Command {
         /// Leave standard input unread, as in a loop that reads it.
         #[arg(short = 'n', long, conflicts_with = "stdin", requires = "command")]
         no_stdin: bool,
+        #[arg(value_parser = id)]
         id: String,
         /// A program and its arguments, passed as they are. For shell syntax use: sh -c '...'
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
     },
-    /// Open a shell in a sandbox, resuming it if it is paused. It lives while the shell is open, and is kept after.
+    /// Open a shell in a sandbox, which does not time out meanwhile. A paused one is paused again afterwards.
     Connect {
         /// Log in as this user instead of the template's.
         #[arg(short, long)]
         user: Option<String>,
+        #[arg(value_parser = id)]
         id: String,
     },
     /// Copy a file or a folder into a sandbox.
@@ -85,6 +87,7 @@ pub enum Command {
         /// The owner, in whose home relative paths start, instead of the template's user.
         #[arg(short, long)]
         user: Option<String>,
+        #[arg(value_parser = id)]
         id: String,
         /// A file, a folder, or - for standard input.
         #[arg(value_hint = clap::ValueHint::AnyPath)]
@@ -98,6 +101,7 @@ pub enum Command {
         /// The user in whose home relative paths start, instead of the template's.
         #[arg(short, long)]
         user: Option<String>,
+        #[arg(value_parser = id)]
         id: String,
         #[arg(value_parser = NonEmptyStringValueParser::new())]
         source: String,
@@ -107,6 +111,7 @@ pub enum Command {
     },
     /// Print a sandbox's log, oldest first.
     Logs {
+        #[arg(value_parser = id)]
         id: String,
         /// Go on printing until the sandbox ends.
         #[arg(short, long)]
@@ -128,6 +133,7 @@ pub enum Command {
     },
     /// Set how much longer a sandbox lives.
     Timeout {
+        #[arg(value_parser = id)]
         id: String,
         /// Seconds, or like 90s, 10m, 2h.
         #[arg(value_parser = seconds)]
@@ -136,12 +142,12 @@ pub enum Command {
     /// Kill sandboxes.
     #[command(visible_alias = "rm")]
     Delete {
-        #[arg(required = true)]
+        #[arg(required = true, value_parser = id)]
         ids: Vec<String>,
     },
     /// Pause sandboxes. They keep their state, and hold no CPU or memory.
     Pause {
-        #[arg(required = true)]
+        #[arg(required = true, value_parser = id)]
         ids: Vec<String>,
         /// Keep no memory or processes: a resume boots from the disk.
         #[arg(long)]
@@ -151,23 +157,26 @@ pub enum Command {
     },
     /// Resume a paused sandbox.
     Resume {
+        #[arg(value_parser = id)]
         id: String,
-        /// How long it then lives: seconds, or like 90s, 10m, 2h.
-        #[arg(short, long, default_value = "5m", value_parser = seconds)]
-        timeout: u64,
+        /// How long it then lives: seconds, or like 90s, 10m, 2h. By default what it had left, and at least 5 minutes.
+        #[arg(short, long, value_parser = seconds)]
+        timeout: Option<u64>,
         /// Boot from its disk, and drop its memory and processes.
         #[arg(long)]
         reboot: bool,
     },
     /// At a gateway: resume a sandbox that has failed or whose node has died, from its last state in the store. What it did since is lost.
     Recover {
+        #[arg(value_parser = id)]
         id: String,
-        /// How long it then lives: seconds, or like 90s, 10m, 2h.
+        /// How long it then lives at least: seconds, or like 90s, 10m, 2h.
         #[arg(short, long, default_value = "5m", value_parser = seconds)]
         timeout: u64,
     },
     /// Start copies of a sandbox, and print their ids.
     Fork {
+        #[arg(value_parser = id)]
         id: String,
         /// How many copies.
         #[arg(short = 'n', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=256))]
@@ -181,13 +190,16 @@ pub enum Command {
     Snapshot(SnapshotCommand),
     /// Return a sandbox to a snapshot's state. It keeps its id and its timeout.
     Rollback {
+        #[arg(value_parser = id)]
         id: String,
         /// A snapshot's id or name.
+        #[arg(value_parser = id)]
         snapshot: String,
     },
     /// Draw what each sandbox and snapshot came from, with the bytes that each step added.
     Tree {
         /// Draw only this sandbox, snapshot or template, with its ancestors and descendants.
+        #[arg(value_parser = id)]
         id: Option<String>,
         #[arg(long)]
         json: bool,
@@ -198,7 +210,7 @@ pub enum Command {
     Build(Build),
     /// Publish a template's or a snapshot's disk as an overlaybd image, and print the image's digest.
     Push {
-        #[arg(value_name = "TEMPLATE|SNAPSHOT")]
+        #[arg(value_name = "TEMPLATE|SNAPSHOT", value_parser = id)]
         source: String,
         image: String,
         #[command(flatten)]
@@ -262,6 +274,7 @@ pub enum Command {
 pub enum SnapshotCommand {
     /// Snapshot a sandbox, which goes on as it was, and print the snapshot's id.
     Create {
+        #[arg(value_parser = id)]
         id: String,
         /// A name to use in place of the id. If another snapshot has it, it moves.
         #[arg(long)]
@@ -275,7 +288,7 @@ pub enum SnapshotCommand {
     /// List the snapshots, newest first.
     Ls {
         /// Only those of this sandbox.
-        #[arg(long, value_name = "ID")]
+        #[arg(long, value_name = "ID", value_parser = id)]
         sandbox: Option<String>,
         #[arg(long)]
         json: bool,
@@ -287,7 +300,7 @@ pub enum SnapshotCommand {
     #[command(visible_alias = "delete")]
     Rm {
         /// Ids or names.
-        #[arg(required = true)]
+        #[arg(required = true, value_parser = id)]
         snapshots: Vec<String>,
     },
 }
@@ -306,6 +319,15 @@ pub fn seconds(text: &str) -> Result<u64, String> {
         .ok()
         .or_else(with_unit)
         .ok_or_else(|| "expected whole seconds, or a time like 90s, 10m or 2h".to_owned())
+}
+
+/// As a part of a URL's path, these would lead to another route.
+pub fn id(text: &str) -> Result<String, &'static str> {
+    match text {
+        "" => Err("expected an id or a name, but it is empty"),
+        "." | ".." => Err("expected an id or a name"),
+        _ => Ok(text.to_owned()),
+    }
 }
 
 fn assignment(text: &str) -> Result<(String, String), String> {

@@ -8,6 +8,7 @@ mod listing;
 mod logs;
 mod node;
 mod prepare;
+mod session;
 mod terminal;
 mod top;
 mod transfer;
@@ -15,7 +16,6 @@ mod tree;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use aenv_cli::api::{Api, Durability, Lifecycle, NewSandbox, NewSnapshot, Sandbox};
 use aenv_cli::bench;
@@ -29,11 +29,6 @@ use serde::Serialize;
 
 use crate::arguments::{Arguments, Command, SnapshotCommand};
 use crate::images::arguments::TemplateCommand;
-
-/// While a shell is open, its sandbox is kept alive this far ahead.
-const SHELL_LEASE_SECONDS: u64 = 60;
-/// The timeout of a sandbox that had to be resumed for a command or a transfer.
-const WAKE_MINUTES: u64 = 5;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -74,25 +69,23 @@ async fn run(command: Command) -> Result<u8> {
             }
             (launch.user, launch.cwd) = (user, cwd);
             launch.env.extend(env);
-            let api = api()?;
-            return terminal::attach(&api.envd(&wake(&api, &id).await?), launch).await;
+            return session::within(&api()?, &id, false, async |envd| terminal::attach(&envd, launch).await).await;
         }
         Command::Connect { user, id } => {
-            let api = api()?;
-            let sandbox = wake(&api, &id).await?;
-            api.extend(&id, SHELL_LEASE_SECONDS).await?;
             let shell = Launch { user, ..terminal::shell() };
-            return keeping_alive(&api, &id, terminal::attach(&api.envd(&sandbox), shell)).await;
+            return session::within(&api()?, &id, true, async |envd| terminal::attach(&envd, shell).await).await;
         }
         Command::Upload { user, id, source, destination } => {
-            let api = api()?;
-            let files = Files { envd: api.envd(&wake(&api, &id).await?), user };
-            transfer::upload(&files, &source, &destination).await?
+            let upload = async |envd| {
+                terminal::interruptible(transfer::upload(&Files { envd, user }, &source, &destination)).await
+            };
+            session::within(&api()?, &id, false, upload).await?
         }
         Command::Download { user, id, source, destination } => {
-            let api = api()?;
-            let files = Files { envd: api.envd(&wake(&api, &id).await?), user };
-            terminal::interruptible(transfer::download(&files, &source, &destination)).await?
+            let download = async |envd| {
+                terminal::interruptible(transfer::download(&Files { envd, user }, &source, &destination)).await
+            };
+            session::within(&api()?, &id, false, download).await?
         }
         Command::Logs { id, follow, json } => logs::run(&api()?, &id, follow, json).await?,
         Command::Completions { shell } => {
@@ -185,31 +178,11 @@ async fn create(api: &Api, new: &NewSandbox, timeout: u64, lifecycle: Lifecycle)
     images::progress::spin(format!("Starting {}", new.source()), api.create_new(new, timeout, lifecycle)).await
 }
 
-async fn wake(api: &Api, id: &str) -> Result<Sandbox> {
-    let (sandbox, was_paused) = api.wake(id, WAKE_MINUTES * 60).await?;
-    if was_paused {
-        eprintln!("Resumed {}, with a timeout of {WAKE_MINUTES} minutes.", sandbox.id);
-    }
-    Ok(sandbox)
-}
-
-async fn keeping_alive<T>(api: &Api, id: &str, shell: impl Future<Output = T>) -> T {
-    let keep_alive = async {
-        loop {
-            tokio::time::sleep(Duration::from_secs(SHELL_LEASE_SECONDS / 3)).await;
-            let _ = api.extend(id, SHELL_LEASE_SECONDS).await;
-        }
-    };
-    tokio::select! {
-        outcome = shell => outcome,
-        never = keep_alive => never,
-    }
-}
-
 async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
-    let sandbox = create(api, new, timeout.max(SHELL_LEASE_SECONDS), Lifecycle::default()).await?;
+    let sandbox = create(api, new, timeout.max(session::AHEAD_SECONDS), Lifecycle::default()).await?;
     eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, new.source());
-    let status = keeping_alive(api, &sandbox.id, terminal::attach(&api.envd(&sandbox), terminal::shell())).await;
+    let keep_running = async || drop(api.refresh(&sandbox.id, session::AHEAD_SECONDS).await);
+    let status = session::repeating(keep_running, terminal::attach(&api.envd(&sandbox), terminal::shell())).await;
     // A pause or a rollback cuts the shell off, and whoever asked for it wants the sandbox kept.
     if matches!(status, Err(Error::Lost | Error::Cut(_) | Error::NotResumed { .. } | Error::NotResumable { .. })) {
         return status;

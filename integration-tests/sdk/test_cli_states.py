@@ -83,7 +83,7 @@ def test_exec_resumes_a_paused_sandbox_and_leaves_a_running_ones_timeout():
     woken = aenv("exec", sandbox, "echo", "awake")
     assert (woken.returncode, woken.stdout) == (0, b"awake\n") and b"Resumed" in woken.stderr
 
-    output("timeout", sandbox, "4m")
+    output("resume", sandbox, "--timeout", "4m")
     end = request("GET", f"/sandboxes/{sandbox}").json()["endAt"]
     assert aenv("exec", sandbox, "true").stderr == b""
     assert request("GET", f"/sandboxes/{sandbox}").json()["endAt"] == end

@@ -235,7 +235,7 @@ def test_a_build_step_has_the_network(owner):
 @pytest.mark.parametrize(
     ("network", "words"),
     [
-        ({"denyout": [ALL]}, "unknown field"),
+        ({"denyout": [ALL]}, "denyout is not supported"),
         ({"denyOut": ["10.0.0/8"]}, "not an IPv4 address"),
         ({"allowOut": ["example.test"]}, "denyOut is empty"),
         ({"egressProxy": {"address": "proxy.test:1080"}}, "egressProxy is not supported"),

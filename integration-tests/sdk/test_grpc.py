@@ -14,10 +14,11 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import h2.connection
 import h2.errors
+import httpx
 import pytest
 from e2b import Sandbox
 from raw import request
@@ -289,6 +290,31 @@ def test_a_caller_that_leaves_takes_its_command_along(sbx: Sandbox) -> None:
         pid = next(call)["pid"]
         assert is_running(sbx, pid)
     wait_until(lambda: not is_running(sbx, pid))
+
+
+def test_a_repeated_call_with_an_idempotency_key_makes_nothing_twice(owner: Owner) -> None:
+    def twice(method: str, **message: Any) -> str:
+        command = grpcurl("-rpc-header", f"idempotency-key: {uuid.uuid4()}", "-d", json.dumps(message), address())
+        first, second = (subprocess.check_output([*command, f"{SERVICE}/{method}"], text=True) for _ in range(2))
+        ids = [sorted(re.findall(r'"s\w+Id": "[^"]+"', answer)) for answer in (first, second)]
+        assert ids[0] and ids[0] == ids[1]
+        return first
+
+    create, job = {"template": "base", "metadata": owner.metadata}, {"job": uuid.uuid4().hex}
+    it = json.loads(twice("Create", **create))["sandboxId"]
+    twice("BatchCreate", requests=[create], copies=2)
+    [child] = json.loads(twice("Fork", sandbox_id=it, metadata=job))["children"]
+    assert child["sandbox"]["metadata"] == owner.metadata | job and len(owner.listed()) == 4
+    twice("CreateSnapshot", sandbox_id=it, metadata=job)
+    assert [one["metadata"] for one in rpc("ListSnapshots", metadata=job)["snapshots"]] == [job]
+
+
+def test_a_field_of_a_later_version_is_refused() -> None:
+    headers = {"content-type": "application/grpc", "te": "trailers", "x-api-key": os.environ["E2B_API_KEY"]}
+    with httpx.Client(http1=False, http2=True) as client:
+        url, message = f"http://{address()}/{SERVICE}/List", bytes([15 << 3, 1])
+        answer = client.post(url, headers=headers, content=struct.pack(">BI", 0, len(message)) + message)
+    assert answer.headers["grpc-status"] == "3" and "field 15 of" in unquote(answer.headers["grpc-message"])
 
 
 def test_a_cancelled_call_is_not_the_end_of_input(sbx: Sandbox, folder: str) -> None:

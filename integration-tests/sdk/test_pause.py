@@ -139,7 +139,7 @@ def test_a_paused_sandbox_is_listed_described_and_killed_but_takes_no_traffic(ow
 
 @pytest.mark.machine_only
 def test_each_route_that_resumes_sets_a_new_deadline(owner: Owner) -> None:
-    sbx = owner.create()
+    sbx = owner.create(timeout=200)
     path = f"/sandboxes/{sbx.sandbox_id}"
     for route, body, seconds, when_running in [
         (f"/v2{path}/connect", None, 300, 200),

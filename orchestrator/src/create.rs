@@ -56,7 +56,24 @@ pub struct NewSandbox {
     pub request_key: Option<RequestKey>,
 }
 
-/// Creates with the same key give the same sandbox, for as long as that lives.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NewFork {
+    pub count: usize,
+    pub timeout: Duration,
+    /// Added to the parent's, as are the variables.
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub request_key: Option<RequestKey>,
+}
+
+impl NewFork {
+    pub fn new(count: usize, timeout: Duration) -> Self {
+        Self { count, timeout, ..Self::default() }
+    }
+}
+
+/// Requests with the same key give the same sandboxes or snapshot, for as long as those last.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestKey {
     pub key: String,
@@ -79,7 +96,11 @@ impl Node {
         };
         let sandbox = self.creates.join(flight, find_or_create.boxed()).await?;
         let info = sandbox.info();
-        if info.request_key == Some(wanted) { Ok(sandbox) } else { Err(Error::KeyReused(info.id.clone())) }
+        if info.request_key == Some(wanted) {
+            Ok(sandbox)
+        } else {
+            Err(Error::KeyReused(format!("sandbox {}", info.id)))
+        }
     }
 
     #[instrument(target = OPERATION, name = "create", skip_all)]
@@ -100,25 +121,27 @@ impl Node {
 
     /// Captures `parent` once. Each child starts or fails by itself, and all their timeouts count from the return.
     #[instrument(target = OPERATION, name = "fork", skip_all, fields(sandbox_id = parent.info().id))]
-    pub async fn fork(self: &Arc<Self>, parent: &Sandbox, count: usize, timeout: Duration) -> Result<Vec<Started>> {
+    pub(crate) async fn fork_anew(self: &Arc<Self>, parent: &Sandbox, fork: NewFork) -> Result<Vec<Started>> {
         self.check_paused(&parent.info().team)?;
         let origin = parent.fork_point().await?;
-        Ok(self.start_children(&parent.info(), origin, count, timeout).await)
+        Ok(self.start_children(&parent.info(), origin, fork).await)
     }
 
     pub(crate) async fn start_children(
         self: &Arc<Self>,
         parent: &SandboxInfo,
         origin: Origin,
-        count: usize,
-        timeout: Duration,
+        fork: NewFork,
     ) -> Vec<Started> {
+        let NewFork { count, timeout, metadata: added, env, request_key } = fork;
         let SandboxInfo { team, template, metadata, lifecycle, policy, ingress, volumes, .. } = parent.clone();
         let new = NewSandbox {
             team,
             template,
             timeout: FORK_LIMIT,
-            metadata,
+            metadata: metadata.into_iter().chain(added).collect(),
+            env,
+            request_key,
             lifecycle,
             policy,
             ingress,
@@ -267,6 +290,9 @@ impl Node {
             volumes: new.volumes,
             request_key: new.request_key,
             timeout: new.timeout,
+            time_left: None,
+            sessions: None,
+            unresponsive_at_pause: false,
             env: origin.env.clone().into_iter().chain(new.env).collect(),
             image: manifest.image.clone(),
             drives: manifest.bays(),

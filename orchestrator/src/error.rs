@@ -52,6 +52,13 @@ pub enum Error {
         "sandbox {0} was paused with its memory, so its disk alone may lack writes; resume it first, or keep the memory"
     )]
     DiskNotSynced(String),
+    #[error(
+        "the guest's agent did not answer when the sandbox was paused, and does not after a resume; \
+         resume it with memory: false, which boots it from its disk"
+    )]
+    PausedUnresponsive,
+    #[error("the session is over, as the sandbox has been paused since, or resumed for good")]
+    NoSessions,
     #[error("snapshot '{0}' was not found")]
     UnknownSnapshot(String),
     #[error("'{0}' is taken by a template or a snapshot; choose another name")]
@@ -125,8 +132,10 @@ pub enum Error {
     SecretExists(String),
     #[error("{0} stands for no secret of this node; create the secret first (identity tokens are not supported)")]
     UnknownPlaceholder(String),
-    #[error("the idempotency key has been used for another request, which made sandbox {0}")]
+    #[error("the idempotency key has been used for another request, which made {0}")]
     KeyReused(String),
+    #[error("this child did not start at the first request with that idempotency key, or has ended since")]
+    ChildGone,
     #[error("the sandbox is running, but the port is not open: nothing listens on {0}")]
     PortClosed(u16),
     #[error("cannot connect to port {port} of the guest: {source}")]

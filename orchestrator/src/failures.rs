@@ -15,7 +15,7 @@ use crate::team::Team;
 /// More than a node runs, as a power cut fails them all.
 const REMEMBERED: usize = 16_384;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Failure {
     pub id: String,
@@ -27,6 +27,9 @@ pub struct Failure {
     pub failed_at: Timestamp,
     /// With the console's last lines, if there are any.
     pub cause: String,
+    /// Whoever has it may learn the cause. Empty in older records.
+    #[serde(default)]
+    pub access_token: String,
     /// Its record, if it can be recovered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     remains: Option<serde_json::Value>,
@@ -34,8 +37,8 @@ pub struct Failure {
 
 impl Failure {
     pub(crate) fn of(info: &SandboxInfo, failed_at: Timestamp, cause: String) -> Self {
-        let SandboxInfo { id, team, template, metadata, started_at, .. } = info.clone();
-        Self { id, team, template, metadata, started_at, failed_at, cause, remains: None }
+        let SandboxInfo { id, team, template, metadata, started_at, access_token, .. } = info.clone();
+        Self { id, team, template, metadata, started_at, failed_at, cause, access_token, remains: None }
     }
 }
 
@@ -92,12 +95,12 @@ impl Failures {
         let _ = self.catalog.delete(Table::Failures, id).await;
     }
 
+    pub fn get(&self, id: &str) -> Option<Arc<Failure>> {
+        self.all.lock().iter().rfind(|failure| failure.id == id).cloned()
+    }
+
     pub fn cause(&self, team: &Team, id: &str) -> Option<String> {
-        self.all
-            .lock()
-            .iter()
-            .rfind(|failure| failure.id == id && team.sees(&failure.team))
-            .map(|failure| failure.cause.clone())
+        self.get(id).filter(|failure| team.sees(&failure.team)).map(|failure| failure.cause.clone())
     }
 
     pub fn list(&self, team: &Team) -> Vec<Arc<Failure>> {

@@ -11,6 +11,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Catalog, Table};
+use crate::create::RequestKey;
 use crate::error::{Error, Result};
 use crate::storage::{Durability, Found, Kept};
 use crate::team::Team;
@@ -36,6 +37,11 @@ pub struct Step {
     pub place: Place,
     pub created_at: Timestamp,
     pub memory: bool,
+    /// Only what the request for the snapshot gave, and none of the sandbox's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) request_key: Option<RequestKey>,
 }
 
 /// Where something is in the tree.

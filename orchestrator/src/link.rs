@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
+use crate::cut::Cut;
 use crate::daemon::{Daemon, RETRY_INTERVAL};
 use crate::error::{Error, Result};
 
@@ -32,11 +33,13 @@ struct Shared {
     first_machine: String,
     machine: Mutex<String>,
     traffic: Notify,
+    cause_of_cut: OnceLock<Cut>,
 }
 
 impl Link {
     pub fn new(daemon: Daemon, id: String) -> Self {
-        let shared = Shared { first_machine: id.clone(), machine: id.into(), traffic: Notify::new() };
+        let (traffic, cause_of_cut) = Default::default();
+        let shared = Shared { first_machine: id.clone(), machine: id.into(), traffic, cause_of_cut };
         Self { daemon, shared: shared.into(), cut: CancellationToken::new() }
     }
 
@@ -63,6 +66,16 @@ impl Link {
     /// Fails every connection. A dead guest sends no reset, so they would otherwise wait for ever.
     pub fn cut(&self) {
         self.cut.cancel();
+    }
+
+    /// The same for a guest that clients may be connected to.
+    pub fn cut_by(&self, cause: Cut) {
+        let _ = self.shared.cause_of_cut.set(cause);
+        self.cut();
+    }
+
+    pub fn cause_of_cut(&self) -> Option<Cut> {
+        self.shared.cause_of_cut.get().cloned()
     }
 
     pub async fn until_cut<T>(&self, work: impl Future<Output = T>) -> Option<T> {

@@ -304,6 +304,7 @@ impl Node {
         self.search(Search::by(team), |_| true)
     }
 
+    /// Whichever team's it is. The error may quote its console, and so is not for strangers.
     pub fn sandbox(&self, id: &str) -> Result<Arc<Sandbox>> {
         self.roster.get(id).ok_or_else(|| self.not_found(id))
     }
@@ -316,6 +317,11 @@ impl Node {
     /// In no order.
     pub fn failed(&self, team: &Team) -> Vec<Arc<Failure>> {
         self.failures.list(team)
+    }
+
+    /// Whichever team's it is.
+    pub fn failure(&self, id: &str) -> Option<Arc<Failure>> {
+        self.failures.get(id)
     }
 
     pub(crate) fn not_found(&self, id: &str) -> Error {

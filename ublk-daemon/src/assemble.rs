@@ -89,6 +89,7 @@ impl<'a> Parts<'a> {
             Some(restore) => jail.launch(platform, spec, (cgroup, &slot), &files, Source::Snapshot(restore))?,
             None => jail.launch(platform, spec, (cgroup, &slot), &files, Source::Kernel)?,
         }
+        self.record.fingerprint = Some(platform.description.fingerprint.clone());
         self.record.save(&jail.folder)?;
         Ok(Cell { jail, slot, console, process: cgroup.process().map(|(_, process)| process) })
     }

@@ -70,7 +70,7 @@ impl Machine {
         let (disk_layers, memory_layers) =
             (BlobId::texts(&record.disks[0].layers), BlobId::texts(&record.memory_layers));
         let drive_layers = record.disks[1..].iter().map(|disk| Blobs { ids: BlobId::texts(&disk.layers) }).collect();
-        Ok(Captured { disk_layers, memory_layers, added_bytes, drive_layers })
+        Ok(Captured { disk_layers, memory_layers, added_bytes, drive_layers, fingerprint: record.fingerprint.clone() })
     }
 
     /// Puts `merged` in the place of `run`, in whichever stack has it.

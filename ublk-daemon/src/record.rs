@@ -53,6 +53,9 @@ pub struct Record {
     pub device_state: Option<BlobId>,
     #[serde(default)]
     pub has_second_tap: bool,
+    /// Of the VMM that runs it, which is not the daemon's own after an upgrade.
+    #[serde(default)]
+    pub fingerprint: Option<String>,
 }
 
 impl Spec {
@@ -85,8 +88,19 @@ impl Record {
     pub fn new(spec: &Spec, uid: u32) -> Self {
         let (&Spec { cpu_count, memory_mib, trace, .. }, (layers, device_state)) = (spec, spec.memory());
         let (disks, memory_layers, device_state) = (spec.disks.clone(), layers.to_vec(), device_state.cloned());
-        let (mapped_layers, has_second_tap) = Default::default();
-        Self { uid, cpu_count, memory_mib, trace, disks, memory_layers, mapped_layers, device_state, has_second_tap }
+        let (mapped_layers, has_second_tap, fingerprint) = Default::default();
+        Self {
+            uid,
+            cpu_count,
+            memory_mib,
+            trace,
+            disks,
+            memory_layers,
+            mapped_layers,
+            device_state,
+            has_second_tap,
+            fingerprint,
+        }
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -48,6 +48,9 @@ pub async fn request(
             "maxCpuCount and maxMemoryMB are not supported, as a sandbox may ask for any size here; leave them out",
         ));
     }
+    if body.name.as_ref().zip(given(body.alias.as_ref())).is_some_and(|(name, alias)| *name != alias) {
+        return Err(ApiError::bad_request("alias is the older word for name; give only one of them"));
+    }
     let mut new = NewBuild::default();
     new.team = team;
     new.name =
@@ -85,6 +88,13 @@ struct Step {
     files_hash: Option<String>,
     content_hash: Option<String>,
     force: Option<bool>,
+    // SDKs send these along, and have acted on them themselves when they packed the files.
+    #[serde(rename = "forceUpload")]
+    _force_upload: Option<bool>,
+    #[serde(rename = "resolveSymlinks")]
+    _resolve_symlinks: Option<bool>,
+    #[serde(rename = "gzip")]
+    _gzip: Option<bool>,
 }
 
 fn given(text: Option<&String>) -> Option<String> {
@@ -110,6 +120,11 @@ impl Step {
                     })
                     .transpose()?,
             }),
+            ("RUN" | "ENV" | "WORKDIR" | "USER", _)
+                if given(self.files_hash.as_ref()).or(given(self.content_hash.as_ref())).is_some() =>
+            {
+                return Err("filesHash and contentHash go only with COPY and ADD");
+            }
             ("RUN", [command, rest @ ..]) if rest.len() <= 1 => {
                 Action::Run { command: command.clone(), user: given(rest.first()) }
             }
@@ -134,6 +149,9 @@ pub async fn start(
 ) -> Answer<StatusCode> {
     let [image, parent, archive] =
         [&body.from_image, &body.from_template, &body.from_archive].map(|text| given(text.as_ref()));
+    if body.from_image_registry.is_some() && (image.is_none() || archive.is_some()) {
+        return Err(ApiError::bad_request("fromImageRegistry goes only with an image in a registry; leave it out"));
+    }
     let mut recipe = Recipe::new(match (image, parent, archive) {
         (image, None, Some(files)) => Base::Archive { files, image },
         (None, Some(parent), None) => Base::Template(untagged(&parent).to_owned()),

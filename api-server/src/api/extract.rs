@@ -4,13 +4,16 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_orchestrator::{Sandbox, Team};
+use aenv_orchestrator::{RequestKey, Sandbox, Team};
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
-use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_ignored::Path as Ignored;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::Api;
 use crate::error::ApiError;
@@ -19,6 +22,8 @@ pub const DEFAULT_TAG: &str = ":default";
 /// When a request to E2B's first API names none.
 pub const V1_TIMEOUT: Duration = Duration::from_secs(15);
 pub const V2_TIMEOUT: Duration = Duration::from_secs(300);
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
+const MAX_KEY_BYTES: usize = 255;
 const MAX_BODY_BYTES: usize = 1 << 20;
 /// A client that is still sending when the connection closes sees a reset instead of our answer.
 const MAX_DRAINED_BYTES: usize = 64 << 20;
@@ -54,16 +59,69 @@ pub async fn whole(mut body: axum::body::Body) -> Result<Vec<u8>, ApiError> {
     Ok(bytes)
 }
 
-pub fn object(bytes: &[u8]) -> Result<serde_json::Map<String, serde_json::Value>, ApiError> {
+pub fn object(bytes: &[u8]) -> Result<serde_json::Map<String, Value>, ApiError> {
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
     serde_json::from_slice(if text.is_empty() { b"{}" } else { text })
         .map_err(|error| ApiError::bad_request(format!("the body is not a JSON object: {error}")))
 }
 
-/// An error names the field.
-pub fn parse<T: DeserializeOwned>(object: serde_json::Map<String, serde_json::Value>) -> Result<T, ApiError> {
-    let parsed = serde_path_to_error::deserialize(serde_json::Value::Object(object));
-    parsed.map_err(|error| ApiError::bad_request(format!("invalid request: {error}")))
+/// Clients spell "not wanted" as null, or as something empty.
+pub fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        _ => true,
+    }
+}
+
+pub fn unsupported(what: &str) -> ApiError {
+    ApiError::bad_request(format!("{what} is not supported by this node; leave it out"))
+}
+
+/// An error names the field. So does the refusal of one, at any depth, that is set and that `T` does not have.
+///
+/// Serde hides the fields of a flattened struct and of an internally tagged enum from this check.
+pub fn parse<T: DeserializeOwned>(value: impl Into<Value>) -> Result<T, ApiError> {
+    let (value, mut unused) = (value.into(), None);
+    let mut note = |path: Ignored| {
+        let (name, given) = locate(&value, &path);
+        if is_set(given) {
+            unused.get_or_insert(name);
+        }
+    };
+    let parsed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&value, &mut note));
+    match unused {
+        Some(name) => Err(unsupported(&name)),
+        None => parsed.map_err(|error| ApiError::bad_request(format!("invalid request: {error}"))),
+    }
+}
+
+/// The name of a field, such as `volumeMounts[0].path`, and its value.
+fn locate<'a>(root: &'a Value, path: &Ignored) -> (String, &'a Value) {
+    match path {
+        Ignored::Root => (String::new(), root),
+        Ignored::Seq { parent, index } => {
+            let (name, list) = locate(root, parent);
+            (format!("{name}[{index}]"), &list[*index])
+        }
+        Ignored::Map { parent, key } => {
+            let (name, object) = locate(root, parent);
+            (if name.is_empty() { key.clone() } else { format!("{name}.{key}") }, &object[key])
+        }
+        Ignored::Some { parent } | Ignored::NewtypeStruct { parent } | Ignored::NewtypeVariant { parent } => {
+            locate(root, parent)
+        }
+    }
+}
+
+/// The `Idempotency-Key` header. `asked` is all that a repeat must have in common with the first request.
+pub fn request_key(headers: &HeaderMap, asked: impl Serialize) -> Result<Option<RequestKey>, ApiError> {
+    let Some(key) = headers.get(IDEMPOTENCY_HEADER) else { return Ok(None) };
+    let key = key.to_str().ok().filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len()));
+    let key = key.ok_or_else(|| ApiError::bad_request("Idempotency-Key must be 1 to 255 characters of ASCII"))?;
+    Ok(Some(RequestKey { key: key.to_owned(), digest: hex::encode(Sha256::digest(json!(asked).to_string())) }))
 }
 
 pub struct Parameters<T>(pub T);
@@ -129,7 +187,12 @@ impl FromRequestParts<Arc<Api>> for Named {
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ApiError> {
         let Ok(Caller(team)) = Caller::from_request_parts(parts, api).await;
-        Ok(Self(api.node.find_sandbox_of(&team, &Id::<String>::from_request_parts(parts, api).await?.0).await?))
+        #[derive(Deserialize)]
+        struct InPath {
+            id: String,
+        }
+        let Id(InPath { id }) = Id::from_request_parts(parts, api).await?;
+        Ok(Self(api.node.find_sandbox_of(&team, &id).await?))
     }
 }
 

@@ -4,18 +4,24 @@ use std::collections::BTreeMap;
 
 use aenv_oci::{AwsKey, Credentials, Login};
 use aenv_orchestrator::{Error, ImageName, NewDrive, NewSandbox, Team};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use super::Answer;
+use super::extract::{is_set, parse};
 use crate::error::ApiError;
 
 const IMAGE_SCHEME: &str = "docker://";
 const DRIVES_KEY: &str = "aenv.drives";
+const CPUS_KEY: &str = "aenv.cpuCount";
+const MEMORY_KEY: &str = "aenv.memoryMB";
+const DISK_KEY: &str = "aenv.diskSizeMB";
+/// The metadata that says what a machine is made of, beside the key for its image.
+pub const MACHINE_KEYS: [&str; 4] = [DRIVES_KEY, CPUS_KEY, MEMORY_KEY, DISK_KEY];
 
 #[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+#[serde(remote = "Self", tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase", deny_unknown_fields)]
 pub enum Registry {
     #[serde(rename = "registry")]
     Login {
@@ -30,6 +36,15 @@ pub enum Registry {
         aws_secret_access_key: String,
         aws_region: String,
     },
+}
+
+/// As everywhere, an unknown field is refused only if it is set.
+impl<'de> Deserialize<'de> for Registry {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut fields = Map::deserialize(deserializer)?;
+        fields.retain(|name, value| is_set(value) || matches!(name.as_str(), "username" | "password"));
+        Self::deserialize(Value::Object(fields)).map_err(D::Error::custom)
+    }
 }
 
 pub fn image_name(team: &Team, reference: &str, registry: Option<Registry>) -> Answer<ImageName> {
@@ -49,7 +64,7 @@ pub fn image_name(team: &Team, reference: &str, registry: Option<Registry>) -> A
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 struct Drive {
     image: String,
     image_registry: Option<Registry>,
@@ -73,8 +88,6 @@ pub struct Parts {
     #[serde(rename = "diskSizeMB")]
     disk_mb: Option<u32>,
     drives: Option<Vec<Drive>>,
-    #[serde(flatten)]
-    pub other: Map<String, Value>,
 }
 
 /// Stock SDKs can send no field of ours, but any metadata.
@@ -83,10 +96,12 @@ fn or_metadata<T: DeserializeOwned>(
     metadata: &BTreeMap<String, String>,
     key: &str,
 ) -> Answer<Option<T>> {
-    let parse = |text: &String| {
-        serde_json::from_str(text).map_err(|error| ApiError::bad_request(format!("metadata {key}: {error}")))
+    let refuse = |problem: String| ApiError::bad_request(format!("metadata {key}: {problem}"));
+    let read = |text: &String| {
+        let value: Value = serde_json::from_str(text).map_err(|error| refuse(error.to_string()))?;
+        parse(value).map_err(|error| refuse(error.message))
     };
-    field.map(Ok).or_else(|| metadata.get(key).map(parse)).transpose()
+    field.map(Ok).or_else(|| metadata.get(key).map(read)).transpose()
 }
 
 /// Metadata is listed, and goes to the store with a pause.
@@ -101,9 +116,7 @@ impl Parts {
     /// For a route whose path names the template or the image, and whose body has nothing else of a create.
     pub fn of_template(self, template: String) -> Answer<Self> {
         let named = [("templateID", &self.template), ("image", &self.image)];
-        let named = named.into_iter().filter(|(_, value)| value.is_some()).map(|(name, _)| name);
-        let unused = self.other.iter().filter(|(_, value)| !value.is_null()).map(|(name, _)| name.as_str());
-        if let Some(name) = named.chain(unused).next() {
+        if let Some((name, _)) = named.into_iter().find(|(_, value)| value.is_some()) {
             return Err(ApiError::bad_request(format!("`{name}` is not supported here; leave it out")));
         }
         Ok(Self { template: Some(template), ..self })
@@ -114,14 +127,17 @@ impl Parts {
         let as_template = self.template.clone().filter(|template| template.starts_with(IMAGE_SCHEME));
         match (self.image.or_else(|| new.metadata.get(image_key).cloned()).or(as_template), self.template) {
             (Some(image), _) => new.image = Some(image_name(&new.team, &image, self.image_registry)?),
+            (None, Some(_)) if self.image_registry.is_some() => {
+                return Err(ApiError::bad_request("imageRegistry goes only with an image; leave it out"));
+            }
             (None, Some(template)) => new.template = super::extract::untagged(&template).to_owned(),
             (None, None) => {
                 return Err(ApiError::bad_request("invalid request: missing field `templateID`, or `image`"));
             }
         }
-        new.cpu_count = or_metadata(self.cpu_count, &new.metadata, "aenv.cpuCount")?;
-        new.memory_mib = or_metadata(self.memory_mb, &new.metadata, "aenv.memoryMB")?;
-        new.disk_mib = or_metadata(self.disk_mb, &new.metadata, "aenv.diskSizeMB")?;
+        new.cpu_count = or_metadata(self.cpu_count, &new.metadata, CPUS_KEY)?;
+        new.memory_mib = or_metadata(self.memory_mb, &new.metadata, MEMORY_KEY)?;
+        new.disk_mib = or_metadata(self.disk_mb, &new.metadata, DISK_KEY)?;
         for wanted in or_metadata(self.drives, &new.metadata, DRIVES_KEY)?.unwrap_or_default() {
             let mut drive = NewDrive::new(image_name(&new.team, &wanted.image, wanted.image_registry)?);
             (drive.mount_path, drive.size_mib) = (wanted.mount_path, wanted.size_mb);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use aenv_orchestrator::{Node, Place, SandboxInfo, StepInfo, StepKind, Team};
+use aenv_orchestrator::{Error, Node, Place, SandboxInfo, StepInfo, StepKind, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::{Caller, Parameters, untagged};
+use super::images::image_name;
 use super::views::{self, with};
 use super::{Answer, Shared};
 use crate::error::ApiError;
@@ -42,6 +43,10 @@ fn of_step(StepInfo { step, name, durability, .. }: &StepInfo) -> Entry {
     entry(views::step_id(&step.id), &step.place, step.created_at, with(fields, json!({"sandboxID": step.sandbox})))
 }
 
+fn of_template(id: String) -> Entry {
+    Entry { id, parent: None, created_at: Timestamp::MIN, fields: json!({"kind": "template"}) }
+}
+
 fn of_sandbox(info: &SandboxInfo) -> Entry {
     entry(info.id.clone(), &info.place, info.started_at, json!({"kind": "sandbox", "state": views::state(info)}))
 }
@@ -60,8 +65,7 @@ fn tree(node: &Node, team: &Team) -> Vec<Entry> {
     for entry in entries {
         children.entry(entry.parent.clone()).or_default().push(entry);
     }
-    let template = |id| Entry { id, parent: None, created_at: Timestamp::MIN, fields: json!({"kind": "template"}) };
-    let (mut pending, mut ordered): (Vec<Entry>, _) = (roots.into_iter().rev().map(template).collect(), Vec::new());
+    let (mut pending, mut ordered): (Vec<Entry>, _) = (roots.into_iter().rev().map(of_template).collect(), Vec::new());
     while let Some(entry) = pending.pop() {
         pending.extend(children.remove(&Some(entry.id.clone())).unwrap_or_default());
         ordered.push(entry);
@@ -86,6 +90,15 @@ fn relatives(tree: &[Entry], id: &str) -> HashSet<String> {
     found
 }
 
+/// The root that sandboxes get when they are created from `given`, if that is a template's id or name, with any tag.
+async fn template_name(node: &Node, team: &Team, given: &str) -> Answer<Option<String>> {
+    match node.library().ready(team, given).await {
+        Ok(id) => Ok(Some(node.library().template(team, &id).await?.name)),
+        Err(Error::UnknownTemplate { .. } | Error::UnknownTag { .. } | Error::Invalid { .. }) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
 pub async fn show(
     State(api): Shared,
     Caller(team): Caller,
@@ -97,10 +110,24 @@ pub async fn show(
             .node
             .snapshot(&team, untagged(given))
             .map_or_else(|_| untagged(given).to_owned(), |info| info.step.id.clone());
-        let entry = tree.iter().find(|entry| untagged(&entry.id) == name).ok_or_else(|| {
-            ApiError::new(StatusCode::NOT_FOUND, format!("no sandbox, snapshot or template '{given}' was found"))
-        })?;
-        let kept = relatives(&tree, &entry.id);
+        let image = image_name(&team, given, None).ok().map(|image| image.reference.to_string());
+        let id = match tree.iter().find(|entry| untagged(&entry.id) == name) {
+            Some(entry) => entry.id.clone(),
+            None => {
+                let known_image = image.filter(|image| tree.iter().any(|entry| entry.id == *image));
+                template_name(&api.node, &team, &name).await?.or(known_image).ok_or_else(|| {
+                    ApiError::new(
+                        StatusCode::NOT_FOUND,
+                        format!("no sandbox, snapshot or template '{given}' was found"),
+                    )
+                })?
+            }
+        };
+        if tree.iter().all(|entry| entry.id != id) {
+            // A template that nothing has been made from.
+            tree.push(of_template(id.clone()));
+        }
+        let kept = relatives(&tree, &id);
         tree.retain(|entry| kept.contains(&entry.id));
     }
     let view = |entry: Entry| with(json!({"id": entry.id, "parentID": entry.parent}), entry.fields);

@@ -44,7 +44,7 @@ fn position(info: &Arc<SandboxInfo>) -> Position<'_> {
 }
 
 /// SDKs encode each key and value twice before they join them, and the whole once more as a query.
-fn metadata_pairs(filter: &str) -> Answer<Vec<(String, String)>> {
+pub fn metadata_pairs(filter: &str) -> Answer<Vec<(String, String)>> {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let pair = |pair: &str| match pair.split_once('=') {
         Some((key, value)) => Ok((decode(&decode(key)), decode(&decode(value)))),

@@ -15,6 +15,7 @@ mod pausing;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod strict;
 mod templates;
 mod uploads;
 pub mod views;
@@ -81,6 +82,13 @@ pub fn router(
         meters: meters.clone(),
         member,
     });
+    let without_key = Router::new()
+        .route("/health", get(async || StatusCode::NO_CONTENT))
+        .route("/ready", get(monitoring::ready))
+        .route("/ca.pem", get(node::authority))
+        .route("/openapi.json", get(async || ([("content-type", "application/json")], OPENAPI)))
+        .route("/uploads/{token}", put(uploads::receive))
+        .route_layer(middleware::from_fn(strict::refuse_unused));
     Router::new()
         .route("/sandboxes", post(sandboxes::create_v1).get(listing::list_v1))
         .route("/v2/sandboxes", post(sandboxes::create_v2).get(listing::list_v2))
@@ -97,6 +105,7 @@ pub fn router(
         .route("/v2/sandboxes/{id}/logs", get(logs::v2))
         .route("/sandboxes/{id}/pause", post(pausing::pause))
         .route("/sandboxes/{id}/resume", post(pausing::resume))
+        .route("/sandboxes/{id}/sessions/{session}", put(pausing::renew_session).delete(pausing::close_session))
         .route("/sandboxes/{id}/paused-retention", put(pausing::set_retention))
         .route("/sandboxes/{id}/fork", post(sandboxes::fork))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
@@ -132,12 +141,9 @@ pub fn router(
         .route("/node/size", post(sandboxes::size))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| wrong_method(&method, &uri))
         .fallback(unknown_route)
+        .layer(middleware::from_fn(strict::refuse_unused))
         .layer(middleware::from_fn_with_state(api.clone(), require_key))
-        .route("/health", get(async || StatusCode::NO_CONTENT))
-        .route("/ready", get(monitoring::ready))
-        .route("/ca.pem", get(node::authority))
-        .route("/openapi.json", get(async || ([("content-type", "application/json")], OPENAPI)))
-        .route("/uploads/{token}", put(uploads::receive))
+        .merge(without_key)
         .with_state(api)
         .merge(volume_content)
         .merge(crate::console::router())
@@ -161,6 +167,9 @@ async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     let path = uri.path();
     let area = path.split('/').find(|part| !matches!(*part, "" | "v2" | "v3"));
     match area {
+        Some("sandboxes" | "templates" | "snapshots" | "volumes" | "secrets") if path.ends_with('/') => {
+            ApiError::bad_request(format!("{path} ends with an empty id; give one, or leave the slash out"))
+        }
         Some("sandboxes" | "templates" | "snapshots" | "volumes" | "secrets") => {
             ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("{method} {path} is not supported by this node"))
         }

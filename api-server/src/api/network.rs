@@ -13,20 +13,18 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Answer;
-use super::extract::{Body, Named};
+use super::extract::{Body, Named, is_set};
 use crate::error::ApiError;
 
 pub const PORT_PLACEHOLDER: &str = "${PORT}";
 
-/// A misspelt list must not leave a sandbox open.
 #[derive(Deserialize, Default)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct Network {
     allow_out: Option<Vec<Target>>,
     deny_out: Option<Vec<Target>>,
     dns_servers: Option<Vec<Ipv4Addr>>,
     rules: Option<BTreeMap<Domain, Vec<Rule>>>,
-    egress_proxy: Option<Value>,
     #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
     allow_internet_access: Option<bool>,
 
@@ -37,22 +35,17 @@ pub struct Network {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Rule {
     transform: Option<Transform>,
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Transform {
     headers: Option<Headers>,
 }
 
 impl Network {
     pub fn checked(self) -> Answer<(Policy, Ingress)> {
-        if self.egress_proxy.is_some() {
-            return Err(ApiError::bad_request("egressProxy is not supported by this node; leave it out"));
-        }
         let mut policy = Policy::default();
         (policy.allow, policy.deny) = (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
         policy.dns_servers = self.dns_servers.unwrap_or_default();
@@ -109,6 +102,6 @@ pub fn view(SandboxInfo { policy, ingress, .. }: &SandboxInfo) -> Value {
         "maskRequestHost": ingress.host_mask,
         "httpsPorts": ingress.tls_ports,
     });
-    network.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| super::sandboxes::is_set(value)));
+    network.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| is_set(value)));
     json!({"allowInternetAccess": !policy.offline, "network": network})
 }

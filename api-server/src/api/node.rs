@@ -67,9 +67,8 @@ pub async fn authority(State(api): Shared) -> Answer<String> {
     api.authority.clone().ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "this node has a certificate of its own"))
 }
 
-/// A misspelt `dryRun` must not delete anything.
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct Collection {
     dry_run: Option<bool>,
     min_age_seconds: Option<Timeout>,
@@ -93,7 +92,7 @@ pub async fn collect(State(api): Shared, _: Operator, Body(body): Body<Collectio
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct Drain {
     wait_for: Option<WaitFor>,
 }
@@ -122,7 +121,7 @@ pub async fn reopen(State(api): Shared, _: Operator) -> StatusCode {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct Fsck {
     read_store: Option<bool>,
 }

@@ -7,9 +7,9 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
-use serde_json::{Number, Value};
+use serde_json::{Number, Value, json};
 
-use super::extract::{Body, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, WaitFor};
+use super::extract::{Body, Id, Named, Timeout, V2_TIMEOUT, WaitFor, unsupported};
 use super::{Answer, Api, Shared, views};
 use crate::error::ApiError;
 
@@ -44,15 +44,16 @@ pub struct ResumeRequest {
     timeout: Option<Timeout>,
     memory: Option<bool>,
     auto_pause: Option<bool>,
+    session: Option<bool>,
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
 }
 
 impl ResumeRequest {
-    fn checked(&self, sandbox: &Sandbox, default_timeout: Duration) -> Answer<Resume> {
+    fn checked(&self, sandbox: &Sandbox) -> Answer<Resume> {
         sandbox.info().shape.require(self.cpu_count, self.memory_mb)?;
-        let mut resume = Resume::new(self.timeout.map_or(default_timeout, |timeout| timeout.0));
+        let mut resume = Resume::new(self.timeout.map_or(V2_TIMEOUT, |timeout| timeout.0));
         resume.memory = self.memory != Some(false);
         resume.on_timeout =
             self.auto_pause.map(|pause| if pause { OnTimeout::Pause { memory: true } } else { OnTimeout::Kill });
@@ -63,9 +64,17 @@ impl ResumeRequest {
 type Access = Answer<(StatusCode, Json<Value>)>;
 
 async fn connect(api: &Api, sandbox: &Sandbox, request: &ResumeRequest) -> Access {
-    let resumed = sandbox.ensure_running(request.checked(sandbox, V2_TIMEOUT)?).await?;
-    let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(views::access(&sandbox.info(), &api.domain))))
+    let resume = request.checked(sandbox)?;
+    let (session, resumed) = match request.session {
+        Some(true) if resume.on_timeout.is_some() => return Err(unsupported("autoPause with a session")),
+        Some(true) => sandbox.open_session(resume).await?,
+        _ => (None, sandbox.ensure_running(resume).await?),
+    };
+    let mut answer = views::access(&sandbox.info(), &api.domain);
+    if let Some(session) = session {
+        answer["sessionID"] = json!(session);
+    }
+    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(answer)))
 }
 
 pub async fn connect_v1(State(api): Shared, Named(sandbox): Named, Body(body): Body<ResumeRequest>) -> Access {
@@ -78,8 +87,32 @@ pub async fn connect_v2(State(api): Shared, Named(sandbox): Named, Body(body): B
 }
 
 pub async fn resume(State(api): Shared, Named(sandbox): Named, Body(body): Body<ResumeRequest>) -> Access {
-    sandbox.resume(body.checked(&sandbox, V1_TIMEOUT)?).await?;
+    if body.session == Some(true) {
+        return Err(ApiError::bad_request("session goes only with connect; call that instead"));
+    }
+    let mut resume = body.checked(&sandbox)?;
+    resume.may_shorten = body.timeout.is_some();
+    sandbox.resume(resume).await?;
     Ok((StatusCode::CREATED, Json(views::access(&sandbox.info(), &api.domain))))
+}
+
+#[derive(Deserialize)]
+pub struct Renewal {
+    timeout: Timeout,
+}
+
+pub async fn renew_session(
+    Named(sandbox): Named,
+    Id((_, session)): Id<(String, String)>,
+    Body(body): Body<Renewal>,
+) -> Answer<StatusCode> {
+    sandbox.renew_session(session, body.timeout.0).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn close_session(Named(sandbox): Named, Id((_, session)): Id<(String, String)>) -> Answer<StatusCode> {
+    sandbox.close_session(session).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub fn retention(api: &Api, seconds: Option<&Number>) -> Answer<Option<Duration>> {

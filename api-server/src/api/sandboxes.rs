@@ -4,22 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_orchestrator::{Lifecycle, NewSandbox, OnTimeout, RequestKey, Sandbox, Team};
+use aenv_orchestrator::{Lifecycle, NewFork, NewSandbox, OnTimeout, Sandbox, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Number, Value, json};
-use sha2::{Digest, Sha256};
 
-use super::extract::{Body, Caller, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, parse};
-use super::images::Parts;
+use super::extract::{Body, Caller, Named, Timeout, V1_TIMEOUT, V2_TIMEOUT, parse, request_key};
+use super::images::{MACHINE_KEYS, Parts};
 use super::network::Network;
 use super::{Answer, Api, Shared, pausing, views, volumes};
 use crate::error::ApiError;
 
 const MAX_FORKS: usize = 256;
-const MAX_KEY_BYTES: usize = 255;
 const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Linux starts no program with a longer variable.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
@@ -38,6 +36,9 @@ pub struct Create {
     volume_mounts: Option<Vec<volumes::Mount>>,
     #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
     allow_internet_access: Option<bool>,
+    #[serde(rename = "secure")]
+    _secure: Option<bool>,
+    /// Its [`Parts`].
     #[serde(flatten)]
     other: Map<String, Value>,
 }
@@ -47,14 +48,22 @@ struct AutoResume {
     enabled: Option<bool>,
 }
 
-/// SDKs spell "not wanted" as null, or as an empty list or object.
-pub fn is_set(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(fields) => !fields.is_empty(),
-        _ => true,
+pub fn check_metadata<'a>(metadata: impl IntoIterator<Item = (&'a String, &'a String)>) -> Answer<()> {
+    if metadata.into_iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
+        return Err(ApiError::bad_request("metadata is larger than the limit of 64 KiB"));
     }
+    Ok(())
+}
+
+fn check_variables(env: &BTreeMap<String, String>) -> Answer<()> {
+    for (name, value) in env {
+        let too_long = name.len() + value.len() > MAX_VARIABLE_BYTES;
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') || too_long {
+            let rule = "a variable has a name without `=`, holds no NUL and is shorter than 128 KiB";
+            return Err(ApiError::bad_request(format!("envVars: cannot set {name:?}: {rule}")));
+        }
+    }
+    Ok(())
 }
 
 impl Create {
@@ -62,6 +71,8 @@ impl Create {
         let mut lifecycle = Lifecycle::default();
         if self.auto_pause == Some(true) {
             lifecycle.on_timeout = OnTimeout::Pause { memory: self.auto_pause_memory != Some(false) };
+        } else if self.auto_pause_memory == Some(false) {
+            return Err(ApiError::bad_request("autoPauseMemory goes only with autoPause: true; leave it out"));
         }
         lifecycle.auto_resume = self.auto_resume.as_ref().is_some_and(|resume| resume.enabled == Some(true));
         lifecycle.paused_retention = pausing::retention(api, self.paused_retention_seconds.as_ref())?;
@@ -82,32 +93,11 @@ impl Create {
         new.policy.offline |= self.allow_internet_access == Some(false);
         new.volumes = volumes::mounts(api, &team, self.volume_mounts.unwrap_or_default())?;
         new.team = team;
-        let parts = parse::<Parts>(self.other)?;
-        // Ignoring one, such as `mcp` or a misplaced `denyOut`, would give a sandbox other than the one asked for.
-        if let Some((field, _)) = parts.other.iter().find(|(field, value)| *field != "secure" && is_set(value)) {
-            return Err(ApiError::bad_request(format!("{field} is not supported by this node; leave it out")));
-        }
-        parts.fill(&mut new, &api.image_metadata_key)?;
-
-        if new.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
-            return Err(ApiError::bad_request("metadata is larger than the limit of 64 KiB"));
-        }
-        for (name, value) in &new.env {
-            let too_long = name.len() + value.len() > MAX_VARIABLE_BYTES;
-            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') || too_long {
-                let rule = "a variable has a name without `=`, holds no NUL and is shorter than 128 KiB";
-                return Err(ApiError::bad_request(format!("envVars: cannot set {name:?}: {rule}")));
-            }
-        }
+        parse::<Parts>(self.other)?.fill(&mut new, &api.image_metadata_key)?;
+        check_metadata(&new.metadata)?;
+        check_variables(&new.env)?;
         Ok(new)
     }
-}
-
-fn request_key(headers: &HeaderMap, body: &Map<String, Value>) -> Answer<Option<RequestKey>> {
-    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
-    let key = key.to_str().ok().filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len()));
-    let key = key.ok_or_else(|| ApiError::bad_request("Idempotency-Key must be 1 to 255 characters of ASCII"))?;
-    Ok(Some(RequestKey { key: key.to_owned(), digest: hex::encode(Sha256::digest(json!(body).to_string())) }))
 }
 
 type Created = Answer<(StatusCode, Json<Value>)>;
@@ -149,29 +139,45 @@ pub async fn create_v2(
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Fork {
     count: Option<usize>,
     timeout: Option<Timeout>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
 }
 
 impl Fork {
-    /// How many children, and their timeout.
-    pub fn checked(self) -> Answer<(usize, Duration)> {
-        let count = self.count.unwrap_or(1);
-        if !(1..=MAX_FORKS).contains(&count) {
+    /// What a request to fork the sandbox `parent` asks for. `image_key` is the node's `--image-metadata-key`.
+    pub fn read(parent: &str, headers: &HeaderMap, body: Map<String, Value>, image_key: &str) -> Answer<NewFork> {
+        let request_key = request_key(headers, ("fork", parent, &body))?;
+        let Self { count, timeout, metadata, env_vars } = parse(body)?;
+        let mut new = NewFork::new(count.unwrap_or(1), timeout.map_or(V1_TIMEOUT, |timeout| timeout.0));
+        if !(1..=MAX_FORKS).contains(&new.count) {
             return Err(ApiError::bad_request(format!("count must be from 1 to {MAX_FORKS}")));
         }
-        Ok((count, self.timeout.map_or(V1_TIMEOUT, |timeout| timeout.0)))
+        (new.metadata, new.env) = (metadata.unwrap_or_default(), env_vars.unwrap_or_default());
+        new.request_key = request_key;
+        if let Some(key) = MACHINE_KEYS.into_iter().chain([image_key]).find(|key| new.metadata.contains_key(*key)) {
+            let rule = "a fork has its parent's image, sizes and drives; leave it out";
+            return Err(ApiError::bad_request(format!("metadata {key}: {rule}")));
+        }
+        check_metadata(&new.metadata)?;
+        check_variables(&new.env)?;
+        Ok(new)
     }
 }
 
 pub async fn fork(
     State(api): Shared,
     Named(parent): Named,
-    Body(body): Body<Fork>,
+    headers: HeaderMap,
+    Body(body): Body<Map<String, Value>>,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    let (count, timeout) = body.checked()?;
-    let started = api.node.fork(&parent, count, timeout).await?;
+    let info = parent.info();
+    let new = Fork::read(&info.id, &headers, body, &api.image_metadata_key)?;
+    check_metadata(info.metadata.iter().chain(&new.metadata).collect::<BTreeMap<_, _>>())?;
+    let started = api.node.fork(&parent, new).await?;
     Ok((StatusCode::CREATED, children(started, &api.domain)))
 }
 

@@ -1,15 +1,19 @@
 //! Taking and listing snapshots, and rolling back to one.
 
+use std::collections::BTreeMap;
+
 use aenv_orchestrator::{NewSnapshot, StepInfo};
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::extract::{Body, Caller, Id, Named, Parameters, Timeout, WaitFor, untagged};
+use super::extract::{Body, Caller, Id, Named, Parameters, Timeout, WaitFor, parse, request_key, untagged};
+use super::listing::metadata_pairs;
 use super::paging::{Paging, Position};
+use super::sandboxes::check_metadata;
 use super::{Answer, Shared, views};
 
 #[derive(Deserialize)]
@@ -17,11 +21,20 @@ use super::{Answer, Shared, views};
 pub struct Create {
     name: Option<String>,
     memory: Option<bool>,
+    metadata: Option<BTreeMap<String, String>>,
     wait_for: Option<WaitFor>,
 }
 
-pub async fn create(Named(sandbox): Named, Body(body): Body<Create>) -> Answer<(StatusCode, Json<Value>)> {
+pub async fn create(
+    Named(sandbox): Named,
+    headers: HeaderMap,
+    Body(body): Body<Map<String, Value>>,
+) -> Answer<(StatusCode, Json<Value>)> {
     let mut new = NewSnapshot::default();
+    new.request_key = request_key(&headers, ("snapshot", &sandbox.info().id, &body))?;
+    let body: Create = parse(body)?;
+    new.metadata = body.metadata.unwrap_or_default();
+    check_metadata(&new.metadata)?;
     new.name = body.name.as_deref().map(|name| untagged(name).to_owned());
     new.memory = body.memory != Some(false);
     new.wait_for_disk = body.wait_for == Some(WaitFor::Disk);
@@ -34,6 +47,7 @@ pub struct Filter {
     #[serde(rename = "sandboxID")]
     sandbox: Option<String>,
     name: Option<String>,
+    metadata: Option<String>,
 }
 
 fn position(info: &StepInfo) -> Position<'_> {
@@ -53,10 +67,12 @@ pub async fn list(
     Parameters(filter): Parameters<Filter>,
     Parameters(paging): Parameters<Paging>,
 ) -> Answer<Response> {
+    let pairs = metadata_pairs(filter.metadata.as_deref().unwrap_or_default())?;
     let mut found = api.node.snapshots(&team).await?;
     found.retain(|info| {
         filter.sandbox.as_ref().is_none_or(|sandbox| *sandbox == info.step.sandbox)
             && filter.name.as_ref().is_none_or(|name| is_called(info, name))
+            && pairs.iter().all(|(key, value)| info.step.metadata.get(key) == Some(value))
     });
     found.sort_by(|a, b| position(b).cmp(&position(a)));
     paging.answer(&found, false, position, views::snapshot)

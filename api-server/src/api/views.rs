@@ -84,7 +84,8 @@ pub fn listed(info: &SandboxInfo) -> Value {
         "expiresAt": info.expires_at().map(time),
         "parentID": parent_id(&info.place),
     });
-    with(identity(info), state)
+    let unresponsive = info.unresponsive_at_pause.then(|| json!({"envdUnresponsiveAtPause": true}));
+    [state].into_iter().chain(unresponsive).fold(identity(info), with)
 }
 
 pub fn detail(sandbox: &Sandbox, domain: &str) -> Value {
@@ -123,6 +124,7 @@ pub fn snapshot(info: &StepInfo) -> Value {
         "parentID": parent_id(&step.place),
         "createdAt": time(step.created_at),
         "memory": step.memory,
+        "metadata": step.metadata,
         "addedBytes": step.place.added_bytes,
         "durability": info.durability.map(durability),
     })

@@ -8,6 +8,7 @@ use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -19,6 +20,7 @@ use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
+use super::strict::refuse_unused;
 use super::volumes::blocking;
 use super::wrong_method;
 use crate::api::extract::{self, Id, Parameters};
@@ -36,6 +38,7 @@ pub fn router(volumes: Arc<Volumes>) -> Router {
         .route("/volumecontent/{id}/dir", get(list).post(make_directory))
         .route("/volumecontent/{id}/path", get(stat).patch(update).delete(remove))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| Failure(wrong_method(&method, &uri)))
+        .route_layer(from_fn(async |request: Request, next: Next| refuse_unused(request, next).await.map_err(Failure)))
         .with_state(volumes)
 }
 

@@ -117,8 +117,8 @@ impl Reply {
 
 impl From<ApiError> for Reply {
     fn from(error: ApiError) -> Self {
-        let headers =
-            HeaderMap::from_iter([(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"))]);
+        let mut headers = error.headers();
+        headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
         Self { status: error.status, headers, body: error.body().to_string().into() }
     }
 }

@@ -21,7 +21,6 @@ use super::Gateway;
 use super::call::{Call, REFUSALS};
 use super::cluster::{Cluster, Placed};
 use super::quotas::owner_of;
-use crate::api::extract::parse;
 use crate::api::{Answer, Fork};
 use crate::error::ApiError;
 
@@ -67,11 +66,12 @@ fn is_refused(child: &Value) -> bool {
 
 impl Gateway {
     pub async fn fork(&self, call: &Call, id: &str) -> Answer<Response> {
-        let (fork, (way, entry)) = (parse::<Fork>(call.object()?)?, self.cluster.locate(id).await?);
+        let fork = Fork::read(id, &call.headers, call.object()?, &self.image_metadata_key)?;
+        let (way, entry) = self.cluster.locate(id).await?;
         let Some(parent) = entry.filter(|entry| call.team.sees(&owner_of(entry))) else {
             return Ok(way.send(call).await.into_response());
         };
-        let (count, timeout) = fork.checked()?;
+        let (count, timeout) = (fork.count, fork.timeout);
         let timeout_seconds = timeout.as_secs();
         self.check_paused(&owner_of(&parent))?;
         let mut admitted = self.admit(&owner_of(&parent), parent.load(), count).await?;

@@ -54,7 +54,13 @@ impl Gateway {
             let (cluster, own) = (Arc::new(Cluster::new()), own.clone());
             let answer = async move |request: Request| {
                 let gateway = own.upgrade().expect("it lasts for as long as the process");
-                Box::pin(gateway.control(request)).await.into_response()
+                let is_read = request.method().is_safe();
+                let mut response = Box::pin(gateway.control(request)).await.into_response();
+                if is_read {
+                    // Whatever became of it, it can be repeated.
+                    response.headers_mut().remove(crate::error::RETRY_HEADER);
+                }
+                response
             };
             // These routes all lead to one function, and only give requests their labels in metrics and traces.
             let routes = routes::paths().iter().fold(Router::new(), |all, path| all.route(path, any(answer.clone())));

@@ -1,5 +1,6 @@
 //! The calls that are requests to the HTTP API.
 
+use std::collections::HashMap;
 use std::future::ready;
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use super::rest::{Rest, encode, required, with_query};
 use super::views::{self, field, items};
 use super::{Answer, Feed, from_task, status};
 
-/// The HTTP API gives a resume or a fork 15 s, which suits only SDKs that always send their own.
+/// The HTTP API gives a fork 15 s, which suits only SDKs that always send their own.
 const DEFAULT_TIMEOUT_SECONDS: u32 = 300;
 const MAX_BATCH: usize = 1024;
 const CREATES_AT_ONCE: usize = 32;
@@ -33,6 +34,12 @@ fn wait_for(durability: i32) -> Answer<&'static str> {
 
 fn limit(page_size: u32) -> String {
     if page_size == 0 { String::new() } else { page_size.to_string() }
+}
+
+/// As the SDKs send it.
+fn metadata_filter(metadata: &HashMap<String, String>) -> String {
+    let twice = |text: &str| encode(&encode(text));
+    Vec::from_iter(metadata.iter().map(|(key, value)| twice(key) + "=" + &twice(value))).join("&")
 }
 
 /// Fills in the short answer to a start. The start has succeeded even if the sandbox has ended since.
@@ -78,10 +85,11 @@ pub fn batch_create(rest: Rest, batch: BatchCreateRequest) -> Answer<Feed<Outcom
     // There is room for every result, so that a slow reader holds up no create.
     Ok(from_task(total, async move |results| {
         let make = |number: usize| {
-            let (rest, requests, results) = (rest.clone(), requests.clone(), results.clone());
+            let index = number / copies;
+            let (rest, requests, results) =
+                (rest.for_member(index, number % copies), requests.clone(), results.clone());
             async move {
                 if !results.is_closed() {
-                    let index = number / copies;
                     let _ = results.try_send(views::outcome(index as u32, create(&rest, &requests[index]).await));
                 }
             }
@@ -104,11 +112,8 @@ pub async fn list(rest: &Rest, request: ListRequest) -> Answer<ListResponse> {
     };
     let after = request.started_after.map(|time| jiff::Timestamp::new(time.seconds, time.nanos)).transpose();
     let after = after.map_err(|error| Status::invalid_argument(format!("started_after: {error}")))?;
-    // As the SDKs send it.
-    let twice = |text: &str| encode(&encode(text));
-    let pairs: Vec<_> = request.metadata.iter().map(|(key, value)| twice(key) + "=" + &twice(value)).collect();
     let parameters: [(&str, &str); 7] = [
-        ("metadata", &pairs.join("&")),
+        ("metadata", &metadata_filter(&request.metadata)),
         ("state", state),
         ("template", &request.template),
         ("startedAfter", &after.map(|time| time.to_string()).unwrap_or_default()),
@@ -135,12 +140,17 @@ pub async fn pause(rest: &Rest, request: PauseRequest) -> Answer<()> {
 }
 
 pub async fn resume(rest: &Rest, request: ResumeRequest) -> Answer<Sandbox> {
-    let body = json!({"timeout": request.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS)});
+    let body = json!({"timeout": request.timeout_seconds});
     Ok(described(rest, &rest.post(&path(&request.sandbox_id, "/resume")?, body).await?).await)
 }
 
 pub async fn fork(rest: &Rest, request: ForkRequest) -> Answer<ForkResponse> {
-    let body = json!({"count": request.count, "timeout": request.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS)});
+    let body = json!({
+        "count": request.count,
+        "timeout": request.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS),
+        "metadata": request.metadata,
+        "envVars": request.env,
+    });
     let entries: Vec<Value> = items(&rest.post(&path(&request.sandbox_id, "/fork")?, body).await?).cloned().collect();
     let mut children = Vec::new();
     for (index, entry) in (0..).zip(entries) {
@@ -155,12 +165,14 @@ pub async fn fork(rest: &Rest, request: ForkRequest) -> Answer<ForkResponse> {
 
 pub async fn create_snapshot(rest: &Rest, request: CreateSnapshotRequest) -> Answer<Snapshot> {
     let name = Some(&request.name).filter(|name| !name.is_empty());
-    let body = json!({"name": name, "memory": !request.disk_only, "waitFor": wait_for(request.wait_for)?});
+    let wait_for = wait_for(request.wait_for)?;
+    let body = json!({"name": name, "memory": !request.disk_only, "metadata": request.metadata, "waitFor": wait_for});
     Ok(views::snapshot(&rest.post(&path(&request.sandbox_id, "/snapshots")?, body).await?))
 }
 
 pub async fn list_snapshots(rest: &Rest, request: ListSnapshotsRequest) -> Answer<ListSnapshotsResponse> {
-    let parameters: [(&str, &str); 4] = [
+    let parameters: [(&str, &str); 5] = [
+        ("metadata", &metadata_filter(&request.metadata)),
         ("sandboxID", &request.sandbox_id),
         ("name", &request.name),
         ("limit", &limit(request.page_size)),

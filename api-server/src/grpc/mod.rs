@@ -12,6 +12,7 @@ mod reports;
 mod rest;
 mod service;
 pub mod status;
+mod strict;
 mod views;
 
 use std::future::ready;
@@ -20,13 +21,11 @@ use std::sync::Arc;
 use aenv_proto::public::DESCRIPTORS;
 use aenv_proto::public::sandboxes_server::SandboxesServer;
 use axum::Router;
-use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use http_body_util::BodyExt;
 use tokio::sync::mpsc;
 use tonic::Status;
 use tonic::service::Routes;
@@ -35,7 +34,7 @@ pub use self::events::{Relayed, relayed};
 use self::rest::Rest;
 pub use self::service::Backend;
 use self::service::Service;
-use crate::key::{self, Keys};
+use crate::key::Keys;
 
 type Answer<T> = Result<T, Status>;
 type Feed<T> = BoxStream<'static, Answer<T>>;
@@ -62,12 +61,11 @@ async fn admit(State((keys, api)): State<(Arc<Keys>, Router)>, mut request: Requ
         Ok(team) => team,
         Err(error) => return status::of_http(error.status.as_u16(), &error.message).into_http(),
     };
-    let rest = Rest::new(api, request.headers().get(key::HEADER).cloned());
+    let rest = Rest::new(api, request.headers());
     request.extensions_mut().insert(rest);
     request.extensions_mut().insert(team);
-    // tonic takes a request that was cancelled for one that is complete, which would end a file or an input early.
-    let cut = |error| Status::aborted(format!("the request was cut: {error}"));
-    next.run(request.map(|body| Body::new(body.map_err(cut)))).await
+    let uri = request.uri().clone();
+    next.run(request.map(|body| strict::checked(uri.path(), body))).await
 }
 
 /// What a task sends, followed by its failure if it fails or panics. The task goes on when the caller leaves.

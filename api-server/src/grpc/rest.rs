@@ -2,19 +2,22 @@
 
 use axum::Router;
 use axum::body::{Body, to_bytes};
-use axum::http::{HeaderValue, Method, Request};
+use axum::http::{HeaderMap, HeaderValue, Method, Request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 use tonic::Status;
 use tower::ServiceExt;
 
 use super::{Answer, status};
+use crate::api::extract::IDEMPOTENCY_HEADER;
 use crate::key;
 
 #[derive(Clone)]
 pub struct Rest {
     api: Router,
     key: Option<HeaderValue>,
+    idempotency_key: Option<HeaderValue>,
 }
 
 pub fn encode(text: &str) -> String {
@@ -33,8 +36,17 @@ pub fn required<'a>(field: &str, value: &'a str) -> Answer<&'a str> {
 }
 
 impl Rest {
-    pub fn new(api: Router, key: Option<HeaderValue>) -> Self {
-        Self { api, key }
+    pub fn new(api: Router, metadata: &HeaderMap) -> Self {
+        let [key, idempotency_key] = [key::HEADER, IDEMPOTENCY_HEADER].map(|name| metadata.get(name).cloned());
+        Self { api, key, idempotency_key }
+    }
+
+    /// For one sandbox of a batch, which needs an idempotency key of its own.
+    pub fn for_member(&self, request: usize, copy: usize) -> Self {
+        // The hash leaves room for the suffix.
+        let own = |key: &HeaderValue| format!("{}-{request}-{copy}", hex::encode(Sha256::digest(key)));
+        let idempotency_key = self.idempotency_key.as_ref().map(|key| own(key).try_into().expect("it is plain ASCII"));
+        Self { idempotency_key, ..self.clone() }
     }
 
     pub async fn get(&self, path: &str) -> Answer<Value> {
@@ -57,8 +69,10 @@ impl Rest {
     async fn call(&self, method: Method, path: &str, body: Body) -> Answer<(Value, String)> {
         let request = Request::builder().method(method).uri(path).body(body);
         let mut request = request.map_err(|_| Status::invalid_argument("an id or a filter is over 64 KiB encoded"))?;
-        if let Some(key) = &self.key {
-            request.headers_mut().insert(key::HEADER, key.clone());
+        for (name, value) in [(key::HEADER, &self.key), (IDEMPOTENCY_HEADER, &self.idempotency_key)] {
+            if let Some(value) = value {
+                request.headers_mut().insert(name, value.clone());
+            }
         }
         let Ok(response) = self.api.clone().oneshot(request).await;
         let (head, body) = response.into_parts();

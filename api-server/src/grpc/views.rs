@@ -60,6 +60,7 @@ pub fn snapshot(view: &Value) -> Snapshot {
         disk_only: view["memory"] == false,
         added_bytes: field(view, "addedBytes"),
         durability: durability.into(),
+        metadata: field(view, "metadata"),
     }
 }
 

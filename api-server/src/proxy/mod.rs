@@ -2,6 +2,8 @@
 
 mod connector;
 pub mod route;
+mod sender;
+mod streams;
 mod unverified;
 
 use std::error::Error as _;
@@ -11,7 +13,6 @@ use std::time::Duration;
 use aenv_orchestrator::{Error, Node, SandboxInfo};
 use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT, OFFSET_HEADER, Protocol};
 use axum::Json;
-use axum::body::Body;
 use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::{Method, Request, StatusCode, Uri, Version};
 use axum::response::{IntoResponse, Response};
@@ -25,8 +26,10 @@ use subtle::ConstantTimeEq;
 use self::connector::Connector;
 use self::route::Target;
 pub use self::route::without_port;
+use self::sender::{Sender, describe};
 use crate::api::PORT_PLACEHOLDER;
-use crate::error::ApiError;
+use crate::error::{ApiError, abridged};
+use crate::key::Keys;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const MAX_IDLE_PER_PORT: usize = 16;
@@ -41,13 +44,14 @@ pub const OPEN_CORS: [(&str, &str); 3] = [
 
 pub struct Proxy {
     node: Arc<Node>,
+    keys: Arc<Keys>,
     /// The domain without its port, which a client may reach under another number.
     host_suffix: String,
     client: Client<Connector, Incoming>,
 }
 
 impl Proxy {
-    pub fn new(node: Arc<Node>, domain: &str) -> Self {
+    pub fn new(node: Arc<Node>, keys: Arc<Keys>, domain: &str) -> Self {
         let client = Client::builder(TokioExecutor::new())
             // As E2B's proxy spells them, which a hand-written server in a guest may rely on.
             .http1_title_case_headers(true)
@@ -55,7 +59,7 @@ impl Proxy {
             .pool_idle_timeout(IDLE_LIMIT)
             .pool_max_idle_per_host(MAX_IDLE_PER_PORT)
             .build(Connector(node.clone()));
-        Self { node, host_suffix: without_port(domain).to_owned(), client }
+        Self { node, keys, host_suffix: without_port(domain).to_owned(), client }
     }
 
     /// `None` for a request to the control API.
@@ -75,18 +79,19 @@ impl Proxy {
             Ok(response) => response,
             Err(_) if preflight => (StatusCode::NO_CONTENT, OPEN_CORS).into_response(),
             Err(failure) => {
-                // SDKs take "was not found" for a sandbox that does not run, and anything else for one that does.
-                let ApiError { status, message, .. } = self.node.sandbox(&target.id).err().map_or(failure, bad_gateway);
-                let body =
-                    json!({"code": status.as_u16(), "message": message, "sandboxId": target.id, "port": target.port});
-                (status, OPEN_CORS, Json(body)).into_response()
+                let mut body = failure.body();
+                (body["sandboxId"], body["port"]) = (json!(abridged(&target.id)), json!(target.port));
+                (failure.status, failure.headers(), OPEN_CORS, Json(body)).into_response()
             }
         }
     }
 
     async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, ApiError> {
-        let sandbox = self.node.sandbox(&target.id).map_err(bad_gateway)?;
+        let sender = Sender::of(request.headers(), &self.keys);
+        let not_found = || bad_gateway(sender.not_found(&self.node, &target.id));
+        let sandbox = self.node.sandbox(&target.id).map_err(|_| not_found())?;
         let info = sandbox.info();
+        let is_trusted = sender.is_trusted(&info.team, &info.access_token);
         if target.port != ENVD_PORT {
             apply_ingress(&info, target.port, request.headers_mut())?;
         } else if info.ingress.needs_token && !route::is_authorised(&request, &info) {
@@ -96,16 +101,20 @@ impl Proxy {
             ));
         }
         stand_in_for_agent(&info, target.port, &request)?;
-        let machine = sandbox.admit().await.map_err(|error| match error {
-            Error::Paused(_) | Error::UnknownSandbox { .. } => bad_gateway(error),
-            // It could not be resumed.
-            _ => error.into(),
+        let link = sandbox.guest_link().await.map_err(|error| match error {
+            Error::UnknownSandbox { .. } => not_found(),
+            Error::Paused(_) => bad_gateway(error),
+            _ if is_trusted => error.into(),
+            _ => ApiError::new(
+                ApiError::from(error).status,
+                "the sandbox is paused and could not be resumed; a request with its X-Access-Token gets the cause",
+            ),
         })?;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         // The authority only keys the pool of connections: the guest gets the client's own Host header.
         let uri = Uri::builder()
             .scheme("http")
-            .authority(format!("{}.{machine}:{}", target.id, target.port))
+            .authority(format!("{}.{}:{}", target.id, link.name(), target.port))
             .path_and_query(path);
         *request.uri_mut() = uri.build().map_err(bad_gateway)?;
         *request.version_mut() = Version::HTTP_11;
@@ -115,11 +124,16 @@ impl Proxy {
         let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));
 
         let mut response = self.client.request(request).await.map_err(|error| {
+            if let Some(cut) = link.cut() {
+                return bad_gateway(describe(&cut, is_trusted));
+            }
             let cause = error.source().unwrap_or(&error);
             match cause.downcast_ref::<Error>() {
+                Some(Error::UnknownSandbox { .. }) => not_found(),
+                _ if self.node.sandbox(&target.id).is_err() => not_found(),
                 // After a 502, `is_running()` would call a living sandbox dead.
                 Some(away @ Error::DaemonAway(_)) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, away.to_string()),
-                Some(ours) => bad_gateway(ours),
+                Some(ours) => bad_gateway(ours.for_log()),
                 None => bad_gateway(format!("port {} gave no HTTP answer: {cause}", target.port)),
             }
         })?;
@@ -129,8 +143,7 @@ impl Proxy {
             let client_side = client_side.ok_or_else(|| bad_gateway("the guest switched protocols unasked"))?;
             tokio::spawn(join(client_side, hyper::upgrade::on(&mut response)));
         }
-        // If the guest's side fails, so does this body, and the client's connection is cut instead of ended.
-        Ok(response.map(Body::new))
+        Ok(streams::explained(response, target.port, link, is_trusted))
     }
 }
 

@@ -21,7 +21,7 @@ pub use self::builds::{Build, BuildStatus, LOG_PAGE, Login, Progress, Reason, Re
 pub use self::images::{Drive, NewSandbox};
 pub use self::logs::{LogEntry, SANDBOX_LOG_PAGE};
 pub use self::node::{Checked, Drained, Failed, ListedNode, Memory, Pool, Problem, RecoveredFrom};
-pub use self::states::{Durability, Kind, NewSnapshot, Origin, Snapshot};
+pub use self::states::{Durability, Kind, NewSnapshot, Origin, Session, Snapshot};
 pub use self::templates::{Collected, Collection, ListedTemplate, Pushed, Storage, Warmed};
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
@@ -48,13 +48,6 @@ pub struct Sandbox {
     pub id: String,
     #[serde(rename = "envdAccessToken")]
     pub token: String,
-}
-
-#[derive(Deserialize)]
-struct Detail {
-    #[serde(flatten)]
-    sandbox: Sandbox,
-    state: String,
 }
 
 /// What becomes of a sandbox that nobody attends to. By default its timeout kills it.
@@ -236,16 +229,6 @@ impl Api {
         parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await
     }
 
-    /// Resumes a sandbox for `seconds` if it is paused, and says whether it was. A running one keeps its timeout.
-    pub async fn wake(&self, id: &str, seconds: u64) -> Result<(Sandbox, bool)> {
-        let Detail { sandbox, state } = parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await?;
-        if state == PAUSED {
-            // Unlike a resume, this does not mind if someone else was quicker.
-            self.extend(id, seconds).await?;
-        }
-        Ok((sandbox, state == PAUSED))
-    }
-
     pub async fn list(&self) -> Result<Vec<Listed>> {
         self.pages(&["v2", "sandboxes"], &[]).await
     }
@@ -256,9 +239,9 @@ impl Api {
             .map(drop)
     }
 
-    /// Makes sure that a sandbox runs, and lives at least this much longer.
-    pub async fn extend(&self, id: &str, seconds: u64) -> Result<()> {
-        self.work(&["v2", "sandboxes", id, "connect"], json!({"timeout": seconds})).await.map(drop)
+    /// Makes sure that a running sandbox lives at least this much longer. It resumes nothing.
+    pub async fn refresh(&self, id: &str, seconds: u64) -> Result<()> {
+        self.work(&["sandboxes", id, "refreshes"], json!({"duration": seconds})).await.map(drop)
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {
@@ -266,7 +249,7 @@ impl Api {
     }
 
     pub async fn is_paused(&self, id: &str) -> Result<bool> {
-        let detail: Detail = parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await?;
+        let detail: Listed = parse(send(self.request(Method::GET, &["sandboxes", id])).await?).await?;
         Ok(detail.state == PAUSED)
     }
 

@@ -1,5 +1,7 @@
 //! The calls that keep a sandbox's state and go back to it.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
@@ -48,6 +50,8 @@ pub struct Snapshot {
     pub parent_id: String,
     pub created_at: Timestamp,
     pub memory: bool,
+    #[serde(default)]
+    pub metadata: BTreeMap<String, String>,
     pub added_bytes: u64,
     pub durability: String,
 }
@@ -86,6 +90,16 @@ pub struct Origin {
     pub deleted: Option<bool>,
 }
 
+/// A sandbox that runs for as long as somebody works in it.
+#[derive(Deserialize)]
+pub struct Session {
+    #[serde(flatten)]
+    pub sandbox: Sandbox,
+    /// `None` if it runs anyway.
+    #[serde(rename = "sessionID")]
+    pub id: Option<String>,
+}
+
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Child {
@@ -110,10 +124,25 @@ impl Api {
         send(request.json(&json!({"memory": memory, "waitFor": wait_for}))).await.map(drop)
     }
 
-    /// Without `memory`, the sandbox boots from its disk. One that is running is refused.
-    pub async fn resume(&self, id: &str, timeout_seconds: u64, memory: bool) -> Result<Sandbox> {
-        let body = json!({"timeout": timeout_seconds, "memory": memory});
+    /// Without a timeout the sandbox keeps the time that it had left, and without `memory` it boots from its disk. One
+    /// that is running is refused.
+    pub async fn resume(&self, id: &str, timeout_seconds: impl Into<Option<u64>>, memory: bool) -> Result<Sandbox> {
+        let body = json!({"timeout": timeout_seconds.into(), "memory": memory});
         parse(self.work(&["sandboxes", id, "resume"], body).await?).await
+    }
+
+    /// Resumes a paused sandbox until the session is closed, or has not been renewed for `seconds`.
+    pub async fn open_session(&self, id: &str, seconds: u64) -> Result<Session> {
+        parse(self.work(&["v2", "sandboxes", id, "connect"], json!({"timeout": seconds, "session": true})).await?).await
+    }
+
+    pub async fn renew_session(&self, id: &str, session: &str, seconds: u64) -> Result<()> {
+        let request = self.request(Method::PUT, &["sandboxes", id, "sessions", session]);
+        send(request.json(&json!({"timeout": seconds}))).await.map(drop)
+    }
+
+    pub async fn close_session(&self, id: &str, session: &str) -> Result<()> {
+        send(self.request(Method::DELETE, &["sandboxes", id, "sessions", session])).await.map(drop)
     }
 
     pub async fn reclaim(&self, id: &str) -> Result<()> {

@@ -3,7 +3,6 @@
 use std::fs;
 use std::process::Command;
 
-use aenv_cli::error::Error;
 use aenv_cli::process::Launch;
 use aenv_integration_tests::{DAEMON, Process, TestNode, entries, eventually, run};
 use anyhow::{Context, Result, ensure};
@@ -126,7 +125,7 @@ async fn a_guest_that_panics_ends_its_sandbox_and_says_why() -> Result<()> {
     let mut waiting = guest.start(Launch::script("sleep 1000")).await?;
     assert!(guest.run("echo c | sudo tee /proc/sysrq-trigger >/dev/null").await.is_err());
 
-    assert!(matches!(waiting.next().await, Err(Error::Lost)));
+    assert!(waiting.next().await.is_err_and(|error| error.to_string().contains("sysrq triggered crash")));
     let (status, message) = refusal(node.api.get(&sandbox.id).await)?;
     assert!(
         status == 404 && message.contains("the machine stopped") && message.contains("sysrq triggered crash"),

@@ -116,6 +116,10 @@ async fn a_host_that_is_short_of_memory_stops_guests_until_traffic_and_refuses_s
             Ok(())
         })
         .await?;
+        // A sample would let the guest go on.
+        let metrics = node.api.request(reqwest::Method::GET, &["sandboxes", &sandbox.id, "metrics"]);
+        ensure!(aenv_cli::api::send(metrics).await?.text().await? == "[]");
+        ensure!(node.api.node().await?.memory.held_sandboxes == 1);
         ensure!(guest.run("cat /dev/shm/note").await? == "kept\n");
         Ok(())
     };

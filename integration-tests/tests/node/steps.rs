@@ -71,7 +71,11 @@ impl Scene {
 
         // It has happened whole, or not at all.
         let is_paused = matches!((operation, outcome.is_ok()), (Operation::Pause, true) | (Operation::Resume, false));
-        ensure!(api.wake(id, LIFE_SECONDS).await?.1 == is_paused, "wrong state after {outcome:?}");
+        let was_paused = match api.resume(id, LIFE_SECONDS, true).await {
+            Err(aenv_cli::error::Error::Refused { status: 409, .. }) => false,
+            resumed => resumed.map(|_| true)?,
+        };
+        ensure!(was_paused == is_paused, "wrong state after {outcome:?}");
         let expected = if operation == Operation::Rollback && outcome.is_ok() { "0" } else { &note };
         ensure!(self.note_of(&self.sandbox).await? == expected, "wrong note after {outcome:?}");
         if let Some(taken) = taken {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::create::Started;
+use crate::create::{NewFork, Started};
 use crate::error::{Error, Result};
 use crate::lineage::{Origin, Step};
 use crate::node::Node;
@@ -78,7 +78,7 @@ impl Node {
         if !key.starts_with(&folder_of(self.id())) {
             self.shelf.forget(key).await?;
         }
-        Ok(self.start_children(parent, origin, count, timeout).await)
+        Ok(self.start_children(parent, origin, NewFork::new(count, timeout)).await)
     }
 
     /// For a server that has just started, and so has no fork under way.

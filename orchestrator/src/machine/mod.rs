@@ -126,8 +126,9 @@ impl Machine {
             }
             let mut captured = captured?;
             let state = self.site.daemon.rpc().collect_state(vm_id(&self.id)).await?.into_inner();
-            let (layers, fingerprint) =
-                (std::mem::take(&mut captured.memory_layers), self.site.host.fingerprint.clone());
+            let layers = std::mem::take(&mut captured.memory_layers);
+            // The VMM may have been upgraded since this machine, or this server, started.
+            let fingerprint = captured.fingerprint.take().unwrap_or_else(|| self.site.host.fingerprint.clone());
             captured.added_bytes += state.bytes;
             Ok(self.keep(outline, captured, Some(Memory { layers, device_state: state.id, fingerprint })))
         };

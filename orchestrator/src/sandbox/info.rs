@@ -8,6 +8,7 @@ use aenv_proto::guest::{Prepare, Protocol, VolumeMount};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::sessions::Sessions;
 use crate::cluster::{Evicted, LastPause};
 use crate::create::RequestKey;
 use crate::lineage::Place;
@@ -42,6 +43,15 @@ pub struct SandboxInfo {
     pub(crate) state: State,
     /// The last that it was given.
     pub(crate) timeout: Duration,
+    /// What remained of its timeout when a pause stopped the countdown.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) time_left: Option<Duration>,
+    /// Set while it runs only for these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) sessions: Option<Sessions>,
+    /// It is paused, and its agent did not answer just before.
+    #[serde(default)]
+    pub unresponsive_at_pause: bool,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) image: Prepare,
     /// Without their data.
@@ -127,6 +137,30 @@ impl SandboxInfo {
 
     pub(crate) fn restart_timeout(&mut self, timeout: Duration) {
         (self.timeout, self.ends_at) = (timeout, later(Timestamp::now(), timeout));
+        (self.time_left, self.sessions) = (None, None);
+    }
+
+    /// After a pause, gives it the time that it had left or `least`, whichever is longer. Its sessions get `least`.
+    pub(crate) fn continue_countdown(&mut self, least: Duration) {
+        let (now, left) = (Timestamp::now(), self.time_left.unwrap_or_default());
+        match &mut self.sessions {
+            Some(sessions) => sessions.ends.values_mut().for_each(|end| *end = later(now, least)),
+            None => self.restart_timeout(least),
+        }
+        self.ends_at = later(now, least.max(left));
+    }
+
+    /// Whether it will be paused again when the sessions that it was resumed for are over.
+    pub fn has_sessions(&self) -> bool {
+        self.sessions.is_some()
+    }
+
+    /// When it must stop running, and what becomes of it then.
+    pub(crate) fn end_of_run(&self) -> (Timestamp, OnTimeout) {
+        match &self.sessions {
+            Some(sessions) => (sessions.last_end(), OnTimeout::Pause { memory: sessions.memory }),
+            None => (self.ends_at, self.lifecycle.on_timeout),
+        }
     }
 
     /// Its own, and those that say which sandbox it is.
@@ -134,6 +168,11 @@ impl SandboxInfo {
         let identity = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &self.id), ("E2B_TEMPLATE_ID", &self.template)];
         self.env.clone().into_iter().chain(identity.map(|(name, value)| (name.to_owned(), value.to_owned()))).collect()
     }
+}
+
+/// Zero once it has passed.
+pub(super) fn time_until(time: Timestamp) -> Duration {
+    Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default()
 }
 
 pub(super) fn later(time: Timestamp, by: Duration) -> Timestamp {

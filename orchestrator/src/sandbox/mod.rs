@@ -6,8 +6,9 @@ mod operations;
 mod owner;
 mod reports;
 mod rest;
+mod sessions;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -25,6 +26,8 @@ pub(crate) use self::info::State;
 pub use self::info::{Lifecycle, OnTimeout, SandboxInfo};
 pub(crate) use self::owner::Life;
 use self::owner::Owner;
+use crate::create::RequestKey;
+use crate::cut::GuestLink;
 use crate::error::{Error, Result};
 use crate::events::EventKind;
 use crate::lineage::{Origin, StepInfo};
@@ -65,6 +68,8 @@ impl Default for Pause {
 #[non_exhaustive]
 pub struct NewSnapshot {
     pub name: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub request_key: Option<RequestKey>,
     /// Without it only the disk is kept, and a start from it boots.
     pub memory: bool,
     /// Return only when it would survive a power cut.
@@ -75,14 +80,18 @@ pub struct NewSnapshot {
 
 impl Default for NewSnapshot {
     fn default() -> Self {
-        Self { name: None, memory: true, wait_for_disk: false, wait_for_store: false }
+        let (name, metadata, request_key) = Default::default();
+        Self { name, metadata, request_key, memory: true, wait_for_disk: false, wait_for_store: false }
     }
 }
 
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Resume {
+    /// The least that it gets. If it had more left when it was paused, it keeps that.
     pub timeout: Duration,
+    /// It gets the timeout whatever it had left.
+    pub may_shorten: bool,
     /// Without it the guest boots from its disk.
     pub memory: bool,
     /// Replaces what the sandbox had.
@@ -91,7 +100,7 @@ pub struct Resume {
 
 impl Resume {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, memory: true, on_timeout: None }
+        Self { timeout, may_shorten: false, memory: true, on_timeout: None }
     }
 }
 
@@ -244,10 +253,18 @@ impl Sandbox {
     }
 
     pub async fn snapshot(&self, new: NewSnapshot) -> Result<StepInfo> {
-        let NewSnapshot { name, memory, wait_for_disk, wait_for_store } = new;
-        self.node.check_new_snapshot(&self.info().team, name.as_deref()).await?;
-        let _reserved = self.node.library.reserve_for_snapshot(&self.info().team, name.as_deref()).await?;
-        let (origin, mut info) = self.ask(move |owner| owner.snapshot(name, memory).boxed()).await?;
+        let (NewSnapshot { wait_for_disk, wait_for_store, .. }, sandbox) = (new.clone(), self.info());
+        let (origin, mut info) = match self.node.own_snapshot_for(&sandbox.team, new.request_key.as_ref())? {
+            Some(taken) => taken,
+            None => {
+                if let Some(stored) = self.node.earlier_snapshot_for(&sandbox, new.request_key.as_ref()).await? {
+                    return Ok(stored);
+                }
+                self.node.check_new_snapshot(&sandbox.team, new.name.as_deref()).await?;
+                let _reserved = self.node.library.reserve_for_snapshot(&sandbox.team, new.name.as_deref()).await?;
+                self.ask(move |owner| owner.snapshot(new).boxed()).await?
+            }
+        };
         let done = format!("snapshot {} was taken", info.step.id);
         if wait_for_disk {
             self.store(&origin.kept, done.clone()).await?;
@@ -284,6 +301,11 @@ impl Sandbox {
     /// connections have been cut.
     pub async fn admit(&self) -> Result<String> {
         self.link().await.map(|link| link.name().to_owned())
+    }
+
+    /// The same, with a way to learn why its connections were cut.
+    pub async fn guest_link(&self) -> Result<GuestLink> {
+        self.link().await.map(GuestLink)
     }
 
     /// Connects to a port in the guest, also one that is bound to its loopback only, unless it hides those.

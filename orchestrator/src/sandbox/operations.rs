@@ -8,9 +8,10 @@ use aenv_egress::Policy;
 use jiff::Timestamp;
 use tracing::instrument;
 
-use super::info::later;
+use super::info::{later, time_until};
 use super::owner::{Life, Owner};
-use super::{Gate, Pause, Resume, SandboxInfo, State};
+use super::sessions::Sessions;
+use super::{Gate, NewSnapshot, Pause, Resume, SandboxInfo, State};
 use crate::agent::Agent;
 use crate::cluster::Evicted;
 use crate::error::{Error, Result};
@@ -21,9 +22,23 @@ use crate::spans::{OPERATION, stage};
 use crate::storage::Kept;
 
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
+/// For the resume of a guest that did not answer at its pause. The SDKs wait twice as long.
+const UNRESPONSIVE_LIMIT: Duration = Duration::from_secs(30);
 const SYNC_LIMIT: Duration = Duration::from_secs(120);
 /// The least that a sandbox gets when it is resumed without a timeout.
 const WAKE_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A guest that did not answer at its pause may only have been busy, so it is tried, but not for long.
+async fn unless_unresponsive(machine: &Machine, mut starting: impl Future<Output = Result<()>> + Unpin) -> Result<()> {
+    if let Ok(outcome) = tokio::time::timeout(UNRESPONSIVE_LIMIT, &mut starting).await {
+        return outcome;
+    }
+    machine.abort.cancel();
+    if starting.await.is_ok() {
+        machine.destroy().await;
+    }
+    Err(Error::PausedUnresponsive)
+}
 
 impl Owner {
     pub async fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
@@ -33,7 +48,13 @@ impl Owner {
 
     pub async fn extend_timeout(&mut self, timeout: Duration) -> Result<()> {
         self.require_running()?;
-        if later(Timestamp::now(), timeout) > self.sandbox.info().ends_at {
+        if self.sandbox.info().has_sessions() {
+            let for_good = |info: &mut SandboxInfo| {
+                info.sessions = None;
+                info.continue_countdown(timeout);
+            };
+            self.change(for_good).await?;
+        } else if later(Timestamp::now(), timeout) > self.sandbox.info().ends_at {
             self.set_timeout(timeout).await?;
         }
         Ok(())
@@ -45,6 +66,9 @@ impl Owner {
             self.resume(resume).await?;
         } else {
             self.extend_timeout(resume.timeout).await?;
+            if let Some(on_timeout) = resume.on_timeout {
+                self.change(|info| info.lifecycle.on_timeout = on_timeout).await?;
+            }
         }
         Ok(info.is_paused())
     }
@@ -107,7 +131,8 @@ impl Owner {
             self.node.shelf.settle(&offer).await;
             return Ok((kept, offer));
         }
-        let evicted = pause.is_eviction.then(|| Evicted {
+        // One that runs only for its sessions goes back to its pause.
+        let evicted = (pause.is_eviction && !self.sandbox.info().has_sessions()).then(|| Evicted {
             left: Timestamp::now().duration_until(self.sandbox.info().ends_at).try_into().unwrap_or_default(),
             fingerprint: self.node.site.host.fingerprint.clone(),
         });
@@ -115,13 +140,20 @@ impl Owner {
         self.release().await;
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
-            if pause.require_healthy_guest {
-                self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await?;
+            let mut unresponsive_at_pause = false;
+            // A pause without the memory needs the agent anyway.
+            if pause.memory || pause.require_healthy_guest {
+                match self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await {
+                    Err(error) if pause.require_healthy_guest => return Err(error),
+                    health => unresponsive_at_pause = matches!(health, Err(Error::Unresponsive(_))),
+                }
             }
             let kept = self.capture(pause.memory).await?;
             let state =
                 State::Paused { manifest: kept.key.clone(), memory: pause.memory, pause: self.node.new_pause_id() };
-            let info = SandboxInfo { state, ends_at: Timestamp::now(), evicted, ..self.info() };
+            let mut info = SandboxInfo { state, evicted, sessions: None, unresponsive_at_pause, ..self.info() };
+            info.time_left = info.time_left.or(Some(time_until(info.ends_at)));
+            info.ends_at = Timestamp::now();
             let offer = info.offer().unwrap_or_default();
             self.node.offer(&info, &kept).await?;
             if let Err(error) = self.commit(info).await {
@@ -137,11 +169,18 @@ impl Owner {
         Ok((kept, offer))
     }
 
-    #[instrument(target = OPERATION, name = "resume", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn resume(&mut self, resume: Resume) -> Result<()> {
+        self.resume_for(resume, None).await
+    }
+
+    #[instrument(target = OPERATION, name = "resume", skip_all, fields(sandbox_id = self.sandbox.info().id))]
+    pub async fn resume_for(&mut self, resume: Resume, sessions: Option<Sessions>) -> Result<()> {
         let mut info = self.info();
         let Life::Paused(kept) = &self.life else { return Err(Error::Running(info.id)) };
         info.lifecycle.on_timeout = resume.on_timeout.unwrap_or(info.lifecycle.on_timeout);
+        // After a recovery, or in an older record, only the last timeout is known.
+        info.time_left = (!resume.may_shorten).then(|| info.time_left.unwrap_or(info.timeout));
+        info.sessions = sessions;
         let start = if resume.memory { Start::ALONE } else { Start::Boot };
         self.restart(&kept.clone(), start, false, info, Some(resume.timeout)).await?;
         self.sandbox.announce(EventKind::Resumed, "");
@@ -156,7 +195,9 @@ impl Owner {
         if manifest.shape != info.shape || manifest.bays() != info.drives {
             return Err(Error::SnapshotOfOtherShape);
         }
-        let timeout = timeout.or(info.is_paused().then_some(info.timeout.max(WAKE_TIMEOUT)));
+        let is_counting = !info.is_paused() && info.sessions.take().is_none();
+        info.time_left = info.time_left.filter(|_| timeout.is_none());
+        let timeout = timeout.or((!is_counting).then_some(info.timeout.max(WAKE_TIMEOUT)));
         self.restart(&origin.kept, Start::ALONE, true, info, timeout).await?;
         self.sandbox.announce(EventKind::RolledBack, origin.step.as_ref().map_or("", |step| &step.id));
         self.parent = origin.step;
@@ -164,12 +205,16 @@ impl Owner {
     }
 
     #[instrument(target = OPERATION, name = "snapshot", skip_all, fields(sandbox_id = self.sandbox.info().id))]
-    pub async fn snapshot(&mut self, name: Option<String>, memory: bool) -> Result<(Origin, StepInfo)> {
+    pub async fn snapshot(&mut self, new: NewSnapshot) -> Result<(Origin, StepInfo)> {
+        // A repeat may have queued behind the first request.
+        if let Some(taken) = self.node.own_snapshot_for(&self.sandbox.info().team, new.request_key.as_ref())? {
+            return Ok(taken);
+        }
         let paused_with_memory = self.sandbox.info().paused_with_memory();
-        if !memory && paused_with_memory == Some(true) {
+        if !new.memory && paused_with_memory == Some(true) {
             return Err(Error::DiskNotSynced(self.info().id));
         }
-        let (origin, step) = self.take_step(StepKind::Snapshot, name, memory).await?;
+        let (origin, step) = self.take_step(StepKind::Snapshot, new).await?;
         if paused_with_memory.is_some() {
             // It shares the data of the pause, and is reported as on disk whenever that is.
             self.node.catalog.sync().await?;
@@ -182,10 +227,11 @@ impl Owner {
     }
 
     pub async fn fork_point(&mut self) -> Result<Origin> {
-        self.take_step(StepKind::Fork, None, true).await.map(|(origin, _)| origin)
+        self.take_step(StepKind::Fork, NewSnapshot::default()).await.map(|(origin, _)| origin)
     }
 
-    async fn take_step(&mut self, kind: StepKind, name: Option<String>, memory: bool) -> Result<(Origin, StepInfo)> {
+    async fn take_step(&mut self, kind: StepKind, new: NewSnapshot) -> Result<(Origin, StepInfo)> {
+        let NewSnapshot { name, memory, metadata, request_key, .. } = new;
         self.release().await;
         let captured = self.capture(memory).await;
         self.go_on().await;
@@ -195,8 +241,8 @@ impl Owner {
             self.node.site.storage.record(&kept).await?;
         }
         let (sandbox, place) = (info.id.clone(), info.place.clone());
-        let team = info.team.clone();
-        let step = Arc::new(Step { id: random_id(), team, kind, sandbox, place, created_at: Timestamp::now(), memory });
+        let (id, team, created_at) = (random_id(), info.team.clone(), Timestamp::now());
+        let step = Arc::new(Step { id, team, kind, sandbox, place, created_at, memory, metadata, request_key });
         let origin = Origin { kept, root: info.place.root.clone(), step: Some(step), env: info.env.clone() };
         let step = self.node.lineage.add(&origin, name).await?;
 
@@ -290,12 +336,16 @@ impl Owner {
                 protocol.get_or_init(|| agent.protocol());
                 Ok(())
             };
-            let started = machine.start(kept, start, greet).await;
+            let is_doubtful = info.unresponsive_at_pause && !new_identity && start != Start::Boot;
+            // Each future around this one would have copies of it, which together overflow a thread's stack.
+            let starting = Box::pin(machine.start(kept, start, greet));
+            let started = if is_doubtful { unless_unresponsive(&machine, starting).await } else { starting.await };
             started.map_err(|error| if node.is_fenced(&info) { Error::Unleased } else { error })?;
             info.state = State::Running { machine: machine.id.clone() };
             info.protocol = protocol.into_inner().unwrap_or_default();
+            info.unresponsive_at_pause = false;
             if let Some(timeout) = timeout {
-                info.restart_timeout(timeout);
+                info.continue_countdown(timeout);
             }
             let committed = self.commit(info).await;
             if committed.is_err() {

@@ -12,11 +12,12 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::info::later;
+use super::info::{later, time_until};
 use super::{Gate, Job, OnTimeout, Pause, Sandbox, SandboxInfo};
 use crate::admission::Seat;
 use crate::agent::Agent;
 use crate::catalog::Table;
+use crate::cut::Cut;
 use crate::daemon::RETRY_INTERVAL;
 use crate::error::{Error, Result};
 use crate::events::EventKind;
@@ -105,11 +106,12 @@ impl Owner {
         let (ending, failure) = loop {
             self.go_on().await;
             let info = sandbox.info();
+            let (end_of_run, on_timeout) = info.end_of_run();
             let deadline = match &self.life {
-                Life::Running(_) => info.ends_at.max(self.next_pause_attempt),
+                Life::Running(_) => end_of_run.max(self.next_pause_attempt),
                 Life::Paused(_) => info.expires_at().unwrap_or(Timestamp::MAX),
             };
-            let left = Duration::try_from(Timestamp::now().duration_until(deadline)).unwrap_or_default();
+            let left = time_until(deadline);
             let stopped = matches!(&self.life, Life::Running(run) if run.stopped && !sandbox.is_held());
             let (held, out_of_memory) = (self.held_link(), self.life.out_of_memory());
             tokio::select! {
@@ -124,7 +126,7 @@ impl Owner {
                     tracing::warn!(sandbox_id = id, "sandbox {id} ended because {}", cause.for_log());
                     break (EventKind::Failed, Some(cause.to_string()));
                 }
-                () = tokio::time::sleep(left), if in_time == 0 => match info.lifecycle.on_timeout {
+                () = tokio::time::sleep(left), if in_time == 0 => match on_timeout {
                     OnTimeout::Pause { memory } if !info.is_paused() => self.pause_at_timeout(memory).await,
                     // Another node may have given it longer.
                     _ if self.check_offer().await.is_ok() && sandbox.info().expires_at() != info.expires_at() => {}
@@ -153,10 +155,15 @@ impl Owner {
         // Out of the table first: a client whose stream is cut asks at once whether the sandbox still runs.
         self.node.roster.leave(id);
         let ending = if sandbox.taken.load(Ordering::Relaxed) { EventKind::Moved } else { ending };
-        sandbox.announce(ending, failure.unwrap_or_default());
+        sandbox.announce(ending, failure.clone().unwrap_or_default());
         drop(inbox);
+        let cut = match (ending, failure) {
+            (EventKind::Moved, _) => Cut::Moved,
+            (EventKind::TimedOut, _) => Cut::TimedOut,
+            (_, failure) => failure.map_or(Cut::Killed, Cut::Failed),
+        };
         let (node, info) = (self.node.clone(), sandbox.info());
-        tokio::join!(self.end(id), node.note_end(&info, ending));
+        tokio::join!(self.end(id, cut), node.note_end(&info, ending));
         sandbox.gone.cancel();
     }
 
@@ -192,8 +199,22 @@ impl Owner {
         self.open_gate();
         let Life::Running(run) = former else { return None };
         let machine = run.machine;
-        machine.link.cut();
+        // A guest that is moved to give its memory back has taken its connections along, so this cuts none of those.
+        let info = self.sandbox.info();
+        machine.link.cut_by(match info.paused_with_memory() {
+            Some(true) if info.lifecycle.auto_resume => Cut::PausedUntilTraffic,
+            Some(true) => Cut::Paused,
+            Some(false) => Cut::PausedWithoutMemory,
+            None => Cut::RolledBack,
+        });
         Some(self.retiring.spawn(async move { machine.destroy().await }))
+    }
+
+    /// Returns when the machines that it has left are gone.
+    pub async fn await_retired(&self) {
+        self.retiring.close();
+        self.retiring.wait().await;
+        self.retiring.reopen();
     }
 
     /// Ends it here, and leaves its record in the store to the node that has it now.
@@ -232,13 +253,17 @@ impl Owner {
         });
     }
 
-    async fn pause_at_timeout(&mut self, memory: bool) {
+    /// A guest that does not sync its disk keeps its memory instead, and so loses nothing.
+    pub async fn pause_unasked(&mut self, memory: bool) -> Result<()> {
         let mut outcome = self.pause(Pause { memory, ..Pause::default() }).await;
-        // A guest that does not sync its disk keeps its memory instead, and so loses nothing.
         if matches!(outcome, Err(Error::Unresponsive(_))) {
             outcome = self.pause(Pause::default()).await;
         }
-        if let Err(error) = outcome {
+        outcome.map(drop)
+    }
+
+    async fn pause_at_timeout(&mut self, memory: bool) {
+        if let Err(error) = self.pause_unasked(memory).await {
             tracing::warn!(
                 "sandbox {} has timed out, but cannot be paused yet: {}",
                 self.sandbox.info().id,
@@ -248,10 +273,10 @@ impl Owner {
         }
     }
 
-    async fn end(self, id: &str) {
+    async fn end(self, id: &str, cut: Cut) {
         self.sandbox.gate.send_replace(Gate::Ended);
         if let Life::Running(run) = &self.life {
-            run.machine.link.cut();
+            run.machine.link.cut_by(cut);
         }
         let info = self.sandbox.info();
         self.node.forget_volume_client(info.volume_client(), &info.volumes).await;
@@ -262,8 +287,7 @@ impl Owner {
         if let Life::Running(run) = &self.life {
             run.machine.destroy().await;
         }
-        self.retiring.close();
-        self.retiring.wait().await;
+        self.await_retired().await;
         self.node.site.storage.tidy_soon();
     }
 }

@@ -32,8 +32,11 @@ impl Sandbox {
         self.history.lock().iter().cloned().collect()
     }
 
-    /// `None` unless it runs. Asking resumes nothing.
+    /// `None` unless it runs. Asking resumes nothing, and lets no guest go on that the node has stopped.
     pub async fn usage(&self) -> Result<Option<Usage>> {
+        if self.is_held() {
+            return Ok(None);
+        }
         self.report(async |mut agent| agent.usage().await).await
     }
 

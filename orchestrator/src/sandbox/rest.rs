@@ -101,6 +101,8 @@ impl Owner {
     #[instrument(target = OPERATION, name = "reclaim", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     async fn shed(&mut self, then_hold: bool) -> Result<(Arc<Kept>, Option<JoinHandle<Console>>)> {
         let Gate::Open(link) = self.life.gate() else { return Err(Error::Paused(self.info().id)) };
+        // A slot has two taps, and the machine before the present one may still hold the other.
+        self.sandbox.killed.run_until_cancelled(self.await_retired()).await.ok_or(Error::Stopped)?;
         link.traffic().now_or_never();
         self.sandbox.gate.send_replace(Gate::Changing);
         let mut machine = self.next_machine();

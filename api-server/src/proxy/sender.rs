@@ -1,0 +1,43 @@
+//! What the proxy tells whom. A sandbox's id is in every link to its ports, so knowing it proves nothing.
+
+use aenv_orchestrator::{Cut, Node, Team};
+use axum::http::{HeaderMap, HeaderValue};
+use subtle::ConstantTimeEq;
+
+use crate::key::{self, Keys};
+
+/// As E2B's proxy says it. SDKs take "was not found" for a sandbox that does not run, and all else for one that does.
+const NOT_FOUND: &str = "The sandbox was not found";
+
+/// What the sender of a request has shown.
+pub struct Sender {
+    team: Option<Team>,
+    token: Option<HeaderValue>,
+}
+
+impl Sender {
+    pub fn of(headers: &HeaderMap, keys: &Keys) -> Self {
+        let team = headers.contains_key(key::HEADER).then(|| keys.team_of(headers).ok()).flatten();
+        Self { team, token: headers.get("x-access-token").filter(|token| !token.is_empty()).cloned() }
+    }
+
+    /// Whether it may learn why a sandbox of that team and with that token has failed, which can quote its console.
+    pub fn is_trusted(&self, team: &Team, token: &str) -> bool {
+        self.team.as_ref().is_some_and(|own| own.sees(team))
+            || self.token.as_ref().is_some_and(|own| own.as_bytes().ct_eq(token.as_bytes()).into())
+    }
+
+    /// For a sandbox that the node does not have.
+    pub fn not_found(&self, node: &Node, id: &str) -> String {
+        match node.failure(id) {
+            Some(failure) => {
+                describe(&Cut::Failed(failure.cause.clone()), self.is_trusted(&failure.team, &failure.access_token))
+            }
+            None => NOT_FOUND.to_owned(),
+        }
+    }
+}
+
+pub fn describe(cut: &Cut, is_trusted: bool) -> String {
+    if matches!(cut, Cut::Failed(_)) && !is_trusted { NOT_FOUND.to_owned() } else { cut.to_string() }
+}
