@@ -4,15 +4,12 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Gid, Resource, Rlimit, Uid};
+use rustix::process::{Gid, Uid};
 use tokio::io::unix::AsyncFd;
 use tokio::process::Command;
 
 use crate::accounts::User;
 use crate::sandbox::Variables;
-
-/// Roomier than the customary 1024, yet small enough for programs that close every possible descriptor in a loop.
-const SOFT_OPEN_FILES: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Terminal {
@@ -25,8 +22,6 @@ pub enum Terminal {
 pub fn command(program: &str, user: &User, environment: &Variables, terminal: Terminal) -> Command {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
-    let hard = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let open_files = Rlimit { current: Some(hard.unwrap_or(u64::MAX).min(SOFT_OPEN_FILES)), maximum: hard };
 
     let after_fork = move || -> io::Result<()> {
         rustix::process::setsid()?;
@@ -35,7 +30,6 @@ pub fn command(program: &str, user: &User, environment: &Variables, terminal: Te
         }
         let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
         rustix::io::write(score, b"0")?;
-        rustix::process::setrlimit(Resource::Nofile, open_files)?;
         rustix::process::umask(0o022.into());
         // Handlers end at exec, but an ignored signal stays ignored. `Command` itself restores SIGPIPE.
         for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {

@@ -18,6 +18,7 @@ mod cors;
 mod disk;
 mod envd;
 mod error;
+mod fields;
 mod hang_up;
 mod init;
 mod interpreter;

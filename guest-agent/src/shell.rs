@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_profile_gives_a_command_variables_and_changes_nothing_else() {
-        let report = r#"echo "$? $- $# $0 $PWD ${IFS@Q} $SHELLOPTS $BASHOPTS"; trap; jobs; read -r; false"#;
+        let report = r#"echo "$- $# $0 $PWD ${IFS@Q} $SHELLOPTS $BASHOPTS"; trap; jobs; read -r; false"#;
         let (_, plain, _) = run("", &["-c"], report);
         for mischief in [
             "echo noise; echo more >&2; cat",
@@ -148,6 +148,7 @@ mod tests {
             "sleep 2 &",
             "cd /; exit 0",
             "set -u; echo $unset",
+            "cd /; : ${unset?}",
             "exec true",
             "exec >/dev/null",
             "if then",

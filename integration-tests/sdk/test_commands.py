@@ -15,7 +15,8 @@ from e2b import (
     Sandbox,
     TimeoutException,
 )
-from states import Owner, call
+from raw import request
+from states import Owner, call, detail
 from waiting import PATIENCE_SECONDS, wait_until
 
 MAY_BE_MISSING = "aenv: earlier output went to another stream and is not repeated, so some may be missing\n"
@@ -267,3 +268,26 @@ def test_a_profile_sets_variables_and_changes_no_result(owner: Owner) -> None:
     sandbox.files.write(".bash_logout", "echo bye; exit 9")
     result = sandbox.commands.run('false; echo "$GIVEN $PWD $nothing"; umask; set -e; exit 0', cwd="/tmp")
     assert (result.stdout, result.stderr) == ("yes /tmp \n0022\n", "")
+
+
+@pytest.mark.machine_only
+def test_a_small_guest_has_the_kernel_limits_of_a_large_host(sbx: Sandbox) -> None:
+    limits = lines(sbx, "cd /proc/sys; cat fs/file-max fs/{inotify,epoll}/max_user_watches kernel/pid_max")
+    assert min(map(int, limits)) >= 1 << 20
+
+
+@pytest.mark.machine_only
+def test_the_guest_refuses_by_name_what_it_would_ignore(sbx: Sandbox) -> None:
+    headers = {
+        "E2b-Sandbox-Id": sbx.sandbox_id,
+        "X-Access-Token": detail(sbx)["envdAccessToken"],
+        "Content-Type": "application/json",
+    }
+    for name, method, path, body, port in [
+        ("dryRun", "POST", "/filesystem.Filesystem/Remove", {"path": "/etc/hosts", "dryRun": True}, "49983"),
+        ("offset", "GET", "/files?path=/etc/hosts&offset=5", None, "49983"),
+        ("user", "POST", "/execute", {"code": "id", "language": "bash", "user": "nobody"}, "49999"),
+    ]:
+        answer = request(method, path, body, {**headers, "E2b-Sandbox-Port": port})
+        assert answer.status == 400 and f"{name} is not supported".encode() in answer.body
+    assert request("POST", "/filesystem.Filesystem/Stat", {"path": "/etc/hosts", "later": None}, headers).status == 200

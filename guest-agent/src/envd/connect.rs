@@ -11,12 +11,13 @@ use axum::response::{IntoResponse, Response};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::stream::{BoxStream, StreamExt};
 use http_body_util::BodyExt;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::error::ApiError;
+use crate::fields;
 
 pub const STREAM_TYPE: &str = "application/connect+json";
 
@@ -29,7 +30,7 @@ const PREFIX_BYTES: usize = 5;
 const END_FLAG: u8 = 2;
 
 /// The JSON object with no members.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Empty {}
 
 pub struct Call {
@@ -50,7 +51,7 @@ impl Call {
             return Err(TOO_LARGE);
         }
         let text: &[u8] = if self.received.is_empty() { b"{}" } else { &self.received };
-        serde_json::from_slice(text).map_err(ApiError::malformed)
+        fields::parse(text).map_err(ApiError::malformed)
     }
 
     /// The request of a call that streams its response.
@@ -79,7 +80,7 @@ impl Call {
         if !self.fill(length).await? {
             return Err(cut_short());
         }
-        serde_json::from_slice(&self.received.split_to(length)).map(Some).map_err(ApiError::malformed)
+        fields::parse(&self.received.split_to(length)).map(Some).map_err(ApiError::malformed)
     }
 
     /// Says whether the body had `wanted` more bytes.

@@ -2,6 +2,7 @@
 //!
 //! The servers live in a child so that waiting for any orphan here never steals an exit status from them.
 
+mod container_files;
 mod devices;
 mod mounts;
 mod network;
@@ -32,8 +33,17 @@ pub const HOSTNAME: &str = "sandbox";
 /// Devices appear within milliseconds, or within seconds under emulation on a busy host.
 const DEVICE_WAIT: Duration = Duration::from_secs(60);
 const DEVICE_POLL: Duration = Duration::from_millis(5);
-/// The hard limit that systemd gives, which is what software is tested against.
-pub const OPEN_FILES: u64 = 524_288;
+/// What containers mostly have, as both their soft and their hard limit.
+pub const OPEN_FILES: u64 = 1 << 20;
+
+/// Linux derives these from the size of its memory. A container has those of its host, which is far larger than a guest.
+const LARGE_HOST_SETTINGS: [(&str, &str); 5] = [
+    ("vm/overcommit_memory", "1"),
+    ("fs/file-max", "9223372036854775807"),
+    ("fs/inotify/max_user_watches", "1048576"),
+    ("fs/epoll/max_user_watches", "1048576"),
+    ("kernel/pid_max", "4194304"),
+];
 
 #[derive(Debug, thiserror::Error)]
 enum InitError {
@@ -110,13 +120,15 @@ fn enter_image() -> Result<(), OsError> {
     mounts::enter_root_disk()?;
     devices::make_nodes()?;
     machine::set_hostname(HOSTNAME)?;
-    // A container on a large host may reserve more than its limit. By default a small guest would refuse that.
-    fs::write("/proc/sys/vm/overcommit_memory", "1").context("let programs reserve any amount of memory")?;
+    for (setting, value) in LARGE_HOST_SETTINGS {
+        fs::write(format!("/proc/sys/{setting}"), value).context(format_args!("set {setting}"))?;
+    }
     // An image may have a file where these want a folder, or no room left. It runs commands all the same.
     let additions = [
         mounts::temporary_folders(),
         mounts::kernel_modules(),
         crate::additions::complete(HOSTNAME),
+        container_files::add(HOSTNAME),
         resolv_conf.mount(),
     ];
     for error in additions.into_iter().filter_map(Result::err) {
@@ -139,6 +151,8 @@ fn wait_for(device: &'static str) -> Result<(), InitError> {
 fn start_agent(role: &str) -> Result<Pid, OsError> {
     let limit = Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, limit).context("raise the limit on open files")?;
+    let unlimited = Rlimit { current: None, maximum: None };
+    rustix::process::setrlimit(Resource::Nproc, unlimited).context("lift the limit on processes")?;
     // The agent inherits this, and gives it up in each of its own children.
     fs::write("/proc/self/oom_score_adj", "-1000").context("exempt the agent from the OOM killer")?;
     let agent = Command::new(AGENT).arg(role).env_clear().stdin(Stdio::null()).spawn();

@@ -16,7 +16,7 @@ use super::context::{Context, Start};
 use super::jupyter::Cell;
 use super::{Interpreter, InterpreterError, language, lines};
 use crate::sandbox::{Variables, check_variables};
-use crate::{cors, envd};
+use crate::{cors, envd, fields};
 
 const MAX_REQUEST_BYTES: usize = 8 << 20;
 
@@ -65,7 +65,7 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, InterpreterError> {
         InterpreterError::Malformed(format!("{error}; a request may take {} MiB", MAX_REQUEST_BYTES >> 20))
     })?;
     let text: &[u8] = if bytes.is_empty() { b"{}" } else { &bytes };
-    serde_json::from_slice(text).map_err(|error| InterpreterError::Malformed(error.to_string()))
+    fields::parse(text).map_err(|error| InterpreterError::Malformed(error.to_string()))
 }
 
 fn describe(context: &Context) -> Value {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::mount::{MountFlags, mount_move};
 
 use crate::error::{Context, OsError};
-use crate::init::{BUSYBOX, HOSTNAME};
+use crate::init::BUSYBOX;
 use crate::machine::run_tool;
 use crate::sandbox::{Variables, lock};
 use crate::workload::{Handover, IMAGE_INIT};
@@ -44,7 +44,7 @@ impl Systemd {
         let Some(handover) = lock(&self.0).take() else { return Ok(None) };
         move_run_to_memory()?;
         overrides::write().context("write systemd's settings to /run")?;
-        name_machine().context("write the machine's id and name to /etc")?;
+        give_machine_id().context("write /etc/machine-id")?;
         leave_root_group().context("give the agent a control group")?;
         Ok(Some(Boot(handover)))
     }
@@ -91,18 +91,14 @@ fn move_run_to_memory() -> Result<(), OsError> {
     fs::remove_dir(DRAFT).context(format_args!("remove {DRAFT}"))
 }
 
-fn name_machine() -> io::Result<()> {
+fn give_machine_id() -> io::Result<()> {
     // Without an id systemd sees a first boot, and enables every unit. It fills an empty file in.
     let id = Path::new("/etc/machine-id");
     if !id.is_symlink() && !fs::read(id).is_ok_and(|id| !id.starts_with(b"uninitialized")) {
         fs::write(id, "")?;
         fs::set_permissions(id, fs::Permissions::from_mode(0o444))?;
     }
-    // An image's is that of the machine that built it.
-    match fs::read("/etc/hostname") {
-        Ok(name) if name.trim_ascii() != HOSTNAME.as_bytes() => fs::write("/etc/hostname", format!("{HOSTNAME}\n")),
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 fn leave_root_group() -> io::Result<()> {

@@ -25,6 +25,7 @@ use super::caller::{Caller, Claim};
 use super::connect::{self, Call};
 use super::error::ApiError;
 use super::{Envd, Shared};
+use crate::fields;
 
 pub async fn call(State(envd): Shared, Path(method): Path<String>, headers: HeaderMap, body: Body) -> Response {
     let call = Call::new(headers, body);
@@ -57,6 +58,11 @@ fn target(envd: &Envd, uri: &Uri) -> Result<(Claim, Option<String>), ApiError> {
     struct Target {
         path: Option<String>,
         username: Option<String>,
+    }
+    let Query(given) = Query::<Vec<(String, String)>>::try_from_uri(uri).map_err(ApiError::malformed)?;
+    let known = ["path", "username", "signature", "signature_expiration"];
+    if let Some((name, _)) = given.iter().find(|(name, value)| !value.is_empty() && !known.contains(&name.as_str())) {
+        return Err(ApiError::malformed(fields::unsupported(name)));
     }
     let Query(Target { path, username }) = Query::try_from_uri(uri).map_err(ApiError::malformed)?;
     Ok((Claim::new(&envd.sandbox, username), path.filter(|path| !path.is_empty())))

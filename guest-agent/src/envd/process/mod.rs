@@ -93,7 +93,7 @@ async fn acknowledge(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
 }
 
 async fn list(table: &Table, mut call: Call) -> Result<Listing, ApiError> {
-    call.whole::<serde::de::IgnoredAny>().await?;
+    call.whole::<Empty>().await?;
     Ok(Listing { processes: table.list() })
 }
 
