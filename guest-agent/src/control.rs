@@ -72,8 +72,8 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc
         .route("/catch-up", post(catch_up))
         .route("/hang-up", post(hang_up).with_state(mounted.clone()))
         .route("/trust", post(trust))
-        .route("/volumes", post(volumes).with_state(mounted))
-        .route("/sync", post(sync))
+        .route("/volumes", post(volumes).with_state(mounted.clone()))
+        .route("/sync", post(sync_with_volumes).with_state(mounted))
         .route("/trim", post(trim))
         .route("/exercise", post(exercise))
         .route("/run", post(steps::run))
@@ -195,6 +195,13 @@ async fn volumes(State(volumes): State<Arc<Volumes>>, body: Bytes) -> Result<Sta
 async fn trim() -> Result<StatusCode, ControlError> {
     blocking(trim::page_cache).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn sync_with_volumes(State(volumes): State<Arc<Volumes>>) -> StatusCode {
+    if volumes.may_have_any() {
+        blocking(move || volumes.send_gathered()).await;
+    }
+    sync().await
 }
 
 async fn sync() -> StatusCode {

@@ -11,7 +11,7 @@ from e2b import Sandbox, SandboxException, Volume
 from node_host import SERVER
 from raw import request
 from states import Owner, call, detail, roll_back
-from waiting import PATIENCE_SECONDS
+from waiting import PATIENCE_SECONDS, wait_until
 
 NFS_OPTIONS = "vers=3,proto=tcp,nolock,port=2049,mountport=2049,mountproto=tcp,addr=198.19.255.49"
 
@@ -26,6 +26,9 @@ def test_guests_and_the_api_see_one_tree(volume: Volume, owner: Owner) -> None:
     assert lines(second, "sha256sum <data/link; rm data/given") == [digest]
     assert hashlib.sha256(volume.read_file("/made/big", format="bytes")).hexdigest() == digest.split()[0]
     assert not volume.exists("/given")
+    second.files.write("data/made/uploaded", "by the agent")
+    assert [entry.name for entry in first.files.list("/mnt/data/made")] == ["big", "uploaded"]
+    assert first.files.read("/mnt/data/made/uploaded") == "by the agent"
     assert "kill that first" in call("DELETE", f"/volumes/{volume.volume_id}", 409)["message"]
 
 
@@ -93,3 +96,15 @@ def test_a_bad_mount_is_refused(volume: Volume, owner: Owner) -> None:
         with pytest.raises(SandboxException, match=f"400.*{words}"):
             owner.create(volume_mounts={path: name})
     assert not owner.listed()
+
+
+@pytest.mark.machine_only
+def test_a_create_from_a_snapshot_rearranges_nested_mounts(volume: Volume, owner: Owner) -> None:
+    volume.write_file("/file", "text\n")
+    parent = owner.create(volume_mounts={"/a": volume, "/a/inner": volume, "/b": volume, "/c": volume})
+    busy = "(cd /a/inner; exec 9>lock; flock 9; while cat file; do :; done; touch /tmp/refused) >/dev/null 2>&1 &"
+    lines(parent, busy, "until ! flock -n /b/lock true; do sleep 0.1; done", "umount /c", user="root")
+    child = owner.create(parent.create_snapshot().snapshot_id, volume_mounts={"/a/inner": volume, "/c": volume})
+    wait_until(lambda: child.files.exists("/tmp/refused"))
+    mounted = "awk '/fuse.aenv/ { print $2 }' /proc/mounts"
+    assert lines(child, mounted, "cat /a/inner/file /c/file") == ["/a/inner", "/c", "text", "text"]

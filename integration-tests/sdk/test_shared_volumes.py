@@ -191,6 +191,7 @@ def test_a_volume_behaves_like_a_local_disk(pair: Pair, here: Folder) -> None:
         "mkdir -p a/b; echo text >a/b/file; ln a/b/file hard; ln -s a/b/file soft; mkfifo -m 600 pipe; mv a/b c",
         "echo new >other; mv -n other hard 2>/dev/null || true; truncate -s 3 hard; touch -d @-1.5 hard",
         "cp /bin/echo program; chmod 4755 program; ./program runs; echo >>program; stat -c %a program",
+        "seq 99999 | dd of=stream bs=999 status=none; cksum stream; mkdir -p d/e; ls d/e; mv d/e d/f; ls d/e 2>&1 || ls d",
         "exec 3<>gone; rm gone; echo unnamed >&3; cat /dev/fd/3",
         "sudo install -m 600 /dev/null secret; cat secret 2>&1 || true; rmdir c 2>&1 || true",
         "sudo install -d -m 2777 -g 7 group; mkdir group/below; touch c/{1..150}; ls -a c | wc -l",
@@ -198,6 +199,25 @@ def test_a_volume_behaves_like_a_local_disk(pair: Pair, here: Folder) -> None:
         python(locks),
     ]
     assert here.run(pair[0], *script) == lines(pair[0], 'cd "$(mktemp -d)"', *script)
+
+
+def test_a_burst_of_writes_arrives_unasked_or_its_failure_is_reported(pair: Pair, here: Folder) -> None:
+    script = """
+        stream = os.open("stream", os.O_WRONLY | os.O_CREAT)
+        tell("ready")
+        for _ in range(500):
+            os.write(stream, b"x")
+        wait_for("/tmp/seen")
+        room = os.statvfs(".")
+        os.lseek(stream, room.f_bavail * room.f_frsize - 20_000, os.SEEK_SET)
+        outcomes = [outcome(os.write, stream, bytes(100)) for _ in range(300)] + [outcome(os.close, stream)]
+        print(outcomes[0], "ENOSPC" in outcomes)
+        os.unlink("stream")
+    """
+    here.start(pair[0], python(script))
+    wait_until(lambda: here.read("stream") == "x" * 500)
+    pair[0].files.write("/tmp/seen", "")
+    assert printed(pair[0]) == ["ok", "True"]
 
 
 @pytest.mark.parametrize("pauses", [6, pytest.param(80, marks=pytest.mark.full)])
@@ -269,3 +289,39 @@ def test_a_lock_stays_with_the_parent_and_ends_with_a_rollback_or_a_kill(
     assert let_go_on(parent) == LOST
     child.kill()
     hold(parent)
+
+
+@pytest.mark.parametrize("steps", [150, pytest.param(5000, marks=pytest.mark.full)])
+def test_every_way_of_reading_sees_every_way_of_writing(pair: Pair, here: Folder, steps: int) -> None:
+    script = f"""
+        import random
+        random.seed(1)
+        writer, appender, reader = (os.open("file", flags) for flags in (os.O_RDWR | os.O_CREAT, os.O_WRONLY | os.O_APPEND, 0))
+        model = bytearray()
+        for step in range({steps}):
+            at, data = random.randrange(len(model) + 1), random.randbytes(random.choice([1, 100, 5000, 70000]))
+            match random.choice(["write", "burst", "append", "map", "truncate"]):
+                case "write":
+                    model[at : at + len(data)] = data[: os.pwrite(writer, data, at)]
+                case "burst":
+                    for start in range(0, len(data), size := len(data) // 14 + 1):
+                        os.pwrite(writer, data[start : start + size], at + start)
+                    model[at : at + len(data)] = data
+                case "append":
+                    model += data[: os.write(appender, data)]
+                case "map" if data := data[: len(model) - at]:
+                    with mmap.mmap(writer, 0) as mapped:
+                        mapped[at : at + len(data)] = model[at : at + len(data)] = data
+                case "truncate":
+                    os.ftruncate(writer, size := random.randrange(150000))
+                    model = model[:size].ljust(size, bytes(1))
+            fd = random.choice([writer, reader])
+            if model and random.random() < 0.3:
+                assert mmap.mmap(fd, 0, prot=mmap.PROT_READ)[:] == model, step
+            else:
+                assert os.pread(fd, len(model) + 1, 0) == model, step
+        with open("expected", "wb") as expected:
+            expected.write(model)
+    """
+    here.run(pair[0], python(script))
+    here.run(pair[1], "cmp file expected")

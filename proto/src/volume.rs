@@ -71,7 +71,7 @@ pub struct OpenFile {
 }
 
 /// A name in a directory.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Name {
     pub parent: u64,
     pub name: Vec<u8>,
@@ -95,14 +95,17 @@ pub enum Request {
     },
     /// For the sake of [`Call::closed`].
     Nothing,
-    /// With a handle, a regular file that it finds is opened too. Gets [`Reply::Attributes`], as do the next six.
+    /// With a handle, a regular file that it finds is opened too. Gets [`Reply::Attributes`].
     Lookup {
         name: Name,
         handle: Option<u64>,
     },
+    /// Gets [`Reply::Found`].
     Attributes {
         inode: u64,
+        names: Vec<Name>,
     },
+    /// Gets [`Reply::Attributes`], as do the next four.
     Change {
         inode: u64,
         change: Change,
@@ -207,6 +210,8 @@ pub enum Reply {
     },
     Blocked(Lock),
     ChangeTimes(Vec<i64>),
+    /// The attributes of the inode, and of what each of the names leads to.
+    Found(Attributes, Vec<Option<Attributes>>),
 }
 
 /// Times are nanoseconds since 1970.

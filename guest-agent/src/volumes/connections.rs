@@ -1,6 +1,6 @@
 //! The connections to the node's volume server, which all mounts share. Each carries one call at a time.
 
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufReader, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -84,13 +84,14 @@ impl Connection {
         let mut frame = postcard::to_extend(call, vec![0; Lengths::BYTES]).map_err(io::Error::other)?;
         let lengths = Lengths { message: frame.len() - Lengths::BYTES, data: data.len() };
         frame[..Lengths::BYTES].copy_from_slice(&lengths.to_bytes());
-        frame.extend_from_slice(data);
-        stream.get_mut().write_all(&frame)?;
+        let mut parts = &mut [IoSlice::new(&frame), IoSlice::new(data)][..];
+        while !parts.is_empty() {
+            let sent = stream.get_mut().write_vectored(parts)?;
+            IoSlice::advance_slices(&mut parts, sent);
+        }
 
         let lengths = Lengths::from_bytes(read_array(&mut stream)?).ok_or(ErrorKind::InvalidData)?;
-        let (mut message, mut data) = (vec![0; lengths.message], vec![0; lengths.data]);
-        stream.read_exact(&mut message)?;
-        stream.read_exact(&mut data)?;
+        let (message, data) = (read_bytes(&mut stream, lengths.message)?, read_bytes(&mut stream, lengths.data)?);
         self.stream = Some(stream);
         Ok((postcard::from_bytes(&message).unwrap_or(Reply::Failed(libc::EPROTO)), data))
     }
@@ -102,6 +103,16 @@ impl Connection {
         stream.write_all(&[&GREETING[..], &[self.number]].concat())?;
         self.next_call = u64::from_le_bytes(read_array(&mut stream)?);
         Ok(BufReader::new(stream))
+    }
+}
+
+/// Unlike `read_exact`, this needs no buffer that has been zeroed.
+fn read_bytes(stream: &mut impl Read, count: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(count);
+    if stream.take(count as u64).read_to_end(&mut bytes)? < count {
+        Err(ErrorKind::UnexpectedEof.into())
+    } else {
+        Ok(bytes)
     }
 }
 

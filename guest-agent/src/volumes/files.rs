@@ -1,7 +1,7 @@
 //! Open files, and which of them the kernel may cache.
 //!
-//! A file that is open for writing bypasses the page cache, so each `write` is on the node when it returns and touches
-//! only its own bytes. One that is open for reading uses the cache, which the kernel checks at each `read`.
+//! A file that is open for writing bypasses the page cache, so each `write` touches only its own bytes.
+//! One that is open for reading uses the cache, which the kernel checks at each `read`.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
@@ -118,17 +118,25 @@ impl Files {
 impl Mount {
     /// Another guest can replace a file between its lookup and its use. The kernel then starts over, but only once, so
     /// after such a failure a lookup keeps what it finds from being deleted for a while.
-    pub fn look_up(&self, name: Name) -> Result<Message> {
+    fn fetch(&self, name: Name) -> Result<Attributes> {
         let handle = {
             let files = &mut self.state().files;
             files.last_stale.is_some_and(|then| then.elapsed() < KEEP_FOUND).then(|| files.new_handle())
         };
         let found = self.call(Request::Lookup { name, handle })?.attributes()?;
-        let files = &mut self.state().files;
-        let kept = handle.filter(|_| found.mode & libc::S_IFMT == libc::S_IFREG);
-        files.found.extend(kept.map(|handle| (OpenFile { inode: found.inode, handle }, Instant::now())));
+        if let Some(handle) = handle.filter(|_| found.mode & libc::S_IFMT == libc::S_IFREG) {
+            self.state().files.found.push((OpenFile { inode: found.inode, handle }, Instant::now()));
+        }
+        Ok(found)
+    }
+
+    pub fn look_up(&self, thread: u32, name: Name) -> Result<Message> {
+        let known = self.state().walks.step(thread, &name);
+        let found = known.map_or_else(|| self.fetch(name.clone()), Ok)?;
+        let mut state = self.state();
+        state.walks.note_lookup(name, &found);
         // Whoever has it open could see its attributes without a lookup of their own.
-        Ok(Message::entry(&found, !has(&files.open, found.inode)))
+        Ok(Message::entry(&found, !has(&state.files.open, found.inode)))
     }
 
     /// `request` is given the new handle. Returns that, and the flags for the kernel.

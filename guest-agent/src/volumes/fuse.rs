@@ -74,6 +74,7 @@ pub const PAGE_BYTES: usize = 4096;
 pub const MAX_REQUEST_BYTES: usize = MAX_TRANSFER_BYTES as usize + PAGE_BYTES;
 /// Programs size their buffers by it.
 const PREFERRED_TRANSFER_BYTES: u32 = 512 << 10;
+const READ_AHEAD_BYTES: u32 = 1 << 20;
 const NANOSECONDS: i64 = 1_000_000_000;
 
 /// A major and a minor number.
@@ -93,7 +94,13 @@ impl Device {
         let flags = if read_only { MountFlags::RDONLY } else { MountFlags::empty() };
         rustix::mount::mount(source, folder, "fuse.aenv", flags, CString::new(options)?.as_c_str())?;
         let root = rustix::fs::statx(CWD, folder, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
-        Ok(Self { fd, number: (root.stx_dev_major, root.stx_dev_minor) })
+        let (major, minor) = (root.stx_dev_major, root.stx_dev_minor);
+        // The protocol can only lower it. If the guest has unmounted `/sys`, reading is merely slower.
+        let _ = std::fs::write(
+            format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"),
+            (READ_AHEAD_BYTES >> 10).to_string(),
+        );
+        Ok(Self { fd, number: (major, minor) })
     }
 
     /// Waits for the next request. It fails once the file system is unmounted and no longer in use.
@@ -194,9 +201,9 @@ impl Message {
     }
 
     /// `fuse_init_out`.
-    pub fn init(max_readahead: u32) -> Self {
+    pub fn init() -> Self {
         let (background_requests, time_granularity, max_pages) = (0, 1, MAX_TRANSFER_BYTES / PAGE_BYTES as u32);
-        let start = Self::default().words(&VERSION).words(&[max_readahead, FEATURES as u32, background_requests]);
+        let start = Self::default().words(&VERSION).words(&[READ_AHEAD_BYTES, FEATURES as u32, background_requests]);
         start.words(&[MAX_TRANSFER_BYTES, time_granularity, max_pages, (FEATURES >> 32) as u32]).words(&[0; 7])
     }
 

@@ -212,6 +212,8 @@ impl Mount {
             touched if touched.iter().any(|held| held.lock.exclusive) => self.write_mapped_pages(),
             _ => {}
         }
+        // While a lock that turns out to be lost can still forbid them.
+        self.send_gathered();
         let _one_at_a_time = lock(&self.changing_locks);
         let was_lost = touched().iter().any(|held| held.is_lost);
         self.state().locks.change(inode, remove);

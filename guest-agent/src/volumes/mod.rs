@@ -11,6 +11,8 @@ mod mapped;
 mod mount;
 mod processes;
 mod requests;
+mod streams;
+mod walks;
 mod workers;
 
 use std::path::{Path, PathBuf};
@@ -53,6 +55,11 @@ impl Volumes {
     /// Never waits.
     pub fn may_have_any(&self) -> bool {
         !self.mounted.try_lock().is_ok_and(|mounted| mounted.is_empty())
+    }
+
+    /// Returns once the node has every write that has been acknowledged.
+    pub fn send_gathered(&self) {
+        lock(&self.mounted).iter().for_each(|one| one.mount.send_gathered());
     }
 
     pub fn set(&self, mut wanted: Vec<VolumeMount>) -> Result<(), OsError> {

@@ -13,6 +13,8 @@ use super::connections::{Connection, Connections};
 use super::files::Files;
 use super::fuse::{Device, DeviceNumber};
 use super::locking::Locks;
+use super::streams::Streams;
+use super::walks::Walks;
 use crate::sandbox::lock;
 
 pub struct Mount {
@@ -29,6 +31,7 @@ pub struct Mount {
     pub changing_locks: Mutex<()>,
     /// Goes with `state`.
     pub locks_changed: Condvar,
+    pub streams: Streams,
 }
 
 #[derive(Default)]
@@ -37,6 +40,7 @@ pub struct State {
     pub session: u64,
     pub files: Files,
     pub locks: Locks,
+    pub walks: Walks,
 }
 
 /// Who asks, as far as a lost lock may forbid it.
@@ -62,8 +66,8 @@ impl Answer {
 
 impl Mount {
     pub fn new(volume: String, number: u8, device: Device, connections: Arc<Connections>) -> Self {
-        let (withdrawn, state, joining, changing_locks, locks_changed) = Default::default();
-        Self { volume, number, device, connections, withdrawn, state, joining, changing_locks, locks_changed }
+        let (withdrawn, state, joining, changing_locks, locks_changed, streams) = Default::default();
+        Self { volume, number, device, connections, withdrawn, state, joining, changing_locks, locks_changed, streams }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -92,11 +96,21 @@ impl Mount {
     }
 
     pub fn call_for(&self, asker: Asker, request: Request, data: &[u8]) -> Result<Answer> {
-        self.call_with(data, || self.refuse_losers(asker).map(|()| request.clone()))
+        let answer = self.call_with(data, || self.refuse_losers(asker).map(|()| request.clone()));
+        if asker.writer.is_some() {
+            self.state().walks.note_change();
+        }
+        answer
     }
 
     /// Calls `request` for each session in which it tries. That session's losses are known by then.
-    pub fn call_with(&self, data: &[u8], mut request: impl FnMut() -> Result<Request>) -> Result<Answer> {
+    pub fn call_with(&self, data: &[u8], request: impl FnMut() -> Result<Request>) -> Result<Answer> {
+        self.send_gathered();
+        self.exchange(data, request)
+    }
+
+    /// The same, ahead of any gathered writes.
+    pub fn exchange(&self, data: &[u8], mut request: impl FnMut() -> Result<Request>) -> Result<Answer> {
         // The server knows a repeat by its number and its connection's, so both stay the same.
         self.connections.with(|connection| {
             let mut call = self.draft(Request::Nothing);

@@ -1,4 +1,4 @@
-//! Which processes rely on a lock.
+//! The processes behind requests.
 
 use std::time::Duration;
 
@@ -15,11 +15,15 @@ pub fn since_boot() -> Duration {
     rustix::time::clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
 }
 
+/// A thread's id as `/proc` shows it. The agent's own threads have none.
+pub fn in_workload(thread: u32) -> Option<u32> {
+    Pid::from_raw(thread.cast_signed()).and_then(workload::pid_inside)
+}
+
 /// Whether the thread's process or an ancestor has one of those inodes open, and was started before the time that comes
 /// with it. Ancestors count because a program that takes a lock often leaves the work to another.
 pub fn relies_on(thread: u32, device: DeviceNumber, inodes: &[(u64, Duration)]) -> ProcResult<bool> {
-    // The agent's own threads are outside the workload, and take no locks.
-    let Some(thread) = Pid::from_raw(thread.cast_signed()).and_then(workload::pid_inside) else { return Ok(false) };
+    let Some(thread) = in_workload(thread) else { return Ok(false) };
     let mut pid = Process::new(thread.cast_signed())?.status()?.tgid;
     // An ancestor that has just ended has nothing open.
     while let Ok(stat) = Process::new(pid).and_then(|process| process.stat()) {

@@ -6,6 +6,8 @@ use rustix::io::{Errno, Result};
 use super::fuse::{self, Fields, Header, Message, PAGE_BYTES};
 use super::lock_table::Held;
 use super::mount::{Asker, Mount};
+use super::processes;
+use super::streams::Writer;
 
 const GETATTR_HAS_HANDLE: u32 = 1;
 /// The bits of `fuse_setattr_in.valid`.
@@ -40,12 +42,12 @@ impl Mount {
             add(Request::Make { name: name_in(inode, name), new: NewInode { mode, uid, gid } }, target)
         };
         match opcode {
-            fuse::INIT => fields.words().map(|[_major, _minor, max_readahead]| Message::init(max_readahead)),
-            fuse::LOOKUP => self.look_up(name_in(inode, fields.text()?)),
+            fuse::INIT => Ok(Message::init()),
+            fuse::LOOKUP => self.look_up(thread, name_in(inode, fields.text()?)),
             fuse::GETATTR => {
                 let ([flags, _], [handle]) = (fields.words()?, fields.longs()?);
                 let asker = if flags & GETATTR_HAS_HANDLE == 0 { Asker::default() } else { user_of(handle) };
-                Ok(Message::attributes(&self.call_for(asker, Request::Attributes { inode }, &[])?.attributes()?))
+                Ok(Message::attributes(&self.attributes(asker, thread, inode)?))
             }
             fuse::SETATTR => self.set_attributes(header, fields),
             fuse::READLINK => Ok(Message(self.call(Request::ReadLink { inode })?.data)),
@@ -89,18 +91,20 @@ impl Mount {
                 }
                 Ok(Message(data))
             }
-            fuse::WRITE => self.write(header, fields),
+            fuse::WRITE => self.write_request(header, fields),
             fuse::FSYNC | fuse::FSYNCDIR => {
                 let [handle] = fields.longs()?;
+                self.finish_writes(OpenFile { inode, handle })?;
                 self.call_for(user_of(handle), Request::Sync { inode }, &[]).map(|_| Message::default())
             }
             fuse::FLUSH => {
                 let [handle, _, owner] = fields.longs()?;
-                let usable = self.refuse_losers(user_of(handle));
+                let usable = self.finish_writes(OpenFile { inode, handle }).and(self.refuse_losers(user_of(handle)));
                 self.unlock_process(inode, owner).and(usable).map(|()| Message::default())
             }
             fuse::RELEASE => {
                 let file = fields.longs().map(|[handle]| OpenFile { inode, handle })?;
+                self.forget_writes(file);
                 let unlocked = self.unlock_file(file);
                 self.state().files.close(file);
                 unlocked.map(|()| Message::default())
@@ -132,7 +136,7 @@ impl Mount {
         Ok(Message::attributes(&self.call_for(asker, Request::Change { inode, change }, &[])?.attributes()?))
     }
 
-    fn write(&self, Header { inode, thread, .. }: Header, mut fields: Fields) -> Result<Message> {
+    fn write_request(&self, Header { inode, thread, .. }: Header, mut fields: Fields) -> Result<Message> {
         let ([handle, offset], [count, flags, _, _, open_flags, _]) = (fields.longs()?, fields.words()?);
         let (file, open_flags) = (OpenFile { inode, handle }, open_flags.cast_signed());
         if flags & WRITE_FROM_CACHE != 0 {
@@ -140,9 +144,10 @@ impl Mount {
         } else {
             // For an append the kernel gives the length that it last heard of.
             let offset = (open_flags & libc::O_APPEND == 0).then_some(offset);
-            let (sync, unprivileged) = (open_flags & libc::O_DSYNC != 0, flags & WRITE_UNPRIVILEGED != 0);
-            let asker = Asker { file: Some(file), writer: Some(thread) };
-            self.call_for(asker, Request::Write { inode, offset, sync, unprivileged }, fields.0)?;
+            let writer = Writer { file, thread, unprivileged: flags & WRITE_UNPRIVILEGED != 0 };
+            // The agent's own uploads do not look at what `close` returns.
+            let may_gather = open_flags & libc::O_DIRECT == 0 && processes::in_workload(thread).is_some();
+            self.write(writer, offset, open_flags & libc::O_DSYNC != 0, may_gather, fields.0)?;
         }
         Ok(Message::default().words(&[count, 0]))
     }

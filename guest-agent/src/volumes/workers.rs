@@ -47,8 +47,10 @@ impl Workers {
                 let _ = self.add();
             }
             mount.device.reply(header.id, mount.answer(header, fields));
-            if matches!(header.opcode, fuse::RELEASE | fuse::LOOKUP) {
-                mount.report_closed_files();
+            match header.opcode {
+                fuse::RELEASE | fuse::LOOKUP => mount.report_closed_files(),
+                fuse::WRITE => mount.send_gathered_soon(),
+                _ => {}
             }
             let one_more = |idle| (idle < MAX_IDLE).then_some(idle + 1);
             if self.idle.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {

@@ -2,7 +2,9 @@
 
 use std::ops::ControlFlow;
 
-use aenv_proto::volume::{Attributes, Change, Entry, MAX_TRANSFER_BYTES, Name, NewInode, Reply, Request};
+use aenv_proto::volume::{
+    Attributes, Change, Entry, MAX_OPEN_FILES, MAX_TRANSFER_BYTES, Name, NewInode, Reply, Request,
+};
 
 use crate::clients::Mount;
 use crate::inode::{Caller, Inode, Kind, READ, WRITE};
@@ -65,7 +67,11 @@ pub fn perform(tree: &Tree, mount: &Mount, request: &Request, data: &[u8], read:
         Request::Lookup { ref name, .. } => {
             return tree.lookup(ROOT, place(tree, name)?)?.ok_or(Error::NotFound).map(describe);
         }
-        Request::Attributes { inode } => return tree.inode(inode).map(describe),
+        Request::Attributes { inode, ref names } => {
+            let find = |name| Some(attributes(tree.lookup(ROOT, place(tree, name).ok()?).ok()??));
+            let found = names.iter().take(MAX_LISTED as usize).map(find).collect();
+            return Ok(Reply::Found(attributes(tree.inode(inode)?), found));
+        }
         Request::Open(file) => return tree.inode(file.inode).map(describe),
         Request::Change { inode, ref change } => {
             let mut inode = tree.inode(inode)?;
@@ -121,7 +127,7 @@ pub fn perform(tree: &Tree, mount: &Mount, request: &Request, data: &[u8], read:
                 Err(Error::Stale) => Ok(0),
                 inode => Ok(inode?.ctime),
             };
-            return inodes.iter().map(time).collect::<Result<_>>().map(Reply::ChangeTimes);
+            return inodes.iter().take(MAX_OPEN_FILES).map(time).collect::<Result<_>>().map(Reply::ChangeTimes);
         }
     }
     Ok(Reply::Done)
@@ -140,8 +146,12 @@ fn mode_of(inode: &Inode) -> u32 {
 }
 
 fn describe(inode: Inode) -> Reply {
+    Reply::Attributes(attributes(inode))
+}
+
+fn attributes(inode: Inode) -> Attributes {
     let Inode { number, uid, gid, links, size, atime, mtime, ctime, .. } = inode;
-    Reply::Attributes(Attributes { inode: number, mode: mode_of(&inode), uid, gid, links, size, atime, mtime, ctime })
+    Attributes { inode: number, mode: mode_of(&inode), uid, gid, links, size, atime, mtime, ctime }
 }
 
 fn make(tree: &Tree, place: Place, NewInode { mode, uid, gid }: NewInode, target: &[u8]) -> Result<Inode> {

@@ -89,7 +89,7 @@ impl Agent {
     }
 
     fn close(&self, file: OpenFile) {
-        let call = Call { closed: vec![file], ..self.call(0, Request::Attributes { inode: 0 }) };
+        let call = Call { closed: vec![file], ..self.call(0, Request::ReadLink { inode: 0 }) };
         assert_eq!(self.connection.answer(&call, b"").unwrap().0, Reply::Failed(libc::ESTALE));
     }
 
@@ -233,6 +233,23 @@ fn what_a_client_leaves_is_cleared_if_it_ends_while_there_is_no_server() {
     assert_eq!(agent.footprint(), (4, 1, 3));
     drop((agent, volumes));
     assert_eq!(Agent::new(&open(dir.path(), &[]), "b").footprint(), (0, 0, 0));
+}
+
+/// In the sample, the client `a` has made `file` with its call 7, has locked it, and has the orphan 3 open.
+#[test]
+fn a_stored_database_of_format_2_opens_whole() {
+    let (dir, volumes) = fresh();
+    let database = dir.path().join(volumes.find("", "shared").unwrap().id).join("tree.db");
+    fs::remove_file(&database).unwrap();
+    rusqlite::Connection::open(database).unwrap().execute_batch(include_str!("../../samples/tree-2.sql")).unwrap();
+
+    let volumes = open(dir.path(), &["a"]);
+    let mut agent = Agent::arrive(&volumes, "a", true);
+    assert!(agent.join(&[OpenFile { inode: 3, handle: 1 }], &[4]).is_empty());
+    let repeated = agent.send(7, Request::Make { name: name("file"), new: FILE }, b"");
+    assert_eq!(repeated, agent.ask(Request::Lookup { name: name("file"), handle: None }));
+    assert_eq!(agent.attributes(Request::Open(OpenFile { inode: 3, handle: 2 })).links, 0);
+    assert!(!Agent::new(&volumes, "b").lock(4, &[WHOLE]));
 }
 
 #[test]
