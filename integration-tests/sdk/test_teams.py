@@ -42,14 +42,27 @@ def test_no_route_shows_or_changes_what_is_another_teams(teams: tuple[Team, Team
         "secrets": [secret["secretID"], "token"],
     }
     body = {"timeout": 1, "snapshotID": snapshot, "value": "x", "image": "127.0.0.1:1/x", "pausedRetentionSeconds": 9}
-    tried = 0
-    for path, item in request("GET", "/openapi.json").json()["paths"].items():
+    tried, description = 0, request("GET", "/openapi.json").json()
+
+    def fields_of(schema: dict) -> set[str]:
+        if "$ref" in schema:
+            return fields_of(description["components"]["schemas"][schema["$ref"].rpartition("/")[2]])
+        return set(schema.get("properties", ())).union(*map(fields_of, schema.get("allOf", ())))
+
+    def body_for(operation: dict) -> dict | None:
+        """A field that the route does not take would be refused before the name is looked up."""
+        if "requestBody" not in operation:
+            return None
+        taken = fields_of(operation["requestBody"]["content"]["application/json"]["schema"])
+        return {field: value for field, value in body.items() if field in taken}
+
+    for path, item in description["paths"].items():
         area = path.removeprefix("/v2").split("/")[1]
         for method in {"get", "post", "put", "delete"} & item.keys():
             # An upload's link is not about the template in its path.
             for name in names.get(area, []) if "{" in path and "/files/" not in path else []:
-                filled = path.format(id=name, name=name, build=build["buildID"])
-                blue.call(method.upper(), filled, 404, None if method == "get" else body)
+                filled = path.format(id=name, name=name, build=build["buildID"], session="any")
+                blue.call(method.upper(), filled, 404, body_for(item[method]))
                 tried += 1
     assert tried > 60
     listings = ["/sandboxes", "/v2/sandboxes", "/snapshots", "/templates", "/volumes", "/secrets", "/lineage"]
