@@ -66,4 +66,3 @@ def test_the_blobs_of_a_snapshot_share_a_pin_and_two_listings(builder: S3Node, t
     assert sum("collections" in exchange.target for exchange in log) == 2
     # The node also renews its pins every few minutes.
     assert sum("/pins/" in target for target in writes) <= 2
-    print(*(f"{e.method} {e.target[:70]}" for e in log), sep="\n")
