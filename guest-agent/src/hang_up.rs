@@ -30,27 +30,24 @@ const BUFFER_BYTES: usize = 8 << 10;
 type SocketId = [u8; ID.end - ID.start];
 
 pub fn outside_connections() -> Result<(), OsError> {
-    let reset = || {
-        let translated = translated_peers()?;
-        reset_where(|peer| is_outside(*peer.ip()) || translated.contains(&peer))?;
-        // The guest's own address is the only one that leads outside, so without NAT no other namespace has a way.
-        if !translated.is_empty() {
-            reset_in_other_namespaces(&translated)?;
-        }
-        io::Result::Ok(())
-    };
-    reset().context("reset the connections to the outside")
+    let translated = translated_peers();
+    // The guest's own address is the only one that leads outside, so without NAT no other namespace has a way.
+    // The workload can unmount or cover /proc, which must not keep it from being resumed.
+    if !translated.is_empty()
+        && let Err(error) = reset_in_other_namespaces(&translated)
+    {
+        eprintln!("aenv-guest-agent: cannot reset the connections of other network namespaces: {error}");
+    }
+    reset_where(|peer| is_outside(*peer.ip()) || translated.contains(&peer))
+        .context("reset the connections to the outside")
 }
 
 /// The peers outside that are reached through NAT, such as a container's, as the connecting sockets know them.
-fn translated_peers() -> io::Result<HashSet<SocketAddrV4>> {
-    let table = match fs::read_to_string("/proc/1/net/nf_conntrack") {
-        // Nothing has loaded that module.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(HashSet::new()),
-        table => table?,
-    };
+fn translated_peers() -> HashSet<SocketAddrV4> {
+    // There is no table until something has loaded its module.
+    let table = fs::read_to_string("/proc/1/net/nf_conntrack").unwrap_or_default();
     let peers: HashSet<_> = table.lines().filter_map(translation).collect();
-    Ok(peers.into_iter().filter(|(_, real)| is_outside(*real)).map(|(known, _)| known).collect())
+    peers.into_iter().filter(|(_, real)| is_outside(*real)).map(|(known, _)| known).collect()
 }
 
 /// Of a tracked TCP connection that NAT has changed, and whose replies come to the guest's address: its peer as the
