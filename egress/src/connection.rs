@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use aenv_proto::guest::{VOLUMES_ADDRESS, VOLUMES_PORT};
 use futures_util::future::OptionFuture;
+use rustix::net::sockopt;
 use tokio::net::TcpStream;
 
 use crate::gateway::Context;
@@ -18,6 +19,10 @@ use crate::wire::Wire;
 use crate::{dns, intercept};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+/// A guest's own keepalive probes end in its slot. These keep a silent connection in the tables of NAT gateways, and find
+/// a server that has vanished, after about as long as Linux repeats unanswered data.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
+const KEEPALIVE_PROBES: u32 = 14;
 /// On these a client says whom it wants. A domain opens no others, where it would open all who share its address.
 const WEB_PORTS: [u16; 2] = [80, 443];
 /// A guest's agent makes up to eight for all its mounts. Each may hold some MiB of the server's memory.
@@ -152,6 +157,10 @@ async fn connect(address: Option<SocketAddrV4>) -> io::Result<Wire> {
     let connecting = TcpStream::connect(address.ok_or(ErrorKind::PermissionDenied)?);
     let stream = tokio::time::timeout(CONNECT_LIMIT, connecting).await??;
     stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(&stream, KEEPALIVE_PROBES)?;
     Wire::new(stream)
 }
 

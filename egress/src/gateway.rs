@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::connection::MAX_VOLUME_CONNECTIONS;
 use crate::dns::Names;
+use crate::fragments::Fragments;
 use crate::meter::Meter;
 use crate::packet::{self, Packet};
 use crate::policy::Policy;
@@ -95,6 +96,7 @@ impl Context {
     }
 
     async fn read(self: &Arc<Self>) -> io::Result<()> {
+        let mut fragments = Fragments::default();
         loop {
             let mut ready = self.tun.readable().await?;
             // Not kept, as most guests are silent for most of the time.
@@ -103,10 +105,12 @@ impl Context {
                 frame.clear();
                 let spare = rustix::buffer::spare_capacity(&mut frame);
                 let Ok(read) = ready.try_io(|tun| Ok(rustix::io::read(tun.get_ref(), spare)?)) else { break };
-                read?;
-                self.take(&mut frame);
+                let length = read?;
+                if fragments.complete(&mut frame) {
+                    self.take(&mut frame);
+                }
                 // TCP passes here in both directions.
-                self.meter.spend(frame.len()).await;
+                self.meter.spend(length).await;
                 tokio::task::consume_budget().await;
             }
         }

@@ -9,6 +9,7 @@ mod closed;
 mod connection;
 mod dns;
 mod exchange;
+mod fragments;
 mod gateway;
 mod greeting;
 mod http;

@@ -9,7 +9,7 @@ use etherparse::{
     TransportSlice,
 };
 
-const PREFIX_BYTES: usize = 10;
+pub const PREFIX_BYTES: usize = 10;
 pub const MAX_BYTES: usize = PREFIX_BYTES + u16::MAX as usize;
 const NEEDS_CHECKSUM: u8 = 1;
 const TCP_CHECKSUM_OFFSET: u16 = 16;
@@ -40,7 +40,7 @@ pub struct Segment {
 pub enum Packet<'a> {
     Tcp(Ends, Segment),
     Udp(Ends, &'a [u8]),
-    /// A ping, another protocol, or the first fragment of a datagram. Its ports are 0.
+    /// A ping or another protocol. Its ports are 0.
     Other(Ends),
 }
 

@@ -128,6 +128,7 @@ class Internet:
             daemon_threads = allow_reuse_address = True
             block_on_close = False
             request_queue_size = 512
+            max_packet_size = 65535
             requests = self.queries if is_udp else self.requests
 
             def finish_request(self, request, peer):

@@ -1,6 +1,7 @@
 """What a guest reaches, against mock servers."""
 
 import shlex
+import subprocess
 import uuid
 
 import pytest
@@ -66,9 +67,12 @@ import os, socket, threading
 data, peer = os.urandom(8 << 20), socket.create_connection(("{PUBLIC}", {ECHO}))
 threading.Thread(target=lambda: (peer.sendall(data), peer.shutdown(socket.SHUT_WR))).start()
 udp = socket.socket(type=socket.SOCK_DGRAM)
-udp.sendto(data[:1400], ("{PUBLIC}", {ECHO}))
-print(peer.makefile("rb").read() == data, udp.recv(9000) == data[:1400] * 3)"""
-    assert python(sbx, code) == "True True"
+udp.settimeout(100)
+print(peer.makefile("rb").read() == data)
+for size in (1400, 20000):
+    udp.sendto(data[:size], ("{PUBLIC}", {ECHO}))
+    print(udp.recv(65000) == data[:size] * 3)"""
+    assert python(sbx, code).split() == ["True"] * 3
 
 
 def test_the_host_and_private_ranges_are_closed_even_if_allowed(sbx, net):
@@ -153,6 +157,8 @@ def test_denied_domains_and_blocks_hold_against_names(sbx):
 
 def test_a_change_ends_the_connections_that_it_forbids(sbx):
     hold(sbx, PUBLIC)
+    # The server's own connection, which stands in for the guest's.
+    assert "keepalive" in subprocess.check_output(["ss", "-Hton", "dst", f"{PUBLIC}:{ECHO}"], text=True)
     sbx.update_network({"deny_out": [OTHER]})
     assert get(sbx, PUBLIC) == [PUBLIC] and sbx.files.exists("/tmp/held")
     sbx.update_network({"deny_out": [PUBLIC]})
