@@ -21,7 +21,7 @@ as_root() {
         "$@"
     else
         local keep
-        keep=$(compgen -e | grep -E '^(AENV_.*|AWS_.*|SSL_CERT_FILE|PIP_.*|.*_(proxy|PROXY)|CI)$' | paste -sd,)
+        keep=$(compgen -e | grep -E '^(AENV_.*|AWS_.*|AZURE_.*|GOOGLE_.*|SSL_CERT_FILE|PIP_.*|.*_(proxy|PROXY)|CI)$' | paste -sd,)
         sudo --preserve-env="$keep" "$@"
     fi
 }

@@ -84,7 +84,7 @@ pub struct Arguments {
     /// The shortest retention that a paused sandbox may be given, in seconds. The default is E2B's.
     #[arg(long, env = "AENV_MIN_PAUSED_RETENTION", default_value_t = 3600, value_parser = value_parser!(u32).range(1..))]
     pub min_paused_retention: u32,
-    /// s3://BUCKET/PREFIX, with the usual AWS_* variables, or a folder that nodes share [default: <state-dir>/store]
+    /// s3://, gs:// or az:// and BUCKET/PREFIX, with that cloud's usual variables, or a folder that nodes share [default: <state-dir>/store]
     #[arg(long, env = "AENV_STORE")]
     pub store: Option<String>,
     /// A create that has this key in its metadata starts from the image that it names.

@@ -56,7 +56,7 @@ pub struct Settings {
     pub images_dir: PathBuf,
     pub shape: Shape,
     pub max_sandboxes: usize,
-    /// An `s3://` URL or a folder. By default, one in the state folder.
+    /// A bucket's URL or a folder. By default, one in the state folder.
     pub store: Option<String>,
     pub registries: RegistrySettings,
     /// For a step of a build that names none.

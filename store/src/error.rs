@@ -21,7 +21,7 @@ pub enum Error {
     Full { location: String, cause: String },
     #[error(
         "the store at {location} let several writers create one object, so a sandbox could run twice; \
-         use one that honours If-None-Match"
+         use one that honours If-None-Match, or gs:// for a bucket of Google's"
     )]
     Unconditional { location: String },
     /// Other users of the store kept undoing a step.

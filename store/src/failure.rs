@@ -7,7 +7,8 @@ use crate::Error;
 
 /// Whether the store answered that this one object is not there, as opposed to its bucket.
 pub fn is_absent(error: &object_store::Error) -> bool {
-    matches!(error, object_store::Error::NotFound { .. }) && !error.to_string().contains("<Code>NoSuchBucket<")
+    let lacks_bucket = |text: String| text.contains("<Code>NoSuchBucket<") || text.contains("<Code>ContainerNotFound<");
+    matches!(error, object_store::Error::NotFound { .. }) && !lacks_bucket(error.to_string())
 }
 
 pub fn classify(location: &str, error: &(dyn StdError + 'static)) -> Error {

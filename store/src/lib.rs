@@ -1,8 +1,9 @@
-//! Blobs and records in an S3 bucket or a folder that many nodes share. `docs/store-format.md` describes the objects
+//! Blobs and records in a bucket or a folder that many nodes share. `docs/store-format.md` describes the objects
 //! and why collection is safe beside uploads.
 
 mod announcements;
 mod check;
+mod clouds;
 mod collect;
 mod cut;
 mod envelope;
@@ -78,7 +79,8 @@ struct Identity {
 }
 
 impl Store {
-    /// Opens `s3://bucket/prefix` with the `AWS_*` variables, or a folder given as `file:///path` or a plain path.
+    /// Opens `s3://bucket/prefix` with the `AWS_*` variables, `gs://bucket/prefix` with `GOOGLE_*`,
+    /// `az://container/prefix` with `AZURE_*`, or a folder given as `file:///path` or a plain path.
     /// No request is made, but a missing folder is. `node` is 32 hex digits that name this node for good.
     pub fn open(location: &str, node: &str) -> Result<Self> {
         let variables =

@@ -2,15 +2,14 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::time::Duration;
 
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
+use object_store::ObjectStore;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{BackoffConfig, ClientConfigKey, ObjectStore, RetryConfig};
 use url::Url;
 
+use crate::clouds::Cloud;
 use crate::folder::{Folder, other_owner};
 use crate::{Error, Result};
 
@@ -23,12 +22,18 @@ pub struct Backend {
 
 /// Errors never quote a URL that was refused, since it may hold a password.
 pub fn open(location: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<Backend> {
-    let unknown = || invalid("the store's location must be s3://bucket/prefix, file:///path or a path");
+    let unknown = || {
+        let forms = "s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, file:///path or a path";
+        Error::Invalid(format!("the store's location must be {forms}"))
+    };
+    let lacks_slashes = location.split_once(':').is_some_and(|(scheme, _)| Cloud::of_scheme(scheme).is_some());
     match location.split_once("://") {
-        Some(("s3", rest)) => bucket(rest, variables),
         Some(("file", _)) => folder(&plain_url(location).and_then(|url| url.to_file_path().ok()).ok_or_else(unknown)?),
-        None if !location.is_empty() && !location.starts_with("s3:") => folder(location.as_ref()),
-        _ => Err(unknown()),
+        Some((scheme, rest)) => {
+            bucket(Cloud::of_scheme(scheme).ok_or_else(unknown)?, scheme, rest, variables.into_iter().collect())
+        }
+        None if location.is_empty() || lacks_slashes => Err(unknown()),
+        None => folder(location.as_ref()),
     }
 }
 
@@ -43,75 +48,30 @@ fn folder(path: &std::path::Path) -> Result<Backend> {
     Ok(Backend { location, client: Box::new(client.with_fsync(true)), folder: Some(Arc::new(folder)) })
 }
 
-fn bucket(rest: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<Backend> {
+fn bucket(cloud: Cloud, scheme: &str, rest: &str, variables: Vec<(String, String)>) -> Result<Backend> {
+    let invalid = |rule: &str| Error::Invalid(format!("a location with {scheme}:// {rule}"));
+    let in_variables = format!("in the {}* variables", cloud.prefix());
     if rest.contains(['@', '?', '#']) {
-        return Err(invalid(
-            "an s3:// location takes no credentials or options; set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and \
-             AWS_ENDPOINT_URL",
-        ));
+        return Err(invalid(&format!("takes no credentials or options; they go {in_variables}")));
     }
     let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
     if !is_host_label(bucket) {
-        return Err(invalid("an s3:// location starts with a bucket's name; a server goes in AWS_ENDPOINT_URL"));
+        return Err(invalid(&format!("starts with a bucket's name; a server goes {in_variables}")));
     }
-    let prefix = Path::parse(prefix)
-        .map_err(|_| invalid("the prefix of an s3:// location cannot have empty, `.` or `..` parts"))?;
-
-    // Callers have their own patience, so a store that is down should say so at once.
-    let backoff =
-        BackoffConfig { init_backoff: Duration::from_millis(50), max_backoff: Duration::from_millis(400), base: 3.0 };
-    let mut builder = AmazonS3Builder::new()
-        .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: Duration::from_secs(2) })
-        .with_config(Key::Client(ClientConfigKey::ConnectTimeout), "2500ms");
-    for (name, value) in variables {
-        let Some(key) = name.starts_with("AWS_").then(|| name.to_ascii_lowercase().parse().ok()).flatten() else {
-            continue;
-        };
-        let mut value = value.trim().to_owned();
-        // object_store panics on values that fit no URL or header.
-        match key {
-            Key::Endpoint | Key::S3Endpoint | Key::Region | Key::DefaultRegion | Key::Token if value.is_empty() => {
-                continue;
-            }
-            Key::Endpoint | Key::S3Endpoint => {
-                let url = plain_url(&value).filter(|url| matches!(url.scheme(), "http" | "https"));
-                let url = url.ok_or_else(|| {
-                    Error::Invalid(format!("{name} must be an http:// or https:// URL without credentials or a query"))
-                })?;
-                if url.scheme() == "http" {
-                    builder = builder.with_allow_http(true);
-                }
-                value = url.as_str().trim_end_matches('/').to_owned();
-            }
-            Key::Region | Key::DefaultRegion if !is_host_label(&value) => {
-                return Err(Error::Invalid(format!("{name} must be a region's name, such as us-east-1")));
-            }
-            Key::AccessKeyId | Key::Token if !value.bytes().all(|byte| byte.is_ascii_graphic()) => {
-                return Err(Error::Invalid(format!("{name} must be printable ASCII without spaces")));
-            }
-            _ => {}
-        }
-        builder = builder.with_config(key, value);
-    }
-    let client = builder.with_bucket_name(bucket).build();
-    let client = client.map_err(|error| Error::Invalid(format!("the AWS_* variables are not usable: {error}")))?;
+    let prefix = Path::parse(prefix).map_err(|_| invalid("cannot have empty, `.` or `..` parts in its prefix"))?;
     Ok(Backend {
-        location: format!("s3://{bucket}/{prefix}").trim_end_matches('/').to_owned(),
-        client: Box::new(PrefixStore::new(client, prefix.join("v1"))),
+        location: format!("{scheme}://{bucket}/{prefix}").trim_end_matches('/').to_owned(),
+        client: Box::new(PrefixStore::new(cloud.client(bucket, variables)?, prefix.join("v1"))),
         folder: None,
     })
 }
 
-fn plain_url(text: &str) -> Option<Url> {
+pub fn plain_url(text: &str) -> Option<Url> {
     let url = Url::parse(text).ok()?;
     (url.username().is_empty() && url.password().is_none() && url.query().is_none() && url.fragment().is_none())
         .then_some(url)
 }
 
-fn is_host_label(text: &str) -> bool {
+pub fn is_host_label(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
-}
-
-fn invalid(message: &str) -> Error {
-    Error::Invalid(message.to_owned())
 }

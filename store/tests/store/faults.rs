@@ -89,6 +89,9 @@ fn bad_locations_are_refused_without_being_quoted() {
     refused("file://host/x", None, "file:///path");
     refused("s3://me:hunter2@bucket", None, "no credentials");
     refused("s3://bucket?secret=hunter2", None, "no credentials");
+    refused("az://container?sig=hunter2", None, "AZURE_*");
+    refused("az://container", Some(("AZURE_STORAGE_ACCOUNT_NAME", "a/b")), "AZURE_STORAGE_ACCOUNT_NAME");
+    refused("gs:/bucket", None, "gs://bucket/prefix");
     refused("s3:///prefix", None, "bucket's name");
     refused("s3://bucket/a/../b", None, "prefix");
     refused("s3://bucket", Some(("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1")), "AWS_ENDPOINT_URL");

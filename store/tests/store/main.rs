@@ -1,6 +1,7 @@
 //! The store through its API. The ignored tests need SeaweedFS (`AENV_WEED`) or root.
 
 mod blobs;
+mod cloud_mocks;
 mod collection;
 mod faults;
 mod folder;
@@ -11,14 +12,22 @@ mod reflink;
 mod support;
 mod weed;
 
-/// Runs each of these on a folder and on S3.
-macro_rules! on_both {
+/// Runs each of these on a folder, on S3, and on mocks of the other clouds.
+macro_rules! on_each {
     ($($module:ident::$test:ident,)*) => {
         mod in_a_folder {
             $(#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
             async fn $test() {
                 crate::$module::$test(&crate::support::Place::folder()).await;
             })*
+        }
+
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn on_mocks_of_google_and_azure() {
+            for cloud in [cloud_mocks::Cloud::Google, cloud_mocks::Cloud::Azure] {
+                $(eprintln!(stringify!($test));
+                $module::$test(&cloud.place().await).await;)*
+            }
         }
 
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -32,7 +41,7 @@ macro_rules! on_both {
     };
 }
 
-on_both! {
+on_each! {
     blobs::any_size_reads_back,
     blobs::shifted_data_is_stored_once,
     blobs::an_interrupted_upload_sends_only_the_rest,
