@@ -37,7 +37,7 @@ pytest() {
 
 python() {
     say "Python SDK and CLI"
-    pytest --ignore store --ignore cluster "$@"
+    pytest --ignore store --ignore cluster
 }
 
 cluster() {

@@ -74,6 +74,7 @@ pub struct Tag {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
+#[allow(clippy::large_enum_variant, reason = "it is taken apart as soon as it is read")]
 enum Record {
     Build(Build),
     Tag(Tag),
