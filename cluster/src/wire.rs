@@ -161,6 +161,8 @@ pub struct Inventory {
     pub team: String,
     /// Without it, the node may leave out what other nodes have put in the store.
     pub with_store: bool,
+    /// What a request with this idempotency key has made is left out, as a repeat makes nothing new.
+    pub except_key: Option<String>,
 }
 
 /// The capture behind a fork whose children start on several nodes. It lasts for as long as the stream that it came on.
@@ -175,8 +177,16 @@ pub struct Seed {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Brood {
     pub seed: Seed,
-    pub count: usize,
-    pub timeout_seconds: u64,
+    /// What the client has asked for, with this node's share of the count.
+    pub fork: serde_json::Value,
+}
+
+/// Asks a node for its children of the fork that had an idempotency key.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Repeat {
+    pub team: String,
+    /// What only nodes read.
+    pub request_key: serde_json::Value,
 }
 
 /// The nodes that have renewed their leases in the store in time, by id.

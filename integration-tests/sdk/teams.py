@@ -24,7 +24,8 @@ def write_teams(text: str) -> None:
 
 
 def is_accepted(key: str) -> bool:
-    return request("GET", "/volumes", headers={"X-API-Key": key}).status == 200
+    # A gateway asks every node for this listing, and each reads the file by itself.
+    return request("GET", "/snapshots", headers={"X-API-Key": key}).status == 200
 
 
 class Team:

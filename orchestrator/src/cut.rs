@@ -34,7 +34,10 @@ pub enum Cut {
     /// With the cause, which may quote the guest's console.
     #[error("The sandbox was not found: it failed, and ended because {0}")]
     Failed(String),
-    #[error("The sandbox was taken over by another node, where it goes on from its last stored state")]
+    #[error(
+        "The sandbox goes on from its last stored state on another node. If its node was drained, a command lives on \
+         in it; connect to the command's pid"
+    )]
     Moved,
 }
 

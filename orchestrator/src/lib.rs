@@ -46,7 +46,7 @@ mod vmm;
 
 pub use admission::Drained;
 pub use build::{Action, BuildStep, CopyStep, Journal, Level, LogEntry, Phase, Progress, Startup};
-pub use cluster::{Capacity, DeadNode, Evicted, RECOVERABLE_KEY, Recovered, Roll, SharedFork};
+pub use cluster::{Capacity, DeadNode, Evicted, Recovered, Roll, SharedFork};
 pub use collect::{Collect, Collected, StoreStatus};
 pub use create::{NewFork, NewSandbox, RequestKey};
 pub use cut::{Cut, GuestLink};

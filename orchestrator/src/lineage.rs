@@ -44,6 +44,12 @@ pub struct Step {
     pub(crate) request_key: Option<RequestKey>,
 }
 
+impl Step {
+    pub fn idempotency_key(&self) -> Option<&str> {
+        self.request_key.as_ref().map(|request| request.key.as_str())
+    }
+}
+
 /// Where something is in the tree.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -249,7 +255,8 @@ impl Lineage {
 
     /// That step and the nearest above it, for another node to import.
     pub fn export(&self, id: Option<&str>) -> Vec<Step> {
-        self.tree.read().ancestry(id).take(SHARED_ANCESTORS).map(|entry| Step::clone(&entry.step)).collect()
+        let bare = |entry: &Entry| Step { metadata: BTreeMap::new(), request_key: None, ..Step::clone(&entry.step) };
+        self.tree.read().ancestry(id).take(SHARED_ANCESTORS).map(bare).collect()
     }
 
     /// Adds the steps that it lacks. They stay for as long as the result does, which is the first of them.

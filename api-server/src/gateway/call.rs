@@ -47,6 +47,15 @@ pub fn with_parameter(uri: &Uri, name: &str, value: Option<&str>) -> Answer<Uri>
     format!("{}{mark}{query}", uri.path()).parse().map_err(|_| ApiError::bad_request("the query is too long"))
 }
 
+/// For the routes whose query no node gets to check.
+pub fn refuse_query(uri: &Uri) -> Answer<()> {
+    let given = Query::<Vec<(String, String)>>::try_from_uri(uri);
+    match given.map_err(|error| ApiError::bad_request(error.body_text()))?.iter().find(|(_, value)| !value.is_empty()) {
+        Some((name, _)) => Err(extract::unsupported(&format!("the query parameter {name}"))),
+        None => Ok(()),
+    }
+}
+
 impl Call {
     pub async fn read(team: Team, request: Request) -> Answer<Self> {
         let (mut head, body) = request.into_parts();
@@ -68,6 +77,10 @@ impl Call {
         Query::try_from_uri(&self.uri)
             .map(|Query(query)| query)
             .map_err(|error| ApiError::bad_request(error.body_text()))
+    }
+
+    pub fn idempotency_key(&self) -> Option<&str> {
+        self.headers.get(extract::IDEMPOTENCY_HEADER)?.to_str().ok()
     }
 
     pub fn with_body(&self, body: impl Serialize) -> Self {

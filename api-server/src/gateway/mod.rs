@@ -27,8 +27,10 @@ use axum::routing::any;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
+use tracing::Instrument;
 
 use self::cluster::Cluster;
+use crate::api::extract::IDEMPOTENCY_HEADER;
 use crate::listener::{Handler, call, is_grpc};
 use crate::telemetry::{Meters, observe};
 use crate::{Site, console, grpc};
@@ -55,7 +57,13 @@ impl Gateway {
             let answer = async move |request: Request| {
                 let gateway = own.upgrade().expect("it lasts for as long as the process");
                 let is_read = request.method().is_safe();
-                let mut response = Box::pin(gateway.control(request)).await.into_response();
+                let has_key = request.headers().contains_key(IDEMPOTENCY_HEADER);
+                let work = Box::pin(async move { gateway.control(request).await.into_response() });
+                // A call with a key keeps its turn to its end, so that a repeat after a hang-up finds what it made.
+                let mut response = match has_key {
+                    true => to_its_end(work).await,
+                    false => work.await,
+                };
                 if is_read {
                     // Whatever became of it, it can be repeated.
                     response.headers_mut().remove(crate::error::RETRY_HEADER);
@@ -72,6 +80,11 @@ impl Gateway {
         tokio::spawn(follow::keep_up(gateway.cluster.clone(), secret, members, gateway.site.domain.clone()));
         gateway
     }
+}
+
+/// Runs it in a task of its own, which goes on if the caller hangs up.
+async fn to_its_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    tokio::spawn(work.in_current_span()).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
 impl Handler for Gateway {

@@ -10,9 +10,9 @@ use futures_util::future::{join_all, try_join_all};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-use super::Gateway;
 use super::call::{Call, Reply};
 use super::quotas::{Held, owner_of};
+use super::{Gateway, to_its_end};
 use crate::api::Answer;
 use crate::api::extract::untagged;
 
@@ -52,7 +52,7 @@ impl Gateway {
             let ticket = ticket.insert(self.cluster.ticket(Key::of(&["snapshots", team.as_str()]), [1; 3]).await?);
             // One that is ahead may be counted twice, or may fail.
             while let [ahead, ..] = ticket.ahead().await?
-                && self.count(team.as_str(), "snapshot-ids").await?.len() as u64 + ahead >= most
+                && self.count(call, team.as_str(), "snapshot-ids").await?.len() as u64 + ahead >= most
             {
                 if ahead == 0 {
                     return Err(Error::OverQuota { team, what: "snapshots", most }.into());
@@ -65,10 +65,14 @@ impl Gateway {
     }
 
     /// What the store has, and what each node has that is not there yet.
-    async fn count(&self, team: &str, what: &str) -> Answer<HashSet<String>> {
+    async fn count(&self, call: &Call, team: &str, what: &str) -> Answer<HashSet<String>> {
         let ways = self.reachable().await?;
-        let inventories =
-            Vec::from_iter((0..ways.len()).map(|index| Inventory { team: team.to_owned(), with_store: index == 0 }));
+        let inventory = |index| Inventory {
+            team: team.to_owned(),
+            with_store: index == 0,
+            except_key: call.idempotency_key().map(str::to_owned),
+        };
+        let inventories = Vec::from_iter((0..ways.len()).map(inventory));
         let lists = ways.iter().zip(&inventories).map(|(way, inventory)| way.ask::<Vec<String>>(what, inventory));
         Ok(try_join_all(lists).await?.into_iter().flatten().collect())
     }
@@ -84,7 +88,7 @@ impl Gateway {
         }
         let Some(most) = self.site.keys.quota(&call.team).templates else { return Ok(keeper.send(call).await) };
         let _counted = self.cluster.turn(Key::of(&["templates", team])).await?;
-        let names = self.count(team, "template-names").await?;
+        let names = self.count(call, team, "template-names").await?;
         if names.len() as u64 >= most && !names.contains(&named.id) {
             return Err(Error::OverQuota { team: call.team.clone(), what: "templates", most }.into());
         }
@@ -108,8 +112,7 @@ impl Gateway {
             (self.keeper_of(team, id).await?, call.to(Method::DELETE, &format!("/templates/{id}{query}"))?);
         let (mut others, id) = (self.reachable().await?, id.to_owned());
         others.retain(|way| way.slot != keeper.slot && snapshot["durability"] == "store");
-        // A task of its own, so that a caller who hangs up leaves no copy.
-        let delete = tokio::spawn(async move {
+        let delete = to_its_end(async move {
             let reply = keeper.send(&deletion).await;
             if reply.status.is_success() {
                 // A node that misses this looks in the store when a gateway reaches it again.
@@ -117,6 +120,6 @@ impl Gateway {
             }
             reply
         });
-        Ok(delete.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())))
+        Ok(delete.await)
     }
 }

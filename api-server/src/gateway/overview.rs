@@ -12,7 +12,7 @@ use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
 
 use super::Gateway;
-use super::call::Call;
+use super::call::{Call, refuse_query};
 use super::cluster::{Picture, name_of};
 use super::listings::ask_all;
 use crate::api::extract::Operator;
@@ -58,6 +58,7 @@ fn add(sum: &mut Value, more: Value) {
 
 impl Gateway {
     pub fn nodes(&self, call: &Call) -> Answer<Response> {
+        refuse_query(&call.uri)?;
         Operator::require(&call.team)?;
         let picture = self.cluster.read();
         let view = |(slot, node): (_, &Node)| {
@@ -93,6 +94,7 @@ impl Gateway {
 
     /// Each node is scraped for its own.
     pub fn metrics(&self, call: &Call) -> Answer<Response> {
+        refuse_query(&call.uri)?;
         Operator::require(&call.team)?;
         let (mut all, nodes) = (Registry::with_prefix("aenv"), Family::<[(&str, &str); 1], Gauge>::default());
         for name in STATES {

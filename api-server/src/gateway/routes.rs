@@ -13,7 +13,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use serde_json::{Value, json};
 
 use super::Gateway;
-use super::call::{Call, Reply, with_parameter};
+use super::call::{Call, Reply, refuse_query, with_parameter};
 use super::cluster::{Way, unavailable};
 use crate::api::extract::{Operator, untagged};
 use crate::api::{Answer, OPENAPI, take_bearer_as_key};
@@ -28,6 +28,9 @@ impl Gateway {
         let decode = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
         let parts = Vec::from_iter(request.uri().path().split('/').skip(1).map(decode));
         let parts = Vec::from_iter(parts.iter().map(String::as_str));
+        if matches!(parts[..], ["health" | "ready" | "openapi.json" | "ca.pem"]) {
+            refuse_query(request.uri())?;
+        }
         match parts[..] {
             ["health"] => return Ok(StatusCode::NO_CONTENT.into_response()),
             ["ready"] => return self.ready().map(IntoResponse::into_response),
@@ -146,6 +149,7 @@ impl Gateway {
         struct Choice {
             node: String,
         }
+        refuse_query(&with_parameter(uri, "node", None)?)?;
         let missing = |_| ApiError::bad_request("this is a gateway; name one of its nodes with ?node=, or --node");
         let name = axum::extract::Query::<Choice>::try_from_uri(uri).map_err(missing)?.0.node;
         let picture = self.cluster.read();

@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use serde_json::Value;
 
 use super::Gateway;
-use super::call::{Call, Reply};
+use super::call::{Call, Reply, refuse_query};
 use super::cluster::{Cluster, Placed, Way};
 use crate::api::Answer;
 use crate::api::extract::untagged;
@@ -96,8 +96,7 @@ impl Gateway {
         let name = untagged(names.into_iter().find_map(Value::as_str).unwrap_or_default());
         let mut wish = Wish::new(Key::origin(team, name));
 
-        let key =
-            call.headers.get("idempotency-key").and_then(|key| key.to_str().ok()).map(|key| Key::request(team, key));
+        let key = call.idempotency_key().map(|key| Key::request(team, key));
         let _alone = match key {
             Some(key) => Some(self.cluster.turn(key).await?),
             None => None,
@@ -201,6 +200,7 @@ impl Gateway {
 
     pub async fn recover(&self, call: &Call, id: &str) -> Answer<Reply> {
         // Checked now, as there is no way back afterwards.
+        refuse_query(&call.uri)?;
         crate::api::extract::parse::<Recovery>(call.object()?)?;
         let (way, named) = (self.cluster.locate(id).await?.0, Named { team: call.team.to_string(), id: id.to_owned() });
         let from: Value = way.ask("recover", &named).await?;
@@ -216,7 +216,6 @@ impl Gateway {
 }
 
 #[derive(serde::Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Recovery {
     #[serde(rename = "timeout")]
     _timeout: Option<crate::api::extract::Timeout>,

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_cluster::wire::{Brood, Census, Cleared, Dead, Entry, Move, Named, PREFIX, Seed, Ticket};
+use aenv_cluster::wire::{Brood, Census, Cleared, Dead, Entry, Move, Named, PREFIX, Repeat, Seed, Ticket};
 use aenv_cluster::{Key, lines};
-use aenv_orchestrator::{DeadNode, Error, Resume, Roll, SandboxInfo, Team};
+use aenv_orchestrator::{DeadNode, Error, NewFork, Resume, Roll, SandboxInfo, Team};
 use aenv_store::Wanted;
 use axum::body::Body;
 use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Member, entry, feed, inventory};
 use crate::api::{self, Answer, views};
-use crate::error::ApiError;
 
 pub type Shared = State<Arc<Member>>;
 
@@ -45,6 +45,7 @@ pub fn router(member: Arc<Member>) -> Router {
         ("take", post(take)),
         ("recover", post(recover)),
         ("share-fork", post(share_fork)),
+        ("children", post(children)),
         ("start-children", post(start_children)),
     ];
     let add = |router: Router<_>, (name, call)| router.route(&format!("{PREFIX}/{name}"), call);
@@ -156,16 +157,21 @@ async fn share_fork(State(member): Shared, Json(named): Json<Named>) -> Answer<B
     Ok(lines::body(stream::iter([lines::encode(&seed)]).chain(held)))
 }
 
-async fn start_children(
-    State(member): Shared,
-    Json(Brood { seed, count, timeout_seconds }): Json<Brood>,
-) -> Answer<Json<Value>> {
-    let parent: SandboxInfo =
-        serde_json::from_value(seed.parent).map_err(|error| ApiError::bad_request(error.to_string()))?;
-    let starts = vec![member.starts.clone(); count];
-    let started = member.node.fork_from(&parent, &seed.key, count, Duration::from_secs(timeout_seconds)).await?;
+async fn start_children(State(member): Shared, Json(Brood { seed, fork }): Json<Brood>) -> Answer<Json<Value>> {
+    let (parent, fork): (SandboxInfo, NewFork) = (read(seed.parent)?, read(fork)?);
+    let starts = vec![member.starts.clone(); fork.count];
+    let started = member.node.fork_from(&parent, &seed.key, fork).await?;
     drop(starts);
     member.recent.lock().has_started(Key::origin(parent.team.as_str(), &parent.id));
     member.feed.settle(false).await;
     Ok(api::children(started, &member.domain))
+}
+
+async fn children(State(member): Shared, Json(repeat): Json<Repeat>) -> Answer<Json<Value>> {
+    let children = member.node.children_for(&team(&repeat.team)?, &read(repeat.request_key)?)?;
+    Ok(api::children(children.into_iter().map(Ok).collect(), &member.domain))
+}
+
+fn read<T: DeserializeOwned>(value: Value) -> Answer<T> {
+    Ok(serde_json::from_value(value).map_err(aenv_cluster::Error::from)?)
 }

@@ -16,7 +16,14 @@ pub async fn snapshots(State(member): Shared, Json(name): Json<String>) -> Answe
 pub async fn snapshot_ids(State(member): Shared, Json(inventory): Json<Inventory>) -> Answer<Json<Vec<String>>> {
     let team = team(&inventory.team)?;
     let all = if inventory.with_store { member.node.snapshots(&team).await? } else { member.node.steps(&team) };
-    Ok(Json(all.iter().filter(|info| info.durability.is_some()).map(|info| info.step.id.clone()).collect()))
+    let is_repeated =
+        |info: &StepInfo| info.step.idempotency_key().is_some_and(|key| Some(key) == inventory.except_key.as_deref());
+    Ok(Json(
+        all.iter()
+            .filter(|info| info.durability.is_some() && !is_repeated(info))
+            .map(|info| info.step.id.clone())
+            .collect(),
+    ))
 }
 
 pub async fn template_names(State(member): Shared, Json(inventory): Json<Inventory>) -> Answer<Json<Vec<String>>> {

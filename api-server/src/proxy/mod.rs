@@ -89,7 +89,9 @@ impl Proxy {
     async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, ApiError> {
         let sender = Sender::of(request.headers(), &self.keys);
         let not_found = || bad_gateway(sender.not_found(&self.node, &target.id));
-        let sandbox = self.node.sandbox(&target.id).map_err(|_| not_found())?;
+        let Ok(sandbox) = self.node.sandbox(&target.id) else {
+            return Err(bad_gateway(Box::pin(sender.not_found_anywhere(&self.node, &target.id)).await));
+        };
         let info = sandbox.info();
         let is_trusted = sender.is_trusted(&info.team, &info.access_token);
         if target.port != ENVD_PORT {

@@ -27,6 +27,18 @@ impl Sender {
             || self.token.as_ref().is_some_and(|own| own.as_bytes().ct_eq(token.as_bytes()).into())
     }
 
+    /// For a sandbox that the node does not have, and that may have been lost with another.
+    pub async fn not_found_anywhere(&self, node: &Node, id: &str) -> String {
+        let may_be_trusted = self.team.is_some() || self.token.is_some();
+        if may_be_trusted
+            && node.failure(id).is_none()
+            && let Some(loss) = node.loss_of(id).await
+        {
+            return describe(&Cut::Failed(loss.cause), self.is_trusted(&loss.team, &loss.access_token));
+        }
+        self.not_found(node, id)
+    }
+
     /// For a sandbox that the node does not have.
     pub fn not_found(&self, node: &Node, id: &str) -> String {
         match node.failure(id) {

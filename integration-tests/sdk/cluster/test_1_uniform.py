@@ -73,6 +73,21 @@ def test_the_lineage_and_the_events_span_nodes(site, template):
     assert [entry["deleted"] for entry in first.call("GET", "/lineage", 200) if entry["id"] == snapshot] == [False]
 
 
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_fork_keeps_its_metadata_and_variables_and_is_made_once_for_its_key(site, template, count):
+    first = site.gateways[0]
+    path = f"/sandboxes/{first.sdk.Sandbox.create(template.name, timeout=LIFE).sandbox_id}/fork"
+    body = {"count": count, "timeout": LIFE, "metadata": {"branch": "b"}, "envVars": {"BRANCH": "b"}}
+    key = {"Idempotency-Key": f"fork-{count}"}
+    children, repeated = side_by_side(lambda one: one.call("POST", path, 201, body, **key), site.gateways)
+    assert children == repeated
+    ids = [child["sandbox"]["sandboxID"] for child in children]
+    assert sorted(one["sandboxID"] for one in first.call("GET", "/v2/sandboxes?metadata=branch%3Db", 200)) == ids
+    echoed = side_by_side(lambda one: first.sdk.Sandbox.connect(one).commands.run("echo $BRANCH").stdout, ids)
+    assert echoed == ["b\n"] * count
+    first.call("POST", path, 409, {**body, "count": 2}, **key)
+
+
 def test_quotas_of_snapshots_and_templates_hold_over_all_nodes(site, image):
     key, (first, second) = new_key(), site.gateways
     (site.folder / "teams.toml").write_text(f"[blue]\nkeys = ['{key}']\nquota.snapshots = 2\nquota.templates = 2\n")
@@ -83,6 +98,10 @@ def test_quotas_of_snapshots_and_templates_hold_over_all_nodes(site, image):
     ids = side_by_side(lambda node: node.request("POST", "/v2/sandboxes", body, **blue)[1]["sandboxID"], site.nodes)
     statuses = side_by_side(lambda one: second.request("POST", f"/sandboxes/{one}/snapshots", **blue)[0], ids * 2)
     assert sorted(statuses) == [201] * 2 + [403] * 4
+    first.call("DELETE", f"/templates/{first.call('GET', '/snapshots', 200, **blue)[0]['snapshotID']}", 204)
+    keyed = {**blue, "Idempotency-Key": "last"}
+    taken = [one.call("POST", f"/sandboxes/{ids[0]}/snapshots", 201, **keyed) for one in site.gateways]
+    assert taken[0]["snapshotID"] == taken[1]["snapshotID"]
     # A fork that spills is no snapshot.
     children = first.call("POST", f"/sandboxes/{ids[0]}/fork", 201, {"count": 4}, **blue)
     assert all("sandbox" in child for child in children), children
@@ -104,6 +123,8 @@ def test_an_operator_sees_all_nodes_through_a_gateway(site, template):
     for choice in ([], ["--node", node.name]):
         checked = json.loads(first.aenv("fsck", "--json", *choice))
         assert checked["problems"] == [] and checked["storeRecords"]
+    for path in ("/nodes", "/health", "/node", "/lineage", "/v2/sandboxes", "/snapshots"):
+        assert "surplus" in first.call("GET", f"{path}?surplus=1", 400)["message"]
     metrics = first.metrics()
     assert 'route="GET /sandboxes/{id}"' in metrics and 'route="POST /node/fsck"' in metrics
 

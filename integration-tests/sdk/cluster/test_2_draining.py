@@ -1,5 +1,7 @@
 """Drains that find no room, nodes that stop after one, and traffic for what they had paused."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from waiting import wait_until
 
@@ -36,6 +38,22 @@ def test_sandboxes_that_a_drain_cannot_move_are_named_and_go_on_when_there_is_ro
     assert kept.sandbox_id not in states(first)
     closed.call("DELETE", "/node/drain", 204)
     node.start()
+
+
+def test_a_command_of_the_cli_outlives_a_drain_and_what_it_woke_is_paused_again(site, template):
+    first = site.gateways[0]
+    sandbox = marked(first, template, "asleep")
+    node = site.node_of(sandbox)
+    sandbox.pause()
+    script = "echo before; touch /tmp/begun; until [ -e /tmp/go ]; do sleep 0.2; done; echo after"
+    with ThreadPoolExecutor() as pool:
+        printed = pool.submit(first.aenv, "exec", "-n", sandbox.sandbox_id, "sh", "-c", script)
+        wait_until(lambda: sandbox.is_running() and sandbox.files.exists("/tmp/begun"))
+        assert first.aenv("node", "drain", "--node", node.name).split() == [sandbox.sandbox_id]
+        sandbox.files.write("/tmp/go", "")
+        assert printed.result() == "before\nafter\n"
+    assert states(first) == {sandbox.sandbox_id: "paused"}
+    first.aenv("node", "reopen", "--node", node.name)
 
 
 def test_traffic_resumes_a_sandbox_elsewhere_when_its_node_takes_no_starts(site, template):

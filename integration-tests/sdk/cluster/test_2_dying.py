@@ -1,5 +1,6 @@
 """What the sandboxes of a dead node are recovered to."""
 
+import e2b
 import pytest
 from waiting import wait_until
 
@@ -25,12 +26,15 @@ def test_a_recovery_gives_the_newest_stored_state_that_the_sandbox_descends_from
     opted_out = marked(node, template, "out", metadata={"aenv.recoverable": "false"})
     side_by_side(lambda one: snapshot(node, one, "any"), [killed, opted_out])
     good, _ = (snapshot(node, rolled, mark) for mark in ("good", "abandoned"))
+    client = first.sdk.Sandbox.connect(rolled.sandbox_id, timeout=LIFE)
 
     # Nothing waits between these and the node's death.
     side_by_side(lambda act: act(), [lambda: post(node, rolled, "rollback", 200, snapshotID=good), killed.kill])
     node.die()
     await_loss(first, rolled)
     assert first.states()[node.name] == "dead"
+    with pytest.raises(e2b.SandboxException, match=f"lost with its node {node.name}"):
+        client.commands.run("true")
     failed = {one["sandboxID"] for one in second.call("GET", "/sandboxes/failed", 200)}
     assert rolled.sandbox_id in failed and killed.sandbox_id not in failed
     post(first, killed, "recover", 404)

@@ -19,7 +19,7 @@ use crate::shelf::Stage;
 use crate::snapshots::snapshot_key;
 
 /// The key in a sandbox's metadata by which it opts out of recovery. Stock SDKs have no other way to say so.
-pub const RECOVERABLE_KEY: &str = "aenv.recoverable";
+const RECOVERABLE_KEY: &str = "aenv.recoverable";
 /// The most snapshots in the store that a node's roll names for one sandbox.
 const STORED_SNAPSHOTS: usize = 64;
 /// As long as the store keeps the roll of a dead node.

@@ -17,7 +17,6 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 
-pub use self::fallback::RECOVERABLE_KEY;
 pub(crate) use self::fallback::{LastPause, check_recoverable};
 pub(crate) use self::lease::Lease;
 pub use self::recovery::Recovered;

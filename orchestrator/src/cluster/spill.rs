@@ -61,13 +61,7 @@ impl Node {
     }
 
     /// Children of `parent`, which may be any node's, in the state of the [`SharedFork`] with that key.
-    pub async fn fork_from(
-        self: &Arc<Self>,
-        parent: &SandboxInfo,
-        key: &str,
-        count: usize,
-        timeout: Duration,
-    ) -> Result<Vec<Started>> {
+    pub async fn fork_from(self: &Arc<Self>, parent: &SandboxInfo, key: &str, fork: NewFork) -> Result<Vec<Started>> {
         self.require_volumes(parent)?;
         let Some(Item { value: Capture { step, env }, kept: Some(kept), .. }) =
             self.shelf.get(key, Duration::ZERO).await?
@@ -78,7 +72,7 @@ impl Node {
         if !key.starts_with(&folder_of(self.id())) {
             self.shelf.forget(key).await?;
         }
-        Ok(self.start_children(parent, origin, NewFork::new(count, timeout)).await)
+        Ok(self.start_children(parent, origin, fork).await)
     }
 
     /// For a server that has just started, and so has no fork under way.

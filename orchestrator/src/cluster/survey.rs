@@ -18,6 +18,7 @@ use crate::shelf::parse;
 use crate::team::Team;
 
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
+const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Surveys {
@@ -102,11 +103,10 @@ impl Node {
         Ok(dead.map(view).collect())
     }
 
-    /// The record of a sandbox that was lost with its node, and the error that says so.
-    pub async fn loss_of(&self, id: &str) -> Option<(SandboxInfo, Error)> {
-        let survey = self.survey().await.ok()??;
-        let (dead, info) = survey.lost.get(id)?;
-        Some((info.clone(), Error::UnknownSandbox { id: id.to_owned(), ended: Some(failure(dead, info).cause) }))
+    /// `None` unless the sandbox was lost with its node, as far as the store tells within a moment.
+    pub async fn loss_of(&self, id: &str) -> Option<Failure> {
+        let survey = tokio::time::timeout(LOOKUP_LIMIT, self.survey()).await.ok()?.ok()??;
+        survey.lost.get(id).map(|(dead, info)| failure(dead, info))
     }
 
     /// The sandboxes of dead nodes, in no order.
@@ -117,8 +117,7 @@ impl Node {
     }
 
     pub(crate) async fn cause_of_loss(&self, team: &Team, id: &str) -> Option<String> {
-        let survey = self.survey().await.ok()??;
-        survey.lost.get(id).filter(|(_, info)| team.sees(&info.team)).map(|(dead, info)| failure(dead, info).cause)
+        self.loss_of(id).await.filter(|failure| team.sees(&failure.team)).map(|failure| failure.cause)
     }
 
     pub(super) async fn forget_survey(&self) {

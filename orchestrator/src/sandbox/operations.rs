@@ -126,14 +126,13 @@ impl Owner {
             && !pause.is_eviction
         {
             let kept = kept.clone();
-            self.change(|info| info.evicted = None).await?;
+            self.change(|info| (info.evicted, info.sessions) = (None, None)).await?;
             self.node.offer(&self.info(), &kept).await?;
             self.node.shelf.settle(&offer).await;
             return Ok((kept, offer));
         }
-        // One that runs only for its sessions goes back to its pause.
-        let evicted = (pause.is_eviction && !self.sandbox.info().has_sessions()).then(|| Evicted {
-            left: Timestamp::now().duration_until(self.sandbox.info().ends_at).try_into().unwrap_or_default(),
+        let evicted = pause.is_eviction.then(|| Evicted {
+            left: time_until(self.sandbox.info().end_of_run().0),
             fingerprint: self.node.site.host.fingerprint.clone(),
         });
         self.require_running()?;
@@ -151,7 +150,9 @@ impl Owner {
             let kept = self.capture(pause.memory).await?;
             let state =
                 State::Paused { manifest: kept.key.clone(), memory: pause.memory, pause: self.node.new_pause_id() };
-            let mut info = SandboxInfo { state, evicted, sessions: None, unresponsive_at_pause, ..self.info() };
+            let mut info = SandboxInfo { state, evicted, unresponsive_at_pause, ..self.info() };
+            // They go on with it on its next node.
+            info.sessions = info.sessions.filter(|_| pause.is_eviction);
             info.time_left = info.time_left.or(Some(time_until(info.ends_at)));
             info.ends_at = Timestamp::now();
             let offer = info.offer().unwrap_or_default();
@@ -180,7 +181,7 @@ impl Owner {
         info.lifecycle.on_timeout = resume.on_timeout.unwrap_or(info.lifecycle.on_timeout);
         // After a recovery, or in an older record, only the last timeout is known.
         info.time_left = (!resume.may_shorten).then(|| info.time_left.unwrap_or(info.timeout));
-        info.sessions = sessions;
+        info.sessions = sessions.or(info.sessions);
         let start = if resume.memory { Start::ALONE } else { Start::Boot };
         self.restart(&kept.clone(), start, false, info, Some(resume.timeout)).await?;
         self.sandbox.announce(EventKind::Resumed, "");

@@ -202,6 +202,7 @@ impl Owner {
         // A guest that is moved to give its memory back has taken its connections along, so this cuts none of those.
         let info = self.sandbox.info();
         machine.link.cut_by(match info.paused_with_memory() {
+            Some(true) if info.evicted.is_some() => Cut::Moved,
             Some(true) if info.lifecycle.auto_resume => Cut::PausedUntilTraffic,
             Some(true) => Cut::Paused,
             Some(false) => Cut::PausedWithoutMemory,

@@ -55,7 +55,9 @@ impl Owner {
         let (id, info) = (random_id(), self.sandbox.info());
         match info.paused_with_memory() {
             // Only a drain has paused it, and it was to go on anyway.
-            Some(_) if info.evicted.is_some() => return self.resume(resume).await.map(|()| (None, true)),
+            Some(_) if info.evicted.is_some() && info.sessions.is_none() => {
+                return self.resume(resume).await.map(|()| (None, true));
+            }
             Some(memory) => {
                 let sessions = Sessions { ends: [(id.clone(), Timestamp::MIN)].into(), memory };
                 self.resume_for(resume, Some(sessions)).await?;
