@@ -175,6 +175,20 @@ test('a template is built on the default image, and its server is running', mach
   assert.equal(stdout, `hello from user\n${run}`)
 })
 
+test("a command's error says whether its sandbox was paused or killed", async (t) => {
+  const sandbox = await Sandbox.create({ timeoutMs: LIFE_MS, requestTimeoutMs: PATIENCE_MS })
+  t.after(() => sandbox.kill())
+  for (const [cut, words] of [
+    [() => sandbox.pause(), /was paused.*command lives on/],
+    [() => sandbox.kill(), /a client killed it.*sandbox was killed or reached its end of life/],
+  ] as const) {
+    await sandbox.connect()
+    const command = await sandbox.commands.run('sleep 1000', { background: true, timeoutMs: 0 })
+    await cut()
+    await assert.rejects(command.wait(), (error) => error instanceof TimeoutError && words.test(error.message))
+  }
+})
+
 test('a sandbox is listed, reconnected, given longer and killed', async () => {
   const listed = async () => (await Sandbox.list({ query: { metadata: { run } } }).nextItems()).map((s) => s.sandboxId)
   assert.deepEqual(await listed(), [sbx.sandboxId])

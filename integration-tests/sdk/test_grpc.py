@@ -375,7 +375,7 @@ def test_streams_that_a_pause_cuts_fail_and_the_command_lives_on(owner: Owner) -
         wait_until(lambda: sandbox.files.exists("part"))
         sandbox.pause()
         for call in (command, download, upload):
-            with pytest.raises(Failed, match="^Aborted: .*cut"):
+            with pytest.raises(Failed, match="^Aborted: .*was paused"):
                 list(call.half_close())
     assert detail(sandbox)["state"] == "paused"
     assert stream("Run", {**it, "argv": ["/bin/sh", "-c", f"kill -0 {pid}"]})[-1] == {"exit": {"code": 0}}

@@ -93,12 +93,10 @@ def test_a_guest_that_did_not_answer_at_its_pause_is_reported_and_can_be_booted(
     mark(sandbox, "kept")
     down = "import fcntl, socket; fcntl.ioctl(socket.socket(), 0x8914, b'eth0'.ljust(40, bytes(1)))"
     sandbox.commands.run(f'sync; (sleep 1; python3 -IS -c "{down}") >/dev/null 2>&1 &', user="root")
-
-    def is_unresponsive() -> bool:
-        sandbox.connect().pause()
-        return bool(sandbox.get_info().envd_unresponsive_at_pause)
-
-    wait_until(is_unresponsive)
+    with pytest.raises(e2b.TimeoutException):
+        wait_until(lambda: not sandbox.is_running(request_timeout=10))
+    sandbox.pause()
+    assert sandbox.get_info().envd_unresponsive_at_pause
     with pytest.raises(e2b.GuestUnresponsiveException):
         sandbox.connect()
     assert mark_after_boot(sandbox.connect(on_resume="reboot", request_timeout=600)) == "kept"

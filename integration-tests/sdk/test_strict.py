@@ -1,12 +1,12 @@
 """All of a request is acted on, or the request is refused with the name of what is not."""
 
-import json
 import re
 import uuid
 from typing import Any
 
 import pytest
-from e2b import Sandbox
+from building import Builder
+from e2b import Sandbox, Template
 from raw import request
 from states import LIFE, Owner, call, detail, post
 from test_cli import aenv
@@ -96,15 +96,17 @@ def test_an_error_does_not_quote_a_request_at_any_length(long: str) -> None:
 
 
 def test_an_empty_id_is_called_that() -> None:
-    for arguments in [("exec", "", "true"), ("delete", ""), ("snapshot", "rm", ""), ("pause", "..")]:
+    for arguments in [("exec", "", "true"), ("delete", ""), ("snapshot", "rm", ""), ("template", "rm", "..")]:
         done = aenv(*arguments)
         assert done.returncode == 2 and b"expected an id" in done.stderr, done.stderr
     assert "empty id" in call("DELETE", "/sandboxes/", 400)["message"]
 
 
-def test_the_lineage_knows_a_template_by_all_that_a_create_does(owner: Owner) -> None:
-    sandbox, template = owner.create(), call("GET", "/v2/templates/base", 200)
-    for name in ("base", template["templateID"], f"base:{template['buildID']}"):
-        entries = call("GET", f"/lineage?id={name}", 200)
-        assert entries[0]["id"] == "base" and sandbox.sandbox_id in json.dumps(entries)
-    call("GET", "/lineage?id=base:none", 404)
+def test_the_lineage_knows_a_template_by_all_that_a_create_does(owner: Owner, builder: Builder) -> None:
+    name = builder.name()
+    build = builder.build(Template().from_template("base"), f"{name}:v1").info
+    assert [entry["id"] for entry in call("GET", f"/lineage?id={name}:v1", 200)] == [name]
+    sandbox = owner.create(f"{name}:v1")
+    for given in (name, f"{name}:v1", build.template_id, f"{name}:{build.build_id}"):
+        assert [entry["id"] for entry in call("GET", f"/lineage?id={given}", 200)] == [name, sandbox.sandbox_id]
+    call("GET", f"/lineage?id={name}:v2", 404)

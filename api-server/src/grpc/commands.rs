@@ -50,7 +50,8 @@ pub async fn exec(node: &Arc<Node>, team: &Team, mut requests: Streaming<ExecReq
 pub async fn attach(node: &Arc<Node>, team: &Team, request: AttachRequest) -> Answer<Feed<CommandEvent>> {
     let mut guest = Guest::find(node, team, &request.sandbox_id).await?;
     let call = with_offset(&guest, stream_call(&guest, "Connect"), request.offset)?;
-    Ok(from_task(1, async move |events| {
+    let explain = guest.explainer();
+    let feed = from_task(1, async move |events| {
         let follow = async {
             let (pid, reports) = open(&mut guest, call, json!({"process": {"pid": request.pid}})).await?;
             relay(pid, reports, &events).await
@@ -59,7 +60,8 @@ pub async fn attach(node: &Arc<Node>, team: &Team, request: AttachRequest) -> An
             outcome = follow => outcome,
             () = events.closed() => Err(left()),
         }
-    }))
+    });
+    Ok(feed.map_err(explain).boxed())
 }
 
 fn stream_call(guest: &Guest, method: &str) -> Builder {
@@ -112,7 +114,8 @@ async fn launch(
     }
     let input = input.map(|later| stream::once(ready(Ok(command.stdin))).chain(later).boxed());
 
-    Ok(from_task(1, async move |events| {
+    let explain = guest.explainer();
+    let events = from_task(1, async move |events| {
         // If the caller leaves now, the pid is still needed for the kill.
         let given_up = async {
             events.closed().await;
@@ -138,7 +141,8 @@ async fn launch(
             let _ = timeout(PATIENCE, call(&mut guest.another(), "SendSignal", kill)).await;
         }
         outcome
-    }))
+    });
+    Ok(events.map_err(explain).boxed())
 }
 
 fn left() -> Status {

@@ -46,7 +46,7 @@ pub async fn upload(node: &Arc<Node>, team: &Team, mut requests: Streaming<Uploa
         Poll::Ready(chunk)
     });
     let request = guest.request(Method::POST, &address).header(header::CONTENT_TYPE, "application/octet-stream");
-    let answer = guest.send(request, Body::from_stream(body)).await;
+    let answer = guest.send(request, Body::from_stream(body)).await.map_err(guest.explainer());
     let (size, answer) = (sent.get().cloned().transpose()?, answer?);
 
     #[derive(Deserialize)]
@@ -61,6 +61,6 @@ pub async fn upload(node: &Arc<Node>, team: &Team, mut requests: Streaming<Uploa
 pub async fn download(node: &Arc<Node>, team: &Team, file: File) -> Answer<Feed<Chunk>> {
     let address = address(&file)?;
     let mut guest = Guest::find(node, team, &file.sandbox_id).await?;
-    let answer = guest.send(guest.request(Method::GET, &address), Body::empty()).await?;
-    Ok(answer.into_data_stream().map_ok(|data| Chunk { data }).map_err(cut).boxed())
+    let answer = guest.send(guest.request(Method::GET, &address), Body::empty()).await.map_err(guest.explainer())?;
+    Ok(answer.into_data_stream().map_ok(|data| Chunk { data }).map_err(cut).map_err(guest.explainer()).boxed())
 }

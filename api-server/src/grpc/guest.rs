@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use aenv_orchestrator::{Node, Sandbox, Team};
+use aenv_orchestrator::{GuestLink, Node, Sandbox, Team};
 use aenv_proto::guest::{ENVD_PORT, Protocol};
 use axum::body::{Body, Bytes};
 use axum::http::request::Builder;
@@ -23,15 +23,13 @@ const MAX_ANSWER_BYTES: usize = 64 << 10;
 /// One machine of a sandbox. After a pause or a rollback, a pid means something else.
 pub struct Guest {
     sandbox: Arc<Sandbox>,
-    machine: String,
+    link: GuestLink,
     connection: Option<SendRequest<Body>>,
 }
 
 /// Not `Unavailable`, which invites a retry: part of the work may have been done.
 pub fn cut(cause: impl Display) -> Status {
-    let message =
-        format!("the connection to the guest was cut, as by a pause, a rollback or the sandbox's end: {cause}");
-    status::bounded(Code::Aborted, &message)
+    status::bounded(Code::Aborted, &format!("the connection to the guest was cut: {cause}"))
 }
 
 pub fn garbled(cause: impl Display) -> Status {
@@ -50,13 +48,19 @@ impl Guest {
     /// Resumes a sandbox that traffic resumes.
     pub async fn find(node: &Arc<Node>, team: &Team, sandbox_id: &str) -> Answer<Self> {
         let sandbox = node.find_sandbox_of(team, required("sandbox_id", sandbox_id)?).await.map_err(status::of_node)?;
-        let machine = sandbox.admit().await.map_err(status::of_node)?;
-        Ok(Self { sandbox, machine, connection: None })
+        let link = sandbox.guest_link().await.map_err(status::of_node)?;
+        Ok(Self { sandbox, link, connection: None })
+    }
+
+    /// Makes the error of a call that was cut say what became of the sandbox.
+    pub fn explainer(&self) -> impl Fn(Status) -> Status + use<> {
+        let link = self.link.clone();
+        move |status| link.cut().filter(|_| status.code() == Code::Aborted).map_or(status, cut)
     }
 
     /// The same machine, over a connection of its own.
     pub fn another(&self) -> Self {
-        Self { sandbox: self.sandbox.clone(), machine: self.machine.clone(), connection: None }
+        Self { sandbox: self.sandbox.clone(), link: self.link.clone(), connection: None }
     }
 
     pub fn protocol(&self) -> Protocol {
@@ -102,7 +106,8 @@ impl Guest {
             return Err(gone());
         }
         let stream = self.sandbox.connect(ENVD_PORT).await;
-        if self.sandbox.info().is_paused() || self.sandbox.admit().await.ok().as_ref() != Some(&self.machine) {
+        let is_same = |link: GuestLink| link.name() == self.link.name();
+        if self.sandbox.info().is_paused() || !self.sandbox.guest_link().await.is_ok_and(is_same) {
             return Err(gone());
         }
         let (connection, driver) =

@@ -123,13 +123,13 @@ pub enum TemplateCommand {
     #[command(visible_alias = "delete")]
     Rm {
         /// Names or ids. NAME:TAG removes only that tag.
-        #[arg(required = true)]
+        #[arg(required = true, value_parser = crate::arguments::id)]
         templates: Vec<String>,
     },
     /// Make a template, a snapshot or an image ready to start, and fetch all of it into the node's cache.
     Warm {
         /// Names or ids, or docker://IMAGE.
-        #[arg(required = true)]
+        #[arg(required = true, value_parser = crate::arguments::id)]
         templates: Vec<String>,
         #[command(flatten)]
         sizes: Sizes,

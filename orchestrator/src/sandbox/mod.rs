@@ -299,11 +299,6 @@ impl Sandbox {
 
     /// Waits until traffic can reach the guest, which may take a resume. The result changes whenever earlier
     /// connections have been cut.
-    pub async fn admit(&self) -> Result<String> {
-        self.link().await.map(|link| link.name().to_owned())
-    }
-
-    /// The same, with a way to learn why its connections were cut.
     pub async fn guest_link(&self) -> Result<GuestLink> {
         self.link().await.map(GuestLink)
     }
