@@ -8,7 +8,7 @@ from typing import Any
 from released import BaseNode, ReleasedNode
 
 TARGET = 1.05
-COMMANDS, CREATES, SNAPSHOTS = 300, 40, 100
+COMMANDS, CREATES, SNAPSHOTS, PAUSES = 300, 40, 100, 30
 # Lets what a call leaves for the background end before the other node is timed.
 REST_SECONDS = 0.3
 
@@ -39,6 +39,14 @@ def snapshot(node: Any, sandbox: Any) -> list[float]:
     return [taken]
 
 
+def pause(node: Any, sandbox: Any) -> list[float]:
+    command(node, sandbox)
+    paused = seconds(sandbox.pause)[0]
+    time.sleep(REST_SECONDS)
+    resumed = seconds(sandbox.connect)[0] + command(node, sandbox)[0]
+    return [paused, resumed]
+
+
 def main() -> None:
     settings = {"AENV_POOL_SIZE": "0", "AENV_MEMORY_MB": "1024"}
     with ReleasedNode(**settings) as released, BaseNode(**settings) as today:
@@ -50,6 +58,7 @@ def main() -> None:
             (command, COMMANDS, ["A command's round trip"]),
             (create, CREATES, ["A create, until the answer", "A create, until the first result"]),
             (snapshot, SNAPSHOTS, ["A snapshot after a command"]),
+            (pause, PAUSES, ["A pause after a command", "A resume, until the first result"]),
         ]:
             samples: list[list[list[float]]] = [[], []]
             # Guests of one snapshot differ a little in speed, so each node gets several.
