@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# release.sh [upgrade] [speed]: builds the last release from this repository's history, and sets it beside today's code.
+# release.sh [upgrade] [speed] [volumes]: builds the last release from this repository's history, and sets it beside today's code.
 #
 #   upgrade   the release stores sandboxes and snapshots with their memory, and today's node goes on with them
 #   speed     times a command, a create and a snapshot on both, in turns
+#   volumes   does the same for work on a volume
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 RELEASE=280a7e9
 
-[ $# != 0 ] || set -- upgrade speed
-[[ $* =~ ^(upgrade|speed|upgrade\ speed)$ ]] || die "usage: $0 [upgrade] [speed]"
+[ $# != 0 ] || set -- upgrade speed volumes
+[[ "$* " =~ ^((upgrade|speed|volumes)\ )+$ ]] || die "usage: $0 [upgrade] [speed] [volumes]"
 
 build_release() {
     mkdir "$1/source"
@@ -25,7 +26,8 @@ once "$AENV_RELEASE" $RELEASE build_release
 python=(env -C "$tests/sdk" PYTHONPATH=. "$repo/target/test-env/bin/python" -B)
 for part; do
     case $part in
-    upgrade) "$tests/machine.sh" "${python[@]}" -m pytest -p no:cacheprovider -m full test_released.py ;;
+    upgrade) "$tests/machine.sh" "${python[@]}" -m pytest -p no:cacheprovider -m full test_released{,_volumes}.py ;;
     speed) "$tests/machine.sh" "${python[@]}" "$tests/against_release.py" ;;
+    volumes) "$tests/machine.sh" "${python[@]}" "$tests/volume_speed.py" ;;
     esac
 done
