@@ -180,7 +180,7 @@ def test_nothing_is_lost_wrong_or_left_when_services_are_killed_at_random(owner:
         chaos.check(copy)
         chaos.kill(copy.id)
     # Only a gateway needs the name.
-    assert call("POST", f"/node/fsck?node={os.uname().nodename}", 200, {})["problems"] == []
+    assert call("POST", "/node/fsck", 200, {})["problems"] == []
     while left := {one["snapshotID"] for one in call("GET", "/snapshots", 200)} - snapshots:
         chaos.delete(left.pop())
     assert call("GET", f"/sandboxes/failed?metadata=owner%3D{owner.metadata['owner']}", 200) == []

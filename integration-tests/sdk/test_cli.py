@@ -69,6 +69,7 @@ def test_logs_follow_a_sandbox_to_its_end_and_show_each_entry_once():
         try:
             followed = [cli.stdout.readline()]
             output("pause", sandbox)
+            output("resume", sandbox)
             output("exec", sandbox, "true")
             stored = request("GET", f"/v2/sandboxes/{sandbox}/logs?direction=forward").json()["logs"]
             followed += [cli.stdout.readline() for _ in stored[1:]]
@@ -147,11 +148,12 @@ def test_start_reads_a_script_from_a_pipe():
     assert output("start", input=b"echo $((6 * 7))\n") == "42\n"
 
 
-def test_connect_resumes_a_sandbox_and_leaves_it_running(sbx):
+def test_connect_resumes_a_sandbox_and_pauses_it_again(owner):
+    sbx = owner.create()
     output("pause", sbx.sandbox_id)
     done = aenv("connect", "-u", "root", sbx.sandbox_id, input=b"id -u; exit 3\n")
     assert (done.returncode, done.stdout) == (3, b"0\n") and b"Resumed" in done.stderr
-    assert sbx.get_info().state == "running"
+    assert sbx.get_info().state == "paused"
 
 
 def test_bash_completes_commands_and_options():
