@@ -22,8 +22,6 @@ const MAX_MESSAGE_BYTES: usize = 3000;
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
-    /// E2B's name for it, by which the SDKs choose an exception.
-    error_code: Option<&'static str>,
     is_unfit: bool,
 }
 
@@ -33,7 +31,7 @@ pub struct Unfit;
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: abridged(&message.into()), error_code: None, is_unfit: false }
+        Self { status, message: abridged(&message.into()), is_unfit: false }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -41,11 +39,7 @@ impl ApiError {
     }
 
     pub fn body(&self) -> Value {
-        let mut body = json!({"code": self.status.as_u16(), "message": self.message});
-        if let Some(name) = self.error_code {
-            body["error_code"] = json!(name);
-        }
-        body
+        json!({"code": self.status.as_u16(), "message": self.message})
     }
 
     /// Whether and when to try again.
@@ -90,9 +84,7 @@ impl From<Error> for ApiError {
         if matches!(status, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::INSUFFICIENT_STORAGE) {
             tracing::error!("{}", error.for_log());
         }
-        let error_code =
-            matches!(error.root(), Error::PausedUnresponsive).then_some("sandbox_snapshot_guest_agent_unresponsive");
-        Self { error_code, is_unfit: matches!(error.root(), Error::Unfit(_)), ..Self::new(status, error.to_string()) }
+        Self { is_unfit: matches!(error.root(), Error::Unfit(_)), ..Self::new(status, error.to_string()) }
     }
 }
 
@@ -136,7 +128,6 @@ fn status_of(error: &Error) -> StatusCode {
         Error::Paused(_)
         | Error::Running(_)
         | Error::DiskNotSynced(_)
-        | Error::PausedUnresponsive
         | Error::NoSessions
         | Error::NameTaken(_)
         | Error::SecretExists(_)

@@ -43,7 +43,7 @@ def test_a_replaced_agent_hurts_only_its_sandbox(owner: Owner, sbx: e2b.Sandbox,
         assert answer.status in (200, 409, 503) and len(answer.body) < 1 << 17, (action, answer.status, answer.body)
     post(sandbox, "snapshots", 201)
     post(sandbox, "pause", 204)
-    assert "agent" in post(sandbox, "connect", 409 if manner == "silence" else 502, timeout=LIFE)["message"]
+    assert "agent" in post(sandbox, "connect", 504 if manner == "silence" else 502, timeout=LIFE)["message"]
     mark(sbx, manner)
     assert mark_of(sbx) == manner and server_kib() < before + (64 << 10)
     call("DELETE", path, 204)

@@ -7,7 +7,7 @@ from pathlib import Path
 import e2b
 import pytest
 from node_host import DAEMON, SERVER, on_node
-from states import LIFE, Owner, call, detail, mark, mark_after_boot, post, roll_back
+from states import LIFE, Owner, call, detail, post, roll_back
 from test_cli import output
 from test_pause import seconds_left
 from waiting import wait_until
@@ -85,19 +85,3 @@ def test_a_capture_names_the_vmm_that_took_it(owner: Owner, restart: Callable[[s
     restart(DAEMON)
     snapshot = sandbox.create_snapshot().snapshot_id
     assert "VMM" in call("POST", "/v2/sandboxes", 409, {"templateID": snapshot})["message"]
-
-
-@pytest.mark.full
-def test_a_guest_that_did_not_answer_at_its_pause_is_reported_and_can_be_booted(owner: Owner) -> None:
-    sandbox = owner.create()
-    mark(sandbox, "kept")
-    down = "import fcntl, socket; fcntl.ioctl(socket.socket(), 0x8914, b'eth0'.ljust(40, bytes(1)))"
-    sandbox.commands.run(f'sync; (sleep 1; python3 -IS -c "{down}") >/dev/null 2>&1 &', user="root")
-    with pytest.raises(e2b.TimeoutException):
-        wait_until(lambda: not sandbox.is_running(request_timeout=10))
-    sandbox.pause()
-    assert sandbox.get_info().envd_unresponsive_at_pause
-    with pytest.raises(e2b.GuestUnresponsiveException):
-        sandbox.connect()
-    assert mark_after_boot(sandbox.connect(on_resume="reboot", request_timeout=600)) == "kept"
-    assert sandbox.get_info().envd_unresponsive_at_pause is None

@@ -223,7 +223,6 @@ def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(owner: Owner)
     assert detail(sandbox)["state"] == "running"
     hung = post(sandbox, "snapshots", 201)["snapshotID"]
     post(sandbox, "pause", 204)
-    assert detail(sandbox)["envdUnresponsiveAtPause"]
     post(sandbox, "resume", 201, memory=False, timeout=LIFE)
     assert mark_after_boot(sandbox) == "kept"
 

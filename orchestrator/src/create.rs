@@ -292,7 +292,6 @@ impl Node {
             timeout: new.timeout,
             time_left: None,
             sessions: None,
-            unresponsive_at_pause: false,
             env: origin.env.clone().into_iter().chain(new.env).collect(),
             image: manifest.image.clone(),
             drives: manifest.bays(),

@@ -52,11 +52,6 @@ pub enum Error {
         "sandbox {0} was paused with its memory, so its disk alone may lack writes; resume it first, or keep the memory"
     )]
     DiskNotSynced(String),
-    #[error(
-        "the guest's agent did not answer when the sandbox was paused, and does not after a resume; \
-         resume it with memory: false, which boots it from its disk"
-    )]
-    PausedUnresponsive,
     #[error("the session is over, as the sandbox has been paused since, or resumed for good")]
     NoSessions,
     #[error("snapshot '{0}' was not found")]

@@ -84,8 +84,7 @@ pub fn listed(info: &SandboxInfo) -> Value {
         "expiresAt": info.expires_at().map(time),
         "parentID": parent_id(&info.place),
     });
-    let unresponsive = info.unresponsive_at_pause.then(|| json!({"envdUnresponsiveAtPause": true}));
-    [state].into_iter().chain(unresponsive).fold(identity(info), with)
+    with(identity(info), state)
 }
 
 pub fn detail(sandbox: &Sandbox, domain: &str) -> Value {

@@ -88,7 +88,7 @@ impl Node {
         info.state = State::Paused { manifest: kept.key.clone(), memory, pause: self.new_pause_id() };
         (info.ends_at, info.stay, info.place, info.evicted) = (Timestamp::now(), random_id(), place, None);
         (info.image, info.recovered_from) = (kept.manifest().image.clone(), Some(recovered.taken_at));
-        (info.sessions, info.unresponsive_at_pause) = (None, false);
+        info.sessions = None;
         self.offer(&info, &kept).await?;
         self.catalog.put(Table::Sandboxes, id, &info).await?;
         self.failures.remove(id).await;

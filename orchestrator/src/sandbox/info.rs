@@ -49,9 +49,6 @@ pub struct SandboxInfo {
     /// Set while it runs only for these.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) sessions: Option<Sessions>,
-    /// It is paused, and its agent did not answer just before.
-    #[serde(default)]
-    pub unresponsive_at_pause: bool,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) image: Prepare,
     /// Without their data.

@@ -22,23 +22,9 @@ use crate::spans::{OPERATION, stage};
 use crate::storage::Kept;
 
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
-/// For the resume of a guest that did not answer at its pause. The SDKs wait twice as long.
-const UNRESPONSIVE_LIMIT: Duration = Duration::from_secs(30);
 const SYNC_LIMIT: Duration = Duration::from_secs(120);
 /// The least that a sandbox gets when it is resumed without a timeout.
 const WAKE_TIMEOUT: Duration = Duration::from_secs(300);
-
-/// A guest that did not answer at its pause may only have been busy, so it is tried, but not for long.
-async fn unless_unresponsive(machine: &Machine, mut starting: impl Future<Output = Result<()>> + Unpin) -> Result<()> {
-    if let Ok(outcome) = tokio::time::timeout(UNRESPONSIVE_LIMIT, &mut starting).await {
-        return outcome;
-    }
-    machine.abort.cancel();
-    if starting.await.is_ok() {
-        machine.destroy().await;
-    }
-    Err(Error::PausedUnresponsive)
-}
 
 impl Owner {
     pub async fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
@@ -139,18 +125,13 @@ impl Owner {
         self.release().await;
         self.sandbox.gate.send_replace(Gate::Changing);
         let steps = async {
-            let mut unresponsive_at_pause = false;
-            // A pause without the memory needs the agent anyway.
-            if pause.memory || pause.require_healthy_guest {
-                match self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await {
-                    Err(error) if pause.require_healthy_guest => return Err(error),
-                    health => unresponsive_at_pause = matches!(health, Err(Error::Unresponsive(_))),
-                }
+            if pause.require_healthy_guest {
+                self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await?;
             }
             let kept = self.capture(pause.memory).await?;
             let state =
                 State::Paused { manifest: kept.key.clone(), memory: pause.memory, pause: self.node.new_pause_id() };
-            let mut info = SandboxInfo { state, evicted, unresponsive_at_pause, ..self.info() };
+            let mut info = SandboxInfo { state, evicted, ..self.info() };
             // They go on with it on its next node.
             info.sessions = info.sessions.filter(|_| pause.is_eviction);
             info.time_left = info.time_left.or(Some(time_until(info.ends_at)));
@@ -337,14 +318,11 @@ impl Owner {
                 protocol.get_or_init(|| agent.protocol());
                 Ok(())
             };
-            let is_doubtful = info.unresponsive_at_pause && !new_identity && start != Start::Boot;
             // Each future around this one would have copies of it, which together overflow a thread's stack.
-            let starting = Box::pin(machine.start(kept, start, greet));
-            let started = if is_doubtful { unless_unresponsive(&machine, starting).await } else { starting.await };
+            let started = Box::pin(machine.start(kept, start, greet)).await;
             started.map_err(|error| if node.is_fenced(&info) { Error::Unleased } else { error })?;
             info.state = State::Running { machine: machine.id.clone() };
             info.protocol = protocol.into_inner().unwrap_or_default();
-            info.unresponsive_at_pause = false;
             if let Some(timeout) = timeout {
                 info.continue_countdown(timeout);
             }
