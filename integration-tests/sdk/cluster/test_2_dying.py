@@ -31,7 +31,9 @@ def test_a_recovery_gives_the_newest_stored_state_that_the_sandbox_descends_from
     # Nothing waits between these and the node's death.
     side_by_side(lambda act: act(), [lambda: post(node, rolled, "rollback", 200, snapshotID=good), killed.kill])
     node.die()
-    await_loss(first, rolled)
+    # Each gateway gives the node up by itself.
+    for gateway in (first, second):
+        await_loss(gateway, rolled)
     assert first.states()[node.name] == "dead"
     with pytest.raises(e2b.SandboxException, match=f"lost with its node {node.name}"):
         client.commands.run("true")

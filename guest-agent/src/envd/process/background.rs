@@ -2,7 +2,8 @@
 //!
 //! Without job control both share the shell's process group, and the kernel records no difference. POSIX has the shell
 //! mark such a job in two ways: it ignores SIGINT and SIGQUIT, and its input is `/dev/null`, opened anew for reading. A
-//! job can lose either mark, and foreground work can take one on. So one mark counts only if the script has an `&`.
+//! job can lose either mark, and foreground work can take one on. So one mark counts only if the script has an `&`,
+//! and so does having been left behind for a newer job.
 
 /// What `/proc` says of a process.
 #[derive(Clone, Default)]
@@ -14,6 +15,8 @@ pub struct Traits {
     pub shields_itself: bool,
     /// It is its parent's newest child, or writes into a sibling's input, and that parent is a shell.
     pub may_be_awaited: bool,
+    /// Its parent is a shell that has gone on to a newer job, and it is no part of a pipeline.
+    pub is_left_behind: bool,
     /// A shell with job control has put it in a process group that does not own the terminal.
     pub is_off_terminal: bool,
 }
@@ -23,7 +26,7 @@ pub fn is_background(child: &Traits, parent: &Traits, script: &str) -> bool {
     let ignores = child.ignores_interrupts && !parent.ignores_interrupts;
     let reads_null = child.reads_null && !parent.reads_null;
     let was_redirected = child.may_be_awaited && redirects_null(script);
-    let has_a_sure_mark = ignores && !child.shields_itself || reads_null && !was_redirected;
+    let has_a_sure_mark = ignores && !child.shields_itself || reads_null && !was_redirected || child.is_left_behind;
     child.is_off_terminal || has_a_sure_mark && (ignores && reads_null || starts_a_job(script))
 }
 
@@ -60,6 +63,7 @@ mod tests {
             (&reading, &plain, "a & b < /dev/null", false),
             (&Traits { may_be_awaited: false, ..reading.clone() }, &plain, "node a & b </dev/null", true),
             (&reading, &plain, "", false),
+            (&Traits { is_left_behind: true, ..Traits::default() }, &plain, "a; b & node c & d", true),
         ] {
             assert_eq!(is_background(child, parent, script), expected, "{script}");
         }

@@ -192,8 +192,11 @@ impl Member {
         });
         let shell = parent.filter(|parent| parent.is_shell());
         let is_newest = siblings.last().is_some_and(|newest| newest.pid() == self.pid());
-        let feeds_sibling =
-            || self.pipe(1).is_some_and(|pipe| siblings.iter().any(|other| other.pipe(0) == Some(pipe)));
+        let feeds_sibling = |pipe| {
+            let is_read = |file: &FDInfo| pipe_of(file) == Some(pipe) && file.mode().contains(FDPermissions::READ);
+            siblings.iter().any(|other| other.files().iter().any(is_read))
+        };
+        let may_be_awaited = shell.is_some() && (is_newest || self.pipe(1).is_some_and(feeds_sibling));
         let Stat { pgrp, tpgid, .. } = self.stat;
         Traits {
             ignores_interrupts,
@@ -201,7 +204,9 @@ impl Member {
             shields_itself: ignores_interrupts
                 && !self.is_shell()
                 && self.children().iter().any(|child| !child.ignores(Signal::INT)),
-            may_be_awaited: shell.is_some() && (is_newest || feeds_sibling()),
+            may_be_awaited,
+            is_left_behind: shell
+                .is_some_and(|shell| !may_be_awaited && self.pipe(0).is_none_or(|pipe| shell.pipe(0) == Some(pipe))),
             is_off_terminal: shell.is_some_and(|shell| shell.ignores(Signal::TSTP) && shell.stat.pgrp != pgrp)
                 && tpgid > 0
                 && tpgid != pgrp,
