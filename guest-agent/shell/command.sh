@@ -14,13 +14,15 @@ aenv_restore='{
     disown -a
     IFS=${aenv_was[3]}
     set -- "${aenv_was[@]:4}"
-    unset aenv_was aenv_restore aenv_path AENV_HOOK exit
+    unset aenv_was aenv_restore aenv_path AENV_HOOK exit id
 } 2>&-'
 # In a login file it only ends the reading of them, as a fatal error does.
 exit() {
     [[ $BASHPID != "$$" ]] || : "${aenv_never_set?}"
     builtin exit "$@"
 }
+# Most profiles ask this, and starting the program would be a good part of a short command's time.
+id() { if [[ $* == -u ]]; then echo "$EUID"; else command id "$@"; fi; }
 enable -n exec
 # This restores before the command after next. That is the user's if a login file has made bash skip the rest here.
 trap 'trap "$aenv_restore" DEBUG' DEBUG
