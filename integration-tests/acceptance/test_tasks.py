@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import pytest
 from raw import request
 from scenario import AMPLE, TRAINER_PORT, count, restart_node, stub
 from servers import Registry
+from waiting import wait_until
 
 ATTEMPTS, SEATS = count("ATTEMPTS", 1, 4), count("SEATS", 1, 3)
 DOCKERFILE = """FROM {image}
@@ -57,6 +59,10 @@ def builds() -> Counter[str]:
     return Counter({one["templateID"]: one["buildCount"] for one in request("GET", "/templates").json()})
 
 
+def has_queued(job: Path) -> bool:
+    return any("waiting for a slot" in log.read_text() for log in job.glob("*/trial.log"))
+
+
 @pytest.fixture
 def few_seats() -> Iterator[None]:
     restart_node(f"AENV_MAX_SANDBOXES={SEATS}")
@@ -90,9 +96,19 @@ def test_the_oracle_scores_and_nop_does_not(registry: Registry, tmp_path: Path) 
     built = builds()
     # The two tasks on one image share a template.
     assert list((built - before).values()) == [1, 1]
-    assert harbor(tmp_path / "nop", tasks, "--agent", "nop", *options) == {(name, 0): ATTEMPTS for name in names}
+    # The SDK sits out a short wait by itself, so every seat is taken until Harbor has had to queue.
+    body = {"templateID": "base", "timeout": AMPLE}
+    seated = [request("POST", "/v2/sandboxes", body).json()["sandboxID"] for _ in range(SEATS)]
+    with ThreadPoolExecutor() as pool:
+        nop = pool.submit(harbor, tmp_path / "nop", tasks, "--agent", "nop", *options)
+        try:
+            wait_until(lambda: nop.done() or has_queued(tmp_path / "nop"))
+        finally:
+            for sandbox in seated:
+                request("DELETE", f"/sandboxes/{sandbox}")
+    assert nop.result() == {(name, 0): ATTEMPTS for name in names}
     assert builds() == built
-    assert any("waiting for a slot" in log.read_text() for log in tmp_path.glob("*/*/trial.log"))
+    assert has_queued(tmp_path / "nop")
 
 
 def scripted_model(_: str, body: bytes) -> str:
