@@ -146,6 +146,7 @@ def test_a_poweroff_ends_the_sandbox_and_a_signal_does_not(owner: Owner, templat
     signals = "for _ in {1..9}; do kill -INT 1; done", "kill -TERM 1", "kill -KILL 1 -1", "sleep 5"
     lines(sandbox, *signals)
     assert lines(sandbox, "cat /proc/1/comm") == ["systemd"]
+    sandbox = owner.create(template)
     # The answer may or may not get out first.
     with suppress(Exception):
         sandbox.commands.run("poweroff", background=True)
