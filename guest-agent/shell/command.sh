@@ -14,7 +14,8 @@ aenv_restore='{
     disown -a
     IFS=${aenv_was[3]}
     set -- "${aenv_was[@]:4}"
-    unset aenv_was aenv_restore aenv_path AENV_HOOK exit id
+    unset aenv_was aenv_restore aenv_path AENV_HOOK
+    unset -f exit id
 } 2>&-'
 # In a login file it only ends the reading of them, as a fatal error does.
 exit() {

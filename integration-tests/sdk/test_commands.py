@@ -266,8 +266,9 @@ def test_a_profile_sets_variables_and_changes_no_result(owner: Owner) -> None:
         "/etc/profile.d/own.sh", "export GIVEN=yes; echo welcome; cd /usr; set -eu; umask 077", user="root"
     )
     sandbox.files.write(".bash_logout", "echo bye; exit 9")
-    result = sandbox.commands.run('false; echo "$GIVEN $PWD $nothing"; umask; set -e; exit 0', cwd="/tmp")
-    assert (result.stdout, result.stderr) == ("yes /tmp \n0022\n", "")
+    script = 'false; echo "$GIVEN $PWD $id $exit $nothing"; umask; set -e; exit 0'
+    result = sandbox.commands.run(script, cwd="/tmp", envs={"id": "1", "exit": "2"})
+    assert (result.stdout, result.stderr) == ("yes /tmp 1 2 \n0022\n", "")
 
 
 @pytest.mark.machine_only
