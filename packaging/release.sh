@@ -19,7 +19,7 @@ root=$work/$name/root
 
 install -D -s -t "$root/usr/lib/aenv" target/release/{aenv,aenv-server,uvm-ublk-daemon} \
     target/x86_64-unknown-linux-gnu/release/aenv-guest-agent
-install "$here/systemd/at-shutdown" "$root/usr/lib/aenv/"
+install "$here"/systemd/{at-shutdown,pause-waiting-guests} "$root/usr/lib/aenv/"
 mkdir -p "$root"/usr/{bin,lib/modprobe.d,lib/modules-load.d,share/bash-completion/completions}
 ln -s -t "$root/usr/bin" ../lib/aenv/{aenv,aenv-server,uvm-ublk-daemon}
 install -D -m 644 -t "$root/usr/lib/systemd/system" "$here"/systemd/*.service

@@ -181,7 +181,9 @@ def test_the_package_upgrades_under_a_running_sandbox(episode):
     episode.goes_on()
 
 
-def test_a_reboot_pauses_and_loses_nothing(episode):
+@pytest.mark.parametrize("before", ["true", f"systemctl stop {SERVER} {DAEMON}"], ids=["running", "stopped"])
+def test_a_reboot_pauses_and_loses_nothing(episode, before):
+    host(before)
     boot = host("cat /proc/sys/kernel/random/boot_id; systemd-run --quiet --on-active=1 systemctl reboot")
 
     def has_booted():
