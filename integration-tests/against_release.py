@@ -1,14 +1,18 @@
 """Times today's node beside the last release, through the Python SDK. Both run at once, and take turns."""
 
 import statistics
+import threading
 import time
+import uuid
 from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from released import BaseNode, ReleasedNode
 
 TARGET = 1.05
-COMMANDS, CREATES, SNAPSHOTS, PAUSES = 300, 40, 100, 30
+COMMANDS, CREATES, SNAPSHOTS, PAUSES, DOWNLOADS = 300, 40, 100, 30, 10
+DOWNLOAD_PORT, DOWNLOAD_BYTES = 18001, 64 << 20
 # Lets what a call leaves for the background end before the other node is timed.
 REST_SECONDS = 0.3
 
@@ -31,12 +35,26 @@ def create(node: Any, _: Any) -> list[float]:
     return [answered, first_result]
 
 
-def snapshot(node: Any, sandbox: Any) -> list[float]:
+def snapshot(node: Any, sandbox: Any, name: str | None = None) -> list[float]:
     command(node, sandbox)
-    taken, made = seconds(sandbox.create_snapshot)
+    taken, made = seconds(lambda: sandbox.create_snapshot(name=name))
     node.sdk.Sandbox.delete_snapshot(made.snapshot_id)
     time.sleep(REST_SECONDS)
     return [taken]
+
+
+def named_snapshot(node: Any, sandbox: Any) -> list[float]:
+    return snapshot(node, sandbox, uuid.uuid4().hex)
+
+
+class Zeros(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        self.wfile.write(f"HTTP/1.0 200 OK\r\nContent-Length: {DOWNLOAD_BYTES}\r\n\r\n".encode())
+        self.wfile.write(bytes(DOWNLOAD_BYTES))
+
+
+def download(_: Any, sandbox: Any) -> list[float]:
+    return [seconds(sandbox.commands.run, f"curl -fso /dev/null http://trainer.internal:{DOWNLOAD_PORT}/")[0]]
 
 
 def pause(node: Any, sandbox: Any) -> list[float]:
@@ -48,18 +66,23 @@ def pause(node: Any, sandbox: Any) -> list[float]:
 
 
 def main() -> None:
-    settings = {"AENV_POOL_SIZE": "0", "AENV_MEMORY_MB": "1024"}
+    threading.Thread(target=ThreadingHTTPServer(("127.0.0.1", DOWNLOAD_PORT), Zeros).serve_forever, daemon=True).start()
+    opened = f"trainer.internal=127.0.0.1:{DOWNLOAD_PORT}"
+    settings = {"AENV_POOL_SIZE": "0", "AENV_MEMORY_MB": "1024", "AENV_OPEN": opened}
     with ReleasedNode(**settings) as released, BaseNode(**settings) as today:
         nodes = [released, today]
         while any(node.call("GET", "/node", 200)["store"]["pendingRecords"] for node in nodes):
             time.sleep(1)
         print(f"{'Medians, under emulation':32}{'Release, ms':>12}{'Today, ms':>12}{'Ratio':>8}   (at most {TARGET})")
-        for measure, count, names in [
+        measures: list[tuple[Callable[[Any, Any], list[float]], int, list[str]]] = [
             (command, COMMANDS, ["A command's round trip"]),
             (create, CREATES, ["A create, until the answer", "A create, until the first result"]),
             (snapshot, SNAPSHOTS, ["A snapshot after a command"]),
+            (named_snapshot, SNAPSHOTS // 2, ["The same with a name"]),
+            (download, DOWNLOADS, ["A guest's download of 64 MiB"]),
             (pause, PAUSES, ["A pause after a command", "A resume, until the first result"]),
-        ]:
+        ]
+        for measure, count, names in measures:
             samples: list[list[list[float]]] = [[], []]
             # Guests of one snapshot differ a little in speed, so each node gets several.
             for _ in range(5):
