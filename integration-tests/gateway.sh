@@ -46,7 +46,7 @@ curl -fs --retry 30 --retry-delay 1 --retry-all-errors "$E2B_API_URL/ready"
 
 cd "$tests/sdk"
 # These are about one node's own port, processes or files.
-of_one_node=(feed_the_dashboard an_upload_that_breaks_off secret_is_logged every_route_refuses_an_unknown)
+of_one_node=(feed_the_dashboard an_upload_that_breaks_off secret_is_logged)
 selection=$(printf ' and not %s' "${of_one_node[@]}")
 PYTHONDONTWRITEBYTECODE=1 "$repo/target/test-env/bin/python" -m pytest -p no:cacheprovider --timeout 600 -q \
     --ignore store --ignore cluster -k "${selection# and }" "$@"

@@ -20,6 +20,8 @@ BUILD = "/v2/templates/none/builds/none"
 
 def test_every_route_refuses_an_unknown_parameter_and_an_unknown_field(sbx: Sandbox) -> None:
     document = call("GET", "/openapi.json", 200)
+    nodes = request("GET", "/nodes")
+    which_node = f"?node={nodes.json()[0]['id']}" if nodes.status == 200 else ""
     for method, route in operations(document):
         if route.startswith("/console"):
             continue
@@ -27,7 +29,7 @@ def test_every_route_refuses_an_unknown_parameter_and_an_unknown_field(sbx: Sand
         attempts: list[tuple[str, Any]] = [("?surplus=1", None)]
         # The others take a file, or first want a volume's token.
         if not route.startswith(("/uploads", "/volumecontent")):
-            attempts.append(("", {"surplus": False}))
+            attempts.append((which_node if route == "/node/drain" else "", {"surplus": False}))
         for query, body in attempts:
             answer = request(method.upper(), path + query, body)
             assert answer.status == 400 and "surplus" in answer.json()["message"], (method, route, body, answer.body)

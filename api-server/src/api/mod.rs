@@ -36,6 +36,7 @@ pub use self::listing::Only;
 pub use self::monitoring::take_bearer_as_key;
 pub use self::network::PORT_PLACEHOLDER;
 pub use self::sandboxes::{Fork, children};
+pub use self::strict::refuse_fields;
 use crate::Site;
 use crate::arguments::Arguments;
 use crate::error::ApiError;

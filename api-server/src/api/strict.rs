@@ -48,6 +48,11 @@ fn operation_key(method: &str, path: &str) -> String {
     format!("{} {}", method.to_ascii_lowercase(), parts.join("/"))
 }
 
+/// For the body of a route that takes none.
+pub fn refuse_fields(body: &[u8]) -> Answer<()> {
+    extract::parse::<NoFields>(extract::object(body)?).map(drop)
+}
+
 pub async fn refuse_unused(mut request: Request, next: Next) -> Answer<Response> {
     let method = if request.method() == Method::HEAD { "get" } else { request.method().as_str() };
     let route = request.extensions().get::<MatchedPath>();
@@ -59,8 +64,7 @@ pub async fn refuse_unused(mut request: Request, next: Next) -> Answer<Response>
             return Err(unsupported(&format!("the query parameter {name}")));
         }
         if !operation.has_body {
-            let body = extract::whole(std::mem::replace(request.body_mut(), Body::empty())).await?;
-            extract::parse::<NoFields>(extract::object(&body)?)?;
+            refuse_fields(&extract::whole(std::mem::replace(request.body_mut(), Body::empty())).await?)?;
         }
     }
     Ok(next.run(request).await)

@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use super::Gateway;
 use super::call::{Call, Reply, refuse_query, with_parameter};
 use super::cluster::{Way, unavailable};
-use crate::api::extract::{Operator, untagged};
-use crate::api::{Answer, OPENAPI, take_bearer_as_key};
+use crate::api::extract::{Operator, untagged, whole};
+use crate::api::{Answer, OPENAPI, refuse_fields, take_bearer_as_key};
 use crate::error::ApiError;
 use crate::listener::Encrypted;
 
@@ -30,6 +30,7 @@ impl Gateway {
         let parts = Vec::from_iter(parts.iter().map(String::as_str));
         if matches!(parts[..], ["health" | "ready" | "openapi.json" | "ca.pem"]) {
             refuse_query(request.uri())?;
+            refuse_fields(&whole(std::mem::take(request.body_mut())).await?)?;
         }
         match parts[..] {
             ["health"] => return Ok(StatusCode::NO_CONTENT.into_response()),
@@ -64,6 +65,10 @@ impl Gateway {
             _ => ("", &parts[..]),
         };
         let (team, is_read, is_post) = (call.team.as_str(), call.method == Method::GET, call.method == Method::POST);
+        if is_read {
+            // The gateway answers some of these itself.
+            refuse_fields(&call.body)?;
+        }
         let reply = match *parts {
             ["sandboxes"] if is_post => self.create(&call).await?,
             ["sandboxes"] if is_read => return self.list_sandboxes(&call, !version.is_empty()).await,
