@@ -6,7 +6,9 @@ use std::path::PathBuf;
 
 use aenv_egress::{AddressRange, Service};
 use aenv_oci::Mirror;
+use aenv_orchestrator::BuildUser;
 use aenv_service::Common;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, Subcommand, value_parser};
 
 #[derive(Parser)]
@@ -106,8 +108,8 @@ pub struct Arguments {
     #[arg(long, env = "AENV_BUILD_STEP_TIMEOUT", default_value_t = 1800, value_parser = value_parser!(u32).range(1..))]
     pub build_step_timeout: u32,
     /// Whose rule says who runs a build's steps and owns its copies, where the template does not.
-    #[arg(long, env = "AENV_BUILD_USER", default_value = "docker", value_parser = ["docker", "e2b"])]
-    pub build_user: String,
+    #[arg(long, env = "AENV_BUILD_USER", default_value = "docker", value_parser = build_user())]
+    pub build_user: BuildUser,
     /// The most that one volume may hold, in MiB.
     #[arg(long, env = "AENV_VOLUME_MB", default_value_t = 102_400, value_parser = value_parser!(u32).range(1..))]
     pub volume_mb: u32,
@@ -149,6 +151,11 @@ pub enum Mode {
         #[arg(long, env = "AENV_NODE_LABELS", default_value = "app.kubernetes.io/name=aenv-node")]
         node_labels: String,
     },
+}
+
+fn build_user() -> impl TypedValueParser<Value = BuildUser> {
+    PossibleValuesParser::new(["docker", "e2b"])
+        .map(|name| if name == "e2b" { BuildUser::AsE2b } else { BuildUser::AsDocker })
 }
 
 fn http_url(text: &str) -> Result<String, &'static str> {

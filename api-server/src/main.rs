@@ -228,9 +228,7 @@ fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
         settings.lease = Some(Duration::from_secs(arguments.lease_seconds.into()));
     }
     settings.step_limit = Duration::from_secs(arguments.build_step_timeout.into());
-    if arguments.build_user == "e2b" {
-        settings.build_user = aenv_orchestrator::BuildUser::AsE2b;
-    }
+    settings.build_user = arguments.build_user;
     let closed = Closed::new([&arguments.closed[..], &arguments.host_addresses].concat());
     settings.services = Services::new(arguments.open.clone(), closed.clone())?;
     settings.registries = RegistrySettings {

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import e2b
@@ -114,14 +115,19 @@ def test_quotas_hold_in_a_burst_and_after_a_restart() -> None:
         restart(SERVER)
         assert "maximum number of concurrent" in team.call("POST", "/v2/sandboxes", 429, BASE)["message"]
         assert team.call("POST", f"{first}/fork", 201, {})[0]["error"]["code"] == 429
-        for path, bodies, status, quota in [
-            (f"{first}/snapshots", [{}, {}], 201, "snapshots"),
-            ("/v3/templates", [{"name": "a"}, {"name": "a:again"}, {"name": "b"}], 202, "templates"),
-            ("/volumes", [{"name": "a"}, {"name": "b"}], 201, "volumes"),
+        for path, status, quota in [
+            (f"{first}/snapshots", 201, "snapshots"),
+            ("/volumes", 201, "volumes"),
+            ("/v3/templates", 202, "templates"),
         ]:
-            for body in bodies[:-1]:
-                team.call("POST", path, status, body)
-            assert f"quota of {quota}" in team.call("POST", path, 403, bodies[-1])["message"]
+            bodies = [{"name": f"{quota}-{number}"} for number in range(4)]
+            with ThreadPoolExecutor(4) as threads:
+                answers = list(threads.map(partial(team.request, "POST", path), bodies))
+            [admitted_name] = [body["name"] for body, answer in zip(bodies, answers) if answer.status == status]
+            assert (
+                sum(answer.status == 403 and f"quota of {quota}" in answer.json()["message"] for answer in answers) == 3
+            )
+        team.call("POST", "/v3/templates", 202, {"name": f"{admitted_name}:again"})
         team.call("POST", f"{first}/pause", 204, {})
         assert "quota of paused" in team.call("POST", "/v2/sandboxes", 403, BASE)["message"]
         team.call("POST", f"{first}/connect", 201, {"timeout": LIFE})

@@ -10,8 +10,10 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Error, Result};
+use crate::flights::blocking;
 use crate::manifest::Shape;
 use crate::node::Node;
+use crate::quota::QuotaReservations;
 use crate::room::Gauge;
 use crate::roster::Label;
 use crate::sandbox::Pause;
@@ -25,6 +27,7 @@ pub(crate) struct Admission {
     seats: Arc<Semaphore>,
     pub seat_count: usize,
     pub gauge: Gauge,
+    pub reservations: QuotaReservations,
     draining: AtomicBool,
     quotas: RwLock<HashMap<Team, Quota>>,
     used: Arc<Mutex<HashMap<Team, Load>>>,
@@ -63,11 +66,12 @@ pub struct Drained {
 
 impl Admission {
     pub fn new(seat_count: usize, reserve_mib: u64) -> Self {
-        let (draining, quotas, used) = Default::default();
+        let (reservations, draining, quotas, used) = Default::default();
         Self {
             seats: Semaphore::new(seat_count).into(),
             seat_count,
             gauge: Gauge::new(reserve_mib),
+            reservations,
             draining,
             quotas,
             used,
@@ -133,10 +137,15 @@ impl Node {
         *self.admission.quotas.write() = quotas;
     }
 
-    /// Blocks.
-    pub fn create_volume(&self, team: &Team, name: &str) -> Result<aenv_volumes::VolumeInfo> {
-        team.require_room("volumes", self.admission.quota(team).volumes, || self.volumes().list(team.as_str()).len())?;
-        Ok(self.volumes().create(team.as_str(), name)?)
+    pub async fn create_volume(&self, team: Team, name: String) -> Result<aenv_volumes::VolumeInfo> {
+        let (volumes, most) = (self.volumes().clone(), self.admission.quota(&team).volumes);
+        let existing = || std::future::ready(Ok(volumes.list(team.as_str()).len()));
+        let reserved = self.admission.reservations.reserve(&team, "volumes", most, existing).await?;
+        blocking(move || {
+            let _reserved = reserved;
+            Ok(volumes.create(team.as_str(), &name)?)
+        })
+        .await
     }
 
     pub fn is_draining(&self) -> bool {

@@ -28,6 +28,7 @@ mod network;
 mod node;
 mod outlet;
 mod pool;
+mod quota;
 mod reclaim;
 mod remote;
 mod repeats;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::lineage::{Origin, Step, StepInfo};
 use crate::node::Node;
+use crate::quota::QuotaReservation;
 use crate::remote::ImageName;
 use crate::shelf::{Item, Put, Stage};
 use crate::storage::{Durability, Kept};
@@ -62,7 +63,13 @@ impl Node {
             if let Some(name) = &own.name {
                 self.named_id(&own.step.team, name).await?;
             }
-            return self.lineage.snapshot(team, &id);
+            let own = self.lineage.snapshot(team, &id)?;
+            if own.durability == Some(Durability::Store) {
+                for key in self.unsent_records(&own) {
+                    self.shelf.settle(&key).await;
+                }
+            }
+            return Ok(self.as_others_find_it(own));
         }
         let shared = self.shared_snapshot(team, &id, id_or_name).await?.0;
         let named = match &shared.name {
@@ -96,7 +103,20 @@ impl Node {
             }
             all.extend(foreign.into_values().map(|shared| info_of(shared, |key| names.get(key).cloned())));
         }
-        Ok(all)
+        Ok(all.into_iter().map(|info| self.as_others_find_it(info)).collect())
+    }
+
+    /// A snapshot's data reaches the store before its record and its name do, and is of no use to other nodes until then.
+    fn as_others_find_it(&self, mut info: StepInfo) -> StepInfo {
+        if info.durability == Some(Durability::Store) && !self.unsent_records(&info).is_empty() {
+            info.durability = Some(Durability::Disk);
+        }
+        info
+    }
+
+    fn unsent_records(&self, StepInfo { step, name, .. }: &StepInfo) -> Vec<String> {
+        let keys = [snapshot_key(&step.id)].into_iter().chain(name.iter().map(|name| name_key(&step.team, name)));
+        keys.filter(|key| self.shelf.stage(key).is_some_and(|stage| stage != Stage::Sent)).collect()
     }
 
     /// Harms nothing that was made from it.
@@ -154,13 +174,15 @@ impl Node {
         if self.steps(team).iter().filter(|info| info.step.team == *team).any(is_it) {
             return Err(Error::NameTaken(request.name));
         }
-        if let most @ Some(_) = self.admission.quota(team).templates {
-            let mut others = self.library.templates(team).await?;
-            others.retain(|template| !template.built_in);
-            if others.iter().all(|template| Some(&template.name) != base(&request.name).as_ref()) {
-                team.require_room("templates", most, || others.len())?;
-            }
-        }
+        let existing = || async {
+            let mut own = self.library.templates(team).await?;
+            own.retain(|template| !template.built_in);
+            // Another build of a template needs no room.
+            let is_new = own.iter().all(|template| Some(&template.name) != base(&request.name).as_ref());
+            Ok(if is_new { own.len() } else { 0 })
+        };
+        let most = self.admission.quota(team).templates;
+        let _reserved = self.admission.reservations.reserve(team, "templates", most, existing).await?;
         self.library.request_build(request).await
     }
 
@@ -205,15 +227,18 @@ impl Node {
         Ok((id, Origin { kept, step: self.lineage.pin(&step.id), root: step.place.root, env }))
     }
 
-    pub(crate) async fn check_new_snapshot(&self, team: &Team, name: Option<&str>) -> Result<()> {
-        if let most @ Some(_) = self.admission.quota(team).snapshots {
-            let all = if self.lease().is_some() { self.snapshots(team).await? } else { self.steps(team) };
-            team.require_room("snapshots", most, || all.iter().filter(|info| info.durability.is_some()).count())?;
+    pub(crate) async fn admit_snapshot(&self, team: &Team, name: Option<&str>) -> Result<Option<QuotaReservation>> {
+        if let Some(name) = name {
+            check_name(name)?;
+            if self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.step.id == name) {
+                return Err(Error::NameTaken(name.to_owned()));
+            }
         }
-        let Some(name) = name else { return Ok(()) };
-        check_name(name)?;
-        let is_an_id = self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.step.id == name);
-        if is_an_id { Err(Error::NameTaken(name.to_owned())) } else { Ok(()) }
+        let existing = || async {
+            let all = if self.lease().is_some() { self.snapshots(team).await? } else { self.steps(team) };
+            Ok(all.iter().filter(|info| info.durability.is_some()).count())
+        };
+        self.admission.reservations.reserve(team, "snapshots", self.admission.quota(team).snapshots, existing).await
     }
 
     /// Sends one of this node's snapshots on its way to the store.

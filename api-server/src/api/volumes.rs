@@ -68,8 +68,7 @@ pub async fn create(
     Caller(team): Caller,
     Body(new): Body<NewVolume>,
 ) -> Answer<(StatusCode, Json<Value>)> {
-    let node = api.node.clone();
-    Ok((StatusCode::CREATED, view(&api, &blocking(move || Ok(node.create_volume(&team, &new.name))).await??)))
+    Ok((StatusCode::CREATED, view(&api, &api.node.create_volume(team, new.name).await?)))
 }
 
 pub async fn list(State(api): Shared, Caller(team): Caller) -> Json<Value> {

@@ -260,9 +260,10 @@ impl Sandbox {
                 if let Some(stored) = self.node.earlier_snapshot_for(&sandbox, new.request_key.as_ref()).await? {
                     return Ok(stored);
                 }
-                self.node.check_new_snapshot(&sandbox.team, new.name.as_deref()).await?;
-                let _reserved = self.node.library.reserve_for_snapshot(&sandbox.team, new.name.as_deref()).await?;
-                self.ask(move |owner| owner.snapshot(new).boxed()).await?
+                let room = self.node.admit_snapshot(&sandbox.team, new.name.as_deref()).await?;
+                let name = self.node.library.reserve_for_snapshot(&sandbox.team, new.name.as_deref()).await?;
+                // The snapshot is taken even if the caller hangs up, so the reservations go with it.
+                self.ask(move |owner| owner.snapshot(new).inspect(move |_| drop((room, name))).boxed()).await?
             }
         };
         let done = format!("snapshot {} was taken", info.step.id);
@@ -273,6 +274,9 @@ impl Sandbox {
         if wait_for_store {
             self.node.publish_snapshot(&info).await.map_err(|cause| Error::NotInStore { done, cause: cause.into() })?;
             info.durability = Some(Durability::Store);
+        } else if info.durability == Some(Durability::Store) {
+            // It has the data of a stored pause, and only its own records are on their way.
+            info = self.node.find_snapshot(&sandbox.team, &info.step.id).await.unwrap_or(info);
         }
         Ok(info)
     }
