@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 from building import lines
 from e2b import Sandbox, Volume
-from node_host import SERVER
+from node_host import SERVER, on_node
 from states import Owner, roll_back
 from waiting import wait_until
 
@@ -105,6 +105,30 @@ def test_no_append_is_lost(pair: Pair, here: Folder) -> None:
     assert sorted(here.read("many").split()) == sorted(f"{who}{n}" for who in "ab" for n in range(1, 301))
 
 
+def test_the_flags_of_one_write_decide_whether_it_appends(pair: Pair, here: Folder) -> None:
+    many = """
+        log = os.open("many", os.O_WRONLY | os.O_CREAT)
+        tell("{0}"), wait_for("{1}")
+        for n in range(150):
+            os.pwritev(log, [b"{0}%d\\n" % n], 0, os.RWF_APPEND)
+    """
+    here.together(pair, python(many.format("a", "b")), python(many.format("b", "a")))
+    assert sorted(here.read("many").split()) == sorted(f"{who}{n}" for who in "ab" for n in range(150))
+
+    mixed = """
+        RWF_NOAPPEND = 0x20
+        file, appender = os.open("mixed", os.O_WRONLY), os.open("mixed", os.O_WRONLY | os.O_APPEND)
+        tell("opened"), wait_for("longer")
+        for _ in range(40):
+            os.write(file, b"x")
+        os.pwritev(file, [b"end"], 0, os.RWF_APPEND)
+        os.pwritev(appender, [b"first"], 0, RWF_NOAPPEND)
+    """
+    here.run(pair[0], "printf %40s >mixed")
+    here.together(pair, python(mixed), "until [ -e opened ]; do sleep 0.1; done; printf other >>mixed; touch longer")
+    assert here.read("mixed") == "first" + "x" * 35 + "otherend"
+
+
 def test_locks_exclude_other_sandboxes(pair: Pair, here: Folder) -> None:
     count = """
         tell(f"here{os.environ['E2B_SANDBOX_ID']}")
@@ -166,6 +190,34 @@ def test_mapped_pages_and_open_files_are_shared_safely(pair: Pair, here: Folder)
     here.run(pair[0], "printf ... >mapped; printf kept >doomed; printf whole >replaced")
     assert here.together(pair, python(script.format((0, 1))), python(script.format((1, 0)))) == [["xy. kept"]] * 2
     assert here.read("mapped") == "xy."
+
+
+def test_no_page_of_a_large_mapping_undoes_anothers_write(pair: Pair, here: Folder) -> None:
+    # A third of the guest's memory is more than the agent keeps copies of.
+    mapper = """
+        file = open("large", "w+b")
+        file.truncate(os.sysconf("SC_PHYS_PAGES") // 3 * 4096)
+        mapped = mmap.mmap(file.fileno(), 0)
+        places = range(0, len(mapped), 4 << 20)
+        for at in range(0, len(mapped), 4096):
+            mapped[at]
+            if at in places:
+                mapped[at] = 1
+        tell("mapped"), wait_for("written")
+        for at in reversed(places):
+            mapped[at + 2] = 3
+        mapped.flush()
+        print(*{os.pread(file.fileno(), 3, at).hex() for at in places})
+        os.unlink("large")
+    """
+    writer = """
+        wait_for("mapped")
+        file = os.open("large", os.O_WRONLY)
+        for at in range(0, os.fstat(file).st_size, 4 << 20):
+            os.pwrite(file, bytes([2]), at + 1)
+        tell("written")
+    """
+    assert here.together(pair, python(mapper), python(writer)) == [["010203"], []]
 
 
 def test_a_volume_behaves_like_a_local_disk(pair: Pair, here: Folder) -> None:
@@ -270,6 +322,22 @@ def test_a_paused_holder_gives_way_and_then_gets_errors(pair: Pair, here: Folder
     here.run(holder.connect(timeout=1800), "printf bystander >>lock")
     assert let_go_on(holder) == LOST
     assert here.read("lock") == "bystanderx" and not here.has("guarded")
+
+
+def test_a_holder_that_is_stopped_for_memory_gives_way_and_then_gets_errors(
+    shared: Volume, pair: Pair, here: Folder, owner: Owner, restart
+) -> None:
+    holder = owner.create(volume_mounts={"/data": shared})
+    here.run(holder, "head -c 180M /dev/zero | tr '\\0' x >/dev/shm/ballast")
+    here.start(holder, python(HOLDER))
+    try:
+        stop = 'pid=$(cat "$AENV_RUN_DIR/$0.pid"); kill "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
+        on_node("sh", "-c", f"{stop}; AENV_RESERVE_MB=100000000 node.sh start", SERVER)
+        # Each try is a request, which lets the other go on if it has been stopped too.
+        wait_until(lambda: here.run(pair[1], "flock -n lock echo taken || true") == ["taken"])
+        assert let_go_on(holder) == LOST
+    finally:
+        restart(SERVER)
 
 
 def test_a_lock_stays_with_the_parent_and_ends_with_a_rollback_or_a_kill(

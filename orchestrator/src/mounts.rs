@@ -48,6 +48,17 @@ impl Node {
         Mounts { list: list.to_vec(), server: Some(Arc::new(move |stream| Box::pin(guest.clone().serve(stream)))) }
     }
 
+    pub(crate) fn set_volume_client_stopped(&self, info: &SandboxInfo, is_stopped: bool) {
+        if !info.volumes.is_empty() {
+            self.volumes().set_stopped(&info.volume_client(), is_stopped);
+        }
+    }
+
+    /// Starts to put on the disk what has been written to its volumes, and waits for nothing.
+    pub(crate) fn sync_volumes_soon(&self, info: &SandboxInfo) {
+        info.volumes.iter().for_each(|mount| self.volumes().sync_soon(&mount.id));
+    }
+
     /// Frees the locks and the open files of a guest that will never run again.
     pub(crate) async fn forget_volume_client(&self, client: String, list: &[VolumeMount]) {
         if list.is_empty() {

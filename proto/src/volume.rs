@@ -137,7 +137,8 @@ pub enum Request {
         offset: u64,
         count: u32,
     },
-    /// Without an offset, it appends. `unprivileged` clears the set-user-id and set-group-id bits.
+    /// Without an offset, it appends. `unprivileged` clears the set-user-id and set-group-id bits. It may get
+    /// [`Reply::WrittenInside`].
     Write {
         inode: u64,
         offset: Option<u64>,
@@ -186,6 +187,8 @@ pub enum Request {
     ChangeTimes {
         inodes: Vec<u64>,
     },
+    /// Puts all that guests have changed in the volume on the disk.
+    SyncAll,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -193,7 +196,7 @@ pub enum Reply {
     Done,
     /// With one of Linux's error numbers. Nothing was changed.
     Failed(i32),
-    /// The session has ended with a pause, a fork, a rollback or the former server. Nothing was done.
+    /// The session has ended with a pause, a stop, a fork, a rollback or the former server. Nothing was done.
     NotJoined,
     /// `lost` lists the files on which the mount no longer has its locks.
     Joined {
@@ -212,6 +215,8 @@ pub enum Reply {
     ChangeTimes(Vec<i64>),
     /// The attributes of the inode, and of what each of the names leads to.
     Found(Attributes, Vec<Option<Attributes>>),
+    /// The write is done, and the file goes on after it.
+    WrittenInside,
 }
 
 /// Times are nanoseconds since 1970.

@@ -12,10 +12,11 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio::net::TcpStream;
 
+use crate::agents::Sessions;
 use crate::tree::Tree;
 use crate::{Error, Result, Volume, Volumes, agents, nfs};
 
-/// How long a paused client's locks are safe from others. A short pause so costs it nothing.
+/// How long a paused or stopped client's locks are safe from others. A short pause so costs it nothing.
 pub const LOCK_GRACE: Duration = Duration::from_secs(10);
 
 /// A volume that a client may use.
@@ -32,11 +33,17 @@ pub struct Mount {
     pub number: u8,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Presence {
-    /// With the id of its [`Guest`].
-    Running(u64),
-    AwaySince(Instant),
+struct Presence {
+    /// Those of its [`Guest`], if it has one.
+    sessions: Option<Arc<Sessions>>,
+    /// When it was paused or stopped.
+    away_since: Option<Instant>,
+}
+
+impl Presence {
+    fn is_of(&self, guest: &Guest) -> bool {
+        self.sessions.as_ref().is_some_and(|sessions| Arc::ptr_eq(sessions, &guest.agent))
+    }
 }
 
 /// The clients that have not ended.
@@ -44,8 +51,8 @@ pub struct Clients(Mutex<HashMap<String, Presence>>);
 
 impl Clients {
     pub fn new(names: impl IntoIterator<Item = String>) -> Self {
-        let away = Presence::AwaySince(Instant::now());
-        Self(Mutex::new(names.into_iter().map(|name| (name, away)).collect()))
+        let away = || Presence { sessions: None, away_since: Some(Instant::now()) };
+        Self(Mutex::new(names.into_iter().map(|name| (name, away())).collect()))
     }
 
     pub fn has(&self, client: &str) -> bool {
@@ -53,16 +60,16 @@ impl Clients {
     }
 
     pub fn keeps_locks(&self, client: &str) -> bool {
-        self.0.lock().get(client).is_some_and(|presence| match presence {
-            Presence::Running(_) => true,
-            Presence::AwaySince(then) => then.elapsed() < LOCK_GRACE,
-        })
+        self.0
+            .lock()
+            .get(client)
+            .is_some_and(|presence| presence.away_since.is_none_or(|then| then.elapsed() < LOCK_GRACE))
     }
 
     #[cfg(test)]
     pub fn let_grace_pass(&self) {
         for presence in self.0.lock().values_mut() {
-            if let Presence::AwaySince(then) = presence {
+            if let Some(then) = &mut presence.away_since {
                 *then -= LOCK_GRACE;
             }
         }
@@ -71,11 +78,10 @@ impl Clients {
 
 /// A client for as long as it runs. Once this is dropped, it counts as paused.
 pub struct Guest {
-    id: u64,
     pub(crate) client: Arc<str>,
     pub(crate) volumes: Arc<Volumes>,
     pub(crate) grants: Vec<Grant>,
-    pub(crate) agent: agents::Sessions,
+    pub(crate) agent: Arc<Sessions>,
     /// A guest can repeat a failing call without end, so only its first failure is logged.
     pub(crate) has_logged: AtomicBool,
 }
@@ -83,9 +89,21 @@ pub struct Guest {
 impl Volumes {
     /// A former [`Guest`] of the same client is served no longer.
     pub fn admit(self: &Arc<Self>, client: &str, grants: Vec<Grant>) -> Arc<Guest> {
-        let (id, (agent, has_logged)) = (rand::random(), Default::default());
-        self.clients.0.lock().insert(client.to_owned(), Presence::Running(id));
-        Arc::new(Guest { id, client: client.into(), volumes: self.clone(), grants, agent, has_logged })
+        let (agent, has_logged): (Arc<Sessions>, _) = Default::default();
+        self.clients.0.lock().insert(client.to_owned(), Presence { sessions: Some(agent.clone()), away_since: None });
+        Arc::new(Guest { client: client.into(), volumes: self.clone(), grants, agent, has_logged })
+    }
+
+    /// A guest that is stopped keeps its connections, but its locks are no safer than a paused one's. Call this before it
+    /// goes on, so that its next call tells it which it has lost.
+    pub fn set_stopped(&self, client: &str, is_stopped: bool) {
+        let mut clients = self.clients.0.lock();
+        let Some(Presence { sessions: Some(sessions), away_since }) = clients.get_mut(client) else { return };
+        if is_stopped {
+            away_since.get_or_insert_with(Instant::now);
+        } else if away_since.take().is_some() {
+            sessions.end();
+        }
     }
 
     /// Ends a client, and frees what it had locked or open in those volumes.
@@ -125,15 +143,24 @@ impl Guest {
     }
 
     /// Runs one of its calls as a transaction. A call may have waited for the volume while its client went on elsewhere.
-    pub(crate) fn with<T>(&self, volume: &Volume, changes: bool, work: impl FnOnce(&Tree) -> Result<T>) -> Result<T> {
+    pub(crate) fn with<T>(
+        &self,
+        volume: &Arc<Volume>,
+        changes: bool,
+        work: impl FnOnce(&Tree) -> Result<T>,
+    ) -> Result<T> {
         if changes && !self.may_write(volume) {
             return Err(Error::ReadOnly);
         }
-        volume.with(|tree| if self.is_current() { work(tree) } else { Err(Error::Superseded) })
+        let value = volume.with(|tree| if self.is_current() { work(tree) } else { Err(Error::Superseded) })?;
+        if changes {
+            volume.sync_later();
+        }
+        Ok(value)
     }
 
     fn is_current(&self) -> bool {
-        self.volumes.clients.0.lock().get(&*self.client) == Some(&Presence::Running(self.id))
+        self.volumes.clients.0.lock().get(&*self.client).is_some_and(|presence| presence.is_of(self))
     }
 
     /// The error's number on Linux.
@@ -149,9 +176,12 @@ impl Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         let mut clients = self.volumes.clients.0.lock();
-        if let Some(presence) = clients.get_mut(&*self.client).filter(|it| **it == Presence::Running(self.id)) {
-            *presence = Presence::AwaySince(Instant::now());
+        if let Some(presence) = clients.get_mut(&*self.client).filter(|presence| presence.is_of(self)) {
+            presence.sessions = None;
+            presence.away_since.get_or_insert_with(Instant::now);
         }
+        drop(clients);
+        self.grants.iter().for_each(|grant| self.volumes.sync_soon(&grant.volume));
     }
 }
 

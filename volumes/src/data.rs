@@ -31,7 +31,14 @@ impl Tree<'_> {
         caller.require_data(READ, inode)?;
         let mut data = vec![0; inode.size.saturating_sub(offset).min(count.into()) as usize];
         if !data.is_empty() {
-            self.open(inode)?.read_exact_at(&mut data, offset)?;
+            // What was synced stays readable, even if a power cut has taken what came after it.
+            let path = self.volume.data_path(inode.number);
+            match File::open(&path).and_then(|file| file.read_exact_at(&mut data, offset)) {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
+                    return Err(Error::Damaged(path));
+                }
+                read => read?,
+            }
         }
         Ok(data)
     }
@@ -44,6 +51,7 @@ impl Tree<'_> {
         let size = inode.size.max(offset.saturating_add(data.len() as u64));
         self.require_room(size - inode.size)?;
         self.open(inode)?.write_all_at(data, offset)?;
+        self.volume.note_written(inode.number);
         inode.size = size;
         inode.mark_modified();
         if !caller.is_root() {
@@ -58,6 +66,7 @@ impl Tree<'_> {
             if size > inode.size {
                 self.require_room(size - inode.size)?;
                 self.open(inode)?.set_len(size)?;
+                self.volume.note_written(inode.number);
             } else if size < inode.size {
                 self.free(inode.number)?;
             }

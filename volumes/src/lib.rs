@@ -24,6 +24,7 @@ mod open_files;
 mod paths;
 mod replies;
 mod tree;
+mod unsynced;
 mod upload;
 mod volume;
 
@@ -71,7 +72,8 @@ impl VolumeInfo {
     }
 }
 
-/// `find`, `get`, `list`, `volume`, `hold` and `admit` never wait for the disk. The other calls, and those of a [`Volume`], block.
+/// `find`, `get`, `list`, `volume`, `hold`, `admit`, `set_stopped` and `sync_soon` never wait for the disk. The other
+/// calls, and those of a [`Volume`], block.
 pub struct Volumes {
     dir: PathBuf,
     max_bytes_each: u64,
@@ -155,6 +157,13 @@ impl Volumes {
 
     pub fn volume(&self, id: &str) -> Result<Arc<Volume>> {
         self.by_id.read().get(id).cloned().ok_or_else(|| Error::UnknownVolume(id.into()))
+    }
+
+    /// Starts to put on the disk what guests have changed in it.
+    pub fn sync_soon(&self, id: &str) {
+        if let Ok(volume) = self.volume(id) {
+            volume.sync_soon();
+        }
     }
 
     pub fn create(&self, owner: &str, name: &str) -> Result<VolumeInfo> {

@@ -16,6 +16,7 @@ use crate::clients::Clients;
 use crate::inode::{DEFAULT_OWNER, Inode, Kind};
 use crate::open_files::OpenFiles;
 use crate::tree::{self, Tree};
+use crate::unsynced::Unsynced;
 use crate::{Error, Result, VolumeInfo, sync};
 
 /// A volume is made in the first format, and brought up to this one when it is opened.
@@ -42,12 +43,13 @@ pub struct Volume {
     pub(crate) clients: Arc<Clients>,
     /// Used only within a transaction.
     pub(crate) open_files: Mutex<OpenFiles>,
+    pub(crate) unsynced: Unsynced,
 }
 
 impl Volume {
     pub(crate) fn new(info: VolumeInfo, folder: PathBuf, max_bytes: u64, clients: Arc<Clients>) -> Self {
-        let (arriving, open_files) = Default::default();
-        Self { info, folder, state: Mutex::new(State::Closed), max_bytes, arriving, clients, open_files }
+        let (arriving, open_files, unsynced) = Default::default();
+        Self { info, folder, state: Mutex::new(State::Closed), max_bytes, arriving, clients, open_files, unsynced }
     }
 
     pub(crate) fn format(folder: &Path) -> Result<()> {
@@ -146,11 +148,20 @@ impl Volume {
         Ok(sync(&self.folder.join(DATA))?)
     }
 
+    pub(crate) fn sync_bytes(&self, inode: u64) -> Result<()> {
+        Ok(ignore_missing(sync(&self.data_path(inode)))?)
+    }
+
     /// A file's bytes, and all changes to the tree so far.
     pub(crate) fn sync_file(&self, inode: u64) -> Result<()> {
-        ignore_missing(sync(&self.data_path(inode)))?;
+        self.sync_bytes(inode)?;
+        self.take_failure(inode)?;
         self.sync_data_names()?;
         self.sync_tree()
+    }
+
+    pub(crate) fn is_deleted(&self) -> bool {
+        matches!(*self.state.lock(), State::Deleted)
     }
 
     /// Ends all use of it, and moves its folder.

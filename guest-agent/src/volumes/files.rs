@@ -24,6 +24,7 @@ const MAX_VERSIONS: usize = 16_384;
 pub struct Files {
     newest_handle: u64,
     open: BTreeSet<OpenFile>,
+    /// Those that can be mapped for writing.
     writable: BTreeSet<OpenFile>,
     /// The server still takes these for open.
     closed: Vec<OpenFile>,
@@ -148,10 +149,10 @@ impl Mount {
     ) -> Result<(Attributes, u64, u32)> {
         let handle = self.state().files.new_handle();
         let answer = self.call_for(asker, request(handle), &[])?;
-        let (attributes, writable) = (answer.attributes()?, flags & libc::O_ACCMODE != libc::O_RDONLY);
+        let (attributes, access) = (answer.attributes()?, flags & libc::O_ACCMODE);
         let (file, mut state) = (OpenFile { inode: attributes.inode, handle }, self.state());
         state.files.open.insert(file);
-        state.files.writable.extend(writable.then_some(file));
+        state.files.writable.extend((access == libc::O_RDWR).then_some(file));
         let is_unchanged = state.files.confirm_version(file.inode, attributes.ctime);
         let is_known = state.session == answer.session;
         drop(state);
@@ -159,7 +160,8 @@ impl Mount {
             // A newer session has begun without it. If it is gone by now, its first use says so.
             let _ = self.call(Request::Open(file));
         }
-        let flags = if writable { fuse::DIRECT_IO } else { 0 } | if is_unchanged { fuse::KEEP_CACHE } else { 0 };
+        let flags = if access == libc::O_RDONLY { 0 } else { fuse::DIRECT_IO }
+            | if is_unchanged { fuse::KEEP_CACHE } else { 0 };
         Ok((attributes, handle, flags))
     }
 

@@ -4,13 +4,14 @@
 
 use std::ffi::{CStr, CString};
 use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
 use aenv_proto::volume::{Attributes, MAX_TRANSFER_BYTES};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::io::{Errno, Result};
-use rustix::mount::MountFlags;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags};
 
 pub const LOOKUP: u32 = 1;
 pub const FORGET: u32 = 2;
@@ -44,6 +45,9 @@ pub const INTERRUPT: u32 = 36;
 pub const BATCH_FORGET: u32 = 42;
 pub const RENAME2: u32 = 45;
 
+/// The requests that change a file system.
+pub const CHANGES: [u32; 11] = [WRITE, SETATTR, CREATE, MKNOD, MKDIR, SYMLINK, LINK, UNLINK, RMDIR, RENAME, RENAME2];
+
 /// Flags of an open file.
 pub const DIRECT_IO: u32 = 1;
 pub const KEEP_CACHE: u32 = 2;
@@ -54,12 +58,13 @@ const POSIX_LOCKS: u64 = 1 << 1;
 const FLOCK_LOCKS: u64 = 1 << 10;
 /// Each `read` through the page cache first asks whether the file has changed.
 const AUTO_INVAL_DATA: u64 = 1 << 12;
+pub const WRITEBACK_CACHE: u64 = 1 << 16;
 const PARALLEL_DIROPS: u64 = 1 << 18;
 const MAX_PAGES: u64 = 1 << 22;
 const CACHE_SYMLINKS: u64 = 1 << 23;
 const INIT_EXT: u64 = 1 << 30;
 const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
-const FEATURES: u64 = ASYNC_READ
+pub const VOLUME_FEATURES: u64 = ASYNC_READ
     | POSIX_LOCKS
     | FLOCK_LOCKS
     | AUTO_INVAL_DATA
@@ -86,9 +91,26 @@ pub struct Device {
     pub number: DeviceNumber,
 }
 
+fn open() -> Result<OwnedFd> {
+    rustix::fs::open(c"/dev/fuse", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+}
+
 impl Device {
+    /// A file system that only its root, which comes with it, leads to.
+    pub fn mount_nowhere() -> io::Result<(Self, OwnedFd)> {
+        let (fd, context) = (open()?, rustix::mount::fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?);
+        let number = fd.as_raw_fd().to_string();
+        for (key, value) in [("fd", number.as_str()), ("rootmode", "40000"), ("user_id", "0"), ("group_id", "0")] {
+            rustix::mount::fsconfig_set_string(&context, key, value)?;
+        }
+        rustix::mount::fsconfig_create(&context)?;
+        let root = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+        let status = rustix::fs::statx(&root, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+        Ok((Self { fd, number: (status.stx_dev_major, status.stx_dev_minor) }, root))
+    }
+
     pub fn mount(source: &str, folder: &Path, read_only: bool) -> io::Result<Self> {
-        let fd = rustix::fs::open(c"/dev/fuse", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
+        let fd = open()?;
         let options =
             format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions", fd.as_raw_fd());
         let flags = if read_only { MountFlags::RDONLY } else { MountFlags::empty() };
@@ -129,6 +151,11 @@ impl Device {
     /// The same for its pages. Those that are dirty are written first, which other threads must be free to serve.
     pub fn drop_pages(&self, inode: u64) {
         self.send(0, NOTIFY_INVAL_INODE, &Message::default().longs(&[inode, 0, 0]).0);
+    }
+
+    /// The same for some of them.
+    pub fn drop_range(&self, inode: u64, bytes: Range<u64>) {
+        self.send(0, NOTIFY_INVAL_INODE, &Message::default().longs(&[inode, bytes.start, bytes.end - bytes.start]).0);
     }
 
     fn send(&self, request: u64, status: i32, body: &[u8]) {
@@ -201,10 +228,10 @@ impl Message {
     }
 
     /// `fuse_init_out`.
-    pub fn init() -> Self {
+    pub fn init(features: u64) -> Self {
         let (background_requests, time_granularity, max_pages) = (0, 1, MAX_TRANSFER_BYTES / PAGE_BYTES as u32);
-        let start = Self::default().words(&VERSION).words(&[READ_AHEAD_BYTES, FEATURES as u32, background_requests]);
-        start.words(&[MAX_TRANSFER_BYTES, time_granularity, max_pages, (FEATURES >> 32) as u32]).words(&[0; 7])
+        let start = Self::default().words(&VERSION).words(&[READ_AHEAD_BYTES, features as u32, background_requests]);
+        start.words(&[MAX_TRANSFER_BYTES, time_granularity, max_pages, (features >> 32) as u32]).words(&[0; 7])
     }
 
     /// `fuse_entry_out`. The name is not cached. With `briefly` the attributes are, until the second next clock tick,

@@ -2,21 +2,42 @@
 //!
 //! The kernel writes a dirty page back whole, which would undo what another guest has written to its other bytes. So the
 //! agent keeps each page as the kernel got it, and sends only the bytes that differ.
+//!
+//! The kernel does not tell which pages it has let go. So when the copies take too much memory, the agent has it drop
+//! those pages, and keeps the copies for one more round. That outlasts the write-backs that were already under way, which
+//! the kernel limits to a far smaller share of memory.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
 
 use aenv_proto::volume::{OpenFile, Request};
+use procfs::{Current, Meminfo};
 use rustix::io::Result;
 
 use super::fuse::PAGE_BYTES;
 use super::mount::{Asker, Mount};
 
-/// That is 16 MiB. A page that finds no room is written back whole.
-const MAX_PAGES: usize = 4096;
+/// A round has at least so many pages, which is 16 MiB.
+const MIN_ROUND: usize = 4096;
+/// It goes on until its pages would fill this part of the memory that is still available.
+const AVAILABLE_PER_ROUND: usize = 8;
+/// How long a read waits for each [`MIN_ROUND`] by which reads have outrun the dropping of pages. It cannot wait for
+/// that to end, which may need the pages that it has locked.
+const BRAKE: Duration = Duration::from_millis(100);
 
 /// By inode and offset.
+type Pages = BTreeMap<(u64, u64), Box<[u8; PAGE_BYTES]>>;
+
 #[derive(Default)]
-pub struct Originals(BTreeMap<(u64, u64), Box<[u8; PAGE_BYTES]>>);
+pub struct Originals {
+    current: Pages,
+    /// Those of the last round, which the kernel has been told to drop.
+    former: Pages,
+    /// The round cannot end before it has [`MIN_ROUND`] pages more than this.
+    counted: usize,
+    is_dropping: bool,
+}
 
 impl Originals {
     /// The kernel now has `count` bytes from `offset` on: `data`, and zeros past its end.
@@ -24,12 +45,32 @@ impl Originals {
         let mut parts = data.chunks(PAGE_BYTES);
         for offset in (offset..offset + count as u64).step_by(PAGE_BYTES) {
             let part = parts.next().unwrap_or_default();
-            if self.0.remove(&(inode, offset)).is_some() || self.0.len() < MAX_PAGES {
-                let mut page = Box::new([0; PAGE_BYTES]);
-                page[..part.len()].copy_from_slice(part);
-                self.0.insert((inode, offset), page);
-            }
+            let mut page = self.former.remove(&(inode, offset)).unwrap_or_else(|| Box::new([0; PAGE_BYTES]));
+            page[..part.len()].copy_from_slice(part);
+            page[part.len()..].fill(0);
+            self.current.insert((inode, offset), page);
         }
+    }
+
+    /// If the round is over, begins the next and returns what the kernel has to drop of each inode.
+    fn end_round(&mut self, available_pages: impl FnOnce() -> usize) -> Option<BTreeMap<u64, Range<u64>>> {
+        if self.is_dropping || self.current.len() < self.counted + MIN_ROUND {
+            return None;
+        }
+        self.counted = self.current.len();
+        if self.counted < available_pages() / AVAILABLE_PER_ROUND {
+            return None;
+        }
+        (self.former, self.is_dropping) = (std::mem::take(&mut self.current), true);
+        let mut ranges = BTreeMap::new();
+        for &(inode, offset) in self.former.keys() {
+            ranges.entry(inode).or_insert(offset..offset).end = offset + PAGE_BYTES as u64;
+        }
+        Some(ranges)
+    }
+
+    fn note_dropped(&mut self) {
+        (self.counted, self.is_dropping) = (self.current.len(), false);
     }
 
     /// The data of a [`Request::Patch`].
@@ -37,7 +78,7 @@ impl Originals {
         let mut patch = Vec::with_capacity(data.len() + data.len().div_ceil(8));
         patch.extend_from_slice(data);
         for (offset, page) in (offset..).step_by(PAGE_BYTES).zip(data.chunks(PAGE_BYTES)) {
-            match self.0.get(&(inode, offset)) {
+            match self.current.get(&(inode, offset)).or_else(|| self.former.get(&(inode, offset))) {
                 Some(original) => patch.extend(page.chunks(8).zip(original.chunks(8)).map(differences)),
                 None => patch.resize(patch.len() + page.len().div_ceil(8), u8::MAX),
             }
@@ -46,7 +87,15 @@ impl Originals {
     }
 
     pub fn forget(&mut self, inode: u64) {
-        self.0.retain(|&(of, _), _| of != inode);
+        let before = self.current.len() + self.former.len();
+        for pages in [&mut self.current, &mut self.former] {
+            pages.retain(|&(of, _), _| of != inode);
+        }
+        self.counted = self.counted.min(self.current.len());
+        if before - self.current.len() - self.former.len() >= MIN_ROUND {
+            // SAFETY: it takes no pointer, and only gives the allocator's free pages back to the kernel.
+            unsafe { libc::malloc_trim(0) };
+        }
     }
 }
 
@@ -57,7 +106,26 @@ fn differences((new, old): (&[u8], &[u8])) -> u8 {
 
 impl Mount {
     /// For a read into the page cache.
-    pub fn note_pages(&self, inode: u64, offset: u64, count: u32, data: &[u8]) {
+    pub fn note_read(&self, inode: u64, offset: u64, count: u32, data: &[u8]) {
+        self.note_pages(inode, offset, count, data);
+        let rounds_ahead = {
+            let originals = &self.state().files.originals;
+            if originals.is_dropping { originals.current.len() / MIN_ROUND } else { 0 }
+        };
+        if rounds_ahead > 0 {
+            std::thread::sleep(BRAKE * rounds_ahead as u32);
+        }
+    }
+
+    /// For a thread that has no request to answer, as it waits for others to be answered.
+    pub fn limit_originals(&self) {
+        let available = || Meminfo::current().ok().and_then(|it| it.mem_available).unwrap_or(0) as usize / PAGE_BYTES;
+        let Some(ranges) = self.state().files.originals.end_round(available) else { return };
+        ranges.into_iter().for_each(|(inode, bytes)| self.device.drop_range(inode, bytes));
+        self.state().files.originals.note_dropped();
+    }
+
+    fn note_pages(&self, inode: u64, offset: u64, count: u32, data: &[u8]) {
         let files = &mut self.state().files;
         files.note_pages(inode);
         if files.is_writable(inode) {
@@ -86,5 +154,22 @@ mod tests {
         (data[1], data[30]) = (8, 8);
         let chosen = originals.patch(1, 0, &data).split_off(data.len());
         assert_eq!(chosen, [&[0b10, 0, 0, 0b100_0000][..], &[0; 508], &[u8::MAX; 2]].concat());
+    }
+
+    #[test]
+    fn a_copy_is_kept_for_a_round_after_the_kernel_has_dropped_its_page() {
+        const ROUND: usize = MIN_ROUND * PAGE_BYTES;
+        let knows_first = |originals: &Originals| originals.patch(1, 0, &[0])[1] == 0;
+        let mut originals = Originals::default();
+        originals.note(1, 0, ROUND, &[]);
+        assert_eq!(originals.end_round(|| usize::MAX), None);
+        originals.note(2, 4096, ROUND, &[]);
+        assert_eq!(originals.end_round(|| 0), Some([(1, 0..ROUND as u64), (2, 4096..4096 + ROUND as u64)].into()));
+        originals.note(3, 0, ROUND, &[]);
+        assert_eq!(originals.end_round(|| 0), None);
+        originals.note_dropped();
+        assert!(originals.end_round(|| 0).is_none() && knows_first(&originals));
+        originals.note(4, 0, ROUND, &[]);
+        assert!(originals.end_round(|| 0).is_some() && !knows_first(&originals));
     }
 }

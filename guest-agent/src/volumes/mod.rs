@@ -12,6 +12,7 @@ mod mount;
 mod processes;
 mod requests;
 mod streams;
+mod sync_watch;
 mod walks;
 mod workers;
 

@@ -1,6 +1,6 @@
 //! One mount, and its session with the node.
 //!
-//! The server ends the session whenever the guest may have missed something: at a pause, a fork, a rollback or its own
+//! The server ends the session whenever the guest may have missed something: at a pause, a stop, a fork, a rollback or its own
 //! restart. It then refuses every call until the mount has joined again and so learnt which locks it has lost.
 
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,6 +1,6 @@
 //! The processes behind requests.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use procfs::ProcResult;
 use procfs::process::Process;
@@ -11,6 +11,13 @@ use rustix::time::ClockId;
 use super::fuse::DeviceNumber;
 use crate::workload;
 
+/// The numbers of `pwritev2`. The second is that of 32-bit programs, and unused by others.
+const PWRITEV2: [libc::c_long; 2] = [libc::SYS_pwritev2, 379];
+const RWF_APPEND: u64 = 0x10;
+const RWF_NOAPPEND: u64 = 0x20;
+/// A thread that has made a request may need the CPU again before it falls asleep.
+const SLEEP_LIMIT: Duration = Duration::from_secs(30);
+
 pub fn since_boot() -> Duration {
     rustix::time::clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
 }
@@ -18,6 +25,36 @@ pub fn since_boot() -> Duration {
 /// A thread's id as `/proc` shows it. The agent's own threads have none.
 pub fn in_workload(thread: u32) -> Option<u32> {
     Pid::from_raw(thread.cast_signed()).and_then(workload::pid_inside)
+}
+
+/// Whether the system call in which a thread waits asks to append or not to, whatever its file was opened for. FUSE
+/// does not pass that on. The thread's id is that of [`in_workload`].
+pub fn asks_to_append(thread: u32) -> Option<bool> {
+    let file = std::fs::File::open(format!("/proc/{thread}/syscall")).ok()?;
+    let (mut buffer, mut first_try) = ([0; 256], None);
+    loop {
+        let length = rustix::io::pread(&file, &mut buffer, 0).ok()?;
+        let call = str::from_utf8(&buffer[..length]).ok()?;
+        if !call.starts_with("running") {
+            return append_flag(call);
+        }
+        match first_try.map(|then: Instant| then.elapsed()) {
+            None => {
+                first_try = Some(Instant::now());
+                std::thread::yield_now();
+            }
+            Some(waited) if waited < SLEEP_LIMIT => std::thread::sleep(waited / 4),
+            Some(_) => return None,
+        }
+    }
+}
+
+/// `call` is a system call's number, and then its six arguments in hexadecimal.
+fn append_flag(call: &str) -> Option<bool> {
+    let mut fields = call.split(' ');
+    fields.next()?.parse().ok().filter(|number| PWRITEV2.contains(number))?;
+    let flags = u64::from_str_radix(fields.nth(5)?.strip_prefix("0x")?, 16).ok()?;
+    (flags & (RWF_APPEND | RWF_NOAPPEND) != 0).then_some(flags & RWF_APPEND != 0)
 }
 
 /// Whether the thread's process or an ancestor has one of those inodes open, and was started before the time that comes

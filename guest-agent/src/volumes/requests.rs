@@ -6,7 +6,6 @@ use rustix::io::{Errno, Result};
 use super::fuse::{self, Fields, Header, Message, PAGE_BYTES};
 use super::lock_table::Held;
 use super::mount::{Asker, Mount};
-use super::processes;
 use super::streams::Writer;
 
 const GETATTR_HAS_HANDLE: u32 = 1;
@@ -42,7 +41,7 @@ impl Mount {
             add(Request::Make { name: name_in(inode, name), new: NewInode { mode, uid, gid } }, target)
         };
         match opcode {
-            fuse::INIT => Ok(Message::init()),
+            fuse::INIT => Ok(Message::init(fuse::VOLUME_FEATURES)),
             fuse::LOOKUP => self.look_up(thread, name_in(inode, fields.text()?)),
             fuse::GETATTR => {
                 let ([flags, _], [handle]) = (fields.words()?, fields.longs()?);
@@ -87,7 +86,7 @@ impl Mount {
                 let ([handle, offset], [count, flags]) = (fields.longs()?, fields.words()?);
                 let data = self.call_for(user_of(handle), Request::Read { inode, offset, count }, &[])?.data;
                 if flags & READ_HAS_OWNER == 0 {
-                    self.note_pages(inode, offset, count, &data);
+                    self.note_read(inode, offset, count, &data);
                 }
                 Ok(Message(data))
             }
@@ -142,12 +141,8 @@ impl Mount {
         if flags & WRITE_FROM_CACHE != 0 {
             self.write_back(file, offset, fields.0)?;
         } else {
-            // For an append the kernel gives the length that it last heard of.
-            let offset = (open_flags & libc::O_APPEND == 0).then_some(offset);
             let writer = Writer { file, thread, unprivileged: flags & WRITE_UNPRIVILEGED != 0 };
-            // The agent's own uploads do not look at what `close` returns.
-            let may_gather = open_flags & libc::O_DIRECT == 0 && processes::in_workload(thread).is_some();
-            self.write(writer, offset, open_flags & libc::O_DSYNC != 0, may_gather, fields.0)?;
+            self.write(writer, offset, open_flags, fields.0)?;
         }
         Ok(Message::default().words(&[count, 0]))
     }

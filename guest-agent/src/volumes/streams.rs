@@ -9,10 +9,11 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use aenv_proto::volume::{MAX_TRANSFER_BYTES, OpenFile, Request};
+use aenv_proto::volume::{MAX_TRANSFER_BYTES, OpenFile, Reply, Request};
 use rustix::io::{Errno, Result};
 
 use super::mount::{Asker, Mount};
+use super::processes;
 use crate::sandbox::lock;
 
 /// So many writes of a burst go to the node one by one.
@@ -33,7 +34,7 @@ pub struct Streams {
     has_sender: AtomicBool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Writer {
     pub file: OpenFile,
     pub thread: u32,
@@ -46,42 +47,66 @@ struct Burst {
     end: u64,
     ended: Instant,
     writes: u32,
+    /// The file ended with the last write that was sent.
+    grows_file: bool,
     /// It ends at `end`.
     gathered: Vec<u8>,
 }
 
 impl Writer {
-    fn request(self, offset: Option<u64>, sync: bool) -> (Asker, Request) {
-        let Self { file, thread, unprivileged } = self;
-        (
-            Asker { file: Some(file), writer: Some(thread) },
-            Request::Write { inode: file.inode, offset, sync, unprivileged },
-        )
+    fn asker(self) -> Asker {
+        Asker { file: Some(self.file), writer: Some(self.thread) }
+    }
+
+    fn request(self, offset: Option<u64>, sync: bool) -> Request {
+        Request::Write { inode: self.file.inode, offset, sync, unprivileged: self.unprivileged }
     }
 }
 
 impl Mount {
-    /// Without an offset, it appends. `may_gather` is false for a writer that wants to hear of a failure at once.
-    pub fn write(&self, writer: Writer, offset: Option<u64>, sync: bool, may_gather: bool, data: &[u8]) -> Result<()> {
-        let (asker, request) = writer.request(offset, sync);
-        let small = offset.filter(|_| may_gather && !sync && data.len() <= MAX_GATHERED_WRITE);
-        self.refuse_losers(asker)?;
+    /// `flags` are those of the open file. For an append, `offset` is only the length that the kernel last heard of.
+    pub fn write(&self, writer: Writer, offset: u64, flags: i32, data: &[u8]) -> Result<()> {
+        let sync = flags & libc::O_DSYNC != 0;
+        let may_wait = !sync && flags & libc::O_DIRECT == 0 && data.len() <= MAX_GATHERED_WRITE;
+        let opened_to_append = flags & libc::O_APPEND != 0;
+        self.refuse_losers(writer.asker())?;
         self.check(writer.file)?;
-        if small.is_some_and(|offset| self.gather(writer, offset, data)) {
+        if may_wait && !opened_to_append && self.extend(writer, offset, data) {
             return Ok(());
         }
-        self.call_for(asker, request, data)?;
+        let thread = processes::in_workload(writer.thread);
+        let appends = thread.and_then(processes::asks_to_append).unwrap_or(opened_to_append);
+        // The agent's own uploads do not look at what `close` returns.
+        if may_wait && !appends && thread.is_some() && self.gather(writer, offset, data) {
+            return Ok(());
+        }
+        let reply = self.call_for(writer.asker(), writer.request((!appends).then_some(offset), sync), data)?.reply;
         if let Some(burst) = lock(&self.streams.burst).as_mut().filter(|burst| burst.writer.file == writer.file) {
-            burst.ended = Instant::now();
+            (burst.ended, burst.grows_file) = (Instant::now(), !appends && reply == Reply::Done);
         }
         Ok(())
+    }
+
+    /// Takes a write without the cost of asking whether its system call appends. That makes no difference where the
+    /// same thread's unsent writes are making the file longer: they overwrite what others append meanwhile.
+    fn extend(&self, writer: Writer, offset: u64, data: &[u8]) -> bool {
+        let mut current = lock(&self.streams.burst);
+        let fits = |burst: &&mut Burst| {
+            (burst.writer, burst.end, burst.grows_file) == (writer, offset, true)
+                && (1..=MAX_TRANSFER_BYTES as usize - data.len()).contains(&burst.gathered.len())
+        };
+        let Some(burst) = current.as_mut().filter(fits) else { return false };
+        burst.gathered.extend_from_slice(data);
+        burst.end += data.len() as u64;
+        true
     }
 
     /// Says whether it has taken the data.
     fn gather(&self, writer: Writer, offset: u64, data: &[u8]) -> bool {
         let mut current = lock(&self.streams.burst);
         let goes_on = |burst: &Burst| {
-            (burst.writer.file, burst.end) == (writer.file, offset) && burst.ended.elapsed() < MAX_DELAY
+            (burst.writer.file, burst.end) == (writer.file, offset)
+                && (!burst.gathered.is_empty() || burst.ended.elapsed() < MAX_DELAY)
         };
         if let Some(mut former) = current.take_if(|burst| !goes_on(burst)) {
             self.send(&mut former);
@@ -91,6 +116,7 @@ impl Mount {
             end: offset,
             ended: Instant::now(),
             writes: 0,
+            grows_file: false,
             gathered: Vec::new(),
         });
         if burst.gathered.len() + data.len() > MAX_TRANSFER_BYTES as usize {
@@ -109,11 +135,14 @@ impl Mount {
         if burst.gathered.is_empty() {
             return;
         }
-        let data = std::mem::take(&mut burst.gathered);
-        let (asker, request) = burst.writer.request(Some(burst.end - data.len() as u64), false);
-        if let Err(errno) = self.exchange(&data, || self.refuse_losers(asker).map(|()| request.clone())) {
-            lock(&self.streams.failures).insert(burst.writer.file, errno);
+        let (writer, start) = (burst.writer, burst.end - burst.gathered.len() as u64);
+        let request = || self.refuse_losers(writer.asker()).map(|()| writer.request(Some(start), false));
+        match self.exchange(&burst.gathered, request) {
+            Ok(answer) => burst.grows_file = answer.reply == Reply::Done,
+            Err(errno) => _ = lock(&self.streams.failures).insert(writer.file, errno),
         }
+        // The room is kept for the rest of the burst, as fresh memory costs a fault for each page.
+        burst.gathered.clear();
         *lock(&self.streams.unsent) = None;
         burst.ended = Instant::now();
     }
@@ -138,6 +167,10 @@ impl Mount {
     pub fn forget_writes(&self, file: OpenFile) {
         if self.finish_writes(file).is_err() {
             lock(&self.streams.failures).remove(&file);
+        }
+        // Gives back the room. If another file's writes are being sent, the burst is no longer this one's.
+        if let Ok(mut current) = self.streams.burst.try_lock() {
+            current.take_if(|burst| burst.writer.file == file);
         }
     }
 

@@ -7,6 +7,7 @@ use std::thread;
 
 use super::fuse::{self, Fields};
 use super::mount::Mount;
+use super::sync_watch;
 
 const MAX_IDLE: usize = 4;
 
@@ -46,9 +47,14 @@ impl Workers {
                 // Without it the next request waits its turn, and tries again.
                 let _ = self.add();
             }
-            mount.device.reply(header.id, mount.answer(header, fields));
+            let outcome = mount.answer(header, fields);
+            if outcome.is_ok() && fuse::CHANGES.contains(&header.opcode) {
+                sync_watch::note_change(mount);
+            }
+            mount.device.reply(header.id, outcome);
             match header.opcode {
                 fuse::RELEASE | fuse::LOOKUP => mount.report_closed_files(),
+                fuse::READ => mount.limit_originals(),
                 fuse::WRITE => mount.send_gathered_soon(),
                 _ => {}
             }

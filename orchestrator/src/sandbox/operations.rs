@@ -251,6 +251,7 @@ impl Owner {
             Life::Paused(kept) => return Ok(kept.clone()),
         };
         let capture = run.machine.capture(&info.outline(), memory, &mut run.stopped).await?;
+        self.node.sync_volumes_soon(&info);
         info.place.added_bytes += capture.added_bytes;
         *self.sandbox.info.write() = info.into();
         Ok(capture.kept)

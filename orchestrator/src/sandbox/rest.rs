@@ -91,6 +91,7 @@ impl Owner {
     }
 
     fn set_held(&self, is_held: bool) {
+        self.node.set_volume_client_stopped(&self.sandbox.info(), is_held);
         if self.sandbox.is_held.swap(is_held, Ordering::Relaxed) != is_held {
             self.sandbox.announce(if is_held { EventKind::Held } else { EventKind::Released }, "");
         }

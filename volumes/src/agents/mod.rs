@@ -27,6 +27,13 @@ pub struct Sessions {
     mounts: [AtomicU64; MAX_MOUNTS as usize],
 }
 
+impl Sessions {
+    /// Each mount has to join again.
+    pub fn end(&self) {
+        self.mounts.iter().for_each(|session| session.store(0, Ordering::Relaxed));
+    }
+}
+
 struct Connection {
     guest: Arc<Guest>,
     number: u8,
@@ -87,12 +94,14 @@ impl Connection {
         let mount = Mount { client: guest.client.clone(), number: call.mount };
         let session = guest.agent.mounts.get(usize::from(call.mount)).ok_or(Error::Invalid("no such mount"))?;
         if let Request::Join { open, locked } = request {
+            let new = rand::random_range(1..=u64::MAX);
             let lost = self.with(&volume, false, |tree| {
                 tree.note_all_open(&mount, open)?;
-                tree.confirm_locks(&mount, locked)
+                let lost = tree.confirm_locks(&mount, locked)?;
+                // Within the transaction, so that no lock is taken away between the two.
+                session.store(new, Ordering::Relaxed);
+                Ok(lost)
             })?;
-            let new = rand::random_range(1..=u64::MAX);
-            session.store(new, Ordering::Relaxed);
             return Ok(Reply::Joined { session: new, lost });
         }
         if call.session == 0 || call.session != session.load(Ordering::Relaxed) {
@@ -114,13 +123,15 @@ impl Connection {
             }
             Ok(reply)
         })?;
-        if let Request::Sync { inode } | Request::Write { inode, sync: true, .. } = *request {
-            volume.sync_file(inode)?;
+        match *request {
+            Request::Sync { inode } | Request::Write { inode, sync: true, .. } => volume.sync_file(inode)?,
+            Request::SyncAll => volume.sync_changes()?,
+            _ => {}
         }
         Ok(reply)
     }
 
-    fn with<T>(&self, volume: &Volume, changes: bool, work: impl FnOnce(&Tree) -> Result<T>) -> Result<T> {
+    fn with<T>(&self, volume: &Arc<Volume>, changes: bool, work: impl FnOnce(&Tree) -> Result<T>) -> Result<T> {
         self.guest.with(volume, changes, |tree| {
             let newest = self.guest.agent.connections[usize::from(self.number)].load(Ordering::Relaxed);
             if newest == self.id { work(tree) } else { Err(Error::Superseded) }

@@ -43,6 +43,7 @@ pub fn changes(request: &Request) -> bool {
         | Request::ReadLink { .. }
         | Request::Read { .. }
         | Request::Sync { .. }
+        | Request::SyncAll
         | Request::List { .. }
         | Request::Usage
         | Request::SetLocks { .. }
@@ -63,7 +64,7 @@ pub fn opens(request: &Request) -> Option<u64> {
 
 pub fn perform(tree: &Tree, mount: &Mount, request: &Request, data: &[u8], read: &mut Vec<u8>) -> Result<Reply> {
     match *request {
-        Request::Join { .. } | Request::Nothing | Request::Sync { .. } => {}
+        Request::Join { .. } | Request::Nothing | Request::Sync { .. } | Request::SyncAll => {}
         Request::Lookup { ref name, .. } => {
             return tree.lookup(ROOT, place(tree, name)?)?.ok_or(Error::NotFound).map(describe);
         }
@@ -95,6 +96,9 @@ pub fn perform(tree: &Tree, mount: &Mount, request: &Request, data: &[u8], read:
             }
             let offset = offset.unwrap_or(inode.size);
             tree.write(ROOT, &mut inode, offset, data)?;
+            if offset.saturating_add(data.len() as u64) < inode.size {
+                return Ok(Reply::WrittenInside);
+            }
         }
         Request::Patch { inode, offset, count } => patch(tree, tree.inode(inode)?, offset, count, data)?,
         Request::Remove { ref name, directory } => tree.remove(ROOT, place(tree, name)?, directory)?,

@@ -191,6 +191,57 @@ fn a_paused_holder_loses_only_the_lock_that_another_wants_and_is_told() {
 }
 
 #[test]
+fn a_stopped_holder_gives_way_like_a_paused_one_and_is_told() {
+    let (_dir, volumes) = fresh();
+    let (mut holder, other) = (Agent::new(&volumes, "a"), Agent::new(&volumes, "b"));
+    let (wanted, spare) = (holder.make("wanted"), holder.make("spare"));
+    assert!(holder.lock(wanted, &[WHOLE]) && holder.lock(spare, &[WHOLE]));
+    volumes.set_stopped("a", true);
+    volumes.clients.let_grace_pass();
+    // The time counts from the first stop.
+    volumes.set_stopped("a", true);
+    assert!(other.lock(wanted, &[WHOLE]));
+
+    volumes.set_stopped("a", false);
+    assert_eq!(holder.send(1, append(wanted), b"late"), Reply::NotJoined);
+    assert_eq!(holder.join(&[], &[wanted, spare]), [wanted]);
+    volumes.clients.let_grace_pass();
+    assert!(!other.lock(spare, &[WHOLE]));
+}
+
+#[test]
+fn a_guests_changes_are_synced_when_it_asks_and_unasked() {
+    let (_dir, volumes) = fresh();
+    let agent = Agent::new(&volumes, "a");
+    let inode = agent.make("file");
+    agent.send(1, append(inode), b"data");
+    assert_eq!((agent.ask(Request::SyncAll), agent.volume.unsynced()), (Reply::Done, (vec![], false)));
+
+    // A link to itself cannot be opened, so its sync fails. That shows that it was tried, and the next `fsync` is told.
+    let (path, moved) = (agent.volume.data_path(inode), agent.volume.data_path(0));
+    fs::rename(&path, &moved).unwrap();
+    std::os::unix::fs::symlink(&path, &path).unwrap();
+    agent.volume.note_written(inode);
+    agent.make("other");
+    while agent.volume.unsynced() != (vec![], false) {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    fs::rename(&moved, &path).unwrap();
+    assert_eq!([(); 2].map(|()| agent.ask(Request::Sync { inode })), [Reply::Failed(libc::EIO), Reply::Done]);
+}
+
+#[test]
+fn what_was_synced_stays_readable_when_a_files_end_is_lost() {
+    let (_dir, volumes) = fresh();
+    let agent = Agent::new(&volumes, "a");
+    let inode = agent.make("file");
+    agent.send(1, append(inode), &[7; 200]);
+    fs::write(agent.volume.data_path(inode), [7; 100]).unwrap();
+    assert_eq!(agent.read(inode), [7; 99]);
+    assert_eq!(agent.ask(Request::Read { inode, offset: 99, count: 2 }), Reply::Failed(libc::EIO));
+}
+
+#[test]
 fn only_one_guest_at_a_time_uses_sqlites_shared_memory() {
     let (_dir, volumes) = fresh();
     let (first, second) = (Agent::new(&volumes, "a"), Agent::new(&volumes, "b"));
