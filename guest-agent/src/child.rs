@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Gid, Uid};
@@ -10,6 +11,11 @@ use tokio::process::Command;
 
 use crate::accounts::User;
 use crate::sandbox::Variables;
+
+/// How much of a child's output is read at a time.
+pub const CHUNK_BYTES: usize = 32 << 10;
+/// The most that a pipe holds unless root has enlarged it further.
+pub const LEFTOVER_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Terminal {
@@ -80,6 +86,16 @@ impl Channel {
             Ok(_) | Err(rustix::io::Errno::IO) => Ok(()),
             Err(errno) => Err(errno.into()),
         }
+    }
+
+    /// Reads on in the background, for a pipe that descendants may still hold. Closing it would kill them with SIGPIPE.
+    pub fn discard(self: Arc<Self>) {
+        tokio::spawn(async move {
+            let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+            while self.read(&mut chunk).await.is_ok() && !chunk.is_empty() {
+                tokio::task::yield_now().await;
+            }
+        });
     }
 
     /// Adds what it has written to `count`, even if it is cancelled.

@@ -101,3 +101,28 @@ def test_a_kill_also_ends_work_that_has_a_group_or_a_session_of_its_own(owner: O
     assert handle.kill() and terminal.kill()
     wait_until(lambda: sleeps(sandbox) <= {"8001", "8002"})
     assert sleeps(sandbox) == {"8001", "8002"}
+
+
+# Keeps each of the given processes from exiting until all of them are about to.
+HOLD_EXITS = """import ctypes, os, sys
+SEIZE, STOP_AT_EXIT, EXIT_EVENT = 0x4206, 0x40, 6
+held = {int(pid) for pid in sys.argv[1:]}
+assert all(ctypes.CDLL(None).ptrace(SEIZE, pid, 0, STOP_AT_EXIT) == 0 for pid in held)
+print("holding", flush=True)
+while held:
+    pid, status = os.waitpid(-1, 0)
+    if status >> 16 == EXIT_EVENT:
+        held.remove(pid)
+"""
+
+
+def test_a_kill_signals_all_jobs_before_it_waits_for_any(owner: Owner) -> None:
+    sandbox = owner.create()
+    handle = sandbox.commands.run("for n in {7001..7020}; do sleep $n & done; wait", background=True, timeout=0)
+    wait_until(lambda: len(sleeps(sandbox)) == 20)
+    sandbox.files.write("/tmp/hold.py", HOLD_EXITS)
+    tracer = sandbox.commands.run("python3 -IS /tmp/hold.py $(pgrep -x sleep)", user="root", background=True, timeout=0)
+    assert next(iter(tracer))[0].startswith("holding")
+    # A wait for each job in turn would take longer than the SDK allows.
+    assert handle.kill()
+    assert tracer.wait().exit_code == 0 and not sleeps(sandbox)

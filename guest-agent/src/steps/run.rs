@@ -5,6 +5,7 @@ use std::os::unix::fs::fchown;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Stdio;
+use std::sync::Arc;
 
 use aenv_proto::guest::{Run, RunEvent, RunKind};
 use rustix::pipe::PipeFlags;
@@ -14,15 +15,12 @@ use tokio::sync::mpsc;
 
 use super::cgroup::Cgroup;
 use crate::accounts::User;
-use crate::child::{Channel, Terminal};
+use crate::child::{CHUNK_BYTES, Channel, LEFTOVER_BYTES, Terminal};
 use crate::sandbox::Variables;
 use crate::shell::{self, BASH};
 use crate::workload;
 
 const MAX_LINE_BYTES: usize = 16 << 10;
-const CHUNK_BYTES: usize = 32 << 10;
-/// The most that a pipe holds unless root has enlarged it further.
-const LEFTOVER_BYTES: usize = 1 << 20;
 
 pub struct Running {
     kind: RunKind,
@@ -54,11 +52,7 @@ impl Running {
             Err(error) => RunEvent::Output(format!("aenv: cannot follow the command: {error}\n")),
         };
         let _ = events.send(last).await;
-        drop(events);
-        // Descendants may still hold the pipe, and closing it would kill them with SIGPIPE.
-        while self.output.read(&mut chunk).await.is_ok() && !chunk.is_empty() {
-            tokio::task::yield_now().await;
-        }
+        Arc::new(self.output).discard();
     }
 
     async fn report(&mut self, chunk: &mut Vec<u8>, events: &mpsc::Sender<RunEvent>) -> io::Result<i32> {

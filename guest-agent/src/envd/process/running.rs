@@ -17,7 +17,7 @@ use super::backlog::Backlog;
 use super::launch::{self, Ends, Launched, Output};
 use super::messages::{Config, Event, Input, Report, Size, Source, Start};
 use super::tree::{self, Aftermath, REAP_WAIT, Survivor};
-use crate::child::Channel;
+use crate::child::{CHUNK_BYTES, Channel, LEFTOVER_BYTES};
 use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
 use crate::envd::journal;
@@ -25,14 +25,10 @@ use crate::error::{Context, blocking};
 use crate::shortage::{self, Leader};
 use crate::workload;
 
-const CHUNK_BYTES: usize = 32 << 10;
-/// The most that a pipe holds unless root has enlarged it further.
-const LEFTOVER_BYTES: usize = 1 << 20;
 /// What a shell exits with when its child was killed.
 const KILLED_CHILD: i32 = 128 + libc::SIGKILL;
 
 pub struct Process {
-    pub pid: u32,
     pub tag: Option<String>,
     pub config: Config,
     /// Held for a whole write, so that concurrent inputs do not interleave.
@@ -66,7 +62,6 @@ impl Process {
             }
         };
         let process = Self {
-            pid: leader.session,
             tag: request.tag,
             config: request.process,
             input: Inlet { channel: input, written: 0 }.into(),
@@ -83,8 +78,12 @@ impl Process {
         (process, child, outputs)
     }
 
+    pub fn pid(&self) -> u32 {
+        self.leader.session
+    }
+
     fn note(&self, message: &str, more: &[(&str, &str)]) {
-        let (pid, command) = (self.pid.to_string(), self.config.command());
+        let (pid, command) = (self.pid().to_string(), self.config.command());
         journal::note(false, message, &[&[("pid", pid.as_str()), ("command", command.as_str())], more].concat());
     }
 
@@ -103,43 +102,44 @@ impl Process {
     /// With the `offset` of `input` in all input, a client can send it again, and what has been written is skipped.
     pub async fn write(&self, input: &Input, offset: Option<u64>) -> Result<(), ApiError> {
         match (input, &self.terminal) {
-            (Input::Pty(_), None) => return Err(ApiError::NoTerminal(self.pid)),
-            (Input::Stdin(_), Some(_)) => return Err(ApiError::NoStdin(self.pid)),
+            (Input::Pty(_), None) => return Err(ApiError::NoTerminal(self.pid())),
+            (Input::Stdin(_), Some(_)) => return Err(ApiError::NoStdin(self.pid())),
             _ => {}
         }
         let bytes = input.decode()?;
         let Inlet { channel, written } = &mut *self.input.lock().await;
-        let channel = channel.as_ref().ok_or(ApiError::NoStdin(self.pid))?;
+        let channel = channel.as_ref().ok_or(ApiError::NoStdin(self.pid()))?;
         let gap = || ApiError::malformed(format!("the input goes on at offset {written}, and not later"));
         let repeated = written.checked_sub(offset.unwrap_or(*written)).ok_or_else(gap)?;
         let rest = bytes.get(repeated as usize..).unwrap_or_default();
         let written = self.reaped.run_until_cancelled(channel.write_all(rest, written)).await;
         Ok(written
             .unwrap_or(Err(ErrorKind::BrokenPipe.into()))
-            .context(format_args!("write to process {}", self.pid))?)
+            .context(format_args!("write to process {}", self.pid()))?)
     }
 
     pub async fn close_stdin(&self) -> Result<(), ApiError> {
         if self.terminal.is_some() {
-            return Err(ApiError::NoStdin(self.pid));
+            return Err(ApiError::NoStdin(self.pid()));
         }
         self.input.lock().await.channel = None;
         Ok(())
     }
 
     pub fn resize(&self, size: Size) -> Result<(), ApiError> {
-        let terminal = self.terminal.as_ref().ok_or(ApiError::NoTerminal(self.pid))?;
+        let terminal = self.terminal.as_ref().ok_or(ApiError::NoTerminal(self.pid()))?;
         Ok(launch::set_size(terminal.fd(), size).context("resize the terminal")?)
     }
 
-    /// Signals the process group. After SIGKILL this waits until the pid is gone, because clients check straight away.
+    /// Signals the process group. After SIGKILL this waits until its processes are gone, as clients check straight away.
     pub async fn signal(&self, signal: Signal) -> Result<(), ApiError> {
         if signal != Signal::KILL {
             return self.signal_group(signal);
         }
-        self.kill().await?;
+        let jobs = self.kill().await?;
         self.cut_short.cancel();
-        let _ = tokio::time::timeout(REAP_WAIT, self.reaped.cancelled()).await;
+        let leader = tokio::time::timeout(REAP_WAIT, self.reaped.cancelled());
+        let _ = tokio::join!(leader, blocking(move || tree::wait_until_gone(&jobs)));
         Ok(())
     }
 
@@ -147,25 +147,26 @@ impl Process {
         // The leader of a session cannot leave its group, and the number is not reused while the group has members.
         match rustix::process::kill_process_group(self.leader.pid, signal) {
             Ok(()) | Err(Errno::SRCH) => Ok(()),
-            failed => Ok(failed.context(format_args!("signal process {}", self.pid))?),
+            failed => Ok(failed.context(format_args!("signal process {}", self.pid()))?),
         }
     }
 
     /// Also ends what has a group of its own, as under `timeout`. Jobs live on if they have left the session, or are
-    /// those of a terminal.
-    async fn kill(&self) -> Result<(), ApiError> {
-        let (mut jobs, session) = (self.end_foreground(false).await, self.pid);
+    /// those of a terminal. Returns the jobs that it has signalled.
+    async fn kill(&self) -> Result<Vec<Survivor>, ApiError> {
+        let (mut jobs, session) = (self.end_foreground(false).await, self.pid());
         jobs.retain(|job| job.session == session && !self.has_terminal());
-        blocking(move || jobs.iter().for_each(|job| job.signal(Signal::KILL))).await;
-        self.signal_group(Signal::KILL)
+        let signalled = jobs.clone();
+        blocking(move || tree::signal_all(&signalled, Signal::KILL)).await;
+        self.signal_group(Signal::KILL).map(|()| jobs)
     }
 
     async fn end_foreground(&self, spare_listeners: bool) -> Vec<Survivor> {
         self.killed.store(true, Ordering::Relaxed);
-        let (session, runs, script) = (self.pid, self.is_running(), self.config.command());
+        let (session, runs, script) = (self.pid(), self.is_running(), self.config.command());
         let Aftermath { survivors, pipes } =
             blocking(move || tree::end_foreground(session, runs, &script, spare_listeners)).await;
-        pipes.into_iter().flat_map(Channel::new).for_each(|pipe| discard(pipe.into()));
+        pipes.into_iter().flat_map(Channel::new).for_each(|pipe| Arc::new(pipe).discard());
         survivors
     }
 
@@ -173,12 +174,16 @@ impl Process {
     async fn time_out(&self) -> Vec<Survivor> {
         self.note("process timed out", &[]);
         let survivors = match self.timeout_kills_group {
-            true => self.kill().await.map(|()| Vec::new()).unwrap_or_default(),
+            true => {
+                let jobs = self.kill().await.unwrap_or_default();
+                blocking(move || tree::wait_until_gone(&jobs)).await;
+                Vec::new()
+            }
             false => self.end_foreground(true).await,
         };
         // In case the workload has unmounted /proc.
         if self.is_running() {
-            workload::signal(self.pid, Signal::KILL);
+            workload::signal(self.pid(), Signal::KILL);
         }
         survivors
     }
@@ -263,7 +268,7 @@ impl Process {
             leftover += chunk.len();
         }
         if source != Source::Pty {
-            discard(channel);
+            channel.discard();
         }
         Ok(())
     }
@@ -273,14 +278,4 @@ impl Process {
         // Or a chatty process would keep the only thread to itself.
         tokio::task::yield_now().await;
     }
-}
-
-/// For a pipe that descendants still hold. Closing it would kill them with SIGPIPE.
-fn discard(channel: Arc<Channel>) {
-    tokio::spawn(async move {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        while channel.read(&mut chunk).await.is_ok() && !chunk.is_empty() {
-            tokio::task::yield_now().await;
-        }
-    });
 }

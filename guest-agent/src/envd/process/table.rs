@@ -13,7 +13,7 @@ use super::launch::Launched;
 use super::messages::{Listed, Selector, Source, Start};
 use super::running::Process;
 use super::stream;
-use super::tree::Survivor;
+use super::tree::{self, Survivor};
 use crate::envd::connect::Frames;
 use crate::envd::error::ApiError;
 use crate::error::blocking;
@@ -65,8 +65,8 @@ struct Trace {
 impl Trace {
     fn of(process: &Process) -> Self {
         let notices = if process.has_terminal() { Source::Pty } else { Source::Stderr };
-        let Process { pid, tag, backlog, branch, .. } = process;
-        Self { pid: *pid, tag: tag.clone(), backlog: backlog.clone(), notices, branch: *branch }
+        let Process { tag, backlog, branch, .. } = process;
+        Self { pid: process.pid(), tag: tag.clone(), backlog: backlog.clone(), notices, branch: *branch }
     }
 
     fn open(&self, Reading { offset, branch, receipts }: Reading) -> Result<BoxStream<'static, Frames>, ApiError> {
@@ -126,7 +126,7 @@ impl Table {
     fn retire(&self, process: &Arc<Process>, trace: Trace, survivors: Vec<Survivor>) {
         let mut entries = lock(&self.0);
         if !survivors.is_empty() {
-            let spared = |survivor| Spared { survivor, command: process.pid, tag: process.tag.clone() };
+            let spared = |survivor| Spared { survivor, command: process.pid(), tag: process.tag.clone() };
             entries.living_spared().extend(survivors.into_iter().map(spared));
         }
         entries.open.retain(|other| !Arc::ptr_eq(other, process));
@@ -146,7 +146,7 @@ impl Table {
 
     fn with_trace<T>(&self, selector: &Selector, work: impl FnOnce(&Trace) -> T) -> Result<T, ApiError> {
         let entries = lock(&self.0);
-        if let Some(process) = entries.open.iter().rfind(|open| selector.matches(open.pid, open.tag.as_deref())) {
+        if let Some(process) = entries.open.iter().rfind(|open| selector.matches(open.pid(), open.tag.as_deref())) {
             return Ok(work(&Trace::of(process)));
         }
         let ended = entries.ended.iter().rfind(|(_, trace)| selector.matches(trace.pid, trace.tag.as_deref()));
@@ -171,13 +171,19 @@ impl Table {
         if meant.is_empty() {
             return Err(missing);
         }
-        blocking(move || meant.iter().for_each(|survivor| survivor.signal(signal))).await;
+        blocking(move || {
+            tree::signal_all(&meant, signal);
+            if signal == Signal::KILL {
+                tree::wait_until_gone(&meant);
+            }
+        })
+        .await;
         Ok(())
     }
 
     fn find_where(&self, selector: &Selector, wanted: impl Fn(&Process) -> bool) -> Result<Arc<Process>, ApiError> {
         let entries = lock(&self.0);
-        let found = entries.open.iter().rfind(|open| wanted(open) && selector.matches(open.pid, open.tag.as_deref()));
+        let found = entries.open.iter().rfind(|open| wanted(open) && selector.matches(open.pid(), open.tag.as_deref()));
         found.cloned().ok_or_else(|| ApiError::NoProcess(selector.to_string()))
     }
 
@@ -185,7 +191,7 @@ impl Table {
         let mut entries = lock(&self.0);
         let running = entries.open.iter().filter(|process| process.is_running());
         let mut listed: Vec<_> = running
-            .map(|process| Listed { config: process.config.clone(), pid: process.pid, tag: process.tag.clone() })
+            .map(|process| Listed { config: process.config.clone(), pid: process.pid(), tag: process.tag.clone() })
             .collect();
         listed.extend(entries.living_spared().iter().map(|Spared { survivor, tag, .. }| Listed {
             config: survivor.config.clone(),

@@ -45,19 +45,23 @@ impl Survivor {
     pub fn is_alive(&self) -> bool {
         Member::find(self.pid).is_some_and(|member| member.stat.starttime == self.started)
     }
+}
 
-    pub fn signal(&self, signal: Signal) {
-        if self.is_alive() {
-            for pid in stop_tree(self.pid, |_, _| Vec::new()) {
-                workload::signal(pid, signal);
-                workload::signal(pid, Signal::CONT);
-            }
+/// Signals each with its descendants.
+pub fn signal_all(survivors: &[Survivor], signal: Signal) {
+    for survivor in survivors.iter().filter(|survivor| survivor.is_alive()) {
+        for pid in stop_tree(survivor.pid, |_, _| Vec::new()) {
+            workload::signal(pid, signal);
+            workload::signal(pid, Signal::CONT);
         }
-        // Clients check straight away.
-        let sent = Instant::now();
-        while signal == Signal::KILL && self.is_alive() && sent.elapsed() < REAP_WAIT {
-            std::thread::sleep(EXIT_POLL);
-        }
+    }
+}
+
+/// For after SIGKILL, because clients check straight away.
+pub fn wait_until_gone(survivors: &[Survivor]) {
+    let sent = Instant::now();
+    while survivors.iter().any(Survivor::is_alive) && sent.elapsed() < REAP_WAIT {
+        std::thread::sleep(EXIT_POLL);
     }
 }
 
