@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::daemon::TUN;
-use aenv_proto::guest::{GUEST_ADDRESS, HOST_ADDRESS};
+use aenv_proto::guest::{AGENT_ADDRESS, GUEST_ADDRESS, HOST_ADDRESS, VOLUMES_ADDRESS, VOLUMES_PORT};
 use etherparse::icmpv4::DestUnreachableHeader;
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -115,7 +115,7 @@ pub fn take(context: &Arc<Context>, frame: &mut [u8], ends: Ends, segment: Segme
     let mut table = flows.table.lock();
     let onward = if ends.from == flows.listener && *ends.to.ip() == STAND_IN {
         table.ports.get(&ends.to.port()).map(|ends| ends.reversed())
-    } else if *ends.from.ip() == GUEST_ADDRESS {
+    } else if is_from_guest(ends) {
         match table.flows.get(&ends) {
             Some(flow) if segment.opens && (flow.first_sequence != segment.sequence || flow.task.is_none()) => {
                 table.remove(&ends);
@@ -137,6 +137,11 @@ pub fn take(context: &Arc<Context>, frame: &mut [u8], ends: Ends, segment: Segme
         }
         None => context.send(packet::reset(ends, segment)),
     }
+}
+
+/// The agent's own address leads to volumes alone.
+fn is_from_guest(Ends { from, to }: Ends) -> bool {
+    *from.ip() == GUEST_ADDRESS || *from.ip() == AGENT_ADDRESS && to == SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT)
 }
 
 fn open(context: &Arc<Context>, table: &mut Table, frame: &[u8], ends: Ends, segment: Segment) {
@@ -195,5 +200,19 @@ impl Knock {
         packet::readdress(&mut self.syn, self.context.tcp.inward(self.port));
         self.context.send(Some(&self.syn));
         tokio::time::timeout(HANDSHAKE_LIMIT, stream).await.ok()?.ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_agents_address_leads_to_volumes_alone() {
+        let passes = |from, to| is_from_guest(Ends { from: SocketAddrV4::new(from, 9), to });
+        let volumes = SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT);
+        let outside = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 1), VOLUMES_PORT);
+        assert!(passes(AGENT_ADDRESS, volumes) && passes(GUEST_ADDRESS, volumes) && passes(GUEST_ADDRESS, outside));
+        assert!(!passes(AGENT_ADDRESS, outside) && !passes(STAND_IN, volumes));
     }
 }

@@ -177,7 +177,11 @@ async fn catch_up(body: Bytes) -> Result<StatusCode, ControlError> {
 
 async fn hang_up(State(volumes): State<Arc<Volumes>>) -> Result<Json<bool>, ControlError> {
     hang_up::outside_connections()?;
-    Ok(Json(volumes.may_have_any()))
+    let has_volumes = volumes.may_have_any();
+    if has_volumes {
+        hang_up::volume_connections()?;
+    }
+    Ok(Json(has_volumes))
 }
 
 async fn trust(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<StatusCode, ControlError> {

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4, UdpSocket};
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::{io, thread};
 
-use aenv_proto::guest::{GUEST_ADDRESS, HOST_ADDRESS};
+use aenv_proto::guest::{GUEST_ADDRESS, HOST_ADDRESS, VOLUMES_ADDRESS};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::error::{Context, OsError};
+use crate::uplink;
 
 /// From `linux/sock_diag.h`.
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -40,6 +40,10 @@ pub fn outside_connections() -> Result<(), OsError> {
     }
     reset_where(|peer| is_outside(*peer.ip()) || translated.contains(&peer))
         .context("reset the connections to the outside")
+}
+
+pub fn volume_connections() -> Result<(), OsError> {
+    uplink::within(|| reset_where(|peer| *peer.ip() == VOLUMES_ADDRESS)).context("reset the connections of volumes")
 }
 
 /// The peers outside that are reached through NAT, such as a container's, as the connecting sockets know them.
@@ -79,7 +83,7 @@ fn reset_in_other_namespaces(peers: &HashSet<SocketAddrV4>) -> io::Result<()> {
                 && let Ok(namespace) = File::open(&link)
             {
                 seen.insert(name);
-                move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+                uplink::enter(&namespace)?;
                 reset_where(|peer| peers.contains(&peer))?;
             }
         }
@@ -124,6 +128,7 @@ fn peer(family: i32, id: &SocketId) -> Option<SocketAddrV4> {
 }
 
 /// Connecting a UDP socket sends nothing, and shows which of the guest's addresses the route to `peer` starts from.
+/// There is no route while the workload has its link down, and that may come up again.
 fn is_outside(peer: Ipv4Addr) -> bool {
     let source = || {
         let probe = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
@@ -131,7 +136,8 @@ fn is_outside(peer: Ipv4Addr) -> bool {
     };
     !peer.is_loopback()
         && ![HOST_ADDRESS, GUEST_ADDRESS].contains(&peer)
-        && source().is_ok_and(|source| source.ip() == GUEST_ADDRESS)
+        && source()
+            .map_or_else(|error| error.kind() == io::ErrorKind::NetworkUnreachable, |own| own.ip() == GUEST_ADDRESS)
 }
 
 /// Sends an `inet_diag_req_v2`, and returns the sockets that the answer lists.

@@ -34,6 +34,7 @@ mod systemd;
 mod trim;
 mod trust;
 mod tunnel;
+mod uplink;
 mod volumes;
 mod warm_up;
 mod workload;
@@ -57,8 +58,8 @@ const IDLE_THREAD_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 fn main() -> ExitCode {
     let outcome = match std::env::args().nth(1).as_deref() {
-        Some("serve") if init::is_agent() => run(serve()),
-        Some("build") if init::is_builder() => run(builder::serve()),
+        Some("serve") if init::is_agent() => uplink::inherit().and_then(|()| run(serve())),
+        Some("build") if init::is_builder() => uplink::inherit().and_then(|()| run(builder::serve())),
         Some(workload::INIT_ROLE) if init::is_workload_init() => workload::run_init(),
         // The kernel hands init the words of its command line that it does not know, so arguments prove nothing.
         _ if init::is_first_process() => init::run(),
@@ -106,14 +107,15 @@ async fn serve() -> Result<(), OsError> {
     let connections = Arc::new(Connections::default());
     let bind = |port, peers| Port::bind(port, peers, connections.clone());
 
-    let envd = bind(ENVD_PORT, Peers::Any).await?;
-    let code = bind(INTERPRETER_PORT, Peers::Any).await?;
-    let tunnel = bind(TUNNEL_PORT, Peers::Host).await?;
+    let (envd, code) = (envd::router(sandbox.clone()), interpreter::router(interpreter.clone()));
+    for (port, router) in [(ENVD_PORT, envd), (INTERPRETER_PORT, code)] {
+        tokio::spawn(Port::bind_for_workload(port, connections.clone())?.serve_http(router.clone()));
+        tokio::spawn(bind(port, Peers::Any)?.serve_http(router));
+    }
+    let tunnel = bind(TUNNEL_PORT, Peers::Host)?;
     // Last, because an answer from this port promises that the others listen.
-    let control = bind(CONTROL_PORT, Peers::Host).await?;
+    let control = bind(CONTROL_PORT, Peers::Host)?;
 
-    tokio::spawn(envd.serve_http(envd::router(sandbox.clone())));
-    tokio::spawn(code.serve_http(interpreter::router(interpreter.clone())));
     tokio::spawn(tunnel::serve(tunnel));
     tokio::spawn(control.serve_http(control::router(sandbox, interpreter, systemd)));
     let _ = first_process.wait().await;

@@ -1,5 +1,6 @@
 //! Listening sockets, and HTTP/1.1 on them.
 
+use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use crate::connections::{Connection, Connections};
 use crate::error::{Context, OsError};
 use crate::receipts::{Receipts, Wire};
+use crate::uplink;
 
 /// Each command is a connection, and a burst of them arrives faster than they start. Those beyond the queue may be reset.
 const BACKLOG: u32 = 4096;
@@ -36,9 +38,24 @@ pub struct Port {
 }
 
 impl Port {
-    pub async fn bind(port: u16, peers: Peers, connections: Arc<Connections>) -> Result<Self, OsError> {
+    /// Where the node reaches it, whatever the workload does to its own network.
+    pub fn bind(port: u16, peers: Peers, connections: Arc<Connections>) -> Result<Self, OsError> {
+        Self::listen(uplink::within(TcpSocket::new_v4), port, peers, connections)
+    }
+
+    /// Where the workload's programs reach it.
+    pub fn bind_for_workload(port: u16, connections: Arc<Connections>) -> Result<Self, OsError> {
+        Self::listen(TcpSocket::new_v4(), port, Peers::Any, connections)
+    }
+
+    fn listen(
+        socket: io::Result<TcpSocket>,
+        port: u16,
+        peers: Peers,
+        connections: Arc<Connections>,
+    ) -> Result<Self, OsError> {
         let listen = || {
-            let socket = TcpSocket::new_v4()?;
+            let socket = socket?;
             socket.set_reuseaddr(true)?;
             socket.bind((Ipv4Addr::UNSPECIFIED, port).into())?;
             socket.listen(BACKLOG)

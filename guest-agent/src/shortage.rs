@@ -16,7 +16,7 @@ use rustix::process::Pid;
 use crate::envd::note;
 use crate::error::{Context, OsError};
 use crate::sandbox::lock;
-use crate::workload;
+use crate::{uplink, workload};
 
 /// A read that offers less than a whole record fails.
 const RECORD_BYTES: usize = 8192;
@@ -88,7 +88,7 @@ fn catch_up(kills: &mut VecDeque<Kill>) {
                 let kill = Kill::of(victim, name);
                 note(true, &kill.description, &[]);
                 // The log has it even if the node is away.
-                let _ = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))
+                let _ = uplink::within(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)))
                     .and_then(|socket| socket.send_to(kill.description.as_bytes(), OUT_OF_MEMORY_ADDRESS));
                 if kills.len() == KEPT_KILLS {
                     kills.pop_front();

@@ -13,13 +13,13 @@ use hyper::Request;
 use hyper::http::request::Builder;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
-use tokio::net::TcpStream;
+use tokio::net::TcpSocket;
 
 use crate::accounts::{AccountError, Accounts};
 use crate::envd::connect;
 use crate::error::{Context, OsError, blocking};
 use crate::sandbox::Settings;
-use crate::{paths, shell};
+use crate::{paths, shell, uplink};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Ends a login script that never returns, with room for a slow one under emulation.
@@ -97,7 +97,7 @@ impl Client<'_> {
             .header("x-access-token", self.0)
             .body(Full::new(body.into()));
         let exchange = async {
-            let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+            let stream = uplink::within(TcpSocket::new_v4)?.connect((Ipv4Addr::LOCALHOST, port).into()).await?;
             let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
             let answer = async move {
                 let response = sender.send_request(request?).await?;

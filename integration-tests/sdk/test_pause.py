@@ -30,8 +30,6 @@ from waiting import wait_until
 from websockets.exceptions import ConnectionClosedError
 
 AUTO_RESUME = {"on_timeout": "pause", "auto_resume": True}
-# 198.19.255.1, as /proc/net/tcp writes it.
-HOST = "01FF13C6"
 
 
 def seconds_left(sandbox: e2b.Sandbox) -> float:
@@ -84,27 +82,27 @@ def test_a_resume_keeps_the_interpreters_state_and_interrupts_its_cell(owner: Ow
 
 @pytest.mark.machine_only
 def test_resumes_leave_no_dead_connection_in_the_guest(owner: Owner) -> None:
-    def connections() -> set[tuple[str, ...]]:
-        """The two ends and the inode of each socket whose peer is outside the guest."""
-        rows = [line.split() for line in sbx.files.read("/proc/net/tcp").splitlines()[1:]]
-        return {(row[1], row[2], row[9]) for row in rows if row[2].startswith(HOST)}
+    def sockets() -> int:
+        """The TCP sockets of all network namespaces, as the agent's are listed in none that the workload sees."""
+        words = sbx.files.read("/proc/net/sockstat").split()
+        return int(words[words.index("alloc") + 1])
 
     sbx = owner.create()
     serve(sbx, "127.0.0.1", 8081)
     pid = start_echo(sbx).pid
+    sbx.pause()
+    sbx.connect(timeout=LIFE)
+    at_rest = sockets()
     for _ in range(5):
         reader = sbx.commands.connect(pid, timeout=0)
         with websocket(sbx, 8081) as tunnelled:
-            before = connections()
+            assert sockets() >= at_rest + 3
             sbx.pause()
             with pytest.raises(ConnectionClosedError):
                 tunnelled.recv()
         reader.disconnect()
         sbx.connect(timeout=LIFE)
-        held = {connection for connection in before if connection[2] != "0"}
-        after = connections()
-        assert len(held) >= 3 and held.isdisjoint(after)
-    assert len(after) <= 4, after
+        wait_until(lambda: sockets() <= at_rest)
     assert_echoes(sbx, pid)
 
 

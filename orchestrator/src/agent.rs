@@ -26,6 +26,7 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(100);
 /// Room for 16 KiB of output in which every byte is escaped.
 const MAX_EVENT_BYTES: usize = 128 << 10;
 const MAX_REPORT_BYTES: usize = 8 << 20;
+const OUTDATED_POLL: Duration = Duration::from_secs(5);
 
 pub struct Agent(Connection);
 
@@ -45,6 +46,19 @@ impl Agent {
                 Ok(Err(error)) => return Err(error),
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Resolves, to an error, only if a booting guest turns out to have the first release's agent, which is not where
+    /// [`Self::after_boot`] looks for it.
+    pub async fn outdated(link: &Link) -> Error {
+        loop {
+            tokio::time::sleep(OUTDATED_POLL).await;
+            let attempt = link.connect_as(Protocol::RELEASED, CONTROL_PORT);
+            if let Ok(Ok(_)) = tokio::time::timeout(OUTDATED_POLL, attempt).await {
+                let cause = "it is that of an earlier release; put this release's vmlinux and initrd in guest_dir";
+                return Error::Agent { step: "connecting", cause: cause.to_owned() };
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::DIAL_GUEST;
-use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, TUNNEL_OPEN, TUNNEL_PORT};
+use aenv_proto::guest::{CONTROL_PORT, Protocol, TUNNEL_OPEN, TUNNEL_PORT};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
@@ -32,6 +32,7 @@ pub struct Link {
 struct Shared {
     first_machine: String,
     machine: Mutex<String>,
+    protocol: Mutex<Protocol>,
     traffic: Notify,
     cause_of_cut: OnceLock<Cut>,
 }
@@ -39,7 +40,8 @@ struct Shared {
 impl Link {
     pub fn new(daemon: Daemon, id: String) -> Self {
         let (traffic, cause_of_cut) = Default::default();
-        let shared = Shared { first_machine: id.clone(), machine: id.into(), traffic, cause_of_cut };
+        let protocol = Protocol::CURRENT.into();
+        let shared = Shared { first_machine: id.clone(), machine: id.into(), protocol, traffic, cause_of_cut };
         Self { daemon, shared: shared.into(), cut: CancellationToken::new() }
     }
 
@@ -51,6 +53,11 @@ impl Link {
     /// To a machine that has joined the slot.
     pub fn pass_to(&self, machine: &str) {
         machine.clone_into(&mut self.shared.machine.lock());
+    }
+
+    /// For a guest that was not booted just now, and whose agent may be an earlier release's.
+    pub fn set_protocol(&self, protocol: Protocol) {
+        *self.shared.protocol.lock() = protocol;
     }
 
     /// Resolves once anybody has connected or sent something since it last did.
@@ -86,13 +93,19 @@ impl Link {
         self.cut.is_cancelled()
     }
 
-    /// Connects to a port on the guest's own address.
+    /// Connects to a port of the agent's, or to one on the workload's address.
     pub async fn connect(&self, port: u16) -> Result<GuestStream> {
+        let protocol = *self.shared.protocol.lock();
+        self.connect_as(protocol, port).await
+    }
+
+    /// The same, supposing that the agent has this level.
+    pub async fn connect_as(&self, protocol: Protocol, port: u16) -> Result<GuestStream> {
         self.shared.traffic.notify_one();
         let socket = self.cut.run_until_cancelled(self.socket()).await.ok_or(Error::Stopped)??;
         let connecting = async {
             socket.set_nodelay(true)?;
-            tokio::time::timeout(CONNECT_LIMIT, socket.connect((GUEST_ADDRESS, port).into())).await?
+            tokio::time::timeout(CONNECT_LIMIT, socket.connect(protocol.address_of(port).into())).await?
         };
         match self.cut.run_until_cancelled(connecting).await.ok_or(Error::Stopped)? {
             Ok(stream) => {

@@ -226,11 +226,9 @@ impl Node {
         let killed = CancellationToken::new();
         let life = match &info.state {
             State::Running { machine } => {
-                let machine = Machine::new(&self.site, machine.clone(), killed.clone()).adopted().with_outlet(
-                    &info.team,
-                    &info.policy,
-                    self.mounts(&info.volume_client(), &info.volumes),
-                );
+                let machine = Machine::new(&self.site, machine.clone(), killed.clone())
+                    .adopted(info.protocol)
+                    .with_outlet(&info.team, &info.policy, self.mounts(&info.volume_client(), &info.volumes));
                 if let Some(outlet) = machine.outlet.clone().filter(|_| !is_taken) {
                     self.reconnect(&info, outlet, killed.clone());
                 }

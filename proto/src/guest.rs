@@ -44,7 +44,10 @@ use serde::{Deserialize, Serialize};
 
 /// Every guest has this address, in a network namespace of its own, so a snapshot restores anywhere.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 2);
-/// The other end of the guest's link. It exists only inside that namespace.
+/// The agent's own address, in a namespace that the workload's firewall, routes and links have no part in. The node
+/// reaches the [`AGENT_PORTS`] there, and volumes and reports come from it.
+pub const AGENT_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 6);
+/// The other end of the guest's link. It exists only inside the guest's network slot.
 pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 1);
 /// Reached, like all of the outside, by a default route through [`HOST_ADDRESS`].
 pub const DNS_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 53);
@@ -55,6 +58,7 @@ pub const VOLUMES_PORT: u16 = 2049;
 pub const OUT_OF_MEMORY_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(198, 19, 255, 50), 49986);
 pub const PREFIX_LENGTH: u8 = 30;
 pub const GUEST_MAC: &str = "06:00:c6:13:ff:02";
+pub const AGENT_MAC: &str = "06:00:c6:13:ff:06";
 pub const HOST_MAC: &str = "06:00:c6:13:ff:01";
 
 /// E2B's process and file protocols.
@@ -62,6 +66,8 @@ pub const ENVD_PORT: u16 = 49983;
 pub const CONTROL_PORT: u16 = 49984;
 pub const TUNNEL_PORT: u16 = 49985;
 pub const INTERPRETER_PORT: u16 = 49999;
+/// The first and the last also listen in the workload's namespace.
+pub const AGENT_PORTS: [u16; 4] = [ENVD_PORT, CONTROL_PORT, TUNNEL_PORT, INTERPRETER_PORT];
 
 pub const TUNNEL_OPEN: u8 = 1;
 
@@ -75,7 +81,7 @@ pub const PROTOCOL_HEADER: &str = "aenv-protocol";
 ///
 /// | Level | Adds |
 /// |---|---|
-/// | 2 | [`OFFSET_HEADER`], the interpreter's token, and reports of kills for memory |
+/// | 2 | The workload's PID namespace, [`AGENT_ADDRESS`], volumes through FUSE, [`OFFSET_HEADER`], the interpreter's token, and reports of kills for memory |
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Protocol(pub u32);
 
@@ -83,6 +89,12 @@ impl Protocol {
     /// That of the first release, whose agents and records name no level.
     pub const RELEASED: Self = Self(1);
     pub const CURRENT: Self = Self(2);
+
+    /// Where the node reaches `port` of a guest whose agent has this level.
+    pub fn address_of(self, port: u16) -> SocketAddrV4 {
+        let is_agents = self > Self::RELEASED && AGENT_PORTS.contains(&port);
+        SocketAddrV4::new(if is_agents { AGENT_ADDRESS } else { GUEST_ADDRESS }, port)
+    }
 }
 
 impl Default for Protocol {

@@ -41,7 +41,7 @@ pub async fn serve() -> Result<(), OsError> {
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/format", post(async || on_disk(format).await.map(|()| StatusCode::NO_CONTENT)))
         .route("/layer", post(receive_layer));
-    Port::bind(CONTROL_PORT, Peers::Host, Arc::default()).await?.serve_http(router).await;
+    Port::bind(CONTROL_PORT, Peers::Host, Arc::default())?.serve_http(router).await;
     Ok(())
 }
 

@@ -10,7 +10,7 @@ mod standby;
 
 use std::convert::Infallible;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -23,7 +23,7 @@ pub use self::mounts::mount_own_proc;
 use crate::disk::ROOT_DISK;
 use crate::error::{Context, OsError};
 use crate::machine::{self, run_tool};
-use crate::shell;
+use crate::{shell, uplink};
 
 pub const AGENT: &str = "/.aenv/agent";
 pub const BUSYBOX: &str = "/.aenv/busybox";
@@ -98,7 +98,7 @@ fn boot_and_supervise() -> Result<Infallible, InitError> {
     rustix::process::umask(0o022.into());
     mounts::kernel_file_systems()?;
     fs::write("/proc/sys/kernel/modprobe", MODPROBE).context("tell the kernel where modprobe is")?;
-    run_tool(MODPROBE, &["-a", "virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "tcp_diag"])?;
+    run_tool(MODPROBE, &["-a", "virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "macvlan", "tcp_diag"])?;
     wait_for(ROOT_DISK)?;
     wait_for("/sys/class/net/eth0")?;
     network::configure()?;
@@ -155,7 +155,7 @@ fn start_agent(role: &str) -> Result<Pid, OsError> {
     rustix::process::setrlimit(Resource::Nproc, unlimited).context("lift the limit on processes")?;
     // The agent inherits this, and gives it up in each of its own children.
     fs::write("/proc/self/oom_score_adj", "-1000").context("exempt the agent from the OOM killer")?;
-    let agent = Command::new(AGENT).arg(role).env_clear().stdin(Stdio::null()).spawn();
+    let agent = Command::new(AGENT).arg(role).env_clear().stdin(uplink::for_child()?).spawn();
     agent.map(|agent| Pid::from_child(&agent)).context(format_args!("start {AGENT}"))
 }
 

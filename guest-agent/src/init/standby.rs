@@ -35,7 +35,7 @@ pub async fn wait() -> Result<Role, OsError> {
     fs::write("/proc/sys/vm/drop_caches", "3").context("drop the caches")?;
     scrub_freed_memory()?;
 
-    let port = Port::bind(CONTROL_PORT, Peers::Host, Arc::default()).await?;
+    let port = Port::bind(CONTROL_PORT, Peers::Host, Arc::default())?;
     let (sender, mut wakes) = mpsc::unbounded_channel::<Woken>();
     let woken = loop {
         let (stream, connection) = tokio::select! {

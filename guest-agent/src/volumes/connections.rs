@@ -11,6 +11,7 @@ use aenv_proto::volume::{CONNECTIONS, Call, GREETING, Lengths, Reply};
 use rustix::io::Errno;
 
 use crate::sandbox::lock;
+use crate::uplink;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 /// The node resets connections whose other end has gone. This covers a reset that did not get through.
@@ -97,7 +98,8 @@ impl Connection {
     }
 
     fn connect(&mut self) -> io::Result<BufReader<TcpStream>> {
-        let mut stream = TcpStream::connect_timeout(&(VOLUMES_ADDRESS, VOLUMES_PORT).into(), CONNECT_LIMIT)?;
+        let server = (VOLUMES_ADDRESS, VOLUMES_PORT).into();
+        let mut stream = uplink::within(|| TcpStream::connect_timeout(&server, CONNECT_LIMIT))?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(SILENCE_LIMIT))?;
         stream.write_all(&[&GREETING[..], &[self.number]].concat())?;

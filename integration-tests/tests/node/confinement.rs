@@ -109,7 +109,7 @@ async fn a_guest_reaches_neither_the_host_nor_another_sandbox() -> Result<()> {
     // Whatever routes root in the guest sets up, its link ends in a namespace from which only the server leads on.
     let devices = fs::read_to_string(node.vmm(&sandbox.id)?.file("net/route"))?;
     let routed: Vec<&str> = devices.lines().skip(1).filter_map(|line| line.split('\t').next()).collect();
-    assert_eq!(routed, ["tun0", "tap0"]);
+    assert_eq!(routed, ["tun0", "tap0", "tap0"]);
     Ok(())
 }
 

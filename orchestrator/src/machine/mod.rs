@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use aenv_egress::{Outside, Policy};
 use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host};
+use aenv_proto::guest::Protocol;
 use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use tokio_util::sync::CancellationToken;
@@ -79,7 +80,8 @@ impl Machine {
     }
 
     /// For one that an earlier server started.
-    pub fn adopted(self) -> Self {
+    pub fn adopted(self, protocol: Protocol) -> Self {
+        self.link.set_protocol(protocol);
         Self { lacks_slot: true.into(), ..self }
     }
 

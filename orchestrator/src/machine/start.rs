@@ -69,7 +69,13 @@ impl Machine {
             driver.boot(&self.site.host, manifest, standby).await?;
             driver.limit_disks(manifest, self.disk_rate).await?;
             self.put_back(driver);
-            work(stage!("boot", self.within(BOOT_LIMIT, Agent::after_boot(&self.link)))?).await
+            let booted = async {
+                tokio::select! {
+                    agent = Agent::after_boot(&self.link) => agent,
+                    error = Agent::outdated(&self.link) => Err(error),
+                }
+            };
+            work(stage!("boot", self.within(BOOT_LIMIT, Box::pin(booted)))?).await
         };
         self.launch(request, BOOT_LIMIT + RESTORE_LIMIT, steps).await
     }
@@ -165,6 +171,7 @@ impl Machine {
     }
 
     async fn restore(&self, manifest: &Manifest, Started { needs_patch, tap }: Started) -> Result<Agent> {
+        self.link.set_protocol(manifest.protocol());
         let patch = async { Ok(self.site.daemon.rpc().patch_memory(vm_id(&self.id)).await.map(drop)?) };
         let mut driver = stage!("vmm", self.take_driver())?;
         stage!("restore", driver.restore(&tap, needs_patch.then_some(patch)))?;

@@ -8,13 +8,12 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use aenv_proto::daemon::TUN;
 
-use super::tap::{socket, with_flags};
-use super::{inet_address, ioctl, padded};
+use super::ioctl;
+use super::tap::{add_route, socket, with_flags};
 
 /// Makes it in the calling thread's namespace, unless it is there. It outlasts the descriptor, so that while the server
 /// is away a guest's packets are lost and sent again, not refused.
 pub fn open() -> io::Result<OwnedFd> {
-    let mut name = padded::<{ libc::IFNAMSIZ }>(TUN.as_bytes());
     let tun = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
     let socket = socket()?;
     let (mut kind, mut up) =
@@ -28,15 +27,7 @@ pub fn open() -> io::Result<OwnedFd> {
         ioctl(&socket, libc::SIOCSIFFLAGS, &raw mut up)?;
     }
 
-    // SAFETY: it holds only integers and a pointer.
-    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
-    (route.rt_dst, route.rt_genmask) = (inet_address(Ipv4Addr::UNSPECIFIED), inet_address(Ipv4Addr::UNSPECIFIED));
-    (route.rt_flags, route.rt_dev) = (libc::RTF_UP, name.as_mut_ptr());
-    // SAFETY: the request takes a pointer to an rtentry, and reads a name of this length from the pointer in it.
-    match unsafe { ioctl(&socket, libc::SIOCADDRT, &raw const route) } {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-        added => added?,
-    }
+    add_route(TUN, Ipv4Addr::UNSPECIFIED, Ipv4Addr::UNSPECIFIED)?;
     // This path shows the calling thread's namespace.
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
     Ok(tun.into())

@@ -5,7 +5,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
-use aenv_proto::guest::{GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LENGTH};
+use aenv_proto::guest::{AGENT_ADDRESS, AGENT_MAC, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LENGTH};
 use libc::__c_anonymous_ifr_ifru as Value;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -23,8 +23,8 @@ pub fn add(name: &str, owner: u32) -> io::Result<()> {
     }
 }
 
-pub fn raise(name: &str) -> io::Result<()> {
-    let (name, socket) = (padded(name.as_bytes()), socket()?);
+pub fn raise(device: &str) -> io::Result<()> {
+    let (name, socket) = (padded(device.as_bytes()), socket()?);
     let netmask = Ipv4Addr::from_bits(u32::MAX << (32 - PREFIX_LENGTH));
     for (request, value) in [
         (libc::SIOCSIFHWADDR, Value { ifru_hwaddr: hardware_address(HOST_MAC) }),
@@ -37,15 +37,32 @@ pub fn raise(name: &str) -> io::Result<()> {
         unsafe { ioctl(&socket, request, &raw mut interface)? };
     }
     // A fixed neighbour saves the first connection a round trip, and the second that a lost ARP request costs.
-    let neighbour = libc::arpreq {
-        arp_pa: inet_address(GUEST_ADDRESS),
-        arp_ha: hardware_address(GUEST_MAC),
-        arp_flags: libc::ATF_COM | libc::ATF_PERM,
-        arp_netmask: inet_address(Ipv4Addr::BROADCAST),
-        arp_dev: name,
-    };
-    // SAFETY: the request takes a pointer to an arpreq.
-    unsafe { ioctl(&socket, libc::SIOCSARP, &raw const neighbour) }
+    for (address, mac) in [(GUEST_ADDRESS, GUEST_MAC), (AGENT_ADDRESS, AGENT_MAC)] {
+        let neighbour = libc::arpreq {
+            arp_pa: inet_address(address),
+            arp_ha: hardware_address(mac),
+            arp_flags: libc::ATF_COM | libc::ATF_PERM,
+            arp_netmask: inet_address(Ipv4Addr::BROADCAST),
+            arp_dev: name,
+        };
+        // SAFETY: the request takes a pointer to an arpreq.
+        unsafe { ioctl(&socket, libc::SIOCSARP, &raw const neighbour)? };
+    }
+    add_route(device, AGENT_ADDRESS, Ipv4Addr::BROADCAST)
+}
+
+/// Unless the device has it already. Another device may have the same one.
+pub fn add_route(device: &str, destination: Ipv4Addr, netmask: Ipv4Addr) -> io::Result<()> {
+    let mut name = padded::<{ libc::IFNAMSIZ }>(device.as_bytes());
+    // SAFETY: it holds only integers and a pointer.
+    let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
+    (route.rt_dst, route.rt_genmask) = (inet_address(destination), inet_address(netmask));
+    (route.rt_flags, route.rt_dev) = (libc::RTF_UP, name.as_mut_ptr());
+    // SAFETY: the request takes a pointer to an rtentry, and reads a name of this length from the pointer in it.
+    match unsafe { ioctl(socket()?, libc::SIOCADDRT, &raw const route) } {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        added => added,
+    }
 }
 
 pub fn lower(name: &str) -> io::Result<()> {

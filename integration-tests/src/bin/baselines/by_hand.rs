@@ -17,7 +17,9 @@ use aenv_cli::process::Envd;
 use aenv_integration_tests::{Record, TestNode, run};
 use aenv_proto::daemon::jail::{API_SOCKET, DISK, INITRD, KERNEL, MEMORY, STATE, TAP};
 use aenv_proto::daemon::{Empty, Host, Vmm};
-use aenv_proto::guest::{CONTROL_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LENGTH, Prepare};
+use aenv_proto::guest::{
+    AGENT_ADDRESS, AGENT_MAC, CONTROL_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LENGTH, Prepare,
+};
 use anyhow::{Result, ensure};
 use overlaybd::{Layer, Stack};
 use rustix::fs::{Mode, OFlags};
@@ -216,7 +218,7 @@ impl ByHand {
             Qmp::start(self.api_socket().await?).await?;
         }
         let attempt =
-            || tokio::time::timeout(Duration::from_millis(250), TcpStream::connect((GUEST_ADDRESS, CONTROL_PORT)));
+            || tokio::time::timeout(Duration::from_millis(250), TcpStream::connect((AGENT_ADDRESS, CONTROL_PORT)));
         while !matches!(attempt().await, Ok(Ok(_))) {
             ensure!(started.elapsed().as_secs() < 600, "the guest did not boot");
             tokio::time::sleep(Duration::from_millis(20)).await;
@@ -224,7 +226,7 @@ impl ByHand {
         // A plain guest is ready as it is. The interpreter's has to start its kernel.
         if interpreter {
             let prepare = Prepare { interpreter, ..Prepare::default() };
-            send(http_client().post(format!("http://{GUEST_ADDRESS}:{CONTROL_PORT}/prepare")).json(&prepare)).await?;
+            send(http_client().post(format!("http://{AGENT_ADDRESS}:{CONTROL_PORT}/prepare")).json(&prepare)).await?;
         }
         bench::command(&envd).await?;
         let took = started.elapsed();
@@ -240,6 +242,8 @@ impl ByHand {
             format!("link set {TAP} up"),
             format!("address add {HOST_ADDRESS}/{PREFIX_LENGTH} dev {TAP}"),
             format!("neighbour add {GUEST_ADDRESS} lladdr {GUEST_MAC} dev {TAP}"),
+            format!("route add {AGENT_ADDRESS} dev {TAP}"),
+            format!("neighbour add {AGENT_ADDRESS} lladdr {AGENT_MAC} dev {TAP}"),
         ] {
             run(Command::new("ip").args(command.split(' ')))?;
         }
