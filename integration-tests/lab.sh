@@ -3,7 +3,8 @@
 #
 # The lab is an emulated machine with what a production host has: KVM, ublk, cgroup v2 and udev. COMMAND runs outside
 # it, at full speed; "$AENV_ON_NODE" PROGRAM... runs something inside. Neither has a route out. A server
-# that COMMAND starts at 127.0.0.1:$AENV_LAB_PORT has the same address inside. "$AENV_CUT_POWER" kills the lab, boots
+# that COMMAND starts at 127.0.0.1:$AENV_LAB_PORT has the same address inside, and "$AENV_FORWARD_PORT" PORT does
+# the same for another port until the lab ends. "$AENV_CUT_POWER" kills the lab, boots
 # it again and starts the node.
 #
 #   AENV_FIRECRACKER_DIR   a folder with firecracker and jailer, statically linked; without it the node uses QEMU
@@ -82,7 +83,13 @@ cat >"$AENV_ON_NODE" <<END
 #!/bin/bash
 exec ${ssh[*]} root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"
 END
-chmod +x "$AENV_ON_NODE" "$AENV_CUT_POWER"
+export AENV_FORWARD_PORT=$scratch/forward-port
+# SSH only warns of a port that is forwarded already.
+cat >"$AENV_FORWARD_PORT" <<END
+#!/bin/bash
+exec ${ssh[*]} -f -R "127.0.0.1:\$1:127.0.0.1:\$1" root@127.0.0.1 sleep infinity >/dev/null 2>&1
+END
+chmod +x "$AENV_ON_NODE" "$AENV_CUT_POWER" "$AENV_FORWARD_PORT"
 with_node "$@" || {
     tail -n 60 "$scratch/console" >&2
     die "that failed in the lab; above is the end of its console"

@@ -10,6 +10,12 @@ def on_node(*command: str) -> str:
     return subprocess.check_output([os.environ["AENV_ON_NODE"], *command], text=True)
 
 
+def share_port(port: int) -> None:
+    """Lets the node reach a server on this machine's loopback at the same address. Only the lab needs that."""
+    if forward := os.environ.get("AENV_FORWARD_PORT"):
+        subprocess.run([forward, str(port)], check=True)
+
+
 def restart(service: str) -> None:
     """Kills one of the node's services, and starts it again."""
     kill = 'pid=$(cat "$AENV_RUN_DIR/$1.pid"); kill -KILL "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'

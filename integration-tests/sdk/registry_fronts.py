@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from email.message import Message
 from urllib.parse import unquote
 
+from node_host import share_port
 from servers import Registry
 
 # The test node has this port in AWS_ENDPOINT_URL_ECR.
@@ -57,6 +58,7 @@ def serving(answer: Callable[[Request], Reply], port: int = 0) -> Iterator[str]:
 
     with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        share_port(server.server_port)
         try:
             yield f"127.0.0.1:{server.server_port}"
         finally:

@@ -13,6 +13,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from images import INDEX, MANIFEST, Blob, Image, index
+from node_host import share_port
 from raw import Answer
 from waiting import wait_until
 
@@ -68,6 +69,7 @@ class Registry:
 
     def __enter__(self) -> Self:
         self.start()
+        share_port(int(self.address.rpartition(":")[2]))
         return self
 
     def __exit__(self, *_: object) -> None:
