@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from building import lines
 from e2b import Sandbox, SandboxException, Volume
-from node_host import SERVER
+from node_host import SERVER, share_port
 from raw import request
 from states import Owner, call, detail, roll_back
 from waiting import PATIENCE_SECONDS, wait_until
@@ -75,6 +75,7 @@ def test_a_volume_cannot_be_deleted_under_a_create() -> None:
     volume = call("POST", "/volumes", 201, {"name": uuid.uuid4().hex})
     path, mounts = f"/volumes/{volume['volumeID']}", [{"name": volume["name"], "path": "/data"}]
     with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
+        share_port(silent.getsockname()[1])
         # The create waits for this registry.
         body = {"image": f"127.0.0.1:{silent.getsockname()[1]}/image", "volumeMounts": mounts}
         create = pool.submit(request, "POST", "/sandboxes", body)
