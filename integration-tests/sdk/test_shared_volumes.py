@@ -328,8 +328,10 @@ def test_a_holder_that_is_stopped_for_memory_gives_way_and_then_gets_errors(
     shared: Volume, pair: Pair, here: Folder, owner: Owner, restart
 ) -> None:
     holder = owner.create(volume_mounts={"/data": shared})
-    here.run(holder, "head -c 180M /dev/zero | tr '\\0' x >/dev/shm/ballast")
     here.start(holder, python(HOLDER))
+    # It keeps writing memory, as the restarted server's own first call to it can undo the first stop.
+    growth = "until [ -e /tmp/go ]; do head -c 180M /dev/zero | tr '\\0' x >/dev/shm/ballast; done"
+    here.run(holder, f"({growth}) >/dev/null 2>&1 &")
     try:
         stop = 'pid=$(cat "$AENV_RUN_DIR/$0.pid"); kill "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
         on_node("sh", "-c", f"{stop}; AENV_RESERVE_MB=100000000 node.sh start", SERVER)
