@@ -1,15 +1,16 @@
-//! What both services of a node share: the settings file, logs and systemd's protocol.
+//! What both services of a node share: the settings file, logs, supervised tasks and systemd's protocol.
 
 pub mod config;
+pub mod imports;
 pub mod logs;
 pub mod systemd;
+pub mod tasks;
 
 use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 
 #[derive(clap::Args, Debug, Clone)]
-#[non_exhaustive]
 pub struct Common {
     /// The settings file. Variables override it, and flags both [default: /etc/aenv/aenv.toml, if it is there]
     #[arg(long, env = "AENV_CONFIG", global = true)]
