@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_proto::connect::STREAM_TYPE;
 use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
@@ -84,7 +85,7 @@ struct Client<'a>(&'a str);
 impl Client<'_> {
     async fn bash(&self, arguments: &[&str]) -> Result<(), OsError> {
         let start = connect::message(&json!({"process": {"cmd": shell::BASH, "args": arguments}, "stdin": false}));
-        self.send(ENVD_PORT, Request::post("/process.Process/Start"), connect::STREAM_TYPE, start).await
+        self.send(ENVD_PORT, Request::post("/process.Process/Start"), STREAM_TYPE, start).await
     }
 
     /// Returns once the connection has closed. An answer that is too long or breaks off is no failure.

@@ -1,5 +1,6 @@
-//! What aenv's processes say to one another. Types and constants only.
+//! The messages, constants and framing that aenv's processes use to talk to one another.
 
+pub mod connect;
 #[cfg(feature = "daemon")]
 pub mod daemon;
 pub mod guest;

@@ -4,11 +4,12 @@ use std::convert::Infallible;
 use std::future::pending;
 use std::time::Duration;
 
+use aenv_proto::connect::{self, Decoder, END_OF_STREAM, FrameDecoder, FrameError, HEADER_BYTES, MESSAGE, STREAM_TYPE};
 use axum::Json;
 use axum::body::Body;
 use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::{IntoResponse, Response};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::stream::{BoxStream, StreamExt};
 use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
@@ -19,15 +20,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::error::ApiError;
 use crate::fields;
 
-pub const STREAM_TYPE: &str = "application/connect+json";
-
 /// Enough for 24 MiB of standard input in one call. File contents do not travel this way.
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 const TOO_LARGE: ApiError =
     ApiError::Limit { limit: MAX_MESSAGE_BYTES, what: "bytes in one message", remedy: "send the data in pieces" };
 const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(90);
-const PREFIX_BYTES: usize = 5;
-const END_FLAG: u8 = 2;
 
 /// The JSON object with no members.
 #[derive(Serialize, Deserialize)]
@@ -66,21 +63,22 @@ impl Call {
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, ApiError> {
         self.check_codec(STREAM_TYPE)?;
-        let cut_short = || ApiError::malformed("the stream ends inside a message");
-        if !self.fill(PREFIX_BYTES).await? {
-            return if self.received.is_empty() { Ok(None) } else { Err(cut_short()) };
-        }
-        let (flags, length) = (self.received.get_u8(), self.received.get_u32() as usize);
-        if flags != 0 {
+        if self.fill(HEADER_BYTES).await? && self.received[0] != MESSAGE {
             return Err(ApiError::Unimplemented("compressed or flagged messages".into()));
         }
-        if length > MAX_MESSAGE_BYTES {
-            return Err(TOO_LARGE);
-        }
-        if !self.fill(length).await? {
-            return Err(cut_short());
-        }
-        fields::parse(&self.received.split_to(length)).map(Some).map_err(ApiError::malformed)
+        let mut decoder = FrameDecoder::new(MAX_MESSAGE_BYTES);
+        let decoded = loop {
+            match decoder.decode(&mut self.received) {
+                Ok(None) if self.fill(self.received.len() + 1).await? => {}
+                Ok(None) => break decoder.decode_eof(&mut self.received),
+                decoded => break decoded,
+            }
+        };
+        let frame = decoded.map_err(|error| match error {
+            FrameError::TooLarge { .. } => TOO_LARGE,
+            FrameError::Truncated | FrameError::Io(_) => ApiError::malformed(error),
+        })?;
+        frame.map(|frame| fields::parse(frame.payload()).map_err(ApiError::malformed)).transpose()
     }
 
     /// Says whether the body had `wanted` more bytes.
@@ -141,11 +139,11 @@ pub enum Frames {
 
 impl Frames {
     pub fn success(last: &impl Serialize) -> Self {
-        Self::Last([message(last), frame(END_FLAG, &Empty {})].concat().into())
+        Self::Last([message(last), frame(END_OF_STREAM, &Empty {})].concat().into())
     }
 
     pub fn failure(error: &ApiError) -> Self {
-        Self::Last(frame(END_FLAG, &json!({"error": error.to_connect()})))
+        Self::Last(frame(END_OF_STREAM, &json!({"error": error.to_connect()})))
     }
 
     fn into_bytes(self) -> Bytes {
@@ -155,15 +153,11 @@ impl Frames {
 }
 
 pub fn message(value: &impl Serialize) -> Bytes {
-    frame(0, value)
+    frame(MESSAGE, value)
 }
 
 fn frame(flags: u8, value: &impl Serialize) -> Bytes {
-    let mut bytes = vec![flags; PREFIX_BYTES];
-    serde_json::to_writer(&mut bytes, value).expect("messages have only string keys");
-    let length = u32::try_from(bytes.len() - PREFIX_BYTES).expect("messages are far below 4 GiB");
-    bytes[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
-    bytes.into()
+    connect::encode_with(flags, |frame| serde_json::to_writer(frame, value).expect("messages have only string keys"))
 }
 
 /// A response stream. Its source must queue the opening event first, because clients refuse a keepalive before it.
@@ -252,7 +246,7 @@ mod tests {
         assert!(matches!(feed.next().await, Frames::More(bytes) if bytes == "ping"));
         drop(sender);
         let end = feed.next().await.into_bytes();
-        assert_eq!(end[0], END_FLAG);
-        assert_eq!(serde_json::from_slice::<Value>(&end[PREFIX_BYTES..]).unwrap()["error"]["code"], "internal");
+        assert_eq!(end[0], END_OF_STREAM);
+        assert_eq!(serde_json::from_slice::<Value>(&end[HEADER_BYTES..]).unwrap()["error"]["code"], "internal");
     }
 }
