@@ -14,13 +14,13 @@ pub const SUPPLY_SOCKET: &str = "supply.sock";
 pub const CHUNK_BYTES: u64 = 64 << 10;
 /// The most that one `ReadBlob` gives.
 pub const MAX_READ_BYTES: u32 = 4 << 20;
-/// Beside the root disk.
+/// The most drives that a VM has besides its root disk.
 pub const MAX_DRIVES: usize = 8;
 
-/// Has a slot's default route.
+/// The tun device that has a network slot's default route.
 pub const TUN: &str = "tun0";
 
-/// Asks for an unconnected, non-blocking TCP socket that lives in the machine's network namespace.
+/// Asks for an unconnected, non-blocking TCP socket that lives in the VM's network namespace.
 pub const DIAL_GUEST: u8 = b'g';
 /// Asks for the slot's [`TUN`] device, non-blocking and with a `virtio_net_hdr` before each packet.
 pub const DIAL_OUTLET: u8 = b'o';
@@ -35,7 +35,7 @@ pub mod jail {
     pub const KERNEL: &str = "vmlinux";
     pub const INITRD: &str = "initrd";
     pub const DISK: &str = "disk";
-    /// The memory image to restore from, or the memory of a machine that QEMU booted.
+    /// The memory image to restore from, or the memory of a VM that QEMU booted.
     pub const MEMORY: &str = "memory";
     /// The device state to restore from.
     pub const STATE: &str = "state";
@@ -45,7 +45,7 @@ pub mod jail {
     /// QEMU inherits the device state to restore from on this descriptor.
     pub const STATE_FD: i32 = 3;
     pub const TAP: &str = "tap0";
-    /// A machine that joins a slot takes the tap that its predecessor does not have.
+    /// A VM that joins a slot takes the tap that its predecessor does not have.
     pub const SECOND_TAP: &str = "tap1";
 
     /// The root disk has number 0.

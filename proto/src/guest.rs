@@ -49,7 +49,7 @@ pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 2);
 pub const AGENT_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 6);
 /// The other end of the guest's link. It exists only inside the guest's network slot.
 pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 1);
-/// Reached, like all of the outside, by a default route through [`HOST_ADDRESS`].
+/// The guests' name server. Like all outside addresses, it is reached by a default route through [`HOST_ADDRESS`].
 pub const DNS_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 53);
 /// Serves [`crate::volume`] on TCP port [`VOLUMES_PORT`], and on the same port NFS 3 for the first release's agents.
 pub const VOLUMES_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 49);
@@ -66,7 +66,7 @@ pub const ENVD_PORT: u16 = 49983;
 pub const CONTROL_PORT: u16 = 49984;
 pub const TUNNEL_PORT: u16 = 49985;
 pub const INTERPRETER_PORT: u16 = 49999;
-/// The first and the last also listen in the workload's namespace.
+/// The agent's ports. The envd and interpreter ports also listen in the workload's network namespace.
 pub const AGENT_PORTS: [u16; 4] = [ENVD_PORT, CONTROL_PORT, TUNNEL_PORT, INTERPRETER_PORT];
 
 pub const TUNNEL_OPEN: u8 = 1;
@@ -74,7 +74,7 @@ pub const TUNNEL_OPEN: u8 = 1;
 /// The version of E2B's envd whose behaviour the agent has. SDKs switch features on by it.
 pub const ENVD_VERSION: &str = "0.6.13";
 
-/// In each answer of a sandbox's control port, with the number of its [`Protocol`].
+/// The header in which each answer of a sandbox's control port gives the agent's [`Protocol`].
 pub const PROTOCOL_HEADER: &str = "aenv-protocol";
 
 /// The level of this contract that an agent speaks.
@@ -86,7 +86,7 @@ pub const PROTOCOL_HEADER: &str = "aenv-protocol";
 pub struct Protocol(pub u32);
 
 impl Protocol {
-    /// That of the first release, whose agents and records name no level.
+    /// The level of the first release, whose agents and records name no level.
     pub const RELEASED: Self = Self(1);
     pub const CURRENT: Self = Self(2);
 
@@ -144,7 +144,7 @@ pub struct Prepare {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Run {
     pub command: String,
-    /// Instead of the default user.
+    /// The user to run as. `None` means the default user.
     pub user: Option<String>,
     pub kind: RunKind,
 }
@@ -175,7 +175,7 @@ pub struct CopyFiles {
     pub destination: String,
     /// A name or uid, with an optional `:group`. `None` means root.
     pub owner: Option<String>,
-    /// Then no `owner` means the numeric owners in the tar.
+    /// Whether the files keep the numeric owners in the tar when `owner` is `None`.
     #[serde(default)]
     pub keep_owners: bool,
     pub mode: Option<u32>,
@@ -187,7 +187,7 @@ pub enum LayerOutcome {
         inodes_used: u32,
         inodes: u32,
     },
-    /// It ran out of blocks or inodes, and the disk is of no use now. With the reason.
+    /// The file system ran out of blocks or inodes, as the text explains. The disk is unusable now.
     DiskFull(String),
 }
 
@@ -201,7 +201,7 @@ pub struct Identity {
     pub access_token: Option<String>,
     /// Whether the interpreter runs code without that token.
     pub open_interpreter: bool,
-    /// Laid over the image's variables.
+    /// The sandbox's variables, which override the image's.
     pub env: BTreeMap<String, String>,
 }
 
@@ -218,7 +218,7 @@ pub struct Lag {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Trust {
-    /// In PEM. It replaces the one that an earlier call gave.
+    /// The certificate in PEM. It replaces the one that an earlier call gave.
     pub certificate: String,
 }
 
@@ -234,7 +234,7 @@ pub struct VolumeMount {
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Usage {
-    /// Since the boot, summed over the CPUs.
+    /// The busy time since the boot, summed over the CPUs.
     pub cpu_busy_ticks: u64,
     pub cpu_total_ticks: u64,
     pub memory_total_bytes: u64,
