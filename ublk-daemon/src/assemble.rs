@@ -76,7 +76,7 @@ impl<'a> Parts<'a> {
         }
         let restore = self.restore(platform, &spec.start)?;
         for (number, (disk, drive)) in spec.disks.iter().zip(&self.drives).enumerate() {
-            let top = site.top(self.id, number, disk.top);
+            let top = site.folders.top(self.id, number, disk.top);
             fs::create_dir_all(&top).context(|| format!("create {}", top.display()))?;
             drive.insert(Disk::create(
                 site.store.traced_stack(&disk.layers, self.trace.as_ref())?,
@@ -130,7 +130,7 @@ impl<'a> Parts<'a> {
             self.memory = Some(site.views.memory(&self.record.mapped_layers, &site.store)?.0);
         }
         for (number, disk) in self.record.disks.iter().enumerate() {
-            let opened = Disk::open(site.store.stack(&disk.layers)?, &site.top(id, number, disk.top))?;
+            let opened = Disk::open(site.store.stack(&disk.layers)?, &site.folders.top(id, number, disk.top))?;
             if opened.rolled_back() {
                 return Err(Error::Fault("its disk has lost writes that the guest relies on".to_owned()));
             }

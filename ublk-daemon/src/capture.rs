@@ -122,7 +122,7 @@ impl Machine {
             *held[number] = Arc::new(next);
             bytes += layers.iter().map(Staged::bytes).sum::<u64>();
             layers.into_iter().for_each(|layer| drop(layer.keep()));
-            spent.push(site.top(&self.id, number, before.disks[number].top));
+            spent.push(site.folders.top(&self.id, number, before.disks[number].top));
         }
         drop(held);
         // If this fails, the folder goes with the machine.
@@ -141,7 +141,7 @@ impl Machine {
         }
         let layers = sealed.iter().map(|layer| site.store.stage_top(layer)).collect::<Result<_>>()?;
         let lower = Stack::new([disk.lower().layers(), &sealed].concat())?;
-        let folder = site.top(&self.id, number, self.record().disks[number].top + 1);
+        let folder = site.folders.top(&self.id, number, self.record().disks[number].top + 1);
         let made = unless_absent(fs::remove_dir_all(&folder)).and_then(|()| fs::create_dir(&folder));
         made.context(|| format!("create {}", folder.display()))?;
         Ok(Some(Sealed { number, layers, next: Disk::create(lower.into(), &folder, disk.size())? }))

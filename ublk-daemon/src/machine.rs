@@ -5,7 +5,6 @@
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_proto::daemon::{self as wire, Vmm};
@@ -33,13 +32,6 @@ pub struct Site {
     pub cgroup: Cgroup,
     pub store: Arc<Store>,
     pub views: Arc<Views>,
-}
-
-impl Site {
-    /// A disk has a new top after each capture, in the folder with the next number.
-    pub fn top(&self, id: &VmId, disk: usize, number: u64) -> PathBuf {
-        self.folders.tops().join(id.as_str()).join(format!("{disk}-{number}"))
-    }
 }
 
 pub struct Machine {

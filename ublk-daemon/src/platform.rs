@@ -47,13 +47,14 @@ impl Platform {
         if vmm == Vmm::QemuEmulated {
             boot_args += &format!(" tsc_early_khz={}", tsc_khz());
         }
+        let cpuinfo = fs::read_to_string("/proc/cpuinfo").context(|| "read /proc/cpuinfo")?;
         let description = Host {
             vmm: vmm.into(),
             vmm_version: program.version.to_string(),
             vmm_reason,
             disks: if ublk { "ublk" } else { "fuse" }.to_owned(),
             disks_reason,
-            fingerprint: fingerprint(vmm, program.version)?,
+            fingerprint: fingerprint(vmm, program.version, &cpuinfo),
             guest_fingerprint,
             boot_args,
         };
@@ -112,15 +113,21 @@ fn tsc_khz() -> u128 {
     u128::from(last.wrapping_sub(first)) * 1_000_000 / (ended - began).as_nanos()
 }
 
-/// A VMM's bug-fix releases restore each other's snapshots.
-fn fingerprint(vmm: Vmm, Version(major, minor, _): Version) -> Result<String> {
-    let mut hash = Sha256::new_with_prefix(format!("{DEVICE_MODEL} {vmm:?} {major}.{minor}\n"));
+/// Hashes all that a restore depends on. Snapshots store the result, so a change to these bytes makes them unusable.
+/// The patch version is left out, because a VMM's bug-fix releases restore each other's snapshots.
+fn fingerprint(vmm: Vmm, Version(major, minor, _): Version, cpuinfo: &str) -> String {
+    let name = match vmm {
+        Vmm::Unspecified => "Unspecified",
+        Vmm::Firecracker => "Firecracker",
+        Vmm::QemuKvm => "QemuKvm",
+        Vmm::QemuEmulated => "QemuEmulated",
+    };
+    let mut hash = Sha256::new_with_prefix(format!("{DEVICE_MODEL} {name} {major}.{minor}\n"));
     // Even an emulated guest depends on the host's CPU, for the rate of its clock.
-    let cpus = fs::read_to_string("/proc/cpuinfo").context(|| "read /proc/cpuinfo")?;
     for key in ["model name", "flags"] {
-        hash.update(cpus.lines().find(|line| line.starts_with(key)).unwrap_or_default());
+        hash.update(cpuinfo.lines().find(|line| line.starts_with(key)).unwrap_or_default());
     }
-    Ok(hex::encode(hash.finalize()))
+    hex::encode(hash.finalize())
 }
 
 /// No restore needs these: a snapshot has its kernel and agent in its memory.
@@ -133,4 +140,23 @@ fn guest_fingerprint(settings: &Settings, boot_args: &str) -> Result<String> {
             .map_err(|source| Error::GuestFiles { path, source })?;
     }
     Ok(hex::encode(hash.finalize()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fingerprints_that_snapshots_store_do_not_change() {
+        let cpuinfo = "processor\t: 0\nmodel name\t: Example\nflags\t\t: fpu sse\n\nmodel name\t: Second\n";
+        for (vmm, expected) in [
+            (Vmm::Firecracker, "e7c640a0818a2ec191c9aadc7c147948bf38d92400d2e836bc42cafdd5cddf19"),
+            (Vmm::QemuKvm, "e802749a10cb96656ea8e3a3b319aad7f53d8bc550d8b1bcf996d7cf7adcfb05"),
+            (Vmm::QemuEmulated, "22449ec2e94058faf2f12657524f3bd4fdcbc78335b6c15e5b1f471a23d8603c"),
+        ] {
+            for patch in [0, 7] {
+                assert_eq!(fingerprint(vmm, Version(1, 16, patch), cpuinfo), expected);
+            }
+        }
+    }
 }

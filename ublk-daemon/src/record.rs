@@ -141,4 +141,18 @@ mod tests {
         assert_eq!(Vec::from_iter(record.stacks().map(marks)), [vec![1, 2], vec![3], vec![4, 5]]);
         assert_eq!((marks(&record.mapped_layers), marks(record.device_state.as_slice())), (vec![4], vec![6]));
     }
+
+    #[test]
+    fn a_record_is_written_with_the_bytes_and_the_name_of_version_2() {
+        let (samples, dir) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("samples"), tempfile::tempdir().unwrap());
+        let mut record = Record::load(&samples).unwrap();
+        assert_eq!((record.has_second_tap, &record.fingerprint), (false, &None));
+        (record.has_second_tap, record.fingerprint) = (true, Some("abc".to_owned()));
+        record.save(dir.path()).unwrap();
+
+        let [sample, written] =
+            [&samples, dir.path()].map(|dir| fs::read_to_string(dir.join("record-v2.json")).unwrap());
+        let first_fields = sample.trim_end().strip_suffix('}').unwrap();
+        assert_eq!(written, format!(r#"{first_fields},"has_second_tap":true,"fingerprint":"abc"}}"#));
+    }
 }

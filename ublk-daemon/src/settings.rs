@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use sha2::{Digest, Sha256};
 
+use crate::names::VmId;
+
 #[derive(Args, Debug, Clone)]
 pub struct Folders {
     /// Layers and writable disks. Only root may enter it.
@@ -86,6 +88,11 @@ impl Folders {
         self.state_dir.join("tops")
     }
 
+    /// A disk has a new writable top after each capture, in the folder with the next number.
+    pub fn top(&self, id: &VmId, disk: usize, number: u64) -> PathBuf {
+        self.tops().join(id.as_str()).join(format!("{disk}-{number}"))
+    }
+
     /// Closed to all but root, because the views below it are open to whoever reaches them.
     pub fn private(&self) -> PathBuf {
         self.run_dir.join("private")
@@ -109,5 +116,27 @@ impl Folders {
     /// Tells this node's cgroup and udev rule from those of another on the same host.
     pub fn node_name(&self) -> String {
         format!("aenv-{}", hex::encode(&Sha256::digest(self.run_dir.as_os_str().as_encoded_bytes())[..4]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An upgraded daemon finds the data and the running guests of the previous one by these names.
+    #[test]
+    fn the_names_on_disk_do_not_change() {
+        let folders = Folders { state_dir: "/state".into(), run_dir: "/run/aenv".into() };
+        for (path, expected) in [
+            (folders.store(), "/state/store"),
+            (folders.cache(), "/state/cache"),
+            (folders.top(&VmId::parse("abc").unwrap(), 1, 2), "/state/tops/abc/1-2"),
+            (folders.views(), "/run/aenv/private/views"),
+            (folders.machines(), "/run/aenv/private/machines"),
+            (folders.devices(), "/run/aenv/private/devices"),
+        ] {
+            assert_eq!(path, PathBuf::from(expected));
+        }
+        assert_eq!(folders.node_name(), "aenv-db8ac991");
     }
 }

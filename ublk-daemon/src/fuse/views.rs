@@ -247,3 +247,16 @@ impl FileSystem for Views {
         Ok(drive.discard(offset, length)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A running VMM has its files open by these numbers while the daemon is upgraded.
+    #[test]
+    fn inode_numbers_do_not_change() {
+        let layers = BlobId::parse_all(vec!["1".repeat(32), "2".repeat(32)]).unwrap();
+        assert_eq!(memory_node(&layers), 0xa713ec43d515b73e);
+        assert_eq!(disk_node(&VmId::parse("abc").unwrap(), 1), 0xb3bc78b53d575fab);
+    }
+}

@@ -225,4 +225,13 @@ mod tests {
         assert!(jail.open_saved("pipe").is_err());
         assert_eq!(io::read_to_string(jail.open_saved("file").unwrap()).unwrap(), "saved");
     }
+
+    #[test]
+    fn the_names_in_a_jail_do_not_change() {
+        let jail = Jail::at(Path::new("/all"), &VmId::parse("abc").unwrap(), 0);
+        assert_eq!(
+            [jail.console(), jail.root],
+            ["/all/abc/console", "/all/abc/firecracker/abc/root"].map(PathBuf::from)
+        );
+    }
 }

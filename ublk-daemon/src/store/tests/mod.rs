@@ -95,3 +95,26 @@ fn a_merged_layer_hides_what_its_parts_hid() {
     layers[1..].iter().for_each(|id| store.delete(id).unwrap());
     assert_eq!(first_sectors(&store, &[layers[0].clone(), merged]), [1, 2, 3, 0]);
 }
+
+#[test]
+fn the_names_of_blobs_on_disk_do_not_change() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::for_test(dir.path());
+    let (state, top) = (stage(&store, b"state"), seal(&store, dir.path(), &[(0, 1)]));
+    let read = |name: String| fs::read(dir.path().join(name));
+    assert_eq!(read(format!("staged/boot/{state}")).unwrap(), b"state");
+    assert!(read(format!("staged/boot/{top}.top")).is_ok());
+
+    store.store_all();
+    assert_eq!(read(format!("v1/{state}")).unwrap(), b"state");
+    assert!(read(format!("v1/{state}.sums")).is_ok());
+
+    store.mark_remote(&[(state.clone(), 5)]).unwrap();
+    assert_eq!(read(format!("v1/{state}.remote")).unwrap(), b"5\n");
+    assert_eq!(read("cache/v2/chunks".to_owned()).unwrap(), b"state");
+    let header = read("cache/v2/headers".to_owned()).unwrap();
+    assert_eq!(
+        (header.len(), &header[..16], &header[16..24]),
+        (152, &state.bytes()[..], &[0, 0, 0, 0, 5, 0, 0, 0][..])
+    );
+}
