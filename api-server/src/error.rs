@@ -115,8 +115,8 @@ fn status_of(error: &Error) -> StatusCode {
         | Error::UnknownSandbox { .. }
         | Error::UnknownSecret(_)
         | Error::UnknownSnapshot(_) => StatusCode::NOT_FOUND,
-        Error::OtherShape { .. }
-        | Error::SnapshotOfOtherShape
+        Error::OtherSize { .. }
+        | Error::SnapshotOfOtherSize
         | Error::Invalid { .. }
         | Error::DiskTooSmall(_)
         | Error::Policy(_)

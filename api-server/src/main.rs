@@ -26,7 +26,7 @@ use std::time::Duration;
 
 use aenv_cluster::{Secret, members};
 use aenv_egress::{Closed, InvalidService, Services};
-use aenv_orchestrator::{DiskRate, Node, RegistrySettings, Settings, Shape};
+use aenv_orchestrator::{DiskRate, Node, RegistrySettings, Settings, VmSize};
 use aenv_service::{config, logs, systemd};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit};
@@ -219,7 +219,7 @@ async fn drain(arguments: &Arguments) -> Result<(), StartError> {
 
 fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     let Arguments { state_dir, run_dir, images_dir, cpu_count, memory_mb, disk_mb, max_sandboxes, .. } = arguments;
-    let shape = Shape { cpu_count: *cpu_count, memory_mib: *memory_mb, disk_mib: *disk_mb };
+    let shape = VmSize { cpu_count: *cpu_count, memory_mib: *memory_mb, disk_mib: *disk_mb };
     let mut settings =
         Settings::new(state_dir.clone(), run_dir.clone(), images_dir.clone(), shape, (*max_sandboxes).into());
     settings.store = arguments.store.clone();

@@ -2,6 +2,7 @@
 //!
 //! A commit survives a killed server. A power cut may take those since the last [`Catalog::sync`], the newest first.
 
+use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -12,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
-use crate::error::{Error, Result};
+use crate::model::{Error, Result};
 
 /// Covers the tables and the records in them.
 const FORMAT: u32 = 1;
@@ -23,11 +24,11 @@ pub enum Table {
     Manifests,
     Sandboxes,
     /// Snapshots and forks.
-    Steps,
+    Checkpoints,
     /// A snapshot's id by its name.
     Names,
     /// This node's copies of records in the store, and those that are on their way there.
-    Shelf,
+    SharedRecords,
     /// The blobs that the daemon can be supplied with.
     RemoteBlobs,
     /// Credentials by team and repository, for the layers that stay in a registry.
@@ -40,9 +41,34 @@ pub enum Table {
     Failures,
 }
 
+impl Table {
+    /// The table's name in the database, which is part of the catalog's format.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Manifests => "Manifests",
+            Self::Sandboxes => "Sandboxes",
+            Self::Checkpoints => "Steps",
+            Self::Names => "Names",
+            Self::SharedRecords => "Shelf",
+            Self::RemoteBlobs => "RemoteBlobs",
+            Self::Logins => "Logins",
+            Self::Jobs => "Jobs",
+            Self::Facts => "Facts",
+            Self::Secrets => "Secrets",
+            Self::Failures => "Failures",
+        }
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
 const TABLES: [Table; 11] = {
     use Table::*;
-    [Manifests, Sandboxes, Steps, Names, Shelf, RemoteBlobs, Logins, Jobs, Facts, Secrets, Failures]
+    [Manifests, Sandboxes, Checkpoints, Names, SharedRecords, RemoteBlobs, Logins, Jobs, Facts, Secrets, Failures]
 };
 
 type Job = Box<dyn FnOnce(&Connection) + Send>;
@@ -63,7 +89,7 @@ impl Catalog {
         database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
         for table in TABLES {
             let columns = "key TEXT PRIMARY KEY, record TEXT NOT NULL";
-            database.execute_batch(&format!("CREATE TABLE IF NOT EXISTS {table:?} ({columns}) WITHOUT ROWID"))?;
+            database.execute_batch(&format!("CREATE TABLE IF NOT EXISTS {table} ({columns}) WITHOUT ROWID"))?;
         }
         database.pragma_update(None, "user_version", FORMAT)?;
 
@@ -88,7 +114,7 @@ impl Catalog {
             let transaction = database.unchecked_transaction()?;
             for (table, key, record) in rows {
                 database
-                    .prepare_cached(&format!("INSERT OR REPLACE INTO {table:?} VALUES (?, ?)"))?
+                    .prepare_cached(&format!("INSERT OR REPLACE INTO {table} VALUES (?, ?)"))?
                     .execute([key, record])?;
             }
             transaction.commit()
@@ -105,14 +131,14 @@ impl Catalog {
     }
 
     pub async fn delete(&self, table: Table, key: &str) -> Result<()> {
-        let (key, statement) = (key.to_owned(), format!("DELETE FROM {table:?} WHERE key = ?"));
+        let (key, statement) = (key.to_owned(), format!("DELETE FROM {table} WHERE key = ?"));
         self.run(move |database| database.prepare_cached(&statement)?.execute([key]).map(drop)).await
     }
 
     pub async fn all<T: DeserializeOwned, Map: FromIterator<(String, T)>>(&self, table: Table) -> Result<Map> {
         let rows: Vec<(String, String)> = self
             .run(move |database| {
-                let mut statement = database.prepare(&format!("SELECT key, record FROM {table:?}"))?;
+                let mut statement = database.prepare(&format!("SELECT key, record FROM {table}"))?;
                 statement.query_map([], |row| row.try_into())?.collect()
             })
             .await?;
@@ -123,7 +149,7 @@ impl Catalog {
     pub async fn defects(&self) -> Result<Vec<String>> {
         let mut queries = vec!["SELECT * FROM pragma_integrity_check WHERE integrity_check != 'ok'".to_owned()];
         queries.extend(TABLES.map(|table| {
-            format!("SELECT '{table:?} ' || key || ' is not JSON' FROM {table:?} WHERE NOT json_valid(record)")
+            format!("SELECT '{table} ' || key || ' is not JSON' FROM {table} WHERE NOT json_valid(record)")
         }));
         let manifests = [("Sandboxes", "$.state.Paused.manifest"), ("Steps", "$.manifest"), ("Shelf", "$.manifest")];
         queries.extend(manifests.map(|(table, path)| {
@@ -181,9 +207,9 @@ mod tests {
         let catalog = Catalog::open(&dir.path().join("db")).unwrap();
         let rows = [
             (Table::Manifests, "there", "{}"),
-            (Table::Steps, "sound", r#"{"manifest": "there"}"#),
-            (Table::Steps, "fork", r#"{"manifest": null}"#),
-            (Table::Shelf, "torn", r#"{"mani"#),
+            (Table::Checkpoints, "sound", r#"{"manifest": "there"}"#),
+            (Table::Checkpoints, "fork", r#"{"manifest": null}"#),
+            (Table::SharedRecords, "torn", r#"{"mani"#),
             (Table::Sandboxes, "orphan", r#"{"state": {"Paused": {"manifest": "gone"}}}"#),
         ];
         catalog.put_all(rows.map(|(table, key, json)| (table, key.into(), json.into())).into()).await.unwrap();

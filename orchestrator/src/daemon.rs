@@ -15,7 +15,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::error::{Error, Result};
+use crate::model::{Error, Result};
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// Lets a whole answer to `ReadBlob` through at once.
@@ -58,7 +58,7 @@ impl Daemon {
         DaemonClient::clone(&self.client)
     }
 
-    /// Resolves when a machine has ended, however often the daemon restarts meanwhile. `None` if it knows no such one.
+    /// Resolves when a VM has ended, however often the daemon restarts meanwhile. `None` if it knows no such one.
     pub async fn wait(&self, id: &str) -> Option<Console> {
         loop {
             match self.rpc().wait_vm(vm_id(id)).await {
@@ -69,7 +69,7 @@ impl Daemon {
         }
     }
 
-    /// Frees a machine. If that fails now, it is tried in the background until it works.
+    /// Frees a VM. If that fails now, it is tried in the background until it works.
     pub async fn destroy(&self, id: &str) -> Console {
         match self.rpc().destroy_vm(vm_id(id)).await {
             Ok(console) => console.into_inner(),
@@ -86,7 +86,7 @@ impl Daemon {
         }
     }
 
-    /// A descriptor that leads into a machine, or to a blob. `kind` is one of the `DIAL_` bytes.
+    /// A descriptor that leads into a VM, or to a blob. `kind` is one of the `DIAL_` bytes.
     pub async fn dial(&self, kind: u8, id: &str) -> Result<OwnedFd> {
         let exchange = async {
             let mut socket = UnixStream::connect(&*self.dial_socket).await?;

@@ -2,76 +2,37 @@
 //!
 //! It knows nothing of HTTP routes or of E2B's JSON, and gets everything that needs root from the daemon.
 
-mod admission;
-mod agent;
-mod build;
+mod capacity;
 mod catalog;
 mod cluster;
-mod collect;
-mod create;
-mod cut;
+mod concurrency;
 mod daemon;
-mod error;
-mod events;
-mod failures;
-mod flights;
-mod fsck;
-mod handover;
-mod http;
-mod lineage;
-mod link;
-mod load;
-mod machine;
-mod manifest;
-mod mounts;
-mod network;
+mod model;
 mod node;
-mod outlet;
-mod pool;
-mod quota;
-mod reclaim;
-mod remote;
-mod repeats;
-mod room;
-mod roster;
 mod sandbox;
 mod secrets;
-mod shelf;
 mod snapshots;
-pub mod spans;
 mod storage;
-mod team;
-mod template;
-mod turns;
-mod vmm;
+mod templates;
+mod vm;
 
-pub use admission::Drained;
-pub use build::{Action, BuildStep, CopyStep, Journal, Level, LogEntry, Phase, Progress, Startup};
-pub use cluster::{Capacity, DeadNode, Evicted, Recovered, Roll, SharedFork};
-pub use collect::{Collect, Collected, StoreStatus};
-pub use create::{NewFork, NewSandbox, RequestKey};
-pub use cut::{Cut, GuestLink};
-pub use error::{Error, Result};
-pub use events::{Event, EventKind};
-pub use failures::Failure;
-pub use fsck::{Area, Checked, Problem};
-pub use lineage::{Place, Step, StepInfo, StepKind};
-pub use link::GuestStream;
-pub use load::{NodeLoad, SandboxLoad};
-pub use manifest::Shape;
-pub use network::Ingress;
-pub use node::{Node, Platform, Settings};
-pub use pool::PoolStatus;
-pub use reclaim::MemoryStatus;
-pub use remote::{ImageName, RegistrySettings};
-pub use room::Room;
-pub use roster::{Label, Position, Search};
-pub use sandbox::{Lifecycle, NewSnapshot, OnTimeout, Pause, Resume, Sandbox, SandboxInfo};
-pub use secrets::{PLACEHOLDER_START, SecretInfo, Secrets};
-pub use storage::Durability;
-pub use team::{Quota, Team};
-pub use template::{
-    Base, BuildInfo, BuildReport, BuildStatus, BuildUser, Files, Library, NewBuild, NewDrive, Pushed, Recipe, Sizes,
-    Tag, TemplateInfo, TemplateState, template_id,
+pub use capacity::{Drained, MemoryPressure, PoolStatus};
+pub use cluster::{Capacity, DeadNode, LeaseRecord, Recovered, SharedFork};
+pub use model::{
+    Checkpoint, CheckpointKind, Disconnect, Error, Event, EventKind, Evicted, Ingress, Lifecycle, LineagePosition,
+    OnTimeout, Quota, RequestKey, Result, SandboxInfo, Team, VmSize, spans,
 };
-pub use vmm::DiskRate;
+pub use node::{
+    Area, Checked, Collect, Collected, Node, NodeLoad, Platform, Problem, SandboxLoad, Settings, StoreStatus,
+};
+pub use sandbox::{
+    Failure, Label, MemoryStatus, NewFork, NewSandbox, NewSnapshot, Pause, Position, Resume, Sandbox, Search,
+};
+pub use secrets::{PLACEHOLDER_START, SecretInfo, Secrets};
+pub use storage::{CheckpointInfo, Durability, ImageName, RegistrySettings};
+pub use templates::{
+    Action, Base, BuildInfo, BuildLog, BuildReport, BuildStatus, BuildStep, BuildUser, CopyStep, Files, Level,
+    LogEntry, NewBuild, NewDrive, Phase, Progress, Pushed, Recipe, Sizes, Startup, Tag, TemplateInfo, TemplateService,
+    TemplateState, template_id,
+};
+pub use vm::{DiskRate, GuestConnector, GuestStream};

@@ -7,9 +7,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Catalog, Table};
-use crate::error::{Error, Result};
-use crate::machine::random_id;
-use crate::team::Team;
+use crate::model::{Error, Result, Team, random_id};
 
 const ID_PREFIX: &str = "sec_";
 pub const PLACEHOLDER_START: &str = "${e2b.";
@@ -19,7 +17,6 @@ const MAX_VALUE_BYTES: usize = 16 << 10;
 const MAX_METADATA_BYTES: usize = 8 << 10;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct SecretInfo {
     pub id: String,
     #[serde(default)]

@@ -210,14 +210,14 @@ pub async fn status(
     Parameters(logs): Parameters<Logs>,
 ) -> Answer<Json<Value>> {
     let report = api.node.library().build_report(&team, &template, &build).await?;
-    let entries = report.journal.entries(logs.logs_offset.unwrap_or(0), logs.limit.unwrap_or(100).min(MAX_LOG_PAGE));
+    let entries = report.build_log.entries(logs.logs_offset.unwrap_or(0), logs.limit.unwrap_or(100).min(MAX_LOG_PAGE));
     let common = json!({
         "templateID": report.template_id,
         "buildID": build,
         "status": templates::status(&report.status),
         "logs": [],
         "logEntries": entries.iter().map(entry_view).collect::<Vec<_>>(),
-        "progress": report.journal.progress().iter().map(progress_view).collect::<Vec<_>>(),
+        "progress": report.build_log.progress().iter().map(progress_view).collect::<Vec<_>>(),
     });
     let outcome = match &report.status {
         BuildStatus::Failed { step, message } => {

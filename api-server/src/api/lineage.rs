@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use aenv_orchestrator::{Error, Node, Place, SandboxInfo, StepInfo, StepKind, Team};
+use aenv_orchestrator::{CheckpointInfo, CheckpointKind, Error, LineagePosition, Node, SandboxInfo, Team};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -28,19 +28,19 @@ struct Entry {
     fields: Value,
 }
 
-fn entry(id: String, place: &Place, created_at: Timestamp, fields: Value) -> Entry {
+fn entry(id: String, place: &LineagePosition, created_at: Timestamp, fields: Value) -> Entry {
     let fields = with(fields, json!({"createdAt": views::time(created_at), "addedBytes": place.added_bytes}));
     Entry { id, parent: Some(views::parent_id(place)), created_at, fields }
 }
 
-fn of_step(StepInfo { step, name, durability, .. }: &StepInfo) -> Entry {
+fn of_step(CheckpointInfo { checkpoint: step, name, durability, .. }: &CheckpointInfo) -> Entry {
     let fields = match step.kind {
-        StepKind::Fork => json!({"kind": "fork"}),
-        StepKind::Snapshot => {
+        CheckpointKind::Fork => json!({"kind": "fork"}),
+        CheckpointKind::Snapshot => {
             json!({"kind": "snapshot", "names": name.as_slice(), "memory": step.memory, "deleted": durability.is_none()})
         }
     };
-    entry(views::step_id(&step.id), &step.place, step.created_at, with(fields, json!({"sandboxID": step.sandbox})))
+    entry(views::step_id(&step.id), &step.position, step.created_at, with(fields, json!({"sandboxID": step.sandbox})))
 }
 
 fn of_template(id: String) -> Entry {
@@ -48,14 +48,14 @@ fn of_template(id: String) -> Entry {
 }
 
 fn of_sandbox(info: &SandboxInfo) -> Entry {
-    entry(info.id.clone(), &info.place, info.started_at, json!({"kind": "sandbox", "state": views::state(info)}))
+    entry(info.id.clone(), &info.position, info.started_at, json!({"kind": "sandbox", "state": views::state(info)}))
 }
 
 /// Depth first. A chain may be far too long for recursion.
 fn tree(node: &Node, team: &Team) -> Vec<Entry> {
     // In this order, so that a sandbox that takes a step meanwhile still has its parent listed.
-    let (sandboxes, steps) = (node.sandboxes_of(team), node.steps(team));
-    let places = sandboxes.iter().map(|info| &info.place).chain(steps.iter().map(|info| &info.step.place));
+    let (sandboxes, steps) = (node.sandboxes_of(team), node.checkpoints(team));
+    let places = sandboxes.iter().map(|info| &info.position).chain(steps.iter().map(|info| &info.checkpoint.position));
     let roots: BTreeSet<String> = node.templates().into_keys().chain(places.map(|place| place.root.clone())).collect();
 
     let mut entries: Vec<Entry> =
@@ -109,7 +109,7 @@ pub async fn show(
         let name = api
             .node
             .snapshot(&team, untagged(given))
-            .map_or_else(|_| untagged(given).to_owned(), |info| info.step.id.clone());
+            .map_or_else(|_| untagged(given).to_owned(), |info| info.checkpoint.id.clone());
         let image = image_name(&team, given, None).ok().map(|image| image.reference.to_string());
         let id = match tree.iter().find(|entry| untagged(&entry.id) == name) {
             Some(entry) => entry.id.clone(),

@@ -62,7 +62,7 @@ impl Listing {
         }
         let template = self.template.as_deref().map(untagged);
         let snapshot = template.and_then(|name| api.node.snapshot(team, name).ok());
-        let template = snapshot.as_ref().map(|snapshot| snapshot.step.id.as_str()).or(template);
+        let template = snapshot.as_ref().map(|snapshot| snapshot.checkpoint.id.as_str()).or(template);
         search.ascending = self.order == Some(Order::Asc);
         search.labels.extend(pairs.into_iter().map(|(key, value)| Label::Metadata(key, value)));
         let only = states.first().filter(|first| states.iter().all(|state| state == *first));

@@ -100,7 +100,7 @@ fn view(sandbox: &Sandbox, Sample { time, usage, cpu_percent, .. }: &Sample) -> 
     json!({
         "timestamp": views::time(*time),
         "timestampUnix": time.as_second(),
-        "cpuCount": sandbox.info().shape.cpu_count,
+        "cpuCount": sandbox.info().size.cpu_count,
         "cpuUsedPct": cpu_percent,
         "memUsed": usage.memory_used_bytes,
         "memTotal": usage.memory_total_bytes,

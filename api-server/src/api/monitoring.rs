@@ -50,7 +50,7 @@ pub async fn load(State(api): Shared, Caller(team): Caller) -> Answer<Json<Value
         json!({
             "sandboxID": info.id,
             "alias": views::alias(info),
-            "memoryMB": info.shape.memory_mib,
+            "memoryMB": info.size.memory_mib,
             "cpuSeconds": cpu_time.as_secs_f64(),
             "privateBytes": private_bytes,
             "held": is_held,

@@ -1,6 +1,6 @@
 //! The node itself, and its store.
 
-use aenv_orchestrator::{Area, Collect, Problem, Room, TemplateState};
+use aenv_orchestrator::{Area, Collect, MemoryPressure, Problem, TemplateState};
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -20,9 +20,9 @@ pub async fn describe(State(api): Shared, Caller(team): Caller) -> Answer<Json<V
     };
     let (platform, store) = (api.node.platform(), api.node.store_status().await?);
     let (pool, memory) = (api.node.pool_status(), api.node.memory_status());
-    let room = match memory.room {
-        Room::Plenty => "plenty",
-        Room::Short => "short",
+    let room = match memory.pressure {
+        MemoryPressure::Low => "plenty",
+        MemoryPressure::High => "short",
         _ => "out",
     };
     Ok(Json(json!({

@@ -52,7 +52,7 @@ pub struct ResumeRequest {
 
 impl ResumeRequest {
     fn checked(&self, sandbox: &Sandbox) -> Answer<Resume> {
-        sandbox.info().shape.require(self.cpu_count, self.memory_mb)?;
+        sandbox.info().size.require(self.cpu_count, self.memory_mb)?;
         let mut resume = Resume::new(self.timeout.map_or(V2_TIMEOUT, |timeout| timeout.0));
         resume.memory = self.memory != Some(false);
         resume.on_timeout =

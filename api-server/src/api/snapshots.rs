@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aenv_orchestrator::{NewSnapshot, StepInfo};
+use aenv_orchestrator::{CheckpointInfo, NewSnapshot};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
@@ -50,14 +50,14 @@ pub struct Filter {
     metadata: Option<String>,
 }
 
-fn position(info: &StepInfo) -> Position<'_> {
-    (info.step.created_at.as_nanosecond(), &info.step.id)
+fn position(info: &CheckpointInfo) -> Position<'_> {
+    (info.checkpoint.created_at.as_nanosecond(), &info.checkpoint.id)
 }
 
 /// A name without a tag finds all its tags.
-fn is_called(info: &StepInfo, wanted: &str) -> bool {
+fn is_called(info: &CheckpointInfo, wanted: &str) -> bool {
     let with_any_tag = |name: &str| name.split_once(':').is_some_and(|(name, _)| name == wanted);
-    info.step.id == untagged(wanted)
+    info.checkpoint.id == untagged(wanted)
         || info.name.as_deref().is_some_and(|name| name == untagged(wanted) || with_any_tag(name))
 }
 
@@ -70,9 +70,9 @@ pub async fn list(
     let pairs = metadata_pairs(filter.metadata.as_deref().unwrap_or_default())?;
     let mut found = api.node.snapshots(&team).await?;
     found.retain(|info| {
-        filter.sandbox.as_ref().is_none_or(|sandbox| *sandbox == info.step.sandbox)
+        filter.sandbox.as_ref().is_none_or(|sandbox| *sandbox == info.checkpoint.sandbox)
             && filter.name.as_ref().is_none_or(|name| is_called(info, name))
-            && pairs.iter().all(|(key, value)| info.step.metadata.get(key) == Some(value))
+            && pairs.iter().all(|(key, value)| info.checkpoint.metadata.get(key) == Some(value))
     });
     found.sort_by(|a, b| position(b).cmp(&position(a)));
     paging.answer(&found, false, position, views::snapshot)

@@ -25,7 +25,7 @@ pub fn status(status: &BuildStatus) -> &'static str {
 }
 
 fn sizes(build: &BuildInfo) -> Value {
-    let shape = build.shape;
+    let shape = build.size;
     json!({
         "buildID": build.id,
         "cpuCount": shape.cpu_count,
@@ -136,7 +136,9 @@ pub async fn builds(
 /// To E2B's clients a snapshot is a template too.
 pub async fn exists(State(api): Shared, Caller(team): Caller, Id(name): Id) -> Answer<Json<Value>> {
     let id = match api.node.library().ready(&team, &name).await {
-        Err(Error::UnknownTemplate { .. }) => api.node.find_snapshot(&team, untagged(&name)).await?.step.id.clone(),
+        Err(Error::UnknownTemplate { .. }) => {
+            api.node.find_snapshot(&team, untagged(&name)).await?.checkpoint.id.clone()
+        }
         outcome => outcome?,
     };
     Ok(Json(json!({"templateID": id, "public": false})))

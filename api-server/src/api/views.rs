@@ -1,6 +1,8 @@
 //! Sandboxes and snapshots as the API shows them. The Python SDK fails on any field that it expects and does not find.
 
-use aenv_orchestrator::{Durability, Failure, OnTimeout, Place, Sandbox, SandboxInfo, StepInfo, Team, template_id};
+use aenv_orchestrator::{
+    CheckpointInfo, Durability, Failure, LineagePosition, OnTimeout, Sandbox, SandboxInfo, Team, template_id,
+};
 use aenv_proto::guest::ENVD_VERSION;
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -28,7 +30,7 @@ pub fn step_id(id: &str) -> String {
     format!("{id}{DEFAULT_TAG}")
 }
 
-pub fn parent_id(place: &Place) -> String {
+pub fn parent_id(place: &LineagePosition) -> String {
     place.parent.as_deref().map_or_else(|| place.root.clone(), step_id)
 }
 
@@ -47,7 +49,7 @@ fn durability(durability: Durability) -> &'static str {
 
 /// The name of its template, where it has that template's id.
 pub fn alias(info: &SandboxInfo) -> &str {
-    if info.template == template_id(&info.place.root) { &info.place.root } else { &info.template }
+    if info.template == template_id(&info.position.root) { &info.position.root } else { &info.template }
 }
 
 fn identity(info: &SandboxInfo) -> Value {
@@ -57,8 +59,8 @@ fn identity(info: &SandboxInfo) -> Value {
         "alias": alias(info),
         "clientID": "aenv",
         "envdVersion": ENVD_VERSION,
-        "cpuCount": info.shape.cpu_count,
-        "memoryMB": info.shape.memory_mib,
+        "cpuCount": info.size.cpu_count,
+        "memoryMB": info.size.memory_mib,
     })
 }
 
@@ -77,12 +79,12 @@ pub fn listed(info: &SandboxInfo) -> Value {
         "team": team(&info.team),
         "startedAt": time(info.started_at),
         "endAt": time(info.ends_at),
-        "diskSizeMB": info.shape.disk_mib,
+        "diskSizeMB": info.size.disk_mib,
         "metadata": info.metadata,
         "volumeMounts": Value::from_iter(info.volumes.iter().map(super::volumes::mount_view)),
         "pausedRetentionSeconds": info.lifecycle.paused_retention.map(|retention| retention.as_secs()),
         "expiresAt": info.expires_at().map(time),
-        "parentID": parent_id(&info.place),
+        "parentID": parent_id(&info.position),
     });
     with(identity(info), state)
 }
@@ -112,19 +114,19 @@ pub fn failed(failure: &Failure) -> Value {
     })
 }
 
-pub fn snapshot(info: &StepInfo) -> Value {
-    let step = &info.step;
+pub fn snapshot(info: &CheckpointInfo) -> Value {
+    let step = &info.checkpoint;
     json!({
         "snapshotID": step_id(&step.id),
         "names": info.name.as_slice(),
         "team": team(&step.team),
         "sandboxID": step.sandbox,
-        "templateID": step.place.root,
-        "parentID": parent_id(&step.place),
+        "templateID": step.position.root,
+        "parentID": parent_id(&step.position),
         "createdAt": time(step.created_at),
         "memory": step.memory,
         "metadata": step.metadata,
-        "addedBytes": step.place.added_bytes,
+        "addedBytes": step.position.added_bytes,
         "durability": info.durability.map(durability),
     })
 }

@@ -33,7 +33,6 @@ pub fn relayed(event: &aenv_orchestrator::Event) -> wire::Event {
         EventKind::Held => Kind::Held,
         EventKind::Released => Kind::Released,
         EventKind::OutOfMemory => Kind::OutOfMemory,
-        _ => Kind::Unspecified,
     };
     wire::Event {
         kind: kind.into(),

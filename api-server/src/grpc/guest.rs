@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use aenv_orchestrator::{GuestLink, Node, Sandbox, Team};
+use aenv_orchestrator::{GuestConnector, Node, Sandbox, Team};
 use aenv_proto::guest::{ENVD_PORT, Protocol};
 use axum::body::{Body, Bytes};
 use axum::http::request::Builder;
@@ -23,7 +23,7 @@ const MAX_ANSWER_BYTES: usize = 64 << 10;
 /// One machine of a sandbox. After a pause or a rollback, a pid means something else.
 pub struct Guest {
     sandbox: Arc<Sandbox>,
-    link: GuestLink,
+    link: GuestConnector,
     connection: Option<SendRequest<Body>>,
 }
 
@@ -48,14 +48,14 @@ impl Guest {
     /// Resumes a sandbox that traffic resumes.
     pub async fn find(node: &Arc<Node>, team: &Team, sandbox_id: &str) -> Answer<Self> {
         let sandbox = node.find_sandbox_of(team, required("sandbox_id", sandbox_id)?).await.map_err(status::of_node)?;
-        let link = sandbox.guest_link().await.map_err(status::of_node)?;
+        let link = sandbox.connector().await.map_err(status::of_node)?;
         Ok(Self { sandbox, link, connection: None })
     }
 
     /// Makes the error of a call that was cut say what became of the sandbox.
     pub fn explainer(&self) -> impl Fn(Status) -> Status + use<> {
         let link = self.link.clone();
-        move |status| link.cut().filter(|_| status.code() == Code::Aborted).map_or(status, cut)
+        move |status| link.disconnect_reason().filter(|_| status.code() == Code::Aborted).map_or(status, cut)
     }
 
     /// The same machine, over a connection of its own.
@@ -106,8 +106,8 @@ impl Guest {
             return Err(gone());
         }
         let stream = self.sandbox.connect(ENVD_PORT).await;
-        let is_same = |link: GuestLink| link.name() == self.link.name();
-        if self.sandbox.info().is_paused() || !self.sandbox.guest_link().await.is_ok_and(is_same) {
+        let is_same = |link: GuestConnector| link.name() == self.link.name();
+        if self.sandbox.info().is_paused() || !self.sandbox.connector().await.is_ok_and(is_same) {
             return Err(gone());
         }
         let (connection, driver) =

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aenv_cluster::wire::{Brood, Census, Cleared, Dead, Entry, Move, Named, PREFIX, Repeat, Seed, Ticket};
 use aenv_cluster::{Key, lines};
-use aenv_orchestrator::{DeadNode, Error, NewFork, Resume, Roll, SandboxInfo, Team};
+use aenv_orchestrator::{DeadNode, Error, LeaseRecord, NewFork, Resume, SandboxInfo, Team};
 use aenv_store::Wanted;
 use axum::body::Body;
 use axum::extract::State;
@@ -66,7 +66,7 @@ async fn census(State(member): Shared) -> Answer<Json<Census>> {
     Ok(Json(alive))
 }
 
-fn home_keys(roll: &Roll) -> impl Iterator<Item = Key> {
+fn home_keys(roll: &LeaseRecord) -> impl Iterator<Item = Key> {
     roll.homes.iter().map(|team| Key::home(team)).chain(roll.volumes.iter().map(|id| Key::volume(id)))
 }
 

@@ -50,11 +50,11 @@ impl Member {
             let paused = Vec::from_iter(self.node.sandboxes().into_iter().filter(|info| info.is_paused()));
             let copies = Vec::from_iter(paused.iter().map(|info| Move { id: info.id.clone(), ..Move::default() }));
             stream::iter(copies).map(|copy| self.hand_on(copy)).buffer_unordered(AT_ONCE).count().await;
-            for snapshot in self.node.steps(&Team::OPERATOR) {
+            for snapshot in self.node.checkpoints(&Team::OPERATOR) {
                 if snapshot.durability.is_some_and(|stage| stage != Durability::Store)
                     && let Err(error) = self.node.publish_snapshot(&snapshot).await
                 {
-                    drained.failed.insert(snapshot.step.sandbox.clone(), error);
+                    drained.failed.insert(snapshot.checkpoint.sandbox.clone(), error);
                 }
             }
             // If this fails, the next renewal tells the other nodes that nothing would be lost with this one.

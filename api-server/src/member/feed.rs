@@ -98,8 +98,8 @@ pub fn entry(info: &SandboxInfo) -> Entry {
     Entry {
         id: info.id.clone(),
         team: info.team.to_string(),
-        cpus: info.shape.cpu_count,
-        memory_mib: info.shape.memory_mib,
+        cpus: info.size.cpu_count,
+        memory_mib: info.size.memory_mib,
         is_paused: info.is_paused(),
         is_moving: false,
         is_evicted: info.evicted.is_some(),
@@ -225,7 +225,7 @@ impl Publisher {
             }
         }
         drop(recent);
-        if std::mem::replace(&mut self.renamings, node.renamings()) != self.renamings {
+        if std::mem::replace(&mut self.renamings, node.name_changes()) != self.renamings {
             self.pending.push(Update::Renamed);
         }
         let sandboxes = Vec::from_iter(changes.iter().map(|id| self.sandbox(id)));

@@ -23,10 +23,10 @@ pub struct Recent {
 
 impl Recent {
     pub fn of(node: &Node) -> Self {
-        let (mut steps, mut failed) = (node.steps(&Team::OPERATOR), node.failed(&Team::OPERATOR));
-        steps.sort_by_key(|info| info.step.created_at);
+        let (mut steps, mut failed) = (node.checkpoints(&Team::OPERATOR), node.failed(&Team::OPERATOR));
+        steps.sort_by_key(|info| info.checkpoint.created_at);
         failed.sort_by_key(|failure| failure.failed_at);
-        let snapshots = steps.into_iter().map(|info| info.step.id.clone()).collect();
+        let snapshots = steps.into_iter().map(|info| info.checkpoint.id.clone()).collect();
         let (origins, failures) = (LruCache::new(ORIGINS), LruCache::new(EVENTS));
         let mut recent = Self { origins, snapshots, failures, missed: 0, has_changed: true };
         failed.iter().for_each(|failure| recent.has_failed(&failure.id));

@@ -1,7 +1,7 @@
 //! What a gateway asks about snapshots and templates, so that their names and quotas hold over all nodes.
 
 use aenv_cluster::wire::{Inventory, Named};
-use aenv_orchestrator::{BuildStatus, Error, StepInfo};
+use aenv_orchestrator::{BuildStatus, CheckpointInfo, Error};
 use axum::Json;
 use axum::extract::State;
 use serde_json::Value;
@@ -15,13 +15,14 @@ pub async fn snapshots(State(member): Shared, Json(name): Json<String>) -> Answe
 
 pub async fn snapshot_ids(State(member): Shared, Json(inventory): Json<Inventory>) -> Answer<Json<Vec<String>>> {
     let team = team(&inventory.team)?;
-    let all = if inventory.with_store { member.node.snapshots(&team).await? } else { member.node.steps(&team) };
-    let is_repeated =
-        |info: &StepInfo| info.step.idempotency_key().is_some_and(|key| Some(key) == inventory.except_key.as_deref());
+    let all = if inventory.with_store { member.node.snapshots(&team).await? } else { member.node.checkpoints(&team) };
+    let is_repeated = |info: &CheckpointInfo| {
+        info.checkpoint.idempotency_key().is_some_and(|key| Some(key) == inventory.except_key.as_deref())
+    };
     Ok(Json(
         all.iter()
             .filter(|info| info.durability.is_some() && !is_repeated(info))
-            .map(|info| info.step.id.clone())
+            .map(|info| info.checkpoint.id.clone())
             .collect(),
     ))
 }
@@ -34,7 +35,7 @@ pub async fn template_names(State(member): Shared, Json(inventory): Json<Invento
 /// With any tag.
 pub async fn is_snapshot(State(member): Shared, Json(named): Json<Named>) -> Answer<Json<bool>> {
     let team = team(&named.team)?;
-    let is_it = |StepInfo { step, name, .. }: &StepInfo| {
+    let is_it = |CheckpointInfo { checkpoint: step, name, .. }: &CheckpointInfo| {
         step.team == team && name.iter().chain([&step.id]).any(|name| name.split(':').next() == Some(&named.id))
     };
     Ok(Json(member.node.snapshots(&team).await?.iter().any(is_it)))

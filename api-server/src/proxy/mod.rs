@@ -103,7 +103,7 @@ impl Proxy {
             ));
         }
         stand_in_for_agent(&info, target.port, &request)?;
-        let link = sandbox.guest_link().await.map_err(|error| match error {
+        let link = sandbox.connector().await.map_err(|error| match error {
             Error::UnknownSandbox { .. } => not_found(),
             Error::Paused(_) => bad_gateway(error),
             _ if is_trusted => error.into(),
@@ -126,7 +126,7 @@ impl Proxy {
         let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));
 
         let mut response = self.client.request(request).await.map_err(|error| {
-            if let Some(cut) = link.cut() {
+            if let Some(cut) = link.disconnect_reason() {
                 return bad_gateway(describe(&cut, is_trusted));
             }
             let cause = error.source().unwrap_or(&error);

@@ -1,6 +1,6 @@
 //! What the proxy tells whom. A sandbox's id is in every link to its ports, so knowing it proves nothing.
 
-use aenv_orchestrator::{Cut, Node, Team};
+use aenv_orchestrator::{Disconnect, Node, Team};
 use axum::http::{HeaderMap, HeaderValue};
 use subtle::ConstantTimeEq;
 
@@ -34,7 +34,7 @@ impl Sender {
             && node.failure(id).is_none()
             && let Some(loss) = node.loss_of(id).await
         {
-            return describe(&Cut::Failed(loss.cause), self.is_trusted(&loss.team, &loss.access_token));
+            return describe(&Disconnect::Failed(loss.cause), self.is_trusted(&loss.team, &loss.access_token));
         }
         self.not_found(node, id)
     }
@@ -42,14 +42,15 @@ impl Sender {
     /// For a sandbox that the node does not have.
     pub fn not_found(&self, node: &Node, id: &str) -> String {
         match node.failure(id) {
-            Some(failure) => {
-                describe(&Cut::Failed(failure.cause.clone()), self.is_trusted(&failure.team, &failure.access_token))
-            }
+            Some(failure) => describe(
+                &Disconnect::Failed(failure.cause.clone()),
+                self.is_trusted(&failure.team, &failure.access_token),
+            ),
             None => NOT_FOUND.to_owned(),
         }
     }
 }
 
-pub fn describe(cut: &Cut, is_trusted: bool) -> String {
-    if matches!(cut, Cut::Failed(_)) && !is_trusted { NOT_FOUND.to_owned() } else { cut.to_string() }
+pub fn describe(cut: &Disconnect, is_trusted: bool) -> String {
+    if matches!(cut, Disconnect::Failed(_)) && !is_trusted { NOT_FOUND.to_owned() } else { cut.to_string() }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_orchestrator::{Cut, GuestLink};
+use aenv_orchestrator::{Disconnect, GuestConnector};
 use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT};
 use axum::body::{Body, Bytes};
 use axum::http::header;
@@ -65,7 +65,7 @@ impl Format {
         }
     }
 
-    fn ending(&self, cut: &Cut, message: &str) -> Option<Bytes> {
+    fn ending(&self, cut: &Disconnect, message: &str) -> Option<Bytes> {
         match self {
             Self::Frames { .. } => {
                 let error = json!({"code": "unavailable", "message": message});
@@ -85,7 +85,7 @@ impl Format {
 
 /// Passes on what the guest sends. If that fails and the protocol has no way to say so, this body fails too, and so the
 /// client's connection is cut instead of ended.
-pub fn explained(response: Response<Incoming>, port: u16, link: GuestLink, is_trusted: bool) -> Response {
+pub fn explained(response: Response<Incoming>, port: u16, link: GuestConnector, is_trusted: bool) -> Response {
     let content_type = response.headers().get(header::CONTENT_TYPE).map(|name| name.as_bytes());
     let format = match (port, content_type) {
         _ if response.headers().contains_key(header::CONTENT_LENGTH) => return response.map(Body::new),
@@ -116,7 +116,7 @@ pub fn explained(response: Response<Incoming>, port: u16, link: GuestLink, is_tr
                     Err(error) => break error,
                 }
             };
-            let cut = link.cut_within(CAUSE_LIMIT).await;
+            let cut = link.disconnect_reason_within(CAUSE_LIMIT).await;
             Some(match cut.and_then(|cut| format.ending(&cut, &describe(&cut, is_trusted))) {
                 // To the SDKs, a cell whose stream ends well has run to its end.
                 Some(line) if matches!(format, Format::Lines { .. }) => (Ok(line), Next::Fail(error)),
@@ -142,7 +142,7 @@ mod tests {
                 Vec::from_iter(all[..length].chunks(size).flat_map(|chunk| format.pass(chunk.to_vec().into())));
             let whole = [0, 8, 13, 20].into_iter().rfind(|end| *end <= length).unwrap();
             assert_eq!(passed, all[..whole]);
-            assert_eq!(format.ending(&Cut::Paused, "").is_some(), length < all.len());
+            assert_eq!(format.ending(&Disconnect::Paused, "").is_some(), length < all.len());
         }
     }
 
@@ -151,6 +151,6 @@ mod tests {
         let mut format = Format::Frames { held: Vec::new() };
         assert!(format.pass(vec![0, 255, 255, 255, 255].into()).is_empty());
         assert_eq!(format.pass(vec![0; MAX_HELD_BYTES].into()).len(), HEADER_BYTES + MAX_HELD_BYTES);
-        assert_eq!(format.ending(&Cut::Paused, ""), None);
+        assert_eq!(format.ending(&Disconnect::Paused, ""), None);
     }
 }

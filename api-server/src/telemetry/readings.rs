@@ -1,6 +1,6 @@
 //! The metrics that are read from the node as it is now.
 
-use aenv_orchestrator::{Node, Room, Team};
+use aenv_orchestrator::{MemoryPressure, Node, Team};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -53,8 +53,8 @@ pub async fn add(registry: &mut Registry, node: &Node) {
     sheet.counters("pool_takes", "What creates and forks have found in the pools", "kind", &takes);
     sheet.gauge("memory_promised_bytes", "The sizes of all running guests", memory.promised_mib << 20);
     sheet.gauge("memory_available_bytes", "What the host has left", memory.available_mib << 20);
-    let rooms = [("plenty", Room::Plenty), ("short", Room::Short), ("out", Room::Out)];
-    let rooms = rooms.map(|(name, room)| (name, usize::from(room == memory.room)));
+    let rooms = [("plenty", MemoryPressure::Low), ("short", MemoryPressure::High), ("out", MemoryPressure::Critical)];
+    let rooms = rooms.map(|(name, room)| (name, usize::from(room == memory.pressure)));
     sheet.gauges("memory_room", "Whether the host has so much room", "room", &rooms);
     sheet.counter("reclaims", "Moves by which a guest gave its memory back", memory.reclaims);
     if let Ok(load) = load {

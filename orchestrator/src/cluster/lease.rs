@@ -1,6 +1,6 @@
 //! A node's right to run sandboxes that another could recover.
 //!
-//! It writes its roll, and then looks for takeovers. Another node writes its takeover, and then looks at the roll's age. So
+//! It writes its lease record, and then looks for takeovers. Another node writes its takeover, and then looks at the lease record's age. So
 //! one of them sees the other.
 
 use std::collections::HashSet;
@@ -14,16 +14,14 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::roll::{Roll, roll_key, takeover_key, takeovers};
-use crate::error::{Error, Result};
-use crate::handover::SANDBOXES;
+use super::lease_record::{LeaseRecord, roll_key, takeover_key, takeovers};
+use crate::model::{Error, Result, SANDBOXES, SandboxInfo};
 use crate::node::Node;
-use crate::outlet::Outlet;
-use crate::roster::Label;
-use crate::sandbox::SandboxInfo;
-use crate::shelf::Stage;
+use crate::sandbox::Label;
+use crate::storage::PublishState;
+use crate::vm::EgressPort;
 
-/// Between two looks at whether the roll has changed.
+/// Between two looks at whether the lease record has changed.
 const TICK: Duration = Duration::from_secs(1);
 const GUARD_TICK: Duration = Duration::from_millis(200);
 const RENEWALS_PER_LIFE: u32 = 8;
@@ -50,7 +48,7 @@ struct State {
     claimed: HashSet<String>,
     /// The sandboxes that others had taken over at the last renewal.
     taken: Vec<String>,
-    /// The sandboxes in the last roll that was written, and in any that may have been since.
+    /// The sandboxes in the last lease record that was written, and in any that may have been since.
     named: HashSet<String>,
     name: String,
 }
@@ -73,12 +71,12 @@ impl Lease {
         self.state.lock().name = name.to_owned();
     }
 
-    /// Whether the roll in the store may have that sandbox.
+    /// Whether the lease record in the store may have that sandbox.
     pub fn may_name(&self, id: &str) -> bool {
         self.state.lock().named.contains(id)
     }
 
-    /// Returns when the store has the roll as it is now.
+    /// Returns when the store has the lease record as it is now.
     pub async fn renew(&self) -> Result<()> {
         let (waiter, outcome) = oneshot::channel();
         self.state.lock().waiters.push(waiter);
@@ -117,7 +115,7 @@ impl Node {
     }
 
     pub(crate) fn lease(&self) -> Option<&Lease> {
-        self.site.remote.lease.as_ref()
+        self.context.remote.lease.as_ref()
     }
 
     /// Whether it must stand still, as another node may be about to recover it.
@@ -155,16 +153,16 @@ impl Node {
     }
 
     /// Gives an adopted guest its network back, once it is sure that no other node has the sandbox.
-    pub(crate) fn reconnect(self: &Arc<Self>, info: &SandboxInfo, outlet: Outlet, killed: CancellationToken) {
+    pub(crate) fn reconnect(self: &Arc<Self>, info: &SandboxInfo, egress: EgressPort, killed: CancellationToken) {
         if !self.is_fenced(info) {
-            return outlet.reopen();
+            return egress.reopen();
         }
         let (node, info) = (self.clone(), info.clone());
         tokio::spawn(killed.clone().run_until_cancelled_owned(async move {
             while node.is_fenced(&info) || killed.is_cancelled() {
                 tokio::time::sleep(GUARD_TICK).await;
             }
-            outlet.reopen();
+            egress.reopen();
         }));
     }
 
@@ -227,7 +225,7 @@ impl Node {
         loop {
             if !std::mem::replace(&mut was_valid, lease.is_valid()) && was_valid {
                 let check = |sandbox: Arc<crate::Sandbox>| async move { _ = sandbox.is_still_here().await };
-                stream::iter(self.roster.with(&Label::Paused(true))).for_each_concurrent(CHECKS_AT_ONCE, check).await;
+                stream::iter(self.index.with(&Label::Paused(true))).for_each_concurrent(CHECKS_AT_ONCE, check).await;
                 let _ = self.follow_deletions().await;
             }
             tokio::time::sleep(GUARD_TICK).await;
@@ -241,7 +239,7 @@ impl Node {
             if lease.is_valid() {
                 continue;
             }
-            let mut running = self.roster.with(&Label::Paused(false));
+            let mut running = self.index.with(&Label::Paused(false));
             running.retain(|sandbox| !sandbox.is_held() && self.is_fenced(&sandbox.info()));
             let hold = async |sandbox: Arc<crate::Sandbox>| {
                 let id = sandbox.info().id.clone();
@@ -258,16 +256,16 @@ impl Node {
         let owners = self.secrets().owners().into_iter().map(|team| team.to_string());
         let homes = owners.chain(volumes.iter().map(|volume| volume.owner.clone())).collect();
         let volumes = volumes.into_iter().map(|volume| volume.id).collect();
-        let mut roll = Roll { lease_seconds: lease.life.as_secs(), homes, volumes, ..Roll::default() };
+        let mut roll = LeaseRecord { lease_seconds: lease.life.as_secs(), homes, volumes, ..LeaseRecord::default() };
         let recoverable = infos.iter().filter(|info| info.has_fallback());
         roll.fallbacks = recoverable.map(|info| (info.id.clone(), self.fallback_snapshots(info))).collect();
         let (body, is_first) = {
             let mut state = lease.state.lock();
             (roll.name, roll.is_draining) = (state.name.clone(), self.is_draining());
-            state.claimed.retain(|offer| self.shelf.stage(offer).is_some());
+            state.claimed.retain(|offer| self.records.publish_state(offer).is_some());
             for info in infos {
-                match info.offer().filter(|offer| !state.claimed.contains(offer)) {
-                    Some(offer) if self.shelf.stage(&offer) == Some(Stage::Sent) => {
+                match info.pause_record().filter(|offer| !state.claimed.contains(offer)) {
+                    Some(offer) if self.records.publish_state(&offer) == Some(PublishState::Sent) => {
                         roll.fallbacks.remove(&info.id);
                         roll.stored.insert(info.id.clone(), info.team.clone());
                     }

@@ -1,7 +1,7 @@
 //! Collecting the claims and pauses that no node can need any more.
 //!
 //! A claim outlasts its pause for two reasons. The node that made the pause may not know that its write has arrived,
-//! and may send it again. And a roll that names the sandbox may be out of date, so that only the claim tells that the
+//! and may send it again. And a lease record that names the sandbox may be out of date, so that only the claim tells that the
 //! sandbox is not lost.
 
 use std::collections::HashSet;
@@ -10,10 +10,8 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
-use super::roll::{ROSTERS, roll_key};
-use crate::error::Result;
-use crate::handover::{CLAIMS, SANDBOXES};
-use crate::machine::random_id;
+use super::lease_record::{ROSTERS, roll_key};
+use crate::model::{CLAIMS, Result, SANDBOXES, random_id};
 use crate::node::Node;
 
 const AT_ONCE: usize = 16;
@@ -48,10 +46,10 @@ impl Node {
         let collect = |claim: aenv_store::Listed| async move {
             let pause = claim.key.replacen(CLAIMS, SANDBOXES, 1);
             let Some((sandbox, maker)) = parts_of(&pause) else { return Ok(()) };
-            if pauses.contains(&pause) || named.contains(sandbox) || self.shelf.stage(&pause).is_some() {
+            if pauses.contains(&pause) || named.contains(sandbox) || self.records.publish_state(&pause).is_some() {
                 return Ok(());
             }
-            // A member's roll names each pause that it may yet send. Of any other node, only its own claim tells.
+            // A member's lease record names each pause that it may yet send. Of any other node, only its own claim tells.
             if members.contains(maker) || self.claimant(&pause).await?.as_deref() == Some(maker) {
                 self.store().delete_record(&claim.key).await?;
             }
@@ -60,7 +58,7 @@ impl Node {
         stream::iter(claims).map(collect).buffer_unordered(AT_ONCE).try_collect().await
     }
 
-    /// Deletes the pauses that were kept to recover the sandboxes of nodes whose rolls are among these expired records.
+    /// Deletes the pauses that were kept to recover the sandboxes of nodes whose lease records are among these expired records.
     pub(crate) async fn collect_lost_pauses(&self, expired: &[String]) -> Result<()> {
         if !expired.iter().any(|key| key.starts_with(ROSTERS)) {
             return Ok(());

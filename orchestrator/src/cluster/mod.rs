@@ -2,33 +2,30 @@
 //!
 //! `docs/cluster.md` says why no sandbox runs twice.
 
+mod claims;
 mod fallback;
 mod lease;
+mod lease_record;
 mod leftovers;
 mod recovery;
-mod roll;
 mod spill;
 mod survey;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 
-pub(crate) use self::fallback::{LastPause, check_recoverable};
-pub(crate) use self::lease::Lease;
+pub use self::lease::Lease;
+pub use self::lease_record::LeaseRecord;
 pub use self::recovery::Recovered;
-pub use self::roll::Roll;
 pub use self::spill::SharedFork;
-pub use self::survey::DeadNode;
-pub(crate) use self::survey::Surveys;
+pub use self::survey::{DeadNode, Surveys};
+use crate::capacity::host_memory;
 use crate::node::Node;
-use crate::room::host_memory;
 
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct Capacity {
     pub seats: usize,
     pub memory_mib: u64,
@@ -38,20 +35,10 @@ pub struct Capacity {
     pub fingerprint: String,
 }
 
-/// Of a sandbox that a drain has paused, and that goes on as soon as a node has room.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Evicted {
-    /// Of its timeout.
-    pub left: Duration,
-    /// Of the nodes that can restore it.
-    pub fingerprint: String,
-}
-
 impl Node {
     /// Its name in the store.
     pub fn id(&self) -> &str {
-        &self.site.remote.node
+        &self.context.remote.node
     }
 
     /// How operators know it, also once it has died.
@@ -60,7 +47,7 @@ impl Node {
     }
 
     pub fn store(&self) -> &aenv_store::Store {
-        &self.site.remote.store
+        &self.context.remote.store
     }
 
     pub fn capacity(&self) -> Capacity {
@@ -70,23 +57,23 @@ impl Node {
             seats: self.admission.seat_count,
             memory_mib,
             spare_mib,
-            fingerprint: self.site.host.fingerprint.clone(),
+            fingerprint: self.context.host.fingerprint.clone(),
         }
     }
 
     /// It grows whenever this node has changed what the name of a template or a snapshot means.
-    pub fn renamings(&self) -> u64 {
-        self.shelf.renamings.load(Ordering::Relaxed)
+    pub fn name_changes(&self) -> u64 {
+        self.records.name_changes.load(Ordering::Relaxed)
     }
 
     /// Has it look up again what it last looked up before then.
     pub fn doubt_names(&self, renamed: Instant) {
-        let mut doubted = self.shelf.doubted.lock();
-        *doubted = doubted.max(Some(renamed));
+        let mut names_changed_at = self.records.names_changed_at.lock();
+        *names_changed_at = names_changed_at.max(Some(renamed));
     }
 
     /// From now on, the id of each sandbox that comes, goes, pauses or resumes.
     pub fn changes(&self) -> broadcast::Receiver<Arc<str>> {
-        self.roster.changes.subscribe()
+        self.index.changes.subscribe()
     }
 }

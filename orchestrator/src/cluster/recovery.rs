@@ -6,29 +6,25 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use super::roll::takeover_key;
+use super::claims::naming;
+use super::lease_record::takeover_key;
 use crate::catalog::Table;
-use crate::error::{Error, Result};
-use crate::handover::{SANDBOXES, claim_key, naming};
-use crate::lineage::{Origin, Place};
-use crate::machine::random_id;
+use crate::model::{Error, LineagePosition, RecordedState, Result, SANDBOXES, SandboxInfo, Team, claim_key, random_id};
 use crate::node::Node;
-use crate::sandbox::{Life, Sandbox, SandboxInfo, State};
-use crate::shelf::Item;
-use crate::team::Team;
+use crate::sandbox::{Life, Sandbox};
+use crate::storage::{Origin, SharedRecord};
 
 const POLL: Duration = Duration::from_secs(1);
 
 /// The state that it has gone back to.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct Recovered {
     /// `None` for its last pause.
     pub snapshot: Option<String>,
     pub taken_at: Timestamp,
 }
 
-type Fallback = (Origin, Place, Recovered);
+type Fallback = (Origin, LineagePosition, Recovered);
 
 impl Node {
     /// Makes it a paused sandbox of this node, under its id and with its tokens. Of all callers, one succeeds.
@@ -40,13 +36,13 @@ impl Node {
 
     async fn take_over(self: &Arc<Self>, team: &Team, id: &str) -> Result<Recovered> {
         // Half way through, the sandbox is neither lost nor here.
-        let _one_at_a_time = self.shelf.hold(&format!("recoveries/{id}")).await;
+        let _one_at_a_time = self.records.hold(&format!("recoveries/{id}")).await;
         self.forget_survey().await;
         let lost = self.survey().await?.and_then(|survey| survey.lost.get(id).cloned());
         let lost = lost.map(|(dead, info)| {
-            // The roll of release 0.1 has none, and tells only of the nearest step.
+            // The lease record of release 0.1 has none, and tells only of the nearest checkpoint.
             let snapshots =
-                dead.roll.fallbacks.get(id).cloned().unwrap_or_else(|| Vec::from_iter(info.place.parent.clone()));
+                dead.roll.fallbacks.get(id).cloned().unwrap_or_else(|| Vec::from_iter(info.position.parent.clone()));
             (dead.id.clone(), Some(dead.last_seen), snapshots, info)
         });
         let lost = lost.or_else(|| {
@@ -60,9 +56,9 @@ impl Node {
             return Err(Error::OptedOut(info.id));
         }
         self.require_volumes(&info)?;
-        let (origin, place, recovered) = self.last_state(&dead, &info, &snapshots).await?;
+        let (origin, position, recovered) = self.last_state(&dead, &info, &snapshots).await?;
         // The dead node's last write may yet arrive, and offer its pause to all.
-        if let Some(offer) = info.offer() {
+        if let Some(offer) = info.pause_record() {
             self.claim_for(&offer, &dead).await?;
             if self.claimant(&offer).await?.as_ref() != Some(&dead) {
                 return Err(Error::NotLost(info.id));
@@ -83,20 +79,21 @@ impl Node {
             }
         }
 
-        let (kept, former) = (origin.kept.clone(), [info.offer(), info.last_pause.take().map(|pause| pause.key)]);
-        let memory = kept.manifest().memory.is_some();
-        info.state = State::Paused { manifest: kept.key.clone(), memory, pause: self.new_pause_id() };
-        (info.ends_at, info.stay, info.place, info.evicted) = (Timestamp::now(), random_id(), place, None);
-        (info.image, info.recovered_from) = (kept.manifest().image.clone(), Some(recovered.taken_at));
+        let (manifest_ref, former) =
+            (origin.manifest_ref.clone(), [info.pause_record(), info.last_pause.take().map(|pause| pause.key)]);
+        let memory = manifest_ref.manifest().memory.is_some();
+        info.state = RecordedState::Paused { manifest: manifest_ref.key.clone(), memory, pause: self.new_pause_id() };
+        (info.ends_at, info.incarnation, info.position, info.evicted) = (Timestamp::now(), random_id(), position, None);
+        (info.image, info.recovered_from) = (manifest_ref.manifest().image.clone(), Some(recovered.taken_at));
         info.sessions = None;
-        self.offer(&info, &kept).await?;
+        self.offer(&info, &manifest_ref).await?;
         self.catalog.put(Table::Sandboxes, id, &info).await?;
         self.failures.remove(id).await;
-        let sandbox = Sandbox::run(self, info, Life::Paused(kept), CancellationToken::new(), false);
+        let sandbox = Sandbox::run(self, info, Life::Paused(manifest_ref), CancellationToken::new(), false);
         // A pause goes only once the new one has taken its place in the store, in case this node dies too.
         if recovered.snapshot.is_some() || sandbox.share().await.is_ok() {
             for key in former.into_iter().flatten() {
-                self.shelf.delete(&key).await?;
+                self.records.delete(&key).await?;
             }
         }
         tracing::info!(sandbox_id = id, "sandbox {id} was recovered from node {dead}");
@@ -106,7 +103,7 @@ impl Node {
 
     /// The newest state in the store that it descends from, with its place in the lineage.
     async fn last_state(&self, dead: &str, info: &SandboxInfo, snapshots: &[String]) -> Result<Fallback> {
-        if let Some(offer) = info.offer()
+        if let Some(offer) = info.pause_record()
             && self.claimant(&offer).await?.as_deref() == Some(dead)
             && let Some(pause) = self.stored_pause(&offer, info.recovered_from.unwrap_or(info.ends_at)).await?
         {
@@ -121,30 +118,33 @@ impl Node {
             let found = async {
                 Ok((self.find_snapshot(&Team::OPERATOR, id).await?, self.snapshot_origin(&Team::OPERATOR, id).await?))
             };
-            let (step, origin) = match found.await {
-                Ok((snapshot, (_, origin))) => (snapshot.step, origin),
+            let (checkpoint, origin) = match found.await {
+                Ok((snapshot, (_, origin))) => (snapshot.checkpoint, origin),
                 Err(Error::UnknownSnapshot(_)) => continue,
                 Err(error) => return Err(error),
             };
-            if pause.as_ref().is_some_and(|(last, _)| !last.precedes(&info.id, &step)) {
+            if pause.as_ref().is_some_and(|(last, _)| !last.precedes(&info.id, &checkpoint)) {
                 break;
             }
-            let place = origin.place();
-            return Ok((origin, place, Recovered { snapshot: Some(id.clone()), taken_at: step.created_at }));
+            let position = origin.position();
+            return Ok((origin, position, Recovered { snapshot: Some(id.clone()), taken_at: checkpoint.created_at }));
         }
         pause.map(|(_, pause)| pause).ok_or_else(|| Error::Unrecoverable(info.id.clone()))
     }
 
     async fn stored_pause(&self, key: &str, taken_at: Timestamp) -> Result<Option<Fallback>> {
-        let Some(Item::<SandboxInfo> { value: SandboxInfo { mut place, env, .. }, kept: Some(kept), .. }) =
-            self.shelf.get(key, Duration::ZERO).await?
+        let Some(SharedRecord::<SandboxInfo> {
+            value: SandboxInfo { mut position, env, .. },
+            manifest_ref: Some(manifest_ref),
+            ..
+        }) = self.records.get(key, Duration::ZERO).await?
         else {
             return Ok(None);
         };
-        let step = place.parent.as_deref().and_then(|id| self.lineage.pin(id));
-        place.parent = place.parent.filter(|_| step.is_some());
-        let origin = Origin { kept, root: place.root.clone(), step, env };
-        Ok(Some((origin, place, Recovered { snapshot: None, taken_at })))
+        let checkpoint = position.parent.as_deref().and_then(|id| self.lineage.pin(id));
+        position.parent = position.parent.filter(|_| checkpoint.is_some());
+        let origin = Origin { manifest_ref, root: position.root.clone(), checkpoint, env };
+        Ok(Some((origin, position, Recovered { snapshot: None, taken_at })))
     }
 
     async fn has_let_go(&self, node: &str, last_seen: Timestamp, sandbox: &str) -> Result<Letting> {

@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::create::{NewFork, Started};
-use crate::error::{Error, Result};
-use crate::lineage::{Origin, Step};
+use crate::model::{Checkpoint, Error, Result, SandboxInfo};
 use crate::node::Node;
-use crate::sandbox::{Sandbox, SandboxInfo};
-use crate::shelf::{Item, Put};
+use crate::sandbox::{NewFork, Sandbox, Started};
+use crate::storage::{Origin, PutOptions, SharedRecord};
 
 const FORKS: &str = "forks";
 
 #[derive(Serialize, Deserialize)]
 struct Capture {
-    step: Step,
+    #[serde(rename = "step")]
+    checkpoint: Checkpoint,
     env: BTreeMap<String, String>,
 }
 
@@ -32,7 +31,7 @@ impl Drop for SharedFork {
     fn drop(&mut self) {
         let (node, key) = (self.node.clone(), self.key.clone());
         tokio::spawn(async move {
-            if let Err(error) = node.shelf.retract(&key).await {
+            if let Err(error) = node.records.retract(&key).await {
                 tracing::warn!("{key} stays in the store until the next start: {error}");
             }
         });
@@ -49,12 +48,16 @@ impl Node {
         let node = self.clone();
         let share = async move {
             let origin = parent.fork_point().await?;
-            let step = Step::clone(origin.step.as_ref().expect("a fork is a step"));
-            let put = Put { kept: Some(origin.kept.clone()), step: Some(step.id.clone()), ..Put::default() };
-            let (key, env) = (format!("{}/{}", folder_of(node.id()), step.id), origin.env.clone());
+            let checkpoint = Checkpoint::clone(origin.checkpoint.as_ref().expect("a fork is a step"));
+            let put = PutOptions {
+                manifest_ref: Some(origin.manifest_ref.clone()),
+                checkpoint: Some(checkpoint.id.clone()),
+                ..PutOptions::default()
+            };
+            let (key, env) = (format!("{}/{}", folder_of(node.id()), checkpoint.id), origin.env.clone());
             let shared = SharedFork { key, node: node.clone(), _origin: origin };
-            node.shelf.put(&shared.key, &Capture { step, env }, put).await?;
-            node.shelf.publish(&shared.key).await.map(|()| shared)
+            node.records.put(&shared.key, &Capture { checkpoint, env }, put).await?;
+            node.records.publish(&shared.key).await.map(|()| shared)
         };
         // A task of its own, so that the record is written before it is deleted even if the caller hangs up.
         tokio::spawn(share).await.unwrap_or(Err(Error::Stopped))
@@ -63,24 +66,25 @@ impl Node {
     /// Children of `parent`, which may be any node's, in the state of the [`SharedFork`] with that key.
     pub async fn fork_from(self: &Arc<Self>, parent: &SandboxInfo, key: &str, fork: NewFork) -> Result<Vec<Started>> {
         self.require_volumes(parent)?;
-        let Some(Item { value: Capture { step, env }, kept: Some(kept), .. }) =
-            self.shelf.get(key, Duration::ZERO).await?
+        let Some(SharedRecord { value: Capture { checkpoint, env }, manifest_ref: Some(manifest_ref), .. }) =
+            self.records.get(key, Duration::ZERO).await?
         else {
             return Err(self.not_found(&parent.id));
         };
-        let origin = Origin { kept, step: self.lineage.pin(&step.id), root: step.place.root, env };
+        let origin =
+            Origin { manifest_ref, checkpoint: self.lineage.pin(&checkpoint.id), root: checkpoint.position.root, env };
         if !key.starts_with(&folder_of(self.id())) {
-            self.shelf.forget(key).await?;
+            self.records.forget(key).await?;
         }
         Ok(self.start_children(parent, origin, fork).await)
     }
 
     /// For a server that has just started, and so has no fork under way.
     pub(crate) async fn drop_earlier_forks(&self) -> Result<()> {
-        for key in self.shelf.local_keys(FORKS) {
+        for key in self.records.local_keys(FORKS) {
             match key.starts_with(&folder_of(self.id())) {
-                true => self.shelf.retract(&key).await?,
-                false => self.shelf.forget(&key).await?,
+                true => self.records.retract(&key).await?,
+                false => self.records.forget(&key).await?,
             }
         }
         Ok(())
@@ -96,6 +100,6 @@ impl Node {
 
     /// Lets go of the captures that it has fetched for callers who hung up.
     pub(crate) async fn forget_finished_forks(&self) -> Result<()> {
-        self.shelf.forget_deleted(FORKS).await.map(drop)
+        self.records.forget_deleted(FORKS).await.map(drop)
     }
 }

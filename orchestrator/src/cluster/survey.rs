@@ -8,14 +8,12 @@ use jiff::Timestamp;
 use tokio::sync::Mutex;
 
 use super::Lease;
-use super::roll::{ROSTERS, Roll, roll_key, takeover_key, takeovers};
-use crate::error::{Error, Result};
-use crate::failures::Failure;
-use crate::handover::naming;
+use super::claims::naming;
+use super::lease_record::{LeaseRecord, ROSTERS, roll_key, takeover_key, takeovers};
+use crate::model::{Error, Result, SandboxInfo, Team};
 use crate::node::Node;
-use crate::sandbox::SandboxInfo;
-use crate::shelf::parse;
-use crate::team::Team;
+use crate::sandbox::Failure;
+use crate::storage::parse;
 
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
 const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
@@ -38,14 +36,13 @@ pub(super) struct Survey {
 pub(super) struct Dead {
     pub id: String,
     pub last_seen: Timestamp,
-    pub roll: Roll,
+    pub roll: LeaseRecord,
     /// When this node found it dead, if it knew it alive.
     noticed: Option<Instant>,
 }
 
 /// A node whose lease has run out.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct DeadNode {
     pub id: String,
     pub name: String,
@@ -85,8 +82,8 @@ impl Node {
         Ok(survey.alive.iter().chain(survey.dead.iter().filter(is_news).map(|dead| &dead.id)).cloned().collect())
     }
 
-    /// The id of a dead node whose roll is like that.
-    pub async fn dead_node(&self, is_wanted: impl Fn(&Roll) -> bool) -> Result<Option<String>> {
+    /// The id of a dead node whose lease record is like that.
+    pub async fn dead_node(&self, is_wanted: impl Fn(&LeaseRecord) -> bool) -> Result<Option<String>> {
         let survey = self.survey().await?;
         Ok(survey.iter().flat_map(|survey| &survey.dead).find(|dead| is_wanted(&dead.roll)).map(|dead| dead.id.clone()))
     }
@@ -173,14 +170,14 @@ impl Node {
 
     /// Whether its pause has reached the store after all, and is there for any node or has been taken by another.
     async fn has_outlived(&self, node: &str, info: &SandboxInfo) -> Result<bool> {
-        let Some(offer) = info.offer() else { return Ok(false) };
+        let Some(offer) = info.pause_record() else { return Ok(false) };
         Ok(match self.claimant(&offer).await? {
             Some(claimant) => claimant != node,
             None => self.store().record(&offer).await?.is_some(),
         })
     }
 
-    /// When each node wrote its roll, and at least how long ago that is. Only the store's clock counts.
+    /// When each node wrote its lease record, and at least how long ago that is. Only the store's clock counts.
     pub(super) async fn ages(&self) -> Result<Vec<(String, Timestamp, Duration)>> {
         let rolls = self.store().list_records(ROSTERS).await?;
         let now = rolls.iter().map(|listed| listed.modified).max().unwrap_or_default();
@@ -195,7 +192,7 @@ impl Node {
     }
 
     /// What a node has, as it last told the store.
-    pub async fn roll_of(&self, node: &str) -> Result<Option<Roll>> {
+    pub async fn roll_of(&self, node: &str) -> Result<Option<LeaseRecord>> {
         let key = roll_key(node);
         self.store().record(&key).await?.map(|record| parse(&key, &record.body)).transpose()
     }
@@ -221,7 +218,7 @@ impl Node {
         }
     }
 
-    async fn inherit(self: &Arc<Self>, key: &str, roll: &Roll) -> Result<()> {
+    async fn inherit(self: &Arc<Self>, key: &str, roll: &LeaseRecord) -> Result<()> {
         let paused = roll.sandboxes.iter().filter(|info| info.is_paused()).map(|info| &info.id);
         let (ids, own) = (Vec::from_iter(roll.stored.keys().chain(paused)), naming(self.id()));
         if !ids.is_empty()

@@ -1,9 +1,14 @@
 //! A sandbox, running or paused. One task owns it: requests, its deadline and its VMM's exit reach that task as events,
 //! so any two of them happen in some order, and the sandbox ends exactly once. Only a kill overtakes.
 
-mod info;
+mod actor;
+mod create;
+mod failures;
+mod index;
+mod network;
 mod operations;
-mod owner;
+mod reclaim;
+mod repeats;
 mod reports;
 mod rest;
 mod sessions;
@@ -22,23 +27,22 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span, instrument};
 
-pub(crate) use self::info::State;
-pub use self::info::{Lifecycle, OnTimeout, SandboxInfo};
-pub(crate) use self::owner::Life;
-use self::owner::Owner;
-use crate::create::RequestKey;
-use crate::cut::GuestLink;
-use crate::error::{Error, Result};
-use crate::events::EventKind;
-use crate::lineage::{Origin, StepInfo};
-use crate::link::{GuestStream, Link};
+pub use self::actor::Life;
+use self::actor::SandboxActor;
+pub(crate) use self::create::Started;
+pub use self::create::{NewFork, NewSandbox};
+pub use self::failures::Failure;
+pub(crate) use self::failures::Failures;
+pub(crate) use self::index::SandboxIndex;
+pub use self::index::{Label, Position, Search};
+pub(crate) use self::network::Provisions;
+pub use self::reclaim::MemoryStatus;
+use crate::model::{Error, EventKind, OPERATION, OnTimeout, RequestKey, Result, SandboxInfo};
 use crate::node::Node;
-use crate::shelf::Stage;
-use crate::spans::OPERATION;
-use crate::storage::{Durability, Kept};
+use crate::storage::{CheckpointInfo, Durability, ManifestRef, Origin, PublishState};
+use crate::vm::{GuestConnector, GuestStream};
 
 #[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
 pub struct Pause {
     /// Without it only the disk is kept, and a resume boots.
     pub memory: bool,
@@ -65,7 +69,6 @@ impl Default for Pause {
 }
 
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct NewSnapshot {
     pub name: Option<String>,
     pub metadata: BTreeMap<String, String>,
@@ -86,7 +89,6 @@ impl Default for NewSnapshot {
 }
 
 #[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
 pub struct Resume {
     /// The least that it gets. If it had more left when it was paused, it keeps that.
     pub timeout: Duration,
@@ -107,14 +109,14 @@ impl Resume {
 /// What traffic meets.
 #[derive(Clone)]
 enum Gate {
-    Open(Link),
+    Open(GuestConnector),
     /// It waits for the outcome.
     Changing,
-    Paused(Arc<Kept>),
+    Paused(ManifestRef),
     Ended,
 }
 
-type Job = Box<dyn for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, ()> + Send>;
+type Job = Box<dyn for<'a> FnOnce(&'a mut SandboxActor) -> BoxFuture<'a, ()> + Send>;
 
 pub struct Sandbox {
     info: RwLock<Arc<SandboxInfo>>,
@@ -132,7 +134,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Enters a sandbox in the node's table and starts its task. Its machine must be one that `killed` aborts.
+    /// Enters a sandbox in the node's table and starts its task. Its VM must be one that `killed` aborts.
     pub(crate) fn run(
         node: &Arc<Node>,
         info: SandboxInfo,
@@ -154,11 +156,11 @@ impl Sandbox {
             killed,
             gone: CancellationToken::new(),
         });
-        node.roster.enter(&sandbox);
+        node.index.enter(&sandbox);
         if is_new {
             sandbox.announce(EventKind::Created, &sandbox.info().template);
         }
-        tokio::spawn(Owner::new(sandbox.clone(), life).run(inbox));
+        tokio::spawn(SandboxActor::new(sandbox.clone(), life).run(inbox));
         sandbox
     }
 
@@ -168,7 +170,7 @@ impl Sandbox {
 
     /// Of a paused sandbox.
     pub fn durability(&self) -> Option<Durability> {
-        if let Gate::Paused(kept) = &*self.gate.borrow() { Some(kept.durability()) } else { None }
+        if let Gate::Paused(manifest_ref) = &*self.gate.borrow() { Some(manifest_ref.durability()) } else { None }
     }
 
     /// Counts from now, and may shorten the sandbox's life.
@@ -203,25 +205,26 @@ impl Sandbox {
 
     /// If this fails to capture it, it goes on running.
     pub async fn pause(&self, pause: Pause) -> Result<()> {
-        let (kept, offer) = self.ask(move |owner| owner.pause(pause).boxed()).await?;
-        self.await_durability(&kept, &offer, pause).await
+        let (manifest_ref, offer) = self.ask(move |owner| owner.pause(pause).boxed()).await?;
+        self.await_durability(&manifest_ref, &offer, pause).await
     }
 
     /// Waits until a paused sandbox is on disk, and perhaps in the store.
     pub(crate) async fn secure(&self, wait_for_store: bool) -> Result<()> {
-        let (Gate::Paused(kept), Some(offer)) = (self.gate.borrow().clone(), self.info().offer()) else {
+        let (Gate::Paused(manifest_ref), Some(offer)) = (self.gate.borrow().clone(), self.info().pause_record()) else {
             return Ok(());
         };
-        self.await_durability(&kept, &offer, Pause { wait_for_disk: true, wait_for_store, ..Pause::default() }).await
+        self.await_durability(&manifest_ref, &offer, Pause { wait_for_disk: true, wait_for_store, ..Pause::default() })
+            .await
     }
 
-    async fn await_durability(&self, kept: &Kept, offer: &str, pause: Pause) -> Result<()> {
+    async fn await_durability(&self, manifest_ref: &ManifestRef, offer: &str, pause: Pause) -> Result<()> {
         let done = || "the sandbox is paused".to_owned();
         if pause.wait_for_disk {
-            self.store(kept, done()).await?;
+            self.store(manifest_ref, done()).await?;
         }
         if pause.wait_for_store {
-            let published = self.node.shelf.publish(offer).await;
+            let published = self.node.records.publish(offer).await;
             published.map_err(|cause| Error::NotInStore { done: done(), cause: cause.into() })?;
         }
         Ok(())
@@ -244,7 +247,10 @@ impl Sandbox {
 
     /// Ends a paused sandbox that another node has resumed or killed.
     pub async fn is_still_here(&self) -> bool {
-        let is_shared = self.info().offer().is_some_and(|key| self.node.shelf.stage(&key) != Some(Stage::Unsent));
+        let is_shared = self
+            .info()
+            .pause_record()
+            .is_some_and(|key| self.node.records.publish_state(&key) != Some(PublishState::Unsent));
         if is_shared && self.ask(|owner| owner.check_offer().boxed()).await.is_err() && self.killed.is_cancelled() {
             self.gone.cancelled().await;
             return false;
@@ -252,7 +258,7 @@ impl Sandbox {
         true
     }
 
-    pub async fn snapshot(&self, new: NewSnapshot) -> Result<StepInfo> {
+    pub async fn snapshot(&self, new: NewSnapshot) -> Result<CheckpointInfo> {
         let (NewSnapshot { wait_for_disk, wait_for_store, .. }, sandbox) = (new.clone(), self.info());
         let (origin, mut info) = match self.node.own_snapshot_for(&sandbox.team, new.request_key.as_ref())? {
             Some(taken) => taken,
@@ -261,14 +267,14 @@ impl Sandbox {
                     return Ok(stored);
                 }
                 let room = self.node.admit_snapshot(&sandbox.team, new.name.as_deref()).await?;
-                let name = self.node.library.reserve_for_snapshot(&sandbox.team, new.name.as_deref()).await?;
+                let name = self.node.templates.reserve_for_snapshot(&sandbox.team, new.name.as_deref()).await?;
                 // The snapshot is taken even if the caller hangs up, so the reservations go with it.
                 self.ask(move |owner| owner.snapshot(new).inspect(move |_| drop((room, name))).boxed()).await?
             }
         };
-        let done = format!("snapshot {} was taken", info.step.id);
+        let done = format!("snapshot {} was taken", info.checkpoint.id);
         if wait_for_disk {
-            self.store(&origin.kept, done.clone()).await?;
+            self.store(&origin.manifest_ref, done.clone()).await?;
             info.durability = Some(Durability::Disk);
         }
         if wait_for_store {
@@ -276,7 +282,7 @@ impl Sandbox {
             info.durability = Some(Durability::Store);
         } else if info.durability == Some(Durability::Store) {
             // It has the data of a stored pause, and only its own records are on their way.
-            info = self.node.find_snapshot(&sandbox.team, &info.step.id).await.unwrap_or(info);
+            info = self.node.find_snapshot(&sandbox.team, &info.checkpoint.id).await.unwrap_or(info);
         }
         Ok(info)
     }
@@ -301,38 +307,38 @@ impl Sandbox {
         if first && !self.taken.load(Ordering::Relaxed) { Ok(()) } else { Err(self.not_found()) }
     }
 
-    /// Waits until traffic can reach the guest, which may take a resume. The result changes whenever earlier
-    /// connections have been cut.
-    pub async fn guest_link(&self) -> Result<GuestLink> {
-        self.link().await.map(GuestLink)
-    }
-
     /// Connects to a port in the guest, also one that is bound to its loopback only, unless it hides those.
     pub async fn connect(&self, port: u16) -> Result<GuestStream> {
-        self.link().await?.connect_for_user(port, !self.info().ingress.hides_loopback).await
+        self.connector().await?.connect_for_user(port, !self.info().ingress.hides_loopback).await
     }
 
-    async fn link(&self) -> Result<Link> {
+    /// Waits until traffic can reach the guest, which may take a resume.
+    pub async fn connector(&self) -> Result<GuestConnector> {
         *self.last_request.lock() = Instant::now();
         loop {
             let mut gate = self.gate.subscribe();
             let gate = gate.wait_for(|gate| !matches!(gate, Gate::Changing)).await.map(|gate| gate.clone());
             match gate {
-                Ok(Gate::Open(link)) => return Ok(link),
+                Ok(Gate::Open(connector)) => return Ok(connector),
                 Ok(Gate::Paused(_)) => self.ask(|owner| owner.wake().boxed()).await?,
                 _ => return Err(self.not_found()),
             }
         }
     }
 
-    async fn store(&self, kept: &Kept, done: String) -> Result<()> {
-        self.node.site.storage.store(kept).await.map_err(|cause| Error::NotOnDisk { done, cause: cause.into() })
+    async fn store(&self, manifest_ref: &ManifestRef, done: String) -> Result<()> {
+        self.node
+            .context
+            .storage
+            .store(manifest_ref)
+            .await
+            .map_err(|cause| Error::NotOnDisk { done, cause: cause.into() })
     }
 
     /// The work runs to its end even if the caller stops waiting.
     async fn ask<T: Send + 'static>(
         &self,
-        work: impl for<'a> FnOnce(&'a mut Owner) -> BoxFuture<'a, Result<T>> + Send + 'static,
+        work: impl for<'a> FnOnce(&'a mut SandboxActor) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
         let ((reply, outcome), caller) = (oneshot::channel(), Span::current());
         let job: Job = Box::new(|owner| work(owner).instrument(caller).map(|result| drop(reply.send(result))).boxed());

@@ -8,25 +8,21 @@ use aenv_egress::Policy;
 use jiff::Timestamp;
 use tracing::instrument;
 
-use super::info::{later, time_until};
-use super::owner::{Life, Owner};
-use super::sessions::Sessions;
-use super::{Gate, NewSnapshot, Pause, Resume, SandboxInfo, State};
-use crate::agent::Agent;
-use crate::cluster::Evicted;
-use crate::error::{Error, Result};
-use crate::events::EventKind;
-use crate::lineage::{Origin, Step, StepInfo, StepKind};
-use crate::machine::{Machine, Start, random_id};
-use crate::spans::{OPERATION, stage};
-use crate::storage::Kept;
+use super::actor::{Life, SandboxActor};
+use super::{Gate, NewSnapshot, Pause, Resume};
+use crate::model::{
+    Checkpoint, CheckpointKind, Error, EventKind, Evicted, OPERATION, RecordedState, Result, SandboxInfo, Sessions,
+    later, random_id, stage, time_until,
+};
+use crate::storage::{CheckpointInfo, ManifestRef, Origin};
+use crate::vm::{Agent, Start, Vm};
 
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
 const SYNC_LIMIT: Duration = Duration::from_secs(120);
 /// The least that a sandbox gets when it is resumed without a timeout.
 const WAKE_TIMEOUT: Duration = Duration::from_secs(300);
 
-impl Owner {
+impl SandboxActor {
     pub async fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
         self.require_running()?;
         self.change(|info| info.restart_timeout(timeout)).await
@@ -62,14 +58,14 @@ impl Owner {
     pub async fn set_policy(&mut self, policy: Policy) -> Result<()> {
         self.require_running()?;
         if self.sandbox.info().policy.rules.is_empty() && !policy.rules.is_empty() {
-            let outside = self.node.site.outside.clone();
+            let outside = self.node.context.outside.clone();
             self.tell_agent(SYNC_LIMIT, async |mut agent| agent.trust(outside.certificate()).await).await?;
         }
         self.change(|info| info.policy = policy.clone()).await?;
         if let Life::Running(run) = &self.life
-            && let Some(outlet) = &run.machine.outlet
+            && let Some(egress) = &run.vm.egress
         {
-            outlet.set_policy(policy);
+            egress.set_policy(policy);
         }
         Ok(())
     }
@@ -87,7 +83,7 @@ impl Owner {
     pub async fn set_paused_retention(&mut self, retention: Option<Duration>) -> Result<()> {
         self.change(|info| info.lifecycle.paused_retention = retention).await?;
         match &self.life {
-            Life::Paused(kept) => self.node.offer(&self.info(), kept).await,
+            Life::Paused(manifest_ref) => self.node.offer(&self.info(), manifest_ref).await,
             Life::Running(_) => Ok(()),
         }
     }
@@ -95,7 +91,7 @@ impl Owner {
     /// Follows what other nodes have done to a paused sandbox.
     pub async fn check_offer(&mut self) -> Result<()> {
         let info = self.sandbox.info();
-        let Some(key) = info.offer() else { return Ok(()) };
+        let Some(key) = info.pause_record() else { return Ok(()) };
         match self.node.check_offer(&key).await?.map(|shared| (shared.lifecycle.paused_retention, shared.evicted)) {
             Some(shared) if shared == (info.lifecycle.paused_retention, info.evicted.clone()) => Ok(()),
             Some(shared) => self.change(|info| (info.lifecycle.paused_retention, info.evicted) = shared).await,
@@ -105,50 +101,53 @@ impl Owner {
 
     /// Returns its state, and the key of its record in the store.
     #[instrument(target = OPERATION, name = "pause", skip_all, fields(sandbox_id = self.sandbox.info().id))]
-    pub async fn pause(&mut self, pause: Pause) -> Result<(Arc<Kept>, String)> {
+    pub async fn pause(&mut self, pause: Pause) -> Result<(ManifestRef, String)> {
         // To its client an evicted sandbox still runs. From now on it stays paused.
-        if let (Life::Paused(kept), Some(offer)) = (&self.life, self.sandbox.info().offer())
+        if let (Life::Paused(manifest_ref), Some(offer)) = (&self.life, self.sandbox.info().pause_record())
             && self.sandbox.info().evicted.is_some()
             && !pause.is_eviction
         {
-            let kept = kept.clone();
+            let manifest_ref = manifest_ref.clone();
             self.change(|info| (info.evicted, info.sessions) = (None, None)).await?;
-            self.node.offer(&self.info(), &kept).await?;
-            self.node.shelf.settle(&offer).await;
-            return Ok((kept, offer));
+            self.node.offer(&self.info(), &manifest_ref).await?;
+            self.node.records.settle(&offer).await;
+            return Ok((manifest_ref, offer));
         }
         let evicted = pause.is_eviction.then(|| Evicted {
             left: time_until(self.sandbox.info().end_of_run().0),
-            fingerprint: self.node.site.host.fingerprint.clone(),
+            fingerprint: self.node.context.host.fingerprint.clone(),
         });
         self.require_running()?;
         self.release().await;
         self.sandbox.gate.send_replace(Gate::Changing);
-        let steps = async {
+        let work = async {
             if pause.require_healthy_guest {
                 self.tell_agent(HEALTH_LIMIT, async |mut agent| agent.check_health().await).await?;
             }
-            let kept = self.capture(pause.memory).await?;
-            let state =
-                State::Paused { manifest: kept.key.clone(), memory: pause.memory, pause: self.node.new_pause_id() };
+            let manifest_ref = self.capture(pause.memory).await?;
+            let state = RecordedState::Paused {
+                manifest: manifest_ref.key.clone(),
+                memory: pause.memory,
+                pause: self.node.new_pause_id(),
+            };
             let mut info = SandboxInfo { state, evicted, ..self.info() };
             // They go on with it on its next node.
             info.sessions = info.sessions.filter(|_| pause.is_eviction);
             info.time_left = info.time_left.or(Some(time_until(info.ends_at)));
             info.ends_at = Timestamp::now();
-            let offer = info.offer().unwrap_or_default();
-            self.node.offer(&info, &kept).await?;
+            let offer = info.pause_record().unwrap_or_default();
+            self.node.offer(&info, &manifest_ref).await?;
             if let Err(error) = self.commit(info).await {
-                return self.node.shelf.forget(&offer).await.and(Err(error));
+                return self.node.records.forget(&offer).await.and(Err(error));
             }
-            Ok((kept, offer))
+            Ok((manifest_ref, offer))
         };
-        let (kept, offer) = steps.await.inspect_err(|_| self.open_gate())?;
-        self.go_over_to(Life::Paused(kept.clone()));
-        self.node.site.storage.store_later(&kept);
+        let (manifest_ref, offer) = work.await.inspect_err(|_| self.open_gate())?;
+        self.go_over_to(Life::Paused(manifest_ref.clone()));
+        self.node.context.storage.store_later(&manifest_ref);
         tracing::info!("sandbox {} was paused", self.sandbox.info().id);
         self.sandbox.announce(EventKind::Paused, "");
-        Ok((kept, offer))
+        Ok((manifest_ref, offer))
     }
 
     pub async fn resume(&mut self, resume: Resume) -> Result<()> {
@@ -158,36 +157,37 @@ impl Owner {
     #[instrument(target = OPERATION, name = "resume", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn resume_for(&mut self, resume: Resume, sessions: Option<Sessions>) -> Result<()> {
         let mut info = self.info();
-        let Life::Paused(kept) = &self.life else { return Err(Error::Running(info.id)) };
+        let Life::Paused(manifest_ref) = &self.life else { return Err(Error::Running(info.id)) };
         info.lifecycle.on_timeout = resume.on_timeout.unwrap_or(info.lifecycle.on_timeout);
         // After a recovery, or in an older record, only the last timeout is known.
         info.time_left = (!resume.may_shorten).then(|| info.time_left.unwrap_or(info.timeout));
         info.sessions = sessions.or(info.sessions);
         let start = if resume.memory { Start::ALONE } else { Start::Boot };
-        self.restart(&kept.clone(), start, false, info, Some(resume.timeout)).await?;
+        self.restart(&manifest_ref.clone(), start, false, info, Some(resume.timeout)).await?;
         self.sandbox.announce(EventKind::Resumed, "");
         Ok(())
     }
 
     #[instrument(target = OPERATION, name = "rollback", skip_all, fields(sandbox_id = self.sandbox.info().id))]
     pub async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
-        let manifest = origin.kept.manifest();
-        let mut info = SandboxInfo { place: origin.place(), image: manifest.image.clone(), ..self.info() };
-        info.fall_back_to(origin.step.as_deref());
-        if manifest.shape != info.shape || manifest.bays() != info.drives {
-            return Err(Error::SnapshotOfOtherShape);
+        let manifest = origin.manifest_ref.manifest();
+        let mut info = SandboxInfo { position: origin.position(), image: manifest.image.clone(), ..self.info() };
+        info.fall_back_to(origin.checkpoint.as_deref());
+        if manifest.size != info.size || manifest.empty_drives() != info.drives {
+            return Err(Error::SnapshotOfOtherSize);
         }
         let is_counting = !info.is_paused() && info.sessions.take().is_none();
         info.time_left = info.time_left.filter(|_| timeout.is_none());
         let timeout = timeout.or((!is_counting).then_some(info.timeout.max(WAKE_TIMEOUT)));
-        self.restart(&origin.kept, Start::ALONE, true, info, timeout).await?;
-        self.sandbox.announce(EventKind::RolledBack, origin.step.as_ref().map_or("", |step| &step.id));
-        self.parent = origin.step;
+        self.restart(&origin.manifest_ref, Start::ALONE, true, info, timeout).await?;
+        self.sandbox
+            .announce(EventKind::RolledBack, origin.checkpoint.as_ref().map_or("", |checkpoint| &checkpoint.id));
+        self.parent = origin.checkpoint;
         Ok(())
     }
 
     #[instrument(target = OPERATION, name = "snapshot", skip_all, fields(sandbox_id = self.sandbox.info().id))]
-    pub async fn snapshot(&mut self, new: NewSnapshot) -> Result<(Origin, StepInfo)> {
+    pub async fn snapshot(&mut self, new: NewSnapshot) -> Result<(Origin, CheckpointInfo)> {
         // A repeat may have queued behind the first request.
         if let Some(taken) = self.node.own_snapshot_for(&self.sandbox.info().team, new.request_key.as_ref())? {
             return Ok(taken);
@@ -196,80 +196,91 @@ impl Owner {
         if !new.memory && paused_with_memory == Some(true) {
             return Err(Error::DiskNotSynced(self.info().id));
         }
-        let (origin, step) = self.take_step(StepKind::Snapshot, new).await?;
+        let (origin, checkpoint) = self.take_checkpoint(CheckpointKind::Snapshot, new).await?;
         if paused_with_memory.is_some() {
             // It shares the data of the pause, and is reported as on disk whenever that is.
             self.node.catalog.sync().await?;
         }
-        self.node.site.storage.store_later(&origin.kept);
-        if let Err(error) = self.node.share_snapshot(&step).await {
-            tracing::warn!("snapshot {} goes to the store only after the next start: {error}", step.step.id);
+        self.node.context.storage.store_later(&origin.manifest_ref);
+        if let Err(error) = self.node.share_snapshot(&checkpoint).await {
+            tracing::warn!(
+                "snapshot {} goes to the store only after the next start: {error}",
+                checkpoint.checkpoint.id
+            );
         }
-        Ok((origin, step))
+        Ok((origin, checkpoint))
     }
 
     pub async fn fork_point(&mut self) -> Result<Origin> {
-        self.take_step(StepKind::Fork, NewSnapshot::default()).await.map(|(origin, _)| origin)
+        self.take_checkpoint(CheckpointKind::Fork, NewSnapshot::default()).await.map(|(origin, _)| origin)
     }
 
-    async fn take_step(&mut self, kind: StepKind, new: NewSnapshot) -> Result<(Origin, StepInfo)> {
+    async fn take_checkpoint(&mut self, kind: CheckpointKind, new: NewSnapshot) -> Result<(Origin, CheckpointInfo)> {
         let NewSnapshot { name, memory, metadata, request_key, .. } = new;
         self.release().await;
         let captured = self.capture(memory).await;
-        self.go_on().await;
-        let (kept, mut info) = (captured?, self.info());
-        let memory = kept.sound_manifest()?.memory.is_some();
-        if kind == StepKind::Snapshot {
-            self.node.site.storage.record(&kept).await?;
+        self.resume_vcpus().await;
+        let (manifest_ref, mut info) = (captured?, self.info());
+        let memory = manifest_ref.intact_manifest()?.memory.is_some();
+        if kind == CheckpointKind::Snapshot {
+            self.node.context.storage.record(&manifest_ref).await?;
         }
-        let (sandbox, place) = (info.id.clone(), info.place.clone());
+        let (sandbox, position) = (info.id.clone(), info.position.clone());
         let (id, team, created_at) = (random_id(), info.team.clone(), Timestamp::now());
-        let step = Arc::new(Step { id, team, kind, sandbox, place, created_at, memory, metadata, request_key });
-        let origin = Origin { kept, root: info.place.root.clone(), step: Some(step), env: info.env.clone() };
-        let step = self.node.lineage.add(&origin, name).await?;
+        let checkpoint =
+            Arc::new(Checkpoint { id, team, kind, sandbox, position, created_at, memory, metadata, request_key });
+        let origin = Origin {
+            manifest_ref,
+            root: info.position.root.clone(),
+            checkpoint: Some(checkpoint),
+            env: info.env.clone(),
+        };
+        let checkpoint = self.node.lineage.add(&origin, name).await?;
 
-        (self.parent, info.place) = (origin.step.clone(), origin.place());
-        info.has_snapshot |= kind == StepKind::Snapshot;
+        (self.parent, info.position) = (origin.checkpoint.clone(), origin.position());
+        info.has_snapshot |= kind == CheckpointKind::Snapshot;
         // The step exists whatever happens here. At worst the next server shows the sandbox under the one before.
         if let Err(error) = self.commit(info.clone()).await {
             tracing::warn!("the record of sandbox {} is behind: {error}", info.id);
             *self.sandbox.info.write() = info.into();
         }
-        let event = if kind == StepKind::Snapshot { EventKind::Snapshotted } else { EventKind::Forked };
-        self.sandbox.announce(event, &step.step.id);
-        Ok((origin, step))
+        let event = if kind == CheckpointKind::Snapshot { EventKind::Snapshotted } else { EventKind::Forked };
+        self.sandbox.announce(event, &checkpoint.checkpoint.id);
+        Ok((origin, checkpoint))
     }
 
     /// The sandbox's present state. A running guest is left stopped.
-    pub(super) async fn capture(&mut self, memory: bool) -> Result<Arc<Kept>> {
+    pub(super) async fn capture(&mut self, memory: bool) -> Result<ManifestRef> {
         if !memory {
             self.tell_agent(SYNC_LIMIT, async |mut agent| agent.sync().await).await?;
         }
         let mut info = self.info();
         let run = match &mut self.life {
             Life::Running(run) => run,
-            Life::Paused(kept) => return Ok(kept.clone()),
+            Life::Paused(manifest_ref) => return Ok(manifest_ref.clone()),
         };
-        let capture = run.machine.capture(&info.outline(), memory, &mut run.stopped).await?;
+        let capture = run.vm.capture(&info.outline(), memory, &mut run.stopped).await?;
         self.node.sync_volumes_soon(&info);
-        info.place.added_bytes += capture.added_bytes;
+        info.position.added_bytes += capture.added_bytes;
         *self.sandbox.info.write() = info.into();
-        Ok(capture.kept)
+        Ok(capture.manifest_ref)
     }
 
     /// A paused sandbox must first be this node's alone.
     async fn restart(
         &mut self,
-        kept: &Kept,
+        manifest_ref: &ManifestRef,
         start: Start,
         new_identity: bool,
         mut info: SandboxInfo,
         timeout: Option<Duration>,
     ) -> Result<()> {
         self.node.require_volumes(&info)?;
-        let Some(offer) = info.offer() else { return self.move_on(kept, start, new_identity, info, timeout).await };
+        let Some(offer) = info.pause_record() else {
+            return self.move_on(manifest_ref, start, new_identity, info, timeout).await;
+        };
         // While a claim stands, a node that does have room finds no sandbox.
-        drop(self.node.admission.seat(&info.team, info.shape)?);
+        drop(self.node.admission.seat(&info.team, info.size)?);
         let claim = stage!("claim", self.node.claim(offer))?.ok_or_else(|| self.give_way())?;
         let is_fallback = claim.in_store && !new_identity && self.node.lease().is_some() && info.wants_recovery();
         if is_fallback {
@@ -278,37 +289,37 @@ impl Owner {
         // A recovery goes back in time as a rollback does, and perhaps to another sandbox's snapshot.
         let new_identity = info.recovered_from.take().is_some() || new_identity;
         info.evicted = None;
-        let outcome = self.move_on(kept, start, new_identity, info, timeout).await;
+        let outcome = self.move_on(manifest_ref, start, new_identity, info, timeout).await;
         if outcome.is_err() {
             self.node.release(claim).await;
-        } else if !is_fallback && let Err(error) = self.node.shelf.retract(&claim.key).await {
+        } else if !is_fallback && let Err(error) = self.node.records.retract(&claim.key).await {
             tracing::warn!("{} stays in the store until the next start: {error}", claim.key);
         }
         outcome
     }
 
-    /// Moves the sandbox to a new machine. The former one, if any, runs until that has worked.
+    /// Moves the sandbox to a new VM. The former one, if any, runs until that has worked.
     async fn move_on(
         &mut self,
-        kept: &Kept,
+        manifest_ref: &ManifestRef,
         start: Start,
         new_identity: bool,
         mut info: SandboxInfo,
         timeout: Option<Duration>,
     ) -> Result<()> {
         let (node, killed) = (self.node.clone(), self.sandbox.killed.clone());
-        let turn = killed.run_until_cancelled(node.turn_to_start(kept));
+        let turn = killed.run_until_cancelled(node.turn_to_start(manifest_ref));
         let _turn = node.unless_fenced(&info, turn).await?.ok_or(Error::Stopped)?;
-        let new_seat = info.is_paused().then(|| self.node.admission.seat(&info.team, info.shape)).transpose()?;
+        let new_seat = info.is_paused().then(|| self.node.admission.seat(&info.team, info.size)).transpose()?;
         let former_client = info.volume_client();
-        if new_identity || start == Start::Boot || kept.manifest().memory.is_none() {
+        if new_identity || start == Start::Boot || manifest_ref.manifest().memory.is_none() {
             info.history = random_id();
         }
         let (client, volumes) = (info.volume_client(), info.volumes.clone());
-        let machine = self.next_machine().with_outlet(&info.team, &info.policy, node.mounts(&client, &volumes));
-        let _fence = node.lease().map(|_| node.abort_if_fenced(info.clone(), machine.abort.clone()));
+        let vm = self.next_vm().with_egress(&info.team, &info.policy, node.mounts(&client, &volumes));
+        let _fence = node.lease().map(|_| node.abort_if_fenced(info.clone(), vm.abort.clone()));
         self.sandbox.gate.send_replace(Gate::Changing);
-        let steps = async {
+        let work = async {
             let protocol = OnceLock::new();
             let greet = async |mut agent: Agent, restored: bool| {
                 if restored && !new_identity {
@@ -320,20 +331,20 @@ impl Owner {
                 Ok(())
             };
             // Each future around this one would have copies of it, which together overflow a thread's stack.
-            let started = Box::pin(machine.start(kept, start, greet)).await;
+            let started = Box::pin(vm.start(manifest_ref, start, greet)).await;
             started.map_err(|error| if node.is_fenced(&info) { Error::Unleased } else { error })?;
-            info.state = State::Running { machine: machine.id.clone() };
+            info.state = RecordedState::Running { vm: vm.id.clone() };
             info.protocol = protocol.into_inner().unwrap_or_default();
             if let Some(timeout) = timeout {
                 info.continue_countdown(timeout);
             }
             let committed = self.commit(info).await;
             if committed.is_err() {
-                machine.destroy().await;
+                vm.destroy().await;
             }
             committed
         };
-        let outcome = steps.await;
+        let outcome = work.await;
         if client != former_client {
             node.forget_volume_client(if outcome.is_ok() { former_client } else { client }, &volumes).await;
         }
@@ -342,16 +353,16 @@ impl Owner {
         let catalog = node.catalog.clone();
         tokio::spawn(async move { catalog.sync().await });
         let seat = if let Life::Running(run) = &mut self.life { run.seat.take() } else { new_seat };
-        tracing::info!("sandbox {} runs on machine {}", self.sandbox.info().id, machine.id);
-        self.go_over_to(Life::running(&self.node, machine, false, seat));
+        tracing::info!("sandbox {} runs on machine {}", self.sandbox.info().id, vm.id);
+        self.go_over_to(Life::running(&self.node, vm, false, seat));
         self.release().await;
         Ok(())
     }
 
-    pub(super) fn next_machine(&self) -> Machine {
-        // A machine's parts are named after it, and those of the former one may not be gone yet.
+    pub(super) fn next_vm(&self) -> Vm {
+        // A VM's parts are named after it, and those of the former one may not be gone yet.
         let id = self.sandbox.info().id.clone() + &random_id()[..8];
-        Machine::new(&self.node.site, id, self.sandbox.killed.child_token()).limited(self.node.disk_rate)
+        Vm::new(&self.node.context, id, self.sandbox.killed.child_token()).limited(self.node.disk_rate)
     }
 
     /// Does nothing to a paused sandbox.
@@ -362,12 +373,10 @@ impl Owner {
     ) -> Result<()> {
         self.release().await;
         let Life::Running(run) = &self.life else { return Ok(()) };
-        let steps = async { call(Agent::connect(&run.machine.link).await?).await };
-        self.node.unless_fenced(&self.sandbox.info(), run.machine.within(limit, steps)).await?.map_err(|error| {
-            match error {
-                Error::DaemonAway(_) => error,
-                _ => Error::Unresponsive(error.into()),
-            }
+        let work = async { call(Agent::connect(&run.vm.connector).await?).await };
+        self.node.unless_fenced(&self.sandbox.info(), run.vm.within(limit, work)).await?.map_err(|error| match error {
+            Error::DaemonAway(_) => error,
+            _ => Error::Unresponsive(error.into()),
         })
     }
 

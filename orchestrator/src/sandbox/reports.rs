@@ -7,9 +7,8 @@ use aenv_proto::guest::{LogLine, Usage};
 use jiff::Timestamp;
 
 use super::{Gate, Sandbox};
-use crate::agent::Agent;
-use crate::error::{Error, Result};
-use crate::events::{Event, EventKind};
+use crate::model::{Error, Event, EventKind, Result};
+use crate::vm::Agent;
 
 const KEPT_EVENTS: usize = 256;
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -50,11 +49,11 @@ impl Sandbox {
     }
 
     async fn report<T, Call: Future<Output = Result<T>>>(&self, call: impl FnOnce(Agent) -> Call) -> Result<Option<T>> {
-        let Gate::Open(link) = self.gate.borrow().clone() else { return Ok(None) };
-        let asked = tokio::time::timeout(ANSWER_LIMIT, async { call(Agent::connect(&link).await?).await }).await;
+        let Gate::Open(connector) = self.gate.borrow().clone() else { return Ok(None) };
+        let asked = tokio::time::timeout(ANSWER_LIMIT, async { call(Agent::connect(&connector).await?).await }).await;
         match asked.unwrap_or(Err(Error::TooSlow(ANSWER_LIMIT))) {
             Ok(answer) => Ok(Some(answer)),
-            Err(_) if link.is_cut() => Ok(None),
+            Err(_) if connector.is_disconnected() => Ok(None),
             Err(error) => Err(Error::Unresponsive(error.into())),
         }
     }

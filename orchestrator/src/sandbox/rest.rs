@@ -9,13 +9,11 @@ use futures_util::FutureExt;
 use tokio::task::JoinHandle;
 use tracing::instrument;
 
-use super::owner::{Life, Owner};
-use super::{Gate, Sandbox, SandboxInfo, State};
-use crate::error::{Error, Result};
-use crate::events::EventKind;
-use crate::link::Link;
-use crate::spans::OPERATION;
-use crate::storage::Kept;
+use super::actor::{Life, SandboxActor};
+use super::{Gate, Sandbox};
+use crate::model::{Error, EventKind, OPERATION, RecordedState, Result, SandboxInfo};
+use crate::storage::ManifestRef;
+use crate::vm::GuestConnector;
 
 /// By then a moved guest has faulted in what it needs to idle, and with that much that it does not.
 const SETTLED_AFTER: Duration = Duration::from_secs(15);
@@ -44,19 +42,20 @@ impl Sandbox {
     pub async fn reclaim(self: &Arc<Self>) -> Result<()> {
         let sandbox = self.clone();
         // A guest that was held may not have run on its VMM yet.
-        let steps = async move { sandbox.release().await.and(sandbox.shed(false).await) };
-        tokio::spawn(steps).await.unwrap_or(Err(Error::Stopped))
+        let work = async move { sandbox.release().await.and(sandbox.shed(false).await) };
+        tokio::spawn(work).await.unwrap_or(Err(Error::Stopped))
     }
 
     pub(crate) async fn shed(&self, then_hold: bool) -> Result<()> {
-        let (kept, retiring) = self.ask(move |owner| owner.shed(then_hold).boxed()).await?;
+        let (manifest_ref, retiring) = self.ask(move |owner| owner.shed(then_hold).boxed()).await?;
         if let Some(retiring) = retiring {
             let _ = retiring.await;
         }
         self.node.reclaims.fetch_add(1, Ordering::Relaxed);
-        self.node.site.storage.store(&kept).await?;
-        let ids = Vec::from_iter(kept.manifest().memory.iter().filter_map(|memory| memory.layers.last().cloned()));
-        let (mut daemon, blobs) = (self.node.site.daemon.rpc(), Blobs { ids });
+        self.node.context.storage.store(&manifest_ref).await?;
+        let ids =
+            Vec::from_iter(manifest_ref.manifest().memory.iter().filter_map(|memory| memory.layers.last().cloned()));
+        let (mut daemon, blobs) = (self.node.context.daemon.rpc(), Blobs { ids });
         daemon.evict_blobs(blobs.clone()).await?;
         // The layer may be gone by then.
         tokio::spawn(tokio::time::sleep(SETTLED_AFTER).then(async move |()| daemon.evict_blobs(blobs).await));
@@ -64,10 +63,10 @@ impl Sandbox {
     }
 }
 
-impl Owner {
-    pub fn held_link(&self) -> Option<Link> {
+impl SandboxActor {
+    pub fn held_link(&self) -> Option<GuestConnector> {
         match &self.life {
-            Life::Running(run) if self.sandbox.is_held() => Some(run.machine.link.clone()),
+            Life::Running(run) if self.sandbox.is_held() => Some(run.vm.connector.clone()),
             _ => None,
         }
     }
@@ -75,9 +74,9 @@ impl Owner {
     async fn hold(&mut self) -> Result<()> {
         let Life::Running(run) = &mut self.life else { return Ok(()) };
         // Only traffic from now on counts.
-        run.machine.link.traffic().now_or_never();
+        run.vm.connector.traffic().now_or_never();
         run.stopped = true;
-        run.machine.stop().await?;
+        run.vm.stop().await?;
         self.set_held(true);
         Ok(())
     }
@@ -87,7 +86,7 @@ impl Owner {
             return;
         }
         self.set_held(false);
-        self.go_on().await;
+        self.resume_vcpus().await;
     }
 
     fn set_held(&self, is_held: bool) {
@@ -100,36 +99,36 @@ impl Owner {
     /// The former guest stays stopped from the capture on, and the next one until it is recorded. So whatever fails or
     /// dies, only one of them ever goes on.
     #[instrument(target = OPERATION, name = "reclaim", skip_all, fields(sandbox_id = self.sandbox.info().id))]
-    async fn shed(&mut self, then_hold: bool) -> Result<(Arc<Kept>, Option<JoinHandle<Console>>)> {
-        let Gate::Open(link) = self.life.gate() else { return Err(Error::Paused(self.info().id)) };
-        // A slot has two taps, and the machine before the present one may still hold the other.
+    async fn shed(&mut self, then_hold: bool) -> Result<(ManifestRef, Option<JoinHandle<Console>>)> {
+        let Gate::Open(connector) = self.life.gate() else { return Err(Error::Paused(self.info().id)) };
+        // A slot has two taps, and the VM before the present one may still hold the other.
         self.sandbox.killed.run_until_cancelled(self.await_retired()).await.ok_or(Error::Stopped)?;
-        link.traffic().now_or_never();
+        connector.traffic().now_or_never();
         self.sandbox.gate.send_replace(Gate::Changing);
-        let mut machine = self.next_machine();
-        let steps = async {
-            let kept = self.capture(true).await?;
+        let mut vm = self.next_vm();
+        let work = async {
+            let manifest_ref = self.capture(true).await?;
             let Life::Running(former) = &self.life else { return Err(Error::Stopped) };
-            machine.succeed(&former.machine, &kept).await?;
-            let info = SandboxInfo { state: State::Running { machine: machine.id.clone() }, ..self.info() };
+            vm.succeed(&former.vm, &manifest_ref).await?;
+            let info = SandboxInfo { state: RecordedState::Running { vm: vm.id.clone() }, ..self.info() };
             if let Err(error) = self.commit(info).await {
-                machine.destroy().await;
+                vm.destroy().await;
                 return Err(error);
             }
-            Ok(kept)
+            Ok(manifest_ref)
         };
-        let kept = steps.await.inspect_err(|_| self.open_gate())?;
+        let manifest_ref = work.await.inspect_err(|_| self.open_gate())?;
         let Life::Running(former) = &mut self.life else { return Err(Error::Stopped) };
-        machine.inherit(&mut former.machine);
+        vm.inherit(&mut former.vm);
         // Going on tries it again.
-        let has_slot = machine.take_slot().await.is_ok();
-        let mut life = Life::running(&self.node, machine, true, former.seat.take());
+        let has_slot = vm.take_slot().await.is_ok();
+        let mut life = Life::running(&self.node, vm, true, former.seat.take());
         if let Life::Running(run) = &mut life {
             run.lag = None;
         }
         self.set_held(then_hold && has_slot);
         let retiring = self.go_over_to(life);
-        self.go_on().await;
-        Ok((kept, retiring))
+        self.resume_vcpus().await;
+        Ok((manifest_ref, retiring))
     }
 }

@@ -3,34 +3,16 @@
 //! Its countdown stays stopped meanwhile, and it is paused again when its last session is closed or runs out. A call
 //! that gives it a timeout ends the sessions and leaves it running.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
-use super::info::later;
-use super::owner::Owner;
+use super::actor::SandboxActor;
 use super::{Resume, Sandbox};
-use crate::error::{Error, Result};
-use crate::machine::random_id;
+use crate::model::{Error, Result, Sessions, later, random_id};
 
 const MAX_SESSIONS: usize = 1024;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Sessions {
-    /// When each runs out, by its id.
-    pub ends: BTreeMap<String, Timestamp>,
-    /// Whether the sandbox was paused with its memory, and so will be again.
-    pub memory: bool,
-}
-
-impl Sessions {
-    pub fn last_end(&self) -> Timestamp {
-        self.ends.values().copied().max().unwrap_or(Timestamp::MIN)
-    }
-}
 
 impl Sandbox {
     /// Returns the id of a session that lasts for the timeout, and whether the sandbox had to be resumed. One that runs
@@ -50,7 +32,7 @@ impl Sandbox {
     }
 }
 
-impl Owner {
+impl SandboxActor {
     async fn open_session(&mut self, resume: Resume) -> Result<(Option<String>, bool)> {
         let (id, info) = (random_id(), self.sandbox.info());
         match info.paused_with_memory() {

@@ -1,0 +1,18 @@
+//! Whether and when a sandbox may start: limits, quotas, the host's memory, the start queue and the warm pool.
+//!
+//! Nothing here knows of a running sandbox.
+
+mod admission;
+mod memory;
+mod pool;
+mod quota;
+mod start_queue;
+
+pub use self::admission::Drained;
+pub(crate) use self::admission::{Admission, Permit};
+pub use self::memory::MemoryPressure;
+pub(crate) use self::memory::host_memory;
+pub use self::pool::PoolStatus;
+pub(crate) use self::pool::{Pool, PooledVm};
+pub(crate) use self::quota::QuotaReservation;
+pub(crate) use self::start_queue::StartQueue;

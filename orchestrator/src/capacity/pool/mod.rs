@@ -1,0 +1,178 @@
+//! VMs that are made ahead of creates, as many as were lately asked for at once. None has had a tenant, and none
+//! has a record, so the next server destroys them.
+
+mod demand;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tracing::instrument;
+
+use self::demand::{Demand, REMEMBERED_FOR};
+use super::memory::MemoryPressure;
+use crate::model::{OPERATION, Result, VmSize, random_id};
+use crate::node::Node;
+use crate::storage::{ManifestEntry, ManifestRef};
+use crate::vm::{Restored, Vm};
+
+const INTERVAL: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_secs(10);
+const DESTROYS_AT_ONCE: usize = 8;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Kind {
+    /// Restored from the manifest with this key, and stopped.
+    Restored(String),
+    /// A jail, a network slot, a disk device and, where it can wait for its snapshot, a VMM.
+    Prepared(VmSize),
+}
+
+#[derive(Default)]
+struct Queue {
+    demand: Demand,
+    manifest_ref: Weak<ManifestEntry>,
+    vms: VecDeque<(Instant, PooledVm)>,
+}
+
+impl Queue {
+    /// A task's group of rollouts comes once, and then the next image. So a template is hot only with its second wave.
+    fn target(&self, kind: &Kind) -> usize {
+        match kind {
+            Kind::Restored(_) if self.manifest_ref.strong_count() == 0 => 0,
+            Kind::Restored(_) => self.demand.reached_by(2),
+            Kind::Prepared(_) => self.demand.reached_by(1),
+        }
+    }
+}
+
+pub(crate) struct PooledVm {
+    pub vm: Vm,
+    pub restored: Option<Restored>,
+}
+
+pub(crate) struct Pool {
+    size: usize,
+    queues: Mutex<HashMap<Kind, Queue>>,
+    /// Starts that got a sandbox, a shell and nothing.
+    takes: [AtomicU64; 3],
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PoolStatus {
+    pub size: usize,
+    pub sandboxes: usize,
+    pub shells: usize,
+    /// Of the creates and forks since the server started.
+    pub sandboxes_taken: u64,
+    pub shells_taken: u64,
+    pub misses: u64,
+}
+
+impl Pool {
+    pub fn new(size: usize) -> Self {
+        Self { size, queues: Mutex::default(), takes: Default::default() }
+    }
+
+    /// Notes a start, and gives what suits it best. `is_shared` says that others may follow from the same state.
+    pub fn take(&self, manifest_ref: &ManifestRef, is_shared: bool, asked: Instant) -> Option<PooledVm> {
+        let manifest = manifest_ref.manifest();
+        if self.size == 0 || manifest.memory.is_none() {
+            return None;
+        }
+        let restored = is_shared.then(|| Kind::Restored(manifest_ref.key.clone()));
+        let prepared = manifest.drives.is_empty().then_some(Kind::Prepared(manifest.size));
+        let mut queues = self.queues.lock();
+        let pooled = restored.into_iter().chain(prepared).find_map(|kind| {
+            let queue = queues.entry(kind).or_default();
+            queue.manifest_ref = Arc::downgrade(manifest_ref);
+            queue.demand.note(asked);
+            queue.vms.pop_front().map(|(_, pooled)| pooled)
+        });
+        self.takes[pooled.as_ref().map_or(2, |pooled| usize::from(pooled.restored.is_none()))]
+            .fetch_add(1, Ordering::Relaxed);
+        pooled
+    }
+
+    /// Takes out those that are too many or too old. A guest's watchdogs would mind having been stopped for much longer.
+    fn surplus(&self, is_wanted: bool) -> Vec<PooledVm> {
+        let (mut surplus, now) = (Vec::new(), Instant::now());
+        self.queues.lock().retain(|kind, queue| {
+            queue.demand.forget_old(now);
+            let too_many = queue.vms.len().saturating_sub(if is_wanted { queue.target(kind) } else { 0 });
+            let too_old = queue.vms.partition_point(|(made, _)| now - *made > REMEMBERED_FOR);
+            surplus.extend(queue.vms.drain(..too_many.max(too_old)).map(|(_, pooled)| pooled));
+            queue.demand.reached_by(1) > 0
+        });
+        surplus
+    }
+
+    /// At most `count`, from the line that is emptiest. Whole sandboxes come first, as they spare a shell too.
+    fn next_orders(&self, count: usize) -> Vec<(Kind, Weak<ManifestEntry>)> {
+        let queues = self.queues.lock();
+        let room = self.size.saturating_sub(queues.values().map(|queue| queue.vms.len()).sum());
+        let lacking = queues.iter().filter(|(kind, queue)| queue.vms.len() < queue.target(kind));
+        let rank = |(kind, queue): &(&Kind, &Queue)| {
+            (matches!(kind, Kind::Prepared(_)), queue.vms.len() * 100 / queue.target(kind))
+        };
+        let Some((kind, queue)) = lacking.min_by_key(rank) else { return Vec::new() };
+        vec![(kind.clone(), queue.manifest_ref.clone()); count.min(room).min(queue.target(kind) - queue.vms.len())]
+    }
+}
+
+impl Node {
+    pub fn pool_status(&self) -> PoolStatus {
+        let [sandboxes_taken, shells_taken, misses] =
+            self.pool.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let mut status =
+            PoolStatus { size: self.pool.size, sandboxes_taken, shells_taken, misses, ..PoolStatus::default() };
+        for (kind, queue) in &*self.pool.queues.lock() {
+            *if matches!(kind, Kind::Restored(_)) { &mut status.sandboxes } else { &mut status.shells } +=
+                queue.vms.len();
+        }
+        status
+    }
+
+    /// Starts nothing.
+    pub(crate) fn new_vm(&self) -> Vm {
+        Vm::new(&self.context, random_id(), CancellationToken::new()).limited(self.disk_rate)
+    }
+
+    /// Runs for ever, and makes nothing while a start is under way.
+    pub(crate) async fn keep_pools(self: Arc<Self>) {
+        let at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
+        loop {
+            let is_wanted = !self.is_draining() && self.admission.gauge.pressure() == MemoryPressure::Low;
+            let destroy = async |pooled: PooledVm| drop(pooled.vm.destroy().await);
+            stream::iter(self.pool.surplus(is_wanted)).for_each_concurrent(DESTROYS_AT_ONCE, destroy).await;
+            let orders = self.pool.next_orders(if is_wanted && self.is_quiet() { at_once } else { 0 });
+            if orders.is_empty() {
+                tokio::time::sleep(INTERVAL).await;
+            }
+            let outcomes =
+                join_all(orders.into_iter().map(|(kind, manifest_ref)| self.make_vm(kind, manifest_ref))).await;
+            if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+                tracing::warn!("cannot fill a pool: {}", error.for_log());
+                tokio::time::sleep(RETRY).await;
+            }
+        }
+    }
+
+    #[instrument(target = OPERATION, name = "prepare", skip_all)]
+    async fn make_vm(&self, kind: Kind, manifest_ref: Weak<ManifestEntry>) -> Result<()> {
+        let vm = self.new_vm();
+        let restored = match (&kind, manifest_ref.upgrade()) {
+            (Kind::Restored(_), Some(manifest_ref)) => Some(vm.restore_ahead(&manifest_ref).await?),
+            (Kind::Restored(_), None) => return Ok(()),
+            (Kind::Prepared(size), _) => vm.prepare(*size).await.map(|()| None)?,
+        };
+        let pooled = (Instant::now(), PooledVm { vm, restored });
+        self.pool.queues.lock().entry(kind).or_default().vms.push_back(pooled);
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! The record in which a node names its sandboxes. Writing it renews the node's lease.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{SandboxInfo, Team};
+
+pub const ROSTERS: &str = "rosters";
+
+/// The store's format version covers it.
+#[derive(Default, Serialize, Deserialize)]
+pub struct LeaseRecord {
+    pub lease_seconds: u64,
+    #[serde(default)]
+    pub name: String,
+    #[serde(default)]
+    pub is_draining: bool,
+    /// Those that would be lost with the node.
+    pub sandboxes: Vec<SandboxInfo>,
+    /// For those that can be recovered, by id: the snapshots that they descend from, nearest first.
+    #[serde(default)]
+    pub fallbacks: BTreeMap<String, Vec<String>>,
+    /// The teams of those whose pause is in the store, by id.
+    pub stored: BTreeMap<String, Team>,
+    /// The teams whose volumes and secrets it has.
+    pub homes: BTreeSet<String>,
+    /// Their ids.
+    pub volumes: BTreeSet<String>,
+}
+
+pub fn roll_key(node: &str) -> String {
+    format!("{ROSTERS}/{node}")
+}
+
+pub fn takeovers(node: &str) -> String {
+    format!("takeovers/{node}")
+}
+
+/// Whoever creates this record has the sandbox. It is about one stay on that node, and is never deleted.
+pub fn takeover_key(node: &str, info: &SandboxInfo) -> String {
+    format!("{}/{}-{}", takeovers(node), info.id, info.incarnation)
+}

@@ -1,0 +1,7 @@
+//! Small tools for work that several tasks share.
+
+mod keyed_locks;
+mod single_flight;
+
+pub use self::keyed_locks::{KeyGuard, KeyedLocks};
+pub use self::single_flight::SingleFlight;

@@ -1,0 +1,191 @@
+//! Wins memory back from running sandboxes: from idle ones always, and from any before the host runs out.
+
+mod activity;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use aenv_proto::daemon::{Empty, Load, Vmm};
+use tokio::task::JoinSet;
+
+use self::activity::{Activity, ReclaimAction, ReclaimPolicy};
+use super::Sandbox;
+use super::index::Label;
+use crate::capacity::{MemoryPressure, host_memory};
+use crate::model::{RecordedState, Result};
+use crate::node::Node;
+
+/// Between two looks at the host's memory.
+const TICK: Duration = Duration::from_millis(100);
+/// Between two looks at all VMs, while there is nothing to do.
+const REST: Duration = Duration::from_secs(2);
+/// However many there are, a look takes no more than this part of the time. Under pressure it takes all that it needs.
+const REST_PER_WORK: u32 = 50;
+/// Each keeps about one CPU busy.
+const CPUS_PER_RECLAIM: usize = 4;
+
+#[derive(Debug, Clone, Copy)]
+pub struct MemoryStatus {
+    pub pressure: MemoryPressure,
+    pub available_mib: u64,
+    /// The sizes of all running guests.
+    pub promised_mib: u64,
+    pub held: usize,
+    /// How often a guest has given its memory back since the server started.
+    pub reclaims: u64,
+}
+
+struct Reclaimer {
+    node: Arc<Node>,
+    policy: ReclaimPolicy,
+    reclaims_at_once: usize,
+    activities: HashMap<String, (Arc<Sandbox>, Activity)>,
+    actions: JoinSet<(String, ReclaimAction, Result<()>)>,
+    /// By sandbox.
+    under_way: HashMap<String, ReclaimAction>,
+}
+
+impl Node {
+    pub fn memory_status(&self) -> MemoryStatus {
+        let running = self.index.with(&Label::Paused(false));
+        MemoryStatus {
+            pressure: self.admission.gauge.pressure(),
+            available_mib: host_memory().1,
+            promised_mib: running.iter().map(|sandbox| u64::from(sandbox.info().size.memory_mib)).sum(),
+            held: running.iter().filter(|sandbox| sandbox.is_held()).count(),
+            reclaims: self.reclaims.load(Ordering::Relaxed),
+        }
+    }
+
+    /// Runs for ever.
+    pub(crate) async fn reclaim(self: Arc<Self>, idle_after: Option<Duration>) {
+        let vmm_mib = match self.context.host.vmm() {
+            Vmm::Firecracker => 0,
+            Vmm::QemuKvm => 24,
+            // Mostly translated code.
+            _ => 96,
+        };
+        let (policy, (activities, actions, under_way)) =
+            (ReclaimPolicy { idle_after, vmm_bytes: vmm_mib << 20 }, Default::default());
+        let reclaims_at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(CPUS_PER_RECLAIM);
+        let mut reclaimer = Reclaimer { node: self, policy, reclaims_at_once, activities, actions, under_way };
+        let mut next_look = Instant::now();
+        loop {
+            tokio::time::sleep(TICK).await;
+            let (pressure, began) = (reclaimer.node.admission.gauge.pressure(), Instant::now());
+            reclaimer.collect_outcomes();
+            if pressure != MemoryPressure::Low || began >= next_look {
+                // Without the daemon nothing could be done anyway.
+                let Ok(loads) = reclaimer.node.context.daemon.rpc().measure_vms(Empty {}).await else { continue };
+                reclaimer.observe(loads.into_inner().machines, pressure);
+                next_look = began + REST.max(began.elapsed() * REST_PER_WORK);
+            }
+            reclaimer.begin_actions(pressure);
+        }
+    }
+}
+
+impl Reclaimer {
+    fn observe(&mut self, loads: HashMap<String, Load>, pressure: MemoryPressure) {
+        let (now, mut running) = (Instant::now(), HashSet::new());
+        for sandbox in self.node.index.with(&Label::Paused(false)) {
+            let info = sandbox.info();
+            running.insert(info.id.clone());
+            if let RecordedState::Running { vm } = &info.state
+                && let Some(load) = loads.get(vm).filter(|_| !self.under_way.contains_key(&info.id))
+            {
+                let new = || (sandbox.clone(), Activity::new(*load, now));
+                self.activities.entry(info.id.clone()).or_insert_with(new).1.observe(
+                    *load,
+                    pressure,
+                    sandbox.last_request(),
+                    now,
+                );
+            }
+        }
+        self.activities.retain(|id, _| running.contains(id));
+        let largest = self.activities.values().map(|(_, activity)| self.capture_mib(activity)).max();
+        self.node.admission.gauge.set_capture_mib(largest.unwrap_or(0));
+    }
+
+    /// Firecracker first copies what has changed to a tmpfs, freed pages too.
+    fn capture_mib(&self, activity: &Activity) -> u64 {
+        if self.node.context.host.vmm() == Vmm::Firecracker { activity.load.peak_bytes >> 20 } else { 0 }
+    }
+
+    fn collect_outcomes(&mut self) {
+        while let Some(joined) = self.actions.try_join_next() {
+            let Ok((id, action, outcome)) = joined else { continue };
+            self.under_way.remove(&id);
+            let Some((_, activity)) = self.activities.get_mut(&id) else { continue };
+            activity.has_done(action, outcome.is_err(), Instant::now());
+            match outcome {
+                _ if action == ReclaimAction::Trim => {}
+                Ok(()) => tracing::info!(sandbox_id = id, "sandbox {id}: {}", describe(action)),
+                Err(error) => {
+                    tracing::warn!(sandbox_id = id, "sandbox {id} keeps its memory for now: {}", error.for_log())
+                }
+            }
+        }
+    }
+
+    /// The idlest first.
+    fn begin_actions(&mut self, pressure: MemoryPressure) {
+        let now = Instant::now();
+        let free = self.activities.iter().filter(|(id, _)| !self.under_way.contains_key(*id));
+        let mut due: Vec<_> = free
+            .filter_map(|(id, (sandbox, activity))| {
+                Some((id, sandbox, activity, activity.next(self.policy, pressure, sandbox.is_held(), now)?))
+            })
+            .collect();
+        due.sort_by_key(|(_, _, activity, _)| activity.busy_at);
+        let is_reclaim =
+            |action: ReclaimAction| matches!(action, ReclaimAction::Reclaim | ReclaimAction::ReclaimAndHold);
+        let reclaims = self.under_way.iter().filter(|(_, action)| is_reclaim(**action));
+        let taken: Vec<u64> = reclaims
+            .map(|(id, _)| self.activities.get(id).map_or(0, |(_, activity)| self.capture_mib(activity)))
+            .collect();
+        let (mut at_work, mut claimed_mib, mut has_released) = (taken.len(), taken.iter().sum::<u64>(), false);
+        for (id, sandbox, activity, action) in due {
+            if is_reclaim(action) {
+                let can_wait = pressure == MemoryPressure::Low
+                    && (!self.node.is_quiet() || sandbox.last_request() > activity.busy_at);
+                if at_work >= self.reclaims_at_once
+                    || can_wait
+                    || claimed_mib + self.capture_mib(activity) > host_memory().1
+                {
+                    continue;
+                }
+                (at_work, claimed_mib) = (at_work + 1, claimed_mib + self.capture_mib(activity));
+            }
+            // One at a time, to see what it does.
+            if action == ReclaimAction::Release && std::mem::replace(&mut has_released, true) {
+                continue;
+            }
+            let (id, sandbox) = (id.clone(), sandbox.clone());
+            self.under_way.insert(id.clone(), action);
+            self.actions.spawn(async move {
+                let outcome = match action {
+                    ReclaimAction::Trim => sandbox.trim().await,
+                    ReclaimAction::Reclaim | ReclaimAction::ReclaimAndHold => {
+                        sandbox.shed(action == ReclaimAction::ReclaimAndHold).await
+                    }
+                    ReclaimAction::Hold => sandbox.hold().await,
+                    ReclaimAction::Release => sandbox.release().await,
+                };
+                (id, action, outcome)
+            });
+        }
+    }
+}
+
+fn describe(action: ReclaimAction) -> &'static str {
+    match action {
+        ReclaimAction::Trim | ReclaimAction::Reclaim => "its memory was won back",
+        ReclaimAction::ReclaimAndHold => "its memory was won back, and it is stopped until there is room or traffic",
+        ReclaimAction::Hold => "it is stopped until there is room or traffic",
+        ReclaimAction::Release => "there is room for it again",
+    }
+}

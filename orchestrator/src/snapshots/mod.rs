@@ -1,0 +1,342 @@
+//! Finding what a name stands for, a template or a snapshot, on this node or in the store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::capacity::QuotaReservation;
+use crate::model::{Checkpoint, Error, NAMES, Result, SNAPSHOTS, Team, is_random_id, name_key, snapshot_key};
+use crate::node::Node;
+use crate::storage::{
+    CheckpointInfo, Durability, ImageName, ManifestRef, Origin, PublishState, PutOptions, SharedRecord,
+};
+use crate::templates::{Built, NAME_TRUSTED_FOR, NewBuild, Pushed, check_name};
+
+/// Most snapshots of a search, and most pauses between two turns, are gone before this has passed.
+pub(crate) const UPLOAD_DELAY: Duration = Duration::from_secs(5);
+
+/// A snapshot in the shared records.
+#[derive(Serialize, Deserialize)]
+struct Shared {
+    #[serde(rename = "step")]
+    checkpoint: Checkpoint,
+    env: BTreeMap<String, String>,
+    /// The name may have moved on since.
+    name: Option<String>,
+}
+
+pub(crate) enum Named {
+    Template(Box<Built>),
+    /// With its id.
+    Snapshot(String, Origin),
+}
+
+fn info_of(Shared { checkpoint, name, .. }: Shared, named: impl FnOnce(&str) -> Option<String>) -> CheckpointInfo {
+    let name = name.filter(|name| named(&name_key(&checkpoint.team, name)).as_ref() == Some(&checkpoint.id));
+    CheckpointInfo { checkpoint: checkpoint.into(), name, durability: Some(Durability::Store) }
+}
+
+impl Node {
+    /// One of this node's own.
+    pub fn snapshot(&self, team: &Team, id_or_name: &str) -> Result<CheckpointInfo> {
+        self.lineage.snapshot(team, id_or_name)
+    }
+
+    /// Of any node on the store.
+    pub async fn find_snapshot(&self, team: &Team, id_or_name: &str) -> Result<CheckpointInfo> {
+        let id = self.snapshot_id(team, id_or_name).await?;
+        if let Ok(own) = self.lineage.snapshot(team, &id) {
+            if let Some(name) = &own.name {
+                self.named_id(&own.checkpoint.team, name).await?;
+            }
+            let own = self.lineage.snapshot(team, &id)?;
+            if own.durability == Some(Durability::Store) {
+                for key in self.unsent_records(&own) {
+                    self.records.settle(&key).await;
+                }
+            }
+            return Ok(self.as_others_find_it(own));
+        }
+        let shared = self.shared_snapshot(team, &id, id_or_name).await?.0;
+        let named = match &shared.name {
+            Some(name) => self
+                .records
+                .get(&name_key(&shared.checkpoint.team, name), NAME_TRUSTED_FOR)
+                .await?
+                .map(|item| item.value),
+            None => None,
+        };
+        Ok(info_of(shared, |_| named))
+    }
+
+    /// Of all nodes on the store, in no order.
+    pub async fn snapshots(&self, team: &Team) -> Result<Vec<CheckpointInfo>> {
+        let own = self.checkpoints(team).into_iter().filter(|info| info.durability.is_some());
+        // Of those that have reached the store, the store says whether they exist and what they are called.
+        let (mut all, mut sent): (Vec<_>, Vec<_>) = own.partition(|info| !self.is_sent(&info.checkpoint.id));
+        let mut foreign: BTreeMap<String, Shared> = self.records.list(SNAPSHOTS).await?;
+        all.iter().for_each(|own| drop(foreign.remove(&snapshot_key(&own.checkpoint.id))));
+        sent.retain(|own| foreign.remove(&snapshot_key(&own.checkpoint.id)).is_some());
+        foreign.retain(|_, shared| team.sees(&shared.checkpoint.team));
+        if foreign.is_empty() && sent.iter().all(|own| own.name.is_none()) {
+            all.extend(sent);
+        } else {
+            let names: BTreeMap<String, String> = self.records.list(NAMES).await?;
+            for mut own in sent {
+                let CheckpointInfo { checkpoint, name, .. } = &mut own;
+                if name.take_if(|name| names.get(&name_key(&checkpoint.team, name)) != Some(&checkpoint.id)).is_some() {
+                    self.lineage.unname(&checkpoint.id).await?;
+                }
+                all.push(own);
+            }
+            all.extend(foreign.into_values().map(|shared| info_of(shared, |key| names.get(key).cloned())));
+        }
+        Ok(all.into_iter().map(|info| self.as_others_find_it(info)).collect())
+    }
+
+    /// A snapshot's data reaches the store before its record and its name do, and is of no use to other nodes until then.
+    fn as_others_find_it(&self, mut info: CheckpointInfo) -> CheckpointInfo {
+        if info.durability == Some(Durability::Store) && !self.unsent_records(&info).is_empty() {
+            info.durability = Some(Durability::Disk);
+        }
+        info
+    }
+
+    fn unsent_records(&self, CheckpointInfo { checkpoint, name, .. }: &CheckpointInfo) -> Vec<String> {
+        let keys =
+            [snapshot_key(&checkpoint.id)].into_iter().chain(name.iter().map(|name| name_key(&checkpoint.team, name)));
+        keys.filter(|key| self.records.publish_state(key).is_some_and(|stage| stage != PublishState::Sent)).collect()
+    }
+
+    /// Harms nothing that was made from it.
+    pub async fn delete_snapshot(self: &Arc<Self>, team: &Team, id_or_name: &str) -> Result<()> {
+        let (node, CheckpointInfo { checkpoint, name, .. }) =
+            (self.clone(), self.find_snapshot(team, id_or_name).await?);
+        let delete = async move {
+            let key = snapshot_key(&checkpoint.id);
+            let is_own = node.lineage.snapshot(&checkpoint.team, &checkpoint.id).is_ok();
+            if is_own {
+                node.lineage.delete(&checkpoint.id).await?;
+            } else if node.records.local::<Shared>(&key)?.is_none() {
+                return Err(Error::UnknownSnapshot(checkpoint.id.clone()));
+            }
+            node.records.retract(&key).await?;
+            if let Some(name) = name.as_deref().map(|name| name_key(&checkpoint.team, name))
+                && node
+                    .records
+                    .get::<String>(&name, Duration::ZERO)
+                    .await
+                    .ok()
+                    .flatten()
+                    .is_some_and(|named| named.value == checkpoint.id)
+            {
+                node.records.delete(&name).await?;
+                tokio::join!(node.records.settle(&name), node.records.settle(&key));
+                return Ok(());
+            }
+            node.records.settle(&key).await;
+            Ok(())
+        };
+        // A task of its own, so that a caller who hangs up cannot leave it half done.
+        tokio::spawn(delete).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// For a snapshot that another node has just deleted.
+    pub async fn forget_snapshot(self: &Arc<Self>, id: &str) -> Result<()> {
+        match self.lineage.snapshot(&Team::OPERATOR, id) {
+            Ok(_) => self.delete_snapshot(&Team::OPERATOR, id).await,
+            Err(_) if self.is_sent(id) => self.records.forget(&snapshot_key(id)).await,
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// Returns the build's id, and the request with the tags that it will give.
+    pub async fn request_build(&self, request: NewBuild) -> Result<(String, NewBuild)> {
+        let base = |name: &str| name.split(':').next().map(str::to_owned);
+        let is_it = |info: &CheckpointInfo| {
+            [Some(&info.checkpoint.id), info.name.as_ref()]
+                .into_iter()
+                .flatten()
+                .any(|name| base(name) == base(&request.name))
+        };
+        let team = &request.team;
+        self.admission.check_size(team, request.sizes.cpu_count, request.sizes.memory_mib)?;
+        if self.checkpoints(team).iter().filter(|info| info.checkpoint.team == *team).any(is_it) {
+            return Err(Error::NameTaken(request.name));
+        }
+        let existing = || async {
+            let mut own = self.templates.templates(team).await?;
+            own.retain(|template| !template.built_in);
+            // Another build of a template needs no room.
+            let is_new = own.iter().all(|template| Some(&template.name) != base(&request.name).as_ref());
+            Ok(if is_new { own.len() } else { 0 })
+        };
+        let most = self.admission.quota(team).templates;
+        let _reserved = self.admission.reservations.reserve(team, "templates", most, existing).await?;
+        self.templates.request_build(request).await
+    }
+
+    /// Publishes the root disk of a template or a snapshot.
+    pub async fn push(self: &Arc<Self>, team: &Team, name: &str, target: ImageName) -> Result<Pushed> {
+        if !team.is_operator() && target.credentials.is_none() && self.context.remote.registries.has_logins() {
+            return Err(Error::NeedsLogin);
+        }
+        let (templates, named) = (self.templates.clone(), self.resolve(team, name).await?);
+        let push = async move {
+            match named {
+                Named::Template(built) => templates.push_template(&built, &target).await,
+                Named::Snapshot(_, origin) => templates.push_snapshot(origin.manifest_ref, &target).await,
+            }
+        };
+        // A task of its own, so that a caller who hangs up leaves no VM behind.
+        tokio::spawn(push).await.unwrap_or(Err(Error::Stopped))
+    }
+
+    pub(crate) async fn resolve(&self, team: &Team, name: &str) -> Result<Named> {
+        // One that is known needs no answer from the store on whether it is a template.
+        let is_snapshot =
+            [snapshot_key(name), name_key(team, name)].iter().any(|key| self.records.publish_state(key).is_some());
+        if (self.templates.has(team, name) || !is_snapshot)
+            && self.lineage.snapshot(team, name).is_err()
+            && let Some(built) = self.templates.find(team, name).await?
+        {
+            return Ok(Named::Template(built.into()));
+        }
+        match self.snapshot_origin(team, name).await {
+            Err(Error::UnknownSnapshot(_)) => Ok(Named::Template(self.templates.require(team, name).await?.into())),
+            found => found.map(|(id, origin)| Named::Snapshot(id, origin)),
+        }
+    }
+
+    /// With its id. Only in a cluster is another node's snapshot a checkpoint in this node's lineage.
+    pub(crate) async fn snapshot_origin(&self, team: &Team, id_or_name: &str) -> Result<(String, Origin)> {
+        let id = self.snapshot_id(team, id_or_name).await?;
+        if let Ok(own) = self.lineage.origin(team, &id) {
+            return Ok((id, own));
+        }
+        let (Shared { checkpoint, env, .. }, manifest_ref) = self.shared_snapshot(team, &id, id_or_name).await?;
+        Ok((
+            id,
+            Origin { manifest_ref, checkpoint: self.lineage.pin(&checkpoint.id), root: checkpoint.position.root, env },
+        ))
+    }
+
+    pub(crate) async fn admit_snapshot(&self, team: &Team, name: Option<&str>) -> Result<Option<QuotaReservation>> {
+        if let Some(name) = name {
+            check_name(name)?;
+            if self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.checkpoint.id == name) {
+                return Err(Error::NameTaken(name.to_owned()));
+            }
+        }
+        let existing = || async {
+            let all = if self.lease().is_some() { self.snapshots(team).await? } else { self.checkpoints(team) };
+            Ok(all.iter().filter(|info| info.durability.is_some()).count())
+        };
+        self.admission.reservations.reserve(team, "snapshots", self.admission.quota(team).snapshots, existing).await
+    }
+
+    /// Sends one of this node's snapshots on its way to the store.
+    pub(crate) async fn share_snapshot(&self, info: &CheckpointInfo) -> Result<()> {
+        let Origin { manifest_ref, env, .. } = self.lineage.origin(&info.checkpoint.team, &info.checkpoint.id)?;
+        // One that has the data of a pause is reported as in the store whenever that is.
+        let delay = if manifest_ref.durability() == Durability::Store { Duration::ZERO } else { UPLOAD_DELAY };
+        let (key, shared) = (
+            snapshot_key(&info.checkpoint.id),
+            Shared { checkpoint: Checkpoint::clone(&info.checkpoint), env, name: info.name.clone() },
+        );
+        self.records
+            .put(
+                &key,
+                &shared,
+                PutOptions {
+                    manifest_ref: Some(manifest_ref),
+                    after: None,
+                    checkpoint: Some(info.checkpoint.id.clone()),
+                    delay,
+                },
+            )
+            .await?;
+        if let Some(name) = &info.name {
+            self.records
+                .put(
+                    &name_key(&info.checkpoint.team, name),
+                    &info.checkpoint.id,
+                    PutOptions { after: Some(key), delay, ..PutOptions::default() },
+                )
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Returns when one of this node's own is in the store.
+    pub async fn publish_snapshot(&self, info: &CheckpointInfo) -> Result<()> {
+        self.records.publish(&snapshot_key(&info.checkpoint.id)).await?;
+        match &info.name {
+            Some(name) => self.records.publish(&name_key(&info.checkpoint.team, name)).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Finishes what a crash between the lineage and the shared records has left.
+    pub(crate) async fn reconcile_snapshots(&self) -> Result<()> {
+        for info in self.lineage.checkpoints().iter().filter(|info| info.durability.is_some()) {
+            let stage = self.records.publish_state(&snapshot_key(&info.checkpoint.id));
+            if stage.is_none() || stage == Some(PublishState::Unsent) && info.name.is_some() {
+                self.share_snapshot(info).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets go of the snapshots that another node has deleted.
+    pub async fn follow_deletions(&self) -> Result<()> {
+        for key in self.records.forget_deleted(SNAPSHOTS).await? {
+            match self.lineage.delete(&key[SNAPSHOTS.len() + 1..]).await {
+                Err(Error::UnknownSnapshot(_)) => {}
+                outcome => outcome?,
+            }
+        }
+        self.records.forget_deleted(NAMES).await.map(drop)
+    }
+
+    async fn snapshot_id(&self, team: &Team, id_or_name: &str) -> Result<String> {
+        let own = self.lineage.snapshot(team, id_or_name).map(|info| info.checkpoint.id.clone());
+        if own.as_ref().is_ok_and(|id| id == id_or_name) || check_name(id_or_name).is_err() {
+            return own;
+        }
+        if self.records.publish_state(&snapshot_key(id_or_name)).is_some() {
+            return Ok(id_or_name.to_owned());
+        }
+        Ok(self.named_id(team, id_or_name).await?.unwrap_or_else(|| id_or_name.to_owned()))
+    }
+
+    /// The snapshot that has the name now. One of this node's own loses it if another node has moved or deleted it.
+    async fn named_id(&self, team: &Team, name: &str) -> Result<Option<String>> {
+        let own = self.lineage.snapshot(team, name).ok().map(|info| info.checkpoint.id.clone());
+        if own.as_ref().is_some_and(|id| !self.is_sent(id)) {
+            return Ok(own);
+        }
+        let named = self.records.get(&name_key(team, name), NAME_TRUSTED_FOR).await?.map(|item| item.value);
+        if let Some(former) = own.filter(|id| Some(id) != named.as_ref()) {
+            self.lineage.unname(&former).await?;
+        }
+        Ok(named)
+    }
+
+    fn is_sent(&self, id: &str) -> bool {
+        self.records.publish_state(&snapshot_key(id)) == Some(PublishState::Sent)
+    }
+
+    async fn shared_snapshot(&self, team: &Team, id: &str, given: &str) -> Result<(Shared, ManifestRef)> {
+        if is_random_id(id)
+            && let Some(SharedRecord::<Shared> { value, manifest_ref: Some(manifest_ref), .. }) =
+                self.records.get(&snapshot_key(id), NAME_TRUSTED_FOR).await?
+            && team.sees(&value.checkpoint.team)
+        {
+            return Ok((value, manifest_ref));
+        }
+        Err(Error::UnknownSnapshot(given.to_owned()))
+    }
+}
