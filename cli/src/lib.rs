@@ -7,7 +7,6 @@ pub mod attached;
 pub mod bench;
 pub mod context;
 pub mod credentials;
-pub mod dockerfile;
 pub mod error;
 pub mod files;
 pub mod process;

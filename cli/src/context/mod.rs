@@ -1,7 +1,6 @@
 //! A build's context: which of its files a source names, and how they are sent.
 
 mod ignore;
-pub mod pattern;
 #[cfg(test)]
 mod tests;
 mod upload;
@@ -11,8 +10,9 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use aenv_dockerfile::pattern::{self, BadPattern};
+
 use self::ignore::Ignore;
-use self::pattern::BadPattern;
 pub use self::upload::{Hashes, Upload};
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -5,8 +5,8 @@ use std::{fs, io};
 
 use aenv_cli::api::{Api, Step};
 use aenv_cli::context::{self, Context, Hashes, Selection, Upload};
-use aenv_cli::dockerfile::{self, Action, Base, Dockerfile, Source};
 use aenv_cli::error::{Error, Result};
+use aenv_dockerfile::{Action, Base, Dockerfile, Source};
 
 use super::arguments::Build;
 use super::follow::{Job, Origin};
@@ -50,7 +50,7 @@ fn read(file: &Path, build: &Build) -> Result<(String, Dockerfile)> {
         Some((name, value)) => Some((name.to_owned(), value.to_owned())),
         None => Some((arg.clone(), std::env::var(arg).ok()?)),
     });
-    match dockerfile::parse(&text, &args.collect()) {
+    match aenv_dockerfile::parse(&text, &args.collect()) {
         Ok(parsed) => Ok((label, parsed)),
         Err(refusal) => Err(Error::Build(format!("{label}, {refusal}"))),
     }

@@ -6,7 +6,7 @@ use std::str::Chars;
 
 use super::Problem;
 use super::value::Value;
-use crate::context::pattern;
+use crate::pattern;
 
 const MAX_NESTING: usize = 32;
 /// Longest first, where one begins another.

@@ -1,8 +1,11 @@
 //! Turns a Dockerfile into the five kinds of step that a node builds.
+//!
+//! This crate only reads text. Finding and uploading the files that a step copies is left to its caller.
 
 mod copy;
 mod expand;
 mod lines;
+pub mod pattern;
 mod run;
 mod stage;
 #[cfg(test)]
@@ -11,7 +14,7 @@ mod value;
 
 use std::collections::BTreeMap;
 
-use crate::context::pattern::BadPattern;
+use crate::pattern::BadPattern;
 
 /// In FROM, this marks a template of the node. Anything else there is an image.
 pub const TEMPLATE_SCHEME: &str = "template://";
