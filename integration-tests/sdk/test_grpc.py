@@ -245,6 +245,7 @@ def test_a_batch_gives_a_result_for_each_and_lists_in_pages(owner: Owner) -> Non
         ("Run", {"sandbox_id": "x", "shell": "true"}, "NotFound: sandbox x"),
         ("Run", {"sandbox_id": "x", "shell": "true", "argv": ["true"]}, "InvalidArgument: .*either"),
         ("Exec", {"stdin": b"early"}, "InvalidArgument: the first message"),
+        ("Run", {"sandbox_id": "x", "shell": "true", "terminal": {"columns": 80}}, "InvalidArgument: .*rows"),
         ("Upload", {"data": b"early"}, "InvalidArgument: the first message"),
     ],
 )
@@ -283,6 +284,22 @@ def test_exec_answers_while_its_input_is_open(sbx: Sandbox) -> None:
         call.send({"stdin": b"two"})
         assert joined([next(call)], "stdout") == b"two"
         assert list(call.half_close()) == [{"exit": {"code": 0}}]
+
+
+def test_exec_is_a_terminal_that_can_be_resized(sbx: Sandbox) -> None:
+    it = {"sandbox_id": sbx.sandbox_id}
+    script = "stty -echo; stty size >&2; read line; echo $line; stty size; cat; exit 4"
+    with Call("Exec", {"start": {**it, "argv": ["/bin/sh", "-c", script], "terminal": {"columns": 80, "rows": 24}}}) as call:
+        shown = b""
+        while not shown.endswith(b"\n"):
+            shown += joined([next(call)], "stdout")
+        assert shown == b"24 80\r\n"
+        call.send({"resize": {"columns": 132, "rows": 50}})
+        call.send({"stdin": b"typed\n\x04"})
+        events = list(call.half_close())
+    assert (joined(events, "stdout"), events[-1]["exit"]["code"]) == (b"typed\r\n50 132\r\n", 4)
+    with pytest.raises(Failed, match="^InvalidArgument: `resize` needs"):
+        stream("Exec", {"start": {**it, "argv": ["/bin/cat"]}}, {"resize": {"columns": 1, "rows": 1}})
 
 
 def test_a_caller_that_leaves_takes_its_command_along(sbx: Sandbox) -> None:

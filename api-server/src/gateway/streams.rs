@@ -38,7 +38,7 @@ fn sandbox_in(path: &str, message: &[u8]) -> Option<String> {
         "Download" => Some(File::decode(message).ok()?.sandbox_id),
         _ => match ExecRequest::decode(message).ok()?.input? {
             Input::Start(command) => Some(command.sandbox_id),
-            Input::Stdin(_) => None,
+            Input::Stdin(_) | Input::Resize(_) => None,
         },
     }
 }

@@ -43,6 +43,8 @@ struct Start {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Data {
+    /// A terminal has one output, which callers receive as stdout.
+    #[serde(alias = "pty")]
     Stdout(String),
     Stderr(String),
 }
