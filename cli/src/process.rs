@@ -2,21 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use aenv_proto::connect::{self, Decoder, Frame, FrameDecoder};
 use aenv_proto::guest::OFFSET_HEADER;
 use aenv_proto::signals;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 
 use crate::api::{Api, Sandbox, send, short_body};
 use crate::error::{Error, Result};
 
-const FRAME_HEADER: usize = 5;
 /// The agent sends 32 KiB of output a frame. A guest may have replaced it.
 const MAX_FRAME: usize = 4 << 20;
-const END_OF_STREAM: u8 = 2;
 
 #[derive(Clone)]
 pub struct Envd {
@@ -58,6 +57,7 @@ pub struct Process {
     /// The guest goes by offsets, which that of an older snapshot does not.
     pub is_counted: bool,
     response: Response,
+    decoder: FrameDecoder,
     buffer: BytesMut,
 }
 
@@ -201,11 +201,11 @@ impl Event {
 
 impl Process {
     async fn open(request: RequestBuilder, message: Value) -> Result<Self> {
-        let message = message.to_string();
-        let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
-        let response = send(request.header("content-type", "application/connect+json").body(frame)).await?;
+        let frame = connect::encode(connect::MESSAGE, message.to_string().as_bytes());
+        let response = send(request.header("content-type", connect::STREAM_TYPE).body(frame)).await?;
         let is_counted = response.headers().contains_key(OFFSET_HEADER);
-        let mut process = Self { pid: 0, is_counted, response, buffer: BytesMut::new() };
+        let decoder = FrameDecoder::new(MAX_FRAME);
+        let mut process = Self { pid: 0, is_counted, response, decoder, buffer: BytesMut::new() };
         process.pid = serde_json::from_value(process.message().await?["start"]["pid"].take())?;
         Ok(process)
     }
@@ -220,15 +220,9 @@ impl Process {
 
     /// The next event. A stream never ends before the process's exit without something having gone wrong.
     pub async fn message(&mut self) -> Result<Value> {
-        self.fill(FRAME_HEADER).await?;
-        let length = (&self.buffer[1..]).get_u32() as usize;
-        if length > MAX_FRAME {
-            return Err(Error::Garbled);
-        }
-        self.fill(FRAME_HEADER + length).await?;
-        let frame = self.buffer.split_to(FRAME_HEADER + length);
-        let mut message: BTreeMap<String, Value> = serde_json::from_slice(&frame[FRAME_HEADER..])?;
-        if frame[0] & END_OF_STREAM == 0 {
+        let frame = self.frame().await?;
+        let mut message: BTreeMap<String, Value> = serde_json::from_slice(frame.payload())?;
+        if !frame.is_end_of_stream() {
             return message.remove("event").filter(Value::is_object).ok_or(Error::Garbled);
         }
         let error = message.remove("error").unwrap_or_default();
@@ -236,10 +230,12 @@ impl Process {
         Err(if error["code"] == "unavailable" { Error::Cut(message) } else { Error::Refused { status: 200, message } })
     }
 
-    async fn fill(&mut self, length: usize) -> Result<()> {
-        while self.buffer.len() < length {
+    async fn frame(&mut self) -> Result<Frame> {
+        loop {
+            if let Some(frame) = self.decoder.decode(&mut self.buffer).map_err(|_| Error::Garbled)? {
+                return Ok(frame);
+            }
             self.buffer.extend_from_slice(&self.response.chunk().await.ok().flatten().ok_or(Error::Lost)?);
         }
-        Ok(())
     }
 }

@@ -16,8 +16,7 @@ pub fn print<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 pub fn lines<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     let printable = |cell: String| printable(&cell);
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(printable)).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|at| rows.iter().map(|row| row[at].width()).max().unwrap_or(0));
     // The padding of `format!` counts characters, but a terminal gives a character zero, one or two columns.
     let padded = |(cell, width): (&String, usize)| format!("{cell}{}  ", " ".repeat(width - cell.width()));
     let line = |row: &[String; N]| String::from_iter(row.iter().zip(widths).map(padded));

@@ -289,7 +289,9 @@ def test_exec_answers_while_its_input_is_open(sbx: Sandbox) -> None:
 def test_exec_is_a_terminal_that_can_be_resized(sbx: Sandbox) -> None:
     it = {"sandbox_id": sbx.sandbox_id}
     script = "stty -echo; stty size >&2; read line; echo $line; stty size; cat; exit 4"
-    with Call("Exec", {"start": {**it, "argv": ["/bin/sh", "-c", script], "terminal": {"columns": 80, "rows": 24}}}) as call:
+    with Call(
+        "Exec", {"start": {**it, "argv": ["/bin/sh", "-c", script], "terminal": {"columns": 80, "rows": 24}}}
+    ) as call:
         shown = b""
         while not shown.endswith(b"\n"):
             shown += joined([next(call)], "stdout")

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aenv_orchestrator::{Node, Team};
+use aenv_proto::connect;
 use aenv_proto::guest::{OFFSET_HEADER, Protocol};
 use aenv_proto::public::command_event::Event;
 use aenv_proto::public::exec_request::Input;
@@ -98,7 +99,7 @@ pub async fn attach(node: &Arc<Node>, team: &Team, request: AttachRequest) -> An
 
 fn stream_call(guest: &Guest, method: &str) -> Builder {
     let request = guest.request(Method::POST, &format!("/process.Process/{method}"));
-    request.header(header::CONTENT_TYPE, "application/connect+json")
+    request.header(header::CONTENT_TYPE, connect::STREAM_TYPE)
 }
 
 fn with_offset(guest: &Guest, call: Builder, offset: u64) -> Answer<Builder> {
@@ -112,8 +113,7 @@ fn with_offset(guest: &Guest, call: Builder, offset: u64) -> Answer<Builder> {
 
 /// Returns the command's pid, and what follows that.
 async fn open(guest: &mut Guest, call: Builder, message: Value) -> Answer<(u32, Reports)> {
-    let message = message.to_string();
-    let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), message.as_bytes()].concat();
+    let frame = connect::encode(connect::MESSAGE, message.to_string().as_bytes());
     let mut reports = Reports::new(Body::new(guest.send(call, frame.into()).await?));
     match reports.next().await? {
         Event::Pid(pid) => Ok((pid, reports)),
@@ -160,7 +160,8 @@ async fn launch(
             () = given_up => return Err(left()),
         };
         let (has_input, expiry) = (AtomicBool::new(false), OptionFuture::from(limit.map(tokio::time::sleep)));
-        let sending = send_input(guest.another(), pid, has_terminal, input).map_ok(|()| has_input.store(true, Ordering::Relaxed));
+        let sending =
+            send_input(guest.another(), pid, has_terminal, input).map_ok(|()| has_input.store(true, Ordering::Relaxed));
         let outcome = tokio::select! {
             biased;
             Err(failure) = sending => Err(failure),

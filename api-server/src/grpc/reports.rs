@@ -2,6 +2,7 @@
 
 use std::io;
 
+use aenv_proto::connect::{FrameDecoder, FrameError};
 use aenv_proto::public::Exit;
 use aenv_proto::public::command_event::Event;
 use axum::body::{Body, Bytes};
@@ -9,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use serde::Deserialize;
-use tokio::io::AsyncReadExt;
+use tokio_util::codec::FramedRead;
 use tokio_util::io::StreamReader;
 use tonic::{Code, Status};
 
@@ -17,12 +18,11 @@ use super::guest::{cut, garbled};
 use super::{Answer, status};
 
 /// The agent sends 32 KiB of output a frame. A guest may have replaced it.
-const MAX_FRAME_BYTES: u32 = 4 << 20;
-const END_OF_STREAM: u8 = 2;
+const MAX_FRAME_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize, Default)]
 #[serde(default)]
-struct Frame {
+struct Payload {
     event: Report,
     error: Option<Refusal>,
 }
@@ -78,24 +78,25 @@ impl From<Refusal> for Status {
     }
 }
 
-pub struct Reports(StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>);
+pub struct Reports(FramedRead<StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>, FrameDecoder>);
 
 impl Reports {
     pub fn new(body: Body) -> Self {
-        Self(StreamReader::new(body.into_data_stream().map_err(io::Error::other).boxed()))
+        let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other).boxed());
+        Self(FramedRead::new(bytes, FrameDecoder::new(MAX_FRAME_BYTES)))
     }
 
     /// Nothing is read after the exit, so any end of the stream is a failure.
     pub async fn next(&mut self) -> Answer<Event> {
         loop {
-            let (flags, length) = (self.0.read_u8().await.map_err(cut)?, self.0.read_u32().await.map_err(cut)?);
-            if length > MAX_FRAME_BYTES {
-                return Err(garbled(format_args!("a frame has {length} bytes")));
-            }
-            let mut bytes = vec![0; length as usize];
-            self.0.read_exact(&mut bytes).await.map_err(cut)?;
-            let Frame { event, error } = serde_json::from_slice(&bytes).map_err(garbled)?;
-            if flags & END_OF_STREAM != 0 {
+            let frame = match self.0.next().await {
+                Some(Ok(frame)) => frame,
+                Some(Err(error @ FrameError::TooLarge { .. })) => return Err(garbled(error)),
+                Some(Err(error)) => return Err(cut(error)),
+                None => return Err(cut("the stream ends before the command")),
+            };
+            let Payload { event, error } = serde_json::from_slice(frame.payload()).map_err(garbled)?;
+            if frame.is_end_of_stream() {
                 return Err(error.map_or_else(|| garbled("the stream ends before the command"), Status::from));
             }
             let decode = |text: String| BASE64_STANDARD.decode(text).map(Bytes::from).map_err(garbled);
@@ -114,10 +115,12 @@ impl Reports {
 
 #[cfg(test)]
 mod tests {
+    use aenv_proto::connect::{self, END_OF_STREAM};
+
     use super::*;
 
     fn frame(flags: u8, text: &str) -> Vec<u8> {
-        [&[flags][..], &(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()
+        connect::encode(flags, text.as_bytes()).into()
     }
 
     async fn first(bytes: &[u8]) -> Result<Event, Code> {
