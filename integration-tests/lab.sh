@@ -29,7 +29,7 @@ untested() { [ $vmm = firecracker ] || say "!!! FIRECRACKER WAS NOT TESTED: AENV
 untested
 
 stage /aenv AENV_VMM=$vmm "AENV_DISKS=${AENV_DISKS:-ublk}" AENV_LISTEN=0.0.0.0:8000
-# See "The lab" in docs/testing.md. KVM then hides the instruction from guests too.
+# See "The lab" in docs/how-to/run-tests.md. KVM then hides the instruction from guests too.
 options=init=/lab-init
 [[ $AENV_LAB_TESTS =~ most|all ]] || options+=' clearcpuid=cx16'
 # Warming it up takes five minutes here.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# record-docker.sh [GROUP...]: records again what a real Docker engine does with the scripts of docs/docker.md.
+# record-docker.sh [GROUP...]: records again what a real Docker engine does with the scripts of docs/reference/docker-differences.md.
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"

@@ -6,7 +6,7 @@
 #   node.sh stop            pause the sandboxes to disk; leave no process, mount, device or rule
 #   node.sh kill            the same, but the running sandboxes are lost
 #
-# Their state and guest folders are always in AENV_HOME. They read their other settings from AENV_* variables; see docs/settings.md.
+# Their state and guest folders are always in AENV_HOME. They read their other settings from AENV_* variables; see docs/reference/settings.md.
 set -euo pipefail
 umask 022
 here=$(cd "$(dirname "$0")" && pwd)

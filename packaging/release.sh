@@ -25,7 +25,7 @@ ln -s -t "$root/usr/bin" ../lib/aenv/{aenv,aenv-server,uvm-ublk-daemon}
 install -D -m 644 -t "$root/usr/lib/systemd/system" "$here"/systemd/*.service
 install -D -m 644 -t "$root/etc/aenv" service/aenv.toml
 install -D -m 644 -t "$root/usr/share/aenv" "$here/grafana.json" examples/*.py
-install -D -m 644 -t "$root/usr/share/doc/aenv" docs/*.*
+find docs -type f -printf '%P\n' | while read -r page; do install -D -m 644 "docs/$page" "$root/usr/share/doc/aenv/$page"; done
 install -m 644 LICENSE "$root/usr/share/doc/aenv/copyright"
 printf '%s\n' fuse tun ublk_drv >"$root/usr/lib/modules-load.d/aenv.conf"
 echo 'options ublk_drv ublks_max=16384' >"$root/usr/lib/modprobe.d/aenv.conf"

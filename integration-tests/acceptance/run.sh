@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# run.sh quick|full|setup [SCENARIO...]: runs the frameworks that train on E2B against a node; see docs/acceptance.md.
+# run.sh quick|full|setup [SCENARIO...]: runs the frameworks that train on E2B against a node; see docs/how-to/run-acceptance.md.
 # `setup` only installs them. Inside machine.sh it installs nothing, and uses the node that is there.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)

@@ -1,4 +1,4 @@
-"""Each client, with no more variables than docs/clients.md gives it. This file runs beside Python's SDK 1.x."""
+"""Each client, with no more variables than docs/how-to/connect-clients.md gives it. This file runs beside Python's SDK 1.x."""
 
 import os
 import subprocess

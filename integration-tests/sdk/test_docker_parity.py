@@ -1,4 +1,4 @@
-"""A sandbox gives what Docker gave for the same image and script, but for the differences of docs/docker.md."""
+"""A sandbox gives what Docker gave for the same image and script, but for the differences of docs/reference/docker-differences.md."""
 
 import re
 import tomllib
@@ -29,7 +29,7 @@ def test_scripts_do_what_they_did_under_docker(owner: Owner, group: str) -> None
 
 @pytest.mark.machine_only
 def test_the_docs_give_a_reason_for_each_difference() -> None:
-    page = (HERE.parents[2] / "docs/docker.md").read_text()
+    page = (HERE.parents[2] / "docs/reference/docker-differences.md").read_text()
     listed = {name for group in DIFFERENCES.values() for name in group}
     scripts = {name for group in GROUPS.values() for name in group}
     last_cells = "".join(re.findall(r"\|([^|\n]*)\|$", page, re.MULTILINE))

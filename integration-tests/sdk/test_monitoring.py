@@ -63,7 +63,7 @@ def test_metrics_follow_what_is_done_and_feed_the_dashboard(owner):
 
     names = {one.name for one in after}
     assert set(re.findall(r"aenv_\w+", (REPO / "packaging/grafana.json").read_text())) <= names
-    manual = (REPO / "docs/monitoring.md").read_text()
+    manual = (REPO / "docs/reference/metrics.md").read_text()
     assert {name for name in names if re.sub("^aenv_|_(bucket|sum|count)$", "", name) not in manual} == set()
 
 

@@ -20,7 +20,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! `docs/layers.md` describes the formats and what survives a crash.
+//! `docs/reference/layer-format.md` describes the formats and what survives a crash.
 
 #![deny(unsafe_code)]
 

@@ -174,7 +174,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_every_key() {
-        let manual = include_str!("../../docs/settings.md");
+        let manual = include_str!("../../docs/reference/settings.md");
         assert_eq!(Vec::from_iter(known().filter(|(key, _)| !manual.contains(&format!("`{key}`")))), []);
     }
 

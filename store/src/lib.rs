@@ -1,4 +1,4 @@
-//! Blobs and records in a bucket or a folder that many nodes share. `docs/store-format.md` describes the objects
+//! Blobs and records in a bucket or a folder that many nodes share. `docs/reference/store-format.md` describes the objects
 //! and why collection is safe beside uploads.
 
 mod announcements;

@@ -1,6 +1,6 @@
 //! A node among others: its lease, what becomes of its sandboxes if it dies, and what gateways need to know of it.
 //!
-//! `docs/cluster.md` says why no sandbox runs twice.
+//! `docs/how-to/deploy-a-cluster.md` says why no sandbox runs twice.
 
 mod claims;
 mod fallback;
