@@ -13,7 +13,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! files {
-    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../console/", $name)))),*] };
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../console/", $name)))),*] };
 }
 
 const FILES: &[(&str, &str)] = files![
