@@ -1,8 +1,10 @@
 //! `aenv-server`: E2B's control API and the proxy to sandboxes, on one port. It runs without privileges.
 
+#[allow(clippy::field_reassign_with_default)]
 mod api;
 mod arguments;
 mod auth;
+#[allow(dead_code, unused_imports)]
 mod control;
 mod dispatch;
 mod gateway;
@@ -14,8 +16,9 @@ mod telemetry;
 mod transport;
 
 // The former paths of the modules that have moved.
+use self::control::ServerInfo as Site;
 use self::control::error;
-use self::server::{Site, console};
+use self::server::console;
 use self::transport::listener;
 use self::{auth as key, dispatch as front};
 

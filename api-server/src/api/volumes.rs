@@ -99,22 +99,3 @@ pub async fn delete(State(api): Shared, Caller(team): Caller, Id(id): Id) -> Ans
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?
 }
-
-impl From<Error> for ApiError {
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::UnknownVolume(_) | Error::NotFound => StatusCode::NOT_FOUND,
-            Error::VolumeName | Error::NameTooLong | Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::NameTaken(_) | Error::TooManyVolumes | Error::Exists | Error::IsDirectory | Error::NotDirectory => {
-                StatusCode::CONFLICT
-            }
-            Error::Mounted { .. } | Error::Held(_) => StatusCode::CONFLICT,
-            _ if error.is_full() => StatusCode::INSUFFICIENT_STORAGE,
-            _ => {
-                tracing::error!("{error}");
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
-        };
-        Self::new(status, error.to_string())
-    }
-}

@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
+use aenv_api_types::client::CallError;
+use aenv_api_types::{ErrorBody, InvalidRequest};
 use aenv_oci::ErrorKind;
 use aenv_orchestrator::Error;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
-use serde_json::{Value, json};
+use http::{HeaderMap, HeaderValue, StatusCode, header};
+
+pub type Answer<T> = Result<T, ApiError>;
 
 /// E2B's SDKs repeat a call after 429, 502, 503 and 504, unless this is `false`.
 pub const RETRY_HEADER: &str = "should-retry";
@@ -18,11 +19,12 @@ const RETRY_AFTER_SECONDS: RangeInclusive<u16> = 1..=3;
 const MAX_WORD_BYTES: usize = 300;
 const MAX_MESSAGE_BYTES: usize = 3000;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
-    is_unfit: bool,
+    /// Whether this node's VMM or CPU cannot restore the snapshot, so that another node may do better.
+    pub is_unfit: bool,
 }
 
 /// Marks the answer of a node whose VMM or CPU cannot restore a snapshot.
@@ -38,8 +40,8 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    pub fn body(&self) -> Value {
-        json!({"code": self.status.as_u16(), "message": self.message})
+    pub fn body(&self) -> ErrorBody {
+        ErrorBody { code: self.status.as_u16(), message: self.message.clone() }
     }
 
     /// Whether and when to try again.
@@ -159,9 +161,39 @@ fn status_of(error: &Error) -> StatusCode {
     }
 }
 
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        (self.status, self.headers(), self.is_unfit.then_some(Extension(Unfit)), Json(self.body())).into_response()
+impl From<aenv_volumes::Error> for ApiError {
+    fn from(error: aenv_volumes::Error) -> Self {
+        use aenv_volumes::Error;
+        let status = match error {
+            Error::UnknownVolume(_) | Error::NotFound => StatusCode::NOT_FOUND,
+            Error::VolumeName | Error::NameTooLong | Error::Invalid(_) => StatusCode::BAD_REQUEST,
+            Error::NameTaken(_) | Error::TooManyVolumes | Error::Exists | Error::IsDirectory | Error::NotDirectory => {
+                StatusCode::CONFLICT
+            }
+            Error::Mounted { .. } | Error::Held(_) => StatusCode::CONFLICT,
+            _ if error.is_full() => StatusCode::INSUFFICIENT_STORAGE,
+            _ => {
+                tracing::error!("{error}");
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+        };
+        Self::new(status, error.to_string())
+    }
+}
+
+impl From<InvalidRequest> for ApiError {
+    fn from(error: InvalidRequest) -> Self {
+        Self::bad_request(error.0)
+    }
+}
+
+impl From<CallError> for ApiError {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::Failed { status, message } => Self::new(status, message),
+            // The call may have taken effect, so SDKs must not repeat it.
+            CallError::Unreadable { .. } => Self::new(StatusCode::GATEWAY_TIMEOUT, error.to_string()),
+        }
     }
 }
 
@@ -181,7 +213,7 @@ mod tests {
 
     #[test]
     fn a_client_is_told_when_to_repeat_a_refused_call_and_not_to_repeat_one_whose_outcome_is_unknown() {
-        let headers = |error: ApiError| error.into_response().headers().clone();
+        let headers = |error: ApiError| error.headers();
         for refused in [Error::Full(1), Error::Draining] {
             let headers = headers(refused.into());
             assert!(headers.contains_key(header::RETRY_AFTER) && !headers.contains_key(RETRY_HEADER));

@@ -79,7 +79,7 @@ impl Proxy {
             Ok(response) => response,
             Err(_) if preflight => (StatusCode::NO_CONTENT, OPEN_CORS).into_response(),
             Err(failure) => {
-                let mut body = failure.body();
+                let mut body = json!(failure.body());
                 (body["sandboxId"], body["port"]) = (json!(abridged(&target.id)), json!(target.port));
                 (failure.status, failure.headers(), OPEN_CORS, Json(body)).into_response()
             }

@@ -21,13 +21,14 @@ use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::arguments::{Arguments, Mode};
+use crate::auth::{self, KeyError, Keys};
+use crate::control::ServerInfo;
 use crate::dispatch::Front;
 use crate::gateway::Gateway;
-use crate::auth::{self, KeyError, Keys};
-use crate::transport::listener::{self, Handler, Listener, Plain};
 use crate::member::Member;
 use crate::proxy::{self, Proxy};
 use crate::telemetry::{Meters, Traces};
+use crate::transport::listener::{self, Handler, Listener, Plain};
 use crate::transport::tls::{Tls, TlsError};
 use crate::{api, grpc};
 
@@ -121,7 +122,7 @@ async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
     };
     let secret = arguments.cluster_secret_file.as_deref().map(Secret::read).transpose()?;
     let handler = match &arguments.mode {
-        None => node(&arguments, secret, Site { keys, domain, authority }, meters).await?,
+        None => node(&arguments, secret, ServerInfo { keys, domain, authority }, meters).await?,
         Some(Mode::Gateway { nodes, node_labels }) => {
             let secret = secret.ok_or(StartError::NoSecret)?;
             let members = if nodes.is_empty() { members::of_pods(node_labels).await? } else { members::listed(nodes) };
@@ -130,7 +131,7 @@ async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
             Gateway::start(
                 secret,
                 members,
-                Site { keys, domain, authority },
+                ServerInfo { keys, domain, authority },
                 meters,
                 arguments.image_metadata_key.clone(),
             )
@@ -146,18 +147,10 @@ async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
     }
 }
 
-/// How clients know a node or a gateway.
-pub struct Site {
-    pub keys: Arc<Keys>,
-    pub domain: String,
-    /// The generated CA's certificate.
-    pub authority: Option<String>,
-}
-
 async fn node(
     arguments: &Arguments,
     secret: Option<Secret>,
-    site: Site,
+    info: ServerInfo,
     meters: Meters,
 ) -> Result<Arc<dyn Handler>, StartError> {
     let address = arguments.cluster_listen;
@@ -165,7 +158,7 @@ async fn node(
     let cluster = secret.map(bind).transpose().map_err(|error| StartError::Listen(address, error))?;
     let node = Node::open(settings(arguments)?).await?;
     let (limited, watched) = (node.clone(), node.clone());
-    site.keys.clone().follow(move |quotas| limited.set_quotas(quotas));
+    info.keys.clone().follow(move |quotas| limited.set_quotas(quotas));
     meters.follow(&node);
 
     let platform = node.platform();
@@ -173,9 +166,9 @@ async fn node(
     if platform.emulated {
         tracing::warn!("the guests' CPU is emulated: that is slow, and no security boundary");
     }
-    let member = cluster.map(|(secret, socket)| (Member::new(&node, &secret, &site.domain, arguments), secret, socket));
-    let (proxy, keys) = (Proxy::new(node.clone(), site.keys.clone(), &site.domain), site.keys.clone());
-    let api = api::router(node.clone(), site, meters, member.as_ref().map(|(member, ..)| member.clone()), arguments);
+    let member = cluster.map(|(secret, socket)| (Member::new(&node, &secret, &info.domain, arguments), secret, socket));
+    let (proxy, keys) = (Proxy::new(node.clone(), info.keys.clone(), &info.domain), info.keys.clone());
+    let api = api::router(node.clone(), info, meters, member.as_ref().map(|(member, ..)| member.clone()), arguments);
     let front = Arc::new(Front { proxy, grpc: grpc::router(grpc::Backend::Node(node), keys, api.clone()), api });
     if let Some((member, secret, socket)) = member {
         let handler = member.port(front.clone());

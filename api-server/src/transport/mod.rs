@@ -1,4 +1,5 @@
 //! Ports and certificates. This folder knows nothing of what a request means.
 
+mod errors;
 pub mod listener;
 pub mod tls;
