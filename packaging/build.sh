@@ -1,24 +1,26 @@
 #!/usr/bin/env bash
-# build.sh [--images-only]: installs the packages that a node needs, builds its programs and makes the default images.
+# Installs the packages that a node needs, builds its programs and makes the default images.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 # shellcheck source=packaging/common.sh
 . "$here/common.sh"
 cd "$here/.."
 
-[[ $* =~ ^(--images-only)?$ ]] || die "usage: $0 [--images-only]"
-[ "$(uname -sm)" = "Linux x86_64" ] || die "aenv runs on x86-64 Linux; this is $(uname -sm)"
-command -v apt-get >/dev/null || die "this script installs packages with apt, so it needs Debian or Ubuntu"
-command -v cargo >/dev/null || die "cargo is not on PATH; install Rust, and run this as the user who has it"
+[ $# = 0 ] || die "usage: $0"
 
-install_packages "${PREPARING_PACKAGES[@]}" build-essential libclang-dev python3-venv qemu-system-x86
-
-if [ $# = 0 ]; then
-    say "Building (the first time, this takes some minutes)"
-    cargo build --release --locked --workspace --target-dir target
-    # Static, because it runs in any image. Naming the target keeps the flag away from build scripts and macros.
+build_programs() {
+    # Selecting the whole workspace gives the dependencies the features that the tests use, so both share one build.
+    cargo build --release --locked --workspace --target-dir target --bin aenv --bin aenv-server --bin uvm-ublk-daemon
+    # The agent is static, because it runs in any image. Naming the target keeps the flag away from build scripts and macros.
     RUSTFLAGS="${RUSTFLAGS:-} -C target-feature=+crt-static" \
         cargo build --release --locked -p aenv-guest-agent --target x86_64-unknown-linux-gnu --target-dir target
-fi
-as_root "$here/guest.sh"
-as_root "$here/images.sh"
+}
+
+make_images() {
+    as_root "$here/guest.sh"
+    as_root "$here/images.sh"
+}
+
+install_build_packages
+say "Building the programs and the images. The first time, this takes some minutes. The images' log is target/images.log"
+side_by_side build_programs make_images target/images.log

@@ -5,8 +5,9 @@
 export AENV_CACHE=${AENV_CACHE:-/var/cache/aenv}
 DEBIAN_SUITE=trixie
 # What making the guests' files and the images needs.
-# shellcheck disable=SC2034
 PREPARING_PACKAGES=(ca-certificates cpio curl debian-archive-keyring jq kmod mmdebstrap python3-pip zstd)
+# What building the programs and running a node from a checkout needs besides.
+BUILDING_PACKAGES=(build-essential libclang-dev python3-venv qemu-system-x86)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -35,6 +36,28 @@ install_packages() {
     say "Installing ${missing[*]}"
     as_root apt-get update -qq
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+install_build_packages() {
+    [ "$(uname -sm)" = "Linux x86_64" ] || die "aenv runs on x86-64 Linux; this is $(uname -sm)"
+    command -v apt-get >/dev/null || die "this script installs packages with apt, so it needs Debian or Ubuntu"
+    command -v cargo >/dev/null || die "cargo is not on PATH; install Rust, and run this as the user who has it"
+    install_packages "${PREPARING_PACKAGES[@]}" "${BUILDING_PACKAGES[@]}"
+}
+
+# side_by_side FIRST SECOND LOG: runs two functions at once, and fails if either does. The output of the second goes to
+# LOG, and is shown if it fails.
+side_by_side() {
+    mkdir -p "$(dirname "$3")"
+    # If sudo wants a password, it asks here, before any other output.
+    as_root true
+    # No data flows through this pipeline. Unlike a background job, it lets Ctrl-C stop both functions.
+    (
+        exec 3>&2 >"$3" 2>&1
+        log=$3
+        trap '[ $? = 0 ] || cat "$log" >&3' EXIT
+        "$2"
+    ) | "$1"
 }
 
 # debian_tree TARGET [OPTION...]: a minimal Debian as a folder or a tar file, signatures checked.
