@@ -7,6 +7,7 @@ seconds=${1:-60} targets=("${@:2}")
 for target in "${targets[@]}"; do
     mkdir -p "target/fuzz/corpus/$target"
     # No input here is near the size of one such allocation.
-    cargo +nightly fuzz run --target-dir target/fuzz --codegen-units 16 "$target" "target/fuzz/corpus/$target" -- \
+    cargo +nightly fuzz run --features libfuzzer --target-dir target/fuzz --codegen-units 16 "$target" \
+        "target/fuzz/corpus/$target" -- \
         -max_total_time="$seconds" -timeout=20 -malloc_limit_mb=64 -verbosity=0 -print_final_stats=1
 done

@@ -11,6 +11,16 @@ GRPCURL=$AENV_CACHE/grpcurl
 KUBERNETES=$AENV_CACHE/kubernetes
 RUBLK=$repo/target/peers/bin/rublk
 
+# exec_xtask ARGUMENT...: builds xtask and replaces this shell with it. `cargo run` would pass variables on to the builds
+# that xtask starts, and some build scripts run again whenever those change.
+exec_xtask() {
+    cd "$repo" || exit
+    command -v cargo >/dev/null || die "cargo is not on PATH; install Rust, and run this as the user who has it"
+    command -v cc >/dev/null || install_packages build-essential
+    cargo build --quiet --release --locked --package xtask --target-dir target
+    exec target/release/xtask "$@"
+}
+
 # Names the S3 server of the tests in AENV_WEED, and fails if there is none.
 find_weed() {
     AENV_WEED=${AENV_WEED:-$(PATH=$SEAWEEDFS/bin:$PATH command -v weed)} && export AENV_WEED

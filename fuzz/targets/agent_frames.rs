@@ -1,6 +1,7 @@
 //! What the server reads from an agent that runs a command. The server is a program, so its module is included.
 #![no_main]
 
+#[rustfmt::skip]
 #[path = "../../api-server/src/grpc/reports.rs"]
 mod reports;
 

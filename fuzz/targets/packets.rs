@@ -2,6 +2,7 @@
 #![no_main]
 
 #[allow(dead_code)]
+#[rustfmt::skip]
 #[path = "../../egress/src/packet.rs"]
 mod packet;
 

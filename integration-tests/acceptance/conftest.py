@@ -11,6 +11,8 @@ from raw import request
 from servers import Registry
 from waiting import wait_until
 
+pytest_plugins = ["outcomes"]
+
 
 def pytest_configure() -> None:
     # With either URL unset, the SDKs would talk to E2B's cloud.
@@ -30,7 +32,9 @@ def nothing_is_left() -> Iterator[None]:
     for sandbox in left:
         request("DELETE", f"/sandboxes/{sandbox}")
     assert not left
-    wait_until(lambda: not machine_parts())
+    # The warm pool takes two minutes to empty, so run.sh has one wait cover several scenarios.
+    if os.environ.get("AENV_ACCEPT_LEAK_CHECK") != "later":
+        wait_until(lambda: not machine_parts())
 
 
 @pytest.fixture(scope="session")

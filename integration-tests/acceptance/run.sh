@@ -9,13 +9,15 @@ here=$(cd "$(dirname "$0")" && pwd)
 # Each scenario is test_<name>.py, and runs in the environment of requirements/<framework>.txt.
 declare -A frameworks=([clients]=e2b-1 [tasks]=harbor [step]=smolagents [resume]=openai-agents [fork]=smolagents
     [parity]=inspect [rewards]=smolagents)
+# These scenarios restart the node, which removes any VM that an earlier one has leaked. So they run first by default.
+restarting='^(tasks|resume)$'
 envs=$repo/target/acceptance
 
 usage() { die "usage: $0 quick|full|setup [SCENARIO...], where the scenarios are ${!frameworks[*]}"; }
 form=${1:-}
 [[ $form =~ ^(quick|full|setup)$ ]] || usage
 shift
-[ $# != 0 ] || set -- clients tasks step resume fork parity rewards
+[ $# != 0 ] || set -- tasks resume clients step fork parity rewards
 for scenario; do [ -n "${frameworks[${scenario:-none}]:-}" ] || usage; done
 
 # uv, and with it Python 3.12 if that can be had from conda-forge. Otherwise uv finds or fetches one.
@@ -42,7 +44,8 @@ if [ -z "${AENV_ON_NODE:-}" ]; then
     if ! uv venv --no-project --clear --python 3.12 "$envs/trial"; then
         say "!!! NO ACCEPTANCE SCENARIO IS RUN: there is no Python 3.12. Put micromamba or python3.12 on PATH !!!"
         rm -r "$envs/tools"
-        exit
+        # By convention, this status means that a test was skipped.
+        exit 77
     fi
     for scenario; do
         requirements=$here/requirements/${frameworks[$scenario]}.txt
@@ -60,8 +63,12 @@ unset INSPECT_TELEMETRY OPENAI_API_KEY PYTHONDONTWRITEBYTECODE
 # Only what is imported gets compiled, and outside the checkout.
 export PYTHONPYCACHEPREFIX=$AENV_CACHE/acceptance-bytecode AENV_ACCEPT_FORM=$form
 cd "$here"
-failed=()
+failed=() upcoming=("$@")
 for scenario; do
+    # A leaked VM stays, so it is enough to look for one before a restart and at the end.
+    upcoming=("${upcoming[@]:1}")
+    export AENV_ACCEPT_LEAK_CHECK=later
+    if [[ ${#upcoming[@]} = 0 || ${upcoming[0]} =~ $restarting ]]; then AENV_ACCEPT_LEAK_CHECK=now; fi
     say "Acceptance, $form: $scenario, with ${frameworks[$scenario]}"
     "$envs/${frameworks[$scenario]}/bin/python" -m pytest "test_$scenario.py" || failed+=("$scenario")
 done

@@ -17,6 +17,8 @@ from building import Builder
 from servers import Registry
 from states import Owner
 
+pytest_plugins = ["outcomes"]
+
 # The CLI is only a client of the API, so the lab takes a sample of its tests.
 CLI_TESTS_FOR_THE_LAB = {
     "test_exec_passes_words_input_and_status_unchanged",

@@ -11,7 +11,7 @@ mod error;
 mod failure;
 mod folder;
 mod frames;
-#[cfg(fuzzing)]
+#[doc(hidden)]
 pub mod fuzzing;
 #[cfg(test)]
 mod interleavings;
