@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # gateway.sh [PYTEST OPTION...]: runs the single node's Python tests through a gateway, in front of three nodes with default
-# pools. Each node holds only AENV_NODE_SEATS sandboxes, so that the tests' sandboxes spread. It is not part of CI.
+# pools. Each node holds only AENV_NODE_CAPACITY sandboxes, so that the tests' sandboxes spread. It is not part of CI.
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
@@ -9,7 +9,7 @@ set -euo pipefail
 home=$("$AENV_ON_NODE" printenv AENV_HOME)
 others=(2 3)
 
-# on_other NUMBER COMMAND...: runs it with the settings of that node, which differ from the first one's only in its places.
+# on_other NUMBER COMMAND...: runs it with the settings of that node, which differ from the first one's only in its folders and ports.
 on_other() {
     "$AENV_ON_NODE" env "AENV_HOME=$home-$1" "AENV_RUN_DIR=$home-$1/run" "AENV_NODE_NAME=node-$1" \
         "AENV_LISTEN=127.0.0.1:801$1" "AENV_CLUSTER_LISTEN=127.0.0.1:802$1" \
@@ -30,7 +30,7 @@ openssl rand -hex 32 >"$home/secret"
 # The tests reach the first node's host through this script.
 sed -i -e '/AENV_POOL_SIZE/d' -e "2i export AENV_LISTEN=127.0.0.1:8011 AENV_CLUSTER_LISTEN=127.0.0.1:8021 AENV_NODE_NAME=node-1 \
     AENV_DOMAIN=sbx.localhost:8000 AENV_CLUSTER_SECRET_FILE=$home/secret AENV_STORE=$home/server/store \
-    AENV_KEY_FILE=$home/server/api-key AENV_TEAMS_FILE=$home/server/teams.toml AENV_MAX_SANDBOXES=${AENV_NODE_SEATS:-8}" "$AENV_ON_NODE"
+    AENV_KEY_FILE=$home/server/api-key AENV_TEAMS_FILE=$home/server/teams.toml AENV_MAX_SANDBOXES=${AENV_NODE_CAPACITY:-8}" "$AENV_ON_NODE"
 trap clean_up EXIT
 "$AENV_ON_NODE" node.sh start
 for number in "${others[@]}"; do

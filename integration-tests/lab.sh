@@ -20,8 +20,8 @@ isolate "$@"
 [ $# != 0 ] || set -- "$tests/suite.sh"
 image=$AENV_CACHE/lab
 kernel=${AENV_LAB_KERNEL:-backports}
-power=''
-trap '[ -z "$power" ] || { rm -f "$scratch/again"; kill "$(cat "$scratch/qemu")"; wait "$power"; } 2>/dev/null || true; rm -rf --one-file-system "$scratch"' EXIT
+boot_loop=''
+trap '[ -z "$boot_loop" ] || { rm -f "$scratch/again"; kill "$(cat "$scratch/qemu")"; wait "$boot_loop"; } 2>/dev/null || true; rm -rf --one-file-system "$scratch"' EXIT
 
 vmm=firecracker
 untested() { [ $vmm = firecracker ] || say "!!! FIRECRACKER WAS NOT TESTED: AENV_FIRECRACKER_DIR is not set, so the lab uses QEMU !!!"; }
@@ -43,7 +43,7 @@ rm -rf "$scratch/node"
 
 await_lab() {
     until grep -qs 'the lab is up' "$scratch/console"; do
-        if ! kill -0 "$power" 2>/dev/null || [ $SECONDS -gt 600 ]; then
+        if ! kill -0 "$boot_loop" 2>/dev/null || [ $SECONDS -gt 600 ]; then
             tail -n 30 "$scratch/console" >&2
             die "the lab did not come up; above is the end of its console"
         fi
@@ -73,12 +73,12 @@ touch "$scratch/again"
 while rm "$scratch/again" 2>/dev/null; do
     emulate "$image/$kernel".{vmlinuz,initrd} "$image/root" "$options" -no-reboot || true
 done &
-power=$!
-nudge "$power"
+boot_loop=$!
+keep_awake "$boot_loop"
 
 export AENV_ON_NODE=$scratch/on-node AENV_CUT_POWER=$scratch/cut-power AENV_LAB_PORT=5000
 await_lab
-printf '%s\n' '#!/bin/bash -e' "$(declare -p scratch power ssh)" "$(declare -f die await_lab cut_power)" cut_power >"$AENV_CUT_POWER"
+printf '%s\n' '#!/bin/bash -e' "$(declare -p scratch boot_loop ssh)" "$(declare -f die await_lab cut_power)" cut_power >"$AENV_CUT_POWER"
 cat >"$AENV_ON_NODE" <<END
 #!/bin/bash
 exec ${ssh[*]} root@127.0.0.1 "/aenv/run \$(printf '%q ' "\$@")"

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from node_host import machine_parts
+from node_host import vm_resources
 from raw import request
 from servers import Registry
 from waiting import wait_until
@@ -34,7 +34,7 @@ def nothing_is_left() -> Iterator[None]:
     assert not left
     # The warm pool takes two minutes to empty, so run.sh has one wait cover several scenarios.
     if os.environ.get("AENV_ACCEPT_LEAK_CHECK") != "later":
-        wait_until(lambda: not machine_parts())
+        wait_until(lambda: not vm_resources())
 
 
 @pytest.fixture(scope="session")

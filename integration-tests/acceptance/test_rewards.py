@@ -30,11 +30,11 @@ sum(map(passes, range(1, {cases} + 1))) / {cases}
 
 @pytest.mark.usefixtures("authority")
 async def test_every_reward_is_right_and_no_stream_drops(capsys: pytest.CaptureFixture[str]) -> None:
-    seats, times = asyncio.Semaphore(AT_ONCE), []
+    permits, times = asyncio.Semaphore(AT_ONCE), []
 
     async def reward(number: int) -> float:
         completion = f"n = int(input()); assert n <= {number % (CASES + 1)}; print(n * {number})"
-        async with seats:
+        async with permits:
             start = time.monotonic()
             sandbox = await AsyncSandbox.create(timeout=SECONDS, request_timeout=SECONDS - 2)
             try:

@@ -1,4 +1,4 @@
-"""Harbor's command line runs local tasks on a node that has too few seats for them."""
+"""Harbor's command line runs local tasks on a node that cannot hold them all at once."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from scenario import AMPLE, TRAINER_PORT, count, restart_node, stub
 from servers import Registry
 from waiting import wait_until
 
-ATTEMPTS, SEATS = count("ATTEMPTS", 1, 4), count("SEATS", 1, 3)
+ATTEMPTS, CAPACITY = count("ATTEMPTS", 1, 4), count("SEATS", 1, 3)
 DOCKERFILE = """FROM {image}
 ENV GREETING="hello there" PATH=/opt/tools:$PATH
 COPY --chmod=755 shout /opt/tools/
@@ -65,7 +65,7 @@ def has_queued(job: Path) -> bool:
 
 @pytest.fixture
 def few_seats() -> Iterator[None]:
-    restart_node(f"AENV_MAX_SANDBOXES={SEATS}")
+    restart_node(f"AENV_MAX_SANDBOXES={CAPACITY}")
     with stub(TRAINER_PORT, lambda *_: "reached"):
         yield
     restart_node()
@@ -89,22 +89,22 @@ def test_the_oracle_scores_and_nop_does_not(registry: Registry, tmp_path: Path) 
         tasks / "offline", solution, "root / 42 closed", f'docker_image = "{prebuilt}"\nnetwork_mode = "no-network"'
     )
     names = [task.name for task in tasks.iterdir()]
-    options = ["--n-attempts", str(ATTEMPTS), "--n-concurrent", str(SEATS + 1)]
+    options = ["--n-attempts", str(ATTEMPTS), "--n-concurrent", str(CAPACITY + 1)]
 
     before = builds()
     assert harbor(tmp_path / "oracle", tasks, "--agent", "oracle", *options) == {(name, 1): ATTEMPTS for name in names}
     built = builds()
     # The two tasks on one image share a template.
     assert list((built - before).values()) == [1, 1]
-    # The SDK sits out a short wait by itself, so every seat is taken until Harbor has had to queue.
+    # The SDK sits out a short wait by itself, so the node stays full until Harbor has had to queue.
     body = {"templateID": "base", "timeout": AMPLE}
-    seated = [request("POST", "/v2/sandboxes", body).json()["sandboxID"] for _ in range(SEATS)]
+    blockers = [request("POST", "/v2/sandboxes", body).json()["sandboxID"] for _ in range(CAPACITY)]
     with ThreadPoolExecutor() as pool:
         nop = pool.submit(harbor, tmp_path / "nop", tasks, "--agent", "nop", *options)
         try:
             wait_until(lambda: nop.done() or has_queued(tmp_path / "nop"))
         finally:
-            for sandbox in seated:
+            for sandbox in blockers:
                 request("DELETE", f"/sandboxes/{sandbox}")
     assert nop.result() == {(name, 0): ATTEMPTS for name in names}
     assert builds() == built

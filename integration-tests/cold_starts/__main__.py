@@ -13,7 +13,7 @@ from s3 import seaweedfs
 from servers import Registry
 
 from cold_starts import large, layers, pressure, starts
-from cold_starts.site import DELAY_SECONDS, MEMORY_MB, Site
+from cold_starts.testbed import DELAY_SECONDS, MEMORY_MB, Testbed
 
 PARTS = ("start", "cache", "layer")
 
@@ -44,24 +44,24 @@ def main() -> None:
         store_folder = Path(os.environ.get("AENV_BENCH_STORE") or scratch / "s3")
         registry = stack.enter_context(Registry(scratch / "registry"))
         before_registry = stack.enter_context(Relay(int(registry.address.rpartition(":")[2])))
-        site = Site(stack.enter_context(seaweedfs(store_folder)), registry, before_registry, options.requests)
+        testbed = Testbed(stack.enter_context(seaweedfs(store_folder)), registry, before_registry, options.requests)
 
-        with site.empty_node() as node:
+        with testbed.empty_node() as node:
             about = node.call("GET", "/node", 200)
             print(f"{about['vmm']} {about['vmmVersion']} and {about['disks']}; {os.cpu_count()} cores, shared with S3")
             print(f"Guests have {MEMORY_MB} MiB, and each store request is delayed by {DELAY_SECONDS * 1000:.0f} ms")
             if about["emulated"]:
                 print("!!! THE GUESTS' CPU IS EMULATED: these times say nothing about real hardware !!!")
             if "start" in parts or "layer" in parts:
-                image = large.convert(site, node, store_folder)
+                image = large.convert(testbed, node, store_folder)
             if "layer" in parts:
-                layers.measure(site, image, node, options.rounds)
+                layers.measure(testbed, image, node, options.rounds)
         if "start" in parts:
-            starts.measure(site, image, options.rounds)
+            starts.measure(testbed, image, options.rounds)
         if "cache" in parts:
             # A store of its own, as a kept one would grow by these images with each run.
-            site.bucket = stack.enter_context(seaweedfs(scratch / "pressure"))
-            pressure.measure(site, options.cache_mb)
+            testbed.bucket = stack.enter_context(seaweedfs(scratch / "pressure"))
+            pressure.measure(testbed, options.cache_mb)
 
 
 main()

@@ -9,7 +9,7 @@ from pathlib import Path
 from images import CACHE, OCI, Image, Layer
 from s3 import S3Node
 
-from cold_starts.site import Cost, Site, mib, show
+from cold_starts.testbed import Cost, Testbed, mib, show
 
 TEMPLATE = "large"
 
@@ -21,7 +21,7 @@ class Large:
     conversion: Cost
 
 
-def convert(site: Site, node: S3Node, store_folder: Path) -> Large:
+def convert(testbed: Testbed, node: S3Node, store_folder: Path) -> Large:
     """Makes its template, which finds the layer converted in a store that was kept."""
     folder = CACHE / "large-image"
     diff_id = (folder / "diff-id").read_text().strip()
@@ -36,8 +36,8 @@ def convert(site: Site, node: S3Node, store_folder: Path) -> Large:
     packed = len(image.layers[0].data)
     show("The image", f"{len(sizes):,} files, {mib(sum(sizes))}; {mib(packed)} in the registry")
 
-    reference = site.publish(image)
-    with site.measuring(node.relay) as (cost, _):
+    reference = testbed.publish(image)
+    with testbed.measuring(node.relay) as (cost, _):
         node.build(TEMPLATE, reference)
     noted = store_folder / f"conversion-v1-{diff_id}.json"
     if cost.from_registry >= packed:

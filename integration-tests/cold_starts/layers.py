@@ -8,21 +8,21 @@ from nodes import MIB
 from s3 import S3Node
 
 from cold_starts.large import Large
-from cold_starts.site import Cost, Site, judge, median, mib, show
+from cold_starts.testbed import Cost, Testbed, judge, median, mib, show
 
 LAYER_BYTES = 4 * MIB
 # For the tar's headers, the manifest and the config.
 SLACK_BYTES = 64 << 10
 
 
-def measure(site: Site, large: Large, known: S3Node, rounds: int) -> None:
+def measure(testbed: Testbed, large: Large, known: S3Node, rounds: int) -> None:
     print(f"One more layer, of {mib(LAYER_BYTES)} of random bytes: from the build's start until it is in the store")
 
     def build(node: S3Node, base: images.Image, title: str) -> Cost:
         name, mark = f"layer-{uuid.uuid4().hex}", uuid.uuid4().hex
         added = images.layer(images.file("data", os.urandom(LAYER_BYTES)), images.file("mark", mark))
-        reference = site.publish(base.plus(added))
-        with site.measuring(node.relay, title) as (cost, _):
+        reference = testbed.publish(base.plus(added))
+        with testbed.measuring(node.relay, title) as (cost, _):
             node.build(name, reference)
         sandbox = node.create(name)
         assert sandbox.files.read("/mark") == mark
@@ -32,12 +32,12 @@ def measure(site: Site, large: Large, known: S3Node, rounds: int) -> None:
         return cost
 
     # So that the peer, too, has only the small layer to convert.
-    known.build("busybox", site.publish(images.busybox()))
+    known.build("busybox", testbed.publish(images.busybox()))
     on_large, on_busybox, on_empty = [], [], []
     for number in range(1, rounds + 1):
         on_large.append(build(known, large.image, f"{number}/{rounds} On the large image"))
         on_busybox.append(build(known, images.busybox(), f"{number}/{rounds} On busybox"))
-        with site.empty_node() as node:
+        with testbed.empty_node() as node:
             on_empty.append(build(node, large.image, f"{number}/{rounds} On the large image, by an empty node"))
 
     print("Medians")

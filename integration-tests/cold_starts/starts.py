@@ -12,7 +12,7 @@ from relay import Relay
 from s3 import BUCKET, Bucket, S3Node
 
 from cold_starts.large import TEMPLATE, Large
-from cold_starts.site import DELAY_SECONDS, PREFIX, Cost, Site, judge, median, mib, show
+from cold_starts.testbed import DELAY_SECONDS, PREFIX, Cost, Testbed, judge, median, mib, show
 
 RECORDED = "python3 -c pass"
 UNRECORDED = "python3 -c 'import json, sqlite3, ssl'"
@@ -23,7 +23,7 @@ AGAIN = "A second start on the cold node"
 COLD_IMPORT, WARMED_IMPORT = "Imports after the cold start", "Imports after the download"
 
 
-def measure(site: Site, large: Large, rounds: int) -> None:
+def measure(testbed: Testbed, large: Large, rounds: int) -> None:
     print(f"A cold start: on an empty node, from the create until `{RECORDED}` returns")
     print(f"The imports, which no template has recorded: `{UNRECORDED}`")
     costs: defaultdict[str, list[Cost]] = defaultdict(list)
@@ -33,37 +33,37 @@ def measure(site: Site, large: Large, rounds: int) -> None:
         show(f"{len(costs[title])}/{rounds} {title}", cost)
 
     def start(node: S3Node, title: str) -> e2b.Sandbox:
-        with site.measuring(node.relay, title) as (cost, _):
+        with testbed.measuring(node.relay, title) as (cost, _):
             sandbox = node.create(TEMPLATE)
             sandbox.commands.run(RECORDED, timeout=0)
         note(title, cost)
         return sandbox
 
     def run_imports(node: S3Node, sandbox: e2b.Sandbox, title: str) -> None:
-        with site.measuring(node.relay, title) as (cost, _):
+        with testbed.measuring(node.relay, title) as (cost, _):
             sandbox.commands.run(UNRECORDED, timeout=0)
         note(title, cost)
 
     for _ in range(rounds):
-        with site.empty_node() as node:
+        with testbed.empty_node() as node:
             run_imports(node, start(node, COLD), COLD_IMPORT)
             start(node, AGAIN)
-        with site.empty_node() as node:
-            with site.measuring(node.relay) as (cost, log):
+        with testbed.empty_node() as node:
+            with testbed.measuring(node.relay) as (cost, log):
                 node.call("POST", f"/templates/{TEMPLATE}/warm", 200)
             note(WARMING, cost)
             run_imports(node, start(node, WARMED), WARMED_IMPORT)
 
     keys = {unquote(one.target).removeprefix(f"/{BUCKET}/") for one in log if one.method == "GET"}
-    objects = {key: size for key, size in site.bucket.sizes(f"{PREFIX}/").items() if key in keys}
+    objects = {key: size for key, size in testbed.bucket.sizes(f"{PREFIX}/").items() if key in keys}
     stored = sum(objects.values())
     show("The template in the store, with its memory", f"{len(objects):,} objects, {mib(stored)}")
-    with Relay(site.bucket.port, DELAY_SECONDS) as relay:
-        with site.measuring(relay) as (plain, _):
+    with Relay(testbed.bucket.port, DELAY_SECONDS) as relay:
+        with testbed.measuring(relay) as (plain, _):
             download(Bucket(relay.port), list(objects))
         show(f"Plain GETs of those, {CONNECTIONS} at a time, thrown away", plain)
-        with site.measuring(relay) as (direct, _):
-            download(site.bucket, list(objects))
+        with testbed.measuring(relay) as (direct, _):
+            download(testbed.bucket, list(objects))
         show("The same with no relay and no delay", f"{direct.seconds:.2f} s")
 
     typical = {title: median(samples) for title, samples in costs.items()}

@@ -17,8 +17,8 @@ emulate() {
         -device virtio-net-pci,netdev=net,romfile= -serial "file:$scratch/console" -pidfile "$scratch/qemu" "${@:5}" </dev/null
 }
 
-# nudge PID: under nested emulation the lab has been seen to stand still until a packet came in, so some always do.
-nudge() {
+# keep_awake PID: sends packets while PID lives, as under nested emulation the lab can stall until one comes in.
+keep_awake() {
     while kill -0 "$1" && sleep 0.5; do echo >/dev/udp/127.0.0.1/9 || true; done >/dev/null 2>&1 &
 }
 

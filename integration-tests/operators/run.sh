@@ -45,7 +45,7 @@ rm -rf "${scratch:?}/media"
 
 say "Booting the lab"
 emulate "$image"/{vmlinuz,initrd,root} systemd.show_status=1 &
-nudge $!
+keep_awake $!
 export AENV_ON_HOST=$scratch/on-host
 printf '#!/bin/bash\nexec %s -o ConnectTimeout=30 root@127.0.0.1 "$@"\n' "${ssh[*]}" >"$AENV_ON_HOST"
 chmod +x "$AENV_ON_HOST"

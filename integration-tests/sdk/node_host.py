@@ -22,7 +22,7 @@ def restart(service: str) -> None:
     on_node("sh", "-c", f"{kill}; node.sh start", "sh", service)
 
 
-def machine_parts() -> set[str]:
-    """The jails and writable disks that the node has. Each goes after its machine's process, device and mounts."""
+def vm_resources() -> set[str]:
+    """The jails and writable disks that the node has. Each is removed after its VM's process, device and mounts."""
     folders = '"$AENV_RUN_DIR/private/machines" "$AENV_HOME/daemon/tops"'
     return set(on_node("sh", "-c", f"find {folders} -mindepth 1 -maxdepth 1").splitlines())

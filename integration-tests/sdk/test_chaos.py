@@ -19,7 +19,7 @@ from typing import Any
 import guest_writer
 import pytest
 from guest_writer import BLOCK, FILE_BYTES, HEAP_BYTES, PORT, digest, pattern
-from node_host import DAEMON, SERVER, machine_parts, restart
+from node_host import DAEMON, SERVER, restart, vm_resources
 from raw import Answer, request
 from states import Owner, call
 from waiting import PATIENCE_SECONDS, wait_until
@@ -161,7 +161,7 @@ def kill_services(count: int, seed: int, is_over: Callable[[], bool]) -> None:
 def test_nothing_is_lost_wrong_or_left_when_services_are_killed_at_random(owner: Owner) -> None:
     seed, kills = int(os.environ.get("AENV_SEED") or random.getrandbits(32)), int(os.environ.get("AENV_KILLS") or 12)
     print(f"AENV_SEED={seed} AENV_KILLS={kills}")
-    parts, snapshots = machine_parts(), {one["snapshotID"] for one in call("GET", "/snapshots", 200)}
+    parts, snapshots = vm_resources(), {one["snapshotID"] for one in call("GET", "/snapshots", 200)}
     chaos, done, over = Chaos(owner, seed), Counter[str](), threading.Event()
     with ThreadPoolExecutor(1) as thread:
         killing = thread.submit(kill_services, kills, seed, over.is_set)
@@ -184,4 +184,4 @@ def test_nothing_is_lost_wrong_or_left_when_services_are_killed_at_random(owner:
     while left := {one["snapshotID"] for one in call("GET", "/snapshots", 200)} - snapshots:
         chaos.delete(left.pop())
     assert call("GET", f"/sandboxes/failed?metadata=owner%3D{owner.metadata['owner']}", 200) == []
-    wait_until(lambda: machine_parts() <= parts)
+    wait_until(lambda: vm_resources() <= parts)

@@ -4,7 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from node_host import DAEMON, SERVER, machine_parts, on_node
+from node_host import DAEMON, SERVER, on_node, vm_resources
 from states import LIFE, call, delete_snapshot
 from waiting import wait_until
 
@@ -24,7 +24,7 @@ def lifecycle(number: int) -> None:
 
 
 def holdings() -> dict[str, int]:
-    wait_until(lambda: not machine_parts())
+    wait_until(lambda: not vm_resources())
     call("POST", "/store/gc", 200, {"minAgeSeconds": 0})
     held = {"disk KiB": on_node("sh", "-c", 'du -sk --exclude log "$AENV_HOME" | cut -f1')}
     for service in (SERVER, DAEMON):

@@ -7,7 +7,7 @@ import e2b
 import httpx
 import pytest
 from beside_the_agent import beside_the_agent
-from node_host import SERVER, machine_parts, on_node
+from node_host import SERVER, on_node, vm_resources
 from raw import request
 from states import LIFE, Owner, call, mark, mark_of, post
 from waiting import wait_until
@@ -22,7 +22,7 @@ def server_kib() -> int:
 
 @pytest.mark.parametrize("manner", ["garbage", "endless", pytest.param("silence", marks=pytest.mark.full)])
 def test_a_replaced_agent_hurts_only_its_sandbox(owner: Owner, sbx: e2b.Sandbox, manner: str) -> None:
-    parts, before, sandbox = machine_parts(), server_kib(), owner.create()
+    parts, before, sandbox = vm_resources(), server_kib(), owner.create()
     sandbox.files.write("/tmp/impostor.py", Path(__file__).with_name("guest_impostor.py").read_text())
     with pytest.raises(Exception):  # noqa: B017
         script = beside_the_agent(f"/usr/bin/python3 -IS /tmp/impostor.py {manner}")
@@ -47,7 +47,7 @@ def test_a_replaced_agent_hurts_only_its_sandbox(owner: Owner, sbx: e2b.Sandbox,
     mark(sbx, manner)
     assert mark_of(sbx) == manner and server_kib() < before + (64 << 10)
     call("DELETE", path, 204)
-    wait_until(lambda: machine_parts() <= parts)
+    wait_until(lambda: vm_resources() <= parts)
 
 
 def test_a_guest_writes_no_more_than_its_disk_holds(owner: Owner, busybox_image: str) -> None:

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from node_host import machine_parts
+from node_host import vm_resources
 from raw import request
 from states import LIFE, Owner, call, is_gone, mark, mark_of, post
 from waiting import wait_until
@@ -25,7 +25,7 @@ def test_after_a_power_cut_what_was_on_disk_restores_and_the_rest_is_reported_lo
     wait_until(lambda: is_gone(running))
     [failed] = call("GET", f"/sandboxes/failed?metadata=owner%3D{owner.metadata['owner']}", 200)
     assert failed["sandboxID"] == running.sandbox_id and "lost power" in failed["cause"]
-    assert not machine_parts()
+    assert not vm_resources()
     assert mark_of(paused.connect(timeout=LIFE, request_timeout=600)) == "paused"
     assert mark_of(owner.create(safe, request_timeout=600)) == "on disk"
     # It may have reached the disk, or the catalog alone, or neither.

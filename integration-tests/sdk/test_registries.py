@@ -10,7 +10,7 @@ from building import Builder, push, refusal, start_image
 from e2b import BuildException, Sandbox, Template
 from images import busybox, digest_of, file, layer
 from node_host import SERVER
-from registry_fronts import AWS_KEY, Reply, Request, ecr, front, like_quay, serving, wanting
+from registry_proxies import AWS_KEY, Reply, Request, basic_auth, ecr, like_quay, reverse_proxy, serving
 from servers import Registry
 from states import Owner
 from teams import Team, admitted
@@ -57,7 +57,7 @@ def assert_reads_ballast(sandbox: Sandbox, registry: Registry, lazy: Lazy) -> No
 
 def test_a_revoked_login_ends_no_sandbox_of_another_team(teams, registry: Registry, lazy: Lazy, restart) -> None:
     logins = {f"{team.name}:secret" for team in teams}
-    with front(registry, wanting(logins)) as address:
+    with reverse_proxy(registry, basic_auth(logins)) as address:
         made = [
             start(
                 team,
@@ -77,7 +77,7 @@ def test_an_ecr_password_is_renewed_under_a_running_sandbox(
     builder: Builder, owner: Owner, registry: Registry, lazy: Lazy
 ) -> None:
     logins: set[str] = set()
-    with ecr(logins), front(registry, wanting(logins)) as address:
+    with ecr(logins), reverse_proxy(registry, basic_auth(logins)) as address:
         image, wrong = f"{address}/{lazy.name}", {**AWS_KEY, "type": "aws", "awsSecretAccessKey": "another-key"}
         message = refusal(owner, 400, image=image, imageRegistry=wrong)
         assert "InvalidSignatureException" in message and "another-key" not in message
@@ -88,7 +88,7 @@ def test_an_ecr_password_is_renewed_under_a_running_sandbox(
 
 def test_a_push_makes_a_new_repository_on_quay(registry: Registry, lazy: Lazy) -> None:
     name = uuid.uuid4().hex
-    with front(registry, like_quay()) as address:
+    with reverse_proxy(registry, like_quay()) as address:
         pushed = push(lazy.template, f"{address}/{name}")
     assert pushed["digest"] == digest_of(registry.manifest(registry.reference(name)).body)
 
@@ -103,7 +103,7 @@ def test_a_restarted_node_pulls_nothing_again_and_outlasts_throttling(
         asked.append(request.method)
         return throttled[0] if throttled else None
 
-    with front(registry, guard) as address:
+    with reverse_proxy(registry, guard) as address:
         image = busybox_image.replace(registry.address, address)
         start_image(owner, image)
         asked.clear()
@@ -134,7 +134,7 @@ def test_a_team_reaches_no_private_host_that_is_not_listed(teams, owner: Owner, 
         # The test node lists 127.0.0.1, and not this name for it.
         hidden = address.replace("127.0.0.1", "localhost")
         image = f"{hidden}/app"
-        with front(registry, lambda _: (307, {"Location": f"http://{hidden}/"}, b"")) as listed:
+        with reverse_proxy(registry, lambda _: (307, {"Location": f"http://{hidden}/"}, b"")) as listed:
             answers = [
                 start(team, image, 400),
                 start(team, f"{listed}/app", 400),

@@ -65,7 +65,7 @@ def serving(answer: Callable[[Request], Reply], port: int = 0) -> Iterator[str]:
             server.shutdown()
 
 
-def front(registry: Registry, guard: Guard) -> AbstractContextManager[str]:
+def reverse_proxy(registry: Registry, guard: Guard) -> AbstractContextManager[str]:
     """Serves `registry` at another address, except for the requests that `guard` answers."""
 
     def answer(request: Request) -> Reply:
@@ -82,12 +82,12 @@ def basic(login: str) -> str:
     return base64.b64encode(login.encode()).decode()
 
 
-def wanting(logins: set[str]) -> Guard:
+def basic_auth(logins: set[str]) -> Guard:
     """Takes each `user:password` for as long as it is in the set."""
 
     def guard(request: Request) -> Reply | None:
         is_valid = request.headers.get("Authorization") in {f"Basic {basic(login)}" for login in logins.copy()}
-        return None if is_valid else (401, {"WWW-Authenticate": 'Basic realm="front"'}, b"")
+        return None if is_valid else (401, {"WWW-Authenticate": 'Basic realm="proxy"'}, b"")
 
     return guard
 

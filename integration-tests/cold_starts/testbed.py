@@ -39,7 +39,7 @@ def median(costs: Sequence[Cost]) -> Cost:
 
 
 @dataclass
-class Site:
+class Testbed:
     bucket: Bucket
     registry: Registry
     before_registry: Relay
