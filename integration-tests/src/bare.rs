@@ -1,4 +1,4 @@
-//! A machine whose guest never starts, so that its disks can be used from the host.
+//! A VM whose guest never starts, so that its disks can be used from the host.
 
 use std::path::PathBuf;
 

@@ -31,7 +31,7 @@ pub struct TestNode {
     script: PathBuf,
 }
 
-/// What the daemon records of a running machine. Its layers are as of its last capture.
+/// What the daemon records of a running VM. Its layers are as of its last capture.
 #[derive(Clone, Deserialize)]
 pub struct Record {
     pub cpu_count: u32,
@@ -111,28 +111,28 @@ impl TestNode {
         Ok(aenv_host::cgroup_root()?.join(format!("aenv-{}", &mark[..8])))
     }
 
-    /// The id of a sandbox's newest machine, which starts with its own.
-    pub fn machine(&self, sandbox: &str) -> Result<String> {
+    /// The id of a sandbox's newest VM, which starts with its own.
+    pub fn vm_id(&self, sandbox: &str) -> Result<String> {
         let born = |folder: PathBuf| {
             let id = folder.file_name()?.to_str().filter(|id| id.starts_with(sandbox))?.to_owned();
             Some((fs::metadata(folder.join("firecracker")).ok()?.modified().ok()?, id))
         };
-        Ok(entries(&self.machines()).into_iter().filter_map(born).max().context("it has no machine")?.1)
+        Ok(entries(&self.vms_dir()).into_iter().filter_map(born).max().context("it has no VM")?.1)
     }
 
     pub fn vmm(&self, sandbox: &str) -> Result<Process> {
         let members = fs::read_to_string(
-            self.cgroup()?.join(self.machine(sandbox).unwrap_or(sandbox.to_owned())).join("cgroup.procs"),
+            self.cgroup()?.join(self.vm_id(sandbox).unwrap_or(sandbox.to_owned())).join("cgroup.procs"),
         )?;
         Ok(Process(members.lines().next().context("the cgroup is empty")?.parse()?))
     }
 
-    pub fn machines(&self) -> PathBuf {
+    pub fn vms_dir(&self) -> PathBuf {
         self.run_dir.join("private/machines")
     }
 
     pub fn record(&self, sandbox: &str) -> Result<Record> {
-        Ok(serde_json::from_slice(&fs::read(self.machines().join(self.machine(sandbox)?).join("record-v2.json"))?)?)
+        Ok(serde_json::from_slice(&fs::read(self.vms_dir().join(self.vm_id(sandbox)?).join("record-v2.json"))?)?)
     }
 
     /// Wherever it is.
@@ -161,7 +161,7 @@ impl TestNode {
     /// All that sandboxes can hold on the host: folders, cgroups, devices, mounts, and the daemon's handles on them.
     pub fn footprint(&self) -> Result<BTreeSet<String>> {
         let folders = [
-            self.machines(),
+            self.vms_dir(),
             self.run_dir.join("private/devices"),
             self.home.join("daemon/tops"),
             self.home.join("daemon/store/v1"),
@@ -172,8 +172,8 @@ impl TestNode {
         paths.extend(self.ublk_devices());
         if let Ok(daemon) = self.pid(DAEMON) {
             let handles = entries(&daemon.file("fd")).into_iter().flat_map(fs::read_link);
-            let of_a_machine = ["net:", "/tops/", "(deleted)", "/machines/", "pidfd", "/dev/ublk"];
-            paths.extend(handles.filter(|path| of_a_machine.iter().any(|part| path.to_string_lossy().contains(part))));
+            let of_a_vm = ["net:", "/tops/", "(deleted)", "/machines/", "pidfd", "/dev/ublk"];
+            paths.extend(handles.filter(|path| of_a_vm.iter().any(|part| path.to_string_lossy().contains(part))));
         }
         let mounts = fs::read_to_string("/proc/self/mounts")?;
         let mounts = mounts.lines().filter(|mount| mount.contains(&*self.run_dir.to_string_lossy())).map(str::to_owned);

@@ -63,7 +63,7 @@ async fn a_vmm_can_open_no_file_of_another_sandbox() -> Result<()> {
         Ok(node.run_dir.join(format!("private/views/{}", fs::metadata(sibling.file(name))?.ino())))
     };
     let mut theirs = vec![sibling.file("root/disk"), sibling.file("mem"), view("root/memory")?];
-    theirs.push(node.machines().join(&second.id).join("record-v2.json"));
+    theirs.push(node.vms_dir().join(&second.id).join("record-v2.json"));
     theirs.extend(["daemon/tops", "daemon/cache/v2/chunks", "server/catalog.db"].map(|name| node.home.join(name)));
     theirs.extend(match node.ublk_devices() {
         devices if devices.is_empty() => vec![view("root/disk")?],

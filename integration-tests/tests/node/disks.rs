@@ -40,23 +40,22 @@ fn churn(disk: &File, model: &mut [u8], rng: &mut SmallRng) -> Result<()> {
 async fn direct_io_gives_what_was_written_through_seals_and_kills_of_the_daemon() -> Result<()> {
     let node = idle_node().await?;
     let before = node.footprint()?;
-    let machine = Bare::start(&node, (SIZE >> 20) as u32, 0).await?;
+    let vm = Bare::start(&node, (SIZE >> 20) as u32, 0).await?;
     // The first close on a FUSE mount asks the daemon. It must not be that of the child that is to start the daemon.
-    drop(File::open(machine.disk(0))?);
-    let disk =
-        File::options().read(true).write(true).custom_flags(OFlags::DIRECT.bits() as i32).open(machine.disk(0))?;
+    drop(File::open(vm.disk(0))?);
+    let disk = File::options().read(true).write(true).custom_flags(OFlags::DIRECT.bits() as i32).open(vm.disk(0))?;
     let mut state = (disk, vec![0; SIZE], SmallRng::seed_from_u64(7));
     for round in 0..6 {
         let churning = tokio::task::spawn_blocking(move || churn(&state.0, &mut state.1, &mut state.2).map(|()| state));
         match round % 3 {
-            0 => drop(machine.seal().await?),
+            0 => drop(vm.seal().await?),
             1 => node.restart(DAEMON, Signal::KILL).await?,
-            _ => machine.cache(machine.seal().await?).await?,
+            _ => vm.cache(vm.seal().await?).await?,
         }
         state = churning.await??;
     }
     drop(state);
-    machine.destroy().await?;
+    vm.destroy().await?;
     // Which has the server look for garbage.
     node.api.kill(&crate::start(&node).await?.0.id).await?;
     node.back_to(&before).await

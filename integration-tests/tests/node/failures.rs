@@ -17,8 +17,8 @@ async fn failed_create(node: &TestNode) -> Result<(u16, String)> {
 /// Waits for the VMM of a create that is under way.
 async fn starting_vmm(node: &TestNode) -> Result<Process> {
     eventually(async || {
-        let machine = entries(&node.machines()).pop().context("no machine yet")?;
-        node.vmm(&machine.file_name().context("no name")?.to_string_lossy())
+        let vm = entries(&node.vms_dir()).pop().context("no VM yet")?;
+        node.vmm(&vm.file_name().context("no name")?.to_string_lossy())
     })
     .await
 }
@@ -36,7 +36,7 @@ async fn a_create_that_fails_at_any_step_leaves_nothing() -> Result<()> {
     };
 
     let remount =
-        |options: &str| run(Command::new("mount").args(["-o", &format!("remount,{options}")]).arg(node.machines()));
+        |options: &str| run(Command::new("mount").args(["-o", &format!("remount,{options}")]).arg(node.vms_dir()));
     remount("ro")?;
     let outcome = failed_create(&node).await;
     remount("rw")?;
@@ -57,7 +57,7 @@ async fn a_create_that_fails_at_any_step_leaves_nothing() -> Result<()> {
     check(outcome?, "tops").await?;
 
     // Room for the jail's folders and console but not its files, so the disk and the network slot exist by then.
-    let used = rustix::fs::statfs(node.machines()).map(|tmpfs| (tmpfs.f_files, tmpfs.f_files - tmpfs.f_ffree))?;
+    let used = rustix::fs::statfs(node.vms_dir()).map(|tmpfs| (tmpfs.f_files, tmpfs.f_files - tmpfs.f_ffree))?;
     remount(&format!("nr_inodes={}", used.1 + 5))?;
     let outcome = failed_create(&node).await;
     remount(&format!("nr_inodes={}", used.0))?;
@@ -102,8 +102,8 @@ async fn a_create_that_loses_its_daemon_leaves_nothing() -> Result<()> {
         starting_vmm(&node).await?.signal(Signal::STOP)?;
         node.pid(DAEMON)?.signal(Signal::KILL)?;
         node.cgroup().and_then(|cgroup| {
-            let machine = entries(&node.machines()).pop().context("no machine")?;
-            Ok(fs::write(cgroup.join(machine.file_name().context("no name")?).join("cgroup.kill"), "1")?)
+            let vm = entries(&node.vms_dir()).pop().context("no VM")?;
+            Ok(fs::write(cgroup.join(vm.file_name().context("no name")?).join("cgroup.kill"), "1")?)
         })
     };
     let (outcome, crashed) = tokio::join!(failed_create(&node), crash);

@@ -68,7 +68,7 @@ async fn an_image_becomes_a_template_that_shares_its_base_and_goes_with_it() -> 
     assert!(restart_server(&node).await.is_err());
     let (status, message) = refusal(node.api.create("derived", LIFE_SECONDS).await)?;
     assert!(status == 500 && message.contains(&sha256(&sound)) && message.contains("digest"), "{message}");
-    assert!(entries(&node.machines()).is_empty());
+    assert!(entries(&node.vms_dir()).is_empty());
 
     fs::write(&layer, &sound)?;
     restart_server(&node).await?;

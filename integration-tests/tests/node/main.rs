@@ -33,7 +33,7 @@ async fn idle_node() -> Result<TestNode> {
     let node = TestNode::find()?;
     node.script("start").await?;
     for sandbox in node.api.list().await? {
-        // One whose machine went with an earlier node may be ending by itself.
+        // One whose VM went with an earlier node may be ending by itself.
         let _ = node.api.kill(&sandbox.id).await;
     }
     for snapshot in node.api.snapshots(None).await? {
@@ -41,7 +41,7 @@ async fn idle_node() -> Result<TestNode> {
     }
     let catalog = rusqlite::Connection::open(node.home.join("server/catalog.db"))?;
     let query = "SELECT group_concat(Manifests.record) FROM Shelf JOIN Manifests ON Manifests.key = Shelf.record ->> 'manifest'";
-    // The daemon lets go of a machine's last descriptors just after it has answered.
+    // The daemon lets go of a VM's last descriptors just after it has answered.
     eventually(async || {
         let held = node.footprint()?;
         ensure!(

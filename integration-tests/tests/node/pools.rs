@@ -1,4 +1,4 @@
-//! Machines that are made ahead of creates.
+//! VMs that are made ahead of creates.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
@@ -13,12 +13,12 @@ use crate::{LIFE_SECONDS, idle_node};
 /// Longer than a wave of demand.
 const GAP: Duration = Duration::from_millis(5100);
 
-/// Waits until the pools have at least so many. Gives the ids of all machines.
+/// Waits until the pools have at least so many. Returns the ids of all VMs.
 async fn filled(node: &TestNode, sandboxes: usize, shells: usize) -> Result<BTreeSet<String>> {
     eventually(async || {
         let pool = node.api.node().await?.pool;
         ensure!(pool.sandboxes >= sandboxes && pool.shells >= shells, "{pool:?}");
-        Ok(entries(&node.machines()).iter().flat_map(|path| path.file_name()?.to_str()).map(str::to_owned).collect())
+        Ok(entries(&node.vms_dir()).iter().flat_map(|path| path.file_name()?.to_str()).map(str::to_owned).collect())
     })
     .await
 }
@@ -45,7 +45,7 @@ async fn pools_follow_demand_and_hand_over_fresh_sandboxes() -> Result<()> {
         let snapshot = node.api.snapshot(&first.id, &NewSnapshot::default()).await?.id;
         let mut drawn = BTreeSet::from([meet(&node, &first).await?]);
 
-        // One wave makes only shells, and these take any state of their shape.
+        // One burst of creates makes only prepared VMs, which can restore any snapshot of their size.
         let waiting = filled(&node, 0, 1).await?;
         ensure!(node.api.node().await?.pool.sandboxes == 0);
         let in_shell = create(&snapshot).await?;

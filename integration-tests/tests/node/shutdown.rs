@@ -27,7 +27,7 @@ async fn a_stop_pauses_what_runs() -> Result<()> {
 async fn a_drain_takes_in_starts_that_are_under_way_and_refuses_later_ones() -> Result<()> {
     let node = idle_node().await?;
     let drain = async {
-        eventually(async || node.machine("")).await?;
+        eventually(async || node.vm_id("")).await?;
         Ok::<_, anyhow::Error>(node.api.drain(Durability::Store).await?)
     };
     let (started, drained) = tokio::join!(start(&node), drain);

@@ -88,8 +88,8 @@ impl Scene {
         }
         ensure!(api.list().await?.len() == 1 && api.snapshots(None).await?.len() == 1, "left after {outcome:?}");
         eventually(async || {
-            let machines = entries(&self.node.machines());
-            ensure!(machines.len() == 1, "{machines:?}");
+            let vms = entries(&self.node.vms_dir());
+            ensure!(vms.len() == 1, "{vms:?}");
             Ok(struck)
         })
         .await

@@ -180,7 +180,7 @@ async fn the_host_reads_nothing_from_a_new_block_device() -> Result<()> {
         eprintln!("NOT TESTED here: partition scans and udev concern ublk, which the lab has");
         return Ok(());
     }
-    // Nobody starts this machine's guest, so any read would be the kernel's or udev's.
+    // Nobody starts this VM's guest, so any read would be the kernel's or udev's.
     let request =
         StartVmRequest { id: "unread".to_owned(), cpu_count: 1, memory_mib: 128, disk_mib: 64, ..Default::default() };
     node.daemon()?.start_vm(request).await?;

@@ -53,19 +53,19 @@ impl Drop for Peer {
 
 pub async fn fio(node: &TestNode, rounds: u32, figures: &mut Figures) -> Result<()> {
     let (dir, info) = (tempfile::tempdir_in(&node.home)?, node.api.node().await?);
-    let machine = Bare::start(node, SIZE_MIB, 0).await?;
+    let vm = Bare::start(node, SIZE_MIB, 0).await?;
     // A stopped server merges no layers.
     let server = node.pid(aenv_integration_tests::SERVER)?;
     server.signal(rustix::process::Signal::STOP)?;
     let measures = async {
-        let (raw, chain) = build(&machine, dir.path()).await?;
+        let (raw, chain) = build(&vm, dir.path()).await?;
         let peers = match info.disks.as_str() {
             "ublk" => {
                 vec![rublk("rublk qcow2", "qcow2", &chain, "900", 1.0)?, rublk("rublk loop", "loop", &raw, "901", 0.8)?]
             }
             _ => vec![storage_daemon(&chain).await?],
         };
-        let paths = Vec::from_iter([machine.disk(0)].into_iter().chain(peers.iter().map(|peer| peer.path.clone())));
+        let paths = Vec::from_iter([vm.disk(0)].into_iter().chain(peers.iter().map(|peer| peer.path.clone())));
         for (name, pattern, block) in JOBS {
             let mut rates = vec![Vec::new(); paths.len()];
             // The first round fills the caches, and gives the writes their space.
@@ -84,15 +84,14 @@ pub async fn fio(node: &TestNode, rounds: u32, figures: &mut Figures) -> Result<
     };
     let outcome: Result<()> = measures.await;
     server.signal(rustix::process::Signal::CONT)?;
-    machine.destroy().await.and(outcome)
+    vm.destroy().await.and(outcome)
 }
 
-/// Gives the machine its layers, and returns a raw file and a chain of qcow2 files of the same build.
-async fn build(machine: &Bare<'_>, dir: &Path) -> Result<(PathBuf, PathBuf)> {
+/// Gives the VM its layers, and returns a raw file and a chain of qcow2 files of the same build.
+async fn build(vm: &Bare<'_>, dir: &Path) -> Result<(PathBuf, PathBuf)> {
     let (raw, file) = (dir.join("raw"), |layer: usize| dir.join(format!("{layer}.qcow2")));
     let (mut rng, clusters) = (SmallRng::seed_from_u64(0), ((SIZE_MIB as usize) << 20) / CLUSTER);
-    let (plain, disk, mut layers) =
-        (File::create(&raw)?, File::options().write(true).open(machine.disk(0))?, Vec::new());
+    let (plain, disk, mut layers) = (File::create(&raw)?, File::options().write(true).open(vm.disk(0))?, Vec::new());
     for layer in 0..LAYERS {
         let picked = (0..clusters).filter(|_| layer == 0 || rng.random_ratio(1, LAYERS as u32));
         let (offsets, data) =
@@ -101,7 +100,7 @@ async fn build(machine: &Bare<'_>, dir: &Path) -> Result<(PathBuf, PathBuf)> {
             disk.write_all_at(&data, *offset).and_then(|()| plain.write_all_at(&data, *offset))?;
         }
         disk.sync_all()?;
-        layers = machine.seal().await?;
+        layers = vm.seal().await?;
         if layer == 0 {
             run(Command::new("qemu-img").args(["convert", "-f", "raw", "-O", "qcow2"]).args([&raw, &file(0)]))?;
             continue;
@@ -112,7 +111,7 @@ async fn build(machine: &Bare<'_>, dir: &Path) -> Result<(PathBuf, PathBuf)> {
         run(Command::new("qemu-io").args(["-t", "unsafe"]).args(writes).arg(file(layer)))?;
     }
     ensure!(layers.len() == LAYERS, "the disk has {} layers", layers.len());
-    machine.cache(layers).await?;
+    vm.cache(layers).await?;
     overlay(&file(LAYERS - 1), &file(LAYERS))?;
     rustix::fs::syncfs(&plain)?;
     Ok((raw, file(LAYERS)))
@@ -159,25 +158,25 @@ fn mib_per_second(path: &Path, pattern: &str, block: &str) -> Result<f64> {
 
 /// More than a thousand disks, each written to and read from.
 pub async fn many(node: &TestNode, figures: &mut Figures) -> Result<()> {
-    const MACHINES: usize = 112;
+    const VMS: usize = 112;
     const DISKS: usize = 9;
-    let (daemon, mut machines) = (node.pid(DAEMON)?, Vec::new());
+    let (daemon, mut vms) = (node.pid(DAEMON)?, Vec::new());
     let before = daemon.mib("status", "VmRSS")?;
-    for _ in 0..MACHINES {
-        machines.push(Bare::start(node, 16, DISKS - 1).await?);
+    for _ in 0..VMS {
+        vms.push(Bare::start(node, 16, DISKS - 1).await?);
     }
-    for path in machines.iter().flat_map(|machine| (0..DISKS).map(|number| machine.disk(number))) {
+    for path in vms.iter().flat_map(|vm| (0..DISKS).map(|number| vm.disk(number))) {
         let (mark, mut found) = (rand::random::<[u8; 32]>().repeat(128), vec![0; 4096]);
         // The last close of a device writes its cache out, and drops it.
         File::options().write(true).open(&path)?.write_all_at(&mark, 0)?;
         File::open(&path)?.read_exact_at(&mut found, 0)?;
         ensure!(found == mark, "{} has other data", path.display());
     }
-    let each = (daemon.mib("status", "VmRSS")? - before) * 1024.0 / (MACHINES * DISKS) as f64;
-    figures.add("disks in use at once", (MACHINES * DISKS) as f64, AtLeast(1000.0));
+    let each = (daemon.mib("status", "VmRSS")? - before) * 1024.0 / (VMS * DISKS) as f64;
+    figures.add("disks in use at once", (VMS * DISKS) as f64, AtLeast(1000.0));
     figures.add("  the daemon's memory for each, KiB", each, None);
-    for machine in machines {
-        machine.destroy().await?;
+    for vm in vms {
+        vm.destroy().await?;
     }
     Ok(())
 }
