@@ -46,18 +46,17 @@ install_build_packages() {
 }
 
 # side_by_side FIRST SECOND LOG: runs two functions at once, and fails if either does. The output of the second goes to
-# LOG, and is shown if it fails.
+# LOG, and is shown at the end if it fails.
 side_by_side() {
     mkdir -p "$(dirname "$3")"
     # If sudo wants a password, it asks here, before any other output.
     as_root true
-    # No data flows through this pipeline. Unlike a background job, it lets Ctrl-C stop both functions.
     (
-        exec 3>&2 >"$3" 2>&1
         log=$3
-        trap '[ $? = 0 ] || cat "$log" >&3' EXIT
-        "$2"
-    ) | "$1"
+        trap '[ "${PIPESTATUS[0]}" = 0 ] || cat "$log" >&2' EXIT
+        # No data flows through this pipeline. Unlike a background job, it lets Ctrl-C stop both functions.
+        "$2" >"$log" 2>&1 | "$1"
+    )
 }
 
 # debian_tree TARGET [OPTION...]: a minimal Debian as a folder or a tar file, signatures checked.
