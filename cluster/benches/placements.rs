@@ -8,16 +8,16 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use aenv_cluster::Key;
-use aenv_cluster::directory::{Directory, Reach, Slot};
-use aenv_cluster::schedule::Wish;
-use aenv_cluster::wire::{Entry, Status, Update};
+use aenv_cluster::directory::{Directory, NodeIndex, Reachability};
+use aenv_cluster::schedule::PlacementRequest;
+use aenv_cluster::wire::{KeyChanges, NodeStatus, SandboxSummary, Update};
 use hashlink::LruCache;
 use rand::distr::weighted::WeightedIndex;
 use rand::prelude::*;
 
 const NODES: usize = 1000;
 const GATEWAYS: usize = 3;
-const SEATS: u32 = 256;
+const MAX_SANDBOXES: u32 = 256;
 const ALIVE: usize = 100_000;
 const STARTS: usize = 3 * ALIVE;
 const IMAGES: usize = 50_000;
@@ -33,63 +33,64 @@ struct Outcome {
 
 fn status(number: usize, running: u64) -> Update {
     let (id, memory_mib, gateways) = (number.to_string(), 1 << 18, GATEWAYS as u32);
-    let spare_mib = memory_mib - 512 * running.min(500);
-    Update::Status(Status {
+    let available_mib = memory_mib - 512 * running.min(500);
+    Update::Status(NodeStatus {
         id,
         cpus: 32,
-        seats: SEATS,
+        max_sandboxes: MAX_SANDBOXES,
         memory_mib,
-        spare_mib,
+        available_mib,
         gateways,
         is_ready: true,
-        ..Status::default()
+        ..NodeStatus::default()
     })
 }
 
 fn simulate(group: usize, is_scheduled: bool) -> Outcome {
     let mut gateways: [Directory; GATEWAYS] = Default::default();
     for (directory, number) in (0..GATEWAYS).flat_map(|gateway| (0..NODES).map(move |number| (gateway, number))) {
-        gateways[directory].replace(&number.to_string(), Reach::Followed, [status(number, 0)]);
+        gateways[directory].replace(&number.to_string(), Reachability::Connected, [status(number, 0)]);
     }
     let popularity = WeightedIndex::new((1..=IMAGES).map(|rank| 1.0 / rank as f64)).expect("the weights are positive");
     let mut caches = vec![LruCache::<Key, ()>::new_unbounded(); NODES];
     let (mut rng, mut alive, mut running, mut outcome) =
         (SmallRng::seed_from_u64(1), VecDeque::new(), [0; NODES], Outcome::default());
     for first in (0..STARTS).step_by(group) {
-        let wish = Wish::new(Key::origin("", &popularity.sample(&mut rng).to_string()));
+        let placement = PlacementRequest::new(Key::origin("", &popularity.sample(&mut rng).to_string()));
         let began = Instant::now();
         let place = |number: usize| match is_scheduled {
-            true => gateways[number % GATEWAYS].place(&wish).expect("there is room"),
-            false => Slot(number % NODES),
+            true => gateways[number % GATEWAYS].place(&placement).expect("there is room"),
+            false => NodeIndex(number % NODES),
         };
-        let slots = Vec::from_iter((first..first + group).map(place));
+        let indices = Vec::from_iter((first..first + group).map(place));
         outcome.spent += began.elapsed();
 
-        for (number, slot) in (first..).zip(slots) {
-            let (id, cache) = (format!("{number:020}"), &mut caches[slot.0]);
-            let mut updates = vec![(slot, Update::Sandbox(Entry { id: id.clone(), ..Entry::default() }))];
-            if cache.insert(wish.origin, ()).is_none() {
+        for (number, index) in (first..).zip(indices) {
+            let (id, cache) = (format!("{number:020}"), &mut caches[index.0]);
+            let mut updates =
+                vec![(index, Update::Sandbox(SandboxSummary { id: id.clone(), ..SandboxSummary::default() }))];
+            if cache.insert(placement.origin, ()).is_none() {
                 outcome.cold += 1;
                 let evicted = (cache.len() > CACHED_IMAGES).then(|| cache.remove_lru()).flatten();
                 let removed = Vec::from_iter(evicted.map(|(key, ())| key));
-                updates.push((slot, Update::Holds { added: vec![wish.origin], removed }));
+                updates.push((index, Update::Keys(KeyChanges { added: vec![placement.origin], removed })));
             }
-            running[slot.0] += 1;
-            outcome.fullest = outcome.fullest.max(running[slot.0]);
-            updates.push((slot, status(slot.0, running[slot.0])));
-            alive.push_back((slot, id.clone()));
+            running[index.0] += 1;
+            outcome.fullest = outcome.fullest.max(running[index.0]);
+            updates.push((index, status(index.0, running[index.0])));
+            alive.push_back((index, id.clone()));
             if alive.len() > ALIVE {
-                let (slot, id) = alive.swap_remove_back(rng.random_range(0..ALIVE)).expect("there are so many");
-                running[slot.0] -= 1;
-                updates.extend([(slot, Update::Gone(id)), (slot, status(slot.0, running[slot.0]))]);
+                let (index, id) = alive.swap_remove_back(rng.random_range(0..ALIVE)).expect("there are so many");
+                running[index.0] -= 1;
+                updates.extend([(index, Update::SandboxGone(id)), (index, status(index.0, running[index.0]))]);
             }
             let began = Instant::now();
             if is_scheduled {
-                gateways[number % GATEWAYS].settled(wish.origin, slot);
+                gateways[number % GATEWAYS].finish_start(placement.origin, index);
                 for directory in &mut gateways {
-                    updates.iter().for_each(|(slot, update)| directory.apply(*slot, update.clone()));
+                    updates.iter().for_each(|(index, update)| directory.apply(*index, update.clone()));
                 }
-                assert_eq!(black_box(gateways[0].find(&id)).map(|(found, _)| found), Some(slot));
+                assert_eq!(black_box(gateways[0].find(&id)).map(|(found, _)| found), Some(index));
             }
             outcome.spent += began.elapsed();
         }

@@ -1,9 +1,7 @@
-//! Short names for what a node may have, and the order in which nodes are preferred for one.
+//! Hashes that stand for what a node may have, and rendezvous hashing, which ranks the nodes for each of them.
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Key(pub u64);
+#[derive(Clone, Copy, PartialEq, Eq, Hash, prost::Message)]
+pub struct Key(#[prost(fixed64, tag = "1")] pub u64);
 
 impl Key {
     pub fn of(parts: &[&str]) -> Self {
@@ -23,11 +21,12 @@ impl Key {
         Self::of(&["origin", team, name])
     }
 
-    /// One that the node took, and that may not be in the store yet.
+    /// A snapshot that the node took, and that may not be in the store yet.
     pub fn snapshot(id: &str) -> Self {
         Self::of(&["snapshot", id])
     }
 
+    /// A sandbox that has failed on the node, which can say why.
     pub fn failure(sandbox: &str) -> Self {
         Self::of(&["failure", sandbox])
     }
@@ -41,16 +40,18 @@ impl Key {
         Self::of(&["volume", id])
     }
 
-    /// A team's volumes and secrets, which stay on one node.
+    /// A team's volumes and secrets, which stay on one node, the team's home node.
     pub fn home(team: &str) -> Self {
         Self::of(&["home", team])
     }
 
+    /// The sandboxes that a request with this idempotency key has made.
     pub fn request(team: &str, idempotency_key: &str) -> Self {
         Self::of(&["request", team, idempotency_key])
     }
 
-    /// Lower for the nodes that come first. All agree on it, and a node that comes or goes changes no other's order.
+    /// The distance is lower for the nodes that come first. All members compute the same one, and a node that joins or
+    /// leaves does not change the order of the others.
     pub fn distance(self, node: Self) -> u64 {
         let mixed = (self.0 ^ node.0).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (mixed ^ (mixed >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93)

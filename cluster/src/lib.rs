@@ -1,14 +1,17 @@
-//! How nodes and gateways find, trust and choose each other. It knows nothing of E2B's API, nor of what a node does.
+//! How nodes and gateways find, trust, call and choose each other. It knows nothing of E2B's API, nor of what a node does.
 
 mod channel;
 pub mod directory;
 mod error;
+pub mod in_flight;
 mod key;
-pub mod lines;
 pub mod members;
 mod peers;
+pub mod reservations;
+pub mod rpc;
 pub mod schedule;
 mod secret;
+pub mod version;
 pub mod wire;
 
 pub use channel::Channel;

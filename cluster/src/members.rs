@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use aenv_service::tasks::spawn_essential;
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::{WatchStreamExt, reflector, watcher};
@@ -13,21 +14,21 @@ use crate::Result;
 
 const PORT_NAME: &str = "cluster";
 
-/// `None` until they are known.
+/// The addresses, or `None` until Kubernetes has listed them.
 pub type Members = watch::Receiver<Option<BTreeSet<String>>>;
 
 pub fn listed(addresses: &[String]) -> Members {
     watch::channel(Some(addresses.iter().cloned().collect())).1
 }
 
-/// The pods with these labels, in the namespace of this one. While the API server is away, they stay as they were.
+/// Watches the pods with these labels in this pod's namespace. While the API server is down, the list stays as it was.
 pub async fn of_pods(labels: &str) -> Result<Members> {
     let _ = tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().install_default();
     let api = Api::<Pod>::default_namespaced(Client::try_default().await.map_err(Box::new)?);
     let ((pods, writer), (sender, members)) = (reflector::store(), watch::channel(None));
     let changes = watcher(api, watcher::Config::default().labels(labels)).default_backoff();
     let mut changes = changes.modify(|pod| pod.metadata.managed_fields = None).reflect(writer).boxed();
-    tokio::spawn(async move {
+    spawn_essential("watch the nodes' pods", async move {
         while let Some(change) = changes.next().await {
             match change {
                 Err(error) => tracing::warn!("cannot follow the nodes' pods: {error}"),

@@ -4,23 +4,26 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_store::Wanted;
-use axum::body::{Body, to_bytes};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
 
-use crate::{Channel, Key, Secret, lines, wire};
+use crate::rpc::IntoReply;
+use crate::wire::ReadFramesRequest;
+use crate::{Channel, Key, Secret, wire};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(3);
-const AFTER_SILENCE: Duration = Duration::from_secs(15);
-const AFTER_A_LIE: Duration = Duration::from_secs(600);
+const SKIP_AFTER_SILENCE: Duration = Duration::from_secs(15);
+const SKIP_AFTER_BAD_DATA: Duration = Duration::from_secs(600);
+/// Protobuf puts a tag and a length before the data.
+const FIELD_HEADER_BYTES: usize = 11;
 
 struct Peer {
     known_as: wire::Peer,
     key: Key,
-    channel: Channel,
-    shunned_until: Mutex<Instant>,
+    channel: Arc<Channel>,
+    skipped_until: Mutex<Instant>,
 }
 
 pub struct Peers {
@@ -39,7 +42,7 @@ impl Peers {
         let peer = |known_as: wire::Peer| {
             others.iter().find(|peer| peer.known_as == known_as).cloned().unwrap_or_else(|| {
                 let (key, channel) = (Key::of(&[&known_as.id]), Channel::new(known_as.address.clone(), &self.secret));
-                Arc::new(Peer { known_as, key, channel, shunned_until: Instant::now().into() })
+                Arc::new(Peer { known_as, key, channel: channel.into(), skipped_until: Instant::now().into() })
             })
         };
         *others = all.into_iter().map(peer).filter(|peer| peer.key != self.own).collect();
@@ -48,20 +51,21 @@ impl Peers {
     fn nearest(&self, piece: Key) -> Option<Arc<Peer>> {
         let (others, now) = (self.others.read(), Instant::now());
         let nearer = others.iter().filter(|peer| piece.distance(peer.key) < piece.distance(self.own));
-        nearer.filter(|peer| *peer.shunned_until.lock() <= now).min_by_key(|peer| piece.distance(peer.key)).cloned()
+        nearer.filter(|peer| *peer.skipped_until.lock() <= now).min_by_key(|peer| piece.distance(peer.key)).cloned()
     }
 }
 
 impl Peer {
-    /// An error says for how long it is left alone.
-    async fn ask(&self, wanted: &Wanted) -> Result<Option<Vec<Bytes>>, (Duration, String)> {
-        let silent = |cause: &dyn ToString| (AFTER_SILENCE, cause.to_string());
-        let answer = self.channel.call("frames", lines::encode(wanted).into()).await.map_err(|error| silent(&error))?;
-        if !answer.status().is_success() {
-            return Ok(None);
-        }
-        let bytes = to_bytes(Body::new(answer.into_body()), wanted.size()).await.map_err(|error| silent(&error))?;
-        wanted.verified(bytes).map(Some).ok_or((AFTER_A_LIE, "its bytes do not match their digests".to_owned()))
+    /// Returns `None` if the peer could not read the frames. An error says for how long the peer is to be skipped, and why.
+    async fn read_frames(&self, wanted: &Wanted) -> Result<Option<Vec<Bytes>>, (Duration, String)> {
+        let wanted_json = serde_json::to_vec(wanted).expect("the request is plain data").into();
+        let mut client = self.channel.rpc().max_decoding_message_size(wanted.size() + FIELD_HEADER_BYTES);
+        let data = match client.read_frames(ReadFramesRequest { wanted_json }).await.into_reply() {
+            Ok(response) => response.data,
+            Err(error) if error.is_transport_failure => return Err((SKIP_AFTER_SILENCE, error.message)),
+            Err(_) => return Ok(None),
+        };
+        wanted.verified(data).map(Some).ok_or((SKIP_AFTER_BAD_DATA, "its bytes do not match their digests".to_owned()))
     }
 }
 
@@ -69,12 +73,14 @@ impl aenv_store::Peers for Peers {
     fn fetch<'a>(&'a self, wanted: &'a Wanted) -> BoxFuture<'a, Option<Vec<Bytes>>> {
         async move {
             let peer = self.nearest(Key::of_digest(wanted.piece()))?;
-            let outcome = tokio::time::timeout(ANSWER_LIMIT, peer.ask(wanted)).await;
-            outcome.unwrap_or_else(|late| Err((AFTER_SILENCE, late.to_string()))).unwrap_or_else(|(time, cause)| {
-                tracing::warn!("the node at {} is asked for no chunks for {time:?}: {cause}", peer.channel.address);
-                *peer.shunned_until.lock() = Instant::now() + time;
-                None
-            })
+            let outcome = tokio::time::timeout(ANSWER_LIMIT, peer.read_frames(wanted)).await;
+            outcome.unwrap_or_else(|late| Err((SKIP_AFTER_SILENCE, late.to_string()))).unwrap_or_else(
+                |(time, cause)| {
+                    tracing::warn!("the node at {} is asked for no chunks for {time:?}: {cause}", peer.channel.address);
+                    *peer.skipped_until.lock() = Instant::now() + time;
+                    None
+                },
+            )
         }
         .boxed()
     }
@@ -82,47 +88,51 @@ impl aenv_store::Peers for Peers {
 
 #[cfg(test)]
 mod tests {
-    use std::convert::Infallible;
     use std::sync::atomic::{AtomicUsize, Ordering};
 
     use aenv_store::Peers as _;
-    use hyper::server::conn::http2;
-    use hyper::service::service_fn;
-    use hyper_util::rt::{TokioExecutor, TokioIo};
+    use axum::http::StatusCode;
+    use axum::response::Response;
     use serde_json::json;
 
     use super::*;
+    use crate::rpc::CallError;
+    use crate::rpc::tests::{failure, fake_node, secret, success};
+    use crate::wire::ReadFramesResponse;
 
-    const TRUTH: &str = "frame";
+    const FRAME: &str = "frame";
 
-    /// What two fetches get from a node that always answers so, or never, and how often that is asked.
-    async fn fetch_twice(answer: Option<&'static str>) -> ([Option<Vec<Bytes>>; 2], usize) {
-        let (secret, asked) = (Secret::new(&"s".repeat(32)).unwrap(), Arc::new(AtomicUsize::new(0)));
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (peers, count) = (Peers::new("own", secret.clone()), asked.clone());
-        peers.set(vec![wire::Peer { id: "other".to_owned(), address: listener.local_addr().unwrap().to_string() }]);
-        let service = service_fn(move |_| {
+    fn frames(data: &'static str) -> Response {
+        success(&ReadFramesResponse { data: data.into() })
+    }
+
+    /// Returns what two fetches get from a peer that always gives this answer, and how often the peer was asked.
+    async fn fetch_twice(answer: impl Fn() -> Option<Response> + Send + 'static) -> ([Option<Vec<Bytes>>; 2], usize) {
+        let (peers, asked) = (Peers::new("own", secret()), Arc::new(AtomicUsize::new(0)));
+        let count = asked.clone();
+        let address = fake_node(move || {
             count.fetch_add(1, Ordering::Relaxed);
-            async move {
-                let Some(answer) = answer else { return std::future::pending().await };
-                Ok::<_, Infallible>(axum::http::Response::new(Body::from(answer)))
-            }
+            answer()
         });
-        tokio::spawn(async move {
-            let stream = secret.acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
-            http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await
-        });
+        peers.set(vec![wire::Peer { id: "other".to_owned(), address: address.await }]);
         let piece = (0..=255).map(|byte| [byte; 32]).find(|piece| peers.nearest(Key::of_digest(piece)).is_some());
-        let frame = json!({"place": 0..TRUTH.len(), "digest": blake3::hash(TRUTH.as_bytes()).as_bytes()});
+        let frame = json!({"place": 0..FRAME.len(), "digest": blake3::hash(FRAME.as_bytes()).as_bytes()});
         let wanted: Wanted = serde_json::from_value(json!({"piece": piece, "frames": [frame]})).unwrap();
         ([peers.fetch(&wanted).await, peers.fetch(&wanted).await], asked.load(Ordering::Relaxed))
     }
 
     #[tokio::test]
-    async fn a_peer_that_lies_or_hangs_gives_nothing_and_is_not_asked_again() {
-        assert_eq!(fetch_twice(Some(TRUTH)).await, ([0, 1].map(|_| Some(vec![TRUTH.into()])), 2));
-        for answer in [Some("frume"), Some("frames"), Some(""), None] {
-            assert_eq!(fetch_twice(answer).await, ([None, None], 1), "{answer:?}");
+    async fn a_peer_that_sends_bad_data_or_hangs_gives_nothing_and_is_not_asked_again() {
+        assert_eq!(fetch_twice(|| Some(frames(FRAME))).await, ([0, 1].map(|_| Some(vec![FRAME.into()])), 2));
+        for answer in [Some("frume"), Some("frames"), Some("far more than was asked for"), Some(""), None] {
+            assert_eq!(fetch_twice(move || answer.map(frames)).await, ([None, None], 1), "{answer:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_peer_that_could_not_read_the_store_is_asked_again() {
+        let (status, message) = (StatusCode::SERVICE_UNAVAILABLE, String::new());
+        let error = CallError { status, message, is_incompatible: false, is_transport_failure: false };
+        assert_eq!(fetch_twice(move || Some(failure(error.clone()))).await, ([None, None], 2));
     }
 }

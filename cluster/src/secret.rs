@@ -12,7 +12,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::{Error, Result};
 
-/// Of every member.
+/// The name in every member's certificate.
 pub(crate) const NAME: &str = "member.aenv";
 const SHORTEST: usize = 32;
 /// What comes before the 32 bytes of an Ed25519 key in PKCS #8 (RFC 8410).

@@ -1,8 +1,6 @@
 //! A call of the control API, read whole so that it can go to several nodes, and the answers to it.
 
-use std::time::Duration;
-
-use aenv_cluster::lines;
+use aenv_cluster::rpc::{CallError, Client};
 use aenv_cluster::wire::{POSITIONS_HEADER, SANDBOX_HEADER, UNFIT_HEADER};
 use aenv_orchestrator::Team;
 use axum::body::{Body, Bytes, to_bytes};
@@ -15,14 +13,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::cluster::Way;
+use super::cluster::NodeClient;
 use crate::api::{Answer, extract};
 use crate::error::ApiError;
 
 /// From a node that is full, or has just begun to drain.
 pub const REFUSALS: [StatusCode; 2] = [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE];
-
-const BRIEF_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Call {
@@ -84,7 +80,7 @@ impl Call {
     }
 
     pub fn with_body(&self, body: impl Serialize) -> Self {
-        Self { body: lines::encode(&body), ..self.clone() }
+        Self { body: serde_json::to_vec(&body).expect("the body is plain data").into(), ..self.clone() }
     }
 
     /// With another value for that query parameter, or without it.
@@ -101,7 +97,7 @@ impl Call {
 
 impl Reply {
     pub fn json<T: DeserializeOwned>(&self) -> Answer<T> {
-        Ok(serde_json::from_slice(&self.body).map_err(aenv_cluster::Error::from)?)
+        from_json(&self.body)
     }
 
     pub fn checked(self) -> Answer<Self> {
@@ -128,6 +124,23 @@ impl Reply {
     }
 }
 
+pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Answer<T> {
+    Ok(serde_json::from_slice(json).map_err(aenv_cluster::Error::from)?)
+}
+
+impl From<CallError> for ApiError {
+    fn from(error: CallError) -> Self {
+        Self::new(error.status, error.message)
+    }
+}
+
+impl From<Result<(), CallError>> for Reply {
+    fn from(outcome: Result<(), CallError>) -> Self {
+        let done = |()| Self { status: StatusCode::NO_CONTENT, headers: HeaderMap::new(), body: Bytes::new() };
+        outcome.map_or_else(|error| ApiError::from(error).into(), done)
+    }
+}
+
 impl From<ApiError> for Reply {
     fn from(error: ApiError) -> Self {
         let mut headers = error.headers();
@@ -145,7 +158,7 @@ impl IntoResponse for Reply {
     }
 }
 
-impl Way {
+impl NodeClient {
     /// A node that cannot be reached gives an error reply too.
     pub async fn send(&self, call: &Call) -> Reply {
         let mut request = Request::new(Body::from(call.body.clone()));
@@ -159,24 +172,14 @@ impl Way {
         request
     }
 
-    /// One of the calls that only members make.
-    pub async fn tell(&self, name: &str, message: &(impl Serialize + Sync)) -> Reply {
-        self.whole(self.channel.call(name, lines::encode(message).into()).await).await
-    }
-
-    /// The same for news that a node can do without, and that one which hangs must not hold up.
-    pub async fn tell_briefly(&self, name: &str, message: &(impl Serialize + Sync)) {
-        let _ = tokio::time::timeout(BRIEF_LIMIT, self.tell(name, message)).await;
-    }
-
-    pub async fn ask<T: DeserializeOwned>(&self, name: &str, message: &(impl Serialize + Sync)) -> Answer<T> {
-        self.tell(name, message).await.checked()?.json()
+    pub fn rpc(&self) -> Client {
+        self.channel.rpc()
     }
 
     pub async fn whole(&self, answer: aenv_cluster::Result<Response<Incoming>>) -> Reply {
         let read = async {
             let (head, body) = answer?.into_parts();
-            let body = to_bytes(Body::new(body), usize::MAX).await.map_err(|error| self.channel.cut(error))?;
+            let body = to_bytes(Body::new(body), usize::MAX).await.map_err(|error| self.channel.disconnected(error))?;
             Ok::<_, aenv_cluster::Error>(Reply { status: head.status, headers: head.headers, body })
         };
         read.await.unwrap_or_else(|error| ApiError::from(error).into())

@@ -1,13 +1,15 @@
 //! The directory with the ways to its nodes, and waiting until it has an answer.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aenv_cluster::directory::{Directory, Node, Slot};
-use aenv_cluster::schedule::Wish;
-use aenv_cluster::wire::{Dead, Entry};
+use aenv_cluster::directory::{Directory, Node, NodeIndex};
+use aenv_cluster::in_flight::{InFlight, RequestGuard};
+use aenv_cluster::rpc::IntoReply;
+use aenv_cluster::schedule::PlacementRequest;
+use aenv_cluster::wire::{DeadNode, SandboxSummary};
 use aenv_cluster::{Channel, Key};
 use axum::http::{HeaderValue, StatusCode};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -17,7 +19,6 @@ use tokio::time::Instant;
 use crate::api::Answer;
 use crate::error::ApiError;
 use crate::grpc::Relayed;
-use crate::member::{Visit, Visits};
 
 /// A server that restarts is back by then.
 const REACH_LIMIT: Duration = Duration::from_secs(10);
@@ -26,16 +27,18 @@ pub const POLL: Duration = Duration::from_millis(20);
 const EVENT_BACKLOG: usize = 65_536;
 
 #[derive(Default)]
-pub struct Picture {
+pub struct ClusterView {
     pub directory: Directory,
     /// Of the nodes that can be reached.
-    pub channels: HashMap<Slot, Arc<Channel>>,
+    pub channels: HashMap<NodeIndex, Arc<Channel>>,
     /// As of the last census.
-    pub dead: Vec<Dead>,
+    pub dead: Vec<DeadNode>,
+    /// Why the node at each of these addresses cannot be watched.
+    pub watch_failures: BTreeMap<String, String>,
 }
 
 pub struct Cluster {
-    pub picture: RwLock<Picture>,
+    pub view: RwLock<ClusterView>,
     /// Every node that is alive has been heard, or heard of.
     pub is_complete: AtomicBool,
     /// When a name may last have changed its meaning.
@@ -44,15 +47,15 @@ pub struct Cluster {
     /// The id of a sandbox, at each change while it goes from one node to another.
     pub handovers: broadcast::Sender<String>,
     /// The requests for guests that have been given a node, and have no answer yet.
-    pub routed: Visits,
+    pub routed: InFlight,
     /// Tells this gateway from the others.
     pub id: u64,
 }
 
 /// A node that can be reached.
 #[derive(Clone)]
-pub struct Way {
-    pub slot: Slot,
+pub struct NodeClient {
+    pub slot: NodeIndex,
     pub channel: Arc<Channel>,
     pub id: String,
     pub name: String,
@@ -63,14 +66,14 @@ pub struct Way {
 
 /// A start that counts against its node until this is dropped.
 pub struct Placed {
-    pub way: Way,
+    pub way: NodeClient,
     pub origin: Key,
     cluster: Arc<Cluster>,
 }
 
 impl Drop for Placed {
     fn drop(&mut self) {
-        self.cluster.picture.write().directory.settled(self.origin, self.way.slot);
+        self.cluster.view.write().directory.finish_start(self.origin, self.way.slot);
     }
 }
 
@@ -83,8 +86,14 @@ pub fn name_of(node: &Node) -> &str {
     if node.status.name.is_empty() { &node.status.id } else { &node.status.name }
 }
 
-impl Picture {
-    pub fn way(&self, slot: Slot) -> Answer<Way> {
+impl ClusterView {
+    /// The error for a request that finds no node, with the first known cause.
+    pub fn no_node(&self, message: &str) -> ApiError {
+        let cause = self.watch_failures.values().next().map(|cause| format!(" ({cause})"));
+        unavailable(format!("{message}{}", cause.unwrap_or_default()))
+    }
+
+    pub fn way(&self, slot: NodeIndex) -> Answer<NodeClient> {
         let node = self.directory.node(slot);
         let channel = self.channels.get(&slot).cloned().ok_or_else(|| {
             unavailable(format!(
@@ -92,7 +101,7 @@ impl Picture {
                 name_of(node)
             ))
         })?;
-        Ok(Way {
+        Ok(NodeClient {
             slot,
             channel,
             id: node.status.id.clone(),
@@ -102,15 +111,15 @@ impl Picture {
         })
     }
 
-    pub fn nearest(&self, key: Key) -> Answer<Way> {
+    pub fn nearest(&self, key: Key) -> Answer<NodeClient> {
         self.way(
             self.directory
                 .nearest(key)
-                .ok_or_else(|| unavailable("no node can be reached; `aenv node ls` shows them"))?,
+                .ok_or_else(|| self.no_node("no node can be reached; `aenv node ls` shows them"))?,
         )
     }
 
-    pub fn ways(&self, is_wanted: impl Fn(&Node) -> bool) -> Answer<Vec<Way>> {
+    pub fn ways(&self, is_wanted: impl Fn(&Node) -> bool) -> Answer<Vec<NodeClient>> {
         self.directory.nodes().filter(|(_, node)| is_wanted(node)).map(|(slot, _)| self.way(slot)).collect()
     }
 }
@@ -118,27 +127,27 @@ impl Picture {
 impl Cluster {
     pub fn new() -> Self {
         Self {
-            picture: RwLock::default(),
+            view: RwLock::default(),
             is_complete: AtomicBool::new(false),
             renamed: Instant::now().into(),
             events: broadcast::Sender::new(EVENT_BACKLOG),
             handovers: broadcast::Sender::new(EVENT_BACKLOG),
-            routed: Visits::default(),
+            routed: InFlight::default(),
             id: rand::random(),
         }
     }
 
-    pub fn read(&self) -> RwLockReadGuard<'_, Picture> {
-        self.picture.read()
+    pub fn read(&self) -> RwLockReadGuard<'_, ClusterView> {
+        self.view.read()
     }
 
-    /// Gives `look` some seconds to succeed. Until the picture is complete, what it lacks means nothing.
-    pub async fn look<T>(&self, look: impl Fn(&Picture) -> Answer<T>) -> Answer<T> {
+    /// Gives `look` some seconds to succeed. Until the view is complete, what it lacks means nothing.
+    pub async fn look<T>(&self, look: impl Fn(&ClusterView) -> Answer<T>) -> Answer<T> {
         let deadline = Instant::now() + REACH_LIMIT;
         loop {
             let outcome = match self.is_complete.load(Ordering::Relaxed) {
                 true => look(&self.read()),
-                false => Err(unavailable("this gateway has not heard from the nodes yet; try again shortly")),
+                false => Err(self.read().no_node("this gateway has not heard from the nodes yet; try again shortly")),
             };
             if outcome.is_ok() || Instant::now() > deadline {
                 return outcome;
@@ -148,18 +157,15 @@ impl Cluster {
     }
 
     /// The node that has it, or else the one that would get it.
-    pub async fn home(&self, key: Key) -> Answer<Way> {
-        self.look(|picture| {
-            picture.directory.holder(key).map_or_else(|| picture.nearest(key), |slot| picture.way(slot))
-        })
-        .await
+    pub async fn home(&self, key: Key) -> Answer<NodeClient> {
+        self.look(|view| view.directory.holder(key).map_or_else(|| view.nearest(key), |slot| view.way(slot))).await
     }
 
     /// The same for volumes and secrets, which no other node can stand in for.
-    pub async fn lasting_home(&self, key: Key) -> Answer<Way> {
+    pub async fn lasting_home(&self, key: Key) -> Answer<NodeClient> {
         let way = self.home(key).await?;
         if self.read().directory.holder(key).is_none()
-            && let Some(dead) = way.ask::<Option<String>>("dead-home", &key).await?
+            && let Some(dead) = way.rpc().find_dead_home(key).await.into_reply()?.node_id
         {
             return Err(unavailable(format!(
                 "the team's volumes and secrets are on node {dead}, which is down; start it again, \
@@ -170,23 +176,25 @@ impl Cluster {
     }
 
     /// The node to ask about a sandbox, with what is known of it there. Any node answers for one that none has.
-    pub async fn locate(&self, id: &str) -> Answer<(Way, Option<Entry>)> {
+    pub async fn locate(&self, id: &str) -> Answer<(NodeClient, Option<SandboxSummary>)> {
         let deadline = Instant::now() + MOVE_LIMIT;
         while self.read().directory.find(id).is_some_and(|(_, entry)| entry.is_moving) && Instant::now() < deadline {
             tokio::time::sleep(POLL).await;
         }
-        self.look(|picture| match picture.directory.find(id) {
-            Some((slot, entry)) => Ok((Way { sandbox: id.parse().ok(), ..picture.way(slot)? }, Some(entry.clone()))),
+        self.look(|view| match view.directory.find(id) {
+            Some((slot, entry)) => {
+                Ok((NodeClient { sandbox: id.parse().ok(), ..view.way(slot)? }, Some(entry.clone())))
+            }
             None => {
-                let witness = picture.directory.holder(Key::failure(id)).and_then(|slot| picture.way(slot).ok());
-                Ok((witness.map_or_else(|| picture.nearest(Key::of(&[id])), Ok)?, None))
+                let witness = view.directory.holder(Key::failure(id)).and_then(|slot| view.way(slot).ok());
+                Ok((witness.map_or_else(|| view.nearest(Key::of(&[id])), Ok)?, None))
             }
         })
         .await
     }
 
     /// The same for a request that cannot be sent twice. The sandbox stays on that node while the visit lasts.
-    pub async fn visit(&self, id: &str) -> Answer<(Way, Option<Entry>, Visit)> {
+    pub async fn visit(&self, id: &str) -> Answer<(NodeClient, Option<SandboxSummary>, RequestGuard)> {
         let deadline = Instant::now() + REACH_LIMIT;
         loop {
             let (way, entry) = self.locate(id).await?;
@@ -210,15 +218,15 @@ impl Cluster {
     }
 
     /// `None` if no node has room.
-    pub fn place(self: &Arc<Self>, wish: &Wish) -> Option<Placed> {
-        let mut picture = self.picture.write();
-        let slot = picture.directory.place(wish)?;
-        let way = picture.way(slot).expect("a node that takes starts has a channel");
-        Some(Placed { way, origin: wish.origin, cluster: self.clone() })
+    pub fn place(self: &Arc<Self>, placement: &PlacementRequest) -> Option<Placed> {
+        let mut view = self.view.write();
+        let slot = view.directory.place(placement)?;
+        let way = view.way(slot).expect("a node that takes starts has a channel");
+        Some(Placed { way, origin: placement.origin, cluster: self.clone() })
     }
 
-    pub fn insist(self: &Arc<Self>, origin: Key, way: Way) -> Placed {
-        self.picture.write().directory.expect(origin, way.slot);
+    pub fn insist(self: &Arc<Self>, origin: Key, way: NodeClient) -> Placed {
+        self.view.write().directory.begin_start(origin, way.slot);
         Placed { way, origin, cluster: self.clone() }
     }
 

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use aenv_cluster::Key;
+use aenv_cluster::rpc::IntoReply;
+use aenv_cluster::wire::TeamName;
 use axum::Json;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -10,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Gateway;
-use super::call::Call;
+use super::call::{Call, from_json};
 use super::listings::ask_all;
 use crate::api::extract::untagged;
 use crate::api::{Answer, views};
@@ -104,7 +106,9 @@ impl Gateway {
         }
         let any = self.cluster.home(Key(rand::random())).await?;
         // Without the store, the nodes' own word must do.
-        tree.add_snapshots(&any.ask::<Vec<Value>>("snapshots", &call.team).await.unwrap_or_default());
+        if let Ok(snapshots) = any.rpc().list_snapshots(TeamName { team: call.team.to_string() }).await.into_reply() {
+            tree.add_snapshots(&from_json::<Vec<Value>>(&snapshots.json)?);
+        }
 
         let Some(given) = wanted else { return Ok(Json(tree.whole()).into_response()) };
         if let Some(entry) = tree.find(&given) {

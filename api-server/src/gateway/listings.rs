@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use aenv_cluster::directory::{Node, Slot};
-use aenv_cluster::wire::{Entry, POSITIONS_HEADER};
+use aenv_cluster::directory::{Node, NodeIndex};
+use aenv_cluster::wire::{POSITIONS_HEADER, SandboxSummary};
 use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use futures_util::future::{join_all, try_join_all};
@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::Gateway;
 use super::call::{Call, Reply};
-use super::cluster::{Picture, Way, name_of};
+use super::cluster::{ClusterView, NodeClient, name_of};
 use super::quotas::owner_of;
 use crate::api::Answer;
 use crate::api::extract::untagged;
@@ -60,17 +60,17 @@ fn merge(pages: Vec<Page>, is_ascending: bool, limit: usize) -> (Vec<Value>, Opt
     (items.into_iter().take(limit).map(|(_, item)| item).collect(), next)
 }
 
-pub async fn ask_all(ways: &[Way], call: &Call) -> Vec<Reply> {
+pub async fn ask_all(ways: &[NodeClient], call: &Call) -> Vec<Reply> {
     join_all(ways.iter().map(|way| way.send(call))).await
 }
 
 async fn pages_of(
-    ways: &[Way],
+    ways: &[NodeClient],
     call: &Call,
     id_field: &str,
-    keeps: &(dyn Fn(&Way, &str) -> bool + Sync),
+    keeps: &(dyn Fn(&NodeClient, &str) -> bool + Sync),
 ) -> Answer<Vec<Page>> {
-    let page = |(way, reply): (&Way, Reply)| Page::of(&reply.checked()?, id_field, |id| keeps(way, id));
+    let page = |(way, reply): (&NodeClient, Reply)| Page::of(&reply.checked()?, id_field, |id| keeps(way, id));
     ways.iter().zip(ask_all(ways, call).await).map(page).collect()
 }
 
@@ -88,38 +88,43 @@ fn answer(call: &Call, pages: Vec<Page>, has_pages: bool) -> Answer<Response> {
 
 impl Gateway {
     /// It fails rather than leave out a node that has some.
-    pub async fn nodes_of(&self, call: &Call) -> Answer<Vec<Way>> {
+    pub async fn nodes_of(&self, call: &Call) -> Answer<Vec<NodeClient>> {
         let usage = |node: &Node| if call.team.is_operator() { node.usage } else { node.usage_of(call.team.as_str()) };
-        let with_any = |picture: &Picture| {
-            let is_seen = |entry: &Entry| call.team.sees(&owner_of(entry));
+        let with_any = |view: &ClusterView| {
+            let is_seen = |entry: &SandboxSummary| call.team.sees(&owner_of(entry));
             // Other nodes have the pauses of one that was drained.
-            let is_needed = |(slot, node): &(Slot, &Node)| match node.is_reachable() {
+            let is_needed = |(slot, node): &(NodeIndex, &Node)| match node.is_reachable() {
                 true => usage(node) != Default::default(),
-                false => picture.directory.is_needed_for(*slot, is_seen),
+                false => view.directory.is_needed_for(*slot, is_seen),
             };
-            picture.directory.nodes().filter(is_needed).map(|(slot, _)| picture.way(slot)).collect::<Answer<Vec<Way>>>()
+            view.directory
+                .nodes()
+                .filter(is_needed)
+                .map(|(slot, _)| view.way(slot))
+                .collect::<Answer<Vec<NodeClient>>>()
         };
         let ways = self.cluster.look(with_any).await?;
         // One must check the request.
         Ok(if ways.is_empty() { vec![self.cluster.home(aenv_cluster::Key(rand::random())).await?] } else { ways })
     }
 
-    pub async fn reachable(&self) -> Answer<Vec<Way>> {
-        self.cluster.look(|picture| picture.nearest(Default::default()).and(picture.ways(Node::is_reachable))).await
+    pub async fn reachable(&self) -> Answer<Vec<NodeClient>> {
+        self.cluster.look(|view| view.nearest(Default::default()).and(view.ways(Node::is_reachable))).await
     }
 
     pub async fn list_sandboxes(&self, call: &Call, has_pages: bool) -> Answer<Response> {
         let call = &self.with_snapshot_id(call).await?;
         let mut handovers = self.cluster.handovers.subscribe();
         let mut unsettled: HashSet<String> = {
-            let picture = self.cluster.read();
-            let draining = picture.directory.nodes().filter(|(_, node)| node.status.is_draining);
+            let view = self.cluster.read();
+            let draining = view.directory.nodes().filter(|(_, node)| node.status.is_draining);
             let moving = draining.flat_map(|(_, node)| node.sandboxes()).filter(|entry| entry.is_moving);
             moving.map(|entry| entry.id.clone()).collect()
         };
         // Several nodes may have a copy of a pause.
-        let is_its_own =
-            |way: &Way, id: &str| self.cluster.read().directory.find(id).is_none_or(|(slot, _)| slot == way.slot);
+        let is_its_own = |way: &NodeClient, id: &str| {
+            self.cluster.read().directory.find(id).is_none_or(|(slot, _)| slot == way.slot)
+        };
         let mut pages = pages_of(&self.nodes_of(call).await?, call, "sandboxID", &is_its_own).await?;
 
         // One that changed hands meanwhile may be on no page, or be shown as paused.
@@ -147,10 +152,10 @@ impl Gateway {
     }
 
     /// Tells the operator where a sandbox is.
-    pub fn name_node(&self, call: &Call, id: &str, view: &mut Value) {
+    pub fn name_node(&self, call: &Call, id: &str, sandbox: &mut Value) {
         let directory = &self.cluster.read().directory;
         if let Some((slot, _)) = directory.find(id).filter(|_| call.team.is_operator()) {
-            view["node"] = name_of(directory.node(slot)).into();
+            sandbox["node"] = name_of(directory.node(slot)).into();
         }
     }
 
@@ -169,7 +174,7 @@ impl Gateway {
     }
 
     pub async fn list_failed(&self, call: &Call) -> Answer<Response> {
-        let has_ended = |_: &Way, id: &str| self.cluster.read().directory.find(id).is_none();
+        let has_ended = |_: &NodeClient, id: &str| self.cluster.read().directory.find(id).is_none();
         answer(call, pages_of(&self.reachable().await?, call, "sandboxID", &has_ended).await?, true)
     }
 

@@ -2,7 +2,6 @@
 
 mod call;
 mod cluster;
-mod follow;
 mod forks;
 mod lineage;
 mod listings;
@@ -12,12 +11,14 @@ mod quotas;
 mod routes;
 mod starts;
 mod streams;
+mod watch;
 
 use std::sync::{Arc, Weak};
 
 use aenv_cluster::Secret;
 use aenv_cluster::members::Members;
-use aenv_cluster::wire::{INTERNAL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER};
+use aenv_cluster::wire::{CALL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER};
+use aenv_service::tasks::{run_to_completion, spawn_essential};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
@@ -27,7 +28,6 @@ use axum::routing::any;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
-use tracing::Instrument;
 
 use self::cluster::Cluster;
 use crate::api::extract::IDEMPOTENCY_HEADER;
@@ -61,7 +61,7 @@ impl Gateway {
                 let work = Box::pin(async move { gateway.control(request).await.into_response() });
                 // A call with a key keeps its turn to its end, so that a repeat after a hang-up finds what it made.
                 let mut response = match has_key {
-                    true => to_its_end(work).await,
+                    true => run_to_completion(work).await,
                     false => work.await,
                 };
                 if is_read {
@@ -77,20 +77,18 @@ impl Gateway {
             let grpc = grpc::router(grpc::Backend::Gateway(cluster.events.clone()), site.keys.clone(), api.clone());
             Self { cluster, site, meters, image_metadata_key, api, grpc }
         });
-        tokio::spawn(follow::keep_up(gateway.cluster.clone(), secret, members, gateway.site.domain.clone()));
+        spawn_essential(
+            "watch the nodes",
+            watch::run(gateway.cluster.clone(), secret, members, gateway.site.domain.clone()),
+        );
         gateway
     }
-}
-
-/// Runs it in a task of its own, which goes on if the caller hangs up.
-async fn to_its_end<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
-    tokio::spawn(work.in_current_span()).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
 impl Handler for Gateway {
     fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
         let mut request = request.map(Body::new);
-        for name in [INTERNAL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER] {
+        for name in [CALL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER] {
             request.headers_mut().remove(name);
         }
         match self.guest_of(&request) {

@@ -1,20 +1,27 @@
 //! Snapshots and templates, whose names and quotas hold over all nodes.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use aenv_cluster::Key;
-use aenv_cluster::wire::{Inventory, Named};
+use aenv_cluster::rpc::IntoReply;
+use aenv_cluster::wire::{ListSnapshotIdsRequest, SnapshotId, TeamName, TeamResource};
 use aenv_orchestrator::Error;
+use aenv_service::tasks::run_to_completion;
 use axum::http::{Method, StatusCode};
 use futures_util::future::{join_all, try_join_all};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
+use super::Gateway;
 use super::call::{Call, Reply};
-use super::quotas::{Held, owner_of};
-use super::{Gateway, to_its_end};
+use super::cluster::NodeClient;
+use super::quotas::{Reservation, owner_of};
 use crate::api::Answer;
 use crate::api::extract::untagged;
+
+/// A node that hangs must not hold up the deletion of a snapshot.
+const FORGET_LIMIT: Duration = Duration::from_secs(5);
 
 fn base_of(name: &str) -> &str {
     name.split(':').next().unwrap_or_default()
@@ -22,7 +29,7 @@ fn base_of(name: &str) -> &str {
 
 impl Gateway {
     /// Whoever gives a name or takes it away does so alone.
-    async fn turn_for_name(&self, team: &str, name: &str) -> Answer<Held> {
+    async fn turn_for_name(&self, team: &str, name: &str) -> Answer<Reservation> {
         self.cluster.turn(Key::of(&["name", team, base_of(name)])).await
     }
 
@@ -40,8 +47,8 @@ impl Gateway {
         let mut turn = None;
         if let Some(name) = body.get("name").and_then(Value::as_str).map(str::to_owned) {
             turn = Some(self.turn_for_name(team.as_str(), &name).await?);
-            let named = Named { team: team.to_string(), id: base_of(&name).to_owned() };
-            if self.keeper_of(team.as_str(), &named.id).await?.ask("is-template", &named).await? {
+            let named = TeamResource { team: team.to_string(), id: base_of(&name).to_owned() };
+            if self.keeper_of(team.as_str(), &named.id).await?.rpc().template_exists(named).await.into_reply()?.exists {
                 return Err(Error::NameTaken(name).into());
             }
             // The name may have been another snapshot's, so all nodes must be able to find what it means now.
@@ -52,7 +59,7 @@ impl Gateway {
             let ticket = ticket.insert(self.cluster.ticket(Key::of(&["snapshots", team.as_str()]), [1; 3]).await?);
             // One that is ahead may be counted twice, or may fail.
             while let [ahead, ..] = ticket.ahead().await?
-                && self.count(call, team.as_str(), "snapshot-ids").await?.len() as u64 + ahead >= most
+                && self.count_snapshots(call, team.as_str()).await? + ahead >= most
             {
                 if ahead == 0 {
                     return Err(Error::OverQuota { team, what: "snapshots", most }.into());
@@ -64,17 +71,26 @@ impl Gateway {
         reply
     }
 
-    /// What the store has, and what each node has that is not there yet.
-    async fn count(&self, call: &Call, team: &str, what: &str) -> Answer<HashSet<String>> {
-        let ways = self.reachable().await?;
-        let inventory = |index| Inventory {
-            team: team.to_owned(),
-            with_store: index == 0,
-            except_key: call.idempotency_key().map(str::to_owned),
+    /// Counts the snapshots in the store, and those on each node that are not there yet.
+    async fn count_snapshots(&self, call: &Call, team: &str) -> Answer<u64> {
+        let list = async |(position, node): (usize, NodeClient)| {
+            let request = ListSnapshotIdsRequest {
+                team: team.to_owned(),
+                with_store: position == 0,
+                except_idempotency_key: call.idempotency_key().map(str::to_owned),
+            };
+            node.rpc().list_snapshot_ids(request).await.into_reply()
         };
-        let inventories = Vec::from_iter((0..ways.len()).map(inventory));
-        let lists = ways.iter().zip(&inventories).map(|(way, inventory)| way.ask::<Vec<String>>(what, inventory));
-        Ok(try_join_all(lists).await?.into_iter().flatten().collect())
+        let lists = try_join_all(self.reachable().await?.into_iter().enumerate().map(list)).await?;
+        Ok(HashSet::<String>::from_iter(lists.into_iter().flat_map(|list| list.names)).len() as u64)
+    }
+
+    async fn template_names(&self, team: &str) -> Answer<HashSet<String>> {
+        let list = async |node: NodeClient| {
+            node.rpc().list_template_names(TeamName { team: team.to_owned() }).await.into_reply()
+        };
+        let lists = try_join_all(self.reachable().await?.into_iter().map(list)).await?;
+        Ok(lists.into_iter().flat_map(|list| list.names).collect())
     }
 
     pub async fn request_build(&self, call: &Call) -> Answer<Reply> {
@@ -82,13 +98,13 @@ impl Gateway {
         let name = body["name"].as_str().or(body["alias"].as_str()).unwrap_or_default();
         let _turn = self.turn_for_name(team, name).await?;
         let (keeper, named) =
-            (self.keeper_of(team, name).await?, Named { team: team.to_owned(), id: base_of(name).to_owned() });
-        if keeper.ask("is-snapshot", &named).await? {
+            (self.keeper_of(team, name).await?, TeamResource { team: team.to_owned(), id: base_of(name).to_owned() });
+        if keeper.rpc().snapshot_exists(named.clone()).await.into_reply()?.exists {
             return Err(Error::NameTaken(name.to_owned()).into());
         }
         let Some(most) = self.site.keys.quota(&call.team).templates else { return Ok(keeper.send(call).await) };
         let _counted = self.cluster.turn(Key::of(&["templates", team])).await?;
-        let names = self.count(call, team, "template-names").await?;
+        let names = self.template_names(team).await?;
         if names.len() as u64 >= most && !names.contains(&named.id) {
             return Err(Error::OverQuota { team: call.team.clone(), what: "templates", most }.into());
         }
@@ -112,11 +128,12 @@ impl Gateway {
             (self.keeper_of(team, id).await?, call.to(Method::DELETE, &format!("/templates/{id}{query}"))?);
         let (mut others, id) = (self.reachable().await?, id.to_owned());
         others.retain(|way| way.slot != keeper.slot && snapshot["durability"] == "store");
-        let delete = to_its_end(async move {
+        let delete = run_to_completion(async move {
             let reply = keeper.send(&deletion).await;
             if reply.status.is_success() {
                 // A node that misses this looks in the store when a gateway reaches it again.
-                join_all(others.iter().map(|way| way.tell_briefly("forget-snapshot", &id))).await;
+                let forget = async |node: NodeClient| node.rpc().forget_snapshot(SnapshotId { id: id.clone() }).await;
+                let _ = tokio::time::timeout(FORGET_LIMIT, join_all(others.into_iter().map(forget))).await;
             }
             reply
         });

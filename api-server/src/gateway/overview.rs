@@ -1,7 +1,7 @@
 //! The cluster as its operator sees it.
 
-use aenv_cluster::directory::{Node, Reach};
-use aenv_cluster::wire::Dead;
+use aenv_cluster::directory::{Node, Reachability};
+use aenv_cluster::wire::{DeadNode, timestamp};
 use axum::Json;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::Gateway;
 use super::call::{Call, refuse_query};
-use super::cluster::{Picture, name_of};
+use super::cluster::{ClusterView, name_of};
 use super::listings::ask_all;
 use crate::api::extract::Operator;
 use crate::api::{Answer, views};
@@ -25,19 +25,19 @@ const DEAD: &str = "dead";
 const NO_SUMS: [&str; 1] = ["waitSeconds"];
 
 fn state(node: &Node) -> &'static str {
-    match node.reach {
-        Reach::Quiet => "quiet",
-        Reach::Followed if node.status.is_draining => "draining",
-        Reach::Followed if node.status.lacks_lease => "unleased",
-        Reach::Followed if node.status.is_ready => "ready",
-        Reach::Followed => "starting",
-        Reach::Unreachable | Reach::Gone => "unreachable",
+    match node.reachability {
+        Reachability::Quiet => "quiet",
+        Reachability::Connected if node.status.is_draining => "draining",
+        Reachability::Connected if node.status.lacks_lease => "unleased",
+        Reachability::Connected if node.status.is_ready => "ready",
+        Reachability::Connected => "starting",
+        Reachability::Unreachable | Reachability::Dead => "unreachable",
     }
 }
 
 /// But for those that have come back since the last census.
-fn dead(picture: &Picture) -> impl Iterator<Item = &Dead> {
-    picture.dead.iter().filter(|dead| picture.directory.nodes().all(|(_, node)| node.status.id != dead.id))
+fn dead(view: &ClusterView) -> impl Iterator<Item = &DeadNode> {
+    view.dead.iter().filter(|dead| view.directory.nodes().all(|(_, node)| node.status.id != dead.id))
 }
 
 /// Numbers add up, the running sandboxes are joined, and the rest stays the first node's.
@@ -60,34 +60,34 @@ impl Gateway {
     pub fn nodes(&self, call: &Call) -> Answer<Response> {
         refuse_query(&call.uri)?;
         Operator::require(&call.team)?;
-        let picture = self.cluster.read();
-        let view = |(slot, node): (_, &Node)| {
+        let view = self.cluster.read();
+        let describe = |(slot, node): (_, &Node)| {
             json!({
                 "name": name_of(node),
                 "id": node.status.id,
-                "address": picture.channels.get(&slot).map(|channel| &channel.address),
+                "address": view.channels.get(&slot).map(|channel| &channel.address),
                 "state": state(node),
                 "fingerprint": node.status.fingerprint,
                 "running": node.usage.running[0],
                 "paused": node.usage.paused,
-                "maxSandboxes": node.status.seats,
-                "spareMB": node.status.spare_mib,
+                "maxSandboxes": node.status.max_sandboxes,
+                "spareMB": node.status.available_mib,
             })
         };
-        let of_dead = |Dead { id, name, last_seen }: &Dead| {
+        let of_dead = |DeadNode { id, name, last_seen_unix_nanos }: &DeadNode| {
             json!({
                 "name": name,
                 "id": id,
                 "address": null,
                 "state": DEAD,
-                "lastSeen": views::time(*last_seen),
+                "lastSeen": views::time(timestamp(*last_seen_unix_nanos)),
                 "running": 0,
                 "paused": 0,
                 "maxSandboxes": 0,
                 "spareMB": 0,
             })
         };
-        let mut nodes = Vec::from_iter(picture.directory.nodes().map(view).chain(dead(&picture).map(of_dead)));
+        let mut nodes = Vec::from_iter(view.directory.nodes().map(describe).chain(dead(&view).map(of_dead)));
         nodes.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
         Ok(Json(nodes).into_response())
     }
@@ -133,8 +133,8 @@ impl Gateway {
                 _ => add(&mut sum, json!({"localBlobs": checked["localBlobs"]})),
             }
         }
-        let picture = self.cluster.read();
-        let missing = picture.directory.nodes().filter(|(_, node)| !node.is_reachable());
+        let view = self.cluster.read();
+        let missing = view.directory.nodes().filter(|(_, node)| !node.is_reachable());
         problems.extend(missing.map(|(_, node)| unchecked(name_of(node), "it cannot be reached")));
         sum["problems"] = problems.into();
         Ok(Json(sum).into_response())

@@ -2,45 +2,45 @@
 //!
 //! A start is in every gateway's directory before its ticket is given back, so none goes uncounted.
 
-use aenv_cluster::wire::{Entry, Load, Ticket};
-use aenv_cluster::{Key, lines};
+use aenv_cluster::Key;
+use aenv_cluster::rpc::IntoReply;
+use aenv_cluster::wire::{Load, ReserveRequest, Resources, SandboxSummary};
 use aenv_orchestrator::{Error, Team};
-use axum::body::Body;
 use axum::http::Method;
 use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
 use serde_json::Value;
+use tonic::Streaming;
 
 use super::Gateway;
 use super::call::Call;
-use super::cluster::{Cluster, Way, unavailable};
+use super::cluster::{Cluster, NodeClient, unavailable};
 use crate::api::Answer;
 
-/// A place in a queue, until it is dropped.
-pub struct Held(BoxStream<'static, std::io::Result<Load>>);
+/// A place in a queue that one node keeps for all gateways. It lasts until it is dropped.
+pub struct Reservation(Streaming<Resources>);
 
-impl Held {
+impl Reservation {
+    /// Returns the sum of the reservations ahead: at once the first time, and after that when it has changed.
     pub async fn ahead(&mut self) -> Answer<Load> {
-        self.0
-            .next()
-            .await
-            .and_then(Result::ok)
-            .ok_or_else(|| unavailable("the node that counts starts has gone; try again"))
+        let ahead = self.0.next().await.and_then(Result::ok);
+        ahead.map(Load::from).ok_or_else(|| unavailable("the node that counts starts has gone; try again"))
     }
 }
 
 impl Cluster {
-    pub async fn ticket(&self, queue: Key, load: Load) -> Answer<Held> {
-        let keeper = self.look(|picture| picture.nearest(queue)).await?;
-        let answer = keeper.channel.call("ticket", lines::encode(&Ticket { queue, load }).into()).await;
-        Ok(Held(lines::decode(Body::new(answer.map_err(|error| unavailable(error.to_string()))?.into_body()))))
+    pub async fn ticket(&self, queue: Key, load: Load) -> Answer<Reservation> {
+        let node = self.look(|view| view.nearest(queue)).await?;
+        let request = ReserveRequest { queue: Some(queue), resources: Some(load.into()) };
+        let ahead = node.channel.streaming_rpc().reserve(request).await.into_reply();
+        // A reservation ends with its call, so a call that was cut can be repeated too.
+        ahead.map(Reservation).map_err(|error| unavailable(error.message))
     }
 
-    /// Among all gateways.
-    pub async fn turn(&self, queue: Key) -> Answer<Held> {
-        let mut held = self.ticket(queue, [1; 3]).await?;
-        while held.ahead().await? != [0; 3] {}
-        Ok(held)
+    /// Waits for a lock that holds among all gateways.
+    pub async fn turn(&self, queue: Key) -> Answer<Reservation> {
+        let mut reservation = self.ticket(queue, [1; 3]).await?;
+        while reservation.ahead().await? != [0; 3] {}
+        Ok(reservation)
     }
 }
 
@@ -48,7 +48,7 @@ impl Cluster {
 pub struct Admitted {
     pub count: usize,
     pub limit: Option<Error>,
-    _ticket: Option<Held>,
+    _ticket: Option<Reservation>,
 }
 
 impl Admitted {
@@ -97,8 +97,8 @@ impl Gateway {
         &self,
         call: &Call,
         name: &str,
-        home: Option<&Way>,
-        taker: Option<&Way>,
+        home: Option<&NodeClient>,
+        taker: Option<&NodeClient>,
     ) -> Answer<Admitted> {
         self.check_paused(&call.team)?;
         let (quota, mut each) = (self.site.keys.quota(&call.team), [1, 0, 0]);
@@ -115,14 +115,14 @@ impl Gateway {
     }
 
     /// Another team's sandbox is left for the node to refuse.
-    pub async fn admit_resume(&self, call: &Call, entry: Option<&Entry>) -> Answer<Option<Admitted>> {
-        let is_seen = |entry: &&Entry| call.team.is_operator() || entry.team == call.team.as_str();
+    pub async fn admit_resume(&self, call: &Call, entry: Option<&SandboxSummary>) -> Answer<Option<Admitted>> {
+        let is_seen = |entry: &&SandboxSummary| call.team.is_operator() || entry.team == call.team.as_str();
         let Some(entry) = entry.filter(|entry| entry.is_paused).filter(is_seen) else { return Ok(None) };
         self.admit_paused(entry).await
     }
 
     /// `None` if it runs by now.
-    pub async fn admit_paused(&self, entry: &Entry) -> Answer<Option<Admitted>> {
+    pub async fn admit_paused(&self, entry: &SandboxSummary) -> Answer<Option<Admitted>> {
         let admitted = self.admit(&owner_of(entry), entry.load(), 1).await?;
         // A call that came just before may have resumed it.
         let has_resumed = self.cluster.read().directory.find(&entry.id).is_some_and(|(_, now)| !now.is_paused);
@@ -130,6 +130,6 @@ impl Gateway {
     }
 }
 
-pub fn owner_of(entry: &Entry) -> Team {
+pub fn owner_of(entry: &SandboxSummary) -> Team {
     Team::named(&entry.team).unwrap_or_default()
 }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::Gateway;
 use super::call::{Call, Reply, refuse_query, with_parameter};
-use super::cluster::{Way, unavailable};
+use super::cluster::{NodeClient, unavailable};
 use crate::api::extract::{Operator, untagged, whole};
 use crate::api::{Answer, OPENAPI, refuse_fields, take_bearer_as_key};
 use crate::error::ApiError;
@@ -136,20 +136,20 @@ impl Gateway {
     }
 
     /// The node that took a snapshot, or that builds a template. The store tells any other as much as is finished.
-    pub async fn keeper_of(&self, team: &str, name: &str) -> Answer<Way> {
+    pub async fn keeper_of(&self, team: &str, name: &str) -> Answer<NodeClient> {
         let base = name.split(':').next().unwrap_or_default();
         let is_an_id = base.len() == template_id("").len() && base.bytes().all(|byte| byte.is_ascii_hexdigit());
         let builds = Key::builds(team, &if is_an_id { base.to_owned() } else { template_id(base) });
         self.cluster
-            .look(|picture| {
+            .look(|view| {
                 let mut keepers =
-                    [Key::snapshot(untagged(name)), builds].into_iter().flat_map(|key| picture.directory.holder(key));
-                keepers.find_map(|slot| picture.way(slot).ok()).map_or_else(|| picture.nearest(builds), Ok)
+                    [Key::snapshot(untagged(name)), builds].into_iter().flat_map(|key| view.directory.holder(key));
+                keepers.find_map(|slot| view.way(slot).ok()).map_or_else(|| view.nearest(builds), Ok)
             })
             .await
     }
 
-    fn named_node(&self, uri: &axum::http::Uri) -> Answer<Way> {
+    fn named_node(&self, uri: &axum::http::Uri) -> Answer<NodeClient> {
         #[derive(serde::Deserialize)]
         struct Choice {
             node: String,
@@ -157,11 +157,11 @@ impl Gateway {
         refuse_query(&with_parameter(uri, "node", None)?)?;
         let missing = |_| ApiError::bad_request("this is a gateway; name one of its nodes with ?node=, or --node");
         let name = axum::extract::Query::<Choice>::try_from_uri(uri).map_err(missing)?.0.node;
-        let picture = self.cluster.read();
-        let named = picture.directory.nodes().filter(|(_, node)| [&node.status.name, &node.status.id].contains(&&name));
+        let view = self.cluster.read();
+        let named = view.directory.nodes().filter(|(_, node)| [&node.status.name, &node.status.id].contains(&&name));
         let unknown =
             || ApiError::new(StatusCode::NOT_FOUND, format!("there is no node {name:?}; `aenv node ls` shows them"));
-        picture.way(named.max_by_key(|(_, node)| node.reach).ok_or_else(unknown)?.0)
+        view.way(named.max_by_key(|(_, node)| node.reachability).ok_or_else(unknown)?.0)
     }
 
     fn ready(&self) -> Answer<StatusCode> {
@@ -179,7 +179,7 @@ pub fn paths() -> Vec<String> {
 }
 
 /// The node sees TLS whatever the client speaks, and the upload must find that node again.
-fn with_own_link(reply: Reply, way: &Way, is_encrypted: bool) -> Answer<Reply> {
+fn with_own_link(reply: Reply, way: &NodeClient, is_encrypted: bool) -> Answer<Reply> {
     let reply = reply.checked()?;
     let mut body: Value = reply.json()?;
     let rest = body["url"].as_str().and_then(|url| url.strip_prefix("https")).unwrap_or_default();

@@ -3,20 +3,21 @@
 use std::sync::Arc;
 
 use aenv_cluster::Key;
-use aenv_cluster::directory::Slot;
-use aenv_cluster::schedule::Wish;
-use aenv_cluster::wire::{Entry, Move, Named, ORIGIN_HEADER};
+use aenv_cluster::directory::NodeIndex;
+use aenv_cluster::rpc::IntoReply;
+use aenv_cluster::schedule::PlacementRequest;
+use aenv_cluster::wire::{MoveRequest, ORIGIN_HEADER, SandboxId, SandboxSummary, TeamResource, timestamp};
 use aenv_orchestrator::PLACEHOLDER_START;
 use axum::http::{Method, StatusCode};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Gateway;
 use super::call::{Call, Reply, refuse_query};
-use super::cluster::{Cluster, Placed, Way};
-use crate::api::Answer;
+use super::cluster::{Cluster, NodeClient, Placed};
 use crate::api::extract::untagged;
+use crate::api::{Answer, views};
 
 /// How often a resume is tried while other nodes claim the pause.
 const RACES: usize = 3;
@@ -37,20 +38,20 @@ impl Cluster {
     /// Tries the best node, and after a refusal the next.
     async fn start<'a>(
         self: &Arc<Self>,
-        mut wish: Wish,
+        mut placement: PlacementRequest,
         mut refusal: Option<Reply>,
         attempt: impl Fn(Placed) -> BoxFuture<'a, Reply>,
     ) -> Reply {
         let mut refusals = 0;
         while refusals < MAX_REFUSALS
-            && let Some(placed) = self.place(&wish)
+            && let Some(placed) = self.place(&placement)
         {
             let way = placed.way.clone();
             let reply = attempt(placed).await;
             match reply.is_unfit() {
                 _ if !reply.is_refusal() => return reply,
-                true => wish.unfit.push(way.fingerprint),
-                false => wish.tried.push(way.slot),
+                true => placement.incompatible.push(way.fingerprint),
+                false => placement.tried.push(way.slot),
             }
             refusals += usize::from(reply.status == StatusCode::SERVICE_UNAVAILABLE);
             // If a node that fits is full, that is the one to tell of.
@@ -60,14 +61,18 @@ impl Cluster {
     }
 
     /// Where traffic is to resume a sandbox: on its node if that has room, or else on one that then has the pause.
-    pub async fn place_to_wake(self: &Arc<Self>, paused: &Entry, own: Way) -> Placed {
+    pub async fn place_to_wake(self: &Arc<Self>, paused: &SandboxSummary, own: NodeClient) -> Placed {
         let (id, origin) = (&paused.id, Key::of(&[&paused.id]));
-        let wish = Wish { fingerprint: Some(own.fingerprint.clone()), tried: vec![own.slot], ..Wish::new(origin) };
-        let stays = paused.is_bound || self.read().directory.node(own.slot).has_room();
+        let placement = PlacementRequest {
+            fingerprint: Some(own.fingerprint.clone()),
+            tried: vec![own.slot],
+            ..PlacementRequest::new(origin)
+        };
+        let stays = paused.is_pinned || self.read().directory.node(own.slot).has_room();
         if !stays
-            && let Some(placed) = self.place(&wish)
-            && own.tell("share-pause", id).await.status.is_success()
-            && placed.way.tell("take", &Move { id: id.clone(), ..Move::default() }).await.status.is_success()
+            && let Some(placed) = self.place(&placement)
+            && own.rpc().publish_pause(SandboxId { id: id.clone() }).await.is_ok()
+            && placed.way.rpc().adopt_sandbox(MoveRequest { id: id.clone(), ..MoveRequest::default() }).await.is_ok()
         {
             return placed;
         }
@@ -75,17 +80,23 @@ impl Cluster {
     }
 
     /// For a node that is being drained.
-    pub async fn take_off(self: &Arc<Self>, from: Slot, wanted: &Move) -> Answer<()> {
+    pub async fn take_off(self: &Arc<Self>, from: NodeIndex, wanted: &MoveRequest) -> Answer<()> {
         let key = Key::of(&[&wanted.id]);
         if wanted.run_for_seconds.is_none() {
             // A copy of a pause needs no room.
             let way = self.read().nearest(key)?;
-            return way.tell("take", wanted).await.checked().map(drop);
+            return Ok(way.rpc().adopt_sandbox(wanted.clone()).await.into_reply()?);
         }
         let own = || Some(self.read().directory.node(from).status.fingerprint.clone());
-        let wish = Wish { fingerprint: wanted.fingerprint.clone().or_else(own), tried: vec![from], ..Wish::new(key) };
-        let take = |placed: Placed| async move { placed.way.tell("take", wanted).await }.boxed();
-        self.start(wish, None, take).await.checked().map(drop)
+        let placement = PlacementRequest {
+            fingerprint: wanted.fingerprint.clone().or_else(own),
+            tried: vec![from],
+            ..PlacementRequest::new(key)
+        };
+        let take = |placed: Placed| {
+            async move { Reply::from(placed.way.rpc().adopt_sandbox(wanted.clone()).await.into_reply()) }.boxed()
+        };
+        self.start(placement, None, take).await.checked().map(drop)
     }
 }
 
@@ -94,7 +105,7 @@ impl Gateway {
         let (team, body) = (call.team.as_str(), Value::from(call.object()?));
         let names = [&body["image"], &body["metadata"][&self.image_metadata_key], &body["templateID"]];
         let name = untagged(names.into_iter().find_map(Value::as_str).unwrap_or_default());
-        let mut wish = Wish::new(Key::origin(team, name));
+        let mut placement = PlacementRequest::new(Key::origin(team, name));
 
         let key = call.idempotency_key().map(|key| Key::request(team, key));
         let _alone = match key {
@@ -106,15 +117,15 @@ impl Gateway {
         }
 
         let has = |value: &Value| value.as_array().is_some_and(|list| !list.is_empty());
-        let is_bound = has(&body["volumeMounts"]) || body["network"]["rules"].to_string().contains(PLACEHOLDER_START);
-        let home = if is_bound { Some(self.cluster.lasting_home(Key::home(team)).await?) } else { None };
+        let is_pinned = has(&body["volumeMounts"]) || body["network"]["rules"].to_string().contains(PLACEHOLDER_START);
+        let home = if is_pinned { Some(self.cluster.lasting_home(Key::home(team)).await?) } else { None };
         let taker = self.taker_of(name).await?;
         let _admitted = self.admit_create(call, name, home.as_ref(), taker.as_ref()).await?;
         if let Some(home) = home {
             self.share(call, name, taker.as_ref(), &home).await?;
-            return Ok(self.cluster.insist(wish.origin, home).send(call).await);
+            return Ok(self.cluster.insist(placement.origin, home).send(call).await);
         }
-        (wish.warm, wish.fingerprint) = taker.as_ref().map(|way| (way.slot, way.fingerprint.clone())).unzip();
+        (placement.warm, placement.fingerprint) = taker.as_ref().map(|way| (way.slot, way.fingerprint.clone())).unzip();
         let taker = taker.as_ref();
         let create = |placed: Placed| {
             async move {
@@ -125,20 +136,26 @@ impl Gateway {
             }
             .boxed()
         };
-        Ok(self.cluster.start(wish, None, create).await)
+        Ok(self.cluster.start(placement, None, create).await)
     }
 
     /// The node that took the snapshot with this id lately, if it can be reached.
-    async fn taker_of(&self, id: &str) -> Answer<Option<Way>> {
+    async fn taker_of(&self, id: &str) -> Answer<Option<NodeClient>> {
         self.cluster
-            .look(|picture| Ok(picture.directory.holder(Key::snapshot(id)).and_then(|slot| picture.way(slot).ok())))
+            .look(|view| Ok(view.directory.holder(Key::snapshot(id)).and_then(|slot| view.way(slot).ok())))
             .await
     }
 
     /// Returns when `user` can find the snapshot.
-    pub async fn share(&self, call: &Call, id: &str, taker: Option<&Way>, user: &Way) -> Answer<()> {
+    pub async fn share(&self, call: &Call, id: &str, taker: Option<&NodeClient>, user: &NodeClient) -> Answer<()> {
         let Some(taker) = taker.filter(|taker| taker.slot != user.slot) else { return Ok(()) };
-        let reply = taker.tell("share-snapshot", &Named { team: call.team.to_string(), id: id.to_owned() }).await;
+        let reply = Reply::from(
+            taker
+                .rpc()
+                .publish_snapshot(TeamResource { team: call.team.to_string(), id: id.to_owned() })
+                .await
+                .into_reply(),
+        );
         // The call itself says that better.
         if reply.status == StatusCode::NOT_FOUND { Ok(()) } else { reply.checked().map(drop) }
     }
@@ -168,13 +185,13 @@ impl Gateway {
         let (mut way, mut entry) = self.cluster.locate(id).await?;
         if entry.is_none() {
             // It may be in the store. Any call about it has the node take it up.
-            way.tell("take", &Move { id: id.to_owned(), ..Move::default() }).await;
+            let _ = way.rpc().adopt_sandbox(MoveRequest { id: id.to_owned(), ..MoveRequest::default() }).await;
             (way, entry) = self.cluster.locate(id).await?;
         }
         let Some(paused) = entry.filter(|entry| entry.is_paused) else {
             return self.to_sandbox(call, id).await.map(Some);
         };
-        if paused.is_bound {
+        if paused.is_pinned {
             way = self.cluster.lasting_home(Key::home(&paused.team)).await?;
         }
         let (_admitted, origin) = (self.admit_resume(call, Some(&paused)).await?, Key::of(&[id]));
@@ -182,17 +199,17 @@ impl Gateway {
             let _start = self.cluster.insist(origin, way.clone());
             way.send(call).await
         };
-        if reply.is_refusal() && !paused.is_bound {
-            match way.tell("share-pause", &id).await.status {
+        if reply.is_refusal() && !paused.is_pinned {
+            match Reply::from(way.rpc().publish_pause(SandboxId { id: id.to_owned() }).await.into_reply()).status {
                 StatusCode::NOT_FOUND => return Ok(None),
                 status if !status.is_success() => return Ok(Some(reply)),
                 _ => {}
             }
-            let mut wish = Wish { tried: vec![way.slot], ..Wish::new(origin) };
-            wish.unfit.extend(reply.is_unfit().then_some(way.fingerprint));
+            let mut placement = PlacementRequest { tried: vec![way.slot], ..PlacementRequest::new(origin) };
+            placement.incompatible.extend(reply.is_unfit().then_some(way.fingerprint));
             reply = self
                 .cluster
-                .start(wish, Some(reply), |placed| async move { placed.way.send(call).await }.boxed())
+                .start(placement, Some(reply), |placed| async move { placed.way.send(call).await }.boxed())
                 .await;
         }
         Ok(Some(reply).filter(|reply| reply.status != StatusCode::NOT_FOUND))
@@ -202,15 +219,16 @@ impl Gateway {
         // Checked now, as there is no way back afterwards.
         refuse_query(&call.uri)?;
         crate::api::extract::parse::<Recovery>(call.object()?)?;
-        let (way, named) = (self.cluster.locate(id).await?.0, Named { team: call.team.to_string(), id: id.to_owned() });
-        let from: Value = way.ask("recover", &named).await?;
+        let (way, named) =
+            (self.cluster.locate(id).await?.0, TeamResource { team: call.team.to_string(), id: id.to_owned() });
+        let from = way.rpc().recover_sandbox(named).await.into_reply()?;
         let resumed = self.resume(&call.to(Method::POST, &format!("/v2/sandboxes/{id}/connect"))?, id).await;
         let reply = resumed.and_then(Reply::checked).map_err(|mut error| {
             error.message = format!("sandbox {id} is recovered, and paused until you connect to it: {}", error.message);
             error
         })?;
         let mut body: Value = reply.json()?;
-        body["recoveredFrom"] = from;
+        body["recoveredFrom"] = json!({"snapshotID": from.snapshot_id.as_deref().map(views::step_id), "takenAt": views::time(timestamp(from.taken_at_unix_nanos))});
         Ok(reply.with_body(&body))
     }
 }

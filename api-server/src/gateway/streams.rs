@@ -1,10 +1,11 @@
 //! What passes through unread: traffic for guests, WebSockets, files, and gRPC's commands.
 
 use aenv_cluster::Key;
-use aenv_cluster::wire::Entry;
+use aenv_cluster::wire::SandboxSummary;
 use aenv_proto::guest::ENVD_PORT;
 use aenv_proto::public::exec_request::Input;
 use aenv_proto::public::{AttachRequest, Command, ExecRequest, File, UploadRequest};
+use aenv_service::tasks::spawn_background;
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
@@ -13,7 +14,7 @@ use futures_util::{StreamExt, stream};
 use prost::Message;
 
 use super::Gateway;
-use super::cluster::{POLL, Way};
+use super::cluster::{NodeClient, POLL};
 use crate::api::Answer;
 use crate::error::ApiError;
 use crate::grpc::status;
@@ -52,12 +53,9 @@ impl Gateway {
     /// `None` for a request to the control API.
     pub fn guest_of(&self, request: &Request) -> Option<Answer<Target>> {
         let by_signature = || {
-            let (is_by, picture) = (route::signature(request)?, self.cluster.read());
-            let signer = picture
-                .directory
-                .nodes()
-                .flat_map(|(_, node)| node.sandboxes())
-                .find(|entry| is_by(&entry.access_token));
+            let (is_by, view) = (route::signature(request)?, self.cluster.read());
+            let signer =
+                view.directory.nodes().flat_map(|(_, node)| node.sandboxes()).find(|entry| is_by(&entry.access_token));
             let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the signature is that of no sandbox");
             Some(signer.map(|entry| Target { id: entry.id.clone(), port: ENVD_PORT }).ok_or_else(unknown))
         };
@@ -72,7 +70,7 @@ impl Gateway {
     }
 
     async fn pass_to_sandbox(&self, id: &str, request: Request) -> Answer<Response> {
-        let is_asleep = |entry: &Entry| entry.is_paused && entry.wakes_on_traffic;
+        let is_asleep = |entry: &SandboxSummary| entry.is_paused && entry.wakes_on_traffic;
         let mut turn = None;
         let (way, paused, _visit) = loop {
             match self.cluster.visit(id).await? {
@@ -91,7 +89,7 @@ impl Gateway {
         // The node resumes it, as only the node can tell whether this request may.
         let admitted = self.admit_paused(&paused).await?;
         let placed = self.cluster.place_to_wake(&paused, way).await;
-        let way = Way { sandbox: id.parse().ok(), ..placed.way.clone() };
+        let way = NodeClient { sandbox: id.parse().ok(), ..placed.way.clone() };
         let until_it_runs = async {
             while self.cluster.read().directory.find(id).is_some_and(|(_, entry)| entry.is_paused) {
                 tokio::time::sleep(POLL).await;
@@ -106,15 +104,15 @@ impl Gateway {
     }
 
     /// If the node's side fails, so does the body, and the client's connection is cut instead of ended.
-    pub async fn pass_on(&self, way: Way, request: Request) -> Answer<Response> {
+    pub async fn pass_on(&self, way: NodeClient, request: Request) -> Answer<Response> {
         let mut request = way.labelled(request);
         if !request.headers().contains_key(header::UPGRADE) {
             return Ok(way.channel.send_traffic(request).await?.map(Body::new));
         }
         let client = hyper::upgrade::on(&mut request);
-        let mut response = way.channel.send_alone(request).await?;
+        let mut response = way.channel.send_upgrade(request).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            tokio::spawn(join(client, hyper::upgrade::on(&mut response)));
+            spawn_background("relay an upgraded connection", join(client, hyper::upgrade::on(&mut response)));
         }
         Ok(response.map(Body::new))
     }

@@ -1,30 +1,29 @@
-//! Moving a node's sandboxes to others. Each is paused into the store, and a gateway has it taken up.
+//! Moving a node's sandboxes to others. Each is paused into the store, and a gateway has another node adopt it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_cluster::wire::Move;
+use aenv_cluster::wire::MoveRequest;
 use aenv_orchestrator::{
     Drained, Durability, Evicted, Label, PLACEHOLDER_START, Pause, Resume, Sandbox, SandboxInfo, Search, Team,
 };
+use aenv_service::tasks::run_to_completion;
 use futures_util::{StreamExt, stream};
-use tokio::sync::oneshot;
 
 use super::Member;
-use super::feed::Order;
 
-const AT_ONCE: usize = 16;
-/// For the requests under way. A pause cuts those that remain.
+const MOVED_AT_ONCE: usize = 16;
+/// How long a move waits for the requests in flight. The pause cuts those that remain.
 const GRACE: Duration = Duration::from_secs(10);
-/// Between two searches for room for the sandboxes that found none.
+/// The time between two searches for room for the sandboxes that found none.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const START_POLL: Duration = Duration::from_millis(50);
 const GATEWAYS_ASKED: usize = 2;
 const MOVE_LIMIT: Duration = Duration::from_secs(120);
 
-/// Whether it needs volumes or secrets of this node.
-pub fn is_bound(info: &SandboxInfo) -> bool {
+/// Whether the sandbox needs volumes or secrets, which are only on its team's home node.
+pub fn is_pinned(info: &SandboxInfo) -> bool {
     let mut headers = info.policy.rules.values().flatten().flatten();
     !info.volumes.is_empty() || headers.any(|(_, template)| template.contains(PLACEHOLDER_START))
 }
@@ -32,7 +31,7 @@ pub fn is_bound(info: &SandboxInfo) -> bool {
 /// What a drain has done with the sandboxes that ran.
 #[derive(Default)]
 pub struct Moves {
-    /// They run on other nodes now.
+    /// The sandboxes that run on other nodes now.
     pub moved: Vec<String>,
     /// Why each of these has not moved. They are paused until there is room.
     pub waiting: BTreeMap<String, String>,
@@ -40,16 +39,17 @@ pub struct Moves {
 
 impl Member {
     pub async fn drain(self: Arc<Self>) -> (Moves, Drained) {
-        // A task of its own, so that a caller who hangs up cannot leave one paused on the way.
-        tokio::spawn(async move {
+        // A caller who hangs up must not leave a sandbox paused half way through its move.
+        run_to_completion(async move {
             self.node.close();
-            self.feed.settle(true).await;
+            self.publisher.sync_with_keys().await;
             let mut moves = self.move_all().await;
             let mut drained = self.node.drain(true).await;
             // Another node lists them, and resumes those that wait, when this one has stopped.
             let paused = Vec::from_iter(self.node.sandboxes().into_iter().filter(|info| info.is_paused()));
-            let copies = Vec::from_iter(paused.iter().map(|info| Move { id: info.id.clone(), ..Move::default() }));
-            stream::iter(copies).map(|copy| self.hand_on(copy)).buffer_unordered(AT_ONCE).count().await;
+            let copies =
+                Vec::from_iter(paused.iter().map(|info| MoveRequest { id: info.id.clone(), ..MoveRequest::default() }));
+            stream::iter(copies).map(|copy| self.hand_over(copy)).buffer_unordered(MOVED_AT_ONCE).count().await;
             for snapshot in self.node.checkpoints(&Team::OPERATOR) {
                 if snapshot.durability.is_some_and(|stage| stage != Durability::Store)
                     && let Err(error) = self.node.publish_snapshot(&snapshot).await
@@ -66,10 +66,9 @@ impl Member {
             (moves, drained)
         })
         .await
-        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
-    /// Those that are still starting too.
+    /// Moves every running sandbox, including those that are still starting.
     async fn move_all(&self) -> Moves {
         let (mut tried, mut moves) = (HashSet::new(), Moves::default());
         while self.node.is_draining() {
@@ -79,7 +78,7 @@ impl Member {
             if ids.is_empty() && !has_starts {
                 break;
             }
-            let outcomes = stream::iter(ids).map(|id| self.move_running(id)).buffer_unordered(AT_ONCE);
+            let outcomes = stream::iter(ids).map(|id| self.move_running(id)).buffer_unordered(MOVED_AT_ONCE);
             for (id, outcome) in outcomes.collect::<Vec<_>>().await.into_iter().flatten() {
                 match outcome {
                     Ok(()) => moves.moved.push(id),
@@ -94,34 +93,33 @@ impl Member {
         moves
     }
 
-    /// `None` if it was not paused by this.
+    /// Returns `None` if the sandbox has ended, or was paused by someone else.
     async fn move_running(&self, id: String) -> Option<(String, Result<(), String>)> {
         let sandbox = self.node.sandbox(&id).ok()?;
-        self.visits.begin_move(&id).await;
-        self.feed.order(Order::Touch(id.clone()));
-        let gateways = self.feed.settle(false).await;
-        self.visits.let_end(&id, gateways, GRACE).await;
-        let mut pause = Pause::default();
-        pause.is_eviction = true;
+        self.in_flight.begin_move(&id).await;
+        self.publisher.republish(&id);
+        let gateways = self.publisher.sync().await;
+        self.in_flight.quiesce(&id, gateways, GRACE).await;
+        let pause = Pause { is_eviction: true, ..Pause::default() };
         let outcome = match sandbox.pause(pause).await.ok().and_then(|()| sandbox.info().evicted.clone()) {
             Some(evicted) => Some(self.resume_elsewhere(&sandbox, evicted).await),
             None => None,
         };
-        // It finds that its copy is stale.
+        // This drops the local copy if another node has taken the sandbox.
         sandbox.is_still_here().await;
-        self.visits.end_move(&id);
-        self.feed.order(Order::Touch(id.clone()));
+        self.in_flight.end_move(&id);
+        self.publisher.republish(&id);
         Some((id, outcome?))
     }
 
     async fn resume_elsewhere(&self, sandbox: &Sandbox, evicted: Evicted) -> Result<(), String> {
         let info = sandbox.info();
-        if is_bound(&info) {
+        if is_pinned(&info) {
             return Err("it needs volumes or secrets that only this node has".to_owned());
         }
         sandbox.share().await.map_err(|error| error.to_string())?;
         let (run_for_seconds, fingerprint) = (Some(evicted.left.as_secs().max(1)), Some(evicted.fingerprint));
-        self.hand_on(Move { id: info.id.clone(), run_for_seconds, fingerprint, only_if_evicted: true }).await
+        self.hand_over(MoveRequest { id: info.id.clone(), run_for_seconds, fingerprint, only_if_evicted: true }).await
     }
 
     /// Runs for ever. The sandboxes that a drain has left paused go on, here or elsewhere, when there is room.
@@ -130,14 +128,15 @@ impl Member {
             tokio::time::sleep(RETRY_INTERVAL).await;
             let mut search = Search::by(&Team::OPERATOR);
             search.labels.push(Label::Evicted);
-            let mut waiting = self.node.search(search, |info| !self.visits.is_moving(&info.id));
-            // Where one finds no room, those like it are not tried. They take turns, in case the fault is its own.
+            let mut waiting = self.node.search(search, |info| !self.in_flight.is_moving(&info.id));
+            // After one sandbox has found no room, similar ones are not tried. They take turns at being first, in case the
+            // fault lies with one of them.
             let first = round.checked_rem(waiting.len()).unwrap_or(0);
             waiting.rotate_left(first);
             let mut refused = HashSet::new();
             for info in waiting {
                 let kind =
-                    (info.evicted.clone().map(|evicted| evicted.fingerprint), info.team.clone(), is_bound(&info));
+                    (info.evicted.clone().map(|evicted| evicted.fingerprint), info.team.clone(), is_pinned(&info));
                 if !refused.contains(&kind) && !self.resume_anywhere(&info.id).await {
                     refused.insert(kind);
                 }
@@ -145,13 +144,14 @@ impl Member {
         }
     }
 
-    /// Tells whether it waits no longer.
+    /// Returns whether the sandbox has stopped waiting.
     async fn resume_anywhere(&self, id: &str) -> bool {
         let Ok(sandbox) = self.node.find_sandbox(id).await else { return true };
         let Some(evicted) = sandbox.info().evicted.clone() else { return true };
-        let fits = evicted.fingerprint == self.node.capacity().fingerprint && self.has_its_team(&sandbox.info());
+        let fits =
+            evicted.fingerprint == self.node.capacity().fingerprint && self.has_volumes_and_secrets(&sandbox.info());
         if fits && !self.node.is_draining() {
-            let _start = self.starts.clone();
+            let _start = self.begin_starts(1);
             if sandbox.resume(Resume::new(evicted.left.max(Duration::from_secs(1)))).await.is_ok() {
                 return true;
             }
@@ -159,18 +159,17 @@ impl Member {
         self.resume_elsewhere(&sandbox, evicted).await.is_ok()
     }
 
-    /// Whether the volumes and secrets that it needs, if any, are here.
-    fn has_its_team(&self, info: &SandboxInfo) -> bool {
-        !is_bound(info)
+    /// Whether the volumes and secrets that the sandbox needs, if any, are here.
+    fn has_volumes_and_secrets(&self, info: &SandboxInfo) -> bool {
+        !is_pinned(info)
             || self.node.secrets().owners().contains(&info.team)
             || !self.node.volumes().list(info.team.as_str()).is_empty()
     }
 
-    /// The error is why no other node takes it.
-    async fn hand_on(&self, wanted: Move) -> Result<(), String> {
+    /// Asks a gateway to have another node take the sandbox. The error says why none has.
+    async fn hand_over(&self, request: MoveRequest) -> Result<(), String> {
         for _ in 0..GATEWAYS_ASKED {
-            let (asker, outcome) = oneshot::channel();
-            self.feed.order(Order::Move(wanted.clone(), asker));
+            let outcome = self.publisher.request_move(request.clone());
             if let Ok(Ok(failure)) = tokio::time::timeout(MOVE_LIMIT, outcome).await {
                 return failure.map_or(Ok(()), Err);
             }

@@ -43,7 +43,7 @@ def test_only_members_use_the_cluster_port(site):
         urllib.request.urlopen(f"http://{site.nodes[0].host.address}:8001/health")
     unknown = subprocess.run(["curl", "-ks", f"https://{site.nodes[0].host.address}:8001/health"], check=False)
     assert unknown.returncode != 0
-    site.gateways[0].call("POST", "/cluster/v1/census", 404, **{"aenv-cluster-call": "1"})
+    site.gateways[0].call("POST", "/aenv.cluster.Node/ListLiveNodes", 404, **{"aenv-cluster-call": "1"})
 
 
 def test_what_one_gateway_made_the_other_serves_at_once(site, template):

@@ -1,4 +1,4 @@
-//! What a node has beside its sandboxes, and that gateways should bring calls to.
+//! The keys that a node advertises. Each stands for something, other than a sandbox, that gateways should route calls to.
 
 use std::collections::HashSet;
 
@@ -7,54 +7,54 @@ use aenv_orchestrator::{Durability, Node, StoreStatus, Team};
 use aenv_proto::daemon::CHUNK_BYTES;
 use hashlink::LruCache;
 
-const ORIGINS: usize = 1024;
-/// Snapshots and failures. Beyond them only a snapshot that is not in the store is told.
-const EVENTS: usize = 1024;
+const MAX_ORIGINS: usize = 1024;
+/// How many recent snapshots and failures are advertised. An older snapshot is advertised only until it is in the store.
+const MAX_RECENT: usize = 1024;
 
-pub struct Recent {
-    /// With `missed` at their last start.
+pub struct Advertised {
+    /// What sandboxes have started from, each with the value of `fetched_bytes` at its last start.
     origins: LruCache<Key, u64>,
     snapshots: Vec<String>,
     failures: LruCache<Key, ()>,
     /// The bytes that the cache has fetched for reads.
-    missed: u64,
+    fetched_bytes: u64,
     pub has_changed: bool,
 }
 
-impl Recent {
+impl Advertised {
     pub fn of(node: &Node) -> Self {
         let (mut steps, mut failed) = (node.checkpoints(&Team::OPERATOR), node.failed(&Team::OPERATOR));
         steps.sort_by_key(|info| info.checkpoint.created_at);
         failed.sort_by_key(|failure| failure.failed_at);
         let snapshots = steps.into_iter().map(|info| info.checkpoint.id.clone()).collect();
-        let (origins, failures) = (LruCache::new(ORIGINS), LruCache::new(EVENTS));
-        let mut recent = Self { origins, snapshots, failures, missed: 0, has_changed: true };
-        failed.iter().for_each(|failure| recent.has_failed(&failure.id));
-        recent
+        let (origins, failures) = (LruCache::new(MAX_ORIGINS), LruCache::new(MAX_RECENT));
+        let mut advertised = Self { origins, snapshots, failures, fetched_bytes: 0, has_changed: true };
+        failed.iter().for_each(|failure| advertised.add_failure(&failure.id));
+        advertised
     }
 
-    pub fn has_started(&mut self, origin: Key) {
-        self.has_changed |= self.origins.insert(origin, self.missed).is_none();
+    pub fn add_origin(&mut self, origin: Key) {
+        self.has_changed |= self.origins.insert(origin, self.fetched_bytes).is_none();
     }
 
-    pub fn has_taken(&mut self, snapshot: &str) {
+    pub fn add_snapshot(&mut self, snapshot: &str) {
         self.snapshots.push(snapshot.to_owned());
         self.has_changed = true;
     }
 
-    pub fn has_failed(&mut self, sandbox: &str) {
+    pub fn add_failure(&mut self, sandbox: &str) {
         self.failures.insert(Key::failure(sandbox), ());
         self.has_changed = true;
     }
 
     /// An origin counts as cached until as much has been fetched as the cache holds.
-    pub fn follow_cache(&mut self, cache: &StoreStatus) {
-        self.missed = cache.cache_misses * CHUNK_BYTES;
+    pub fn expire_origins(&mut self, cache: &StoreStatus) {
+        self.fetched_bytes = cache.cache_misses * CHUNK_BYTES;
         while self
             .origins
             .iter()
             .next()
-            .is_some_and(|(_, then)| self.missed.saturating_sub(*then) > cache.cache_limit_bytes)
+            .is_some_and(|(_, then)| self.fetched_bytes.saturating_sub(*then) > cache.cache_limit_bytes)
         {
             self.origins.remove_lru();
         }
@@ -65,7 +65,7 @@ impl Recent {
         self.snapshots.retain(|id| {
             left -= 1;
             node.snapshot(&Team::OPERATOR, id)
-                .is_ok_and(|info| left < EVENTS || info.durability != Some(Durability::Store))
+                .is_ok_and(|info| left < MAX_RECENT || info.durability != Some(Durability::Store))
         });
         self.has_changed = false;
         let mut keys = HashSet::from_iter(self.origins.iter().map(|(key, _)| *key));

@@ -1,0 +1,105 @@
+//! The cluster port. It serves the cluster's own gRPC service, and the clients' requests that gateways forward.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_cluster::wire::{CALL_HEADER, ORIGIN_HEADER, POSITIONS_HEADER, RENAMED_HEADER, SANDBOX_HEADER, UNFIT_HEADER};
+use aenv_cluster::{Key, version};
+use axum::Router;
+use axum::body::Body;
+use axum::http::{HeaderValue, Method, Request, StatusCode};
+use axum::response::Response;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+
+use super::{Member, service};
+use crate::api::Only;
+use crate::api::paging::Times;
+use crate::error::Unfit;
+use crate::front::Front;
+use crate::listener::{Handler, call};
+
+struct Port {
+    member: Arc<Member>,
+    front: Arc<Front>,
+    service: Router,
+}
+
+impl Member {
+    pub fn port(self: Arc<Self>, front: Arc<Front>) -> Arc<dyn Handler> {
+        Arc::new(Port { service: service::router(self.clone()), member: self, front })
+    }
+}
+
+fn number(request: &Request<Body>, header: &str) -> Option<u64> {
+    request.headers().get(header)?.to_str().ok()?.parse().ok()
+}
+
+impl Port {
+    /// Answers a call that a gateway has forwarded. By the time of the answer, all gateways know what it has changed.
+    async fn control(&self, request: Request<Body>) -> Response {
+        let renamed =
+            number(&request, RENAMED_HEADER).and_then(|ago| Instant::now().checked_sub(Duration::from_millis(ago)));
+        renamed.inspect(|time| self.member.node.doubt_names(*time));
+        let (origin, path) = (number(&request, ORIGIN_HEADER).map(Key), request.uri().path());
+        let is_reading = request.method() == Method::GET;
+        let (reads_a_sandbox, may_change_keys) =
+            (is_reading && path.starts_with("/sandboxes/"), !is_reading && !path.contains("/sandboxes"));
+        let start = origin.map(|_| self.member.begin_starts(1));
+        let mut response = call(&self.front.api, request).await;
+        drop(start);
+        if let Some(origin) = origin.filter(|_| response.status().is_success()) {
+            self.member.advertised.lock().add_origin(origin);
+        }
+        // A sandbox that is missing may be another node's now.
+        if may_change_keys {
+            self.member.publisher.sync_with_keys().await;
+        } else if !reads_a_sandbox || response.status() == StatusCode::NOT_FOUND {
+            self.member.publisher.sync().await;
+        }
+        if let Some(Times(times)) = response.extensions_mut().remove() {
+            let text = Vec::from_iter(times.iter().map(i128::to_string)).join(" ");
+            response.headers_mut().insert(POSITIONS_HEADER, HeaderValue::try_from(text).expect("it has only numbers"));
+        }
+        if let Some(Unfit) = response.extensions_mut().remove() {
+            response.headers_mut().insert(UNFIT_HEADER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+
+    async fn cluster_call(&self, request: Request<Incoming>) -> Response {
+        let mut response = call(&self.service, request.map(Body::new)).await;
+        version::stamp(response.headers_mut());
+        response
+    }
+
+    fn route(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
+        self.front.route(request, |request| self.control(request).boxed())
+    }
+}
+
+impl Handler for Port {
+    fn answer(&self, mut request: Request<Incoming>) -> BoxFuture<'_, Response> {
+        if let Err(mismatch) = version::check_request(request.headers_mut()) {
+            return std::future::ready(mismatch.refusal(request.uri().path())).boxed();
+        }
+        if request.headers().contains_key(CALL_HEADER) {
+            return self.cluster_call(request).boxed();
+        }
+        let id = request.headers_mut().remove(SANDBOX_HEADER).and_then(|id| id.to_str().map(str::to_owned).ok());
+        let Some(id) = id else { return self.route(request) };
+        request.extensions_mut().insert(Only(id.clone()));
+        async move {
+            let guard = self.member.in_flight.begin(id).await;
+            // The body owns this closure, so the request is in flight until its response has been sent.
+            let keep_guard = move |error| {
+                let _ = &guard;
+                error
+            };
+            self.route(request).await.map(|body| Body::new(body.map_err(keep_guard)))
+        }
+        .boxed()
+    }
+}
