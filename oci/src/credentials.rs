@@ -1,4 +1,4 @@
-//! Logins, and where Docker keeps them.
+//! Registry logins, and reading them from Docker's configuration.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -44,7 +44,7 @@ impl fmt::Debug for AwsKey {
     }
 }
 
-/// What a client proves itself with.
+/// The credentials with which a client authenticates.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Login {
@@ -53,7 +53,7 @@ pub enum Login {
 }
 
 impl Login {
-    /// The part that an error may show.
+    /// The part of the login that an error message may show.
     pub(crate) fn name(&self) -> &str {
         match self {
             Self::Password(credentials) => &credentials.username,
@@ -86,7 +86,7 @@ struct HelperAnswer {
     secret: String,
 }
 
-/// `$DOCKER_CONFIG/config.json`, else `~/.docker/config.json`.
+/// The path of Docker's configuration: `$DOCKER_CONFIG/config.json`, or else `~/.docker/config.json`.
 pub fn default_docker_config() -> Option<PathBuf> {
     let chosen = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
     Some(chosen.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json"))
@@ -141,7 +141,7 @@ fn entry<T>(entries: Option<BTreeMap<String, T>>, registry: &str) -> Option<T> {
     exact.or_else(|| Some(entries.into_iter().find(|(key, _)| host(key).as_deref() == Some(registry))?.1))
 }
 
-/// `user:password` in base64.
+/// Decodes `user:password` from base64.
 pub(crate) fn decode(auth: &str) -> Option<Credentials> {
     let pair = String::from_utf8(STANDARD_NO_PAD.decode(auth.trim().trim_end_matches('=')).ok()?).ok()?;
     let (username, password) = pair.split_once(':')?;

@@ -93,7 +93,7 @@ pub fn parse<T: DeserializeOwned>(what: impl ToString, bytes: &[u8]) -> Result<T
 }
 
 impl Descriptor {
-    /// Whether this entry of an index may lead to an image, as an attestation does not.
+    /// Whether this entry of an index may lead to an image. An attestation does not.
     pub fn is_image(&self) -> bool {
         (self.media_type.is_empty() || MANIFEST_TYPES.contains(&self.media_type.as_str()))
             && !self.annotations.contains_key("vnd.docker.reference.type")
@@ -104,7 +104,7 @@ impl Descriptor {
         self.platform.as_ref().is_none_or(Platform::fits)
     }
 
-    /// Lower is better: a stated platform before a guess, and the variant that most processors can run.
+    /// Ranks an index entry, and lower is better. A stated platform comes first, and then the most portable variant.
     pub fn rank(&self) -> (bool, String) {
         (self.platform.is_none(), self.platform.as_ref().map(|platform| platform.variant.clone()).unwrap_or_default())
     }

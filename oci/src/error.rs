@@ -11,11 +11,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// A bad reference, architecture or format, or a decompression bomb.
+    /// The reference, architecture or format is bad, or a layer is a decompression bomb.
     Invalid,
     NotFound,
     Denied,
-    /// Worth another try.
+    /// The registry failed, and a retry may succeed.
     Unavailable,
     Damaged,
     Io,
@@ -129,7 +129,7 @@ impl Error {
         Self::Io { action: action.to_string(), cause: cause.into() }
     }
 
-    /// For a read through a parser or decoder, where only the system's errors carry a number.
+    /// Wraps the error of a parser or a decoder. Among those, only the system's errors carry an error number.
     pub(crate) fn decoding(what: impl ToString, cause: io::Error) -> Self {
         let what = what.to_string();
         match cause.raw_os_error() {
@@ -139,7 +139,7 @@ impl Error {
     }
 }
 
-/// Text from a registry or an image, made fit for a terminal and a log line.
+/// Makes text from a registry or an image safe for a terminal and a log line.
 pub(crate) fn printable(text: &str) -> String {
     text.trim().chars().take(500).map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
 }

@@ -9,7 +9,7 @@ use crate::Digest;
 use crate::error::{Error, Result};
 use crate::span::Span;
 
-/// Up to this size, any ratio is accepted.
+/// A layer that expands to at most this size is accepted at any compression ratio.
 const HARMLESS_BYTES: u64 = 1 << 30;
 const MAX_RATIO: u64 = 100;
 const MAX_TAR_BYTES: u64 = 256 << 30;
@@ -20,7 +20,7 @@ const TAR_BLOCK_BYTES: usize = 512;
 pub struct Fetched {
     pub(crate) span: Span,
     pub(crate) name: String,
-    /// What the bytes have been found to hash to.
+    /// The digest that was computed from the bytes.
     pub(crate) digest: Option<Digest>,
     pub(crate) diff_id: Option<Digest>,
 }
@@ -62,7 +62,7 @@ impl Compression {
     }
 }
 
-/// By its magic and its type alone. Hard links and extended headers make no file.
+/// Judges a tar block by its magic and its type alone. Hard links and extended headers do not count as files.
 fn looks_like_a_file_header(block: &[u8]) -> bool {
     block[257..].starts_with(b"ustar") && matches!(block[156], 0 | b'0' | b'2'..=b'6')
 }
@@ -72,7 +72,7 @@ pub(crate) fn expansion_limit(size: u64) -> u64 {
 }
 
 impl Fetched {
-    /// All of any file, whatever its position. `name` stands for it in errors.
+    /// Wraps the whole file, whatever its current position. Errors call it `name`.
     pub fn of_file(file: File, name: String) -> Result<Self> {
         let span = Span::whole(file).map_err(|error| Error::io(format!("read {name}"), error))?;
         Ok(Self { span, name, digest: None, diff_id: None })
@@ -82,8 +82,8 @@ impl Fetched {
         self.span.clone()
     }
 
-    /// Decompresses it once to learn its size, stops as soon as it shows to be a bomb, and checks a layer's diff id.
-    /// Blocking.
+    /// Decompresses the data once to learn its size, and checks a layer's diff id. Stops early at a decompression bomb.
+    /// This call blocks.
     pub fn measure(&self) -> Result<Tar> {
         let failed = |error| Error::decoding(&self.name, error);
         let compression = Compression::of(&self.span).map_err(failed)?;
@@ -121,7 +121,7 @@ impl Tar {
         self.bytes
     }
 
-    /// A guess at how many files it makes, for which the tar is not parsed. Zero if measuring did not have to read it.
+    /// Estimates the number of files without parsing the tar. Returns zero if measuring did not have to read the tar.
     pub fn estimated_files(&self) -> u64 {
         self.files
     }

@@ -1,4 +1,4 @@
-//! From an index or a manifest to the linux/amd64 image, wherever its documents lie.
+//! Finds the linux/amd64 image from an index or a manifest, in a registry or in local files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use crate::documents::{
     Configuration, DOCKER_CONFIG, Descriptor, MAX_DOCUMENT_BYTES, MAX_LAYERS, Manifest, OCI_CONFIG, Runtime, parse,
 };
 use crate::error::{Error, Result, check_size, printable};
-use crate::layer::{Layer, Place};
+use crate::layer::{Layer, Location};
 use crate::local::Files;
 use crate::registry::Lookup;
 
@@ -26,10 +26,10 @@ pub struct Config {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Image {
-    /// Of the linux/amd64 manifest, or of the config where there is no manifest.
+    /// The digest of the linux/amd64 manifest, or of the config if there is no manifest.
     pub digest: Digest,
     pub config: Config,
-    /// Bottom first.
+    /// The layers, with the bottom one first.
     pub layers: Vec<Layer>,
 }
 
@@ -116,10 +116,12 @@ impl Origin<'_> {
             }
             let overlaybd = is_overlaybd(&descriptor).map_err(|cause| Error::format(name, cause))?;
             let place = match self {
-                Self::Registry(lookup) => Place::Registry(lookup.repository.clone()),
-                Self::Local(files) => {
-                    Place::Local { files: files.clone(), name: Files::blob_name(&descriptor.digest), has_digest: true }
-                }
+                Self::Registry(lookup) => Location::Registry(lookup.repository.clone()),
+                Self::Local(files) => Location::Local {
+                    files: files.clone(),
+                    name: Files::blob_name(&descriptor.digest),
+                    has_digest: true,
+                },
             };
             layers.push(Layer { digest: descriptor.digest, diff_id, size: descriptor.size, overlaybd, place });
         }

@@ -21,11 +21,11 @@ pub struct Layer {
     pub diff_id: Digest,
     pub size: u64,
     pub overlaybd: bool,
-    pub(crate) place: Place,
+    pub(crate) place: Location,
 }
 
 #[derive(Clone)]
-pub(crate) enum Place {
+pub(crate) enum Location {
     Registry(Arc<Repository>),
     Local {
         files: Arc<Files>,
@@ -53,8 +53,8 @@ impl Layer {
     pub async fn fetch(&self, scratch: &Path, progress: impl Fn(u64) + Send + Sync) -> Result<Fetched> {
         let what = format!("layer {}", self.digest);
         let (span, actual) = match &self.place {
-            Place::Registry(repository) => self.download_from_any(&what, repository, scratch, &progress).await?,
-            Place::Local { files, name, has_digest } => {
+            Location::Registry(repository) => self.download_from_any(&what, repository, scratch, &progress).await?,
+            Location::Local { files, name, has_digest } => {
                 let (files, name) = (files.clone(), name.clone());
                 let span = blocking(&format!("open {what}"), move || Ok(files.open(&name))).await??;
                 check_size(&what, self.size, span.size)?;
@@ -69,9 +69,9 @@ impl Layer {
         Ok(Fetched { span, name: what, digest: Some(actual), diff_id: Some(self.diff_id.clone()) })
     }
 
-    /// Whether it was found by a [confined](crate::Client::confined) client, so that later reads must be confined too.
+    /// Whether a [confined](crate::Client::confined) client found the layer, so that later reads must be confined too.
     pub fn is_confined(&self) -> bool {
-        matches!(&self.place, Place::Registry(repository) if repository.is_confined())
+        matches!(&self.place, Location::Registry(repository) if repository.is_confined())
     }
 
     async fn download_from_any(

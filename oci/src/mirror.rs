@@ -1,4 +1,4 @@
-//! Registries that serve another's images.
+//! Mirrors, which are registries that serve the images of another registry.
 
 use std::str::FromStr;
 
@@ -6,7 +6,7 @@ use crate::Reference;
 use crate::error::{Error, Result, printable};
 use crate::reference::{canonical_registry, is_component};
 
-/// `REGISTRY=HOST[:PORT][/PREFIX]`. The prefix goes before each repository's name.
+/// A mirror, written `REGISTRY=HOST[:PORT][/PREFIX]`. The prefix goes before each repository's name.
 #[derive(Debug, Clone)]
 pub struct Mirror {
     of: String,
@@ -15,7 +15,7 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    /// That image's name at this mirror, if this is a mirror of its registry.
+    /// The image's name at this mirror, if this is a mirror of the image's registry.
     pub fn name_of(&self, reference: &Reference) -> Option<Reference> {
         (reference.registry() == self.of).then(|| reference.moved(&self.registry, &self.prefix))
     }

@@ -41,7 +41,7 @@ impl Reference {
     }
 }
 
-/// `host[:port]` in lowercase, with one name for Docker Hub's three.
+/// Normalizes `host[:port]` to lowercase, and Docker Hub's three names to one.
 pub(crate) fn canonical_registry(text: &str) -> Option<String> {
     let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-:[]".contains(&byte));
     let valid = plain && text.len() <= 255 && !text.ends_with(':') && Url::parse(&format!("http://{text}")).is_ok();

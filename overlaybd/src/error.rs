@@ -65,9 +65,9 @@ impl Error {
     }
 }
 
-/// A verdict on a file's bytes. It travels inside an `io::Error` up to the caller that knows the file's name.
+/// A defect in a file's bytes. It travels inside an `io::Error` up to the caller that knows the file's name.
 #[derive(Debug, thiserror::Error)]
-enum Flaw {
+enum FormatError {
     #[error("{0}")]
     Damaged(String),
     #[error("unsupported: {0}")]
@@ -75,11 +75,11 @@ enum Flaw {
 }
 
 pub(crate) fn damaged(defect: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, Flaw::Damaged(defect.into()))
+    io::Error::new(io::ErrorKind::InvalidData, FormatError::Damaged(defect.into()))
 }
 
 pub(crate) fn unsupported(feature: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::Unsupported, Flaw::Unsupported(feature.into()))
+    io::Error::new(io::ErrorKind::Unsupported, FormatError::Unsupported(feature.into()))
 }
 
 /// Fails with [`damaged`] unless the condition holds.
@@ -101,9 +101,9 @@ impl<T> Named<T> for io::Result<T> {
     fn named(self, name: &str) -> Result<T> {
         self.map_err(|error| {
             let name = name.to_owned();
-            match error.downcast::<Flaw>() {
-                Ok(Flaw::Damaged(defect)) => Error::Damaged { name, defect },
-                Ok(Flaw::Unsupported(feature)) => Error::Unsupported { name, feature },
+            match error.downcast::<FormatError>() {
+                Ok(FormatError::Damaged(defect)) => Error::Damaged { name, defect },
+                Ok(FormatError::Unsupported(feature)) => Error::Unsupported { name, feature },
                 Err(source) => Error::Io { name, source },
             }
         })

@@ -1,13 +1,13 @@
 //! Finds an offset among the ends of a stack's runs: a static B+ tree whose nodes are compared in one go, with
 //! vector instructions where the CPU has them.
 
-/// Keys in a node. Two cache lines, which CPUs fetch as a pair.
+/// The keys in a node. They fill two cache lines, which CPUs fetch as a pair.
 const FAN: usize = 32;
 const SECTOR_BITS: u32 = 9;
 /// Fills the last node of each level, and is above every key that is looked for.
 const BEYOND: i32 = i32::MAX;
 
-/// Ascending. Above the leaves, each key is the last one of a child.
+/// Keys in ascending order. Above the leaves, each key is the last key of a child.
 #[derive(Clone, Copy)]
 #[repr(C, align(128))]
 struct Node([i32; FAN]);
@@ -21,7 +21,7 @@ pub struct Method {
 }
 
 impl Method {
-    /// Those that this CPU can run, the fastest last.
+    /// The methods that this CPU can run, with the fastest last.
     pub fn all() -> Vec<Self> {
         let mut all = vec![Self { name: "portable", search: portable }];
         #[cfg(target_arch = "x86_64")]
@@ -125,7 +125,7 @@ mod tests {
     fn every_method_agrees_with_a_binary_search() {
         use super::*;
 
-        // Around the sizes at which a level is added, and with gaps that take the keys beyond 31 bits of sectors.
+        // Test around the sizes at which a level is added, with gaps that take the keys beyond 31 bits of sectors.
         for (count, gap) in
             [0, 1, 31, 32, 33, 1023, 1024, 1025, 40_000].into_iter().flat_map(|n| [(n, 1), (n, 1 << 33)])
         {

@@ -37,7 +37,7 @@ impl<W: Write> LayerWriter<W> {
         Ok(writer)
     }
 
-    /// For copying a layer that states no size of its own.
+    /// Lifts the limit on offsets, for copying a layer that states no size of its own.
     pub(crate) fn allow_any_offset(&mut self) {
         self.limit = lsmt::MAX_SIZE;
     }

@@ -33,7 +33,7 @@ const OFFSET_BITS: u32 = 50;
 const PADDING_OFFSET: u64 = (1 << OFFSET_BITS) - 1;
 const ZEROED_BIT: u64 = 1 << 55;
 const MAX_SLOT_BYTES: u64 = 16383 * SECTOR;
-/// What upstream accepts. A file may have more slots here only if it also has as many bytes, so that a small
+/// The most slots that upstream accepts. A file may have more here only if it also has as many bytes, so that a small
 /// compressed file cannot demand a huge index.
 const UPSTREAM_MAX_SLOTS: u64 = 1_000_000;
 const INDEX_READ_BYTES: u64 = 1 << 20;
@@ -43,7 +43,7 @@ const INDEX_READ_BYTES: u64 = 1 << 20;
 pub(crate) struct Mapping {
     pub start: u64,
     pub end: u64,
-    /// Zero, where the header lies, marks a range that reads as zeros.
+    /// The position in the file. Zero, where the header lies, marks a range that reads as zeros.
     position: u64,
 }
 

@@ -34,10 +34,10 @@ pub trait Source: Send + Sync {
         true
     }
 
-    /// Says that bytes which it gave have turned out damaged, so that it drops any copies that it keeps.
+    /// Tells the source that bytes which it returned were damaged, so that it drops any copies that it keeps.
     fn distrust(&self) {}
 
-    /// The file that has its bytes at the same offsets, if a read of that is all that a read of the source is.
+    /// The file that has the source's bytes at the same offsets, if reading the source is only a read of that file.
     fn plain_file(&self) -> Option<BorrowedFd<'_>> {
         None
     }

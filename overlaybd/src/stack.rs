@@ -61,7 +61,7 @@ impl Stack {
         self.size
     }
 
-    /// Bottom first.
+    /// The layers, with the bottom one first.
     pub fn layers(&self) -> &[Arc<Layer>] {
         &self.layers
     }
@@ -110,7 +110,7 @@ impl Stack {
         ranges
     }
 
-    /// Those that end after `offset`.
+    /// The runs that end after `offset`.
     fn runs_from(&self, offset: u64) -> impl Iterator<Item = &Run> {
         self.runs[self.index.passed(offset)..].iter().skip_while(move |run| run.mapping.end <= offset)
     }
@@ -133,7 +133,7 @@ impl Stack {
             buf[filled..part.start].fill(0);
             filled = part.end;
             match self.layers[usize::from(*layer)].read_file(&mut buf[part], run.position_of(start)) {
-                // Going on has all parts fetched side by side.
+                // Continuing lets all parts be fetched concurrently.
                 Err(error) if error.would_block() => outcome = Err(error),
                 other => other?,
             }

@@ -11,9 +11,9 @@ use crate::{Source, bounds};
 
 const BLOCK: u64 = 512;
 const CHECKSUM_FIELD: Range<usize> = 148..156;
-/// Eleven octal digits. Only the PAX record can state a longer payload.
+/// The most that eleven octal digits hold. Only the PAX record can state a longer payload.
 const MAX_USTAR_SIZE: u64 = (1 << 33) - 1;
-/// Far more than a size record and some attributes need.
+/// This is far more than a size record and some attributes need.
 const MAX_PAX_BYTES: u64 = 64 << 10;
 
 type Block = [u8; BLOCK as usize];

@@ -1,4 +1,4 @@
-//! What collectors have said they may delete.
+//! Announcements, in which garbage collectors list what they may delete.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::envelope::{self, Digest};
 use crate::recipe::Recipe;
-use crate::{Error, Result, Store, side_by_side};
+use crate::{Error, Result, Store, concurrently};
 
 pub const COLLECTIONS: &str = "collections";
 const MAGIC: &[u8; 8] = b"aenvgone";
@@ -65,11 +65,11 @@ impl Store {
     pub(crate) async fn announced(&self) -> Result<Announced> {
         let names: HashSet<_> = self.objects.list(COLLECTIONS).await?.into_iter().map(|entry| entry.name).collect();
         self.announcements.0.lock().retain(|name, _| names.contains(name));
-        let announcements = side_by_side(names.iter().map(|name| self.announcement(name))).await?;
+        let announcements = concurrently(names.iter().map(|name| self.announcement(name))).await?;
         Ok(Announced(announcements.into_iter().flatten().collect()))
     }
 
-    /// `None` if it has just expired.
+    /// Fetches one announcement. Returns `None` if it has just expired.
     async fn announcement(&self, name: &str) -> Result<Option<Arc<Announcement>>> {
         if let Some(known) = self.announcements.0.lock().get(name) {
             return Ok(Some(known.clone()));

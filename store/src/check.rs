@@ -8,15 +8,15 @@ use futures_util::TryFutureExt;
 
 use crate::objects::TEMPORARY;
 use crate::recipe::{self, Recipe};
-use crate::{Error, Result, Store, random_name, side_by_side};
+use crate::{Error, Result, Store, concurrently, random_name};
 
 const READ_BYTES: u64 = 16 << 20;
 const RACES: usize = 4;
-/// SeaweedFS lets each further one wait for another two seconds.
-const RIVALS: u8 = 2;
+/// The writers in each race. SeaweedFS makes each further writer wait for another two seconds.
+const WRITERS: u8 = 2;
 
 impl Store {
-    /// Looks for the blob's recipe and each of its pieces, past all caches. `read_data` verifies every byte too.
+    /// Looks for the blob's recipe and each of its pieces, bypassing all caches. `read_data` verifies every byte too.
     pub async fn check(&self, id: &str, read_data: bool) -> Result<()> {
         let object = recipe::object(id)?;
         let (main, spares) = tokio::try_join!(self.fetch_recipe(&object, id), self.spare_recipes(id))?;
@@ -41,18 +41,18 @@ impl Store {
         }
     }
 
-    /// Costs nothing once it has passed.
+    /// Checks that the store honours conditional writes. Once the check has passed, this costs nothing.
     pub async fn check_conditional_writes(&self) -> Result<()> {
-        let races = || side_by_side((0..RACES).map(|_| self.race())).map_ok(drop);
+        let races = || concurrently((0..RACES).map(|_| self.race())).map_ok(drop);
         self.conditional.get_or_try_init(races).await.copied()
     }
 
-    /// Rivals create one object at once, and one more afterwards. All must be shown the same bytes.
+    /// Has several writers create one object at once, and one more afterwards. All must get the same bytes back.
     async fn race(&self) -> Result<()> {
         let name = format!("{TEMPORARY}/race-{}", random_name());
         let create = |writer: u8| self.objects.create(&name, Bytes::from(vec![writer]));
-        let mut shown = side_by_side((0..RIVALS).map(create)).await?;
-        shown.extend([create(RIVALS).await?, self.objects.get(&name).await?.unwrap_or_default()]);
+        let mut shown = concurrently((0..WRITERS).map(create)).await?;
+        shown.extend([create(WRITERS).await?, self.objects.get(&name).await?.unwrap_or_default()]);
         let deleted = self.objects.delete(&[name]).await;
         shown.dedup();
         if shown.len() == 1 { deleted } else { Err(Error::Unconditional { location: self.location().to_owned() }) }
@@ -76,6 +76,6 @@ impl Store {
                 Some(_) => Ok(()),
             }
         };
-        side_by_side(Vec::from_iter(sizes).into_iter().map(look)).await.map(drop)
+        concurrently(Vec::from_iter(sizes).into_iter().map(look)).await.map(drop)
     }
 }

@@ -12,7 +12,7 @@ use crate::location::{is_host_label, plain_url};
 use crate::{Error, Result};
 
 const CONNECT_LIMIT: Duration = Duration::from_millis(2500);
-/// Callers have their own patience, so a store that is down should say so at once.
+/// Callers have their own retries, so a store that is down should be reported at once.
 const RETRIES: RetryConfig = RetryConfig {
     backoff: BackoffConfig {
         init_backoff: Duration::from_millis(50),
@@ -48,7 +48,7 @@ impl Cloud {
         }
     }
 
-    /// What the names of its variables begin with.
+    /// The prefix of this cloud's variables.
     pub fn prefix(self) -> &'static str {
         match self {
             Self::Amazon => "AWS_",
@@ -84,7 +84,7 @@ impl Cloud {
         })
     }
 
-    /// The variables that its client knows, checked. Errors quote no value.
+    /// Validates and returns the variables that this cloud's client knows. Errors quote no value.
     fn settings<Key: FromStr>(
         self,
         variables: Vec<(String, String)>,

@@ -14,12 +14,12 @@ const ANNOUNCEMENT_LIFE: Duration = Duration::from_secs(48 * 3600);
 
 #[derive(Clone, Debug, Default)]
 pub struct Collection {
-    /// Younger recipes and pieces stay, as do the pieces of those recipes.
+    /// Recipes and pieces that are younger than this are kept, and so are the pieces of those recipes.
     pub min_age: Duration,
     pub dry_run: bool,
-    /// For a dry run: as if these had expired.
+    /// A dry run treats these records as expired.
     pub ignored_records: HashSet<String>,
-    /// For a dry run: instead of this node's pins.
+    /// A dry run uses these blobs instead of this node's pins.
     pub own_pins: Option<HashSet<String>>,
 }
 
@@ -38,7 +38,7 @@ struct Garbage {
 }
 
 impl Garbage {
-    /// Objects whose names are not ours are spared too.
+    /// Keeps what is marked as live. Objects whose names are not in the store's format are kept too.
     fn spare(&mut self, marks: &Marks) {
         self.recipes.retain(|entry| blob_of(&entry.name).is_some_and(|id| !marks.blobs.contains(id)));
         self.pieces.retain(|entry| piece_name(&entry.name).is_some_and(|name| !marks.pieces.contains(&name)));
@@ -69,7 +69,7 @@ impl Store {
         let mut garbage = Garbage { recipes: marks.pass().await?, pieces };
         let all_bytes = garbage.bytes();
         garbage.spare(&marks);
-        // Not needed for safety: this keeps uploads from having to start over.
+        // Safety does not need this. It keeps uploads from having to start over.
         let oldest_upload = marks.oldest_upload();
         garbage.pieces.retain(|entry| {
             entry.age(now) >= collection.min_age && oldest_upload.is_none_or(|began| entry.modified < began)
@@ -99,7 +99,7 @@ impl Store {
 
     async fn delete_in_time(&self, entries: &[Entry], started: SystemTime) -> Result<()> {
         for batch in entries.chunks(1000) {
-            // The wall clock, because it also runs while the host is suspended.
+            // This uses the wall clock, because that also runs while the host is suspended.
             if started.elapsed().is_ok_and(|elapsed| elapsed > COLLECTION_LIMIT) {
                 return Err(Error::Overdue { work: "a collection", hours: COLLECTION_LIMIT.as_secs() / 3600 });
             }

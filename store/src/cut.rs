@@ -1,4 +1,4 @@
-//! Where pieces end.
+//! Splits a blob into pieces.
 
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -68,7 +68,7 @@ impl Blob<'_> {
 
 pub struct Cutter<'a> {
     blob: Blob<'a>,
-    /// What is not in a piece yet. `buffer` holds its start.
+    /// The range that is not in a piece yet. `buffer` holds its start.
     rest: Range<u64>,
     buffer: Bytes,
 }
@@ -82,7 +82,7 @@ impl<'a> Cutter<'a> {
         self.rest.is_empty()
     }
 
-    /// The next piece's place in the blob, and its bytes.
+    /// Returns the next piece's range in the blob, and its bytes.
     pub async fn next(&mut self) -> Result<(Range<u64>, Vec<u8>)> {
         let (start, mut piece) = (self.rest.start, Vec::new());
         while !self.is_done() && !self.blob.cut.ends(&piece) {

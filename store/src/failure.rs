@@ -1,4 +1,4 @@
-//! From a client's errors to ours.
+//! Converts the errors of object_store into this crate's errors.
 
 use std::error::Error as StdError;
 use std::io::{self, ErrorKind};

@@ -1,4 +1,4 @@
-//! What a store in a file system needs beyond object_store. All of it blocks.
+//! What a store in a file system needs beyond object_store. All calls in this module block.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -64,7 +64,7 @@ impl Folder {
         Ok(())
     }
 
-    /// One level of `folder`. If `steady`, gives `None` unless it had the same names before and after.
+    /// Lists one level of `folder`. If `steady`, returns `None` unless the folder had the same names before and after.
     pub fn read(&self, folder: &str, steady: bool) -> io::Result<Option<Contents>> {
         let names = self.names(folder)?;
         let mut contents = Contents::default();
@@ -93,7 +93,7 @@ impl Folder {
         Ok(names)
     }
 
-    /// Durably, because a record that came back after a power cut could name blobs that were collected.
+    /// Deletes durably, because a record that came back after a power cut could name blobs that were collected.
     pub fn delete(&self, names: &[String]) -> io::Result<()> {
         let mut parents = BTreeSet::new();
         for name in names {
@@ -113,7 +113,7 @@ impl Folder {
         }
     }
 
-    /// Makes a piece's name durable, which its writer may not have lived to do.
+    /// Makes a piece's name durable, in case its writer died before doing so.
     pub fn sync_name(&self, name: &str) -> io::Result<()> {
         self.root.join(name).ancestors().skip(1).take_while(|folder| folder.starts_with(&self.root)).try_for_each(sync)
     }
@@ -123,7 +123,7 @@ impl Folder {
         self.check_room()?;
         let folder = self.root.join(TEMPORARY);
         fs::create_dir_all(&folder)?;
-        // The same mode as other objects, for nodes that run as another user.
+        // The file gets the same mode as other objects, for nodes that run as another user.
         let create = |path: &Path| File::create_new(path);
         let clone = tempfile::Builder::new().prefix("reflink-").make_in(folder, create)?;
         let cloned = rustix::fs::ioctl_ficlone(&clone, source).is_ok() && clone.as_file().metadata()?.len() == size;

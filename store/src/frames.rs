@@ -10,7 +10,7 @@ use crate::{Error, Result};
 const LEVEL: i32 = 1;
 const NICENESS: i32 = 10;
 
-/// Gives a piece's stored bytes and its frames. A frame is compressed exactly if that makes it shorter.
+/// Returns a piece's stored bytes and its frames. A frame is compressed only if that makes it shorter.
 pub fn encode(raw: &[u8]) -> io::Result<(Bytes, Vec<Frame>)> {
     let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
     let (mut stored, mut frames) = (Vec::with_capacity(raw.len()), Vec::new());
@@ -23,7 +23,7 @@ pub fn encode(raw: &[u8]) -> io::Result<(Bytes, Vec<Frame>)> {
     Ok((stored.into(), frames))
 }
 
-/// The frames of bytes that are stored as they are, `offset` bytes into their piece.
+/// Describes the frames of uncompressed bytes that start `offset` bytes into their piece.
 pub fn describe(raw: &[u8], mut offset: u64) -> Vec<Frame> {
     Vec::from_iter(raw.chunks(FRAME as usize).map(|chunk| {
         offset += chunk.len() as u64;
@@ -31,7 +31,7 @@ pub fn describe(raw: &[u8], mut offset: u64) -> Vec<Frame> {
     }))
 }
 
-/// The raw bytes of the frames `wanted`, from `stored`, which starts with the first of them.
+/// Decodes the frames `wanted` from `stored`, which starts with the first of them.
 pub fn decode(piece: &Piece, wanted: &[usize], stored: &Bytes) -> Result<Vec<Bytes>> {
     let mut decompressor = zstd::bulk::Decompressor::new().map_err(Error::host)?;
     let base = piece.stored_range(wanted[0]).start;
@@ -55,13 +55,13 @@ pub fn decode(piece: &Piece, wanted: &[usize], stored: &Bytes) -> Result<Vec<Byt
     wanted.iter().map(decode).collect()
 }
 
-/// Runs `work` at a priority below the guests'. The thread is its own, as no thread may raise its priority again.
+/// Runs `work` at a priority below the guests'. It gets a new thread, because no thread may raise its priority again.
 pub async fn in_background<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
     let thread = std::thread::Builder::new().name("store-pack".to_owned());
     thread
         .spawn(move || {
-            // Linux keeps niceness by thread. This fails only for one that is nicer already.
+            // Linux keeps niceness for each thread. This fails only for a thread that is nicer already.
             _ = rustix::process::setpriority_process(None, NICENESS);
             _ = sender.send(work());
         })

@@ -3,7 +3,7 @@
 use crate::recipe::Recipe;
 use crate::{Record, envelope, keys};
 
-/// Gives the bytes a checksum that holds. What is accepted must be written the same again.
+/// Parses the bytes as a recipe with a valid checksum. An accepted recipe must encode to the same bytes again.
 pub fn recipe(body: &[u8]) {
     let sealed = envelope::seal(b"aenvblob", &[b"\x01a", body].concat());
     if let Ok(recipe) = Recipe::decode("object", "a", &sealed) {

@@ -1,4 +1,4 @@
-//! Stops one node before each of its requests in turn while another goes ahead.
+//! Tests that stop one node before each of its requests in turn, while another node goes ahead.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -21,7 +21,7 @@ const DATA: Bytes = Bytes::from_static(b"bytes that two blobs share");
 pub struct Gate {
     allowed: AtomicUsize,
     reached: Notify,
-    /// Has no permits: closing it lets all through.
+    /// This semaphore has no permits. Closing it lets all requests through.
     barrier: Semaphore,
 }
 
@@ -43,7 +43,7 @@ impl Gate {
 /// Work that has made some requests and waits before the next.
 struct Paused {
     store: Store,
-    /// `None` if it needed no more than that.
+    /// The waiting task, or `None` if the work needed no further request.
     task: Option<JoinHandle<Result<()>>>,
 }
 
@@ -61,7 +61,7 @@ impl Paused {
         Self { store: store.clone(), task: waits.then_some(task) }
     }
 
-    /// Says whether it had been waiting.
+    /// Lets the work finish, and returns whether it had been waiting.
     async fn finish(self) -> bool {
         self.store.objects.gate.barrier.close();
         let Some(task) = self.task else { return false };
@@ -116,7 +116,7 @@ async fn read(store: &Store, id: &str) -> Result<Bytes> {
     Ok(store.read(id, std::slice::from_ref(&(0..DATA.len() as u64))).await?.remove(0))
 }
 
-/// Calls `case` for every pair of stopping points. It says which of the two were reached.
+/// Calls `case` for every pair of stopping points. `case` returns which of the two were reached.
 async fn for_all_stops(case: impl AsyncFn(usize, usize) -> (bool, bool)) {
     for work_stop in 0.. {
         let reached = join_all((0..24).map(|collector_stop| case(work_stop, collector_stop))).await;

@@ -1,11 +1,11 @@
-//! Record keys of any text, as object names that every store keeps unchanged.
+//! Escapes record keys of any text into object names that every store keeps unchanged.
 
 use crate::{Error, Result};
 
 pub const RECORDS: &str = "records";
 /// S3 allows 1024 bytes, which the store's prefix shares.
 const MAX_NAME: usize = 800;
-/// File names end at 255 bytes, so a longer part goes on in a subfolder.
+/// A file name has at most 255 bytes, so a longer part continues in a subfolder.
 const MAX_PART: usize = 200;
 const CONTINUED: &str = "!-/-";
 
@@ -20,7 +20,7 @@ pub fn object_name(key: &str) -> Result<String> {
     Ok(name)
 }
 
-/// `None` for a name that [`object_name`] never gives.
+/// Unescapes an object's name. Returns `None` for a name that [`object_name`] never produces.
 pub fn key(name: &str) -> Option<String> {
     let escaped = name.strip_prefix(RECORDS)?.strip_prefix('/')?.replace(CONTINUED, "");
     let key = escaped.split('/').map(unescape).collect::<Option<Vec<_>>>()?.join("/");

@@ -53,7 +53,7 @@ const IDENTITY: &str = "identity";
 /// The bytes of a blob to upload.
 pub trait BlobSource: Send + Sync {
     fn size(&self) -> u64;
-    /// Exactly these bytes, verified by the source. At most 4 MiB are asked for at a time.
+    /// Returns exactly these bytes, verified by the source. The store asks for at most 4 MiB at a time.
     fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Bytes>>;
     /// A file that holds the same bytes and no others, for a reflink.
     fn file(&self) -> BoxFuture<'_, Option<File>>;
@@ -109,7 +109,7 @@ impl Store {
         })
     }
 
-    /// Where the store is. It never holds credentials.
+    /// The store's location, which never includes credentials.
     pub fn location(&self) -> &str {
         self.objects.location()
     }
@@ -142,8 +142,8 @@ fn random_name() -> String {
     hex::encode(rand::random::<[u8; 16]>())
 }
 
-/// Runs 16 requests at a time and gives their results in order.
-fn side_by_side<'a, T: Send + 'a>(
+/// Runs 16 requests at a time, and returns their results in order.
+fn concurrently<'a, T: Send + 'a>(
     requests: impl IntoIterator<Item = impl Future<Output = Result<T>> + Send + 'a>,
 ) -> BoxFuture<'a, Result<Vec<T>>> {
     Box::pin(stream::iter(Vec::from_iter(requests)).buffered(16).try_collect())

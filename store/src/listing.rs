@@ -74,7 +74,7 @@ impl Objects {
     }
 }
 
-/// object_store writes `name#1` and renames it.
+/// object_store writes to `name#1`, and then renames that file.
 fn is_unfinished(entry: &Entry) -> bool {
     entry.name.rsplit_once('#').is_some_and(|(_, number)| number.parse::<u32>().is_ok())
 }

@@ -1,4 +1,4 @@
-//! From the operator's words to a client.
+//! Turns the store's location, as the operator writes it, into a client.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 pub struct Backend {
     pub location: String,
-    /// Rooted at `v1/`.
+    /// A client whose root is `v1/`.
     pub client: Box<dyn ObjectStore>,
     pub folder: Option<Arc<Folder>>,
 }

@@ -1,4 +1,4 @@
-//! Finding what is alive. What one pass finds stays alive for the next, which reads only what has changed.
+//! The mark phase, which finds what is live. A pass keeps what earlier passes found, and reads only what has changed.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -10,7 +10,7 @@ use crate::objects::Entry;
 use crate::pins::{PIN_LIFE, PINS, Pin};
 use crate::recipe::{self, BLOBS, SPARES};
 use crate::upload::UPLOAD_LIMIT;
-use crate::{Collection, Error, Result, Store, side_by_side};
+use crate::{Collection, Error, Result, Store, concurrently};
 
 const PIN_LISTINGS: usize = 50;
 const RECORD_LISTINGS: usize = 4;
@@ -41,7 +41,7 @@ impl<'a> Marks<'a> {
         }
     }
 
-    /// Gives the recipes, as listed before any pin or record was read.
+    /// Runs one pass. Returns the recipes as they were listed before any pin or record was read.
     pub async fn pass(&mut self) -> Result<Vec<Entry>> {
         let store = self.store;
         let (mut recipes, spares) = tokio::try_join!(store.objects.list(BLOBS), store.objects.list(SPARES))?;
@@ -69,7 +69,7 @@ impl<'a> Marks<'a> {
         let mut unread = owned;
         unread.retain(|&(id, entry)| self.blobs.contains(id) && self.read.insert(entry.clone()));
         for batch in unread.chunks(256) {
-            let names = side_by_side(batch.iter().map(|&(id, entry)| async move {
+            let names = concurrently(batch.iter().map(|&(id, entry)| async move {
                 let pieces = store.fetch_recipe(&entry.name, id).await?.into_iter().flat_map(|recipe| recipe.pieces);
                 Ok(Vec::from_iter(pieces.map(|piece| piece.name)))
             }));
@@ -90,12 +90,12 @@ impl<'a> Marks<'a> {
             let ignored = keys::key(&entry.name).is_some_and(|key| self.collection.ignored_records.contains(&key));
             !ignored && self.read.insert(entry.clone())
         });
-        let named = side_by_side(entries.iter().map(|entry| store.blobs_of(&entry.name))).await?;
+        let named = concurrently(entries.iter().map(|entry| store.blobs_of(&entry.name))).await?;
         self.blobs.extend(named.into_iter().flatten());
         Ok(())
     }
 
-    /// Gives the names of all pins.
+    /// Reads the pins, and returns the names of all of them.
     async fn read_pins(&mut self) -> Result<BTreeSet<String>> {
         let store = self.store;
         let own = format!("{PINS}/{}/", store.node);
@@ -112,7 +112,7 @@ impl<'a> Marks<'a> {
                     unread.push(entry);
                 }
             }
-            let contents = side_by_side(unread.iter().map(|entry| store.objects.get(&entry.name))).await?;
+            let contents = concurrently(unread.iter().map(|entry| store.objects.get(&entry.name))).await?;
             let vanished = contents.contains(&None);
             for (entry, bytes) in unread.into_iter().zip(contents) {
                 if let Some(bytes) = bytes {

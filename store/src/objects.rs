@@ -1,4 +1,4 @@
-//! Single requests: counted, limited in time, and with errors sorted. Names are relative to `v1/`.
+//! Makes single requests, counts them, limits their time and classifies their errors. Names are relative to `v1/`.
 
 use std::io;
 use std::ops::Range;
@@ -98,7 +98,7 @@ impl Objects {
         Ok(bytes.inspect(|bytes| _ = self.fetched.fetch_add(bytes.len() as u64, Relaxed)))
     }
 
-    /// Exactly that range of an object that should have it.
+    /// Reads exactly this range of an object, which should be long enough.
     pub async fn get_range(&self, name: &str, range: Range<u64>) -> Result<Bytes> {
         let truncated = || Error::Truncated { object: name.to_owned(), needed: range.end };
         match self.look_up(self.client().get_range(&path(name)?, range.clone())).await {
@@ -123,8 +123,8 @@ impl Objects {
         self.write(name, bytes, PutMode::Overwrite).await?.map_err(|error| self.failed(&error))
     }
 
-    /// Writes the object unless there is one, and gives what the store then holds. Callers that compare this with
-    /// unique `bytes` also recognise their own write after a lost answer.
+    /// Writes the object unless it exists, and returns what the store then holds. A caller that compares this with its
+    /// own unique `bytes` also recognises its own write after a lost answer.
     pub async fn create(&self, name: &str, bytes: Bytes) -> Result<Bytes> {
         for attempt in 0..5 {
             match self.write(name, bytes.clone(), PutMode::Create).await? {
@@ -132,7 +132,7 @@ impl Objects {
                 Err(object_store::Error::AlreadyExists { .. }) => {}
                 Err(error) => return Err(self.failed(&error)),
             }
-            // S3 also reports a conflict with a write that has not finished, and may never.
+            // S3 also reports a conflict with a write that has not finished, and that may never finish.
             match self.get(name).await? {
                 Some(winner) => return Ok(winner),
                 None => tokio::time::sleep(Duration::from_millis(20 << attempt)).await,
@@ -141,7 +141,7 @@ impl Objects {
         Err(Error::Busy { action: format!("create v1/{name}") })
     }
 
-    /// Missing ones are fine.
+    /// Deletes the objects. A missing object is not an error.
     pub async fn delete(&self, names: &[String]) -> Result<()> {
         for batch in names.chunks(250) {
             self.count().await;
@@ -163,7 +163,7 @@ impl Objects {
         Ok(())
     }
 
-    /// The time by the clock that stamps the objects.
+    /// Reads the store's clock, which stamps the objects.
     pub async fn now(&self) -> Result<Timestamp> {
         let name = format!("{TEMPORARY}/clock-{}", random_name());
         self.put(&name, Bytes::new()).await?;

@@ -1,4 +1,4 @@
-//! Frames by way of other nodes. The digests come from the store's recipes, so a peer can only be of help or of none.
+//! Fetches frames through other nodes. The digests come from the store's recipes, so a peer cannot supply wrong data.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -16,11 +16,11 @@ use crate::read::{MAX_GAP, MAX_REQUEST};
 use crate::recipe::{FRAME, Piece, piece_object};
 use crate::{Error, Result, Store};
 
-/// What a cached frame takes beside its bytes.
+/// The memory that a cached frame takes beside its bytes.
 const OVERHEAD: usize = 160;
 
 pub trait Peers: Send + Sync {
-    /// What [`Wanted::verified`] makes of another node's [`Store::serve`], or `None` to have this node read the store.
+    /// Returns another node's [`Store::serve`] after [`Wanted::verified`], or `None` to have this node read the store.
     fn fetch<'a>(&'a self, wanted: &'a Wanted) -> BoxFuture<'a, Option<Vec<Bytes>>>;
 }
 
@@ -52,7 +52,7 @@ impl Wanted {
         self.frames.iter().map(Frame::size).sum()
     }
 
-    /// The frames, if `bytes` are exactly those.
+    /// Splits `bytes` into the frames, if the bytes match their digests.
     pub fn verified(&self, mut bytes: Bytes) -> Option<Vec<Bytes>> {
         let frames = (bytes.len() == self.size()).then_some(&self.frames)?.iter();
         frames.map(|frame| Some(bytes.split_to(frame.size())).filter(|own| blake3::hash(own) == frame.digest)).collect()
@@ -66,7 +66,7 @@ impl Wanted {
     }
 }
 
-type Flight = Shared<BoxFuture<'static, Result<Arc<HashMap<Frame, Bytes>>>>>;
+type PendingFetch = Shared<BoxFuture<'static, Result<Arc<HashMap<Frame, Bytes>>>>>;
 
 pub(crate) struct Sharing {
     peers: Arc<dyn Peers>,
@@ -77,7 +77,7 @@ pub(crate) struct Sharing {
 struct State {
     cached: LruCache<Digest, Bytes>,
     bytes: usize,
-    flights: HashMap<(Digest, Frame), Flight>,
+    pending: HashMap<(Digest, Frame), PendingFetch>,
 }
 
 impl State {
@@ -95,33 +95,33 @@ impl State {
 impl Store {
     /// From now on reads ask `peers` first, and what this node reads itself stays in `cache_bytes` of memory for them.
     pub fn share(&self, peers: Arc<dyn Peers>, cache_bytes: usize) {
-        let state = State { cached: LruCache::new_unbounded(), bytes: 0, flights: HashMap::new() };
+        let state = State { cached: LruCache::new_unbounded(), bytes: 0, pending: HashMap::new() };
         let _ = self.sharing.set(Sharing { peers, limit: cache_bytes, state: Arc::new(state.into()) });
     }
 
-    /// From memory or the store, never from a further node. All who want a frame at once share one request.
+    /// Serves frames from memory or the store, never from a further node. Concurrent callers share one request.
     pub async fn serve(&self, wanted: &Wanted) -> Result<Vec<Bytes>> {
         let sharing = self.sharing.get().filter(|_| wanted.is_in_order());
         let sharing = sharing.ok_or_else(|| Error::Invalid("these frames cannot be served".to_owned()))?;
         let frames = {
             let (mut state, key) = (sharing.state.lock(), |frame: &Frame| (wanted.piece, frame.clone()));
             let is_missing =
-                |frame: &&Frame| !state.cached.contains_key(&frame.digest) && !state.flights.contains_key(&key(frame));
+                |frame: &&Frame| !state.cached.contains_key(&frame.digest) && !state.pending.contains_key(&key(frame));
             let missing = Vec::from_iter(wanted.frames.iter().filter(is_missing).cloned());
             for run in missing.chunk_by(|a, b| b.place.start - a.place.end <= MAX_GAP) {
-                let flight = self.fly(sharing, wanted.piece, run.to_vec());
-                state.flights.extend(run.iter().map(|frame| (key(frame), flight.clone())));
+                let fetch = self.start_fetch(sharing, wanted.piece, run.to_vec());
+                state.pending.extend(run.iter().map(|frame| (key(frame), fetch.clone())));
             }
             Vec::from_iter(wanted.frames.iter().map(|frame| match state.cached.get(&frame.digest).cloned() {
                 Some(bytes) => ready(Ok(bytes)).left_future(),
-                None => state.flights[&key(frame)].clone().map_ok(move |all| all[frame].clone()).right_future(),
+                None => state.pending[&key(frame)].clone().map_ok(move |all| all[frame].clone()).right_future(),
             }))
         };
         try_join_all(frames).await
     }
 
-    /// A task of its own, so that it ends even if all who wait for it go away.
-    fn fly(&self, sharing: &Sharing, piece: Digest, run: Vec<Frame>) -> Flight {
+    /// Fetches the frames in a separate task, so that the fetch finishes even if all its callers go away.
+    fn start_fetch(&self, sharing: &Sharing, piece: Digest, run: Vec<Frame>) -> PendingFetch {
         let (objects, state, limit) = (self.objects.clone(), sharing.state.clone(), sharing.limit);
         let task = tokio::spawn(async move {
             let (object, first) = (piece_object(&piece), run[0].place.start);
@@ -138,13 +138,13 @@ impl Store {
             });
             let mut state = state.lock();
             fetched.iter().flatten().for_each(|(frame, bytes)| state.insert(frame.digest, bytes.clone(), limit));
-            run.into_iter().for_each(|frame| drop(state.flights.remove(&(piece, frame))));
+            run.into_iter().for_each(|frame| drop(state.pending.remove(&(piece, frame))));
             fetched.map(Arc::new)
         });
         task.unwrap_or_else(|error| Err(Error::host(error))).boxed().shared()
     }
 
-    /// The stored bytes from the first of these frames to the last, with zeros between them.
+    /// Returns the stored bytes from the first of these frames to the last, with zeros in the gaps.
     pub(crate) async fn through_peers(&self, sharing: &Sharing, piece: &Piece, numbers: &[usize]) -> Result<Bytes> {
         let frame = |number: &usize| Frame { place: piece.stored_range(*number), digest: piece.frames[*number].digest };
         let wanted = Wanted { piece: piece.name, frames: numbers.iter().map(frame).collect() };

@@ -1,4 +1,4 @@
-//! A node's claims on blobs that no record may name. No lock is held across a request that `pin` would wait for.
+//! Pins, by which a node keeps blobs that may be in no record. No lock that `pin` needs is held across a request.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, SystemTime};
@@ -31,16 +31,16 @@ pub struct Pins {
 struct State {
     /// Blobs in a stored pin that no `repin` is about to drop, and when that was written.
     pinned: HashMap<String, SystemTime>,
-    /// Blobs of the calls under way, with their number.
+    /// The blobs of the calls under way, each with the number of those calls.
     held: HashMap<String, usize>,
-    /// Blobs of the calls that ended since `repin` last began.
+    /// The blobs of the calls that have ended since `repin` last began.
     released: HashSet<String>,
     /// The pins of uploads under way, which `repin` leaves alone because their age matters.
     markers: HashSet<String>,
     /// When `repin` last succeeded.
     renewed: Option<SystemTime>,
-    /// The store may hold pins or markers that `pinned` does not show.
-    untidy: bool,
+    /// Whether the store may hold pins or markers that `pinned` does not show.
+    has_stale_pins: bool,
     serial: u64,
 }
 
@@ -49,7 +49,7 @@ pub struct Hold<'a> {
     pins: &'a Pins,
     ids: Vec<String>,
     markers: Vec<String>,
-    untidy: bool,
+    has_stale_pins: bool,
 }
 
 impl Pins {
@@ -58,7 +58,7 @@ impl Pins {
         for id in ids {
             *state.held.entry(id.clone()).or_default() += 1;
         }
-        Hold { pins: self, ids: ids.to_vec(), markers: Vec::new(), untidy: false }
+        Hold { pins: self, ids: ids.to_vec(), markers: Vec::new(), has_stale_pins: false }
     }
 
     pub fn is_marker(&self, name: &str) -> bool {
@@ -76,7 +76,7 @@ impl Drop for Hold<'_> {
             state.released.insert(id);
         }
         state.markers.retain(|name| !self.markers.contains(name));
-        state.untidy |= self.untidy;
+        state.has_stale_pins |= self.has_stale_pins;
     }
 }
 
@@ -106,9 +106,9 @@ impl Store {
             }
             (state.next_name(&self.node), blobs)
         };
-        hold.untidy = true;
+        hold.has_stale_pins = true;
         self.write_pin(&name, Pin { blobs, uploading: false }).await?;
-        hold.untidy = false;
+        hold.has_stale_pins = false;
         Ok(())
     }
 
@@ -123,10 +123,10 @@ impl Store {
             let mut state = self.pins.state.lock();
             state.add_calls(&mut blobs);
             let same = blobs.len() == state.pinned.len() && blobs.iter().all(|id| state.pinned.contains_key(id));
-            if same && !state.untidy && is_within(state.renewed, RENEW_AFTER) {
+            if same && !state.has_stale_pins && is_within(state.renewed, RENEW_AFTER) {
                 return Ok(());
             }
-            (state.untidy, state.renewed) = (false, None);
+            (state.has_stale_pins, state.renewed) = (false, None);
             SystemTime::now()
         };
 
@@ -155,7 +155,7 @@ impl Store {
             name
         };
         hold.markers.push(name.clone());
-        hold.untidy = true;
+        hold.has_stale_pins = true;
         self.write_pin(&name, Pin { blobs: hold.ids.iter().cloned().collect(), uploading: true }).await
     }
 

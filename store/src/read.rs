@@ -6,12 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::recipe::{self, FRAME, Recipe};
-use crate::{Error, Result, Store, frames, side_by_side};
+use crate::{Error, Result, Store, concurrently, frames};
 
 /// Fetching this many unwanted bytes is cheaper than another request.
 pub const MAX_GAP: u64 = 128 << 10;
 pub const MAX_REQUEST: u64 = 16 << 20;
-/// So few frames take less time to decode than to hand to another thread.
+/// Up to this many frames take less time to decode than to hand to another thread.
 const INLINE_FRAMES: usize = 2;
 
 /// Ascending frames of one piece, and the stored bytes that cover them.
@@ -23,7 +23,8 @@ struct Request {
 }
 
 impl Store {
-    /// Verified bytes for ascending, disjoint ranges. Nearby frames share a request, and requests run side by side.
+    /// Returns verified bytes for ascending, disjoint ranges. Nearby frames share a request, and requests are
+    /// concurrent.
     pub async fn read(&self, id: &str, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let recipe = self.recipe(id).await?;
         let missing = match self.read_by(id, &recipe, ranges).await {
@@ -47,7 +48,7 @@ impl Store {
     pub(crate) async fn read_by(&self, id: &str, recipe: &Arc<Recipe>, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         check(id, recipe.size(), ranges)?;
         let requests = plan(recipe, ranges);
-        let fetched = side_by_side(requests.iter().map(|request| async move {
+        let fetched = concurrently(requests.iter().map(|request| async move {
             match self.fetch(recipe, request).await {
                 Err(error @ (Error::Corrupt { .. } | Error::Truncated { .. })) => {
                     tracing::warn!(id, %error, "fetching a piece once more");

@@ -16,7 +16,7 @@ const MAGIC: &[u8; 8] = b"aenvblob";
 
 #[derive(Clone, PartialEq)]
 pub struct Frame {
-    /// Where its stored bytes end in the piece.
+    /// The offset in the piece at which the frame's stored bytes end.
     pub end: u64,
     pub digest: Digest,
 }
@@ -24,7 +24,7 @@ pub struct Frame {
 #[derive(Clone, PartialEq)]
 pub struct Piece {
     pub name: Digest,
-    /// Its place in the blob.
+    /// The piece's range in the blob.
     pub raw: Range<u64>,
     pub frames: Vec<Frame>,
 }

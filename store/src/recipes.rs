@@ -1,4 +1,4 @@
-//! Fetching recipes, and keeping those used last in memory.
+//! Fetches recipes, and caches the most recently used ones in memory.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::recipe::{self, Recipe, SPARES};
 use crate::{Error, Result, Store};
 
-/// Enough for about 400 GiB of blobs.
+/// The cache's size, which is enough for the recipes of about 400 GiB of blobs.
 const LIMIT: usize = 256 << 20;
 
 type Load = Shared<BoxFuture<'static, Result<Arc<Recipe>>>>;
@@ -21,7 +21,7 @@ pub struct Cache(Mutex<State>);
 #[derive(Default)]
 struct State {
     loading: HashMap<String, Load>,
-    /// With the tick of their last use.
+    /// The cached recipes, each with the tick of its last use.
     loaded: HashMap<String, (Arc<Recipe>, u64)>,
     tick: u64,
     bytes: usize,
@@ -75,7 +75,7 @@ impl Store {
         load.await
     }
 
-    /// A task of its own, so that it ends even if all who wait for it go away.
+    /// Loads the recipe in a separate task, so that the load finishes even if all its callers go away.
     fn start_load(&self, id: String) -> Load {
         let store = self.clone();
         let task = tokio::spawn(async move {

@@ -1,4 +1,4 @@
-//! Small JSON documents that keep blobs alive.
+//! Records, which are small JSON documents that keep blobs alive.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -8,13 +8,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{self, RECORDS};
-use crate::{Result, Store, envelope, random_name, side_by_side};
+use crate::{Result, Store, concurrently, envelope, random_name};
 
 const CLAIM_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// These are kept alive. An id with no recipe is ignored.
+    /// The blobs that the record keeps alive. An id with no recipe is ignored.
     pub blobs: Vec<String>,
     pub body: serde_json::Value,
 }
@@ -22,7 +22,7 @@ pub struct Record {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listed {
     pub key: String,
-    /// By the store's clock.
+    /// When the record was last written, by the store's clock.
     pub modified: Timestamp,
 }
 
@@ -30,7 +30,7 @@ impl Record {
     fn encode(&self) -> Bytes {
         #[derive(Serialize)]
         struct Stored<'a> {
-            /// Tells this write from any other of the same record.
+            /// A random value that tells this write from any other write of the same record.
             write: String,
             #[serde(flatten)]
             record: &'a Record,
@@ -44,8 +44,8 @@ impl Store {
         self.objects.put(&keys::object_name(key)?, record.encode()).await
     }
 
-    /// Writes the record unless there is one, atomically, and says whether it did. After an error it may have.
-    /// A store that would let several writers win gives an error.
+    /// Atomically writes the record unless it exists, and returns whether it did. After an error, it may have. A store
+    /// that would let several writers win gives an error.
     pub async fn create_record(&self, key: &str, record: &Record) -> Result<bool> {
         self.check_conditional_writes().await?;
         let bytes = record.encode();
@@ -56,7 +56,7 @@ impl Store {
         self.record_at(&keys::object_name(key)?).await
     }
 
-    /// A missing one is fine.
+    /// Deletes the record. A missing record is not an error.
     pub async fn delete_record(&self, key: &str) -> Result<()> {
         self.objects.delete(&[keys::object_name(key)?]).await
     }
@@ -95,9 +95,9 @@ impl Store {
         let standing: HashSet<&String> = others.iter().collect();
         expired.retain(|claim| !standing.contains(&claim.replacen("/claims/", "/sandboxes/", 1)));
         if !old_cache.is_empty() {
-            let named = side_by_side(others.iter().map(|name| self.blobs_of(name))).await?;
+            let named = concurrently(others.iter().map(|name| self.blobs_of(name))).await?;
             let named: HashSet<_> = named.into_iter().flatten().collect();
-            let cached = side_by_side(old_cache.iter().map(|name| self.blobs_of(name))).await?;
+            let cached = concurrently(old_cache.iter().map(|name| self.blobs_of(name))).await?;
             let unused = old_cache.into_iter().zip(cached).filter(|(_, ids)| ids.iter().any(|id| !named.contains(id)));
             expired.extend(unused.map(|(name, _)| name));
         }
@@ -109,7 +109,7 @@ impl Store {
         Ok(keys)
     }
 
-    /// None if the record is gone.
+    /// Returns the blobs that a record names, which are none if the record is gone.
     pub(crate) async fn blobs_of(&self, name: &str) -> Result<Vec<String>> {
         Ok(self.record_at(name).await?.map(|record| record.blobs).unwrap_or_default())
     }

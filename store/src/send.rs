@@ -1,4 +1,4 @@
-//! Getting a blob's pieces into the store.
+//! Uploads a blob's pieces.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::frames::{self, in_background};
 use crate::recipe::{Frame, Piece};
 use crate::{Error, Result, Store};
 
-/// Pieces in memory at once, over all uploads. A large one counts twice.
+/// The pieces that all uploads together hold in memory. A large piece counts twice.
 pub const SLOTS: usize = 8;
 
 impl Store {
@@ -93,7 +93,7 @@ impl Store {
     }
 }
 
-/// The hash of the frames' digests and of the lowest salt that gives a name no collector may delete.
+/// Names a piece by the hash of its frames' digests and of the lowest salt that gives an unannounced name.
 fn name(frames: &[Frame], announced: &Announced) -> Digest {
     let mut digests = blake3::Hasher::new();
     for frame in frames {

@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 use crate::announcements::Announced;
 use crate::cut::{Blob, Cut};
 use crate::recipe::{self, Recipe, SPARES};
-use crate::{BlobSource, Error, Result, Store, random_name, side_by_side};
+use crate::{BlobSource, Error, Result, Store, concurrently, random_name};
 
-/// Well short of an announcement's life, so that none comes and goes unseen.
+/// This is well short of an announcement's life, so that no announcement comes and goes unseen during an upload.
 pub const UPLOAD_LIMIT: Duration = Duration::from_secs(24 * 3600);
 const ROUNDS: usize = 8;
 
@@ -19,16 +19,16 @@ pub struct Upload {
     pub cut: Cut,
 }
 
-/// A blob of which no listing has shown yet that it is safe from all collectors.
+/// A blob that no listing has yet shown to be safe from all collectors.
 struct Pending<'a> {
     blob: Blob<'a>,
-    /// The name of its main recipe.
+    /// The name of the blob's main recipe.
     object: String,
     /// The main recipe that an earlier upload has left.
     earlier: Option<Recipe>,
     /// Whether there is a main recipe that may be in use.
     replacing: bool,
-    /// What this upload last wrote, and whether as a spare.
+    /// The recipe that this upload last wrote, and whether it wrote that as a spare recipe.
     written: Option<(Recipe, bool)>,
 }
 
@@ -47,7 +47,7 @@ impl Store {
         let objects = uploads.iter().map(|upload| recipe::object(&upload.id)).collect::<Result<Vec<_>>>()?;
         let started = SystemTime::now();
         let mut hold = self.pins.hold(&Vec::from_iter(uploads.iter().map(|upload| upload.id.clone())));
-        let looks = side_by_side(uploads.iter().zip(objects).map(|(upload, object)| self.look_for(upload, object)));
+        let looks = concurrently(uploads.iter().zip(objects).map(|(upload, object)| self.look_for(upload, object)));
         let ((), mut announced, found) = tokio::try_join!(self.pin_upload(&mut hold), self.announced(), looks)?;
 
         let mut pending = self.without_whole_ones(found, &mut announced).await?;
@@ -118,10 +118,10 @@ impl Store {
     }
 
     async fn has_pieces_of(&self, recipe: &Recipe) -> Result<bool> {
-        Ok(!side_by_side(recipe.pieces.iter().map(|piece| self.has_piece(piece))).await?.contains(&false))
+        Ok(!concurrently(recipe.pieces.iter().map(|piece| self.has_piece(piece))).await?.contains(&false))
     }
 
-    /// Stores its pieces, or again those that have been condemned since, and then a recipe.
+    /// Stores the blob's pieces, or again those that a collector has announced since, and then a recipe.
     async fn write(&self, pending: &mut Pending<'_>, announced: &Announced) -> Result<()> {
         let (blob, mut pieces) = (pending.blob, Vec::new());
         match pending.written.take() {
@@ -136,8 +136,8 @@ impl Store {
                 }
             }
         }
-        // A main recipe that may be in use must not give way to an unchecked one, and an announced one may yet be
-        // deleted. A spare has a name that no collector has condemned, and keeps the pieces alive just as well.
+        // An unchecked recipe must not replace a main recipe that may be in use, and an announced one may yet be
+        // deleted. A spare recipe has a name that no collector has announced, and keeps the pieces alive just as well.
         let (recipe, spare) = (Recipe { pieces }, pending.replacing || announced.has_blob(blob.id));
         let target = if spare { format!("{SPARES}/{}/{}", blob.id, random_name()) } else { pending.object.clone() };
         self.objects.put(&target, recipe.encode(blob.id)).await?;
@@ -145,7 +145,8 @@ impl Store {
         Ok(())
     }
 
-    /// `announced` was listed after its recipe was written. Gives it back if a collector may delete some of it.
+    /// Returns the blob again if a collector may delete part of it. `announced` was listed after its recipe was
+    /// written.
     async fn conclude<'a>(&self, mut pending: Pending<'a>, announced: &Announced) -> Result<Option<Pending<'a>>> {
         let id = pending.blob.id;
         let is_safe = |(recipe, spare): &mut (Recipe, bool)| {

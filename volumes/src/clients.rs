@@ -16,7 +16,7 @@ use crate::agents::Sessions;
 use crate::tree::Tree;
 use crate::{Error, Result, Volume, Volumes, agents, nfs};
 
-/// How long a paused or stopped client's locks are safe from others. A short pause so costs it nothing.
+/// How long a paused or stopped client's locks are safe from others, so that a short pause loses no lock.
 pub const LOCK_GRACE: Duration = Duration::from_secs(10);
 
 /// A volume that a client may use.
@@ -33,25 +33,25 @@ pub struct Mount {
     pub number: u8,
 }
 
-struct Presence {
-    /// Those of its [`Guest`], if it has one.
+struct ClientState {
+    /// The sessions of the client's [`Guest`], if it has one.
     sessions: Option<Arc<Sessions>>,
-    /// When it was paused or stopped.
+    /// When the client was paused or stopped.
     away_since: Option<Instant>,
 }
 
-impl Presence {
+impl ClientState {
     fn is_of(&self, guest: &Guest) -> bool {
         self.sessions.as_ref().is_some_and(|sessions| Arc::ptr_eq(sessions, &guest.agent))
     }
 }
 
 /// The clients that have not ended.
-pub struct Clients(Mutex<HashMap<String, Presence>>);
+pub struct Clients(Mutex<HashMap<String, ClientState>>);
 
 impl Clients {
     pub fn new(names: impl IntoIterator<Item = String>) -> Self {
-        let away = || Presence { sessions: None, away_since: Some(Instant::now()) };
+        let away = || ClientState { sessions: None, away_since: Some(Instant::now()) };
         Self(Mutex::new(names.into_iter().map(|name| (name, away())).collect()))
     }
 
@@ -76,7 +76,7 @@ impl Clients {
     }
 }
 
-/// A client for as long as it runs. Once this is dropped, it counts as paused.
+/// A running client. Once this is dropped, the client counts as paused.
 pub struct Guest {
     pub(crate) client: Arc<str>,
     pub(crate) volumes: Arc<Volumes>,
@@ -87,18 +87,21 @@ pub struct Guest {
 }
 
 impl Volumes {
-    /// A former [`Guest`] of the same client is served no longer.
+    /// Starts serving a client. A former [`Guest`] of the same client is no longer served.
     pub fn admit(self: &Arc<Self>, client: &str, grants: Vec<Grant>) -> Arc<Guest> {
         let (agent, has_logged): (Arc<Sessions>, _) = Default::default();
-        self.clients.0.lock().insert(client.to_owned(), Presence { sessions: Some(agent.clone()), away_since: None });
+        self.clients
+            .0
+            .lock()
+            .insert(client.to_owned(), ClientState { sessions: Some(agent.clone()), away_since: None });
         Arc::new(Guest { client: client.into(), volumes: self.clone(), grants, agent, has_logged })
     }
 
-    /// A guest that is stopped keeps its connections, but its locks are no safer than a paused one's. Call this before it
-    /// goes on, so that its next call tells it which it has lost.
+    /// Records whether a guest is stopped. A stopped guest keeps its connections, but can lose its locks as a paused
+    /// one can. Call this before the guest continues, so that its next call tells it which locks it has lost.
     pub fn set_stopped(&self, client: &str, is_stopped: bool) {
         let mut clients = self.clients.0.lock();
-        let Some(Presence { sessions: Some(sessions), away_since }) = clients.get_mut(client) else { return };
+        let Some(ClientState { sessions: Some(sessions), away_since }) = clients.get_mut(client) else { return };
         if is_stopped {
             away_since.get_or_insert_with(Instant::now);
         } else if away_since.take().is_some() {
@@ -110,7 +113,7 @@ impl Volumes {
     pub fn forget(&self, client: &str, volumes: &[String]) {
         self.clients.0.lock().remove(client);
         for volume in volumes.iter().filter_map(|id| self.volume(id).ok()) {
-            // Its locks bind nobody any more, and the next server clears what is left here.
+            // The client's locks no longer block anybody, and the next server clears what is left here.
             if let Err(error) = volume.with(|tree| tree.forget(client)) {
                 tracing::warn!("volume {} still has records of {client}: {error}", volume.info().id);
             }
@@ -119,9 +122,9 @@ impl Volumes {
 }
 
 impl Guest {
-    /// Serves one connection until the guest hangs up or sends nonsense. Agents of the first release speak NFS.
+    /// Serves one connection until the guest hangs up or breaks the protocol. Agents of the first release speak NFS.
     pub async fn serve(self: Arc<Self>, mut stream: TcpStream) {
-        // It fails only on a connection that is over, which the first read finds too.
+        // This fails only on a closed connection, which the first read notices too.
         let _ = stream.set_nodelay(true);
         let (input, output) = stream.split();
         let (mut input, mut start) = (BufReader::new(input), [0; 4]);
@@ -132,7 +135,7 @@ impl Guest {
         }
     }
 
-    /// One that it has not been granted looks like one that does not exist.
+    /// Finds a volume. One that the guest has not been granted looks like one that does not exist.
     pub(crate) fn volume(&self, id: &[u8]) -> Result<Arc<Volume>> {
         let grant = self.grants.iter().find(|grant| grant.volume.as_bytes() == id);
         self.volumes.volume(&grant.ok_or(Error::Stale)?.volume)
@@ -142,7 +145,7 @@ impl Guest {
         self.grants.iter().any(|grant| grant.writable && grant.volume == volume.info().id)
     }
 
-    /// Runs one of its calls as a transaction. A call may have waited for the volume while its client went on elsewhere.
+    /// Runs one call as a transaction. The call may have waited for the volume while its client continued elsewhere.
     pub(crate) fn with<T>(
         &self,
         volume: &Arc<Volume>,
@@ -192,7 +195,7 @@ impl Tree<'_> {
         self.close_all_of(client)
     }
 
-    /// For clients that ended while there was no server.
+    /// Clears the state of clients that ended while no server was running.
     pub fn forget_ended(&self) -> Result<()> {
         let sql = "SELECT client FROM replies UNION SELECT client FROM locks UNION SELECT client FROM orphans";
         let known: Vec<String> = self.rows(sql, [], |row| row.get(0))?;

@@ -1,5 +1,5 @@
-//! The bytes of files. The database has a file's size. Its data file may be longer, after a crash, and the rest is cut
-//! off before it could show. One that is shorter has lost data, which is reported rather than read as zeros.
+//! The content of files. The database has a file's size. After a crash, its data file may be longer, and the excess is
+//! cut off before anybody sees it. A shorter one has lost data, which is reported instead of read as zeros.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -10,7 +10,7 @@ use crate::tree::Tree;
 use crate::{Error, Result};
 
 impl Tree<'_> {
-    /// The data file, exactly as long as the inode says.
+    /// Opens the data file, and makes it exactly as long as the inode says.
     pub fn open(&self, inode: &Inode) -> Result<File> {
         let path = self.volume.data_path(inode.number);
         let file = match File::options().read(true).write(true).create(inode.size == 0).truncate(false).open(&path) {

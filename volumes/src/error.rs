@@ -68,7 +68,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// What a guest's program is told.
+    /// The error number that a guest's program gets.
     pub(crate) fn number(&self) -> i32 {
         match self {
             Self::NotOwner | Self::Device => libc::EPERM,
@@ -90,7 +90,7 @@ impl Error {
         }
     }
 
-    /// The volume is full, or the node's disk is.
+    /// Whether the volume or the node's disk is full.
     pub fn is_full(&self) -> bool {
         match self {
             Self::Full { .. } => true,

@@ -1,4 +1,4 @@
-//! What is known of a file, and who may do what to it.
+//! A file's attributes, and the permission checks on them.
 
 pub use aenv_proto::volume::{Change, Time};
 
@@ -18,7 +18,7 @@ pub const SET_GID: u32 = 0o2000;
 pub const STICKY: u32 = 0o1000;
 pub const MODE_BITS: u32 = 0o7777;
 
-/// The numbers are those of NFS, and are stored.
+/// A file's type. The numbers are those of NFS, and are stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     File = 1,
@@ -34,10 +34,10 @@ impl Kind {
     }
 }
 
-/// Times are nanoseconds since 1970.
+/// A file's attributes. Times are nanoseconds since 1970.
 #[derive(Clone, Debug)]
 pub struct Inode {
-    /// Never given twice, so a handle of a deleted file cannot come to mean another.
+    /// A number is never reused, so the handle of a deleted file cannot come to mean another file.
     pub number: u64,
     pub kind: Kind,
     pub mode: u32,
@@ -98,8 +98,8 @@ pub fn now() -> i64 {
     jiff::Timestamp::now().as_nanosecond().try_into().unwrap_or_default()
 }
 
-/// Who a guest says is asking. Over NFS its kernel leaves these checks to the server. They keep a guest's users apart, as a
-/// local disk would, and are no defence against its root, who can claim to be anyone.
+/// The user on whose behalf a guest calls. Over NFS, the guest's kernel leaves permission checks to the server. They
+/// separate a guest's users as a local disk would, but are no defence against its root, who can claim to be anyone.
 pub struct Caller {
     pub uid: u32,
     pub gid: u32,
@@ -163,7 +163,7 @@ impl Caller {
         change.size.map_or(Ok(()), |_| self.require_data(WRITE, inode))
     }
 
-    /// All but the size.
+    /// Applies every part of the change except the size.
     pub fn apply(&self, change: &Change, inode: &mut Inode) {
         inode.mark_changed();
         let new_owner = change.uid.is_some() || change.gid.is_some();

@@ -50,19 +50,20 @@ pub use volume::Volume;
 
 const MAX_VOLUMES: usize = 4096;
 const MAX_VOLUME_NAME_BYTES: usize = 128;
-/// Guests' calls, over all volumes. Each takes one of the runtime's blocking threads, which the rest of the server needs too.
-const CALLS_AT_WORK: usize = 64;
+/// The most guest calls that run at once. Each takes one of the blocking threads, which the rest of the server needs
+/// too.
+const CONCURRENT_CALLS: usize = 64;
 const RECORD: &str = "volume.json";
 const VOID: &str = "void";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct VolumeInfo {
     pub id: String,
-    /// Each has names of its own.
+    /// The volume's owner. Each owner has its own namespace of volume names.
     #[serde(default)]
     pub owner: String,
     pub name: String,
-    /// Opens the volume's content, and nothing else.
+    /// A token that gives access to this volume's content, and to nothing else.
     pub token: String,
 }
 
@@ -78,7 +79,7 @@ pub struct Volumes {
     dir: PathBuf,
     max_bytes_each: u64,
     by_id: RwLock<HashMap<String, Arc<Volume>>>,
-    /// Held while a volume is made, so that a name is given once.
+    /// This lock is held while a volume is made, so that no name is given twice.
     creating: Mutex<()>,
     /// How many [`Hold`]s each volume has.
     holds: Mutex<HashMap<String, usize>>,
@@ -103,10 +104,10 @@ impl Drop for Hold {
 }
 
 impl Volumes {
-    /// `clients` are those that have outlived the former server. What any other has left behind is cleared.
+    /// Opens all volumes. `clients` have outlived the former server. The state of any other client is cleared.
     pub fn open(dir: &Path, max_bytes_each: u64, clients: impl IntoIterator<Item = String>) -> Result<Arc<Self>> {
         let clients = Arc::new(Clients::new(clients));
-        // SQLite's integers are signed, and it adds two sizes.
+        // SQLite's integers are signed, and a query adds two sizes.
         let max_bytes_each = max_bytes_each.min(1 << 61);
         let listed: io::Result<Vec<_>> =
             DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| fs::read_dir(dir)?.collect());
@@ -129,7 +130,7 @@ impl Volumes {
             creating: Mutex::default(),
             holds: Mutex::default(),
             clients,
-            workers: Arc::new(Semaphore::new(CALLS_AT_WORK)),
+            workers: Arc::new(Semaphore::new(CONCURRENT_CALLS)),
             nfs: nfs::Server::new(),
         }))
     }
@@ -142,12 +143,12 @@ impl Volumes {
         self.by_id.read().get(id).map(|volume| volume.info().clone())
     }
 
-    /// Of all owners, in no order.
+    /// Lists the volumes of all owners, in no order.
     pub fn all(&self) -> Vec<VolumeInfo> {
         self.by_id.read().values().map(|volume| volume.info().clone()).collect()
     }
 
-    /// In the order of their names.
+    /// Lists the owner's volumes, sorted by name.
     pub fn list(&self, owner: &str) -> Vec<VolumeInfo> {
         let mut all: Vec<_> =
             self.by_id.read().values().map(|volume| volume.info()).filter(|it| it.owner == owner).cloned().collect();
@@ -159,7 +160,7 @@ impl Volumes {
         self.by_id.read().get(id).cloned().ok_or_else(|| Error::UnknownVolume(id.into()))
     }
 
-    /// Starts to put on the disk what guests have changed in it.
+    /// Starts to sync the changes that guests have made to the volume.
     pub fn sync_soon(&self, id: &str) {
         if let Ok(volume) = self.volume(id) {
             volume.sync_soon();
@@ -195,7 +196,7 @@ impl Volumes {
         Ok(info)
     }
 
-    /// `None` if there is no such volume.
+    /// Keeps a volume from being deleted. Returns `None` if there is no such volume.
     pub fn hold(self: &Arc<Self>, id: &str) -> Option<Hold> {
         let mut holds = self.holds.lock();
         self.by_id.read().get(id)?;
@@ -203,9 +204,9 @@ impl Volumes {
         Some(Hold { volumes: self.clone(), id: id.into() })
     }
 
-    /// Refuses while it is held, or if `user` names a sandbox that mounts it. No hold begins or ends during that call.
+    /// Deletes a volume, unless it is held or `user` names a sandbox that mounts it. No hold changes while `user` runs.
     pub fn delete(&self, id: &str, user: impl FnOnce() -> Option<String>) -> Result<()> {
-        // Its name stays taken until it is known to be gone.
+        // The volume's name stays taken until the volume is known to be gone.
         let creating = self.creating.lock();
         let volume = {
             let holds = self.holds.lock();

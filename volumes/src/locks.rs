@@ -1,4 +1,4 @@
-//! Locks between mounts. They are rows, so they outlive the server and nobody has to claim them back.
+//! Locks between mounts. They are database rows, so they outlive the server and no client has to reclaim them.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use crate::clients::Mount;
 use crate::tree::Tree;
 use crate::{Error, Result};
 
-/// For each mount, over all files.
+/// The most locks that one mount holds, over all files.
 const MAX_HELD: usize = 65_536;
 
 /// In WAL mode, SQLite's connections share memory by mapping the file `<database>-shm`, and each holds a shared lock on
@@ -23,8 +23,8 @@ struct Held {
 }
 
 impl Tree<'_> {
-    /// The other mounts' locks that exclude one of `wanted`.
-    fn rivals(&self, mount: &Mount, inode: u64, wanted: &[Lock]) -> Result<Vec<Held>> {
+    /// The other mounts' locks that conflict with one of `wanted`.
+    fn conflicts(&self, mount: &Mount, inode: u64, wanted: &[Lock]) -> Result<Vec<Held>> {
         let sql = "SELECT client, flock, exclusive, first, last FROM locks
                    WHERE number = ? AND (client, mount) != (?, ?)";
         let mut held = self.rows(sql, params![inode, mount.client, mount.number], |row| {
@@ -44,17 +44,17 @@ impl Tree<'_> {
         Ok(self.row(sql, [inode], |_| Ok(()))?.is_some())
     }
 
-    fn firm(&self, rivals: &[Held]) -> Option<Lock> {
-        rivals.iter().find(|held| self.volume.clients.keeps_locks(&held.client)).map(|held| held.lock)
+    fn first_enforced(&self, conflicts: &[Held]) -> Option<Lock> {
+        conflicts.iter().find(|held| self.volume.clients.keeps_locks(&held.client)).map(|held| held.lock)
     }
 
-    /// A lock that is in the way.
+    /// Returns a lock that conflicts with this one, if there is any.
     pub fn test_lock(&self, mount: &Mount, inode: u64, lock: Lock) -> Result<Option<Lock>> {
-        Ok(self.firm(&self.rivals(mount, inode, &[lock])?))
+        Ok(self.first_enforced(&self.conflicts(mount, inode, &[lock])?))
     }
 
-    /// Replaces the mount's locks on a file, unless it returns one that is in the way. A rival that has been paused for
-    /// too long loses all of its locks on that file, and learns of it when it joins again.
+    /// Replaces the mount's locks on a file, or returns a conflicting lock. A conflicting holder that has been paused
+    /// for too long loses all its locks on that file, and learns of that when it joins again.
     pub fn set_locks(&self, mount: &Mount, inode: u64, locks: &[Lock]) -> Result<Option<Lock>> {
         if locks.iter().any(|lock| lock.first > lock.last || i64::try_from(lock.last).is_err()) {
             return Err(Error::Invalid("a lock's range is empty, or lies beyond the longest file"));
@@ -62,11 +62,11 @@ impl Tree<'_> {
         if locks.len() > MAX_LOCKS {
             return Err(Error::TooManyLocks);
         }
-        let rivals = self.rivals(mount, inode, locks)?;
-        if let Some(lock) = self.firm(&rivals) {
+        let conflicts = self.conflicts(mount, inode, locks)?;
+        if let Some(lock) = self.first_enforced(&conflicts) {
             return Ok(Some(lock));
         }
-        for Held { client, .. } in rivals {
+        for Held { client, .. } in conflicts {
             self.execute("DELETE FROM locks WHERE client = ? AND number = ?", params![client, inode])?;
         }
         self.unlock(mount, inode)?;

@@ -13,7 +13,7 @@ const DOTS: u64 = 2;
 
 /// A name in a directory.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct Location<'a> {
     pub parent: u64,
     pub name: &'a [u8],
 }
@@ -29,7 +29,7 @@ pub fn check_name(name: &[u8]) -> Result<()> {
 }
 
 impl Tree<'_> {
-    pub fn lookup(&self, caller: &Caller, Place { parent, name }: Place) -> Result<Option<Inode>> {
+    pub fn lookup(&self, caller: &Caller, Location { parent, name }: Location) -> Result<Option<Inode>> {
         let directory = self.inode(parent)?;
         caller.require_directory(EXECUTE, &directory)?;
         match name {
@@ -53,8 +53,8 @@ impl Tree<'_> {
             })?)
     }
 
-    /// The directory, if the caller may add this name to it.
-    fn vacant(&self, caller: &Caller, place: Place) -> Result<Inode> {
+    /// Returns the directory, if the caller may add this name to it.
+    fn vacant(&self, caller: &Caller, place: Location) -> Result<Inode> {
         if self.lookup(caller, place)?.is_some() {
             return Err(Error::Exists);
         }
@@ -63,8 +63,8 @@ impl Tree<'_> {
         Ok(directory)
     }
 
-    /// What has this name, if the caller may take the name away.
-    fn removable(&self, caller: &Caller, Place { parent, name }: Place) -> Result<Inode> {
+    /// Returns the inode that has this name, if the caller may remove the name.
+    fn removable(&self, caller: &Caller, Location { parent, name }: Location) -> Result<Inode> {
         check_name(name)?;
         let directory = self.inode(parent)?;
         caller.require_directory(EXECUTE, &directory)?;
@@ -76,7 +76,7 @@ impl Tree<'_> {
         Ok(inode)
     }
 
-    /// Notes that `child` has come to a directory (1) or left it (-1).
+    /// Records that `child` has been added to a directory (1) or removed from it (-1).
     fn note(&self, parent: u64, child: &Inode, step: i32) -> Result<()> {
         let mut directory = self.inode(parent)?;
         if child.is_directory() {
@@ -86,7 +86,7 @@ impl Tree<'_> {
         self.save(&directory)
     }
 
-    fn attach(&self, Place { parent, name }: Place, inode: &Inode) -> Result<()> {
+    fn attach(&self, Location { parent, name }: Location, inode: &Inode) -> Result<()> {
         if self.usage()?.1 >= MAX_ENTRIES {
             return Err(Error::Full { limit: MAX_ENTRIES, unit: "entries" });
         }
@@ -94,7 +94,7 @@ impl Tree<'_> {
         self.note(parent, inode, 1)
     }
 
-    fn detach(&self, Place { parent, name }: Place, mut inode: Inode) -> Result<()> {
+    fn detach(&self, Location { parent, name }: Location, mut inode: Inode) -> Result<()> {
         self.execute("DELETE FROM entries WHERE parent = ? AND name = ?", params![parent, name])?;
         self.note(parent, &inode, -1)?;
         if !inode.is_directory() && (inode.links > 1 || self.keep_if_open(inode.number)?) {
@@ -108,7 +108,7 @@ impl Tree<'_> {
         self.execute("DELETE FROM inodes WHERE number = ?", [inode.number])
     }
 
-    pub fn create(&self, caller: &Caller, place: Place, mut inode: Inode) -> Result<Inode> {
+    pub fn create(&self, caller: &Caller, place: Location, mut inode: Inode) -> Result<Inode> {
         let directory = self.vacant(caller, place)?;
         if directory.mode & SET_GID != 0 {
             inode.gid = directory.gid;
@@ -119,7 +119,7 @@ impl Tree<'_> {
         Ok(inode)
     }
 
-    pub fn link(&self, caller: &Caller, number: u64, place: Place) -> Result<Inode> {
+    pub fn link(&self, caller: &Caller, number: u64, place: Location) -> Result<Inode> {
         let mut inode = self.inode(number)?;
         if inode.is_directory() {
             return Err(Error::IsDirectory);
@@ -135,7 +135,7 @@ impl Tree<'_> {
         Ok(inode)
     }
 
-    pub fn remove(&self, caller: &Caller, place: Place, directory: bool) -> Result<()> {
+    pub fn remove(&self, caller: &Caller, place: Location, directory: bool) -> Result<()> {
         let inode = self.removable(caller, place)?;
         match (directory, inode.is_directory()) {
             (true, false) => Err(Error::NotDirectory),
@@ -145,14 +145,14 @@ impl Tree<'_> {
         }
     }
 
-    /// With all that is below it. A guest chooses how deep that goes, so this does not recurse.
-    pub fn remove_all(&self, place: Place) -> Result<()> {
+    /// Removes an entry and everything below it. A guest chooses how deep that goes, so this does not recurse.
+    pub fn remove_all(&self, place: Location) -> Result<()> {
         let mut pending = vec![(place.parent, place.name.to_vec(), self.removable(&Caller::ROOT, place)?.number)];
         while let Some((parent, name, number)) = pending.last() {
             if let Some((name, child)) = self.first_child(*number)? {
                 pending.push((*number, name, child));
             } else {
-                self.detach(Place { parent: *parent, name }, self.inode(*number)?)?;
+                self.detach(Location { parent: *parent, name }, self.inode(*number)?)?;
                 pending.pop();
             }
         }
@@ -168,7 +168,7 @@ impl Tree<'_> {
         Ok(first)
     }
 
-    pub fn rename(&self, caller: &Caller, from: Place, to: Place) -> Result<()> {
+    pub fn rename(&self, caller: &Caller, from: Location, to: Location) -> Result<()> {
         let mut inode = self.removable(caller, from)?;
         check_name(to.name)?;
         if inode.is_directory() && from.parent != to.parent {

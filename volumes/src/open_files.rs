@@ -40,7 +40,7 @@ impl Tree<'_> {
         self.delete_unused(self.rows(sql, params![mount.client, mount.number, file.inode], |row| row.get(0))?)
     }
 
-    /// Makes these all that the mount has open, as far as they still exist.
+    /// Replaces the mount's list of open files with those of `files` that still exist.
     pub fn note_all_open(&self, mount: &Mount, files: &[OpenFile]) -> Result<()> {
         self.volume.open_files.lock().remove(mount);
         let sql = "DELETE FROM orphans WHERE client = ? AND mount = ? RETURNING number";
@@ -60,7 +60,7 @@ impl Tree<'_> {
         self.delete_unused(self.rows(sql, [client], |row| row.get(0))?)
     }
 
-    /// For a file that has lost its last name. Says whether anyone has it open.
+    /// Keeps a file that has lost its last name if anyone has it open, and returns whether anyone does.
     pub fn keep_if_open(&self, inode: u64) -> Result<bool> {
         let mut is_open = false;
         for (mount, _) in self.volume.open_files.lock().iter().filter(|(_, files)| has(files, inode)) {

@@ -1,21 +1,21 @@
-//! A volume by path, as the API sees it. Modes do not bind it, and a change is on the disk when its call returns.
+//! Access to a volume by path, for the API. It ignores file permissions, and syncs each change before returning.
 
 use std::fmt;
 use std::fs::File;
 use std::ops::ControlFlow;
 
 use crate::inode::{Caller, Change, DEFAULT_OWNER, Inode, Kind, MAX_PATH_BYTES, MODE_BITS, ROOT};
-use crate::names::{Place, check_name};
+use crate::names::{Location, check_name};
 use crate::tree::Tree;
 use crate::{Error, Result, Volume};
 
-/// As on Linux.
+/// This is the same limit as on Linux.
 const MAX_LINKS_FOLLOWED: u32 = 40;
 /// A listing is one answer, made in memory.
 const MAX_LISTED_ENTRIES: usize = 100_000;
 const MAX_LISTED_BYTES: usize = 32 << 20;
 
-/// From the volume's root, without `.` and `..`.
+/// A path from the volume's root, without `.` and `..`.
 #[derive(Clone)]
 pub struct VolumePath(Vec<String>);
 
@@ -83,7 +83,7 @@ impl Tree<'_> {
             if at.number == ROOT && name == b".." {
                 return Err(Error::Invalid("a symbolic link leads out of the volume"));
             }
-            let place = Place { parent: at.number, name: &name };
+            let place = Location { parent: at.number, name: &name };
             let next = match (self.lookup(&Caller::ROOT, place)?, make) {
                 (Some(next), _) => next,
                 (None, Some(ownership)) => self.create_owned(place, ownership.new_inode(Kind::Directory), ownership)?,
@@ -107,23 +107,23 @@ impl Tree<'_> {
         Ok(at)
     }
 
-    /// Where the path's last name is or would be.
-    pub fn place<'p>(&self, path: &'p VolumePath, make: Option<Ownership>) -> Result<Place<'p>> {
+    /// Finds the directory in which the path's last name is, or would be.
+    pub fn place<'p>(&self, path: &'p VolumePath, make: Option<Ownership>) -> Result<Location<'p>> {
         Ok(match path.0.split_last() {
-            Some((name, above)) => Place { parent: self.walk(above, make)?.number, name: name.as_bytes() },
-            None => Place { parent: ROOT, name: b"." },
+            Some((name, above)) => Location { parent: self.walk(above, make)?.number, name: name.as_bytes() },
+            None => Location { parent: ROOT, name: b"." },
         })
     }
 
-    /// A group that was asked for wins over the one that a directory hands down.
-    pub fn create_owned(&self, place: Place, inode: Inode, asked: Ownership) -> Result<Inode> {
+    /// A group that the caller asked for wins over the one that would be inherited from the directory.
+    pub fn create_owned(&self, place: Location, inode: Inode, asked: Ownership) -> Result<Inode> {
         let mut inode = self.create(&Caller::ROOT, place, inode)?;
         inode.gid = asked.gid.unwrap_or(inode.gid);
         self.save(&inode)?;
         Ok(inode)
     }
 
-    /// A link at the end is not followed.
+    /// Returns the inode at a path. A link at the path's end is not followed.
     fn at(&self, path: &VolumePath) -> Result<Inode> {
         self.lookup(&Caller::ROOT, self.place(path, None)?)?.ok_or(Error::NotFound)
     }
@@ -140,7 +140,7 @@ impl Volume {
         Ok(Entry { path: path.to_string(), inode: self.with(|tree| tree.at(path))? })
     }
 
-    /// The file and its size. An upload that replaces it meanwhile does not disturb the reader.
+    /// Returns the file and its size. An upload that replaces the file meanwhile does not disturb the reader.
     pub fn read(&self, path: &VolumePath) -> Result<(File, u64)> {
         self.with(|tree| {
             let inode = tree.walk(&path.0, None)?;
@@ -149,7 +149,7 @@ impl Volume {
         })
     }
 
-    /// In the order of their paths. Links below `path` are listed and not followed.
+    /// Lists entries, sorted by path. Links below `path` are listed and not followed.
     pub fn list(&self, path: &VolumePath, depth: u32) -> Result<Vec<Entry>> {
         if depth == 0 {
             return Err(Error::Invalid("the depth is at least 1"));
@@ -184,7 +184,7 @@ impl Volume {
         Ok(entries)
     }
 
-    /// With `force` it is `mkdir -p`.
+    /// Makes a directory. With `force`, it works as `mkdir -p` does.
     pub fn make_directory(&self, path: &VolumePath, ownership: Ownership, force: bool) -> Result<Entry> {
         ownership.check()?;
         self.durably(path, |tree| {
@@ -205,7 +205,7 @@ impl Volume {
         })
     }
 
-    /// With all that is below it.
+    /// Removes a path and everything below it.
     pub fn remove(&self, path: &VolumePath) -> Result<()> {
         if path.0.is_empty() {
             return Err(Error::Invalid("the root cannot be removed; delete the volume instead"));

@@ -7,8 +7,8 @@ use rusqlite::params;
 use crate::Result;
 use crate::tree::Tree;
 
-/// A client has few slots, and each holds its latest reply.
-pub struct Receipt<'a> {
+/// Identifies a call in the reply cache. A client has few slots, and each holds its latest reply.
+pub struct ReplyKey<'a> {
     pub client: &'a str,
     pub slot: u32,
     /// The call's number and arguments.
@@ -16,12 +16,12 @@ pub struct Receipt<'a> {
 }
 
 impl Tree<'_> {
-    pub fn recall(&self, Receipt { client, slot, call }: &Receipt) -> Result<Option<Vec<u8>>> {
+    pub fn recall(&self, ReplyKey { client, slot, call }: &ReplyKey) -> Result<Option<Vec<u8>>> {
         let sql = "SELECT reply FROM replies WHERE client = ? AND slot = ? AND call = ?";
         self.row(sql, params![client, slot, call], |row| row.get(0))
     }
 
-    pub fn remember(&self, Receipt { client, slot, call }: &Receipt, reply: &[u8]) -> Result<()> {
+    pub fn remember(&self, ReplyKey { client, slot, call }: &ReplyKey, reply: &[u8]) -> Result<()> {
         let sql = "INSERT INTO replies VALUES (?, ?, ?, ?)
                    ON CONFLICT DO UPDATE SET call = excluded.call, reply = excluded.reply";
         self.execute(sql, params![client, slot, call, reply])

@@ -9,11 +9,11 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 use crate::inode::{Inode, Kind, ROOT};
 use crate::{Error, Result, Volume};
 
-/// With the longest names, that is under 1 GiB of database.
+/// Even with the longest names, this many entries take under 1 GiB of database.
 pub const MAX_ENTRIES: u64 = 1_000_000;
 
-/// An entry's `position` is where a listing goes on from, so it is never given twice, and a rename keeps it.
-/// `freed` lists the inodes whose data file has yet to shrink or go.
+/// A listing continues from an entry's `position`, so a position is never reused, and a rename keeps it. `freed` lists
+/// the inodes whose data file has yet to be shortened or deleted.
 pub const SCHEMA: &str = "
     CREATE TABLE inodes (
         number INTEGER PRIMARY KEY AUTOINCREMENT, kind INTEGER NOT NULL, mode INTEGER NOT NULL, uid INTEGER NOT NULL,
@@ -37,7 +37,7 @@ pub const SCHEMA: &str = "
     CREATE TRIGGER unnamed AFTER DELETE ON entries BEGIN UPDATE usage SET entries = entries - 1; END;
 ";
 
-/// What format 2 adds: all that is kept for clients. An inode in `orphans` has no name left, and is open in that mount.
+/// Format 2 adds the state of clients. An inode in `orphans` has no name left, but is open in that mount.
 pub const CLIENTS_SCHEMA: &str = "
     CREATE TABLE replies (
         client TEXT NOT NULL, slot INTEGER NOT NULL, call BLOB NOT NULL, reply BLOB NOT NULL, PRIMARY KEY (client, slot)
@@ -53,9 +53,9 @@ pub const CLIENTS_SCHEMA: &str = "
     ) STRICT, WITHOUT ROWID;
 ";
 
-/// What tells the repeat of an exclusive create from a rival's.
+/// Distinguishes the repeat of an exclusive create from another client's create.
 #[derive(Clone, Copy)]
-pub struct Claim {
+pub struct ExclusiveCreate {
     pub verifier: i64,
     pub connection: i64,
 }
@@ -99,7 +99,7 @@ impl<'a> Tree<'a> {
         Ok(self.row("SELECT parent FROM entries WHERE number = ?", [directory], |row| row.get(0))?.unwrap_or(ROOT))
     }
 
-    /// Shows `visit` each position, name and inode past the position `after`. Says whether it saw them all.
+    /// Calls `visit` with each position, name and inode past the position `after`. Returns whether it saw them all.
     pub fn children(
         &self,
         parent: u64,
@@ -124,7 +124,7 @@ impl<'a> Tree<'a> {
         insert(self.database, inode)
     }
 
-    /// Its creator has evidently had the answer, so this also ends a [`Claim`].
+    /// Saves an inode. Its creator has evidently had the answer, so this also ends an [`ExclusiveCreate`].
     pub fn save(&self, inode: &Inode) -> Result<()> {
         let Inode { number, mode, uid, gid, links, size, atime, mtime, ctime, .. } = inode;
         self.execute(
@@ -134,12 +134,12 @@ impl<'a> Tree<'a> {
         )
     }
 
-    pub fn claim(&self, number: u64) -> Result<Option<Claim>> {
+    pub fn claim(&self, number: u64) -> Result<Option<ExclusiveCreate>> {
         let sql = "SELECT verifier, creator FROM inodes WHERE number = ? AND verifier IS NOT NULL";
-        self.row(sql, [number], |row| Ok(Claim { verifier: row.get(0)?, connection: row.get(1)? }))
+        self.row(sql, [number], |row| Ok(ExclusiveCreate { verifier: row.get(0)?, connection: row.get(1)? }))
     }
 
-    pub fn set_claim(&self, number: u64, claim: Claim) -> Result<()> {
+    pub fn set_claim(&self, number: u64, claim: ExclusiveCreate) -> Result<()> {
         let sql = "UPDATE inodes SET verifier = ?, creator = ? WHERE number = ?";
         self.execute(sql, params![claim.verifier, claim.connection, number])
     }
@@ -153,7 +153,7 @@ impl<'a> Tree<'a> {
         self.freed.get()
     }
 
-    /// Bytes and entries. Holes count, so a file that fits can be filled.
+    /// Returns the used bytes and entries. Holes count, so a sparse file that fits can be filled.
     pub fn usage(&self) -> Result<(u64, u64)> {
         let usage = self.row("SELECT bytes, entries FROM usage", [], |row| Ok((row.get(0)?, row.get(1)?)))?;
         usage.ok_or(Error::Database(rusqlite::Error::QueryReturnedNoRows))

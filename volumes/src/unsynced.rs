@@ -1,4 +1,4 @@
-//! Puts what guests have changed on the disk unasked, as a guest's kernel does not pass every kind of sync on.
+//! Syncs guests' changes in the background, because a guest's kernel does not pass every kind of sync on.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::{Result, Volume};
 
-/// From a change until the sync that covers it begins, unless the former sync is still under way.
+/// The time from a change until its sync begins, unless the previous sync is still under way.
 const DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Unsynced {
     changes: Mutex<Changes>,
     hurried: Condvar,
     file_done: Condvar,
-    /// Held from taking the changes until they are on the disk.
+    /// This lock is held from taking the changes until they are on the disk.
     syncing: Mutex<()>,
 }
 
@@ -29,18 +29,18 @@ struct Changes {
     is_urgent: bool,
     has_thread: bool,
     /// The inode that is being synced.
-    at_work: Option<u64>,
-    /// Those whose sync has failed. Linux reports that only once, and a guest's `fsync` has yet to hear of it.
+    in_progress: Option<u64>,
+    /// The inodes whose sync has failed. Linux reports that only once, and a guest's `fsync` has yet to learn of it.
     failed: BTreeSet<u64>,
 }
 
 impl Volume {
-    /// After its data file has been written.
+    /// Records that the inode's data file has been written.
     pub(crate) fn note_written(&self, inode: u64) {
         self.unsynced.changes.lock().files.insert(inode);
     }
 
-    /// After a guest's transaction.
+    /// Schedules a sync after a guest's transaction.
     pub(crate) fn sync_later(self: &Arc<Self>) {
         let mut changes = self.unsynced.changes.lock();
         changes.tree = true;
@@ -52,7 +52,7 @@ impl Volume {
         }
     }
 
-    /// Begins now what would begin later, and waits for nothing.
+    /// Begins a scheduled sync now, without waiting for it.
     pub(crate) fn sync_soon(&self) {
         let mut changes = self.unsynced.changes.lock();
         changes.is_urgent = changes.has_thread;
@@ -87,13 +87,13 @@ impl Volume {
             }
             std::mem::take(&mut changes.files)
         };
-        // One file's failure keeps no other from the disk.
+        // One file's failure must not keep other files from being synced.
         let mut outcome = Ok(());
         for &inode in &files {
-            self.unsynced.changes.lock().at_work = Some(inode);
+            self.unsynced.changes.lock().in_progress = Some(inode);
             let synced = self.sync_bytes(inode);
             let mut changes = self.unsynced.changes.lock();
-            changes.at_work = None;
+            changes.in_progress = None;
             changes.failed.extend(synced.is_err().then_some(inode));
             self.unsynced.file_done.notify_all();
             outcome = outcome.and(synced);
@@ -105,10 +105,10 @@ impl Volume {
         outcome.and(rest)
     }
 
-    /// For a sync that a guest has asked for.
+    /// Reports and clears the inode's failed sync, when a guest asks for a sync.
     pub(crate) fn take_failure(&self, inode: u64) -> Result<()> {
         let mut changes = self.unsynced.changes.lock();
-        self.unsynced.file_done.wait_while(&mut changes, |changes| changes.at_work == Some(inode));
+        self.unsynced.file_done.wait_while(&mut changes, |changes| changes.in_progress == Some(inode));
         if changes.failed.remove(&inode) {
             return Err(io::Error::other("the disk has refused an earlier write to this file").into());
         }

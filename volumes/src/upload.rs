@@ -7,43 +7,43 @@ use std::sync::atomic::Ordering;
 use tempfile::NamedTempFile;
 
 use crate::inode::{Caller, Inode, Kind};
-use crate::names::Place;
+use crate::names::Location;
 use crate::tree::Tree;
 use crate::{Entry, Error, Ownership, Result, Volume, VolumePath};
 
-/// Dropping it leaves the volume as it was.
+/// An unfinished upload. Dropping it leaves the volume as it was.
 pub struct Upload {
     file: NamedTempFile,
-    room: Room,
+    reservation: Reservation,
     path: VolumePath,
     ownership: Ownership,
     force: bool,
-    /// The bytes that replacing the former file gives back.
+    /// The bytes that replacing the former file will free.
     credit: u64,
     size: u64,
 }
 
-/// Bytes that count against the volume's limit, although no file has them yet.
-struct Room {
+/// Reserves bytes against the volume's limit, although no file has them yet.
+struct Reservation {
     volume: Arc<Volume>,
     bytes: u64,
 }
 
-impl Room {
+impl Reservation {
     fn release(&mut self) {
         self.volume.arriving.fetch_sub(std::mem::take(&mut self.bytes), Ordering::Relaxed);
     }
 }
 
-impl Drop for Room {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.release();
     }
 }
 
 impl Volume {
-    /// With `force`, a former file is replaced and missing directories are made. What is sure to fail does so here,
-    /// which includes an `expected` size that does not fit.
+    /// Starts an upload. With `force`, it replaces an existing file and makes missing directories. An upload that is
+    /// sure to fail does so here, including one whose `expected` size does not fit.
     pub fn upload(
         self: Arc<Self>,
         path: VolumePath,
@@ -61,11 +61,19 @@ impl Volume {
             tree.require_room(expected.saturating_sub(credit))?;
             Ok((NamedTempFile::new_in(self.uploads())?, credit))
         })?;
-        Ok(Upload { file, room: Room { volume: self, bytes: 0 }, path, ownership, force, credit, size: 0 })
+        Ok(Upload {
+            file,
+            reservation: Reservation { volume: self, bytes: 0 },
+            path,
+            ownership,
+            force,
+            credit,
+            size: 0,
+        })
     }
 }
 
-fn replaceable(tree: &Tree, place: Place, force: bool) -> Result<Option<Inode>> {
+fn replaceable(tree: &Tree, place: Location, force: bool) -> Result<Option<Inode>> {
     match tree.lookup(&Caller::ROOT, place)? {
         Some(former) if former.is_directory() => Err(Error::IsDirectory),
         Some(_) if !force => Err(Error::Exists),
@@ -76,22 +84,22 @@ fn replaceable(tree: &Tree, place: Place, force: bool) -> Result<Option<Inode>> 
 impl Upload {
     pub fn append(&mut self, data: &[u8]) -> Result<()> {
         self.size += data.len() as u64;
-        let more = self.size.saturating_sub(self.credit) - self.room.bytes;
-        self.room.volume.with(|tree| {
+        let more = self.size.saturating_sub(self.credit) - self.reservation.bytes;
+        self.reservation.volume.with(|tree| {
             tree.require_room(more)?;
             tree.volume.arriving.fetch_add(more, Ordering::Relaxed);
-            self.room.bytes += more;
+            self.reservation.bytes += more;
             Ok(())
         })?;
         Ok(self.file.write_all(data)?)
     }
 
     pub fn finish(self) -> Result<Entry> {
-        let Self { file, mut room, path, ownership, force, size, .. } = self;
+        let Self { file, mut reservation, path, ownership, force, size, .. } = self;
         file.as_file().sync_all()?;
-        let volume = room.volume.clone();
+        let volume = reservation.volume.clone();
         volume.durably(&path, |tree| {
-            room.release();
+            reservation.release();
             let place = tree.place(&path, force.then_some(Ownership { mode: None, ..ownership }))?;
             let mut ownership = ownership;
             if let Some(former) = replaceable(tree, place, force)? {

@@ -27,7 +27,7 @@ const DATA: &str = "data";
 const UPLOADS: &str = "uploads";
 
 enum State {
-    /// Until its first use, so an idle volume costs no descriptors and a damaged one stops no other.
+    /// A volume is closed until its first use, so an idle one costs no descriptors and a damaged one stops no other.
     Closed,
     Open(Connection),
     Deleted,
@@ -38,10 +38,10 @@ pub struct Volume {
     folder: PathBuf,
     state: Mutex<State>,
     pub(crate) max_bytes: u64,
-    /// The bytes of uploads that have not ended.
+    /// The bytes that unfinished uploads have reserved.
     pub(crate) arriving: AtomicU64,
     pub(crate) clients: Arc<Clients>,
-    /// Used only within a transaction.
+    /// This lock is taken only within a transaction.
     pub(crate) open_files: Mutex<OpenFiles>,
     pub(crate) unsynced: Unsynced,
 }
@@ -101,7 +101,7 @@ impl Volume {
         Ok(database)
     }
 
-    /// Runs `work` alone, as one transaction.
+    /// Runs `work` exclusively, as one transaction.
     pub(crate) fn with<T>(&self, work: impl FnOnce(&Tree) -> Result<T>) -> Result<T> {
         let mut state = self.state.lock();
         if matches!(*state, State::Closed) {
@@ -113,14 +113,14 @@ impl Volume {
         let value = work(&tree)?;
         let freed = tree.has_freed();
         transaction.commit()?;
-        // The change is made. If this fails, its room comes back with a later one.
+        // The change is committed. If this fails, a later change frees the space.
         if freed && let Err(error) = self.trim(database) {
             tracing::debug!("volume {}: {error}", self.info.id);
         }
         Ok(value)
     }
 
-    /// Gives back the room of files that were deleted or shortened.
+    /// Frees the space of files that were deleted or shortened.
     fn trim(&self, database: &Connection) -> Result<()> {
         self.sync_tree()?;
         let mut freed = database.prepare_cached("SELECT number, size FROM freed LEFT JOIN inodes USING (number)")?;
@@ -138,8 +138,8 @@ impl Volume {
         Ok(())
     }
 
-    /// It needs no lock, so others go on meanwhile. SQLite locks the database and not the journal, so closing this
-    /// descriptor releases nothing.
+    /// Syncs the database without a lock, so other calls continue meanwhile. SQLite locks the database and not the
+    /// journal, so closing this descriptor releases nothing.
     pub(crate) fn sync_tree(&self) -> Result<()> {
         Ok(File::open(self.folder.join(JOURNAL))?.sync_data()?)
     }
@@ -152,7 +152,7 @@ impl Volume {
         Ok(ignore_missing(sync(&self.data_path(inode)))?)
     }
 
-    /// A file's bytes, and all changes to the tree so far.
+    /// Syncs a file's bytes, and all changes to the tree so far.
     pub(crate) fn sync_file(&self, inode: u64) -> Result<()> {
         self.sync_bytes(inode)?;
         self.take_failure(inode)?;
@@ -164,7 +164,7 @@ impl Volume {
         matches!(*self.state.lock(), State::Deleted)
     }
 
-    /// Ends all use of it, and moves its folder.
+    /// Ends all use of the volume, and moves its folder.
     pub(crate) fn retire(&self, to: &Path) -> Result<()> {
         let mut state = self.state.lock();
         if matches!(*state, State::Deleted) {

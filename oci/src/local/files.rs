@@ -19,9 +19,9 @@ const MAX_LINKS: usize = 8;
 
 pub struct Files {
     path: PathBuf,
-    /// For errors. An archive may be an upload, whose path means nothing to its sender.
+    /// The name that errors use. An archive may be an upload, whose path means nothing to its sender.
     pub name: String,
-    /// `None` for a folder.
+    /// The members of a tar, or `None` for a folder.
     members: Option<HashMap<String, Member>>,
 }
 
@@ -83,7 +83,7 @@ fn members(archive: &Span) -> io::Result<HashMap<String, Member>> {
     Ok(members)
 }
 
-/// Looks before it opens, as opening a pipe would wait for a writer.
+/// Checks the file's type before opening it, because opening a pipe would wait for a writer.
 fn open_file(path: &Path) -> Result<Span> {
     let failed = |error: io::Error| match error.kind() {
         io::ErrorKind::NotFound => Error::NotFound { what: path.display().to_string(), detail: String::new() },

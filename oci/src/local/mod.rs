@@ -14,7 +14,7 @@ use crate::documents::{Configuration, Descriptor, Manifest, nullable, parse};
 use crate::error::{Error, Result, printable};
 use crate::fetched::Compression;
 use crate::image::{Origin, check_layer_count};
-use crate::layer::Place;
+use crate::layer::Location;
 use crate::{Digest, Image, Layer, Reference};
 
 const INDEX: &str = "index.json";
@@ -25,7 +25,7 @@ const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontai
 /// An entry in the `manifest.json` of `docker save`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct DockerSaveEntry {
     config: String,
     #[serde(default, deserialize_with = "nullable")]
     repo_tags: Vec<String>,
@@ -58,7 +58,7 @@ fn list(labels: impl Iterator<Item = String>) -> String {
     printable(&Vec::from_iter(labels.collect::<BTreeSet<_>>()).join(", "))
 }
 
-/// Keeps the entries that go by `wanted`. Each entry has at least one name, and the first is the one to show.
+/// Keeps the entries that have the name `wanted`. Each entry has at least one name, and messages show the first.
 fn keep_named<T>(place: &str, entries: &mut Vec<T>, wanted: Option<&str>, names: fn(&T) -> Vec<String>) -> Result<()> {
     let Some(wanted) = wanted else { return Ok(()) };
     let reference = wanted.parse::<Reference>().ok();
@@ -95,11 +95,11 @@ fn digest_in(name: &str) -> Option<Digest> {
 
 fn from_saved(files: Arc<Files>, wanted: Option<&str>) -> Result<Image> {
     let image = files.name.clone();
-    let names = |entry: &Saved| -> Vec<String> {
+    let names = |entry: &DockerSaveEntry| -> Vec<String> {
         let id = digest_in(&entry.config).map_or_else(|| entry.config.clone(), String::from);
         entry.repo_tags.iter().cloned().chain([id]).collect()
     };
-    let mut entries: Vec<Saved> = parse(files.describe(SAVED), &files.document(SAVED)?)?;
+    let mut entries: Vec<DockerSaveEntry> = parse(files.describe(SAVED), &files.document(SAVED)?)?;
     keep_named(&files.name, &mut entries, wanted, names)?;
     if entries.iter().any(|entry| entry.config != entries[0].config) {
         let offered = list(entries.iter().map(|entry| names(entry).remove(0)));
@@ -124,7 +124,7 @@ fn from_saved(files: Arc<Files>, wanted: Option<&str>) -> Result<Image> {
             Compression::None => Some(diff_id.clone()),
             _ => digest_in(&name).filter(|named| *named != diff_id),
         };
-        let place = Place::Local { files: files.clone(), name, has_digest: digest.is_some() };
+        let place = Location::Local { files: files.clone(), name, has_digest: digest.is_some() };
         Ok(Layer { digest: digest.unwrap_or(diff_id.clone()), diff_id, size: span.size, overlaybd: false, place })
     };
     let layers = saved.layers.into_iter().zip(configuration.rootfs.diff_ids).map(layer).collect::<Result<_>>()?;

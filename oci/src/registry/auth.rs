@@ -27,7 +27,7 @@ pub enum Scope {
     Push,
 }
 
-/// One for each scope. The lock is held while a token is fetched, so that all who wait share it.
+/// One grant for each scope. Its lock is held while a token is fetched, so that all waiting requests share the token.
 #[derive(Default)]
 pub struct Grants([Mutex<Option<Grant>>; 2]);
 
@@ -86,7 +86,7 @@ impl Repository {
         let mut slot = self.session.grants.0[scope as usize].lock().await;
         if let Some(old) = slot.take_if(|grant| grant.renew_at.is_some_and(|time| time <= Instant::now())) {
             *slot = match self.answer(scope, old.challenge.clone()).await {
-                // It is renewed before it expires, so it may well outlast the outage.
+                // A token is renewed before it expires, so the old one may outlast the outage.
                 Err(error) if error.kind() == ErrorKind::Unavailable => {
                     Some(Grant { renew_at: Some(Instant::now() + RENEWAL_PAUSE), ..old })
                 }
@@ -96,7 +96,7 @@ impl Repository {
         Ok(slot.as_ref().map(|grant| grant.header.clone()))
     }
 
-    /// `None` if the challenge takes credentials and there are none.
+    /// Answers a challenge. Returns `None` if the challenge needs credentials and there are none.
     async fn answer(&self, scope: Scope, challenge: Challenge) -> Result<Option<Grant>> {
         let (credentials, renew_at) = match &self.login {
             Some(Login::Aws(key)) => self.ecr_password(key).await.map(|(got, time)| (Some(got), Some(time)))?,

@@ -27,7 +27,7 @@ fn items(header: &str) -> Vec<String> {
 }
 
 impl Challenge {
-    /// Bearer if it is on offer, else Basic.
+    /// Picks the Bearer challenge if the registry offers it, and otherwise Basic.
     pub fn of(headers: &HeaderMap) -> Option<Self> {
         let (mut scheme, mut basic, mut bearer) = (String::new(), false, HashMap::new());
         for item in headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok()).flat_map(items) {

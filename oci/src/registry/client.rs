@@ -9,13 +9,13 @@ use reqwest::{Url, redirect};
 use super::auth::{Grants, Scope};
 use super::confinement::Confinement;
 use super::http::causes;
-use super::retry::Patience;
+use super::retry::RetryPolicy;
 use crate::error::{Error, Result, printable};
 use crate::reference::{DOCKER_HUB, canonical_registry};
 use crate::{Digest, Login, Reference, Repository};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// At this many, the sessions that no `Repository` uses are forgotten.
+/// At this many sessions, the client forgets those that no `Repository` uses.
 const MAX_SESSIONS: usize = 4096;
 
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub struct Client {
     shared: Arc<Shared>,
     confined: Option<Arc<(Confinement, Pools)>>,
     pub(super) ecr_endpoint: Option<Url>,
-    pub(crate) patience: Patience,
+    pub(crate) retry_policy: RetryPolicy,
 }
 
 struct Shared {
@@ -32,14 +32,14 @@ struct Shared {
     sessions: Mutex<HashMap<SessionKey, Arc<Session>>>,
 }
 
-/// Each is made on first use. Making the secure one reads the host's CA certificates, and fails if there are none.
+/// Connection pools, each made on first use. Making the HTTPS one fails if the host has no CA certificates.
 #[derive(Default)]
 struct Pools {
     plain: OnceLock<reqwest::Client>,
     secure: OnceLock<reqwest::Client>,
 }
 
-/// The repository's URL, and who asks.
+/// The repository's URL, and the login that is used for it.
 type SessionKey = (Url, Option<Login>);
 
 /// What has been learnt about one repository with one set of credentials.
@@ -88,7 +88,7 @@ impl Client {
     pub fn new(plain_http: Vec<String>) -> Result<Self> {
         let shared =
             Shared { plain_http: registries(&plain_http)?, pools: Pools::default(), sessions: Mutex::default() };
-        Ok(Self { shared: Arc::new(shared), confined: None, ecr_endpoint: None, patience: Patience::default() })
+        Ok(Self { shared: Arc::new(shared), confined: None, ecr_endpoint: None, retry_policy: RetryPolicy::default() })
     }
 
     /// Gets ECR's passwords from this URL, whatever the region.
@@ -98,8 +98,8 @@ impl Client {
         Ok(Self { ecr_endpoint: Some(url), ..self })
     }
 
-    /// A client that connects to no closed address, except for the registries that speak plain HTTP by the operator's
-    /// word and the hosts in `listed` (`host:port`, or `host` for all its ports).
+    /// Returns a client that connects to no closed address. The exceptions are the registries that the operator lists
+    /// as plain HTTP, and the hosts in `listed` (`host:port`, or `host` for all its ports).
     pub fn confined(
         &self,
         listed: &[String],

@@ -13,10 +13,10 @@ const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "
 #[error("its address is closed")]
 pub struct ClosedAddress;
 
-/// As a client's resolver, it checks the very addresses that are then connected to.
+/// Serves as a client's resolver, so it checks exactly the addresses that the client then connects to.
 #[derive(Clone)]
 pub struct Confinement {
-    /// `host`, for all its ports, or `host:port`.
+    /// The exempt hosts, each as `host:port`, or as `host` for all its ports.
     listed: Arc<[String]>,
     is_closed: Arc<dyn Fn(IpAddr) -> bool + Send + Sync>,
     /// The hosts of the environment's proxies, which are usually private.
@@ -41,13 +41,13 @@ impl Confinement {
         self.listed.iter().any(|entry| entry == host || *entry == with_port)
     }
 
-    /// For the hosts that the resolver is not asked about: an address, and a name that a proxy may connect to.
+    /// Checks the hosts that the resolver is not asked about: an IP address, and a name that a proxy may connect to.
     pub async fn check(&self, url: &Url) -> Result<(), ClosedAddress> {
         let host = url.host_str().unwrap_or_default();
         let is_closed = match host.trim_matches(['[', ']']).parse() {
             Ok(address) => (self.is_closed)(address),
             Err(_) if self.proxies.is_empty() => false,
-            // Behind a proxy this host may know no public name.
+            // Behind a proxy, this host may be unable to resolve any public name.
             Err(_) => {
                 let mut found = tokio::net::lookup_host((host, 0)).await.into_iter().flatten();
                 found.any(|address| (self.is_closed)(address.ip()))

@@ -1,4 +1,4 @@
-//! A blob, or a range of one, across as many connections as it takes.
+//! Downloads a blob or a range of one, and reconnects as often as that takes.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ const MAX_LOCATIONS: usize = 1024;
 pub struct Download<'a> {
     repository: &'a Repository,
     blob: &'a Digest,
-    /// What has not been handed out yet.
+    /// The range that has not been returned to the caller yet.
     rest: Range<u64>,
     /// Whether `rest` ends where the blob should.
     whole: bool,
@@ -28,13 +28,13 @@ pub struct Download<'a> {
 
 struct Transfer {
     response: Response,
-    /// Where in the blob its next byte lies.
+    /// The offset in the blob of the transfer's next byte.
     position: u64,
 }
 
 impl Repository {
-    /// Exactly that range, or an error. A range cannot be checked against the blob's digest. Once the token and the
-    /// blob's place are known, this takes one request on a kept connection.
+    /// Reads exactly this range, or fails. A range cannot be checked against the blob's digest. Once the token and the
+    /// blob's location are known, this takes one request on an open connection.
     pub async fn read_range(&self, blob: &Digest, range: Range<u64>) -> Result<Bytes> {
         if range.start > range.end {
             return Err(Error::format(format!("the range {range:?}"), "it ends before it starts"));
@@ -48,7 +48,7 @@ impl Repository {
     }
 }
 
-/// The first byte, and the blob's size if it is stated.
+/// Parses the offset of the first byte, and the blob's size if the response states it.
 fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
     let text = response.headers().get(CONTENT_RANGE)?.to_str().ok()?.strip_prefix("bytes ")?;
     let (range, size) = text.split_once('/')?;
@@ -61,14 +61,14 @@ impl<'a> Download<'a> {
     }
 
     fn new(repository: &'a Repository, blob: &'a Digest, rest: Range<u64>, whole: bool) -> Self {
-        Self { repository, blob, rest, whole, transfer: None, backoff: repository.client.patience.backoff() }
+        Self { repository, blob, rest, whole, transfer: None, backoff: repository.client.retry_policy.backoff() }
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         while !self.rest.is_empty() {
             match self.advance().await {
                 Ok(chunk) => {
-                    self.backoff = self.repository.client.patience.backoff();
+                    self.backoff = self.repository.client.retry_policy.backoff();
                     return Ok(Some(chunk));
                 }
                 Err(error) => self.backoff.after(error).await?,
@@ -89,7 +89,7 @@ impl<'a> Download<'a> {
         format!("the blob {} of {}/{}", self.blob, reference.registry(), reference.repository())
     }
 
-    /// At least one more byte. After an error, the next call makes a new request.
+    /// Returns at least one more byte. After an error, the next call makes a new request.
     async fn advance(&mut self) -> Result<Bytes> {
         let mut transfer = match self.transfer.take() {
             Some(transfer) => transfer,
@@ -140,7 +140,7 @@ impl<'a> Download<'a> {
         Ok(Transfer { response, position })
     }
 
-    /// Asks where the blob was last found, and the registry if that fails, as it does once a signed URL has expired.
+    /// Asks the blob's last known location. If that fails, as it does once a signed URL has expired, asks the registry.
     async fn locate(&self) -> Result<Response> {
         let repository = self.repository;
         let locations = &repository.session.locations;
@@ -151,7 +151,7 @@ impl<'a> Download<'a> {
                 return outcome;
             }
             locations.lock().remove(self.blob);
-            // A host that is busy or down gets its pause before the registry sends us there again.
+            // Back off from a host that is busy or down before the registry redirects to it again.
             if !outcome.as_ref().is_ok_and(|response| matches!(response.status().as_u16(), 400..=428 | 430..=499)) {
                 return outcome;
             }

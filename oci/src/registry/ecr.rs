@@ -1,4 +1,4 @@
-//! Passwords for Amazon's registries, which are got with an AWS key and last 12 hours.
+//! Exchanges an AWS key for a password to Amazon's registries, which lasts 12 hours.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -22,7 +22,7 @@ const LONGEST_LIFE: Duration = Duration::from_secs(12 * 3600);
 #[serde(rename_all = "camelCase", default)]
 struct Answer {
     authorization_data: Vec<Authorization>,
-    /// Of a refusal. Its message is left out, as it may quote the request.
+    /// The type of a refusal. Its message is left out, because that may quote the request.
     #[serde(rename = "__type")]
     exception: String,
 }
@@ -31,7 +31,7 @@ struct Answer {
 #[serde(rename_all = "camelCase")]
 struct Authorization {
     authorization_token: String,
-    /// In seconds since 1970.
+    /// The expiry, in seconds since 1970.
     expires_at: Option<f64>,
 }
 
@@ -43,7 +43,7 @@ impl Authorization {
     }
 }
 
-/// Also checks the key, parts of which go into a host's name and a header.
+/// Returns ECR's URL. Also validates the key, because parts of it go into a host name and a header.
 fn endpoint(key: &AwsKey) -> Result<Url> {
     let is_word =
         |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
@@ -75,7 +75,7 @@ fn signed_request(key: &AwsKey, url: &Url) -> Result<(Request, Option<HeaderValu
 }
 
 impl Repository {
-    /// With the time at which to get the next one.
+    /// Returns a password, and the time at which to get the next one.
     pub(super) async fn ecr_password(&self, key: &AwsKey) -> Result<(Credentials, Instant)> {
         let usual = endpoint(key)?;
         let (request, signature) = signed_request(key, self.client.ecr_endpoint.as_ref().unwrap_or(&usual))?;

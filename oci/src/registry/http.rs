@@ -56,7 +56,7 @@ impl Request {
     }
 }
 
-/// Leaves out the URL, which may be signed.
+/// Describes the error without its URL, which may be signed.
 pub fn causes(error: reqwest::Error) -> String {
     let chain: Vec<_> =
         std::iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string).collect();
@@ -133,7 +133,7 @@ impl Repository {
         let mut answer = pin!(builder.send());
         let (mut seen, mut idle_periods) = (0, 0);
         loop {
-            if let Ok(outcome) = timeout(self.client.patience.stall, &mut answer).await {
+            if let Ok(outcome) = timeout(self.client.retry_policy.stall, &mut answer).await {
                 return outcome
                     .map_err(|error| if is_closed(&error) { Error::closed(&url) } else { self.transport(error) });
             }
@@ -147,7 +147,7 @@ impl Repository {
     }
 
     pub(super) async fn chunk(&self, response: &mut Response) -> Result<Option<Bytes>> {
-        let chunk = timeout(self.client.patience.stall, response.chunk()).await.map_err(|_| self.stalled())?;
+        let chunk = timeout(self.client.retry_policy.stall, response.chunk()).await.map_err(|_| self.stalled())?;
         chunk.map_err(|error| self.transport(error))
     }
 
@@ -172,7 +172,7 @@ impl Repository {
     }
 
     fn stalled(&self) -> Error {
-        let cause = format!("the connection stalled for {:?}", self.client.patience.stall);
+        let cause = format!("the connection stalled for {:?}", self.client.retry_policy.stall);
         Error::Unreachable { registry: self.reference.registry().to_owned(), cause }
     }
 }

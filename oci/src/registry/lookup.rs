@@ -1,4 +1,4 @@
-//! From a reference to its image, with as few pulls as can be. Docker Hub counts each GET of a manifest, but no HEAD.
+//! Resolves a reference to its image with as few pulls as possible. Docker Hub counts a manifest's GET, but no HEAD.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ const MAX_KEPT_BYTES: usize = 1 << 20;
 /// since it was their login that the registry accepted.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastAnswer {
-    /// `None` if the reference is known to mean something else by now, or nothing.
+    /// The reference's digest, or `None` if the reference is known to have moved or gone since.
     digest: Option<Digest>,
     documents: BTreeMap<Digest, String>,
 }
@@ -33,16 +33,16 @@ impl LastAnswer {
 
 /// One search for an image's documents.
 pub struct Lookup<'a> {
-    /// Where the layers will come from.
+    /// The repository that the layers will come from.
     pub repository: Arc<Repository>,
-    /// That, or one of its mirrors.
+    /// The repository that the documents come from, which is that one or one of its mirrors.
     source: &'a Repository,
     known: &'a LastAnswer,
     used: Mutex<BTreeMap<Digest, String>>,
 }
 
 impl Lookup<'_> {
-    /// The caller checks it against the descriptor.
+    /// Fetches a document. The caller checks it against the descriptor.
     pub async fn document(&self, what: &str, route: &str, descriptor: &Descriptor) -> Result<Vec<u8>> {
         let bytes = match self.known.document(&descriptor.digest) {
             Some(bytes) => bytes,
@@ -80,7 +80,7 @@ impl Repository {
         outcome
     }
 
-    /// The image of that answer, unless it is known to be out of date. The registry is not asked.
+    /// Returns the image of that answer without asking the registry, unless the answer is known to be out of date.
     pub async fn recall(&self, last: &LastAnswer) -> Option<Image> {
         let manifest = last.document(last.digest.as_ref()?)?;
         self.resolve(self, &manifest, last).await.ok().map(|(image, _)| image)
@@ -110,11 +110,11 @@ impl Repository {
         Ok((image, LastAnswer { digest: Some(digest), documents: lookup.used.into_inner() }))
     }
 
-    /// `None` if only a GET can tell: not every registry states a digest, and a refusal of a HEAD gives no reason.
+    /// Returns `None` if only a GET can tell. Not every registry states a digest, and a refused HEAD gives no reason.
     async fn current_digest(&self) -> Result<Option<Digest>> {
         let what = format!("the image {}", self.reference);
         let request = self.document_request(Method::HEAD, &self.manifest_path());
-        match self.client.patience.retry(|| self.call(self.reading_scope, &what, &request)).await {
+        match self.client.retry_policy.retry(|| self.call(self.reading_scope, &what, &request)).await {
             Ok(response) => Ok(self.reference.digest().cloned().or_else(|| claimed_digest(&response))),
             Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
             Err(_) => Ok(None),

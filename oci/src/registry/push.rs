@@ -56,7 +56,7 @@ impl Repository {
         let digest = Digest::of(manifest.as_bytes());
         let what = format!("the manifest of {}", self.reference);
         let request = Request::new(Method::PUT, self.url(&format!("manifests/{tag}"))).bytes(OCI_MANIFEST, manifest);
-        self.client.patience.retry(|| self.call(Scope::Push, &what, &request)).await?;
+        self.client.retry_policy.retry(|| self.call(Scope::Push, &what, &request)).await?;
         Ok(digest)
     }
 
@@ -68,6 +68,6 @@ impl Repository {
             url.query_pairs_mut().append_pair("digest", &blob.to_string());
             self.call(Scope::Push, &what, &fill(Request::new(Method::PUT, url))).await.map(drop)
         };
-        self.client.patience.retry(attempt).await
+        self.client.retry_policy.retry(attempt).await
     }
 }

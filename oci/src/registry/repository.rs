@@ -19,18 +19,18 @@ pub struct Repository {
     pub(super) login: Option<Login>,
     pub(super) reading_scope: Scope,
     pub(super) mirrors: Vec<Repository>,
-    /// Ends in `/v2/<repository>/`.
+    /// The repository's URL, which ends in `/v2/<repository>/`.
     pub(crate) base: Url,
     pub(super) session: Arc<Session>,
 }
 
 #[derive(Deserialize)]
-struct Complaints {
-    errors: Vec<Complaint>,
+struct ErrorBody {
+    errors: Vec<ErrorEntry>,
 }
 
 #[derive(Deserialize)]
-struct Complaint {
+struct ErrorEntry {
     message: String,
 }
 
@@ -39,7 +39,7 @@ pub(super) fn claimed_digest(response: &Response) -> Option<Digest> {
 }
 
 impl Repository {
-    /// These are asked first, in their order, for the image and its layers. Any failure of theirs is passed over.
+    /// Sets the mirrors, which are asked first and in order for the image and its layers. Their failures are ignored.
     pub fn mirrored_by(self, mirrors: Vec<Self>) -> Self {
         Self { mirrors, ..self }
     }
@@ -58,17 +58,17 @@ impl Repository {
         self.client.is_confined()
     }
 
-    /// Mirrors are not asked.
+    /// Whether the registry itself has the blob. Mirrors are not asked.
     pub async fn has_blob(&self, blob: &Digest) -> Result<bool> {
         let request = Request::new(Method::HEAD, self.url(&format!("blobs/{blob}")));
-        match self.client.patience.retry(|| self.call(self.reading_scope, "the blob", &request)).await {
+        match self.client.retry_policy.retry(|| self.call(self.reading_scope, "the blob", &request)).await {
             Ok(_) => Ok(true),
             Err(Error::NotFound { .. }) => Ok(false),
             Err(error) => Err(error),
         }
     }
 
-    /// Its bytes, and the digest that the registry claims for them.
+    /// Returns a document's bytes, and the digest that the registry claims for them.
     pub(crate) async fn document(&self, what: &str, path: &str) -> Result<(Vec<u8>, Option<Digest>)> {
         let request = self.document_request(Method::GET, path);
         let attempt = || async {
@@ -76,7 +76,7 @@ impl Repository {
             let claimed = claimed_digest(&response);
             Ok((self.body(what, response).await?, claimed))
         };
-        self.client.patience.retry(attempt).await
+        self.client.retry_policy.retry(attempt).await
     }
 
     pub(super) fn document_request(&self, method: Method, path: &str) -> Request {
@@ -117,11 +117,11 @@ impl Repository {
         })
     }
 
-    /// The registry's own words in brackets, or nothing if the body is not a registry's error.
+    /// The registry's own message in brackets, or an empty string if the body is not a registry's error.
     pub(super) async fn detail(&self, response: Response) -> String {
         let body = self.body("the answer", response).await.unwrap_or_default();
-        let complaint = serde_json::from_slice::<Complaints>(&body).ok().and_then(|all| all.errors.into_iter().next());
-        complaint.map(|complaint| format!(" ({})", printable(&complaint.message))).unwrap_or_default()
+        let entry = serde_json::from_slice::<ErrorBody>(&body).ok().and_then(|all| all.errors.into_iter().next());
+        entry.map(|entry| format!(" ({})", printable(&entry.message))).unwrap_or_default()
     }
 
     pub(super) fn denied(&self, detail: String) -> Error {

@@ -1,4 +1,4 @@
-//! When to try again.
+//! The policy for retrying requests.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,20 +7,20 @@ use reqwest::header::{DATE, HeaderMap, RETRY_AFTER};
 use crate::error::{Error, Result};
 
 const ATTEMPTS: u32 = 6;
-/// For a registry that refuses the connection or falls silent.
+/// The number of attempts at a registry that refuses the connection or stops answering.
 const ATTEMPTS_IF_UNREACHABLE: u32 = 3;
 /// A registry that asks for a longer wait is not tried again.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct RetryPolicy {
     /// How long a transfer may go without a byte moving.
     pub stall: Duration,
-    /// Each later pause is twice as long.
+    /// The pause before the first retry. Each later pause is twice as long.
     pub first_pause: Duration,
 }
 
-impl Default for Patience {
+impl Default for RetryPolicy {
     fn default() -> Self {
         Self { stall: Duration::from_secs(30), first_pause: Duration::from_millis(200) }
     }
@@ -31,7 +31,7 @@ pub struct Backoff {
     failures: u32,
 }
 
-impl Patience {
+impl RetryPolicy {
     pub fn backoff(self) -> Backoff {
         Backoff { first_pause: self.first_pause, failures: 0 }
     }
@@ -48,7 +48,7 @@ impl Patience {
 }
 
 impl Backoff {
-    /// Waits for the next attempt, or gives the error back if there is to be none.
+    /// Waits for the next attempt, or returns the error if no attempt is left.
     pub async fn after(&mut self, error: Error) -> Result<()> {
         let (attempts, asked) = match &error {
             Error::Unreachable { .. } => (ATTEMPTS_IF_UNREACHABLE, Duration::ZERO),
@@ -60,7 +60,7 @@ impl Backoff {
         if self.failures >= attempts || asked > MAX_RETRY_AFTER {
             return Err(error);
         }
-        // Layers that failed together should not all come back together.
+        // Jitter keeps layers that failed together from all being retried together.
         let pause = asked + (self.first_pause * (1 << (self.failures - 1))).mul_f64(rand::random_range(0.5..1.0));
         tracing::debug!(%error, ?pause, "trying the registry again");
         tokio::time::sleep(pause).await;

@@ -44,7 +44,7 @@ pub fn reply(status: u16, body: impl Into<Vec<u8>>) -> Reply {
 
 pub fn hasty_client() -> Client {
     let mut client = Client::new(Vec::new()).unwrap();
-    client.patience.first_pause = Duration::from_millis(1);
+    client.retry_policy.first_pause = Duration::from_millis(1);
     client
 }
 

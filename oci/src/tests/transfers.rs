@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use super::mock::{Mock, Reply, Seen, hasty_client, reply};
 use super::*;
-use crate::layer::Place;
+use crate::layer::Location;
 use crate::{Layer, Repository};
 
 const SIZE: usize = 100_000;
@@ -12,7 +12,7 @@ const SIZE: usize = 100_000;
 /// Fetches `noise(SIZE)`.
 async fn fetch(repository: Repository) -> Result<()> {
     let (digest, scratch, reports) = (Digest::of(&noise(SIZE)), tempfile::tempdir().unwrap(), Mutex::new(Vec::new()));
-    let place = Place::Registry(repository.into());
+    let place = Location::Registry(repository.into());
     let layer = Layer { diff_id: digest.clone(), digest, size: SIZE as u64, overlaybd: false, place };
     let mut bytes = Vec::new();
     layer.fetch(scratch.path(), |done| reports.lock().push(done)).await?.raw().read_to_end(&mut bytes).unwrap();
@@ -51,14 +51,14 @@ async fn a_download_resumes_for_as_long_as_it_gets_on() {
 #[tokio::test]
 async fn a_stalled_download_resumes_and_a_silent_server_is_given_up() {
     let mut client = hasty_client();
-    client.patience.stall = Duration::from_millis(500);
+    client.retry_policy.stall = Duration::from_millis(500);
     let stalling = Mock::start(|seen| match seen.number {
         0 => Reply { cut_after: Some(10), stall: true, ..seen.serve(&noise(SIZE)) },
         _ => seen.serve(&noise(SIZE)),
     });
     fetch(stalling.await.repository_of(&client, None)).await.unwrap();
 
-    client.patience.stall = Duration::from_millis(20);
+    client.retry_policy.stall = Duration::from_millis(20);
     let silent = Mock::start(|_| Reply { stall: true, ..reply(0, "") }).await;
     assert_fails(fetch(silent.repository_of(&client, None)).await, ErrorKind::Unavailable, &["stalled"]);
 }

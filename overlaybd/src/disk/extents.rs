@@ -3,7 +3,7 @@ use std::ops::Range;
 
 /// Disjoint ranges with a value each. Neighbours with equal values are always joined.
 pub(super) struct Extents<V> {
-    /// The end and the value, by start.
+    /// Maps each extent's start to its end and its value.
     by_start: BTreeMap<u64, (u64, V)>,
 }
 

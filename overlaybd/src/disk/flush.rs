@@ -15,7 +15,7 @@ use crate::error::Named;
 /// What this process has synced. It starts at nothing, because a killed predecessor may have left anything unsynced.
 #[derive(Default)]
 pub(super) struct Synced {
-    /// How many tops existed at the last flush. Their names are durable, and all but the last are final.
+    /// How many top layers existed at the last flush. Their names are durable, and all but the last are final.
     tops: usize,
     /// How many records the header on storage is known to count.
     records: Option<u64>,
@@ -81,7 +81,7 @@ impl Disk {
         self.flush_with(&mut synced)?;
 
         let next = self.install_short_log().inspect_err(|_| {
-            // Only to give the space back: the next attempt and recovery both replace the file.
+            // This only frees the space, because the next attempt and recovery both replace the file.
             let _ = self.dir.remove(log::NEXT_FILE);
         })?;
         synced.records = Some(next.records);

@@ -23,15 +23,15 @@ const VERSION_AT: usize = 8;
 const SIZE_AT: usize = 16;
 const COMMITTED_AT: usize = 24;
 const EPOCH_AT: usize = 32;
-/// One sector, so that rewriting it is atomic.
+/// The header is one sector, so that rewriting it is atomic.
 const HEADER: usize = SECTOR as usize;
-/// Divides a sector, so that no record is torn.
+/// A record's size divides a sector, so that no record is torn.
 const RECORD: usize = 32;
 const REPLAY_RECORDS: u64 = 32 << 10;
-/// Equal to no host's epoch.
+/// An epoch that no host ever has.
 const NO_EPOCH: Epoch = [0; _];
 
-/// What a top holds in a range.
+/// What a top layer holds in a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Content {
     Data,
@@ -117,7 +117,7 @@ impl Log {
         Ok(log)
     }
 
-    /// Reads the header and works out how many records to believe. Changes nothing.
+    /// Reads the header and works out how many records to trust. Changes nothing.
     pub fn open(dir: &dyn Directory) -> Result<Self> {
         let name = dir.name_of(FILE);
         let no_disk = || Error::NoDisk { name: dir.name().to_owned() };
@@ -173,8 +173,8 @@ impl Log {
         Ok(())
     }
 
-    /// Takes the log over after a replay. The records that were not believed go first, or the new epoch would
-    /// vouch for them.
+    /// Takes the log over after a replay. The untrusted records are removed first, because the new epoch would
+    /// otherwise make them look valid.
     pub fn adopt(&mut self, epoch: Epoch) -> Result<()> {
         self.drop_tail()?;
         self.epoch = epoch;
@@ -202,7 +202,8 @@ impl Log {
     pub fn disown(&mut self) {
         self.epoch = NO_EPOCH;
         if self.write_header().is_err() {
-            // The storage is failing and the caller is already reporting that. This is the one other way to say it.
+            // The storage is failing, and the caller already reports that. Truncating the log is the only other way to
+            // record it.
             let _ = self.file.resize(position(self.committed));
         }
     }

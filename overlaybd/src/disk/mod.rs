@@ -28,7 +28,7 @@ use self::flush::Synced;
 use self::log::{Content, Log, Record};
 use self::storage::{Directory, HostDirectory};
 use self::top::{Health, Top};
-use self::view::{Place, View};
+use self::view::{Location, View};
 use crate::error::Named;
 use crate::{Error, Layer, Mover, Result, Stack, bounds};
 
@@ -43,11 +43,11 @@ pub struct Disk {
     dir: Box<dyn Directory>,
     health: Arc<Health>,
     rolled_back: bool,
-    /// Held throughout a flush. Writers and seals do not wait for it.
+    /// This lock is held throughout a flush. Writers and seals do not wait for it.
     synced: Mutex<Synced>,
-    /// Shared by writes and discards, exclusive while the top or the log is being replaced.
+    /// Writes and discards share this lock. Replacing the top layer or the log holds it exclusively.
     writers: RwLock<()>,
-    /// Held until the view reflects an appended record, so the two always agree.
+    /// This lock is held until the view reflects an appended record, so the two always agree.
     log: Mutex<Log>,
     view: RwLock<View>,
 }
@@ -96,7 +96,7 @@ impl Disk {
         self.size
     }
 
-    /// The stack below the tops.
+    /// The stack below the disk's own top layers.
     pub fn lower(&self) -> Arc<Stack> {
         Arc::clone(&self.lower.read())
     }
@@ -130,13 +130,13 @@ impl Disk {
             let (place, end) = self.view.read().locate(rest.clone());
             let part = &mut buf[(rest.start - offset) as usize..(end - offset) as usize];
             match place {
-                Place::Top(top) => top.read(part, rest.start)?,
-                Place::Zeros => part.fill(0),
-                Place::Lower => self.lower().read_extended(part, rest.start)?,
+                Location::Top(top) => top.read(part, rest.start)?,
+                Location::Zeros => part.fill(0),
+                Location::Lower => self.lower().read_extended(part, rest.start)?,
             }
             rest.start = end;
         }
-        // Last, to cover a sync that failed during the read.
+        // This check comes last, to cover a sync that failed during the read.
         self.health.check()
     }
 
@@ -146,7 +146,7 @@ impl Disk {
         self.change(&range, Content::Data, |top| top.write(data, offset))
     }
 
-    /// Reads without a buffer, if the range lies in one piece in a file that has no checksums. Tells whether it did.
+    /// Reads without a buffer, if the range is contiguous in a file that has no checksums. Returns whether it did.
     pub fn read_with(&self, offset: u64, len: u64, mover: impl Mover) -> Result<bool> {
         let range = bounds::sectors(offset, len, self.size)?;
         if range.is_empty() {
@@ -154,8 +154,8 @@ impl Disk {
         }
         let (place, end) = self.view.read().locate(range.clone());
         let is_read = match place {
-            Place::Top(top) if end == range.end => top.lend(offset, mover).map(|()| true)?,
-            Place::Lower if end == range.end => self.lower().read_with(range, mover)?,
+            Location::Top(top) if end == range.end => top.lend(offset, mover).map(|()| true)?,
+            Location::Lower if end == range.end => self.lower().read_with(range, mover)?,
             _ => false,
         };
         self.health.check().map(|()| is_read)

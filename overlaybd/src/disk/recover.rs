@@ -38,7 +38,7 @@ impl Disk {
             view.tops.push(top);
         }
         let top = if writable.len() == 0 {
-            // No record vouches for this file, so it need not have reached storage.
+            // No record refers to this file, so it need not have reached storage.
             Top::create(&*dir, seals.len(), size, &health)?
         } else {
             let top = Top::open(&*dir, seals.len(), size, &health)?;

@@ -1,4 +1,4 @@
-//! Everything a disk asks of the host, behind a seam so that tests can crash it between any two calls.
+//! Everything that a disk asks of the host, behind traits so that tests can crash it between any two calls.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;

@@ -6,8 +6,8 @@ use super::log::{Content, Record, Seal};
 use super::top::Top;
 use crate::Layer;
 
-/// Where the newest value of a range is.
-pub(super) enum Place {
+/// The location of the newest value of a range.
+pub(super) enum Location {
     Top(Arc<Top>),
     Zeros,
     Lower,
@@ -21,7 +21,7 @@ enum SealedContent {
 
 /// What a disk knows in memory about its tops.
 pub(super) struct View {
-    /// Oldest first. All but the last are sealed.
+    /// The top layers, oldest first. All but the last are sealed.
     pub tops: Vec<Arc<Top>>,
     pub seals: Vec<(Seal, Arc<Layer>)>,
     /// The ranges of the last top.
@@ -39,15 +39,15 @@ impl View {
         Arc::clone(&self.tops[self.seals.len()])
     }
 
-    /// The place of the start of a non-empty range, and the offset up to which that answer holds within it.
-    pub fn locate(&self, range: Range<u64>) -> (Place, u64) {
+    /// The location of the start of a non-empty range, and the offset up to which that answer holds within it.
+    pub fn locate(&self, range: Range<u64>) -> (Location, u64) {
         match self.writable.first_in(range.clone()) {
-            (Some(Content::Data), end) => (Place::Top(self.writable_top()), end),
-            (Some(Content::Zeros), end) => (Place::Zeros, end),
+            (Some(Content::Data), end) => (Location::Top(self.writable_top()), end),
+            (Some(Content::Zeros), end) => (Location::Zeros, end),
             (None, end) => match self.sealed.first_in(range.start..end) {
-                (Some(SealedContent::InTop(number)), end) => (Place::Top(Arc::clone(&self.tops[number])), end),
-                (Some(SealedContent::Zeros), end) => (Place::Zeros, end),
-                (None, end) => (Place::Lower, end),
+                (Some(SealedContent::InTop(number)), end) => (Location::Top(Arc::clone(&self.tops[number])), end),
+                (Some(SealedContent::Zeros), end) => (Location::Zeros, end),
+                (None, end) => (Location::Lower, end),
             },
         }
     }

@@ -43,9 +43,9 @@ const BLOCK_CRC_SEED: u32 = 100_007;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Codec {
-    /// Faster to read, and upstream's default.
+    /// LZ4 is faster to read, and is upstream's default.
     Lz4 = 1,
-    /// Smaller.
+    /// Zstandard gives smaller files.
     Zstd = 2,
 }
 
@@ -91,7 +91,8 @@ impl Summary {
     fn decode(header: &[u8; FRAME], trailer: &[u8; FRAME]) -> io::Result<Self> {
         let header_flags = verified_flags(header, "header")?;
         require!(header_flags & HEADER != 0, "its ZFile header has wrong flags");
-        // Checked even when the header is final, so that a file cut short fails now and not at some later read.
+        // The trailer is checked even if the header is final, so that a truncated file fails now and not at a later
+        // read.
         let trailer_flags = verified_flags(trailer, "trailer")?;
         require!(
             trailer_flags & (HEADER | DATA_FILE | SEALED) == DATA_FILE | SEALED,

@@ -28,7 +28,7 @@ struct Scratch {
 }
 
 thread_local! {
-    // Taken out rather than borrowed, because a source may itself read from a compressed layer.
+    // A read takes these buffers out instead of borrowing them, because a source may itself read a compressed layer.
     static SCRATCH: Cell<Scratch> = Cell::default();
 }
 

@@ -10,7 +10,7 @@ const ZSTD_LEVEL: i32 = 3;
 pub struct ZFileWriter<W: Write> {
     out: W,
     summary: Summary,
-    /// Absent for LZ4, which keeps no state.
+    /// The compressor, or `None` for LZ4, which keeps no state.
     zstd: Option<zstd::bulk::Compressor<'static>>,
     block: Vec<u8>,
     stored: Vec<u8>,

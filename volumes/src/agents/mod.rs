@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::clients::{Guest, Mount};
 use crate::inode::Kind;
-use crate::replies::Receipt;
+use crate::replies::ReplyKey;
 use crate::tree::Tree;
 use crate::{Error, Result, Volume};
 
@@ -23,12 +23,12 @@ use crate::{Error, Result, Volume};
 pub struct Sessions {
     /// The id of the newest connection with each number.
     connections: [AtomicU64; CONNECTIONS as usize],
-    /// Each mount's session.
+    /// The id of each mount's session.
     mounts: [AtomicU64; MAX_MOUNTS as usize],
 }
 
 impl Sessions {
-    /// Each mount has to join again.
+    /// Ends all sessions, so that each mount has to join again.
     pub fn end(&self) {
         self.mounts.iter().for_each(|session| session.store(0, Ordering::Relaxed));
     }
@@ -40,7 +40,7 @@ struct Connection {
     id: u64,
 }
 
-/// The greeting has been read.
+/// Serves one connection of an agent, whose greeting has already been read.
 pub async fn serve(
     guest: Arc<Guest>,
     mut input: impl AsyncRead + Unpin,
@@ -77,8 +77,8 @@ impl Connection {
         Some(Self { guest, number, id })
     }
 
-    /// With the reply's data. There is none on a connection that another has replaced: the call has been sent again
-    /// there, and its stored reply may already have made way for the next.
+    /// Returns the reply and its data, or `None` on a connection that another has replaced. The call has been sent
+    /// again on the new one, and the next reply may already have overwritten its stored reply.
     fn answer(&self, call: &Call, data: &[u8]) -> Option<(Reply, Vec<u8>)> {
         let mut read = Vec::new();
         match self.perform(call, data, &mut read) {
@@ -98,7 +98,7 @@ impl Connection {
             let lost = self.with(&volume, false, |tree| {
                 tree.note_all_open(&mount, open)?;
                 let lost = tree.confirm_locks(&mount, locked)?;
-                // Within the transaction, so that no lock is taken away between the two.
+                // This happens within the transaction, so that no lock is taken away between the two steps.
                 session.store(new, Ordering::Relaxed);
                 Ok(lost)
             })?;
@@ -107,7 +107,7 @@ impl Connection {
         if call.session == 0 || call.session != session.load(Ordering::Relaxed) {
             return Ok(Reply::NotJoined);
         }
-        // Apart from the request, whose failure must not undo it.
+        // This is a separate transaction, so that a failure of the request does not undo it.
         if !call.closed.is_empty() {
             self.with(&volume, false, |tree| call.closed.iter().try_for_each(|&file| tree.note_closed(&mount, file)))?;
         }
@@ -141,12 +141,12 @@ impl Connection {
     /// Makes a change, unless this is a repeat of the call that made it.
     fn once(&self, tree: &Tree, call: &Call, change: impl FnOnce() -> Result<Reply>) -> Result<Reply> {
         let call = encode(&(call.number, &call.request))?;
-        let receipt = Receipt { client: &self.guest.client, slot: self.number.into(), call: &call };
-        if let Some(reply) = tree.recall(&receipt)? {
+        let reply_key = ReplyKey { client: &self.guest.client, slot: self.number.into(), call: &call };
+        if let Some(reply) = tree.recall(&reply_key)? {
             return Ok(postcard::from_bytes(&reply).map_err(io::Error::other)?);
         }
         let reply = change()?;
-        tree.remember(&receipt, &encode(&reply)?)?;
+        tree.remember(&reply_key, &encode(&reply)?)?;
         Ok(reply)
     }
 }

@@ -1,4 +1,4 @@
-//! What each request does. The guest's kernel has checked its permissions, so it is done as root.
+//! Performs each request of an agent. The guest's kernel has checked the permissions, so requests run as root.
 
 use std::ops::ControlFlow;
 
@@ -8,12 +8,12 @@ use aenv_proto::volume::{
 
 use crate::clients::Mount;
 use crate::inode::{Caller, Inode, Kind, READ, WRITE};
-use crate::names::Place;
+use crate::names::Location;
 use crate::tree::{MAX_ENTRIES, Tree};
 use crate::{Error, Result};
 
 const ROOT: &Caller = &Caller::ROOT;
-/// With the longest names they fit in a frame.
+/// This many entries fit in a frame, even with the longest names.
 const MAX_LISTED: u32 = 1024;
 
 const TYPES: [(Kind, u32); 5] = [
@@ -24,7 +24,7 @@ const TYPES: [(Kind, u32); 5] = [
     (Kind::Fifo, libc::S_IFIFO),
 ];
 
-/// Whether it changes what the volume holds. The others can be repeated without harm.
+/// Whether the request changes the volume's content. Other requests can be repeated without harm.
 pub fn changes(request: &Request) -> bool {
     match request {
         Request::Change { .. }
@@ -52,7 +52,7 @@ pub fn changes(request: &Request) -> bool {
     }
 }
 
-/// The handle under which it opens the file that its reply describes.
+/// The handle under which the request opens the file that its reply describes.
 pub fn opens(request: &Request) -> Option<u64> {
     match *request {
         Request::Lookup { handle, .. } => handle,
@@ -117,7 +117,7 @@ pub fn perform(tree: &Tree, mount: &Mount, request: &Request, data: &[u8], read:
             return Ok(Reply::Usage { bytes, free_bytes, entries: MAX_ENTRIES, free_entries });
         }
         Request::SetLocks { inode, ref locks } => {
-            // Letting go needs no file.
+            // Releasing locks does not need the file to exist.
             if !locks.is_empty() || i64::try_from(inode).is_err() {
                 tree.inode(inode)?;
             }
@@ -137,11 +137,11 @@ pub fn perform(tree: &Tree, mount: &Mount, request: &Request, data: &[u8], read:
     Ok(Reply::Done)
 }
 
-/// A directory that has been removed has no names, and takes none.
-fn place<'n>(tree: &Tree, Name { parent, name }: &'n Name) -> Result<Place<'n>> {
+/// Finds the named entry's location. A directory that has been removed has no entries, and accepts none.
+fn place<'n>(tree: &Tree, Name { parent, name }: &'n Name) -> Result<Location<'n>> {
     match tree.inode(*parent) {
         Err(Error::Stale) => Err(Error::NotFound),
-        found => found.map(|_| Place { parent: *parent, name }),
+        found => found.map(|_| Location { parent: *parent, name }),
     }
 }
 
@@ -158,7 +158,7 @@ fn attributes(inode: Inode) -> Attributes {
     Attributes { inode: number, mode: mode_of(&inode), uid, gid, links, size, atime, mtime, ctime }
 }
 
-fn make(tree: &Tree, place: Place, NewInode { mode, uid, gid }: NewInode, target: &[u8]) -> Result<Inode> {
+fn make(tree: &Tree, place: Location, NewInode { mode, uid, gid }: NewInode, target: &[u8]) -> Result<Inode> {
     let inode = match TYPES.iter().find(|(_, bits)| *bits == mode & libc::S_IFMT).ok_or(Error::Device)? {
         (Kind::Symlink, _) => Inode::symlink(target, uid, gid)?,
         &(kind, _) => Inode::new(kind, mode, uid, gid),
@@ -166,9 +166,9 @@ fn make(tree: &Tree, place: Place, NewInode { mode, uid, gid }: NewInode, target
     tree.create(ROOT, place, inode)
 }
 
-/// The guest's kernel has found no such name. If another guest has made it since, that kernel has checked nothing about
-/// the file. Where the answer is not plain, `Stale` makes it look again.
-fn create(tree: &Tree, place: Place, new: NewInode, flags: i32) -> Result<Inode> {
+/// Creates a file whose name the guest's kernel did not find. If another guest has made that file since, the kernel has
+/// checked nothing about it. Where the outcome is unclear, `Stale` makes the kernel look again.
+fn create(tree: &Tree, place: Location, new: NewInode, flags: i32) -> Result<Inode> {
     let mut file = match tree.lookup(ROOT, place)? {
         Some(file) if flags & libc::O_EXCL == 0 => file,
         _ => return tree.create(ROOT, place, Inode::new(Kind::File, new.mode, new.uid, new.gid)),

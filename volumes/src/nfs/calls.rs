@@ -7,7 +7,7 @@ pub const HANDLE_FORMAT: u8 = 1;
 pub const NANOSECONDS: i64 = 1_000_000_000;
 const MAX_HANDLE_BYTES: usize = 64;
 
-/// On the wire: the format, the inode, and the volume's id.
+/// A file handle. On the wire, it has the format, the inode, and the volume's id.
 #[derive(Clone, Copy)]
 pub struct Handle<'a> {
     pub volume: &'a [u8],
@@ -15,7 +15,7 @@ pub struct Handle<'a> {
 }
 
 pub struct Call<'a> {
-    /// Every call begins with one.
+    /// The handle with which every call begins.
     pub handle: Handle<'a>,
     pub action: Action<'a>,
 }
@@ -54,9 +54,9 @@ impl Action<'_> {
 }
 
 pub enum New<'a> {
-    /// A file, unless there is one.
+    /// Creates a file, unless it exists.
     Unchecked,
-    /// A file, with the verifier that a repeat of this call would bring.
+    /// Creates a file exclusively. A repeat of this call would bring the same verifier.
     Exclusive(i64),
     Plain(Kind),
     Symlink(&'a [u8]),
@@ -64,7 +64,7 @@ pub enum New<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// `None` for a procedure that NFS does not have.
+    /// Parses a call. Returns `None` for a procedure that NFS does not have.
     pub fn read(procedure: u32, input: &mut Reader<'a>) -> Parsed<Option<Self>> {
         if !(1..=21).contains(&procedure) {
             return Ok(None);
@@ -105,7 +105,7 @@ impl<'a> Call<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// One that is not ours names no volume.
+    /// Parses a handle. A handle in another format names no volume.
     fn handle(&mut self) -> Parsed<Handle<'a>> {
         let bytes = Some(self.bytes()?).filter(|bytes| bytes.len() <= MAX_HANDLE_BYTES).ok_or(Garbage)?;
         Ok(match bytes.strip_prefix(&[HANDLE_FORMAT]).and_then(<[u8]>::split_first_chunk) {
@@ -138,7 +138,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// What follows the name in CREATE, MKDIR, SYMLINK and MKNOD.
+    /// Parses what follows the name in CREATE, MKDIR, SYMLINK and MKNOD.
     fn new_file(&mut self, procedure: u32) -> Parsed<(New<'a>, Change)> {
         Ok(match procedure {
             8 => match self.u32()? {

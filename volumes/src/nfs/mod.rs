@@ -29,7 +29,7 @@ const CALLS_PER_CONNECTION: usize = 8;
 const LAST_FRAGMENT: u32 = 1 << 31;
 
 pub struct Server {
-    /// Differs from run to run, which tells clients to send again what they have not committed.
+    /// This differs for each run of the server, which tells clients to resend what they have not committed.
     write_verifier: u64,
     connections: Mutex<HashSet<i64>>,
 }

@@ -7,20 +7,20 @@ use super::replies::{BLOCK_BYTES, NOT_IN_SYNC, NOT_SUPPORTED, OK, TOO_SMALL, sta
 use super::xdr::Writer;
 use super::{Connection, MAX_TRANSFER_BYTES};
 use crate::inode::{Caller, Change, EXECUTE, Inode, Kind, MAX_NAME_BYTES, READ, SET_GID, WRITE};
-use crate::names::Place;
-use crate::replies::Receipt;
-use crate::tree::{Claim, MAX_ENTRIES, Tree};
+use crate::names::Location;
+use crate::replies::ReplyKey;
+use crate::tree::{ExclusiveCreate, MAX_ENTRIES, Tree};
 use crate::{Error, Result};
 
 const UNSTABLE: u32 = 0;
 const FILE_SYNC: u32 = 2;
-/// Hard links, symbolic links, the same limits throughout, and times that can be set.
+/// The file system has hard links, symbolic links, the same limits throughout, and times that can be set.
 const PROPERTIES: u32 = 0x1b;
 const MAX_LISTING_BYTES: u32 = 64 << 10;
 /// Linux numbers its calls in order, and has far fewer than this under way.
 const REPLY_SLOTS: u32 = 1024;
-/// As much of a call's arguments as is kept to know it again.
-const RECEIPT_BYTES: usize = 256;
+/// How much of a call's arguments is kept to recognise a repeat of it.
+const REPLY_KEY_BYTES: usize = 256;
 /// The rights to modify, extend and delete.
 const CHANGING_RIGHTS: u32 = 0x1c;
 
@@ -36,7 +36,7 @@ impl Connection {
         let start = out.0.len();
         let done = self.guest.volume(call.handle.volume).and_then(|volume| {
             let status = self.guest.with(&volume, call.action.changes(), |tree| match call.action {
-                // Its reply must carry this server's verifier, and writing the same bytes again is harmless.
+                // A write's reply must carry this server's verifier, and writing the same bytes again is harmless.
                 Action::Write { .. } => self.act(tree, caller, call, out.u32(OK)),
                 _ if call.action.changes() => self.act_once(tree, caller, call, sent, out.u32(OK)),
                 _ => self.act(tree, caller, call, out.u32(OK)),
@@ -56,25 +56,25 @@ impl Connection {
 
     fn act_once(&self, tree: &Tree, caller: &Caller, call: &Call, sent: (u32, &[u8]), out: &mut Writer) -> Result<u32> {
         let (number, arguments) = sent;
-        let known_by = [&number.to_be_bytes(), &arguments[..arguments.len().min(RECEIPT_BYTES)]].concat();
-        let receipt = Receipt { client: &self.guest.client, slot: number % REPLY_SLOTS, call: &known_by };
-        if let Some(reply) = tree.recall(&receipt)? {
+        let known_by = [&number.to_be_bytes(), &arguments[..arguments.len().min(REPLY_KEY_BYTES)]].concat();
+        let reply_key = ReplyKey { client: &self.guest.client, slot: number % REPLY_SLOTS, call: &known_by };
+        if let Some(reply) = tree.recall(&reply_key)? {
             out.0.extend(reply);
             return Ok(OK);
         }
         let start = out.0.len();
         let status = self.act(tree, caller, call, out)?;
         if status == OK {
-            tree.remember(&receipt, &out.0[start..])?;
+            tree.remember(&reply_key, &out.0[start..])?;
         }
         Ok(status)
     }
 
-    /// Returns a status, as some refusals exist only in NFS. Those come before any change.
+    /// Returns an NFS status, because some refusals exist only in NFS. Those come before any change.
     fn act(&self, tree: &Tree, caller: &Caller, call: &Call, out: &mut Writer) -> Result<u32> {
         let (volume, mut inode) = (tree.volume, tree.inode(call.handle.inode)?);
         let before = inode.clone();
-        let here = |name| Place { parent: before.number, name };
+        let here = |name| Location { parent: before.number, name };
         let beside = |other: Handle| {
             if other.volume == call.handle.volume { tree.inode(other.inode) } else { Err(Error::OtherVolume) }
         };
@@ -90,7 +90,7 @@ impl Connection {
                 out.handle(volume, found.number).after(volume, &found).after(volume, &inode)
             }
             Action::Access(asked) => {
-                // So that opening a file for writing fails, rather than closing it. A pipe stores nothing.
+                // This makes opening a file for writing fail, instead of closing it. A pipe stores nothing.
                 let is_sealed = !self.guest.may_write(volume) && matches!(inode.kind, Kind::File | Kind::Directory);
                 let withheld = if is_sealed { CHANGING_RIGHTS } else { 0 };
                 out.after(volume, &inode).u32(asked & access(caller, &inode) & !withheld)
@@ -120,13 +120,13 @@ impl Connection {
             }
             Action::Rename { name, to, to_name } => {
                 let to = beside(to)?;
-                tree.rename(caller, here(name), Place { parent: to.number, name: to_name })?;
+                tree.rename(caller, here(name), Location { parent: to.number, name: to_name })?;
                 out.before_and_after(volume, &before, &tree.inode(before.number)?);
                 out.before_and_after(volume, &to, &tree.inode(to.number)?)
             }
             Action::Link { to, name } => {
                 let to = beside(to)?;
-                let linked = tree.link(caller, inode.number, Place { parent: to.number, name })?;
+                let linked = tree.link(caller, inode.number, Location { parent: to.number, name })?;
                 out.after(volume, &linked).before_and_after(volume, &to, &tree.inode(to.number)?)
             }
             Action::List { cookie, max_bytes, plus } => {
@@ -152,8 +152,15 @@ impl Connection {
         Ok(OK)
     }
 
-    /// `None` for what a volume cannot hold.
-    fn make(&self, tree: &Tree, caller: &Caller, place: Place, what: &New, change: &Change) -> Result<Option<Inode>> {
+    /// Creates a file of any type. Returns `None` for a type that a volume cannot hold.
+    fn make(
+        &self,
+        tree: &Tree,
+        caller: &Caller,
+        place: Location,
+        what: &New,
+        change: &Change,
+    ) -> Result<Option<Inode>> {
         match (what, tree.lookup(caller, place)?) {
             (New::Unchecked, Some(mut file)) if file.kind == Kind::File => {
                 if change.size.is_some() {
@@ -181,14 +188,14 @@ impl Connection {
         let size = change.size.filter(|_| inode.kind == Kind::File);
         tree.change(caller, &mut inode, &Change { mode: None, size, ..*change })?;
         if let &New::Exclusive(verifier) = what {
-            tree.set_claim(inode.number, Claim { verifier, connection: self.id })?;
+            tree.set_claim(inode.number, ExclusiveCreate { verifier, connection: self.id })?;
         }
         Ok(Some(inode))
     }
 
-    /// Linux makes a verifier of its clock and a process id, in which the children of a fork can agree. So a call is no
-    /// repeat of one that came on another connection that is still open.
-    fn repeats(&self, claim: Option<Claim>, verifier: i64) -> bool {
+    /// Linux makes a verifier from its clock and a process id, which can be equal in the children of a fork. So a call
+    /// does not count as a repeat of one that came on another connection that is still open.
+    fn repeats(&self, claim: Option<ExclusiveCreate>, verifier: i64) -> bool {
         let is_rival = |connection| connection != self.id && self.server().connections.lock().contains(&connection);
         claim.is_some_and(|claim| claim.verifier == verifier && !is_rival(claim.connection))
     }

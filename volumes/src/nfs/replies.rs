@@ -21,7 +21,7 @@ pub fn status_of(error: i32) -> u32 {
 }
 
 impl Writer {
-    /// The status, and a "no" for each set of attributes that could follow it.
+    /// Writes the status, and marks as absent each set of attributes that could follow it.
     pub fn failure(&mut self, status: u32, action: &Action) -> &mut Self {
         let absent = match action {
             Action::GetAttributes => 0,
@@ -54,12 +54,13 @@ impl Writer {
         self.u64(file_system).u64(inode.number).time(inode.atime).time(inode.mtime).time(inode.ctime)
     }
 
-    /// Attributes where they are optional.
+    /// Writes attributes in a position where they are optional.
     pub fn after(&mut self, volume: &Volume, inode: &Inode) -> &mut Self {
         self.bool(true).attributes(volume, inode)
     }
 
-    /// By these a client knows whether anyone else has changed the inode, and so whether its cache still holds.
+    /// From these attributes a client knows whether anyone else has changed the inode, and so whether its cache is
+    /// valid.
     pub fn before_and_after(&mut self, volume: &Volume, before: &Inode, after: &Inode) -> &mut Self {
         self.bool(true).u64(before.size).time(before.mtime).time(before.ctime).after(volume, after)
     }

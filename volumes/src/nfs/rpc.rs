@@ -37,7 +37,7 @@ const EXPORT: u32 = 5;
 const MNT_DENIED: u32 = 13;
 
 impl Connection {
-    /// The reply, with its record mark. There is none to something that is not a call.
+    /// Returns the reply with its record mark, or `None` if the record is not a call.
     pub(super) fn answer(&self, record: &[u8]) -> Option<Vec<u8>> {
         let mut out = Writer::default();
         self.dispatch(&mut Reader(record), out.u32(0)).ok()?;
