@@ -4,7 +4,7 @@ use xshell::cmd;
 
 use crate::group::Group;
 use crate::results::Outcome;
-use crate::{Result, expected};
+use crate::{Result, expected, unit};
 
 const PYTHON: &str = "target/lint-env/bin/python";
 const SHELL_SCRIPTS: &[&str] = &[
@@ -43,7 +43,7 @@ pub fn run(group: &Group) -> Result {
 /// Clippy uses the profile of the tests, so that the C libraries and the macros are compiled only once. The feature
 /// has it compile the fuzz targets too, which include the sources of other crates by path.
 fn clippy(group: &Group) -> Result {
-    let options = ["--release", "--locked", "--workspace", "--all-targets", "--keep-going", "--target-dir", "target"];
+    let options = [unit::CARGO_OPTIONS, &["--all-targets", "--keep-going"]].concat();
     group.run(cmd!(group.shell, "cargo clippy {options...} --features aenv-fuzz/targets -- -D warnings"))
 }
 

@@ -79,9 +79,7 @@ pub fn test(names: &[&str]) -> Result<Plan> {
     const AS_NEEDED: &str = "";
     let stages: &[&[_]] = &[
         &[(Job::Setup, AS_NEEDED)],
-        // Cargo may replace the programs, so it must end before a node copies them.
-        &[(Job::TestPrograms, AS_NEEDED)],
-        &[(Job::Templates, AS_NEEDED), (Job::Lint, "lint")],
+        &[(Job::Templates, AS_NEEDED), (Job::TestPrograms, AS_NEEDED), (Job::Lint, "lint")],
         // The longest jobs come first, so that the lanes end at about the same time.
         &[
             (Job::MachinePython, "machine"),
@@ -123,7 +121,7 @@ mod tests {
     fn no_name_means_every_test_after_its_prerequisite() {
         let plan = test(&[]).unwrap();
         let tests = vec![MachinePython, MachineRest, Acceptance, Lab, UnitOffline, MachinePool, UnitAsRoot];
-        assert_eq!(plan.stages, [vec![Setup], vec![TestPrograms], vec![Templates], tests]);
+        assert_eq!(plan.stages, [vec![Setup], vec![Templates, TestPrograms], tests]);
         assert!(plan.left_out.is_empty());
     }
 

@@ -11,12 +11,13 @@ const ROOT_PROGRAMS: [&str; 2] = ["aenv-guest-agent", "store"];
 const S3_TEST: &str = "on_seaweedfs";
 
 /// The whole workspace is always selected, because any other selection compiles the dependencies with other features.
-const CARGO_TEST: &[&str] = &["test", "--release", "--locked", "--workspace", "--target-dir", "target"];
+pub const CARGO_OPTIONS: &[&str] =
+    &["--release", "--locked", "--workspace", "--target-dir", "target/unit", "--config", "xtask/unoptimized.toml"];
 
 pub fn compile(group: &Group) -> Result {
     let shell = &group.shell;
-    group.run(cmd!(shell, "cargo {CARGO_TEST...} --no-run"))?;
-    let artifacts = cmd!(shell, "cargo {CARGO_TEST...} --no-run --quiet --message-format json").read()?;
+    group.run(cmd!(shell, "cargo test {CARGO_OPTIONS...} --no-run"))?;
+    let artifacts = cmd!(shell, "cargo test {CARGO_OPTIONS...} --no-run --quiet --message-format json").read()?;
     for name in ROOT_PROGRAMS {
         let filter = "select(.profile.test and .target.name == $name) | .executable";
         let program = cmd!(shell, "jq -r --arg name {name} {filter}").stdin(&artifacts).read()?;
@@ -26,12 +27,12 @@ pub fn compile(group: &Group) -> Result {
 }
 
 pub fn run(group: &Group) -> Result {
-    group.run_tests(cmd!(group.shell, "cargo {CARGO_TEST...} --no-fail-fast"), output::rust)
+    group.run_tests(cmd!(group.shell, "cargo test {CARGO_OPTIONS...} --no-fail-fast"), output::rust)
 }
 
 pub fn run_offline(group: &Group) -> Result {
-    let cargo = group.bash(r#"offline "$(id -u)" cargo "$@""#);
-    group.run_tests(cargo.args(CARGO_TEST).args(["--offline", "--no-fail-fast"]), output::rust)
+    let cargo = group.bash(r#"offline "$(id -u)" cargo test "$@""#);
+    group.run_tests(cargo.args(CARGO_OPTIONS).args(["--offline", "--no-fail-fast"]), output::rust)
 }
 
 pub fn run_as_root(group: &Group) -> Result {
