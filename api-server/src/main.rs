@@ -1,16 +1,16 @@
 //! `aenv-server`: E2B's control API and the proxy to sandboxes, on one port. It runs without privileges.
 
-#[allow(clippy::field_reassign_with_default)]
 mod api;
 mod arguments;
 mod auth;
-#[allow(dead_code, unused_imports)]
 mod control;
 mod dispatch;
 mod gateway;
 mod grpc;
+mod local;
 mod member;
 mod proxy;
+mod rest;
 mod server;
 mod telemetry;
 mod transport;
@@ -18,7 +18,7 @@ mod transport;
 // The former paths of the modules that have moved.
 use self::control::ServerInfo as Site;
 use self::control::error;
-use self::server::console;
+use self::rest::console;
 use self::transport::listener;
 use self::{auth as key, dispatch as front};
 

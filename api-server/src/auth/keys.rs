@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::API_KEY_HEADER;
 use aenv_orchestrator::{Quota, Team};
-use axum::http::{HeaderMap, StatusCode};
+use http::{HeaderMap, StatusCode};
 use parking_lot::RwLock;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use crate::error::ApiError;
+use crate::control::ApiError;
 
-pub const HEADER: &str = "x-api-key";
 pub const OPERATOR_FILE: &str = "api-key";
 pub const TEAMS_FILE: &str = "teams.toml";
 const SHORTEST: usize = 16;
@@ -109,7 +109,8 @@ impl Keys {
             ApiError::new(StatusCode::UNAUTHORIZED, message)
         };
         let hash: [u8; 32] =
-            Sha256::digest(headers.get(HEADER).ok_or_else(|| refuse("the X-API-Key header is missing"))?).into();
+            Sha256::digest(headers.get(API_KEY_HEADER).ok_or_else(|| refuse("the X-API-Key header is missing"))?)
+                .into();
         self.table.read().teams.get(&hash).cloned().ok_or_else(|| refuse("the API key is not this node's"))
     }
 
@@ -189,7 +190,7 @@ mod tests {
     }
 
     fn team(keys: &Keys, key: &str) -> Option<String> {
-        let headers = HeaderMap::from_iter([(HEADER.parse().unwrap(), key.parse().unwrap())]);
+        let headers = HeaderMap::from_iter([(API_KEY_HEADER.parse().unwrap(), key.parse().unwrap())]);
         keys.team_of(&headers).ok().map(|team| team.to_string())
     }
 

@@ -2,4 +2,6 @@
 
 mod keys;
 
-pub use self::keys::{HEADER, KeyError, Keys, OPERATOR_FILE, TEAMS_FILE};
+pub use aenv_api_types::API_KEY_HEADER as HEADER;
+
+pub use self::keys::{KeyError, Keys, OPERATOR_FILE, TEAMS_FILE};

@@ -16,4 +16,4 @@ pub use self::caller::{Caller, Credential, OnlySandbox};
 pub use self::error::{Answer, ApiError};
 pub use self::plane::*;
 pub use self::server_info::ServerInfo;
-pub use self::transfers::{ByteStream, Download, Transfers, Upload};
+pub use self::transfers::*;

@@ -10,6 +10,7 @@ use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::{API_KEY_HEADER, PORT_PLACEHOLDER};
 use aenv_orchestrator::{Error, Node, SandboxInfo};
 use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT, OFFSET_HEADER, Protocol};
 use axum::Json;
@@ -27,9 +28,8 @@ use self::connector::Connector;
 use self::route::Target;
 pub use self::route::without_port;
 use self::sender::{Sender, describe};
-use crate::api::PORT_PLACEHOLDER;
-use crate::error::{ApiError, abridged};
-use crate::key::Keys;
+use crate::auth::Keys;
+use crate::control::error::{ApiError, abridged};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const MAX_IDLE_PER_PORT: usize = 16;
@@ -120,7 +120,7 @@ impl Proxy {
             .path_and_query(path);
         *request.uri_mut() = uri.build().map_err(bad_gateway)?;
         *request.version_mut() = Version::HTTP_11;
-        request.headers_mut().remove(crate::key::HEADER);
+        request.headers_mut().remove(API_KEY_HEADER);
         join_cookies(request.headers_mut());
         let upgrading = drop_hop_by_hop(request.headers_mut());
         let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));

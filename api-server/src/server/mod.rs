@@ -1,7 +1,5 @@
 //! Starts a node or a gateway, and wires its parts together.
 
-pub mod console;
-
 use std::fs::DirBuilder;
 use std::io;
 use std::net::SocketAddr;
@@ -23,14 +21,16 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::arguments::{Arguments, Mode};
 use crate::auth::{self, KeyError, Keys};
 use crate::control::ServerInfo;
+use crate::control::validate::Rules;
 use crate::dispatch::Front;
 use crate::gateway::Gateway;
+use crate::local::{Evacuate, Local};
 use crate::member::Member;
 use crate::proxy::{self, Proxy};
 use crate::telemetry::{Meters, Traces};
 use crate::transport::listener::{self, Handler, Listener, Plain};
 use crate::transport::tls::{Tls, TlsError};
-use crate::{api, grpc};
+use crate::{grpc, rest};
 
 /// How long `--drain` waits for a shared store. What is left goes there after the next start.
 const UPLOAD_LIMIT: Duration = Duration::from_secs(60);
@@ -168,7 +168,13 @@ async fn node(
     }
     let member = cluster.map(|(secret, socket)| (Member::new(&node, &secret, &info.domain, arguments), secret, socket));
     let (proxy, keys) = (Proxy::new(node.clone(), info.keys.clone(), &info.domain), info.keys.clone());
-    let api = api::router(node.clone(), info, meters, member.as_ref().map(|(member, ..)| member.clone()), arguments);
+    let rules = Rules {
+        min_paused_retention: arguments.min_paused_retention,
+        image_metadata_key: arguments.image_metadata_key.clone(),
+    };
+    let evacuate = member.as_ref().map(|(member, ..)| member.clone() as Arc<dyn Evacuate>);
+    let plane = Arc::new(Local::new(node.clone(), info, rules, meters.clone(), evacuate));
+    let api = rest::router(plane, keys.clone(), meters);
     let front = Arc::new(Front { proxy, grpc: grpc::router(grpc::Backend::Node(node), keys, api.clone()), api });
     if let Some((member, secret, socket)) = member {
         let handler = member.port(front.clone());

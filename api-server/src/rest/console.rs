@@ -1,12 +1,13 @@
 //! The web console's files. They hold no data: the page asks for a key, and is then a client of the API like any other.
 
+use aenv_api_types::{GetConsole, GetConsoleFile, Operation};
 use axum::Router;
 use axum::extract::Path;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 
-use crate::error::ApiError;
+use crate::control::ApiError;
 
 /// With no policy for trusted types, a browser refuses to make markup of any string.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -34,8 +35,8 @@ const FILES: &[(&str, &str)] = files![
 
 pub fn router() -> Router {
     Router::new()
-        .route("/console", get(async || file("index.html")))
-        .route("/console/{file}", get(async |Path(name): Path<String>| file(&name)))
+        .route(GetConsole::SPEC.path, get(async || file("index.html")))
+        .route(GetConsoleFile::SPEC.path, get(async |Path(name): Path<String>| file(&name)))
 }
 
 fn file(name: &str) -> Result<Response, ApiError> {
