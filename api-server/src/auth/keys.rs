@@ -1,4 +1,4 @@
-//! Whose an API key is. Both files are read again while the node runs.
+//! Reads the operator's keys and the teams' keys from their files, and reads both again while the server runs.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use aenv_api_types::API_KEY_HEADER;
 use aenv_orchestrator::{Quota, Team};
+use aenv_service::tasks::{run_blocking, spawn_essential};
 use http::{HeaderMap, StatusCode};
 use parking_lot::RwLock;
 use serde::Deserialize;
@@ -22,7 +23,7 @@ const SHORTEST: usize = 16;
 const HASHED: &str = "sha256:";
 const READ_INTERVAL: Duration = Duration::from_secs(1);
 
-/// It never quotes its file, where any text may be a key.
+/// The error never quotes its file, where any text may be a key.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("cannot use {path}: {problem}")]
 pub struct KeyError {
@@ -123,13 +124,16 @@ impl Keys {
         self.table.read().quotas.get(team).copied().unwrap_or_default()
     }
 
-    /// Tells the quotas, now and whenever they change.
-    pub fn follow(self: Arc<Self>, set_quotas: impl Fn(HashMap<Team, Quota>) + Send + 'static) {
+    /// Calls `set_quotas` with the quotas, now and whenever they change.
+    pub fn follow(self: Arc<Self>, set_quotas: impl Fn(HashMap<Team, Quota>) + Send + Sync + 'static) {
         set_quotas(self.table.read().quotas.clone());
-        std::thread::spawn(move || {
+        let refresh = Arc::new(move || self.refresh(&set_quotas));
+        // If this loop ended, a revoked key would stay valid.
+        spawn_essential("reload the API keys", async move {
             loop {
-                std::thread::sleep(READ_INTERVAL);
-                self.refresh(&set_quotas);
+                tokio::time::sleep(READ_INTERVAL).await;
+                let refresh = refresh.clone();
+                run_blocking(move || refresh()).await;
             }
         });
     }

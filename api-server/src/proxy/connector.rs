@@ -1,4 +1,4 @@
-//! Lets hyper's pooling client reach `<sandbox id>.<machine>:<port>`. The machine keeps the pool from
+//! Lets hyper's pooling client reach `<sandbox id>.<VM>:<port>`. The name of the VM keeps the pool from
 //! offering a connection that a pause or a rollback has cut.
 
 use std::io;

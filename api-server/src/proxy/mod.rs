@@ -13,6 +13,7 @@ use std::time::Duration;
 use aenv_api_types::{API_KEY_HEADER, PORT_PLACEHOLDER};
 use aenv_orchestrator::{Error, Node, SandboxInfo};
 use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT, OFFSET_HEADER, Protocol};
+use aenv_service::tasks::spawn_background;
 use axum::Json;
 use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::{Method, Request, StatusCode, Uri, Version};
@@ -62,7 +63,7 @@ impl Proxy {
         Self { node, keys, host_suffix: without_port(domain).to_owned(), client }
     }
 
-    /// `None` for a request to the control API.
+    /// Finds the sandbox and port that a request is for. A request to the control API has none.
     pub fn route(&self, request: &Request<Incoming>) -> Option<Result<Target, ApiError>> {
         route::by_headers(request.headers())
             .or_else(|| route::by_host(request.headers(), &self.host_suffix).map(Ok))
@@ -102,8 +103,8 @@ impl Proxy {
                 "the sandbox is not public, and wants its X-Access-Token",
             ));
         }
-        stand_in_for_agent(&info, target.port, &request)?;
-        let link = sandbox.connector().await.map_err(|error| match error {
+        check_for_older_agents(&info, target.port, &request)?;
+        let connector = sandbox.connector().await.map_err(|error| match error {
             Error::UnknownSandbox { .. } => not_found(),
             Error::Paused(_) => bad_gateway(error),
             _ if is_trusted => error.into(),
@@ -116,7 +117,7 @@ impl Proxy {
         // The authority only keys the pool of connections: the guest gets the client's own Host header.
         let uri = Uri::builder()
             .scheme("http")
-            .authority(format!("{}.{}:{}", target.id, link.name(), target.port))
+            .authority(format!("{}.{}:{}", target.id, connector.name(), target.port))
             .path_and_query(path);
         *request.uri_mut() = uri.build().map_err(bad_gateway)?;
         *request.version_mut() = Version::HTTP_11;
@@ -126,8 +127,8 @@ impl Proxy {
         let client_side = upgrading.then(|| hyper::upgrade::on(&mut request));
 
         let mut response = self.client.request(request).await.map_err(|error| {
-            if let Some(cut) = link.disconnect_reason() {
-                return bad_gateway(describe(&cut, is_trusted));
+            if let Some(reason) = connector.disconnect_reason() {
+                return bad_gateway(describe(&reason, is_trusted));
             }
             let cause = error.source().unwrap_or(&error);
             match cause.downcast_ref::<Error>() {
@@ -143,13 +144,13 @@ impl Proxy {
         *response.version_mut() = Version::HTTP_11;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let client_side = client_side.ok_or_else(|| bad_gateway("the guest switched protocols unasked"))?;
-            tokio::spawn(join(client_side, hyper::upgrade::on(&mut response)));
+            spawn_background("an upgraded connection", join(client_side, hyper::upgrade::on(&mut response)));
         }
-        Ok(streams::explained(response, target.port, link, is_trusted))
+        Ok(streams::explained(response, target.port, connector, is_trusted))
     }
 }
 
-/// Comes before a resume, which no stranger may cause.
+/// Checks the traffic token and masks the host. This comes before a resume, which no stranger may cause.
 fn apply_ingress(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Result<(), ApiError> {
     let offered = headers.remove(TRAFFIC_TOKEN_HEADER);
     let is_right = offered.as_ref().is_some_and(|token| token.as_bytes().ct_eq(info.traffic_token.as_bytes()).into());
@@ -168,7 +169,7 @@ fn apply_ingress(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Resu
 }
 
 /// Refuses what the agent in an older snapshot would let pass unchecked.
-fn stand_in_for_agent<B>(info: &SandboxInfo, port: u16, request: &Request<B>) -> Result<(), ApiError> {
+fn check_for_older_agents<B>(info: &SandboxInfo, port: u16, request: &Request<B>) -> Result<(), ApiError> {
     let runs_code = port == INTERPRETER_PORT && request.uri().path() == "/execute";
     if runs_code && !info.ingress.open_interpreter && !route::is_authorised(request, info) {
         return Err(ApiError::new(StatusCode::UNAUTHORIZED, "running code needs the sandbox's X-Access-Token"));

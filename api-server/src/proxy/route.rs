@@ -10,7 +10,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::error::ApiError;
+use crate::control::ApiError;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Target {
@@ -22,7 +22,7 @@ pub fn without_port(host: &str) -> &str {
     host.split_once(':').map_or(host, |(name, _)| name)
 }
 
-/// What SDKs send under `E2B_SANDBOX_URL`.
+/// Reads the headers that SDKs send under `E2B_SANDBOX_URL`.
 pub fn by_headers(headers: &HeaderMap) -> Option<Result<Target, ApiError>> {
     let id = String::from_utf8_lossy(headers.get("e2b-sandbox-id")?.as_bytes()).into_owned();
     let port = match headers.get("e2b-sandbox-port") {
@@ -35,7 +35,7 @@ pub fn by_headers(headers: &HeaderMap) -> Option<Result<Target, ApiError>> {
     )
 }
 
-/// `<port>-<id>.<domain>`, which `get_host` returns.
+/// Reads a host of the form `<port>-<id>.<domain>`, which `get_host` returns.
 pub fn by_host(headers: &HeaderMap, suffix: &str) -> Option<Target> {
     let (label, rest) = without_port(headers.get(header::HOST)?.to_str().ok()?).split_once('.')?;
     let (port, id) = label.split_once('-').filter(|_| rest.eq_ignore_ascii_case(suffix))?;

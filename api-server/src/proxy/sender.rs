@@ -1,15 +1,16 @@
 //! What the proxy tells whom. A sandbox's id is in every link to its ports, so knowing it proves nothing.
 
+use aenv_api_types::API_KEY_HEADER;
 use aenv_orchestrator::{Disconnect, Node, Team};
 use axum::http::{HeaderMap, HeaderValue};
 use subtle::ConstantTimeEq;
 
-use crate::key::{self, Keys};
+use crate::auth::Keys;
 
-/// As E2B's proxy says it. SDKs take "was not found" for a sandbox that does not run, and all else for one that does.
+/// These are the words of E2B's proxy. SDKs take "was not found" for a sandbox that does not run, and all else for one that does.
 const NOT_FOUND: &str = "The sandbox was not found";
 
-/// What the sender of a request has shown.
+/// The credentials that the sender of a request has shown.
 pub struct Sender {
     team: Option<Team>,
     token: Option<HeaderValue>,
@@ -17,7 +18,7 @@ pub struct Sender {
 
 impl Sender {
     pub fn of(headers: &HeaderMap, keys: &Keys) -> Self {
-        let team = headers.contains_key(key::HEADER).then(|| keys.team_of(headers).ok()).flatten();
+        let team = headers.contains_key(API_KEY_HEADER).then(|| keys.team_of(headers).ok()).flatten();
         Self { team, token: headers.get("x-access-token").filter(|token| !token.is_empty()).cloned() }
     }
 
@@ -27,7 +28,7 @@ impl Sender {
             || self.token.as_ref().is_some_and(|own| own.as_bytes().ct_eq(token.as_bytes()).into())
     }
 
-    /// For a sandbox that the node does not have, and that may have been lost with another.
+    /// The message for a sandbox that this node does not have, and that may have been lost with another node.
     pub async fn not_found_anywhere(&self, node: &Node, id: &str) -> String {
         let may_be_trusted = self.team.is_some() || self.token.is_some();
         if may_be_trusted
@@ -39,7 +40,7 @@ impl Sender {
         self.not_found(node, id)
     }
 
-    /// For a sandbox that the node does not have.
+    /// The message for a sandbox that this node does not have.
     pub fn not_found(&self, node: &Node, id: &str) -> String {
         match node.failure(id) {
             Some(failure) => describe(
@@ -51,6 +52,6 @@ impl Sender {
     }
 }
 
-pub fn describe(cut: &Disconnect, is_trusted: bool) -> String {
-    if matches!(cut, Disconnect::Failed(_)) && !is_trusted { NOT_FOUND.to_owned() } else { cut.to_string() }
+pub fn describe(reason: &Disconnect, is_trusted: bool) -> String {
+    if matches!(reason, Disconnect::Failed(_)) && !is_trusted { NOT_FOUND.to_owned() } else { reason.to_string() }
 }

@@ -1,4 +1,4 @@
-//! TLS to a server in a guest. The link leads to that guest alone, so any certificate will do.
+//! TLS to a server in a guest. The connection leads to that guest alone, so any certificate will do.
 
 use std::sync::{Arc, LazyLock};
 

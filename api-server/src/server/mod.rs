@@ -13,6 +13,7 @@ use std::time::Duration;
 use aenv_cluster::{Secret, members};
 use aenv_egress::{Closed, InvalidService, Services};
 use aenv_orchestrator::{DiskRate, Node, RegistrySettings, Settings, VmSize};
+use aenv_service::tasks::{spawn_background, spawn_essential};
 use aenv_service::{config, logs, systemd};
 use clap::Parser;
 use rustix::process::{Resource, Rlimit};
@@ -127,7 +128,7 @@ async fn run(arguments: Arguments, meters: Meters) -> Result<(), StartError> {
             let secret = secret.ok_or(StartError::NoSecret)?;
             let members = if nodes.is_empty() { members::of_pods(node_labels).await? } else { members::listed(nodes) };
             keys.clone().follow(drop);
-            tokio::spawn(systemd::supervise(async || {}));
+            spawn_background("notify systemd", systemd::supervise(async || {}));
             Gateway::start(
                 secret,
                 members,
@@ -178,9 +179,10 @@ async fn node(
     let front = Arc::new(Front { proxy, grpc: grpc::router(grpc::Backend::Node(node), keys, api.clone()), api });
     if let Some((member, secret, socket)) = member {
         let handler = member.port(front.clone());
-        tokio::spawn(Listener { tls: secret.acceptor, plain: Plain::Nobody, handler }.serve(socket));
+        let listener = Listener { tls: secret.acceptor, plain: Plain::Nobody, handler };
+        spawn_essential("serve the cluster's port", async move { match listener.serve(socket).await {} });
     }
-    tokio::spawn(async move { systemd::supervise(|| watched.check_catalog()).await });
+    spawn_background("notify systemd", async move { systemd::supervise(|| watched.check_catalog()).await });
     Ok(front)
 }
 

@@ -8,6 +8,7 @@ mod traces;
 use std::sync::Arc;
 
 use aenv_orchestrator::{EventKind, Node};
+use aenv_service::tasks::spawn_essential;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
@@ -20,7 +21,7 @@ pub use self::traces::Traces;
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const BUCKETS: [f64; 17] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 180.0, 600.0];
-/// With their labels. Each is shown from the start, so that a rate sees its first event.
+/// The events and their labels. Each is shown from the start, so that a rate sees its first event.
 const EVENTS: [(EventKind, &str); 13] = [
     (EventKind::Created, "created"),
     (EventKind::Paused, "paused"),
@@ -64,7 +65,7 @@ impl Meters {
     pub fn follow(&self, node: &Node) {
         let counters = EVENTS.map(|(kind, name)| (kind, self.events.get_or_create(&labels([("event", name)])).clone()));
         let mut events = node.events();
-        tokio::spawn(async move {
+        spawn_essential("count sandbox events", async move {
             loop {
                 match events.recv().await {
                     Ok(event) => {

@@ -8,9 +8,9 @@ use prometheus_client::registry::Registry;
 
 use super::{Labels, labels};
 
-struct Sheet<'a>(&'a mut Registry);
+struct Readings<'a>(&'a mut Registry);
 
-impl Sheet<'_> {
+impl Readings<'_> {
     fn gauge(&mut self, name: &str, help: &str, value: u64) {
         self.0.register(name, help, ConstGauge::new(value as i64));
     }
@@ -40,39 +40,44 @@ impl Sheet<'_> {
 pub async fn add(registry: &mut Registry, node: &Node) {
     let all = Team::OPERATOR;
     let (load, store) = tokio::join!(node.load(&all), node.store_status());
-    let (pool, memory, mut sheet) = (node.pool_status(), node.memory_status(), Sheet(registry));
-    sheet.gauge("daemon_up", "Whether uvm-ublk-daemon answers", load.is_ok().into());
-    sheet.gauge("draining", "Whether the node refuses starts after a drain", node.is_draining().into());
-    sheet.gauges(
+    let (pool, memory, mut readings) = (node.pool_status(), node.memory_status(), Readings(registry));
+    readings.gauge("daemon_up", "Whether uvm-ublk-daemon answers", load.is_ok().into());
+    readings.gauge("draining", "Whether the node refuses starts after a drain", node.is_draining().into());
+    readings.gauges(
         "pool_machines",
         "Machines that are made ahead",
         "kind",
         &[("sandbox", pool.sandboxes), ("shell", pool.shells)],
     );
     let takes = [("sandbox", pool.sandboxes_taken), ("shell", pool.shells_taken), ("none", pool.misses)];
-    sheet.counters("pool_takes", "What creates and forks have found in the pools", "kind", &takes);
-    sheet.gauge("memory_promised_bytes", "The sizes of all running guests", memory.promised_mib << 20);
-    sheet.gauge("memory_available_bytes", "What the host has left", memory.available_mib << 20);
+    readings.counters("pool_takes", "What creates and forks have found in the pools", "kind", &takes);
+    readings.gauge("memory_promised_bytes", "The sizes of all running guests", memory.promised_mib << 20);
+    readings.gauge("memory_available_bytes", "What the host has left", memory.available_mib << 20);
     let rooms = [("plenty", MemoryPressure::Low), ("short", MemoryPressure::High), ("out", MemoryPressure::Critical)];
     let rooms = rooms.map(|(name, room)| (name, usize::from(room == memory.pressure)));
-    sheet.gauges("memory_room", "Whether the host has so much room", "room", &rooms);
-    sheet.counter("reclaims", "Moves by which a guest gave its memory back", memory.reclaims);
+    readings.gauges("memory_room", "Whether the host has so much room", "room", &rooms);
+    readings.counter("reclaims", "Moves by which a guest gave its memory back", memory.reclaims);
     if let Ok(load) = load {
         let held = load.running.iter().filter(|sandbox| sandbox.is_held).count();
         let states = [("running", load.running.len() - held), ("held", held), ("paused", load.paused)];
-        sheet.gauges("sandboxes", "Sandboxes on this node", "state", &states);
+        readings.gauges("sandboxes", "Sandboxes on this node", "state", &states);
         let used = load.running.iter().map(|sandbox| sandbox.private_bytes).sum();
-        sheet.gauge("memory_used_bytes", "The private memory of all running sandboxes", used);
+        readings.gauge("memory_used_bytes", "The private memory of all running sandboxes", used);
     }
     if let Ok(store) = store {
         let outcomes = [("hit", store.cache_hits), ("miss", store.cache_misses)];
-        sheet.counters("cache_reads", "Reads of a cached chunk, and chunks that reads sent for", "outcome", &outcomes);
-        sheet.gauge("cache_used_bytes", "What cached chunks take on disk", store.cache_used_bytes);
-        sheet.gauge("cache_limit_bytes", "The most that they may", store.cache_limit_bytes);
-        sheet.counter("store_requests", "Requests to the store", store.requests);
-        sheet.counter("store_fetched_bytes", "Bytes from the store", store.fetched_bytes);
-        sheet.counter("store_uploaded_bytes", "Bytes to the store", store.uploaded_bytes);
+        readings.counters(
+            "cache_reads",
+            "Reads of a cached chunk, and chunks that reads sent for",
+            "outcome",
+            &outcomes,
+        );
+        readings.gauge("cache_used_bytes", "What cached chunks take on disk", store.cache_used_bytes);
+        readings.gauge("cache_limit_bytes", "The most that they may", store.cache_limit_bytes);
+        readings.counter("store_requests", "Requests to the store", store.requests);
+        readings.counter("store_fetched_bytes", "Bytes from the store", store.fetched_bytes);
+        readings.counter("store_uploaded_bytes", "Bytes to the store", store.uploaded_bytes);
         let backlog = store.pending_records as u64;
-        sheet.gauge("upload_backlog", "Snapshots, pauses and templates that are not in the store yet", backlog);
+        readings.gauge("upload_backlog", "Snapshots, pauses and templates that are not in the store yet", backlog);
     }
 }

@@ -1,4 +1,4 @@
-//! A port: TLS or plain, HTTP/2 or 1.1.
+//! Listens on a port that speaks HTTP/2 and HTTP/1.1, with or without TLS.
 
 use std::convert::Infallible;
 use std::io;
@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_service::tasks::spawn_background;
 use axum::body::Body;
 use axum::http::{HeaderMap, HeaderValue, Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -18,14 +19,14 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tower::Service;
 
-use crate::error::ApiError;
+use crate::control::ApiError;
 
 /// Longer than the SDKs keep an idle connection, so that they never use one that is being closed.
 const IDLE_LIMIT: Duration = Duration::from_secs(640);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
 const BACKLOG: u32 = 4096;
 const TLS_HANDSHAKE: u8 = 0x16;
-/// Each open command holds one.
+/// Each open command holds one stream.
 const MAX_STREAMS: u32 = 16_384;
 const STREAM_WINDOW: u32 = 1 << 20;
 /// The uploads on a connection hold each other up only when this many windows are stuck.
@@ -76,7 +77,7 @@ impl Listener {
         let listener = Arc::new(self);
         loop {
             match socket.accept().await {
-                Ok((stream, peer)) => drop(tokio::spawn(listener.clone().greet(stream, peer))),
+                Ok((stream, peer)) => spawn_background("a connection", listener.clone().negotiate(stream, peer)),
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;
@@ -85,31 +86,32 @@ impl Listener {
         }
     }
 
-    /// Clients take the scheme of a sandbox's port from no answer of ours, and differ in it, so one port has both.
-    async fn greet(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) -> io::Result<()> {
+    /// Tells TLS from plain HTTP by the first byte. Clients choose the scheme of a sandbox's port themselves, and they
+    /// choose differently, so one port serves both.
+    async fn negotiate(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) -> io::Result<()> {
         let mut first = [0];
         tokio::time::timeout(IDLE_LIMIT, stream.peek(&mut first)).await??;
         if first == [TLS_HANDSHAKE] {
             let stream = tokio::time::timeout(HANDSHAKE_LIMIT, self.tls.accept(stream)).await??;
-            self.converse(stream, Some(Encrypted), true).await;
+            self.serve_http(stream, Some(Encrypted), true).await;
         } else {
-            let is_welcome =
+            let is_allowed =
                 self.plain == Plain::Anybody || self.plain == Plain::Loopback && peer.ip().to_canonical().is_loopback();
-            self.converse(stream, None, is_welcome).await;
+            self.serve_http(stream, None, is_allowed).await;
         }
         Ok(())
     }
 
-    async fn converse(
+    async fn serve_http(
         self: Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         encrypted: Option<Encrypted>,
-        is_welcome: bool,
+        is_allowed: bool,
     ) {
         let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
             let listener = self.clone();
             async move {
-                if !is_welcome {
+                if !is_allowed {
                     return Ok(ApiError::new(StatusCode::FORBIDDEN, "this node wants TLS; use https").into_response());
                 }
                 encrypted.map(|mark| request.extensions_mut().insert(mark));
