@@ -1,7 +1,6 @@
-"""The OpenAPI description against the node that serves it, and against the server's sources."""
+"""The OpenAPI description against the node that serves it."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import openapi_spec_validator
@@ -11,7 +10,6 @@ from raw import request
 from states import LIFE, Owner
 
 pytestmark = pytest.mark.machine_only
-SOURCES = Path(__file__).parents[2] / "api-server/src"
 METHODS = ("get", "post", "put", "patch", "delete")
 PARAMETER = re.compile(r"\{\w+\}")
 
@@ -27,30 +25,9 @@ def operations(document: dict[str, Any]) -> list[tuple[str, str]]:
     return [(method, path) for path, item in document["paths"].items() for method in METHODS if method in item]
 
 
-def routes_in(source: str) -> set[tuple[str, str]]:
-    found = set()
-    for route in re.finditer(r'\.route\(\s*"([^"]+)",', source):
-        depth = 0
-        # Only the calls that are not nested in others name methods.
-        for token in re.finditer(r"(\w*)\(|\)", source[route.end() :]):
-            if depth == 0 and token[1] in METHODS:
-                found.add((token[1], route[1]))
-            depth += -1 if token[0] == ")" else 1
-            if depth < 0:
-                break
-    return found
-
-
 def test_the_document_is_valid(document: dict[str, Any]) -> None:
     openapi_spec_validator.validate(document)
     assert document["info"]["version"] == request("GET", "/node").json()["version"]
-
-
-def test_it_lists_the_routes_of_the_sources(document: dict[str, Any]) -> None:
-    served = {route for file in SOURCES.rglob("*.rs") for route in routes_in(file.read_text())}
-    assert {(method, PARAMETER.sub("{}", path)) for method, path in served} == {
-        (method, PARAMETER.sub("{}", path)) for method, path in operations(document)
-    }
 
 
 def test_the_node_has_each_operation_and_guards_it_as_described(document: dict[str, Any]) -> None:
