@@ -41,7 +41,8 @@ impl Snapshots for Local {
         Ok(self.view(&sandbox))
     }
 
-    async fn recover_sandbox(&self, _: &Caller, _: api::RecoverSandbox) -> Answer<api::Connected> {
+    async fn recover_sandbox(&self, caller: &Caller, request: api::RecoverSandbox) -> Answer<api::Connected> {
+        self.visible_sandbox(caller, &request.id).await?;
         let message = "recovery is not supported by a node; send the call to a gateway of its cluster";
         Err(ApiError::new(StatusCode::NOT_IMPLEMENTED, message))
     }
