@@ -3,9 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use tonic::{Code, Status};
-
-use crate::names::{BlobId, VmId};
+use crate::ids::{BlobId, InvalidId, VmId};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -25,6 +23,8 @@ pub enum Error {
     GuestFiles { path: PathBuf, source: io::Error },
     #[error("{what} must be {rule}")]
     Invalid { what: &'static str, rule: &'static str },
+    #[error(transparent)]
+    InvalidId(#[from] InvalidId),
     #[error("there is no machine {0}")]
     UnknownMachine(VmId),
     #[error("machine {0} exists already")]
@@ -60,7 +60,7 @@ pub enum Error {
 }
 
 impl Error {
-    fn is_lack_of_space(&self) -> bool {
+    pub fn is_lack_of_space(&self) -> bool {
         match self {
             Self::DiskFull(_) => true,
             Self::System { source, .. } => source.raw_os_error().is_some_and(is_lack_of_space),
@@ -72,21 +72,6 @@ impl Error {
 
 pub fn is_lack_of_space(errno: i32) -> bool {
     matches!(errno, libc::ENOSPC | libc::EDQUOT)
-}
-
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        let code = match &error {
-            Error::Invalid { .. } | Error::NotStored(_) | Error::WrongSize { .. } => Code::InvalidArgument,
-            Error::UnknownMachine(_) => Code::NotFound,
-            Error::MachineExists(_) => Code::AlreadyExists,
-            Error::ForeignSnapshot => Code::FailedPrecondition,
-            Error::TooDeep(..) => Code::Aborted,
-            _ if error.is_lack_of_space() => Code::ResourceExhausted,
-            _ => Code::Internal,
-        };
-        Status::new(code, error.to_string())
-    }
 }
 
 /// Says what a failed system call was for.

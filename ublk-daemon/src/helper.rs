@@ -4,83 +4,56 @@
 //! one of the daemon's own devices cannot be killed: it would keep a dead daemon's descriptors open, and with that
 //! keep the next daemon from serving the very request that it waits for.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use rustix::fs::{AtFlags, StatxFlags};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result};
-use crate::jail::{self, Launch};
-use crate::memory::{self, Mapped};
 
-/// A job travels as one argument, of at most 128 KiB.
-const FORGET_BATCH: usize = 256;
+/// A piece of work for a helper process. Each job is defined beside its caller, and must be listed in `jobs.rs`.
+pub trait Job: Serialize + DeserializeOwned {
+    /// The name by which the helper finds the job's type.
+    const NAME: &str;
 
-#[derive(Serialize, Deserialize)]
-pub enum Job {
-    /// Starts a VMM that is nobody's child.
-    Launch(Launch),
-    /// Brings a view into the jail of the VMM in `cgroup`.
-    BindMemory { cgroup: Cgroup, view: PathBuf },
-    /// Leaves a process in `cgroup` that holds its standard input open, and does nothing else.
-    Hold { cgroup: PathBuf },
-    /// Makes the first `statx` on a new FUSE mount. From Linux 6.6 to 6.8 that one fails, and would fail a restore.
-    FirstStatx { path: PathBuf },
-    /// Brings the ranges on its standard input of a view into the page cache, as far as that needs no fetch.
-    ReadIn { path: PathBuf },
-    /// Writes the pages on its standard input into the VMM in `cgroup`, where that has mapped a view.
-    Patch { cgroup: Cgroup, uid: u32, inode: u64, size: u64 },
-    /// Drops these files from the page cache.
-    Forget { paths: Vec<PathBuf> },
-    /// Passes a block device's dirty pages to its server, and reports a failed write. It asks for no sync.
-    WriteOut { path: PathBuf },
-}
+    /// Does the work. Only the helper process calls this, while it has one thread.
+    fn work(self) -> Result<()>;
 
-impl Job {
-    pub fn run(&self, stdin: Stdio) -> Result<()> {
-        finish(self.start(stdin)?)
+    /// Runs the job in a helper process, and waits for it.
+    fn run(&self, stdin: Stdio) -> Result<()> {
+        finish(start(self, stdin)?)
     }
 
     /// Runs it on what `produce` writes.
-    pub fn feed(&self, produce: impl FnOnce(&mut dyn io::Write) -> Result<()>) -> Result<()> {
+    fn feed(&self, produce: impl FnOnce(&mut dyn io::Write) -> Result<()>) -> Result<()> {
         let (output, mut input) = io::pipe().context(|| "make a pipe")?;
         // Only to spare both sides some waking.
         let _ = rustix::pipe::fcntl_setpipe_size(&input, 1 << 20);
-        let helper = self.start(output.into())?;
+        let helper = start(self, output.into())?;
         let produced = produce(&mut input);
         drop(input);
         finish(helper).and(produced)
     }
-
-    fn start(&self, stdin: Stdio) -> Result<Child> {
-        let job = serde_json::to_string(self).context(|| "describe a helper's job")?;
-        Command::new("/proc/self/exe")
-            .arg0("uvm-ublk-daemon")
-            .args(["helper", &job])
-            .env_clear()
-            .stdin(stdin)
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .context(|| "start a helper process")
-    }
 }
 
-/// Drops these views or devices from the page cache. Failing that, the kernel does when it needs the room.
-pub fn forget_all(paths: &[PathBuf]) {
-    for batch in paths.chunks(FORGET_BATCH) {
-        if let Err(error) = (Job::Forget { paths: batch.to_vec() }).run(Stdio::null()) {
-            tracing::debug!("{error}");
-        }
-    }
+/// The job travels as one argument, of at most 128 KiB.
+fn start<J: Job>(job: &J, stdin: Stdio) -> Result<Child> {
+    let job = serde_json::to_string(&HashMap::from([(J::NAME, job)])).context(|| "describe a helper's job")?;
+    Command::new("/proc/self/exe")
+        .arg0("uvm-ublk-daemon")
+        .args(["helper", &job])
+        .env_clear()
+        .stdin(stdin)
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .context(|| "start a helper process")
 }
 
 fn finish(helper: Child) -> Result<()> {
@@ -91,34 +64,8 @@ fn finish(helper: Child) -> Result<()> {
     Err(Error::Helper(format!("{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status)))
 }
 
-pub fn main(job: &str) -> Result<()> {
-    // Whatever the daemon's own parent left open must reach neither a VMM nor the holder.
-    // SAFETY: this process has opened nothing yet, so no descriptor above the standard three has an owner in it.
-    if unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) } != 0 {
-        return Err(io::Error::last_os_error()).context(|| "close inherited descriptors");
-    }
-    match serde_json::from_str(job).context(|| "read the helper's job")? {
-        Job::Launch(launch) => launch.run(),
-        Job::BindMemory { cgroup, view } => jail::bind_memory(&cgroup, &view).context(|| "bind a guest's memory"),
-        Job::Hold { cgroup } => hold(&cgroup),
-        Job::FirstStatx { path } => {
-            let _ = rustix::fs::statx(rustix::fs::CWD, path, AtFlags::STATX_FORCE_SYNC, StatxFlags::BTIME);
-            Ok(())
-        }
-        Job::ReadIn { path } => read_in(&path).context(|| format!("read {}", path.display())),
-        Job::Patch { cgroup, uid, inode, size } => {
-            memory::receive_patch(&Mapped::find(&cgroup, inode, size)?, uid, io::stdin().lock())
-                .context(|| "patch a guest's memory")
-        }
-        Job::Forget { paths } => {
-            paths.iter().map(|path| forget(path)).fold(Ok(()), io::Result::and).context(|| "drop cached pages")
-        }
-        Job::WriteOut { path } => write_out(&path).context(|| format!("flush {}", path.display())),
-    }
-}
-
 /// Forks into `cgroup` and a session of its own, and tells whether this is the child. Being born there avoids the
-/// RCU grace period that moving a process between cgroups costs. Call it only from [`main`], which has one thread.
+/// RCU grace period that moving a process between cgroups costs. Call it only from [`Job::work`], where the process has one thread.
 pub fn detach(cgroup: &Path, namespaces: libc::c_int) -> Result<bool> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let folder = File::open(cgroup).context(|| format!("open {}", cgroup.display()))?;
@@ -132,49 +79,5 @@ pub fn detach(cgroup: &Path, namespaces: libc::c_int) -> Result<bool> {
         -1 => Err(io::Error::last_os_error()).context(|| format!("start a process in {}", cgroup.display())),
         0 => rustix::process::setsid().map(|_| true).context(|| "start a session"),
         _ => Ok(false),
-    }
-}
-
-fn hold(cgroup: &Path) -> Result<()> {
-    if !detach(cgroup, 0)? {
-        return Ok(());
-    }
-    rustix::stdio::dup2_stderr(io::stdout()).context(|| "let go of the daemon's pipe")?;
-    rustix::process::chdir("/").context(|| "leave the working directory")?;
-    loop {
-        std::thread::park();
-    }
-}
-
-fn read_in(path: &Path) -> io::Result<()> {
-    const STEP: usize = 1 << 20;
-    let ranges: Vec<Range<u64>> = serde_json::from_reader(io::stdin().lock())?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    // The kernel's read-ahead would run into what is remote, and fail the whole request.
-    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random)?;
-    let mut buffer = vec![0; STEP];
-    for range in ranges {
-        for offset in range.clone().step_by(STEP) {
-            match file.read_exact_at(&mut buffer[..STEP.min((range.end - offset) as usize)], offset) {
-                // A chunk was evicted since the ranges were listed.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                outcome => outcome?,
-            }
-        }
-    }
-    Ok(())
-}
-
-fn forget(path: &Path) -> io::Result<()> {
-    Ok(rustix::fs::fadvise(File::open(path)?, 0, None, rustix::fs::Advice::DontNeed)?)
-}
-
-fn write_out(path: &Path) -> io::Result<()> {
-    let device = File::open(path)?;
-    let all = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-    // SAFETY: the descriptor is open, and the call touches no memory of ours.
-    match unsafe { libc::sync_file_range(device.as_raw_fd(), 0, 0, all) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
     }
 }

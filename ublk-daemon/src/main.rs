@@ -1,33 +1,29 @@
 //! `uvm-ublk-daemon`: the half of a node that needs root. It owns every layer stack, serves disks and memory images,
 //! makes network slots and starts VMMs in jails. It knows nothing of E2B and speaks to no network.
+//!
+//! Each module imports only those below it in this table, which a test checks.
+//!
+//! | Module | Job | Knows nothing of |
+//! |---|---|---|
+//! | `rpc`, `jobs` | The sockets and gRPC services; the entry point of helper processes | Layer formats |
+//! | `vm` | Starting, capturing, adopting and destroying VMs, and their records | gRPC |
+//! | `frontend` | Serving disks and memory images through ublk and FUSE | Jails |
+//! | `storage` | Blobs, the chunk cache, drives and memory images | Front ends |
+//! | `isolation` | Jails, cgroups, network slots and consoles | Layers |
+//! | `platform` | The choice of VMM and front end, and the fingerprints | VMs |
+//! | `helper`, `settings`, `error`, `ids` | Plumbing for all of the above | |
 
-mod assemble;
-mod cache;
-mod capture;
-mod cgroup;
-mod console;
-mod dial;
-mod drive;
 mod error;
-mod fuse;
+mod frontend;
 mod helper;
-mod jail;
-mod machine;
-mod memory;
-mod names;
-mod network;
-mod node;
-mod owner;
+mod ids;
+mod isolation;
+mod jobs;
 mod platform;
-mod record;
-mod service;
+mod rpc;
 mod settings;
-mod shell;
-mod site;
-mod store;
-mod supply;
-mod ublk;
-mod upkeep;
+mod storage;
+mod vm;
 
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
@@ -39,8 +35,9 @@ use rustix::process::{Resource, Rlimit};
 use tokio::sync::oneshot;
 
 use crate::error::{Context, Error, Result};
-use crate::node::Node;
 use crate::settings::{Folders, Settings};
+use crate::vm::Node;
+use crate::vm::Site;
 
 /// A start that waits for a chunk keeps its thread, and must not keep others from starting or being destroyed.
 const MAX_BLOCKED_CALLS: usize = 8192;
@@ -80,9 +77,9 @@ fn main() -> ExitCode {
         }
     }
     let outcome = match arguments.command {
-        Command::Helper { job } => helper::main(&job),
+        Command::Helper { job } => jobs::main(&job),
         Command::Serve(settings) => prepare(&arguments.common).and_then(|()| serve(settings)),
-        Command::Teardown(folders) => prepare(&arguments.common).and_then(|()| site::teardown(&folders)),
+        Command::Teardown(folders) => prepare(&arguments.common).and_then(|()| vm::teardown(&folders)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -119,10 +116,11 @@ fn serve(settings: Settings) -> Result<()> {
             systemd::supervise(|| probe(watched.get().cloned())).await;
         }
     });
-    let node = Arc::new(Node::open(settings)?);
+    let start_supply = |site: &Site, server_uid| rpc::supply::start(site.store.clone(), &site.folders, server_uid);
+    let node = Arc::new(Node::open(settings, start_supply)?);
     let _ = opened.set(node.clone());
-    upkeep::start(node.clone())?;
-    runtime.block_on(service::run(node.clone(), listening))?;
+    vm::maintenance::start(node.clone())?;
+    runtime.block_on(rpc::run(node.clone(), listening))?;
     // The host may be about to shut down.
     node.site.store.store_all();
     node.drain();
@@ -133,4 +131,20 @@ fn serve(settings: Settings) -> Result<()> {
 #[test]
 fn the_settings_file_has_every_key_with_its_default() {
     assert_eq!(config::misdescribed(&<Arguments as clap::CommandFactory>::command()), [""; 0]);
+}
+
+#[test]
+fn modules_import_in_one_direction() {
+    let order: &[&[&str]] = &[
+        &["rpc", "jobs"],
+        &["vm"],
+        &["frontend"],
+        &["storage"],
+        &["isolation"],
+        &["platform"],
+        &["helper", "settings"],
+        &["error"],
+        &["ids"],
+    ];
+    assert_eq!(aenv_service::imports::violations(concat!(env!("CARGO_MANIFEST_DIR"), "/src"), order), [""; 0]);
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use sha2::{Digest, Sha256};
 
-use crate::names::VmId;
+use crate::ids::VmId;
 
 #[derive(Args, Debug, Clone)]
 pub struct Folders {

@@ -1,0 +1,82 @@
+//! Reads, which are the only requests that may have to wait for a remote chunk.
+//!
+//! Such a read moves to a small thread of its own, so that workers stay free for the data that is here.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use fuse_backend_rs::abi::fuse_abi::{InHeader, ReadIn};
+use rustix::io::Errno;
+
+use super::Views;
+use super::views::View;
+use super::workers::reply;
+use crate::storage::cache::{Errand, Mode};
+use crate::storage::fault_domain::Owner;
+
+const STACK_BYTES: usize = 256 << 10;
+
+pub(super) struct Read {
+    connection: Arc<OwnedFd>,
+    unique: u64,
+    view: View,
+    offset: u64,
+    length: usize,
+    /// Absent if the caller is no VMM: a helper, or the kernel's worker for an asynchronous page fault.
+    owner: Option<Arc<Owner>>,
+    errand: Errand,
+}
+
+/// Holds a clone of `connection` for as long as the request is unanswered.
+pub(super) fn answer(views: &Views, connection: &Arc<OwnedFd>, header: &InHeader, asked: &ReadIn, buffer: &mut [u8]) {
+    let Ok(view) = views.view(header.nodeid) else { return reply(connection, header.unique, Err(Errno::NOENT)) };
+    let length = view.size().saturating_sub(asked.offset).min(asked.size.into()) as usize;
+    let Some(buffer) = buffer.get_mut(..length) else { return reply(connection, header.unique, Err(Errno::INVAL)) };
+    let (owner, errand) = match (&view, views.owner(header.uid)) {
+        (View::Disk(drive), _) => (None, drive.errand()),
+        (View::Memory(_), Some(owner)) => (Some(owner.clone()), owner.errand()),
+        (View::Memory(image), None) => (None, image.errand()),
+    };
+    let is_read_in = header.uid == 0 && asked.flags & libc::O_NONBLOCK as u32 != 0;
+    let (connection, unique) = (connection.clone(), header.unique);
+    let mut read = Read { connection, unique, view, offset: asked.offset, length, owner, errand };
+    match read.attempt(buffer, if is_read_in { Mode::Local } else { Mode::Ask }) {
+        Err(Errno::AGAIN) if !is_read_in => read.finish_later(buffer),
+        outcome => reply(&read.connection, unique, outcome.map(|()| &*buffer)),
+    }
+}
+
+impl Read {
+    fn attempt(&mut self, buffer: &mut [u8], mode: Mode) -> Result<(), Errno> {
+        match &self.view {
+            _ if buffer.is_empty() => Ok(()),
+            View::Memory(image) => image.read(buffer, self.offset, (&mut self.errand, mode), self.owner.as_deref()),
+            View::Disk(drive) => drive.read_as(buffer, self.offset, (&mut self.errand, mode)),
+        }
+    }
+
+    fn finish(mut self, buffer: &mut [u8]) {
+        let outcome = self.attempt(buffer, Mode::Wait);
+        reply(&self.connection, self.unique, outcome.map(|()| &*buffer));
+    }
+
+    fn finish_later(self, buffer: &mut [u8]) {
+        let (send, receive) = std::sync::mpsc::channel::<Self>();
+        let work = move || {
+            if let Ok(read) = receive.recv() {
+                let length = read.length;
+                read.finish(&mut vec![0; length]);
+            }
+        };
+        if let Err(error) = std::thread::Builder::new().name("fuse-wait".to_owned()).stack_size(STACK_BYTES).spawn(work)
+        {
+            tracing::warn!("a read waits in a FUSE worker, as no thread can be started for it: {error}");
+        }
+        if let Err(unsent) = send.send(self) {
+            unsent.0.finish(buffer);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,183 @@
+//! The gRPC service `Daemon`, which validates each request and passes it to the VMs or the store.
+
+use std::sync::Arc;
+
+use aenv_proto::daemon::daemon_server::Daemon;
+use aenv_proto::daemon::{self as wire, Empty, MAX_DRIVES};
+use tonic::{Request, Response};
+
+use super::status::{Answer, blocking};
+use crate::error::{Error, Result};
+use crate::ids::{BlobId, VmId};
+use crate::vm::Machine;
+use crate::vm::Node;
+use crate::vm::maintenance;
+use crate::vm::record::{DiskRecord, MAX_LAYERS, Spec, Start};
+
+pub struct Service(pub Arc<Node>);
+
+impl Service {
+    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Node) -> Result<T> + Send + 'static) -> Answer<T> {
+        let node = self.0.clone();
+        blocking(move || work(&node)).await
+    }
+}
+
+fn id_in(request: &Request<wire::VmId>) -> Result<VmId> {
+    Ok(VmId::parse(&request.get_ref().id)?)
+}
+
+fn require(holds: bool, what: &'static str, rule: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid { what, rule }) }
+}
+
+fn stack(layers: Vec<String>) -> Result<Vec<BlobId>> {
+    require(layers.len() <= MAX_LAYERS, "a stack", "of at most 255 layers")?;
+    Ok(BlobId::parse_all(layers)?)
+}
+
+fn disk_in(wire::Drive { size_mib, layers, read_only }: wire::Drive) -> Result<DiskRecord> {
+    require((1..=1 << 20).contains(&size_mib), "a drive's size", "from 1 MiB to 1 TiB")?;
+    Ok(DiskRecord { size_mib, read_only, layers: stack(layers)?, top: 0, ublk_device: None })
+}
+
+fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
+    require((1..=32).contains(&request.cpu_count), "the CPU count", "from 1 to 32")?;
+    require((128..=1 << 20).contains(&request.memory_mib), "the memory size", "from 128 MiB to 1 TiB")?;
+    require((16..=1 << 20).contains(&request.disk_mib), "the disk size", "from 16 MiB to 1 TiB")?;
+    require(request.drives.len() <= MAX_DRIVES, "the number of drives", "at most 8")?;
+    let start = match request.snapshot {
+        None => Start::Boot { standby: request.standby },
+        Some(snapshot) if snapshot.fingerprint != fingerprint => return Err(Error::ForeignSnapshot),
+        Some(snapshot) => Start::Restore {
+            memory_layers: stack(snapshot.memory_layers)?,
+            device_state: snapshot.device_state.try_into()?,
+            template: request.template,
+            max_patch_bytes: request.max_patch_bytes,
+        },
+    };
+    let root = wire::Drive { size_mib: request.disk_mib, layers: request.disk_layers, read_only: false };
+    let disks = [root].into_iter().chain(request.drives).map(disk_in).collect::<Result<_>>()?;
+    let wire::StartVmRequest { cpu_count, memory_mib, trace, .. } = request;
+    let predecessor = request.predecessor.as_deref().map(VmId::parse).transpose()?;
+    Ok(Spec { cpu_count, memory_mib, disks, start, trace, predecessor })
+}
+
+#[tonic::async_trait]
+impl Daemon for Service {
+    async fn describe(&self, _: Request<Empty>) -> Answer<wire::Host> {
+        Ok(Response::new(self.0.platform.description.clone()))
+    }
+
+    async fn prepare_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<Empty> {
+        let id = VmId::parse(&request.get_ref().id)?;
+        let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
+        self.blocking(move |node| node.prepare(&id, &spec).map(|()| Empty {})).await
+    }
+
+    async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<wire::Started> {
+        let id = VmId::parse(&request.get_ref().id)?;
+        let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
+        self.blocking(move |node| {
+            if spec.trace {
+                // A staged top has other chunks than it will have in the end.
+                maintenance::store(node, &spec.blobs())?;
+            }
+            let machine = node.start(&id, &spec)?;
+            Ok(wire::Started { needs_patch: machine.needs_patch(), tap: machine.slot.tap().to_owned() })
+        })
+        .await
+    }
+
+    async fn patch_memory(&self, request: Request<wire::VmId>) -> Answer<Empty> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        self.blocking(move |node| machine.patch_memory(node.platform.vmm).map(|()| Empty {})).await
+    }
+
+    async fn take_slot(&self, request: Request<wire::VmId>) -> Answer<Empty> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        blocking(move || machine.slot.take().map(|()| Empty {})).await
+    }
+
+    async fn wait_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        machine.ended().await;
+        Ok(Response::new(machine.last_words()))
+    }
+
+    async fn destroy_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
+        let id = id_in(&request)?;
+        self.blocking(move |node| node.destroy(&id)).await
+    }
+
+    async fn list_vms(&self, _: Request<Empty>) -> Answer<wire::VmList> {
+        Ok(Response::new(wire::VmList { ids: self.0.ids() }))
+    }
+
+    async fn measure_vms(&self, _: Request<Empty>) -> Answer<wire::Loads> {
+        let load = |machine: &Arc<Machine>| Some((machine.id.to_string(), machine.owner.cgroup.load()?));
+        self.blocking(move |node| Ok(wire::Loads { machines: node.machines().iter().filter_map(load).collect() })).await
+    }
+
+    async fn prepare_capture(&self, request: Request<wire::VmId>) -> Answer<Empty> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        self.blocking(move |node| machine.prepare_capture(&node.site).map(|()| Empty {})).await
+    }
+
+    async fn capture(&self, request: Request<wire::CaptureRequest>) -> Answer<wire::Captured> {
+        let wire::CaptureRequest { id, memory } = request.into_inner();
+        let machine = self.0.machine(&VmId::parse(&id)?)?;
+        self.blocking(move |node| machine.capture(&node.site, &node.platform, memory)).await
+    }
+
+    async fn collect_state(&self, request: Request<wire::VmId>) -> Answer<wire::Blob> {
+        let machine = self.0.machine(&id_in(&request)?)?;
+        self.blocking(move |node| machine.collect_state(&node.site)).await
+    }
+
+    async fn store_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+        let blobs = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| maintenance::store(node, &blobs).map(|()| Empty {})).await
+    }
+
+    async fn evict_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+        let blobs = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| maintenance::evict(node, &blobs).map(|()| Empty {})).await
+    }
+
+    async fn merge_layers(&self, request: Request<wire::Blobs>) -> Answer<wire::Blob> {
+        let layers = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| maintenance::merge(node, &layers)).await
+    }
+
+    async fn list_blobs(&self, _: Request<Empty>) -> Answer<wire::Inventory> {
+        self.blocking(|node| Ok(maintenance::inventory(node))).await
+    }
+
+    async fn delete_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+        let blobs = BlobId::parse_all(request.into_inner().ids)?;
+        self.blocking(move |node| maintenance::delete(node, blobs).map(|()| Empty {})).await
+    }
+
+    async fn mark_remote(&self, request: Request<wire::SizedBlobs>) -> Answer<Empty> {
+        let sized = |blob: wire::Blob| Ok((blob.id.try_into()?, blob.bytes));
+        let blobs = request.into_inner().blobs.into_iter().map(sized).collect::<Result<Vec<_>>>()?;
+        self.blocking(move |node| node.site.store.mark_remote(&blobs).map(|()| Empty {})).await
+    }
+
+    async fn read_blob(&self, request: Request<wire::BlobRange>) -> Answer<wire::BlobData> {
+        let wire::BlobRange { id, offset, length } = request.into_inner();
+        self.blocking(move |node| node.site.store.read_range(&id.try_into()?, offset, length)).await
+    }
+
+    async fn measure_stack(&self, request: Request<wire::Blobs>) -> Answer<wire::Size> {
+        let layers = stack(request.into_inner().ids)?;
+        self.blocking(move |node| Ok(wire::Size { bytes: node.site.store.stack(&layers)?.size() })).await
+    }
+
+    async fn get_trace(&self, request: Request<wire::VmId>) -> Answer<wire::Chunks> {
+        let trace = self.0.machine(&id_in(&request)?)?.trace.clone();
+        let untraced = Error::Invalid { what: "a machine whose trace is asked for", rule: "one started with `trace`" };
+        Ok(Response::new(trace.ok_or(untraced)?.chunks()))
+    }
+}

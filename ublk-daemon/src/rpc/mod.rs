@@ -1,0 +1,44 @@
+//! The daemon's interface to the server: two gRPC services, and a socket that hands out descriptors.
+
+mod daemon;
+mod dial;
+mod socket;
+mod status;
+pub mod supply;
+
+use std::sync::Arc;
+
+use aenv_proto::daemon::daemon_server::DaemonServer;
+use aenv_proto::daemon::{DIAL_SOCKET, GRPC_SOCKET};
+use futures_util::StreamExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use self::daemon::Service;
+use self::socket::listen;
+use crate::error::{Context, Error, Result};
+use crate::vm::Node;
+
+/// Serves until SIGTERM or SIGINT.
+pub async fn run(node: Arc<Node>, listening: oneshot::Sender<()>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate()).context(|| "catch SIGTERM")?;
+    let listen = |name| listen(&node.site.folders, node.server_uid, name);
+    let dials = listen(DIAL_SOCKET)?.for_each(|stream| {
+        tokio::spawn(dial::answer(node.clone(), stream));
+        std::future::ready(())
+    });
+    // A list of blobs is as long as the store is large.
+    let service = DaemonServer::new(Service(node.clone())).max_decoding_message_size(usize::MAX);
+    let grpc = tonic::transport::Server::builder()
+        // The server keeps a call open for every machine.
+        .max_concurrent_streams(u32::MAX >> 1)
+        .serve_with_incoming(service, listen(GRPC_SOCKET)?.map(Ok::<_, Error>));
+    tracing::info!("serving in {}", node.site.folders.run_dir.display());
+    let _ = listening.send(());
+    tokio::select! {
+        outcome = grpc => outcome.map_err(std::io::Error::other).context(|| "serve gRPC"),
+        () = dials => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = tokio::signal::ctrl_c() => Ok(()),
+    }
+}

@@ -1,0 +1,220 @@
+//! Immutable data on local disk: layers and VMM device states, together called blobs.
+//!
+//! A capture leaves a blob in `staged/<boot id>`, unsynced and without checksums. There it survives a killed daemon,
+//! and after a power cut it is in the folder of another boot, which nobody reads. Later it moves to `v1/<id>`, with its
+//! block checksums in `v1/<id>.sums`, and every byte is checked each time it is read. Once the server can supply
+//! it, only a marker stays, and it is read through the cache.
+
+mod layers;
+mod remote;
+mod source;
+mod stage;
+mod storing;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use aenv_proto::daemon::Blob;
+use overlaybd::{Layer, Stack};
+use parking_lot::Mutex;
+
+use self::source::Shared;
+pub use self::source::Trace;
+pub use self::stage::Staged;
+use crate::error::{Context, Error, Result, unless_absent};
+use crate::ids::BlobId;
+use crate::storage::cache::{self, Cache, Pages};
+
+const SUMS: &str = "sums";
+const TOP: &str = "top";
+const REMOTE: &str = "remote";
+/// Left free for the writes of running guests and for the catalog.
+pub const RESERVE: u64 = 64 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    /// A disk's top, sealed in place: a sparse file as long as the disk.
+    StagedTop,
+    Staged,
+    Stored,
+    Remote,
+}
+
+impl Form {
+    fn is_stored(self) -> bool {
+        matches!(self, Self::Stored | Self::Remote)
+    }
+}
+
+struct Entry {
+    form: Form,
+    bytes: u64,
+    open: Weak<Layer>,
+    /// One for each kind of [`Pages`].
+    sources: [Weak<Shared>; 2],
+}
+
+impl Entry {
+    fn new(form: Form, bytes: u64) -> Self {
+        Self { form, bytes, open: Weak::new(), sources: Default::default() }
+    }
+
+    fn source(&self, pages: Pages) -> Option<Arc<Shared>> {
+        self.sources[pages as usize].upgrade()
+    }
+}
+
+#[derive(Default)]
+struct Index {
+    entries: HashMap<BlobId, Entry>,
+    /// The last used at the back. Machines on the same layers share a stack, and their starts build no index.
+    stacks: VecDeque<(Vec<BlobId>, Arc<Stack>)>,
+    being_read: VecDeque<Arc<Shared>>,
+}
+
+impl Index {
+    fn recent_stack(&mut self, layers: &[BlobId]) -> Option<Arc<Stack>> {
+        let found = self.stacks.remove(self.stacks.iter().position(|(ids, _)| ids == layers)?)?;
+        let stack = found.1.clone();
+        self.stacks.push_back(found);
+        Some(stack)
+    }
+
+    /// Changes or removes an entry. Stacks that are made from now on do not use its old file.
+    fn replace(&mut self, id: &BlobId, entry: Option<Entry>) -> Option<Entry> {
+        self.stacks.retain(|(layers, _)| !layers.contains(id));
+        self.being_read.retain(|source| source.id != *id);
+        match entry {
+            Some(entry) => self.entries.insert(id.clone(), entry),
+            None => self.entries.remove(id),
+        }
+    }
+}
+
+pub struct Store {
+    pub cache: Arc<Cache>,
+    stored: PathBuf,
+    staged: PathBuf,
+    index: Mutex<Index>,
+    /// Held while blobs move, so that each does so once.
+    storing: Mutex<()>,
+    /// Held while a marker and its entry change.
+    marking: Mutex<()>,
+}
+
+impl Store {
+    pub fn open(dir: &Path, cache: Cache) -> Result<Self> {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").context(|| "read the boot id")?;
+        Self::open_in_boot(dir, boot.trim(), cache).context(|| format!("open {}", dir.display()))
+    }
+
+    fn open_in_boot(dir: &Path, boot: &str, cache: Cache) -> io::Result<Self> {
+        let (stored, staged) = (dir.join("v1"), dir.join("staged").join(boot));
+        fs::create_dir_all(&stored).and_then(|()| fs::create_dir_all(&staged))?;
+        for folder in fs::read_dir(dir.join("staged"))? {
+            let folder = folder?.path();
+            if folder != staged {
+                fs::remove_dir_all(folder)?;
+            }
+        }
+        let mut files = fs::read_dir(&stored)?
+            .chain(fs::read_dir(&staged)?)
+            .map(|file| Ok(file?.path()))
+            .collect::<io::Result<Vec<_>>>()?;
+        // The first form that is found of a blob counts.
+        files.sort_by_key(|path| path.extension().is_none_or(|extension| extension != REMOTE));
+        let mut entries: HashMap<BlobId, Entry> = HashMap::new();
+        for path in files {
+            let id = BlobId::try_from(path.file_stem().unwrap_or_default().to_string_lossy().into_owned()).ok();
+            let known = id.as_ref().and_then(|id| entries.get(id)).map(|entry| entry.form);
+            let extension = path.extension().and_then(|extension| extension.to_str());
+            let entry = match (path.starts_with(&stored), extension) {
+                (true, Some(SUMS)) if known != Some(Form::Remote) && path.with_extension("").exists() => continue,
+                _ if known.is_some() => None,
+                (true, Some(REMOTE)) => remote::size_in(&path)?.map(|size| Entry::new(Form::Remote, size)),
+                (true, None) if path.with_extension(SUMS).exists() => {
+                    Some(Entry::new(Form::Stored, path.metadata()?.len()))
+                }
+                (false, None) => Some(Entry::new(Form::Staged, path.metadata()?.len())),
+                (false, Some(TOP)) => Some(Entry::new(Form::StagedTop, path.metadata()?.blocks() * 512)),
+                _ => None,
+            };
+            match id.zip(entry) {
+                Some((id, entry)) => drop(entries.insert(id, entry)),
+                // What a move that was cut short left behind.
+                None => fs::remove_file(path)?,
+            }
+        }
+        let remote: HashSet<_> =
+            entries.iter().filter(|(_, entry)| entry.form == Form::Remote).map(|(id, _)| id.bytes()).collect();
+        cache.forget_all(|name| !remote.contains(name));
+        let (cache, index) = (cache.into(), Index { entries, ..Index::default() }.into());
+        Ok(Self { cache, stored, staged, index, storing: Mutex::default(), marking: Mutex::default() })
+    }
+
+    fn path(&self, id: &BlobId, form: Form) -> PathBuf {
+        match form {
+            Form::StagedTop => self.staged.join(id.as_str()).with_extension(TOP),
+            Form::Staged => self.staged.join(id.as_str()),
+            Form::Stored => self.stored.join(id.as_str()),
+            Form::Remote => self.stored.join(id.as_str()).with_extension(REMOTE),
+        }
+    }
+
+    pub fn require(&self, id: &BlobId) -> Result<()> {
+        self.form_and_size(id).map(drop)
+    }
+
+    fn form_and_size(&self, id: &BlobId) -> Result<(Form, u64)> {
+        let found = self.index.lock().entries.get(id).map(|entry| (entry.form, entry.bytes));
+        found.ok_or_else(|| Error::Stored { blob: id.clone(), source: io::ErrorKind::NotFound.into() })
+    }
+
+    pub fn list(&self) -> Vec<Blob> {
+        let listed = |(id, entry): (&BlobId, &Entry)| Blob {
+            id: id.to_string(),
+            bytes: entry.bytes,
+            remote: entry.form == Form::Remote,
+        };
+        self.index.lock().entries.iter().map(listed).collect()
+    }
+
+    pub fn delete(&self, id: &BlobId) -> Result<()> {
+        let marking = self.marking.lock();
+        let Some(entry) = self.index.lock().replace(id, None) else { return Ok(()) };
+        // A file may be large, and slow to remove.
+        let marking = Some(marking).filter(|_| entry.form == Form::Remote);
+        let removed = self.remove_files(id, entry.form);
+        drop(marking);
+        self.cache.forget(cache::Blob::new(id, entry.bytes));
+        removed
+    }
+
+    fn remove_files(&self, id: &BlobId, form: Form) -> Result<()> {
+        let path = self.path(id, form);
+        let removed =
+            [path.with_extension(SUMS), path].iter().try_for_each(|file| unless_absent(fs::remove_file(file)));
+        removed.context(|| format!("delete {id}"))
+    }
+
+    /// Cached chunks make way, as they can be fetched again.
+    pub fn require_room(&self, bytes: u64) -> Result<()> {
+        let lack = || {
+            let space = rustix::fs::statvfs(&self.stored).context(|| format!("look at {}", self.stored.display()))?;
+            Ok::<_, Error>((bytes + RESERVE).saturating_sub(space.f_bavail.saturating_mul(space.f_frsize)))
+        };
+        match lack()? {
+            0 => return Ok(()),
+            // In vain, it would only turn a full disk into a cold cache as well.
+            lacking if lacking <= self.cache.describe().used_bytes => self.cache.shed(lacking + RESERVE / 2),
+            _ => {}
+        }
+        if lack()? == 0 { Ok(()) } else { Err(Error::DiskFull(self.stored.clone())) }
+    }
+}
