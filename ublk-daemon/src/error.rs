@@ -1,4 +1,4 @@
-//! What can go wrong in the daemon.
+//! The daemon's error type.
 
 use std::io;
 use std::path::PathBuf;
@@ -25,10 +25,10 @@ pub enum Error {
     Invalid { what: &'static str, rule: &'static str },
     #[error(transparent)]
     InvalidId(#[from] InvalidId),
-    #[error("there is no machine {0}")]
-    UnknownMachine(VmId),
-    #[error("machine {0} exists already")]
-    MachineExists(VmId),
+    #[error("there is no VM {0}")]
+    UnknownVm(VmId),
+    #[error("VM {0} exists already")]
+    VmExists(VmId),
     #[error(
         "the memory was captured with another VMM or CPU; start from the disk alone, \
          or restart aenv-server if it is a template's"
@@ -36,7 +36,7 @@ pub enum Error {
     ForeignSnapshot,
     #[error("all user ids for VMMs are taken; kill some sandboxes")]
     NoFreeUid,
-    #[error("the VMM of machine {0} has exited")]
+    #[error("the VMM of VM {0} has exited")]
     VmmExited(VmId),
     #[error("cannot read {blob} from the store: {source}")]
     Stored { blob: BlobId, source: io::Error },
@@ -44,9 +44,9 @@ pub enum Error {
     NotStored(BlobId),
     #[error("{blob} has {here} bytes on this node, not {said}")]
     WrongSize { blob: BlobId, here: u64, said: u64 },
-    #[error("the disk that holds {0} is full; free some of it, by deleting snapshots for one")]
+    #[error("the disk that holds {0} is full; free some of it, for example by deleting snapshots")]
     DiskFull(PathBuf),
-    #[error("machine {0} has {1} layers, as compaction is behind; try again shortly")]
+    #[error("VM {0} has {1} layers, as compaction is behind; try again shortly")]
     TooDeep(VmId, usize),
     #[error(transparent)]
     Layer(#[from] overlaybd::Error),
@@ -74,7 +74,7 @@ pub fn is_lack_of_space(errno: i32) -> bool {
     matches!(errno, libc::ENOSPC | libc::EDQUOT)
 }
 
-/// Says what a failed system call was for.
+/// Adds the purpose of a failed system call to its error.
 pub trait Context<T> {
     fn context<A: Into<String>>(self, action: impl FnOnce() -> A) -> Result<T>;
 }
@@ -85,7 +85,7 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
     }
 }
 
-/// For clean-up, which must be safe to repeat.
+/// Treats a missing file as success, so that clean-up is safe to repeat.
 pub fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
     match outcome {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(()),

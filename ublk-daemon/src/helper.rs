@@ -30,10 +30,10 @@ pub trait Job: Serialize + DeserializeOwned {
         finish(start(self, stdin)?)
     }
 
-    /// Runs it on what `produce` writes.
+    /// Runs the job in a helper process, whose standard input is what `produce` writes.
     fn feed(&self, produce: impl FnOnce(&mut dyn io::Write) -> Result<()>) -> Result<()> {
         let (output, mut input) = io::pipe().context(|| "make a pipe")?;
-        // Only to spare both sides some waking.
+        // A larger pipe only saves wake-ups, so a failure does not matter.
         let _ = rustix::pipe::fcntl_setpipe_size(&input, 1 << 20);
         let helper = start(self, output.into())?;
         let produced = produce(&mut input);

@@ -1,4 +1,4 @@
-//! The only two kinds of name that a caller can give. Both are safe as a path component once they exist.
+//! The ids of VMs and blobs, which are the only names that a caller can give. A parsed id is safe as a path component.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidId {
-    #[error("a machine's id must be 1 to 40 of a-z and 0-9")]
+    #[error("a VM's id must be 1 to 40 of a-z and 0-9")]
     Vm,
     #[error("a blob's id must be 32 lower-case hex digits")]
     Blob,
@@ -34,7 +34,8 @@ impl fmt::Display for VmId {
     }
 }
 
-/// Names a layer or a device state for good. It is random: hashing would make a capture wait for all of its data.
+/// The permanent name of a layer or a device state. It is random, because hashing would make a capture wait for all of
+/// its data.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct BlobId(String);

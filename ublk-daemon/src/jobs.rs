@@ -10,7 +10,7 @@ use crate::frontend::fuse::{FirstStatx, HoldConnection};
 use crate::frontend::page_cache::{DropPages, WriteOut};
 use crate::helper::Job;
 use crate::isolation::jail::{BindMemory, Launch};
-use crate::storage::memory::{ApplyPatch, ReadIn};
+use crate::storage::memory::{ApplyPatch, Preload};
 
 pub fn main(job: &str) -> Result<()> {
     // Whatever the daemon's own parent left open must reach neither a VMM nor the holder.
@@ -24,7 +24,7 @@ pub fn main(job: &str) -> Result<()> {
         BindMemory::NAME => work::<BindMemory>(job),
         HoldConnection::NAME => work::<HoldConnection>(job),
         FirstStatx::NAME => work::<FirstStatx>(job),
-        ReadIn::NAME => work::<ReadIn>(job),
+        Preload::NAME => work::<Preload>(job),
         ApplyPatch::NAME => work::<ApplyPatch>(job),
         DropPages::NAME => work::<DropPages>(job),
         WriteOut::NAME => work::<WriteOut>(job),

@@ -36,14 +36,14 @@ use tokio::sync::oneshot;
 
 use crate::error::{Context, Error, Result};
 use crate::settings::{Folders, Settings};
-use crate::vm::Node;
-use crate::vm::Site;
+use crate::vm::VmContext;
+use crate::vm::VmManager;
 
 /// A start that waits for a chunk keeps its thread, and must not keep others from starting or being destroyed.
 const MAX_BLOCKED_CALLS: usize = 8192;
-/// The kernel's default ceiling. A login often has 4,096, which is too few for a thousand disks.
+/// This is the kernel's default ceiling. A login often has 4,096, which is too few for a thousand disks.
 const OPEN_FILES: u64 = 1 << 20;
-/// Adopting a machine may need chunks from the server, which systemd starts only once this is ready.
+/// Adopting a VM may need chunks from the server, which systemd starts only once this is ready.
 const READY_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Parser)]
@@ -95,7 +95,7 @@ fn prepare(common: &Common) -> Result<()> {
         return Err(Error::NotRoot);
     }
     logs::start(common, Vec::new()).context(|| "reach the journal")?;
-    // Each machine holds about ten descriptors, and a few for each further drive.
+    // Each VM holds about ten descriptors, and a few for each further drive.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let set = |maximum| rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     // Root in a container may not go beyond the hard limit.
@@ -107,24 +107,27 @@ fn serve(settings: Settings) -> Result<()> {
         tokio::runtime::Builder::new_multi_thread().max_blocking_threads(MAX_BLOCKED_CALLS).enable_all().build();
     let runtime = runtime.context(|| "start the runtime")?;
     let _entered = runtime.enter();
-    let (opened, (listening, is_listening)) = (Arc::new(OnceLock::<Arc<Node>>::new()), oneshot::channel());
+    let (opened, (listening, is_listening)) = (Arc::new(OnceLock::<Arc<VmManager>>::new()), oneshot::channel());
     let watched = opened.clone();
     tokio::spawn(async move {
         if !matches!(tokio::time::timeout(READY_WITHIN, is_listening).await, Ok(Err(_))) {
-            // Every call needs a thread of that pool, and the table of machines.
-            let probe = |node: Option<Arc<Node>>| tokio::task::spawn_blocking(move || node.map(|node| node.ids()));
+            // Every call needs a thread of that pool, and the table of VMs.
+            let probe = |manager: Option<Arc<VmManager>>| {
+                tokio::task::spawn_blocking(move || manager.map(|manager| manager.ids()))
+            };
             systemd::supervise(|| probe(watched.get().cloned())).await;
         }
     });
-    let start_supply = |site: &Site, server_uid| rpc::supply::start(site.store.clone(), &site.folders, server_uid);
-    let node = Arc::new(Node::open(settings, start_supply)?);
-    let _ = opened.set(node.clone());
-    vm::maintenance::start(node.clone())?;
-    runtime.block_on(rpc::run(node.clone(), listening))?;
+    let start_supply =
+        |context: &VmContext, server_uid| rpc::supply::start(context.store.clone(), &context.folders, server_uid);
+    let manager = Arc::new(VmManager::open(settings, start_supply)?);
+    let _ = opened.set(manager.clone());
+    vm::maintenance::start(manager.clone())?;
+    runtime.block_on(rpc::run(manager.clone(), listening))?;
     // The host may be about to shut down.
-    node.site.store.store_all();
-    node.drain();
-    // Dropping the node would take the guests' devices down with it.
+    manager.context.store.store_all();
+    manager.drain();
+    // Dropping the manager would take the guests' devices down with it.
     std::process::exit(0)
 }
 

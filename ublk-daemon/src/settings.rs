@@ -73,17 +73,17 @@ fn absolute(path: &str) -> std::io::Result<PathBuf> {
 }
 
 impl Folders {
-    /// Layers and device states.
+    /// The folder of layers and device states.
     pub fn store(&self) -> PathBuf {
         self.state_dir.join("store")
     }
 
-    /// Chunks of remote blobs.
+    /// The folder of cached chunks of remote blobs.
     pub fn cache(&self) -> PathBuf {
         self.state_dir.join("cache")
     }
 
-    /// A folder per machine, with its disks' writable tops.
+    /// The folder with a subfolder per VM, which holds the writable top layers of its disks.
     pub fn tops(&self) -> PathBuf {
         self.state_dir.join("tops")
     }
@@ -93,7 +93,7 @@ impl Folders {
         self.tops().join(id.as_str()).join(format!("{disk}-{number}"))
     }
 
-    /// Closed to all but root, because the views below it are open to whoever reaches them.
+    /// The folder that only root may enter, because the views below it are open to whoever reaches them.
     pub fn private(&self) -> PathBuf {
         self.run_dir.join("private")
     }
@@ -103,17 +103,17 @@ impl Folders {
         self.private().join("views")
     }
 
-    /// A tmpfs with a folder per machine. It is a mount of our own, as `/run` forbids device nodes and programs.
-    pub fn machines(&self) -> PathBuf {
+    /// A tmpfs with a folder per VM. It is a mount of our own, as `/run` forbids device nodes and programs.
+    pub fn vms(&self) -> PathBuf {
         self.private().join("machines")
     }
 
-    /// A file per ublk device of ours, holding its machine's id.
+    /// The folder with a file for each of this node's ublk devices, which holds the id of the device's VM.
     pub fn devices(&self) -> PathBuf {
         self.private().join("devices")
     }
 
-    /// Tells this node's cgroup and udev rule from those of another on the same host.
+    /// The name that distinguishes this node's cgroup and udev rule from those of another node on the same host.
     pub fn node_name(&self) -> String {
         format!("aenv-{}", hex::encode(&Sha256::digest(self.run_dir.as_os_str().as_encoded_bytes())[..4]))
     }
@@ -132,7 +132,7 @@ mod tests {
             (folders.cache(), "/state/cache"),
             (folders.top(&VmId::parse("abc").unwrap(), 1, 2), "/state/tops/abc/1-2"),
             (folders.views(), "/run/aenv/private/views"),
-            (folders.machines(), "/run/aenv/private/machines"),
+            (folders.vms(), "/run/aenv/private/machines"),
             (folders.devices(), "/run/aenv/private/devices"),
         ] {
             assert_eq!(path, PathBuf::from(expected));

@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Context, Result};
 use crate::helper::Job;
 
-/// So many paths fit into the one argument that carries a job.
+/// The number of paths that fit into the one argument that carries a job.
 const PATHS_PER_JOB: usize = 256;
 
-/// Drops these views or devices from the page cache. Failing that, the kernel does when it needs the room.
+/// Drops these views or devices from the page cache. If that fails, the kernel drops them when it needs the memory.
 pub fn drop_pages(paths: &[PathBuf]) {
     for batch in paths.chunks(PATHS_PER_JOB) {
         if let Err(error) = (DropPages { paths: batch.to_vec() }).run(Stdio::null()) {

@@ -1,5 +1,5 @@
-//! A cgroup per VMM, under one for the node and outside any service's. It is also how a VMM is found and killed, so
-//! no process id is ever stored.
+//! Each VMM has a cgroup, below one for the node and outside that of any service. The cgroup is also how a VMM is found
+//! and killed, so no process id is ever stored.
 
 use std::fs;
 use std::io;
@@ -17,9 +17,9 @@ use crate::error::{Context, Result, unless_absent};
 /// A killed VMM with gigabytes mapped takes a moment to go; one that takes this long is stuck in the kernel.
 const EXIT_LIMIT: Duration = Duration::from_secs(60);
 const PERIOD_MICROS: u32 = 100_000;
-/// A VMM's program, its emulator's code cache and the dirty pages of its disks.
+/// The allowance for a VMM's program, its emulator's code cache and the dirty pages of its disks.
 const OVERHEAD_MIB: u64 = 640;
-/// 32 vCPUs, and QEMU's pool of 64 threads for I/O.
+/// This covers 32 vCPUs and QEMU's pool of 64 I/O threads.
 pub const MAX_THREADS: u64 = 256;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -47,7 +47,8 @@ impl Cgroup {
         fs::create_dir_all(&self.0).context(|| format!("create the cgroup {}", self.0.display()))
     }
 
-    /// Hands on the controllers that the host has enabled. Those above the node's own cgroup are not ours to change.
+    /// Enables for the children the controllers that the host offers. The daemon changes no cgroup above the node's
+    /// own.
     pub fn delegate(&self) -> Result<()> {
         let action = || format!("enable the controllers of {}", self.0.display());
         let offered = fs::read_to_string(self.0.join("cgroup.controllers")).context(action)?;
@@ -57,13 +58,14 @@ impl Cgroup {
         Ok(())
     }
 
-    /// Sets the limits that it has controllers for. A guest is held by its shape; these hold a VMM that it took over.
+    /// Sets each limit whose controller is available. The VM's size already limits a guest; these limit a VMM that its
+    /// guest has compromised.
     pub fn limit(&self, cpu_count: u32, memory_mib: u32) -> Result<()> {
         for (name, value) in [
-            // One more for its devices.
+            // One more CPU is allowed for the emulated devices.
             ("cpu.max", format!("{} {PERIOD_MICROS}", (cpu_count + 1) * PERIOD_MICROS)),
             ("cpu.weight", (100 * cpu_count).to_string()),
-            // Twice, as a capture may copy all of it to the jail's tmpfs.
+            // The memory counts twice, as a capture may copy all of it to the jail's tmpfs.
             ("memory.max", format!("{}M", 2 * u64::from(memory_mib) + OVERHEAD_MIB)),
             ("pids.max", MAX_THREADS.to_string()),
         ] {
@@ -77,7 +79,7 @@ impl Cgroup {
         aenv_host::figure(&events, "oom_kill").is_some_and(|count| count != 0)
     }
 
-    /// Of the process in it, if that is still there. This needs no controller.
+    /// Measures the process in this cgroup, if it is still there. This needs no controller.
     pub fn load(&self) -> Option<Load> {
         let read = |path: PathBuf| fs::read_to_string(path).ok();
         let members = read(self.0.join("cgroup.procs"))?;
@@ -93,13 +95,13 @@ impl Cgroup {
         })
     }
 
-    /// Does nothing if there is no such file.
+    /// Writes a control file, and does nothing if there is no such file.
     fn set(&self, name: &str, value: &str) -> io::Result<()> {
         let file = fs::OpenOptions::new().write(true).open(self.0.join(name));
         unless_absent(file.and_then(|mut file| io::Write::write_all(&mut file, value.as_bytes())))
     }
 
-    /// The process in it, if it is still there, with a descriptor that becomes readable when it exits.
+    /// Returns the process in this cgroup, if there is one, with a descriptor that becomes readable when it exits.
     pub fn process(&self) -> Option<(Pid, OwnedFd)> {
         let members = fs::read_to_string(self.0.join("cgroup.procs")).ok()?;
         let pid = Pid::from_raw(members.lines().next()?.parse().ok()?)?;
@@ -110,7 +112,7 @@ impl Cgroup {
         self.set("cgroup.kill", "1").context(|| format!("kill the cgroup {}", self.0.display()))
     }
 
-    /// Kills what is in it, waits until that has gone, and removes it.
+    /// Kills the cgroup's processes, waits until they have exited, and removes the cgroup.
     pub fn remove(&self) -> Result<()> {
         self.kill()?;
         let started = Instant::now();

@@ -15,7 +15,7 @@ use crate::error::{Context, Result};
 
 const KEPT_BYTES: usize = 8 << 10;
 const PIPE_BYTES: usize = 64 << 10;
-/// Bounds what a chatty guest costs the daemon.
+/// The pause between reads, which bounds what a verbose guest costs the daemon.
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Console {
@@ -36,7 +36,7 @@ impl Console {
         let reader = tokio::spawn(async move {
             while followed.pipe.readable().await.is_ok() {
                 // The error tells the runtime that the pipe is empty.
-                let _ = followed.pipe.try_io(|| followed.take_in());
+                let _ = followed.pipe.try_io(|| followed.read_available());
                 tokio::time::sleep(READ_INTERVAL).await;
             }
         });
@@ -44,13 +44,13 @@ impl Console {
     }
 
     pub fn tail(&self) -> String {
-        let _ = self.tail.take_in();
+        let _ = self.tail.read_available();
         String::from_utf8_lossy(self.tail.bytes.lock().make_contiguous()).into_owned()
     }
 }
 
 impl Tail {
-    fn take_in(&self) -> std::io::Result<()> {
+    fn read_available(&self) -> std::io::Result<()> {
         let mut bytes = self.bytes.lock();
         let mut buffer = vec![0; PIPE_BYTES];
         let count = rustix::io::read(&self.pipe, &mut buffer)?;

@@ -10,8 +10,8 @@ use sha2::{Digest as _, Sha256};
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 
-/// Raise this with any change to the devices that a VMM is given, here or in the server's drivers: it makes old
-/// snapshots unfit.
+/// Raise this with any change to the devices that a VMM is given, here or in the server's drivers: it invalidates old
+/// snapshots.
 const DEVICE_MODEL: u32 = 3;
 
 /// Hashes all that a restore depends on. Snapshots store the result, so a change to these bytes makes them unusable.
@@ -31,7 +31,7 @@ pub fn fingerprint(vmm: Vmm, Version(major, minor, _): Version, cpuinfo: &str) -
     hex::encode(hash.finalize())
 }
 
-/// No restore needs these: a snapshot has its kernel and agent in its memory.
+/// Hashes all that a boot depends on. A restore needs none of it, as a snapshot has its kernel and agent in its memory.
 pub fn guest_fingerprint(settings: &Settings, boot_args: &str) -> Result<String> {
     let mut hash = Sha256::new_with_prefix(boot_args);
     for name in [jail::KERNEL, jail::INITRD] {

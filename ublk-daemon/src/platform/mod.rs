@@ -1,4 +1,4 @@
-//! Chooses the VMM and the disk front end, and remembers why.
+//! Chooses the VMM and the disk front end, and records the reasons.
 
 mod fingerprint;
 
@@ -36,7 +36,7 @@ impl Platform {
             (DiskChoice::Ublk, Err(lack)) => return Err(lack.into()),
         };
         let mut boot_args = boot_args(vmm);
-        // There CMPXCHG16B can leave garbage in the flags, which panics the kernel if an interrupt follows.
+        // Before QEMU 8, CMPXCHG16B can leave garbage in the flags, which panics the kernel if an interrupt follows.
         if vmm == Vmm::QemuEmulated && program.version < Version(8, 0, 0) {
             boot_args += " clearcpuid=cx16";
         }
@@ -94,12 +94,12 @@ fn boot_args(vmm: Vmm) -> String {
     format!("console=ttyS0 loglevel=3 panic=-1 pci=off no_timer_check swiotlb=noforce cryptomgr.notests {particular}")
 }
 
-/// The rate of the host's time stamp counter, which an emulated guest reads as its own. Left to measure it against an
-/// emulated timer, a guest on a busy host gets a clock that drifts, or fails and hangs.
+/// Measures the rate of the host's time stamp counter, which an emulated guest reads as its own. Left to measure it
+/// against an emulated timer, a guest on a busy host gets a clock that drifts, or fails and hangs.
 fn tsc_khz() -> u128 {
     // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
     let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
-    // The tightest of many tries was not interrupted between its two clocks.
+    // The shortest of many tries is the one that was not interrupted between its two clocks.
     let reading = || {
         let tries = (0..100).map(|_| (ticks(), Instant::now(), ticks()));
         tries.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("there are tries")

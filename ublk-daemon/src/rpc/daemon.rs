@@ -6,20 +6,23 @@ use aenv_proto::daemon::daemon_server::Daemon;
 use aenv_proto::daemon::{self as wire, Empty, MAX_DRIVES};
 use tonic::{Request, Response};
 
-use super::status::{Answer, blocking};
+use super::status::{RpcResult, blocking};
 use crate::error::{Error, Result};
 use crate::ids::{BlobId, VmId};
-use crate::vm::Machine;
-use crate::vm::Node;
+use crate::vm::Vm;
+use crate::vm::VmManager;
 use crate::vm::maintenance;
 use crate::vm::record::{DiskRecord, MAX_LAYERS, Spec, Start};
 
-pub struct Service(pub Arc<Node>);
+pub struct Service(pub Arc<VmManager>);
 
 impl Service {
-    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Node) -> Result<T> + Send + 'static) -> Answer<T> {
-        let node = self.0.clone();
-        blocking(move || work(&node)).await
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&VmManager) -> Result<T> + Send + 'static,
+    ) -> RpcResult<T> {
+        let manager = self.0.clone();
+        blocking(move || work(&manager)).await
     }
 }
 
@@ -65,119 +68,120 @@ fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
 
 #[tonic::async_trait]
 impl Daemon for Service {
-    async fn describe(&self, _: Request<Empty>) -> Answer<wire::Host> {
+    async fn describe(&self, _: Request<Empty>) -> RpcResult<wire::Host> {
         Ok(Response::new(self.0.platform.description.clone()))
     }
 
-    async fn prepare_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<Empty> {
+    async fn prepare_vm(&self, request: Request<wire::StartVmRequest>) -> RpcResult<Empty> {
         let id = VmId::parse(&request.get_ref().id)?;
         let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
-        self.blocking(move |node| node.prepare(&id, &spec).map(|()| Empty {})).await
+        self.blocking(move |manager| manager.prepare(&id, &spec).map(|()| Empty {})).await
     }
 
-    async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> Answer<wire::Started> {
+    async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> RpcResult<wire::Started> {
         let id = VmId::parse(&request.get_ref().id)?;
         let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
-        self.blocking(move |node| {
+        self.blocking(move |manager| {
             if spec.trace {
-                // A staged top has other chunks than it will have in the end.
-                maintenance::store(node, &spec.blobs())?;
+                // A staged top layer changes its layout when it is stored, and the trace must name the final chunks.
+                maintenance::store(manager, &spec.blobs())?;
             }
-            let machine = node.start(&id, &spec)?;
-            Ok(wire::Started { needs_patch: machine.needs_patch(), tap: machine.slot.tap().to_owned() })
+            let vm = manager.start(&id, &spec)?;
+            Ok(wire::Started { needs_patch: vm.needs_patch(), tap: vm.slot.tap().to_owned() })
         })
         .await
     }
 
-    async fn patch_memory(&self, request: Request<wire::VmId>) -> Answer<Empty> {
-        let machine = self.0.machine(&id_in(&request)?)?;
-        self.blocking(move |node| machine.patch_memory(node.platform.vmm).map(|()| Empty {})).await
+    async fn patch_memory(&self, request: Request<wire::VmId>) -> RpcResult<Empty> {
+        let vm = self.0.vm(&id_in(&request)?)?;
+        self.blocking(move |manager| vm.patch_memory(manager.platform.vmm).map(|()| Empty {})).await
     }
 
-    async fn take_slot(&self, request: Request<wire::VmId>) -> Answer<Empty> {
-        let machine = self.0.machine(&id_in(&request)?)?;
-        blocking(move || machine.slot.take().map(|()| Empty {})).await
+    async fn take_slot(&self, request: Request<wire::VmId>) -> RpcResult<Empty> {
+        let vm = self.0.vm(&id_in(&request)?)?;
+        blocking(move || vm.slot.take().map(|()| Empty {})).await
     }
 
-    async fn wait_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
-        let machine = self.0.machine(&id_in(&request)?)?;
-        machine.ended().await;
-        Ok(Response::new(machine.last_words()))
+    async fn wait_vm(&self, request: Request<wire::VmId>) -> RpcResult<wire::Console> {
+        let vm = self.0.vm(&id_in(&request)?)?;
+        vm.ended().await;
+        Ok(Response::new(vm.exit_report()))
     }
 
-    async fn destroy_vm(&self, request: Request<wire::VmId>) -> Answer<wire::Console> {
+    async fn destroy_vm(&self, request: Request<wire::VmId>) -> RpcResult<wire::Console> {
         let id = id_in(&request)?;
-        self.blocking(move |node| node.destroy(&id)).await
+        self.blocking(move |manager| manager.destroy(&id)).await
     }
 
-    async fn list_vms(&self, _: Request<Empty>) -> Answer<wire::VmList> {
+    async fn list_vms(&self, _: Request<Empty>) -> RpcResult<wire::VmList> {
         Ok(Response::new(wire::VmList { ids: self.0.ids() }))
     }
 
-    async fn measure_vms(&self, _: Request<Empty>) -> Answer<wire::Loads> {
-        let load = |machine: &Arc<Machine>| Some((machine.id.to_string(), machine.owner.cgroup.load()?));
-        self.blocking(move |node| Ok(wire::Loads { machines: node.machines().iter().filter_map(load).collect() })).await
+    async fn measure_vms(&self, _: Request<Empty>) -> RpcResult<wire::Loads> {
+        let load = |vm: &Arc<Vm>| Some((vm.id.to_string(), vm.domain.cgroup.load()?));
+        self.blocking(move |manager| Ok(wire::Loads { machines: manager.vms().iter().filter_map(load).collect() }))
+            .await
     }
 
-    async fn prepare_capture(&self, request: Request<wire::VmId>) -> Answer<Empty> {
-        let machine = self.0.machine(&id_in(&request)?)?;
-        self.blocking(move |node| machine.prepare_capture(&node.site).map(|()| Empty {})).await
+    async fn prepare_capture(&self, request: Request<wire::VmId>) -> RpcResult<Empty> {
+        let vm = self.0.vm(&id_in(&request)?)?;
+        self.blocking(move |manager| vm.prepare_capture(&manager.context).map(|()| Empty {})).await
     }
 
-    async fn capture(&self, request: Request<wire::CaptureRequest>) -> Answer<wire::Captured> {
+    async fn capture(&self, request: Request<wire::CaptureRequest>) -> RpcResult<wire::Captured> {
         let wire::CaptureRequest { id, memory } = request.into_inner();
-        let machine = self.0.machine(&VmId::parse(&id)?)?;
-        self.blocking(move |node| machine.capture(&node.site, &node.platform, memory)).await
+        let vm = self.0.vm(&VmId::parse(&id)?)?;
+        self.blocking(move |manager| vm.capture(&manager.context, &manager.platform, memory)).await
     }
 
-    async fn collect_state(&self, request: Request<wire::VmId>) -> Answer<wire::Blob> {
-        let machine = self.0.machine(&id_in(&request)?)?;
-        self.blocking(move |node| machine.collect_state(&node.site)).await
+    async fn collect_state(&self, request: Request<wire::VmId>) -> RpcResult<wire::Blob> {
+        let vm = self.0.vm(&id_in(&request)?)?;
+        self.blocking(move |manager| vm.collect_state(&manager.context)).await
     }
 
-    async fn store_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+    async fn store_blobs(&self, request: Request<wire::Blobs>) -> RpcResult<Empty> {
         let blobs = BlobId::parse_all(request.into_inner().ids)?;
-        self.blocking(move |node| maintenance::store(node, &blobs).map(|()| Empty {})).await
+        self.blocking(move |manager| maintenance::store(manager, &blobs).map(|()| Empty {})).await
     }
 
-    async fn evict_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+    async fn evict_blobs(&self, request: Request<wire::Blobs>) -> RpcResult<Empty> {
         let blobs = BlobId::parse_all(request.into_inner().ids)?;
-        self.blocking(move |node| maintenance::evict(node, &blobs).map(|()| Empty {})).await
+        self.blocking(move |manager| maintenance::evict(manager, &blobs).map(|()| Empty {})).await
     }
 
-    async fn merge_layers(&self, request: Request<wire::Blobs>) -> Answer<wire::Blob> {
+    async fn merge_layers(&self, request: Request<wire::Blobs>) -> RpcResult<wire::Blob> {
         let layers = BlobId::parse_all(request.into_inner().ids)?;
-        self.blocking(move |node| maintenance::merge(node, &layers)).await
+        self.blocking(move |manager| maintenance::merge(manager, &layers)).await
     }
 
-    async fn list_blobs(&self, _: Request<Empty>) -> Answer<wire::Inventory> {
-        self.blocking(|node| Ok(maintenance::inventory(node))).await
+    async fn list_blobs(&self, _: Request<Empty>) -> RpcResult<wire::Inventory> {
+        self.blocking(|manager| Ok(maintenance::inventory(manager))).await
     }
 
-    async fn delete_blobs(&self, request: Request<wire::Blobs>) -> Answer<Empty> {
+    async fn delete_blobs(&self, request: Request<wire::Blobs>) -> RpcResult<Empty> {
         let blobs = BlobId::parse_all(request.into_inner().ids)?;
-        self.blocking(move |node| maintenance::delete(node, blobs).map(|()| Empty {})).await
+        self.blocking(move |manager| maintenance::delete(manager, blobs).map(|()| Empty {})).await
     }
 
-    async fn mark_remote(&self, request: Request<wire::SizedBlobs>) -> Answer<Empty> {
+    async fn mark_remote(&self, request: Request<wire::SizedBlobs>) -> RpcResult<Empty> {
         let sized = |blob: wire::Blob| Ok((blob.id.try_into()?, blob.bytes));
         let blobs = request.into_inner().blobs.into_iter().map(sized).collect::<Result<Vec<_>>>()?;
-        self.blocking(move |node| node.site.store.mark_remote(&blobs).map(|()| Empty {})).await
+        self.blocking(move |manager| manager.context.store.mark_remote(&blobs).map(|()| Empty {})).await
     }
 
-    async fn read_blob(&self, request: Request<wire::BlobRange>) -> Answer<wire::BlobData> {
+    async fn read_blob(&self, request: Request<wire::BlobRange>) -> RpcResult<wire::BlobData> {
         let wire::BlobRange { id, offset, length } = request.into_inner();
-        self.blocking(move |node| node.site.store.read_range(&id.try_into()?, offset, length)).await
+        self.blocking(move |manager| manager.context.store.read_range(&id.try_into()?, offset, length)).await
     }
 
-    async fn measure_stack(&self, request: Request<wire::Blobs>) -> Answer<wire::Size> {
+    async fn measure_stack(&self, request: Request<wire::Blobs>) -> RpcResult<wire::Size> {
         let layers = stack(request.into_inner().ids)?;
-        self.blocking(move |node| Ok(wire::Size { bytes: node.site.store.stack(&layers)?.size() })).await
+        self.blocking(move |manager| Ok(wire::Size { bytes: manager.context.store.stack(&layers)?.size() })).await
     }
 
-    async fn get_trace(&self, request: Request<wire::VmId>) -> Answer<wire::Chunks> {
-        let trace = self.0.machine(&id_in(&request)?)?.trace.clone();
-        let untraced = Error::Invalid { what: "a machine whose trace is asked for", rule: "one started with `trace`" };
+    async fn get_trace(&self, request: Request<wire::VmId>) -> RpcResult<wire::Chunks> {
+        let trace = self.0.vm(&id_in(&request)?)?.trace.clone();
+        let untraced = Error::Invalid { what: "a VM whose trace is asked for", rule: "one started with `trace`" };
         Ok(Response::new(trace.ok_or(untraced)?.chunks()))
     }
 }

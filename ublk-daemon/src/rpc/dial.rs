@@ -1,4 +1,4 @@
-//! Hands the server descriptors that lead into a machine, or to a blob. `aenv_proto::daemon` describes the exchange.
+//! Hands the server descriptors that lead into a VM, or to a blob. `aenv_proto::daemon` describes the exchange.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -16,54 +16,54 @@ use tokio::net::UnixStream;
 use crate::error::{Context, Error, Result};
 use crate::ids::VmId;
 use crate::isolation::jail::VMM_START_LIMIT;
-use crate::vm::Machine;
-use crate::vm::Node;
+use crate::vm::Vm;
+use crate::vm::VmManager;
 
 const MAX_REQUEST_BYTES: u64 = 64;
 
-pub async fn answer(node: Arc<Node>, mut caller: UnixStream) {
-    // If the caller has gone, nobody is left to tell.
-    let _ = match open(&node, &mut caller).await {
+pub async fn answer(manager: Arc<VmManager>, mut caller: UnixStream) {
+    // An error here means that the caller has gone, so it is ignored.
+    let _ = match open(&manager, &mut caller).await {
         Ok(descriptor) => send(&caller, &descriptor),
         Err(error) => caller.write_all(error.to_string().as_bytes()).await,
     };
 }
 
-async fn open(node: &Node, caller: &mut UnixStream) -> Result<OwnedFd> {
+async fn open(manager: &VmManager, caller: &mut UnixStream) -> Result<OwnedFd> {
     let mut request = Vec::new();
     caller.take(MAX_REQUEST_BYTES).read_to_end(&mut request).await.context(|| "read the request")?;
-    let machine = |id| node.machine(&VmId::parse(&String::from_utf8_lossy(id))?);
+    let vm = |id| manager.vm(&VmId::parse(&String::from_utf8_lossy(id))?);
     match request.split_first() {
-        Some((&DIAL_GUEST, id)) => machine(id)?.slot.socket(),
+        Some((&DIAL_GUEST, id)) => vm(id)?.slot.socket(),
         Some((&DIAL_OUTLET, id)) => {
-            // It waits for a lock that all network namespaces share.
-            let machine = machine(id)?;
-            tokio::task::spawn_blocking(move || machine.slot.outlet()).await.expect("it does not panic")
+            // Opening the tun device waits for a lock that all network namespaces share.
+            let vm = vm(id)?;
+            tokio::task::spawn_blocking(move || vm.slot.open_tun()).await.expect("it does not panic")
         }
-        Some((&DIAL_VMM, id)) => connect_to_vmm(&*machine(id)?).await,
+        Some((&DIAL_VMM, id)) => connect_to_vmm(&*vm(id)?).await,
         Some((&DIAL_BLOB, id)) => {
-            Ok(node.site.store.open_file(&String::from_utf8_lossy(id).into_owned().try_into()?)?.into())
+            Ok(manager.context.store.open_file(&String::from_utf8_lossy(id).into_owned().try_into()?)?.into())
         }
-        _ => Err(Error::Invalid { what: "a request", rule: "`g`, `o` or `v` and a machine's id, or `b` and a blob's" }),
+        _ => Err(Error::Invalid { what: "a request", rule: "`g`, `o` or `v` and a VM's id, or `b` and a blob's" }),
     }
 }
 
 /// Waits for a VMM that has only just been started.
-async fn connect_to_vmm(machine: &Machine) -> Result<OwnedFd> {
+async fn connect_to_vmm(vm: &Vm) -> Result<OwnedFd> {
     let started = Instant::now();
     loop {
         let attempt = async {
-            let (_pinned, path) = machine.jail.pin(API_SOCKET, FileType::Socket)?;
+            let (_pinned, path) = vm.jail.pin(API_SOCKET, FileType::Socket)?;
             Ok::<_, io::Error>(UnixStream::connect(path).await?.into_std()?.into())
         };
         match attempt.await {
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
                     && started.elapsed() < VMM_START_LIMIT => {}
-            outcome => return outcome.context(|| format!("reach the VMM of machine {}", machine.id)),
+            outcome => return outcome.context(|| format!("reach the VMM of VM {}", vm.id)),
         }
         tokio::select! {
-            () = machine.ended() => return Err(Error::VmmExited(machine.id.clone())),
+            () = vm.ended() => return Err(Error::VmmExited(vm.id.clone())),
             () = tokio::time::sleep(started.elapsed() / 16) => {}
         }
     }

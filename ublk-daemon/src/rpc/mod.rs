@@ -17,23 +17,23 @@ use tokio::sync::oneshot;
 use self::daemon::Service;
 use self::socket::listen;
 use crate::error::{Context, Error, Result};
-use crate::vm::Node;
+use crate::vm::VmManager;
 
 /// Serves until SIGTERM or SIGINT.
-pub async fn run(node: Arc<Node>, listening: oneshot::Sender<()>) -> Result<()> {
+pub async fn run(manager: Arc<VmManager>, listening: oneshot::Sender<()>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).context(|| "catch SIGTERM")?;
-    let listen = |name| listen(&node.site.folders, node.server_uid, name);
+    let listen = |name| listen(&manager.context.folders, manager.server_uid, name);
     let dials = listen(DIAL_SOCKET)?.for_each(|stream| {
-        tokio::spawn(dial::answer(node.clone(), stream));
+        tokio::spawn(dial::answer(manager.clone(), stream));
         std::future::ready(())
     });
     // A list of blobs is as long as the store is large.
-    let service = DaemonServer::new(Service(node.clone())).max_decoding_message_size(usize::MAX);
+    let service = DaemonServer::new(Service(manager.clone())).max_decoding_message_size(usize::MAX);
     let grpc = tonic::transport::Server::builder()
-        // The server keeps a call open for every machine.
+        // The server keeps a call open for every VM.
         .max_concurrent_streams(u32::MAX >> 1)
         .serve_with_incoming(service, listen(GRPC_SOCKET)?.map(Ok::<_, Error>));
-    tracing::info!("serving in {}", node.site.folders.run_dir.display());
+    tracing::info!("serving in {}", manager.context.folders.run_dir.display());
     let _ = listening.send(());
     tokio::select! {
         outcome = grpc => outcome.map_err(std::io::Error::other).context(|| "serve gRPC"),

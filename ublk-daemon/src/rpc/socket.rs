@@ -10,7 +10,8 @@ use tokio::net::{UnixListener, UnixStream};
 use crate::error::{Context, Result, unless_absent};
 use crate::settings::Folders;
 
-/// The connections of the server's account and of root. The file's mode says the same, but anyone can loosen a mode.
+/// Listens on a socket, and yields only the connections of the server's account and of root. The file's mode says the
+/// same, but a mode can be loosened.
 pub fn listen(folders: &Folders, server_uid: u32, name: &str) -> Result<impl Stream<Item = UnixStream> + use<>> {
     let path = folders.run_dir.join(name);
     let action = || format!("listen on {}", path.display());

@@ -5,10 +5,10 @@ use tonic::{Code, Response, Status};
 use crate::error::{Error, Result};
 use crate::ids::InvalidId;
 
-pub type Answer<T> = std::result::Result<Response<T>, Status>;
+pub type RpcResult<T> = std::result::Result<Response<T>, Status>;
 
-/// Work that has begun is finished even if its caller goes away.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Answer<T> {
+/// Runs `work` on a blocking thread. It finishes even if its caller goes away, and a panic fails only this call.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> RpcResult<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     Ok(Response::new(outcome.map_err(|panic| Status::internal(panic.to_string()))??))
 }
@@ -19,8 +19,8 @@ impl From<Error> for Status {
             Error::Invalid { .. } | Error::InvalidId(_) | Error::NotStored(_) | Error::WrongSize { .. } => {
                 Code::InvalidArgument
             }
-            Error::UnknownMachine(_) => Code::NotFound,
-            Error::MachineExists(_) => Code::AlreadyExists,
+            Error::UnknownVm(_) => Code::NotFound,
+            Error::VmExists(_) => Code::AlreadyExists,
             Error::ForeignSnapshot => Code::FailedPrecondition,
             Error::TooDeep(..) => Code::Aborted,
             _ if error.is_lack_of_space() => Code::ResourceExhausted,

@@ -1,4 +1,4 @@
-//! The socket on which the server supplies chunks.
+//! The gRPC service `Supply`, through which the server delivers chunks.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,22 +9,23 @@ use futures_util::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
 
 use super::socket::listen;
-use super::status::{Answer, blocking};
+use super::status::{RpcResult, blocking};
 use crate::error::{Context, Error, Result};
 use crate::ids::BlobId;
 use crate::settings::Folders;
 use crate::storage::cache::Key;
 use crate::storage::store::Store;
 
-/// Twice the largest delivery.
+/// This is twice the largest delivery.
 const MAX_MESSAGE: u32 = 32 << 20;
 const CONNECTION_WINDOW: u32 = 256 << 20;
 const THREADS: usize = 2;
 const WRITERS: usize = 16;
-/// Of the requests that have piled up, so many go into one message.
+/// The most queued requests that go into one message.
 const BATCH: usize = 256;
 
-/// Serves until the process exits. It has a runtime of its own, as every thread of the other may be waiting for a chunk.
+/// Serves until the process exits. The service has its own runtime, as every thread of the main one may be waiting for
+/// a chunk.
 pub fn start(store: Arc<Store>, folders: &Folders, server_uid: u32) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(THREADS)
@@ -34,7 +35,7 @@ pub fn start(store: Arc<Store>, folders: &Folders, server_uid: u32) -> Result<()
         .on_thread_start(|| _ = rustix::process::configure_io_flusher_behavior(true))
         .enable_all()
         .build()
-        .context(|| "start the runtime for supplies")?;
+        .context(|| "start the runtime of the supply service")?;
     let runtime = Box::leak(Box::new(runtime));
     let _entered = runtime.enter();
     let service = SupplyServer::new(Service(store)).max_decoding_message_size(MAX_MESSAGE as usize);
@@ -71,7 +72,10 @@ fn parse(chunks: Option<BlobChunks>) -> Result<(BlobId, Vec<u32>)> {
 }
 
 impl Service {
-    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Store) -> Result<T> + Send + 'static) -> Answer<T> {
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+    ) -> RpcResult<T> {
         let store = self.0.clone();
         blocking(move || work(&store)).await
     }
@@ -81,7 +85,7 @@ impl Service {
 impl Supply for Service {
     type WantsStream = Pin<Box<dyn Stream<Item = std::result::Result<Chunks, Status>> + Send>>;
 
-    async fn wants(&self, _: Request<Empty>) -> Answer<Self::WantsStream> {
+    async fn wants(&self, _: Request<Empty>) -> RpcResult<Self::WantsStream> {
         let stream = futures_util::stream::unfold(self.0.cache.subscribe(), |mut wants| async move {
             let mut batch = Vec::new();
             (wants.recv_many(&mut batch, BATCH).await > 0).then(|| (Ok(by_blob(batch.concat())), wants))
@@ -89,26 +93,26 @@ impl Supply for Service {
         Ok(Response::new(Box::pin(stream)))
     }
 
-    async fn deliver(&self, request: Request<wire::Delivery>) -> Answer<Empty> {
+    async fn deliver(&self, request: Request<wire::Delivery>) -> RpcResult<Empty> {
         let wire::Delivery { chunks, data } = request.into_inner();
         let (id, numbers) = parse(chunks)?;
         let size = move |store: &Store, id: &BlobId| store.remote(id).map(|blob| blob.size());
         self.blocking(move |store| store.cache.deliver(&id, size(store, &id), &numbers, &data).map(|()| Empty {})).await
     }
 
-    async fn report(&self, request: Request<wire::Failure>) -> Answer<Empty> {
+    async fn report(&self, request: Request<wire::Failure>) -> RpcResult<Empty> {
         let wire::Failure { chunks, cause, permanent } = request.into_inner();
         let (id, numbers) = parse(chunks)?;
         self.0.cache.report(&id, &numbers, &cause, permanent);
         Ok(Response::new(Empty {}))
     }
 
-    async fn lacking(&self, request: Request<Chunks>) -> Answer<Chunks> {
+    async fn lacking(&self, request: Request<Chunks>) -> RpcResult<Chunks> {
         self.blocking(|store| {
             let mut blobs = Vec::new();
             for BlobChunks { id, mut numbers } in request.into_inner().blobs {
                 let Some(blob) = store.remote(&id.clone().try_into()?) else { continue };
-                store.cache.keep_lacking(blob, &mut numbers);
+                store.cache.retain_missing(blob, &mut numbers);
                 blobs.extend((!numbers.is_empty()).then_some(BlobChunks { id, numbers }));
             }
             Ok(Chunks { blobs })
@@ -116,7 +120,7 @@ impl Supply for Service {
         .await
     }
 
-    async fn describe_cache(&self, _: Request<Empty>) -> Answer<wire::Cache> {
+    async fn describe_cache(&self, _: Request<Empty>) -> RpcResult<wire::Cache> {
         Ok(Response::new(self.0.cache.describe()))
     }
 }

@@ -1,4 +1,4 @@
-//! One of a machine's disks as both front ends see it.
+//! One of a VM's disks as both front ends see it.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -11,29 +11,29 @@ use parking_lot::{RwLock, RwLockWriteGuard};
 use rustix::io::Errno;
 
 use crate::error::is_lack_of_space;
-use crate::storage::cache::{Errand, Mode};
-use crate::storage::fault_domain::Owner;
+use crate::storage::cache::{OnMiss, ReadContext};
+use crate::storage::fault_domain::FaultDomain;
 
 /// How long a write waits for room on a full host. After that, a sandbox that has ended misleads less than one that hangs.
 const SPACE_LIMIT: Duration = Duration::from_secs(60);
 const SPACE_POLL: Duration = Duration::from_millis(100);
 
 pub struct Drive {
-    /// Shared by writes, and exclusive while a capture puts the next disk in its place.
+    /// Writes share this lock. A capture holds it exclusively while it swaps in the next disk.
     disk: OnceLock<RwLock<Arc<Disk>>>,
     size: u64,
     read_only: bool,
-    owner: Arc<Owner>,
+    domain: Arc<FaultDomain>,
     sync_wanted: AtomicBool,
-    /// Set by the front end that has a cache above it.
+    /// The ublk front end sets this, so that the page cache above a used device is dropped.
     pub was_used: AtomicBool,
 }
 
 impl Drive {
-    /// Its requests fail until it has a disk, so that nothing can cache what it does not hold.
-    pub fn empty(size: u64, read_only: bool, owner: Arc<Owner>) -> Self {
+    /// Creates a drive without a disk. Its requests fail until it has one, so that nothing can cache wrong data.
+    pub fn empty(size: u64, read_only: bool, domain: Arc<FaultDomain>) -> Self {
         let (disk, sync_wanted, was_used) = Default::default();
-        Self { size, disk, read_only, owner, sync_wanted, was_used }
+        Self { size, disk, read_only, domain, sync_wanted, was_used }
     }
 
     pub fn insert(&self, disk: Disk) {
@@ -41,7 +41,7 @@ impl Drive {
     }
 
     fn inserted(&self) -> &RwLock<Arc<Disk>> {
-        self.disk.get().expect("a machine's drives have disks")
+        self.disk.get().expect("a VM's drives have disks")
     }
 
     fn require_disk(&self) -> Result<(), Errno> {
@@ -60,33 +60,38 @@ impl Drive {
         self.inserted().read().clone()
     }
 
-    /// Keeps writes waiting.
+    /// Blocks writes until the guard is dropped.
     pub fn hold(&self) -> RwLockWriteGuard<'_, Arc<Disk>> {
         self.inserted().write()
     }
 
-    pub fn errand(&self) -> Errand {
-        self.owner.errand()
+    pub fn read_context(&self) -> ReadContext {
+        self.domain.read_context()
     }
 
-    /// Sends for all that it lacks before it waits for any of it.
+    /// Reads from the disk. It requests all missing chunks before it waits for any of them.
     pub fn read(&self, buffer: &mut [u8], offset: u64) -> Result<(), Errno> {
-        let mut errand = self.errand();
-        match self.read_as(buffer, offset, (&mut errand, Mode::Ask)) {
-            Err(Errno::AGAIN) => self.read_as(buffer, offset, (&mut errand, Mode::Wait)),
+        let mut read_context = self.read_context();
+        match self.read_as(buffer, offset, (&mut read_context, OnMiss::Fetch)) {
+            Err(Errno::AGAIN) => self.read_as(buffer, offset, (&mut read_context, OnMiss::Wait)),
             outcome => outcome,
         }
     }
 
-    /// Fails with `AGAIN` where the mode keeps it from waiting.
-    pub fn read_as(&self, buffer: &mut [u8], offset: u64, (errand, mode): (&mut Errand, Mode)) -> Result<(), Errno> {
-        if self.owner.is_abandoned() {
+    /// Fails with `AGAIN` if a chunk is missing and `on_miss` forbids waiting.
+    pub fn read_as(
+        &self,
+        buffer: &mut [u8],
+        offset: u64,
+        (read_context, on_miss): (&mut ReadContext, OnMiss),
+    ) -> Result<(), Errno> {
+        if self.domain.is_abandoned() {
             return Err(Errno::IO);
         }
         self.require_disk()?;
-        errand.run(mode, || self.disk().read_at(buffer, offset)).map_err(|error| match mode {
-            Mode::Ask | Mode::Local if error.would_block() => Errno::AGAIN,
-            _ => self.owner.fail(&error),
+        read_context.run(on_miss, || self.disk().read_at(buffer, offset)).map_err(|error| match on_miss {
+            OnMiss::Fetch | OnMiss::Fail if error.would_block() => Errno::AGAIN,
+            _ => self.domain.fail(&error),
         })
     }
 
@@ -94,13 +99,13 @@ impl Drive {
         self.change(|disk| disk.write_at(data, offset))
     }
 
-    /// Tells whether it could: see [`Disk::read_with`].
+    /// Reads without a copy, and returns whether that was possible. See [`Disk::read_with`].
     pub fn read_with(&self, offset: u64, length: u64, mover: impl Mover) -> Result<bool, Errno> {
         self.require_disk()?;
-        self.disk().read_with(offset, length, mover).map_err(|error| self.owner.fail(&error))
+        self.disk().read_with(offset, length, mover).map_err(|error| self.domain.fail(&error))
     }
 
-    /// On a full host, `mover` is tried again.
+    /// Writes without a copy. If the host's disk is full, `mover` is called again later.
     pub fn write_with(
         &self,
         offset: u64,
@@ -110,9 +115,9 @@ impl Drive {
         self.change(|disk| disk.write_with(offset, length, &mut mover))
     }
 
-    /// For a front end that could not pass a request's bytes on.
+    /// Ends the VM because a front end could not transfer a request's bytes.
     pub fn fail(&self, name: String, source: io::Error) -> Errno {
-        self.owner.fail(&overlaybd::Error::Io { name, source })
+        self.domain.fail(&overlaybd::Error::Io { name, source })
     }
 
     pub fn discard(&self, offset: u64, length: u64) -> Result<(), Errno> {
@@ -123,19 +128,19 @@ impl Drive {
     /// to wait for, which also keeps a VMM's own flush at a capture from taking as long as the guest has written.
     pub fn flush(&self) -> Result<(), Errno> {
         self.sync_wanted.store(true, Ordering::Relaxed);
-        self.owner.fault().map_or(Ok(()), |_| Err(Errno::IO))
+        self.domain.fault().map_or(Ok(()), |_| Err(Errno::IO))
     }
 
     /// Syncs if the guest has asked for it, because only a sync tells that the host has failed to write something back.
-    pub fn catch_up_on_flushes(&self) {
+    pub fn sync_if_flushed(&self) {
         let disk = self.disk();
         if self.sync_wanted.swap(false, Ordering::Relaxed)
             && disk.has_unsealed_changes()
             && let Err(error) = disk.flush()
-            // The folder of a disk that is done with may be gone.
+            // A disk that a capture has replaced may have lost its folder, which is no fault.
             && Arc::ptr_eq(&disk, &self.disk())
         {
-            self.owner.fail(&error);
+            self.domain.fail(&error);
         }
     }
 
@@ -145,10 +150,10 @@ impl Drive {
         }
         self.require_disk()?;
         let mut full_since = None;
-        while !self.owner.is_abandoned() {
+        while !self.domain.is_abandoned() {
             let Err(error) = change(&self.inserted().read()) else { break };
             if !is_lack_of_space(error.errno()) || full_since.get_or_insert_with(Instant::now).elapsed() > SPACE_LIMIT {
-                return Err(self.owner.fail(&error));
+                return Err(self.domain.fail(&error));
             }
             std::thread::sleep(SPACE_POLL);
         }

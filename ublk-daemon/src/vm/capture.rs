@@ -1,8 +1,8 @@
-//! Turning what a machine has changed into layers.
+//! Turns a VM's changes into layers.
 //!
-//! The disks together, and the memory, each move to the record in one step, and only then is the evidence of their changes given
-//! up: the old tops, Firecracker's file of pages, the hashes of QEMU's. So wherever a capture fails or the daemon dies,
-//! the next one takes all that is missing.
+//! The record takes the new layers of all disks in one step, and that of the memory in another. Only then is the source
+//! of those changes discarded: the old top layers, Firecracker's file of pages, or the hashes of QEMU's pages. Wherever
+//! a capture fails or the daemon dies, the next capture therefore takes all that is missing.
 
 use std::fs;
 use std::io::Read;
@@ -14,8 +14,8 @@ use aenv_proto::daemon::{Blob, Blobs, Captured, Vmm};
 use overlaybd::{Disk, Stack};
 use parking_lot::RwLockWriteGuard;
 
-use super::context::Site;
-use super::instance::Machine;
+use super::context::VmContext;
+use super::instance::Vm;
 use super::record::{MAX_LAYERS, Record};
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::frontend::page_cache::WriteOut;
@@ -35,23 +35,23 @@ struct Sealed<'a> {
     next: Disk,
 }
 
-impl Machine {
-    pub fn prepare_capture(&self, site: &Site) -> Result<()> {
+impl Vm {
+    pub fn prepare_capture(&self, context: &VmContext) -> Result<()> {
         // Firecracker must not add to its file of pages while a capture whose caller has gone is still reading it.
-        drop(self.changing.lock());
+        drop(self.capture_lock.lock());
         let record = self.record();
-        // The guest may still be sound, but a pause would be the end of it.
-        record.stacks().flatten().try_for_each(|layer| site.store.require(layer))?;
+        // A guest with a missing layer may still run well, but it could not be resumed after a pause.
+        record.stacks().flatten().try_for_each(|layer| context.store.require(layer))?;
         let depth = record.stacks().map(<[_]>::len).fold(0, usize::max);
         if depth >= MAX_LAYERS {
             return Err(Error::TooDeep(self.id.clone(), depth));
         }
         // A VMM cannot stop while one of its writes waits for room.
-        site.store.require_room(0)
+        context.store.require_space(0)
     }
 
-    pub fn capture(&self, site: &Site, platform: &Platform, with_memory: bool) -> Result<Captured> {
-        let mut hashes = self.changing.lock();
+    pub fn capture(&self, context: &VmContext, platform: &Platform, with_memory: bool) -> Result<Captured> {
+        let mut hashes = self.capture_lock.lock();
         if !self.jail.folder.exists() {
             return Err(Error::VmmExited(self.id.clone()));
         }
@@ -64,9 +64,9 @@ impl Machine {
         if let Some(fault) = self.fault() {
             return Err(Error::Fault(fault));
         }
-        let mut added_bytes = self.seal_disks(site)?;
+        let mut added_bytes = self.seal_disks(context)?;
         if with_memory {
-            added_bytes += self.take_memory(site, platform.vmm, &mut hashes)?;
+            added_bytes += self.take_memory(context, platform.vmm, &mut hashes)?;
         }
         let record = self.record();
         let (disk_layers, memory_layers) =
@@ -75,9 +75,9 @@ impl Machine {
         Ok(Captured { disk_layers, memory_layers, added_bytes, drive_layers, fingerprint: record.fingerprint.clone() })
     }
 
-    /// Puts `merged` in the place of `run`, in whichever stack has it.
-    pub fn substitute(&self, site: &Site, run: &[BlobId], merged: &BlobId) -> Result<()> {
-        let _changing = self.changing.lock();
+    /// Replaces the layers `run` by `merged`, in whichever stack has them.
+    pub fn substitute(&self, context: &VmContext, run: &[BlobId], merged: &BlobId) -> Result<()> {
+        let _capture_lock = self.capture_lock.lock();
         self.update(|record| {
             for stack in record.disks.iter_mut().map(|disk| &mut disk.layers).chain([&mut record.memory_layers]) {
                 if let Some(first) = stack.windows(run.len()).position(|window| window == run) {
@@ -85,13 +85,14 @@ impl Machine {
                 }
             }
         })?;
-        self.owner.waiting(|| self.reopen_disk_layers(site))
+        self.domain.with_blocking_reads(|| self.reopen_disk_layers(context))
     }
 
-    /// Lets go of files that the store has replaced. The caller holds `changing`.
-    pub fn reopen_disk_layers(&self, site: &Site) -> Result<()> {
+    /// Reopens the disks' layers, so that files which the store has replaced are closed. The caller holds
+    /// `capture_lock`.
+    pub fn reopen_disk_layers(&self, context: &VmContext) -> Result<()> {
         for (drive, disk) in self.drives.iter().zip(&self.record().disks) {
-            drive.disk().replace_lower(site.store.traced_stack(&disk.layers, self.trace.as_ref())?);
+            drive.disk().replace_lower(context.store.traced_stack(&disk.layers, self.trace.as_ref())?);
         }
         Ok(())
     }
@@ -104,11 +105,11 @@ impl Machine {
         Ok(())
     }
 
-    /// A sealed top moves to the store as it is, and the guest goes on with a new disk over it. So a disk holds on to no
-    /// layer that compaction has done away with.
-    fn seal_disks(&self, site: &Site) -> Result<u64> {
+    /// A sealed top layer moves to the store as it is, and the guest continues with a new disk over it. A disk
+    /// therefore keeps no layer open that compaction has removed.
+    fn seal_disks(&self, context: &VmContext) -> Result<u64> {
         let (mut held, before): (Vec<_>, _) = (self.drives.iter().map(|drive| drive.hold()).collect(), self.record());
-        let seal = |(number, disk): (usize, &RwLockWriteGuard<Arc<Disk>>)| self.seal(site, number, disk).transpose();
+        let seal = |(number, disk): (usize, &RwLockWriteGuard<Arc<Disk>>)| self.seal(context, number, disk).transpose();
         let sealed = held.iter().enumerate().filter_map(seal).collect::<Result<Vec<_>>>()?;
         if sealed.is_empty() {
             return Ok(0);
@@ -119,61 +120,61 @@ impl Machine {
                 record.disks[*number].layers.extend(layers.iter().map(|layer| layer.id().clone()));
             }
         })?;
-        let (mut bytes, mut spent) = (0, Vec::new());
+        let (mut bytes, mut obsolete) = (0, Vec::new());
         for Sealed { number, layers, next } in sealed {
             *held[number] = Arc::new(next);
             bytes += layers.iter().map(Staged::bytes).sum::<u64>();
             layers.into_iter().for_each(|layer| drop(layer.keep()));
-            spent.push(site.folders.top(&self.id, number, before.disks[number].top));
+            obsolete.push(context.folders.top(&self.id, number, before.disks[number].top));
         }
         drop(held);
-        // If this fails, the folder goes with the machine.
-        spent.into_iter().for_each(|folder| _ = fs::remove_dir_all(folder));
+        // If this fails, the folder goes with the VM.
+        obsolete.into_iter().for_each(|folder| _ = fs::remove_dir_all(folder));
         Ok(bytes)
     }
 
-    fn seal<'a>(&self, site: &'a Site, number: usize, disk: &Disk) -> Result<Option<Sealed<'a>>> {
+    fn seal<'a>(&self, context: &'a VmContext, number: usize, disk: &Disk) -> Result<Option<Sealed<'a>>> {
         if disk.has_unsealed_changes() {
             disk.snapshot_runtime()?;
         }
-        // More than one after a failed capture.
+        // There is more than one sealed layer after a failed capture.
         let sealed = disk.sealed_layers();
         if sealed.is_empty() {
             return Ok(None);
         }
-        let layers = sealed.iter().map(|layer| site.store.stage_top(layer)).collect::<Result<_>>()?;
+        let layers = sealed.iter().map(|layer| context.store.stage_top(layer)).collect::<Result<_>>()?;
         let lower = Stack::new([disk.lower().layers(), &sealed].concat())?;
-        let folder = site.folders.top(&self.id, number, self.record().disks[number].top + 1);
+        let folder = context.folders.top(&self.id, number, self.record().disks[number].top + 1);
         let made = unless_absent(fs::remove_dir_all(&folder)).and_then(|()| fs::create_dir(&folder));
         made.context(|| format!("create {}", folder.display()))?;
         Ok(Some(Sealed { number, layers, next: Disk::create(lower.into(), &folder, disk.size())? }))
     }
 
-    pub fn collect_state(&self, site: &Site) -> Result<Blob> {
+    pub fn collect_state(&self, context: &VmContext) -> Result<Blob> {
         let mut state = Vec::new();
         let saved = self.jail.open_saved(SAVED_STATE)?;
         saved.take(MAX_STATE_BYTES + 1).read_to_end(&mut state).context(|| "read the saved device state")?;
-        // It must never be paired with the memory of a later instant.
+        // This state must never be paired with the memory of a later instant.
         self.jail.remove_saved(SAVED_STATE)?;
         if !(1..=MAX_STATE_BYTES).contains(&(state.len() as u64)) {
             return Err(Error::Invalid { what: "a device state", rule: "between 1 byte and 1 MiB" });
         }
-        let staged = site.store.stage(|out| out.write_all(&state).context(|| "store the device state"))?;
+        let staged = context.store.stage(|out| out.write_all(&state).context(|| "store the device state"))?;
         Ok(Blob { bytes: staged.bytes(), id: staged.keep().to_string(), remote: false })
     }
 
-    fn take_memory(&self, site: &Site, vmm: Vmm, hashes: &mut PageHashes) -> Result<u64> {
+    fn take_memory(&self, context: &VmContext, vmm: Vmm, hashes: &mut PageHashes) -> Result<u64> {
         let record = self.record();
         let size = record.memory_bytes();
         let pages = match (vmm, &self.memory) {
             (Vmm::Firecracker, _) => Pages::in_file(self.jail.open_saved(SAVED_PAGES)?, size)?,
             (_, None) => Pages::in_file(self.jail.open_saved(MEMORY)?, size)?,
-            (_, Some(image)) => Pages::private_to(Mapped::find(&self.owner.cgroup, image.inode(), size)?)?,
+            (_, Some(image)) => Pages::private_to(Mapped::find(&self.domain.cgroup, image.inode(), size)?)?,
         };
         // Only Firecracker knows which pages have changed since the previous capture.
         let known = (vmm != Vmm::Firecracker).then_some(&*hashes);
         let mut taken = Vec::new();
-        let layer = site.store.stage(|out| {
+        let layer = context.store.stage(|out| {
             memory::write_layer(&pages, known, record.memory_layers.is_empty(), out).map(|hashes| taken = hashes)
         })?;
         self.update(|record| record.memory_layers.push(layer.id().clone()))?;

@@ -13,27 +13,28 @@ use crate::settings::Folders;
 use crate::storage::cache::Cache;
 use crate::storage::store::Store;
 
-pub struct Site {
+pub struct VmContext {
     pub folders: Folders,
     pub cgroup: Cgroup,
     pub store: Arc<Store>,
     pub views: Arc<Views>,
 }
 
-/// Also returns the locks that keep a second daemon out of these folders for as long as they are open.
-pub fn open_site(folders: &Folders, cache_bytes: u64, fetch_timeout: Duration) -> Result<(Site, [File; 2])> {
+/// Opens the shared parts. It also returns the locks that keep a second daemon out of these folders while they are
+/// open.
+pub fn open_context(folders: &Folders, cache_bytes: u64, fetch_timeout: Duration) -> Result<(VmContext, [File; 2])> {
     for (folder, mode) in [(&folders.run_dir, 0o755), (&folders.private(), 0o700), (&folders.tops(), 0o700)] {
         let created = DirBuilder::new().recursive(true).mode(mode).create(folder);
         created.context(|| format!("create {}", folder.display()))?;
     }
     let locks = [lock(&folders.run_dir)?, lock(&folders.state_dir)?];
-    let site = Site {
+    let context = VmContext {
         folders: folders.clone(),
         cgroup: Cgroup::of_node(&folders.node_name())?,
         store: Store::open(&folders.store(), Cache::open(&folders.cache(), cache_bytes, fetch_timeout)?)?.into(),
         views: Arc::new(Views::new(folders.views())),
     };
-    Ok((site, locks))
+    Ok((context, locks))
 }
 
 fn lock(folder: &Path) -> Result<File> {

@@ -10,7 +10,7 @@ mod prepared;
 pub mod record;
 mod recovery;
 
-pub use self::context::Site;
-pub use self::instance::Machine;
-pub use self::manager::Node;
+pub use self::context::VmContext;
+pub use self::instance::Vm;
+pub use self::manager::VmManager;
 pub use self::recovery::teardown;

@@ -1,10 +1,10 @@
-//! The parts of a machine that depend only on its sizes, and so can be made before anybody asks for it.
+//! The parts of a VM that depend only on its sizes, and so can be made before anybody asks for it.
 
 use std::sync::Arc;
 
 use aenv_proto::daemon::Vmm;
 
-use super::context::Site;
+use super::context::VmContext;
 use super::instance;
 use super::record::Spec;
 use crate::error::Result;
@@ -15,64 +15,70 @@ use crate::isolation::jail::{DiskFile, Jail, Source};
 use crate::isolation::network::Slot;
 use crate::platform::Platform;
 use crate::storage::drive::Drive;
-use crate::storage::fault_domain::Owner;
+use crate::storage::fault_domain::FaultDomain;
 
-/// Who a machine is on this host.
+/// The id, uid and fault domain that a VM has on this host.
 #[derive(Clone)]
 pub struct Identity {
     pub id: VmId,
     pub uid: u32,
-    pub owner: Arc<Owner>,
+    pub domain: Arc<FaultDomain>,
 }
 
 impl Identity {
-    pub fn jail(&self, site: &Site) -> Jail {
-        Jail::at(&site.folders.machines(), &self.id, self.uid)
+    pub fn jail(&self, context: &VmContext) -> Jail {
+        Jail::at(&context.folders.vms(), &self.id, self.uid)
     }
 
-    /// After a failure.
-    pub fn clear_away(&self, site: &Site, devices: &mut Vec<Device>) {
-        if let Err(error) = self.owner.abandon().and_then(|()| instance::remove(site, &self.id, devices)) {
-            tracing::error!("cleaning up after machine {}: {error}", self.id);
+    /// Removes all parts of the VM after a failure, and logs what cannot be removed.
+    pub fn clean_up(&self, context: &VmContext, devices: &mut Vec<Device>) {
+        if let Err(error) = self.domain.abandon().and_then(|()| instance::remove(context, &self.id, devices)) {
+            tracing::error!("cannot clean up after VM {}: {error}", self.id);
         }
     }
 }
 
-/// It has no record, so the next daemon removes it.
-pub struct Shell {
+/// A VM that has no snapshot or disks yet. It has no record, so the next daemon removes it.
+pub struct PreparedVm {
     pub sizes: Vec<(u32, bool)>,
     pub jail: Jail,
     pub slot: Slot,
     pub console: Console,
-    /// Without disks.
+    /// The drives, which have no disks yet.
     pub drives: Vec<Arc<Drive>>,
     pub files: Vec<DiskFile>,
     pub devices: Vec<Device>,
-    /// Whether a VMM waits in it for a snapshot.
+    /// Whether a VMM is already running and waits for a snapshot.
     pub has_vmm: bool,
 }
 
-impl Shell {
-    /// On failure nothing is left.
-    pub fn make(site: &Site, platform: &Platform, who: &Identity, spec: &Spec, joins: Option<&Slot>) -> Result<Self> {
-        let (Identity { id, uid, owner }, jail, mut devices) = (who, who.jail(site), Vec::new());
-        site.views.add_owner(id, *uid, owner.clone());
+impl PreparedVm {
+    /// Creates the jail, cgroup, network slot and drives. A failure leaves nothing behind.
+    pub fn make(
+        context: &VmContext,
+        platform: &Platform,
+        identity: &Identity,
+        spec: &Spec,
+        joins: Option<&Slot>,
+    ) -> Result<Self> {
+        let (Identity { id, uid, domain }, jail, mut devices) = (identity, identity.jail(context), Vec::new());
+        context.views.add_domain(id, *uid, domain.clone());
         let drives: Vec<Arc<Drive>> =
-            spec.disks.iter().map(|disk| Drive::empty(disk.bytes(), disk.read_only, owner.clone()).into()).collect();
+            spec.disks.iter().map(|disk| Drive::empty(disk.bytes(), disk.read_only, domain.clone()).into()).collect();
         let expose = |(number, drive): (usize, &Arc<Drive>)| {
             if !platform.ublk {
-                return Ok(DiskFile::View(site.views.add_disk(id, number, drive.clone())));
+                return Ok(DiskFile::View(context.views.add_disk(id, number, drive.clone())));
             }
-            let device = Device::create(&site.folders, id, drive.clone(), platform.zero_copy)?;
+            let device = Device::create(&context.folders, id, drive.clone(), platform.zero_copy)?;
             let file = DiskFile::Device(device.path());
             devices.push(device);
             Ok(file)
         };
         let steps = || {
             jail.create()?;
-            owner.cgroup.create()?;
-            owner.cgroup.limit(spec.cpu_count, spec.memory_mib)?;
-            // Both spend their time in the kernel, under different locks.
+            domain.cgroup.create()?;
+            domain.cgroup.limit(spec.cpu_count, spec.memory_mib)?;
+            // The slot and the devices are made in parallel, as they spend their time under different kernel locks.
             let (slot, files) = std::thread::scope(|scope| {
                 let slot = scope.spawn(|| joins.map_or_else(|| Slot::create(*uid), |slot| slot.join(*uid)));
                 let files: Result<Vec<_>> = drives.iter().enumerate().map(expose).collect();
@@ -81,21 +87,22 @@ impl Shell {
             Ok((slot?, files?, Console::follow(&jail.console())?))
         };
         let made: Result<_> = steps();
-        let (slot, files, console) = made.inspect_err(|_| who.clear_away(site, &mut devices))?;
+        let (slot, files, console) = made.inspect_err(|_| identity.clean_up(context, &mut devices))?;
         Ok(Self { sizes: spec.sizes(), jail, slot, console, drives, files, devices, has_vmm: false })
     }
 
-    /// QEMU has to wait for its snapshot, since it maps the memory as it starts.
-    pub fn start_vmm_early(&mut self, platform: &Platform, who: &Identity, spec: &Spec) -> Result<()> {
+    /// Starts Firecracker ahead of its snapshot. QEMU has to wait for the snapshot, since it maps the memory as it
+    /// starts.
+    pub fn start_vmm_early(&mut self, platform: &Platform, identity: &Identity, spec: &Spec) -> Result<()> {
         if platform.vmm == Vmm::Firecracker {
             self.jail.launch(
                 platform,
                 &spec.vmm_config(),
-                (&who.owner.cgroup, &self.slot),
+                (&identity.domain.cgroup, &self.slot),
                 &self.files,
                 Source::Later,
             )?;
-            self.jail.await_api(&who.owner.cgroup)?;
+            self.jail.await_api(&identity.domain.cgroup)?;
             self.has_vmm = true;
         }
         Ok(())

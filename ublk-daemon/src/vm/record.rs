@@ -1,4 +1,4 @@
-//! What a machine is started from, what it has become, and the file that tells the next daemon.
+//! The specification that a VM starts from, and the record by which the next daemon adopts it.
 
 use std::fs;
 use std::path::Path;
@@ -15,7 +15,7 @@ const FILE: &str = "record-v2.json";
 pub struct Spec {
     pub cpu_count: u32,
     pub memory_mib: u32,
-    /// The root disk first.
+    /// The disks, starting with the root disk.
     pub disks: Vec<DiskRecord>,
     pub start: Start,
     pub trace: bool,
@@ -31,7 +31,7 @@ pub enum Start {
 pub struct DiskRecord {
     pub size_mib: u32,
     pub read_only: bool,
-    /// What lies under its top.
+    /// The immutable layers below the disk's writable top layer.
     pub layers: Vec<BlobId>,
     /// The number of the folder that holds its writable top.
     pub top: u64,
@@ -44,17 +44,17 @@ pub struct Record {
     pub cpu_count: u32,
     pub memory_mib: u32,
     pub trace: bool,
-    /// The root disk first.
+    /// The disks, starting with the root disk.
     pub disks: Vec<DiskRecord>,
     /// The guest's memory as of the last capture that took it.
     pub memory_layers: Vec<BlobId>,
-    /// Those in the file that its VMM maps. None if it was booted.
+    /// The layers of the view that the VMM maps. This is empty if the VM was booted.
     pub mapped_layers: Vec<BlobId>,
-    /// The one that it was restored with.
+    /// The device state that the VM was restored with.
     pub device_state: Option<BlobId>,
     #[serde(default)]
     pub has_second_tap: bool,
-    /// Of the VMM that runs it, which is not the daemon's own after an upgrade.
+    /// The fingerprint of the VMM that runs the VM. After an upgrade it may differ from the daemon's own.
     #[serde(default)]
     pub fingerprint: Option<String>,
 }
@@ -67,7 +67,7 @@ impl Spec {
         }
     }
 
-    /// Of its CPUs, its memory and its disks.
+    /// Returns the sizes of the CPUs, the memory and the disks, each with whether it is read-only.
     pub fn sizes(&self) -> Vec<(u32, bool)> {
         let disks = self.disks.iter().map(|disk| (disk.size_mib, disk.read_only));
         [(self.cpu_count, false), (self.memory_mib, false)].into_iter().chain(disks).collect()
@@ -117,7 +117,7 @@ impl Record {
         u64::from(self.memory_mib) << 20
     }
 
-    /// Those of the disks, and then that of the memory.
+    /// Returns the layer stacks of the disks, followed by that of the memory.
     pub fn stacks(&self) -> impl Iterator<Item = &[BlobId]> {
         self.disks.iter().map(|disk| &disk.layers[..]).chain([&self.memory_layers[..]])
     }
@@ -127,7 +127,7 @@ impl Record {
         serde_json::from_slice(&fs::read(folder.join(FILE)).context(action)?).context(action)
     }
 
-    /// Takes effect wholly or not at all.
+    /// Replaces the record's file atomically.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let action = || format!("write the record in {}", folder.display());
         let next = folder.join("record.next");
@@ -140,7 +140,7 @@ impl Record {
 mod tests {
     use super::*;
 
-    /// An upgraded daemon adopts running machines by this.
+    /// An upgraded daemon adopts running VMs by their records.
     #[test]
     fn the_sample_of_version_2_is_read() {
         let record = Record::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("samples")).unwrap();

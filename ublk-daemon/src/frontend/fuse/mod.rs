@@ -1,4 +1,4 @@
-//! The daemon's FUSE mount: memory images always, and disks where there is no ublk.
+//! The daemon's FUSE mount. It always serves memory images, and serves disks on hosts without ublk.
 //!
 //! A holder process keeps the connection's descriptor open, so a dead daemon only stalls the guests. The next daemon
 //! takes the descriptor from it, and has the kernel send the unanswered requests again.
@@ -26,10 +26,10 @@ use crate::error::{Context, Result};
 use crate::helper::{Job, detach};
 use crate::isolation::cgroup::Cgroup;
 
-/// No machine's id has a dash.
+/// The name of the holder's cgroup. It cannot clash with a VM's, because no VM id has a dash.
 const HOLDER: &str = "fuse-holder";
 
-/// The connection that an earlier daemon left, if its holder lives.
+/// Returns the connection that an earlier daemon left, if its holder process is alive.
 pub fn adopt(node: &Cgroup) -> Result<Option<OwnedFd>> {
     let Some((_, holder)) = node.child(HOLDER).process() else { return Ok(None) };
     let connection = rustix::process::pidfd_getfd(holder, 0, PidfdGetfdFlags::empty());

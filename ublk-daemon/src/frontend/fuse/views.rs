@@ -1,5 +1,7 @@
-//! The files on the mount. Each is named by its node id, which is derived from what it shows. So ids survive a
-//! restart of the daemon, and all restores of one snapshot map one inode and share its page cache.
+//! The views, which are the files on the FUSE mount. Each shows one disk or one memory image.
+//!
+//! A view is named by its inode number, which is derived from what it shows. The numbers therefore survive a restart of
+//! the daemon, and all restores of one snapshot map one inode and share its page cache.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
@@ -20,14 +22,14 @@ use crate::error::Result;
 use crate::frontend::page_cache;
 use crate::ids::{BlobId, VmId};
 use crate::storage::drive::Drive;
-use crate::storage::fault_domain::Owner;
+use crate::storage::fault_domain::FaultDomain;
 use crate::storage::memory::MemoryImage;
 use crate::storage::store::{Store, Trace};
 
 /// Nothing about a view ever changes.
 const VALID_FOR: Duration = Duration::from_secs(365 * 86_400);
 
-/// The least that a guest reports free, and the largest folio.
+/// The smallest range that a guest reports as free, which is also the size of the largest folio.
 const REPORTED_BLOCK: u64 = 2 << 20;
 
 #[derive(Clone)]
@@ -48,13 +50,13 @@ impl View {
 pub struct Views {
     mount: PathBuf,
     table: RwLock<HashMap<u64, View>>,
-    /// By the uid of its VMM, which is all that tells whose page fault a read of shared memory is.
-    owners: RwLock<HashMap<u32, (VmId, Arc<Owner>)>>,
+    /// The VMs by the uid of their VMM. Only the uid says whose page fault caused a read of shared memory.
+    domains: RwLock<HashMap<u32, (VmId, Arc<FaultDomain>)>>,
 }
 
 fn node_id(description: &str) -> u64 {
     let hash = Sha256::digest(description);
-    // The top bit keeps it clear of the root's id.
+    // The top bit keeps the number distinct from the root's.
     u64::from_be_bytes(std::array::from_fn(|index| hash[index])) | 1 << 63
 }
 
@@ -62,50 +64,50 @@ fn memory_node(layers: &[BlobId]) -> u64 {
     node_id(&layers.iter().fold("memory".to_owned(), |text, layer| text + " " + layer.as_str()))
 }
 
-fn disk_node(machine: &VmId, number: usize) -> u64 {
-    node_id(&format!("disk {machine} {number}"))
+fn disk_node(vm: &VmId, number: usize) -> u64 {
+    node_id(&format!("disk {vm} {number}"))
 }
 
-fn traced_node(machine: &VmId) -> u64 {
-    node_id(&format!("traced memory {machine}"))
+fn traced_node(vm: &VmId) -> u64 {
+    node_id(&format!("traced memory {vm}"))
 }
 
 impl Views {
     pub fn new(mount: PathBuf) -> Self {
-        Self { mount, table: RwLock::default(), owners: RwLock::default() }
+        Self { mount, table: RwLock::default(), domains: RwLock::default() }
     }
 
     fn path(&self, node: u64) -> PathBuf {
         self.mount.join(node.to_string())
     }
 
-    /// The view of a memory stack. It stays when its last user goes, and its cached pages with it.
+    /// Returns the view of a memory stack. The view and its cached pages remain after its last user has gone.
     pub fn memory(&self, layers: &[BlobId], store: &Store) -> Result<(Arc<MemoryImage>, PathBuf)> {
         let node = memory_node(layers);
-        let sound = |table: &HashMap<u64, View>| match table.get(&node) {
+        let valid = |table: &HashMap<u64, View>| match table.get(&node) {
             Some(View::Memory(image)) if image.fault().is_none() => Some(image.clone()),
             _ => None,
         };
-        if let Some(image) = sound(&self.table.read()) {
+        if let Some(image) = valid(&self.table.read()) {
             image.note_use();
             return Ok((image, self.path(node)));
         }
         let opened = Arc::new(MemoryImage::open(node, layers, store, None)?);
         let mut table = self.table.write();
-        let image = sound(&table).unwrap_or(opened);
+        let image = valid(&table).unwrap_or(opened);
         table.insert(node, View::Memory(image.clone()));
         Ok((image, self.path(node)))
     }
 
-    /// A view that shares no cached page with any other, and goes with its machine.
+    /// Returns a view that shares no cached page with any other, and is removed with its VM.
     pub fn traced_memory(
         &self,
-        machine: &VmId,
+        vm: &VmId,
         layers: &[BlobId],
         store: &Store,
         trace: &Arc<Trace>,
     ) -> Result<(Arc<MemoryImage>, PathBuf)> {
-        let node = traced_node(machine);
+        let node = traced_node(vm);
         let image = Arc::new(MemoryImage::open(node, layers, store, Some(trace))?);
         self.table.write().insert(node, View::Memory(image.clone()));
         Ok((image, self.path(node)))
@@ -120,18 +122,18 @@ impl Views {
         self.table.read().values().filter_map(image).collect()
     }
 
-    /// Drops those of the views that no machine maps which `spent` picks, and frees their cached pages.
-    pub fn drop_memory(&self, spent: impl Fn(&MemoryImage) -> bool) {
+    /// Removes the memory views that no VM maps and that `obsolete` selects, and frees their cached pages.
+    pub fn drop_memory(&self, obsolete: impl Fn(&MemoryImage) -> bool) {
         let unused = |view: &View| matches!(view, View::Memory(image) if Arc::strong_count(image) == 1);
-        let picked = |view: &View| unused(view) && matches!(view, View::Memory(image) if spent(image));
+        let picked = |view: &View| unused(view) && matches!(view, View::Memory(image) if obsolete(image));
         let nodes: Vec<u64> =
             self.table.read().iter().filter(|(_, view)| picked(view)).map(|(node, _)| *node).collect();
         self.forget(&nodes);
         self.table.write().retain(|node, view| !(unused(view) && nodes.contains(node)));
     }
 
-    /// Frees the cached pages that no VMM maps, of the views that `picked` says.
-    pub fn thin_memory(&self, picked: impl Fn(&MemoryImage) -> bool) {
+    /// Frees the cached pages that no VMM maps, in the views that `picked` selects.
+    pub fn evict_unmapped_pages(&self, picked: impl Fn(&MemoryImage) -> bool) {
         self.forget(&Vec::from_iter(
             self.memory_images().iter().filter(|image| picked(image)).map(|image| image.inode()),
         ));
@@ -141,36 +143,36 @@ impl Views {
         page_cache::drop_pages(&Vec::from_iter(nodes.iter().map(|node| self.path(*node))));
     }
 
-    pub fn add_disk(&self, machine: &VmId, number: usize, drive: Arc<Drive>) -> PathBuf {
-        let node = disk_node(machine, number);
+    pub fn add_disk(&self, vm: &VmId, number: usize, drive: Arc<Drive>) -> PathBuf {
+        let node = disk_node(vm, number);
         self.table.write().insert(node, View::Disk(drive));
         self.path(node)
     }
 
-    pub fn add_owner(&self, machine: &VmId, uid: u32, owner: Arc<Owner>) {
-        self.owners.write().insert(uid, (machine.clone(), owner));
+    pub fn add_domain(&self, vm: &VmId, uid: u32, domain: Arc<FaultDomain>) {
+        self.domains.write().insert(uid, (vm.clone(), domain));
     }
 
-    pub fn remove_machine(&self, machine: &VmId) {
-        let traced = traced_node(machine);
+    pub fn remove_vm(&self, vm: &VmId) {
+        let traced = traced_node(vm);
         if self.view(traced).is_ok() {
             self.forget(&[traced]);
         }
-        for node in (0..=MAX_DRIVES).map(|number| disk_node(machine, number)).chain([traced]) {
+        for node in (0..=MAX_DRIVES).map(|number| disk_node(vm, number)).chain([traced]) {
             self.table.write().remove(&node);
         }
-        self.owners.write().retain(|_, (id, _)| id != machine);
+        self.domains.write().retain(|_, (id, _)| id != vm);
     }
 
-    pub(super) fn owner(&self, uid: u32) -> Option<Arc<Owner>> {
-        self.owners.read().get(&uid).map(|(_, owner)| owner.clone())
+    pub(super) fn domain(&self, uid: u32) -> Option<Arc<FaultDomain>> {
+        self.domains.read().get(&uid).map(|(_, domain)| domain.clone())
     }
 
     pub(super) fn view(&self, node: u64) -> rustix::io::Result<View> {
         self.table.read().get(&node).cloned().ok_or(Errno::NOENT)
     }
 
-    /// A memory image is immutable, whatever a VMM asks of it.
+    /// Returns the drive behind a view that is to be written. A memory image is immutable, whatever a VMM asks of it.
     pub(super) fn drive(&self, node: u64) -> rustix::io::Result<Arc<Drive>> {
         match self.view(node)? {
             View::Disk(drive) => Ok(drive),
@@ -188,7 +190,7 @@ impl Views {
     }
 }
 
-/// All but reads, which may be answered later, and writes, whose bytes this interface would copy once more.
+/// This handles all requests except reads, which may be answered later, and writes, which it would copy once more.
 impl FileSystem for Views {
     type Inode = u64;
     type Handle = u64;

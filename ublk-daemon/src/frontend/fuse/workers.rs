@@ -29,18 +29,19 @@ const MAX_THREADS: usize = 32;
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Workers {
-    /// Each read that waits has a clone.
+    /// The FUSE connection. Each waiting read holds a clone.
     connection: Arc<OwnedFd>,
     views: Arc<Views>,
     server: Server<Arc<Views>>,
     listener: Mutex<()>,
-    /// Held for reading from taking a request until it is answered.
+    /// Each worker holds this for reading from the moment it takes a request until it has answered.
     answering: RwLock<()>,
     idle: AtomicUsize,
     threads: AtomicUsize,
 }
 
-/// Serving a page fault must not itself wait for one. Where locking is refused the buffer still works.
+/// Allocates a buffer that is locked in RAM, because serving a page fault must not cause one. The buffer still works if
+/// the kernel refuses the lock.
 fn locked_buffer(size: usize) -> Box<[u8]> {
     let mut buffer = vec![0; size].into_boxed_slice();
     // SAFETY: the range is one live allocation, and locking changes no byte of it.

@@ -16,14 +16,14 @@ const ZERO_COPY: u64 = sys::UBLK_F_AUTO_BUF_REG as u64;
 /// Some kernels have crashed in a command and never answered it.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const ANY_NUMBER: u32 = u32::MAX;
-/// The most that a request's length in bytes can hold, as a power of two.
+/// The largest power of two whose length in bytes still fits a request.
 const MAX_DISCARD_SECTORS: u32 = 1 << 21;
 
 /// Runs one command. The kernel may read and write `payload`, which must be the structure that `operation` takes.
 fn command<T: Copy>(operation: u32, number: u32, data: u64, payload: T) -> io::Result<T> {
     let control = File::options().read(true).write(true).open(aenv_host::UBLK_CONTROL)?;
     let mut ring: IoUring<squeue::Entry128, cqueue::Entry> = IoUring::builder().build(1)?;
-    // Freed only once the kernel has answered.
+    // The payload is freed only once the kernel has answered.
     let mut payload = ManuallyDrop::new(Box::new(payload));
     let header = sys::ublksrv_ctrl_cmd {
         dev_id: number,
@@ -41,9 +41,9 @@ fn command<T: Copy>(operation: u32, number: u32, data: u64, payload: T) -> io::R
     unsafe { ring.submission().push(&entry) }.map_err(io::Error::other)?;
 
     let started = Instant::now();
-    let patience = ANSWER_LIMIT.into();
+    let timeout = ANSWER_LIMIT.into();
     let result = loop {
-        match ring.submitter().submit_with_args(1, &types::SubmitArgs::new().timespec(&patience)) {
+        match ring.submitter().submit_with_args(1, &types::SubmitArgs::new().timespec(&timeout)) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => {}
         }
@@ -61,7 +61,7 @@ pub fn has_zero_copy() -> bool {
     command(sys::UBLK_U_CMD_GET_FEATURES, ANY_NUMBER, 0, 0_u64).is_ok_and(|features| features & ZERO_COPY != 0)
 }
 
-/// What is fixed when a device is added, perhaps by an earlier daemon.
+/// The properties that are fixed when a device is added, perhaps by an earlier daemon.
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub number: u32,
@@ -83,7 +83,7 @@ pub fn add(zero_copy: bool) -> io::Result<Layout> {
         queue_depth: QUEUE_DEPTH,
         max_io_buf_bytes: MAX_TRANSFER,
         dev_id: ANY_NUMBER,
-        // A kernel clears the flags that it does not know. For one that lacks that on scans, see `Ring::open`.
+        // A kernel clears the flags that it does not know. `Ring::open` prevents partition scans on such a kernel.
         flags: u64::from(flags | sys::UBLK_F_NO_AUTO_PART_SCAN) | if zero_copy { ZERO_COPY } else { 0 },
         ..Default::default()
     };

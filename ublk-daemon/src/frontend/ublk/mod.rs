@@ -2,7 +2,7 @@
 //!
 //! This drives io_uring with libublk's kernel bindings rather than with its device types, which refuse the flag that
 //! stops partition scans and keep state in a fixed folder. Devices are made with user recovery and reissue: while no
-//! daemon runs their I/O waits, and the next daemon gets it again. A device is never reused for another machine.
+//! daemon runs their I/O waits, and the next daemon gets it again. A device is never reused for another VM.
 
 mod control;
 mod queue;
@@ -35,10 +35,10 @@ fn block_name(number: u32) -> String {
 }
 
 impl Device {
-    pub fn create(folders: &Folders, machine: &VmId, drive: Arc<Drive>, zero_copy: bool) -> Result<Self> {
+    pub fn create(folders: &Folders, vm: &VmId, drive: Arc<Drive>, zero_copy: bool) -> Result<Self> {
         let layout = control::add(zero_copy).context(|| "add a ublk device (is ublks_max of ublk_drv high enough?)")?;
         let mut device = Self::at(folders, layout.number);
-        match device.start(machine, layout, drive) {
+        match device.start(vm, layout, drive) {
             Ok(()) => Ok(device),
             Err(error) => {
                 device.delete()?;
@@ -57,7 +57,7 @@ impl Device {
         Ok(device)
     }
 
-    /// Every device that a daemon of this node made, with its machine's id.
+    /// Lists every device that a daemon of this node made, with its VM's id.
     pub fn all(folders: &Folders) -> Vec<(Self, String)> {
         let found = |entry: fs::DirEntry| {
             let number = entry.file_name().to_str()?.strip_prefix("ublkb")?.parse().ok()?;
@@ -70,10 +70,10 @@ impl Device {
         Self { number, marker: folders.devices().join(block_name(number)), queue: None }
     }
 
-    fn start(&mut self, machine: &VmId, layout: Layout, drive: Arc<Drive>) -> Result<()> {
+    fn start(&mut self, vm: &VmId, layout: Layout, drive: Arc<Drive>) -> Result<()> {
         let name = block_name(self.number);
         let action = || format!("start {name}");
-        fs::write(&self.marker, machine.as_str()).context(action)?;
+        fs::write(&self.marker, vm.as_str()).context(action)?;
         control::set_parameters(self.number, drive.size(), drive.is_read_only()).context(action)?;
         self.queue = Some(queue::start(layout, drive).context(action)?);
         control::start(self.number).context(action)?;
@@ -104,7 +104,7 @@ impl Device {
         if let Some(queue) = self.queue.take() {
             let _ = queue.join();
         }
-        // Once the device is gone its number may be given out again, marker and all.
+        // The marker goes first, because the kernel may reuse the number as soon as the device is gone.
         unless_absent(fs::remove_file(&self.marker)).context(action)?;
         control::delete(self.number).context(action)
     }

@@ -16,9 +16,9 @@ use super::control::Layout;
 use super::ring::{Request, Ring};
 use crate::storage::drive::Drive;
 
-/// io_uring hands a buffered write to another thread, which costs more than copying less than this.
+/// io_uring hands a buffered write to another thread, which costs more than copying a request below this size.
 const MIN_ZERO_COPY: u32 = 64 << 10;
-/// A larger request passes through it in parts.
+/// The size of the queue's buffer. A larger request passes through it in parts.
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// Returns once every tag waits for a request. The thread ends when the device is stopped.
@@ -70,7 +70,7 @@ impl Queue {
                 if !(bypass && drive.read_with(offset, length.into(), |file, at| ring.fill_from(request, file, at))?) {
                     for (skip, size) in parts {
                         drive.read(&mut buffer[..size], offset + skip)?;
-                        ring.give(request, skip, &buffer[..size]).map_err(failed)?;
+                        ring.copy_to_request(request, skip, &buffer[..size]).map_err(failed)?;
                     }
                 }
             }
@@ -79,7 +79,7 @@ impl Queue {
             }
             sys::UBLK_IO_OP_WRITE => {
                 for (skip, size) in parts {
-                    ring.take(request, skip, &mut buffer[..size]).map_err(failed)?;
+                    ring.copy_from_request(request, skip, &mut buffer[..size]).map_err(failed)?;
                     drive.write(&buffer[..size], offset + skip)?;
                 }
             }

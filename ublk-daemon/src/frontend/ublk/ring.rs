@@ -17,7 +17,7 @@ use rustix::thread::CapabilitySet;
 
 use super::control::Layout;
 
-/// Marks the answer to a move. Those to commands have their tag.
+/// The `user_data` that marks the completion of a data transfer. Completions of commands carry their tag instead.
 const MOVE: u64 = u64::MAX;
 
 #[derive(Clone, Copy)]
@@ -70,7 +70,7 @@ pub struct Ring {
     zero_copy: bool,
     /// Tags whose requests have come, oldest first.
     arrived: VecDeque<u16>,
-    /// Those that the kernel has not taken back, as it does when the device stops.
+    /// The number of tags that the kernel has not taken back, as it does when the device stops.
     live_tags: u16,
 }
 
@@ -78,7 +78,7 @@ impl Ring {
     /// The calling thread becomes the device's server.
     pub fn open(Layout { number, depth, zero_copy, .. }: Layout) -> io::Result<Self> {
         let device = File::options().read(true).write(true).open(format!("/dev/ublkc{number}"))?;
-        // An entry for each tag, and one for a move.
+        // The ring has an entry for each tag, and one for a data transfer.
         let ring = IoUring::builder().setup_coop_taskrun().build(u32::from(depth) + 1)?;
         if zero_copy {
             ring.submitter().register_buffers_sparse(depth.into())?;
@@ -96,7 +96,7 @@ impl Ring {
         Ok(ring)
     }
 
-    /// `None` once the device has stopped.
+    /// Waits for the next request. Returns `None` once the device has stopped.
     pub fn next(&mut self) -> io::Result<Option<Request>> {
         while self.arrived.is_empty() && self.live_tags > 0 {
             self.wait()?;
@@ -109,18 +109,18 @@ impl Ring {
         }))
     }
 
-    /// It reaches the kernel with the next wait.
+    /// Queues the result of a request, which reaches the kernel with the next wait.
     pub fn commit(&mut self, request: Request, result: i32) -> io::Result<()> {
         self.command(sys::UBLK_U_IO_COMMIT_AND_FETCH_REQ, request.tag, result)
     }
 
     /// Copies out the bytes of a write, from `skip` on.
-    pub fn take(&self, request: Request, skip: u64, data: &mut [u8]) -> io::Result<()> {
+    pub fn copy_from_request(&self, request: Request, skip: u64, data: &mut [u8]) -> io::Result<()> {
         self.device.read_exact_at(data, window(request) + skip)
     }
 
-    /// Copies in the bytes of a read, likewise.
-    pub fn give(&self, request: Request, skip: u64, data: &[u8]) -> io::Result<()> {
+    /// Copies in the bytes of a read, from `skip` on.
+    pub fn copy_to_request(&self, request: Request, skip: u64, data: &[u8]) -> io::Result<()> {
         self.device.write_all_at(data, window(request) + skip)
     }
 
@@ -140,7 +140,8 @@ impl Ring {
         })
     }
 
-    /// `rest` moves what follows so many bytes. In a buffer of the kernel's, an address is an offset.
+    /// Transfers all bytes of a request. `rest` builds the entry for what remains after a given count. In a registered
+    /// kernel buffer, an address is an offset.
     fn move_all(&mut self, request: Request, rest: impl Fn(u32) -> squeue::Entry) -> io::Result<()> {
         let mut done = 0;
         while done < request.length {
@@ -159,7 +160,8 @@ impl Ring {
         Ok(())
     }
 
-    /// Submits what is due and takes all answers, at least one. Returns that to a move, if it is among them.
+    /// Submits the queued entries and takes at least one completion. Returns the result of a data transfer, if one has
+    /// completed.
     fn wait(&mut self) -> io::Result<Option<i32>> {
         match self.ring.submit_and_wait(1) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
@@ -193,7 +195,7 @@ impl Ring {
     }
 }
 
-/// Where the character device shows a request's bytes.
+/// Returns the offset at which the character device shows a request's bytes.
 fn window(request: Request) -> u64 {
     u64::from(sys::UBLKSRV_IO_BUF_OFFSET) + (u64::from(request.tag) << sys::UBLK_TAG_OFF)
 }

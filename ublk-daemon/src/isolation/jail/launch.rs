@@ -25,7 +25,7 @@ use crate::helper::{self, Job};
 use crate::isolation::cgroup::{Cgroup, MAX_THREADS};
 use crate::isolation::network;
 
-/// What Firecracker's jailer sets too.
+/// Firecracker's jailer sets the same limit.
 const MAX_FILES: u64 = 2048;
 const READ_ONLY: MountFlags =
     MountFlags::BIND.union(MountFlags::RDONLY).union(MountFlags::NOSUID).union(MountFlags::NODEV);
@@ -38,7 +38,7 @@ pub struct Launch {
     pub(super) console: PathBuf,
     pub(super) root: PathBuf,
     pub(super) binds: Vec<Bind>,
-    /// Absent when the program is Firecracker's jailer, which does this part itself.
+    /// The root and uid to change to. It is absent when the program is Firecracker's jailer, which does that itself.
     pub(super) confine: Option<Confine>,
     pub(super) program: PathBuf,
     pub(super) arguments: Vec<String>,
@@ -140,12 +140,13 @@ fn bind_memory(vmm: &Cgroup, view: &Path) -> io::Result<()> {
     Ok(mount::mount_remount(MEMORY, READ_ONLY, "")?)
 }
 
-/// These need no cgroup controller. A VMM has its uid to itself, so a limit on that is one on its threads.
+/// Sets the limits that need no cgroup controller. A VMM has its own uid, so a limit on that uid's processes limits its
+/// threads.
 fn limit() -> io::Result<()> {
     for (resource, most) in [(Resource::Nproc, MAX_THREADS), (Resource::Nofile, MAX_FILES), (Resource::Core, 0)] {
         rustix::process::setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
     }
-    // Or one byte written where a guest has given memory back would cost 2 MiB.
+    // With huge pages, one byte written where a guest has given memory back would cost 2 MiB.
     rustix::thread::disable_transparent_huge_pages(true)?;
     // A host that runs out of memory then ends one sandbox, and neither service.
     std::fs::write("/proc/self/oom_score_adj", "1000")

@@ -29,7 +29,7 @@ use crate::platform::Platform;
 
 /// QEMU reads its device state from a pipe, and this is the most that one holds. Real states are 10 to 100 KiB.
 pub const MAX_STATE_BYTES: u64 = 1 << 20;
-/// Covers a burst of starts on a host whose own CPU is emulated.
+/// This is long enough for a burst of starts on a host whose own CPU is emulated.
 pub const VMM_START_LIMIT: Duration = Duration::from_secs(120);
 
 /// The part of a VM's specification that decides how its VMM is started.
@@ -48,7 +48,7 @@ pub enum DiskFile {
     View(PathBuf),
 }
 
-/// What a machine starts from, unless it boots.
+/// The snapshot from which a VM is restored.
 pub struct Restore {
     pub memory_view: PathBuf,
     pub device_state: Vec<u8>,
@@ -57,22 +57,22 @@ pub struct Restore {
 pub enum Source<'a> {
     Kernel,
     Snapshot(&'a Restore),
-    /// A snapshot that [`Jail::hand_in`] brings.
+    /// The VMM waits for the snapshot that [`Jail::attach_snapshot`] provides.
     Later,
 }
 
 pub struct Jail {
     id: VmId,
-    /// Holds the root, and the files that the VMM must not reach.
+    /// The folder that holds the root, and the files that the VMM must not reach.
     pub folder: PathBuf,
     root: PathBuf,
     uid: u32,
 }
 
 impl Jail {
-    pub fn at(machines: &Path, id: &VmId, uid: u32) -> Self {
-        let folder = machines.join(id.as_str());
-        // The layout that Firecracker's jailer insists on. QEMU has the same, so there is one.
+    pub fn at(vms: &Path, id: &VmId, uid: u32) -> Self {
+        let folder = vms.join(id.as_str());
+        // Firecracker's jailer requires this layout. QEMU uses it too, so that there is only one.
         let root = folder.join("firecracker").join(id.as_str()).join("root");
         Self { id: id.clone(), folder, root, uid }
     }
@@ -84,7 +84,7 @@ impl Jail {
     pub fn create(&self) -> Result<()> {
         let action = || format!("create the jail {}", self.folder.display());
         fs::create_dir_all(&self.root).context(action)?;
-        self.give(&self.root).context(action)?;
+        self.chown_to_vmm(&self.root).context(action)?;
         rustix::fs::mkfifoat(CWD, self.console(), Mode::RUSR | Mode::WUSR).context(action)
     }
 
@@ -127,7 +127,7 @@ impl Jail {
         let (program, arguments, confine) = if platform.vmm == Vmm::Firecracker {
             (platform.program.path.with_file_name("jailer"), self.jailer_arguments(platform), None)
         } else {
-            binds.push(qemu::furnish(self, platform).context(action)?);
+            binds.push(qemu::populate(self, platform).context(action)?);
             let confine = Confine { uid: self.uid, pipe_in_state: matches!(source, Source::Snapshot(_)) };
             (
                 platform.program.path.clone(),
@@ -148,7 +148,7 @@ impl Jail {
         launch.run(Stdio::null())
     }
 
-    /// From then on the jailer is done with the mounts.
+    /// Waits for the VMM's API socket. Once that exists, the jailer has finished with the mounts.
     pub fn await_api(&self, cgroup: &Cgroup) -> Result<()> {
         let began = Instant::now();
         while self.pin(jail::API_SOCKET, FileType::Socket).is_err() {
@@ -160,15 +160,16 @@ impl Jail {
         Ok(())
     }
 
-    /// For a VMM that has not run a guest yet, and so can be trusted.
-    pub fn hand_in(&self, cgroup: &Cgroup, restore: &Restore) -> Result<()> {
+    /// Puts a snapshot into the jail of a running VMM. That VMM must not have run a guest yet, so that it can be
+    /// trusted.
+    pub fn attach_snapshot(&self, cgroup: &Cgroup, restore: &Restore) -> Result<()> {
         self.put_state(restore).context(|| format!("fill the jail {}", self.folder.display()))?;
         BindMemory { cgroup: cgroup.clone(), view: restore.memory_view.clone() }.run(Stdio::null())
     }
 
     fn put_state(&self, restore: &Restore) -> io::Result<()> {
         let state = self.root.join(jail::STATE);
-        fs::write(&state, &restore.device_state).and_then(|()| self.give(&state))
+        fs::write(&state, &restore.device_state).and_then(|()| self.chown_to_vmm(&state))
     }
 
     fn jailer_arguments(&self, platform: &Platform) -> Vec<String> {
@@ -187,7 +188,7 @@ impl Jail {
         .collect()
     }
 
-    fn give(&self, path: &Path) -> io::Result<()> {
+    fn chown_to_vmm(&self, path: &Path) -> io::Result<()> {
         chown(path, Some(self.uid), Some(self.uid))
     }
 
@@ -195,7 +196,7 @@ impl Jail {
         let (original, copy) = (fs::metadata(device)?, self.root.join(name));
         let kind = FileType::from_raw_mode(original.mode());
         rustix::fs::mknodat(CWD, &copy, kind, Mode::RUSR | Mode::WUSR, original.rdev())?;
-        self.give(&copy)
+        self.chown_to_vmm(&copy)
     }
 
     /// Pins what the VMM left under `name`, if it is of the expected kind, and gives a path that leads only there.

@@ -13,8 +13,8 @@ use super::launch::Bind;
 use super::{DiskFile, Jail, Source, VmmConfig};
 use crate::platform::Platform;
 
-/// x86-64-v2, which current wheels need. Emulated AVX is slower than the SSE code that programs fall back to.
-/// Without `arat` the guest distrusts its timer, and ticks 250 times a second even when it is idle.
+/// This CPU is x86-64-v2, which current Python wheels need. Emulated AVX is slower than the SSE code that programs fall
+/// back to. Without `arat` the guest distrusts its timer, and ticks 250 times a second even when it is idle.
 const EMULATED_CPU: &str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,+arat,-svm";
 
 /// Older versions cannot map a file privately without opening it for writing.
@@ -23,10 +23,10 @@ pub fn opens_memory_for_writing(platform: &Platform) -> bool {
 }
 
 /// QEMU is linked dynamically and loads firmware, so it gets the host's `/usr`, read-only.
-pub fn furnish(jail: &Jail, platform: &Platform) -> io::Result<Bind> {
+pub fn populate(jail: &Jail, platform: &Platform) -> io::Result<Bind> {
     for folder in ["usr", "dev", "dev/net"] {
         fs::create_dir(jail.root.join(folder))?;
-        jail.give(&jail.root.join(folder))?;
+        jail.chown_to_vmm(&jail.root.join(folder))?;
     }
     for name in ["lib", "lib64"] {
         std::os::unix::fs::symlink(Path::new("usr").join(name), jail.root.join(name))?;
@@ -64,14 +64,14 @@ pub fn arguments(
         _ => ("tcg,thread=single,tb-size=128", EMULATED_CPU),
     };
     let sharing = match source {
-        // A booted machine's memory is a file in the jail, which is then its saved image too.
+        // A booted VM's memory is a file in the jail, which is then its saved image too.
         Source::Kernel => "share=on",
         _ if opens_memory_for_writing(platform) => "share=off",
         Source::Snapshot(_) | Source::Later => "share=off,readonly=on,rom=off",
     };
     let disk = |number: usize| disk_arguments(number, &files[number], config.read_only_disks[number]);
     let (root, drives) = (disk(0), (1..files.len()).map(disk).collect::<Vec<_>>().join(" "));
-    // It frees no page of a file that it cannot write to.
+    // QEMU frees no page of a file that it cannot write to.
     let reporting = if opens_memory_for_writing(platform) { "on" } else { "off" };
     let &VmmConfig { cpu_count, memory_mib, standby, .. } = config;
     let common = format!(

@@ -28,22 +28,22 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// Only `owner` may attach to the tap.
+    /// Creates a slot whose tap only the uid `owner` may attach to.
     pub fn create(owner: u32) -> Result<Self> {
-        and_return(|| {
+        restoring_namespace(|| {
             // SAFETY: the flag concerns the network alone; descriptors stay shared with the other threads.
             unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET)? };
             // This path shows the calling thread's namespace. A kernel without IPv6 lacks it.
             unless_absent(std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1"))?;
-            tap::add(TAP, owner).and_then(|()| tap::raise(TAP))?;
+            tap::add(TAP, owner).and_then(|()| tap::bring_up(TAP))?;
             Ok(Self { namespace: File::open(OWN_NAMESPACE)?, has_second_tap: false })
         })
         .context(|| "make a network slot")
     }
 
-    /// The same namespace with its other tap, which stays down until [`Self::take`].
+    /// Returns the same namespace with its other tap, which stays down until [`Self::take`].
     pub fn join(&self, owner: u32) -> Result<Self> {
-        and_return(|| {
+        restoring_namespace(|| {
             let joined = Self { namespace: self.namespace.try_clone()?, has_second_tap: !self.has_second_tap };
             enter(&self.namespace).and_then(|()| tap::add(joined.tap(), owner)).map(|()| joined)
         })
@@ -52,10 +52,10 @@ impl Slot {
 
     pub fn take(&self) -> Result<()> {
         let other = if self.has_second_tap { TAP } else { SECOND_TAP };
-        and_return(|| {
+        restoring_namespace(|| {
             enter(&self.namespace)?;
             // In this order the host's address never leaves the namespace, and no socket notices.
-            if tap::is_up(other)? { tap::raise(self.tap()).and_then(|()| tap::lower(other)) } else { Ok(()) }
+            if tap::is_up(other)? { tap::bring_up(self.tap()).and_then(|()| tap::bring_down(other)) } else { Ok(()) }
         })
         .context(|| "take a network slot over")
     }
@@ -69,14 +69,14 @@ impl Slot {
         if self.has_second_tap { SECOND_TAP } else { TAP }
     }
 
-    /// A name by which a helper can open the namespace.
+    /// Returns a path by which a helper can open the namespace.
     pub fn path(&self) -> PathBuf {
         format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd()).into()
     }
 
-    /// An unconnected TCP socket that can reach this slot's guest, and nothing else.
+    /// Returns an unconnected TCP socket that can reach this slot's guest, and nothing else.
     pub fn socket(&self) -> Result<OwnedFd> {
-        and_return(|| {
+        restoring_namespace(|| {
             enter(&self.namespace)?;
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             Ok(rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?)
@@ -84,8 +84,9 @@ impl Slot {
         .context(|| "make a socket in a network slot")
     }
 
-    pub fn outlet(&self) -> Result<OwnedFd> {
-        and_return(|| enter(&self.namespace).and_then(|()| tun::open())).context(|| "open a network slot's way out")
+    pub fn open_tun(&self) -> Result<OwnedFd> {
+        restoring_namespace(|| enter(&self.namespace).and_then(|()| tun::open()))
+            .context(|| "open a network slot's tun device")
     }
 }
 
@@ -94,7 +95,7 @@ pub fn enter(namespace: &File) -> io::Result<()> {
 }
 
 /// Runs `work`, which may change this thread's network namespace, and changes it back.
-fn and_return<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+fn restoring_namespace<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let home = File::open(OWN_NAMESPACE)?;
     let outcome = work();
     enter(&home).expect("root can always return to a namespace that it holds open");

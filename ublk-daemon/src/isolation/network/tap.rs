@@ -11,7 +11,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::{inet_address, ioctl, padded};
 
-/// Or gives one that no VMM holds any more to a new owner.
+/// Creates a tap for the uid `owner`, or reassigns an existing one that no VMM holds any more.
 pub fn add(name: &str, owner: u32) -> io::Result<()> {
     let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
     let mut kind = with_flags(name, libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR);
@@ -23,7 +23,7 @@ pub fn add(name: &str, owner: u32) -> io::Result<()> {
     }
 }
 
-pub fn raise(device: &str) -> io::Result<()> {
+pub fn bring_up(device: &str) -> io::Result<()> {
     let (name, socket) = (padded(device.as_bytes()), socket()?);
     let netmask = Ipv4Addr::from_bits(u32::MAX << (32 - PREFIX_LENGTH));
     for (request, value) in [
@@ -36,7 +36,7 @@ pub fn raise(device: &str) -> io::Result<()> {
         // SAFETY: each of these requests takes a pointer to an ifreq, with the member that is set beside it.
         unsafe { ioctl(&socket, request, &raw mut interface)? };
     }
-    // A fixed neighbour saves the first connection a round trip, and the second that a lost ARP request costs.
+    // A static neighbour entry saves the first connection a round trip, and the one-second delay of a lost ARP request.
     for (address, mac) in [(GUEST_ADDRESS, GUEST_MAC), (AGENT_ADDRESS, AGENT_MAC)] {
         let neighbour = libc::arpreq {
             arp_pa: inet_address(address),
@@ -51,7 +51,7 @@ pub fn raise(device: &str) -> io::Result<()> {
     add_route(device, AGENT_ADDRESS, Ipv4Addr::BROADCAST)
 }
 
-/// Unless the device has it already. Another device may have the same one.
+/// Adds a route, unless the device has it already. Another device may have the same one.
 pub fn add_route(device: &str, destination: Ipv4Addr, netmask: Ipv4Addr) -> io::Result<()> {
     let mut name = padded::<{ libc::IFNAMSIZ }>(device.as_bytes());
     // SAFETY: it holds only integers and a pointer.
@@ -65,7 +65,7 @@ pub fn add_route(device: &str, destination: Ipv4Addr, netmask: Ipv4Addr) -> io::
     }
 }
 
-pub fn lower(name: &str) -> io::Result<()> {
+pub fn bring_down(name: &str) -> io::Result<()> {
     let mut down = with_flags(name, 0);
     // SAFETY: the request takes a pointer to an ifreq with flags.
     unsafe { ioctl(socket()?, libc::SIOCSIFFLAGS, &raw mut down) }
@@ -84,7 +84,7 @@ pub fn with_flags(name: &str, flags: i32) -> libc::ifreq {
     libc::ifreq { ifr_name: padded(name.as_bytes()), ifr_ifru: Value { ifru_flags: flags as i16 } }
 }
 
-/// For requests about devices.
+/// Returns a socket on which to make requests about devices.
 pub fn socket() -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
 }

@@ -1,4 +1,4 @@
-//! A slot's way out: a tun device with its default route. Whoever holds the device decides what a packet leads to.
+//! The tun device that has a slot's default route. The process that holds it decides where each packet goes.
 
 use std::fs::File;
 use std::io;
@@ -11,8 +11,8 @@ use aenv_proto::daemon::TUN;
 use super::ioctl;
 use super::tap::{add_route, socket, with_flags};
 
-/// Makes it in the calling thread's namespace, unless it is there. It outlasts the descriptor, so that while the server
-/// is away a guest's packets are lost and sent again, not refused.
+/// Opens the device in the calling thread's namespace, and creates it if necessary. The device outlasts the descriptor,
+/// so while the server is away a guest's packets are lost and retransmitted instead of refused.
 pub fn open() -> io::Result<OwnedFd> {
     let tun = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
     let socket = socket()?;
@@ -22,7 +22,7 @@ pub fn open() -> io::Result<OwnedFd> {
     unsafe {
         ioctl(&tun, libc::TUNSETIFF, &raw mut kind)?;
         ioctl(&tun, libc::TUNSETPERSIST, 1 as libc::c_ulong)?;
-        // Segments of up to 64 KiB then pass whole, and nobody sums their data.
+        // Segments of up to 64 KiB then pass whole, and their data needs no checksum.
         ioctl(&tun, libc::TUNSETOFFLOAD, libc::c_ulong::from(libc::TUN_F_CSUM | libc::TUN_F_TSO4))?;
         ioctl(&socket, libc::SIOCSIFFLAGS, &raw mut up)?;
     }

@@ -18,33 +18,33 @@ use std::time::{Duration, Instant};
 use aenv_proto::daemon::{self as wire, CHUNK_BYTES};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use self::counter::Tally;
-use self::fetches::{Want, Wants};
-pub use self::read_context::{Errand, Mode, Patience};
+use self::counter::StripedCounter;
+use self::fetches::{Fetch, PendingFetches};
+pub use self::read_context::{Cancellation, OnMiss, ReadContext};
 use self::slab::Slab;
 use self::slots::Heat;
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::ids::BlobId;
 
 const CHUNK: usize = CHUNK_BYTES as usize;
-/// Read-ahead takes at most this part of the cache at once, and a range that is sure to be read four times as much.
+/// Read-ahead takes at most the cache's size divided by this. A prefetch of a known range may take four times as much.
 const AHEAD_SHARE: u32 = 16;
 /// The chunks at a layer's end that are copied first, as no other is of use without its index.
 const INDEX_CHUNKS: u32 = 4;
 
 /// A blob's id as bytes.
-pub type Name = [u8; 16];
+pub type BlobKey = [u8; 16];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
-    pub blob: Name,
+    pub blob: BlobKey,
     pub number: u32,
 }
 
 /// A blob and its size.
 #[derive(Clone, Copy)]
 pub struct Blob {
-    name: Name,
+    name: BlobKey,
     size: u64,
 }
 
@@ -74,36 +74,36 @@ fn start_of(number: u32) -> u64 {
     u64::from(number) * CHUNK_BYTES
 }
 
-/// The chunks that these bytes lie in.
+/// Returns the numbers of the chunks that these bytes lie in.
 pub fn numbers(range: Range<u64>) -> Range<u32> {
     if range.is_empty() { 0..0 } else { (range.start / CHUNK_BYTES) as u32..range.end.div_ceil(CHUNK_BYTES) as u32 }
 }
 
 /// Whether what is read stays in the host's page cache.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pages {
-    Kept,
-    /// For data that is cached further up.
-    Dropped,
+pub enum PageCache {
+    Keep,
+    /// The pages are dropped after the read, because a layer above caches the data.
+    Evict,
 }
 
 pub struct Cache {
     slab: Slab,
-    wants: Wants,
+    fetches: PendingFetches,
     limit: u64,
     timeout: Duration,
-    hits: Tally,
-    misses: Tally,
+    hits: StripedCounter,
+    misses: StripedCounter,
 }
 
 impl Cache {
     pub fn open(dir: &Path, limit: u64, timeout: Duration) -> Result<Self> {
         let action = || format!("open {}", dir.display());
-        // Its checksums are of another kind, and all that it held is in the store.
+        // The first format has other checksums, and all that it cached can be fetched again.
         unless_absent(std::fs::remove_dir_all(dir.join("v1"))).context(action)?;
         let slab = Slab::open(&dir.join("v2"), limit).context(action)?;
-        let (wants, hits, misses) = Default::default();
-        Ok(Self { slab, wants, limit, timeout, hits, misses })
+        let (fetches, hits, misses) = Default::default();
+        Ok(Self { slab, fetches, limit, timeout, hits, misses })
     }
 
     pub fn describe(&self) -> wire::Cache {
@@ -111,49 +111,49 @@ impl Cache {
         wire::Cache { limit_bytes: self.limit, used_bytes: self.slab.used_bytes(), wait_seconds, hits, misses }
     }
 
-    /// What is missing is dealt with as this thread's [`Errand`] says.
-    pub fn read(&self, blob: Blob, buffer: &mut [u8], offset: u64, pages: Pages) -> io::Result<()> {
+    /// Reads from a blob. This thread's [`ReadContext`] decides what happens when a chunk is missing.
+    pub fn read(&self, blob: Blob, buffer: &mut [u8], offset: u64, page_cache: PageCache) -> io::Result<()> {
         let end = offset.checked_add(buffer.len() as u64).filter(|end| *end <= blob.size);
         let end = end.ok_or(io::ErrorKind::UnexpectedEof)?;
-        // Where a chunk's part goes in the buffer, and where in the chunk it starts.
+        // This gives a chunk's range in the buffer, and the offset in the chunk at which that range starts.
         let place = |number| {
             let (from, to) = (start_of(number).max(offset), start_of(number + 1).min(end));
             ((from - offset) as usize..(to - offset) as usize, (from - start_of(number)) as usize)
         };
         let lacks = |number, buffer: &mut [u8]| {
             let (part, skip) = place(number);
-            let is_here = self.slab.read(blob.key(number), blob.chunk_len(number), &mut buffer[part], skip, pages);
+            let is_here = self.slab.read(blob.key(number), blob.chunk_len(number), &mut buffer[part], skip, page_cache);
             if is_here {
-                self.hits.count(number);
+                self.hits.increment(number);
             }
             !is_here
         };
         let mut lacking: Vec<u32> = numbers(offset..end).filter(|&number| lacks(number, buffer)).collect();
         while !lacking.is_empty() {
-            let wants = Errand::obtain(blob, &lacking, |numbers| self.ask(blob, numbers))?;
+            let fetches = ReadContext::obtain(blob, &lacking, |numbers| self.ask(blob, numbers))?;
             let began = Instant::now();
-            for want in &wants {
-                let (part, skip) = place(want.key.number);
-                let data = self.wants.wait(want, &wants, began, self.timeout)?;
+            for fetch in &fetches {
+                let (part, skip) = place(fetch.key.number);
+                let data = self.fetches.wait(fetch, &fetches, began, self.timeout)?;
                 buffer[part.clone()].copy_from_slice(&data[skip..skip + part.len()]);
             }
             // The others were cached in between.
-            lacking.retain(|&number| wants.iter().all(|want| want.key.number != number) && lacks(number, buffer));
+            lacking.retain(|&number| fetches.iter().all(|fetch| fetch.key.number != number) && lacks(number, buffer));
         }
         Ok(())
     }
 
-    fn ask(&self, blob: Blob, numbers: &[u32]) -> Vec<Arc<Want>> {
-        numbers.iter().for_each(|number| self.misses.count(*number));
-        self.wants.ask(blob, numbers, self.slab.room() / AHEAD_SHARE, |key| self.slab.holds(key))
+    fn ask(&self, blob: Blob, numbers: &[u32]) -> Vec<Arc<Fetch>> {
+        numbers.iter().for_each(|number| self.misses.increment(*number));
+        self.fetches.ask(blob, numbers, self.slab.usable_chunks() / AHEAD_SHARE, |key| self.slab.holds(key))
     }
 
-    /// Sends for chunks that are about to be read, and does not wait.
+    /// Requests chunks that are about to be read, and does not wait for them.
     pub fn prefetch(&self, blob: Blob, ranges: &[Range<u64>]) {
-        if Errand::may_ask() {
-            let most = (self.slab.room() / AHEAD_SHARE * 4) as usize;
+        if ReadContext::may_fetch() {
+            let most = (self.slab.usable_chunks() / AHEAD_SHARE * 4) as usize;
             let keys = ranges.iter().cloned().flat_map(numbers).take(most).map(|number| blob.key(number));
-            self.wants.foresee(keys, |key| self.slab.holds(key));
+            self.fetches.prefetch(keys, |key| self.slab.holds(key));
         }
     }
 
@@ -161,14 +161,14 @@ impl Cache {
         numbers(range).all(|number| self.slab.holds(blob.key(number)))
     }
 
-    /// Leaves those of the blob's chunks that are not cached. The others count as just used.
-    pub fn keep_lacking(&self, blob: Blob, numbers: &mut Vec<u32>) {
+    /// Keeps in `numbers` only the chunks that are not cached. The cached ones are marked as recently used.
+    pub fn retain_missing(&self, blob: Blob, numbers: &mut Vec<u32>) {
         numbers.retain(|&number| number < blob.chunks() && !self.slab.touch(blob.key(number)));
     }
 
-    /// What is wanted from now on, beginning with all that reads wait for. It ends an earlier stream.
+    /// Returns the stream of chunk requests, which begins with all that are pending. It ends any earlier stream.
     pub fn subscribe(&self) -> UnboundedReceiver<Vec<Key>> {
-        self.wants.subscribe()
+        self.fetches.subscribe()
     }
 
     /// A blob without a `size` has been deleted, and only reads that were under way get its chunks.
@@ -180,50 +180,51 @@ impl Cache {
         }
         let name = id.bytes();
         let chunks = || numbers.iter().map(|&number| Key { blob: name, number }).zip(data.chunks(CHUNK));
-        // No read waits for the disk, or depends on it.
-        chunks().for_each(|(key, chunk)| self.wants.hand_over(key, chunk));
+        // Waiting reads get their data first, so that none of them depends on the cache's disk.
+        chunks().for_each(|(key, chunk)| self.fetches.hand_over(key, chunk));
         for (key, chunk) in chunks() {
             if blob.is_some() {
-                self.slab.put(key, chunk, Heat::Used, Pages::Kept);
+                self.slab.put(key, chunk, Heat::Hot, PageCache::Keep);
             }
-            self.wants.close(key, chunk);
+            self.fetches.close(key, chunk);
         }
         Ok(())
     }
 
     pub fn report(&self, id: &BlobId, numbers: &[u32], cause: &str, permanent: bool) {
         let blob = id.bytes();
-        numbers.iter().for_each(|&number| self.wants.report(Key { blob, number }, cause, permanent));
+        numbers.iter().for_each(|&number| self.fetches.report(Key { blob, number }, cause, permanent));
     }
 
     /// Copies in a blob that nobody has asked for, as far as it can be read and fits beside what is in use.
-    pub fn take_in(&self, blob: Blob, read: impl Fn(&mut [u8], u64) -> io::Result<()>, pages: Pages) {
+    pub fn copy_in(&self, blob: Blob, read: impl Fn(&mut [u8], u64) -> io::Result<()>, page_cache: PageCache) {
         let (mut buffer, index) = (vec![0; CHUNK], blob.chunks().saturating_sub(INDEX_CHUNKS));
         for number in (index..blob.chunks()).chain(0..index) {
             let chunk = &mut buffer[..blob.chunk_len(number)];
-            if read(chunk, start_of(number)).is_ok() && !self.slab.put(blob.key(number), chunk, Heat::Cold, pages) {
+            if read(chunk, start_of(number)).is_ok() && !self.slab.put(blob.key(number), chunk, Heat::Cold, page_cache)
+            {
                 break;
             }
         }
     }
 
-    /// Drops all chunks of the blobs that `doomed` picks.
-    pub fn forget_all(&self, doomed: impl Fn(&Name) -> bool) {
-        self.slab.blobs().into_iter().filter(doomed).for_each(|name| self.slab.forget(&name));
+    /// Drops all chunks of the blobs that `unwanted` picks.
+    pub fn forget_all(&self, unwanted: impl Fn(&BlobKey) -> bool) {
+        self.slab.blobs().into_iter().filter(unwanted).for_each(|name| self.slab.forget(&name));
     }
 
     pub fn forget(&self, blob: Blob) {
         self.slab.forget(&blob.name);
     }
 
-    /// Gives up about this many bytes of the host's disk, if it has them.
-    pub fn shed(&self, bytes: u64) {
-        self.slab.shed(bytes.div_ceil(CHUNK_BYTES));
+    /// Frees about this many bytes of the host's disk, if the cache holds that many.
+    pub fn reclaim(&self, bytes: u64) {
+        self.slab.reclaim(bytes.div_ceil(CHUNK_BYTES));
     }
 
-    /// To be called every few seconds.
-    pub fn tidy(&self) {
+    /// Drops leftover pages and stale requests. Call this every few seconds.
+    pub fn maintain(&self) {
         self.slab.drop_pages_again();
-        self.wants.prune();
+        self.fetches.prune();
     }
 }

@@ -1,6 +1,6 @@
-//! On whose behalf a thread reads, and what it does about a chunk that is missing.
+//! The context of a thread's reads, which says what to do about a missing chunk and when to stop waiting for it.
 //!
-//! Layers and stacks are shared between machines, so neither can know. It is set for the thread instead.
+//! Layers and stacks are shared between VMs, so they cannot carry this. It is a thread-local value instead.
 
 use std::cell::RefCell;
 use std::io;
@@ -11,15 +11,15 @@ use std::thread::{self, Thread};
 use parking_lot::Mutex;
 
 use super::Blob;
-use super::fetches::Want;
+use super::fetches::Fetch;
 
 /// Threads that are parked until something happens.
 #[derive(Default)]
-pub(super) struct Sleepers(Mutex<Vec<Thread>>);
+pub(super) struct WaitQueue(Mutex<Vec<Thread>>);
 
-impl Sleepers {
+impl WaitQueue {
     /// Until `work` returns, `wake` unparks this thread.
-    pub fn among<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn while_registered<T>(&self, work: impl FnOnce() -> T) -> T {
         let this = thread::current();
         self.0.lock().push(this.clone());
         let outcome = work();
@@ -32,95 +32,96 @@ impl Sleepers {
     }
 }
 
-/// Once it has ended, the reads that depend on it fail instead of waiting.
+/// Once this is cancelled, the reads that depend on it fail instead of waiting.
 #[derive(Default)]
-pub struct Patience {
-    ended: AtomicBool,
-    pub(super) sleepers: Sleepers,
+pub struct Cancellation {
+    cancelled: AtomicBool,
+    pub(super) waiters: WaitQueue,
 }
 
-impl Patience {
-    pub fn end(&self) {
-        self.ended.store(true, Ordering::SeqCst);
-        self.sleepers.wake();
+impl Cancellation {
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Ordering::SeqCst);
+        self.waiters.wake();
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.ended.load(Ordering::SeqCst)
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::SeqCst)
     }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Mode {
+pub enum OnMiss {
     #[default]
     Wait,
-    /// Send for it, and fail with `WouldBlock`. It is then held for this errand, whether or not the cache keeps it.
-    Ask,
-    /// Only fail with `WouldBlock`.
-    Local,
+    /// Request the chunk and fail with `WouldBlock`. The context then holds the chunk, whether or not the cache keeps
+    /// it.
+    Fetch,
+    /// Fail with `WouldBlock`, and request nothing.
+    Fail,
 }
 
 #[derive(Default)]
-pub struct Errand {
-    patience: Arc<Patience>,
-    mode: Mode,
-    held: Vec<Arc<Want>>,
+pub struct ReadContext {
+    cancellation: Arc<Cancellation>,
+    on_miss: OnMiss,
+    held: Vec<Arc<Fetch>>,
 }
 
 thread_local! {
-    static CURRENT: RefCell<Errand> = RefCell::default();
+    static CURRENT: RefCell<ReadContext> = RefCell::default();
 }
 
-impl Errand {
-    pub fn new(patience: Arc<Patience>) -> Self {
-        Self { patience, mode: Mode::Wait, held: Vec::new() }
+impl ReadContext {
+    pub fn new(cancellation: Arc<Cancellation>) -> Self {
+        Self { cancellation, on_miss: OnMiss::Wait, held: Vec::new() }
     }
 
-    /// Makes this the errand of all reads in `work`.
-    pub fn run<T>(&mut self, mode: Mode, work: impl FnOnce() -> T) -> T {
-        struct Lent<'a>(&'a mut Errand);
-        impl Drop for Lent<'_> {
+    /// Makes this the context of all reads in `work`.
+    pub fn run<T>(&mut self, on_miss: OnMiss, work: impl FnOnce() -> T) -> T {
+        struct Installed<'a>(&'a mut ReadContext);
+        impl Drop for Installed<'_> {
             fn drop(&mut self) {
                 CURRENT.with_borrow_mut(|current| std::mem::swap(current, self.0));
             }
         }
-        self.mode = mode;
+        self.on_miss = on_miss;
         CURRENT.with_borrow_mut(|current| std::mem::swap(current, self));
-        let _lent = Lent(self);
+        let _installed = Installed(self);
         work()
     }
 
-    pub fn is_given_up(&self) -> bool {
-        self.patience.has_ended()
+    pub fn is_cancelled(&self) -> bool {
+        self.cancellation.is_cancelled()
     }
 
-    pub(super) fn may_ask() -> bool {
-        CURRENT.with_borrow(|errand| errand.mode != Mode::Local)
+    pub(super) fn may_fetch() -> bool {
+        CURRENT.with_borrow(|read_context| read_context.on_miss != OnMiss::Fail)
     }
 
-    pub(super) fn current_patience() -> Arc<Patience> {
-        CURRENT.with_borrow(|errand| errand.patience.clone())
+    pub(super) fn current_cancellation() -> Arc<Cancellation> {
+        CURRENT.with_borrow(|read_context| read_context.cancellation.clone())
     }
 
-    /// The wants for these chunks, if this thread is to wait for them.
+    /// Returns the fetches of these chunks if this thread is to wait for them, and `WouldBlock` otherwise.
     pub(super) fn obtain(
         blob: Blob,
         numbers: &[u32],
-        ask: impl FnOnce(&[u32]) -> Vec<Arc<Want>>,
-    ) -> io::Result<Vec<Arc<Want>>> {
-        CURRENT.with_borrow_mut(|errand| {
-            if errand.mode == Mode::Local {
+        ask: impl FnOnce(&[u32]) -> Vec<Arc<Fetch>>,
+    ) -> io::Result<Vec<Arc<Fetch>>> {
+        CURRENT.with_borrow_mut(|read_context| {
+            if read_context.on_miss == OnMiss::Fail {
                 return Err(io::ErrorKind::WouldBlock.into());
             }
-            let held = |number: &u32| errand.held.iter().find(|want| want.key == blob.key(*number));
-            let mut wants: Vec<_> = numbers.iter().filter_map(held).cloned().collect();
+            let held = |number: &u32| read_context.held.iter().find(|fetch| fetch.key == blob.key(*number));
+            let mut fetches: Vec<_> = numbers.iter().filter_map(held).cloned().collect();
             let asked = ask(&numbers.iter().copied().filter(|number| held(number).is_none()).collect::<Vec<_>>());
-            if errand.mode == Mode::Ask {
-                errand.held.extend(asked);
+            if read_context.on_miss == OnMiss::Fetch {
+                read_context.held.extend(asked);
                 return Err(io::ErrorKind::WouldBlock.into());
             }
-            wants.extend(asked);
-            Ok(wants)
+            fetches.extend(asked);
+            Ok(fetches)
         })
     }
 }

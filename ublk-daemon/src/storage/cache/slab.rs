@@ -22,7 +22,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::hints::{BLOCK, Hints, Sums};
 use super::slots::{Heat, Slots};
-use super::{CHUNK, Key, Name, Pages, start_of};
+use super::{BlobKey, CHUNK, Key, PageCache, start_of};
 use crate::storage::store::RESERVE;
 
 const LABEL: usize = 24;
@@ -42,9 +42,9 @@ pub struct Slab {
     slots: Mutex<Slots>,
     hints: Arc<Hints>,
     /// How many chunks the host's disk last had room for.
-    room: AtomicU32,
+    usable_chunks: AtomicU32,
     /// Slots that may have been dirty when their pages were to be dropped.
-    lingering: Mutex<HashSet<u32>>,
+    dirty_slots: Mutex<HashSet<u32>>,
 }
 
 fn label(key: Key, len: usize) -> [u8; LABEL] {
@@ -61,7 +61,7 @@ fn key_in(header: &Header) -> Option<Key> {
     (header[20..LABEL] != [0; 4]).then_some(key)
 }
 
-/// Of each block.
+/// Returns the checksum of each block.
 fn sums(label: &[u8], data: &[u8]) -> impl Iterator<Item = u64> {
     let secrets = RapidSecrets::seed(xxh3_64(label));
     data.chunks(BLOCK).map(move |block| rapidhash_v3_seeded(block, &secrets))
@@ -72,7 +72,7 @@ fn header_at(slot: u32) -> u64 {
 }
 
 impl Slab {
-    /// Keeps as much of what is there as `limit` allows.
+    /// Opens the files, and keeps as much of their content as `limit` allows.
     pub fn open(dir: &Path, limit: u64) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
         let open = |name| File::options().read(true).write(true).create(true).truncate(false).open(dir.join(name));
@@ -86,21 +86,21 @@ impl Slab {
             (0..written).map_while(|_| reader.read_exact(&mut header).ok().map(|()| key_in(&header))).collect();
         chunks.set_len(start_of(found.len() as u32))?;
         headers.set_len(header_at(found.len() as u32))?;
-        let (hints, lingering): (Arc<Hints>, _) = Default::default();
+        let (hints, dirty_slots): (Arc<Hints>, _) = Default::default();
         let slots = Slots::new(capacity, found, hints.clone()).into();
-        Ok(Self { chunks, uncached, headers, capacity, slots, hints, room: capacity.into(), lingering })
+        Ok(Self { chunks, uncached, headers, capacity, slots, hints, usable_chunks: capacity.into(), dirty_slots })
     }
 
     pub fn used_bytes(&self) -> u64 {
         u64::from(self.slots.lock().count()) * SLOT_COST
     }
 
-    /// In chunks.
-    pub fn room(&self) -> u32 {
-        self.room.load(Ordering::Relaxed)
+    /// Returns how many chunks the cache can hold at present.
+    pub fn usable_chunks(&self) -> u32 {
+        self.usable_chunks.load(Ordering::Relaxed)
     }
 
-    pub fn blobs(&self) -> Vec<Name> {
+    pub fn blobs(&self) -> Vec<BlobKey> {
         self.slots.lock().blobs()
     }
 
@@ -113,20 +113,20 @@ impl Slab {
     }
 
     /// Fills `out` from `skip` bytes into a chunk of `len` bytes, and tells whether it could.
-    pub fn read(&self, key: Key, len: usize, out: &mut [u8], skip: usize, pages: Pages) -> bool {
+    pub fn read(&self, key: Key, len: usize, out: &mut [u8], skip: usize, page_cache: PageCache) -> bool {
         let hint = self.hints.get(key);
         let Some(slot) = hint.or_else(|| self.slots.lock().touch(key)) else { return false };
-        let mut read = |kept| self.read_slot((slot, &kept), &label(key, len), len, (out, skip), pages);
-        let is_sound =
+        let mut read = |kept| self.read_slot((slot, &kept), &label(key, len), len, (out, skip), page_cache);
+        let is_valid =
             hint.and_then(|slot| read(self.hints.sums(slot)?)).or_else(|| read(self.load_sums(slot)?)).is_some();
-        if !is_sound {
+        if !is_valid {
             self.hints.clear(key);
-            let spoilt = self.slots.lock().take_if_in(key, slot);
-            spoilt.into_iter().for_each(|slot| self.free(slot));
-        } else if pages == Pages::Dropped {
+            let damaged = self.slots.lock().take_if_in(key, slot);
+            damaged.into_iter().for_each(|slot| self.free(slot));
+        } else if page_cache == PageCache::Evict {
             self.drop_pages(slot);
         }
-        is_sound
+        is_valid
     }
 
     fn load_sums(&self, slot: u32) -> Option<Sums> {
@@ -137,16 +137,16 @@ impl Slab {
         Some(kept)
     }
 
-    /// Blocks that are wanted only in part pass through the stack.
+    /// Reads and verifies a part of a slot. Blocks that are needed only in part pass through a buffer on the stack.
     fn read_slot(
         &self,
         (slot, kept): (u32, &Sums),
         label: &[u8],
         len: usize,
         wanted: (&mut [u8], usize),
-        pages: Pages,
+        page_cache: PageCache,
     ) -> Option<()> {
-        let file = if pages == Pages::Kept { &self.chunks } else { &self.uncached };
+        let file = if page_cache == PageCache::Keep { &self.chunks } else { &self.uncached };
         let read = |data: &mut [u8], at: usize| {
             file.read_exact_at(data, start_of(slot) + at as u64).ok()?;
             sums(label, data).zip(&kept[at / BLOCK..]).all(|(sum, kept)| sum == *kept).then_some(())
@@ -168,23 +168,23 @@ impl Slab {
         Some(())
     }
 
-    /// Tells whether the chunk is cached now. A cold one displaces only what is cold too, and of another blob.
-    pub fn put(&self, key: Key, data: &[u8], heat: Heat, pages: Pages) -> bool {
-        self.holds(key) || self.take_slot(key, heat).is_some_and(|slot| self.fill(slot, key, data, heat, pages))
+    /// Stores a chunk, and returns whether it is cached now. A cold chunk displaces only cold chunks of other blobs.
+    pub fn put(&self, key: Key, data: &[u8], heat: Heat, page_cache: PageCache) -> bool {
+        self.holds(key) || self.take_slot(key, heat).is_some_and(|slot| self.fill(slot, key, data, heat, page_cache))
     }
 
     fn take_slot(&self, key: Key, heat: Heat) -> Option<u32> {
         let space = rustix::fs::fstatvfs(&self.chunks);
         let may_grow = space.is_ok_and(|space| space.f_bavail.saturating_mul(space.f_frsize) > LEFT_FREE);
         let mut slots = self.slots.lock();
-        self.room.store(if may_grow { self.capacity } else { slots.count() }, Ordering::Relaxed);
+        self.usable_chunks.store(if may_grow { self.capacity } else { slots.count() }, Ordering::Relaxed);
         may_grow.then(|| slots.take_free()).flatten().or_else(|| match heat {
-            Heat::Used => slots.take_coldest(),
+            Heat::Hot => slots.take_coldest(),
             Heat::Cold => slots.take_cold(&key.blob),
         })
     }
 
-    fn fill(&self, slot: u32, key: Key, data: &[u8], heat: Heat, pages: Pages) -> bool {
+    fn fill(&self, slot: u32, key: Key, data: &[u8], heat: Heat, page_cache: PageCache) -> bool {
         let label = label(key, data.len());
         let mut header: Vec<u8> = label.into_iter().chain(sums(&label, data).flat_map(u64::to_le_bytes)).collect();
         header.resize(HEADER, 0);
@@ -192,22 +192,22 @@ impl Slab {
             && self.headers.write_all_at(&header, header_at(slot)).is_ok();
         if !(is_written && self.slots.lock().fill(slot, key, heat)) {
             self.free(slot);
-        } else if pages == Pages::Dropped {
+        } else if page_cache == PageCache::Evict {
             self.drop_pages(slot);
         }
         is_written
     }
 
-    pub fn forget(&self, blob: &Name) {
+    pub fn forget(&self, blob: &BlobKey) {
         let slots = self.slots.lock().take_all(blob);
         slots.into_iter().for_each(|slot| self.free(slot));
     }
 
-    pub fn shed(&self, chunks: u64) {
+    pub fn reclaim(&self, chunks: u64) {
         (0..chunks).map_while(|_| self.slots.lock().take_coldest()).for_each(|slot| self.free(slot));
     }
 
-    /// A failure here costs space that the limit allows for.
+    /// Empties a slot. Errors are ignored, since they cost only space that the limit allows for.
     fn free(&self, slot: u32) {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = rustix::fs::fallocate(&self.chunks, punch, start_of(slot), CHUNK_BYTES);
@@ -215,18 +215,18 @@ impl Slab {
         self.slots.lock().release(slot);
     }
 
-    /// The whole slot, as it may be one folio. For dirty pages this only starts the write-back.
+    /// Drops a whole slot from the page cache, as it may be one folio. For dirty pages this only starts the write-back.
     fn drop_pages(&self, slot: u32) {
-        self.advise_against(slot);
-        self.lingering.lock().insert(slot);
+        self.evict_pages(slot);
+        self.dirty_slots.lock().insert(slot);
     }
 
     pub fn drop_pages_again(&self) {
-        let slots = std::mem::take(&mut *self.lingering.lock());
-        slots.into_iter().for_each(|slot| self.advise_against(slot));
+        let slots = std::mem::take(&mut *self.dirty_slots.lock());
+        slots.into_iter().for_each(|slot| self.evict_pages(slot));
     }
 
-    fn advise_against(&self, slot: u32) {
+    fn evict_pages(&self, slot: u32) {
         let _ = rustix::fs::fadvise(&self.uncached, start_of(slot), NonZeroU64::new(CHUNK_BYTES), Advice::DontNeed);
     }
 }

@@ -1,15 +1,15 @@
-//! Which chunk is in which slot, and which goes next: CLOCK.
+//! The map from chunks to slots, with eviction by the CLOCK algorithm.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::hints::Hints;
-use super::{Key, Name};
+use super::{BlobKey, Key};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Heat {
-    /// Used since the hand last came by.
-    Used,
+    /// The chunk has been used since the clock hand last passed it.
+    Hot,
     Cold,
 }
 
@@ -17,7 +17,7 @@ pub enum Heat {
 pub struct Slots {
     capacity: u32,
     filled: Vec<Option<(Key, Heat)>>,
-    places: HashMap<Name, HashMap<u32, u32>>,
+    places: HashMap<BlobKey, HashMap<u32, u32>>,
     free: BTreeSet<u32>,
     count: u32,
     hand: usize,
@@ -26,7 +26,7 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// Takes what each of the first slots holds.
+    /// `found` lists the chunk that each of the first slots holds.
     pub fn new(capacity: u32, found: Vec<Option<Key>>, hints: Arc<Hints>) -> Self {
         let (filled, places, free) = (vec![None; found.len()], HashMap::new(), BTreeSet::new());
         let mut slots = Self { capacity, filled, places, free, count: 0, hand: 0, hints };
@@ -42,7 +42,7 @@ impl Slots {
         self.count
     }
 
-    pub fn blobs(&self) -> Vec<Name> {
+    pub fn blobs(&self) -> Vec<BlobKey> {
         self.places.keys().copied().collect()
     }
 
@@ -52,7 +52,7 @@ impl Slots {
 
     pub fn touch(&mut self, key: Key) -> Option<u32> {
         let slot = self.find(key)?;
-        self.filled[slot as usize] = Some((key, Heat::Used));
+        self.filled[slot as usize] = Some((key, Heat::Hot));
         self.hints.set(key, slot);
         Some(slot)
     }
@@ -72,7 +72,7 @@ impl Slots {
         self.free.insert(slot);
     }
 
-    /// A slot that has no space on the disk yet.
+    /// Takes a slot that has no space on the disk yet.
     pub fn take_free(&mut self) -> Option<u32> {
         self.free.pop_first().or_else(|| {
             let next = self.filled.len() as u32;
@@ -88,8 +88,8 @@ impl Slots {
         })
     }
 
-    /// Makes no chunk colder, and spares those of one blob.
-    pub fn take_cold(&mut self, spared: &Name) -> Option<u32> {
+    /// Takes the slot of a cold chunk that is not of the blob `spared`. No chunk becomes colder.
+    pub fn take_cold(&mut self, spared: &BlobKey) -> Option<u32> {
         self.sweep(1, |key, heat| *heat == Heat::Cold && key.blob != *spared)
     }
 
@@ -97,7 +97,7 @@ impl Slots {
         (self.find(key) == Some(slot)).then(|| self.empty(slot))
     }
 
-    pub fn take_all(&mut self, blob: &Name) -> Vec<u32> {
+    pub fn take_all(&mut self, blob: &BlobKey) -> Vec<u32> {
         let slots: Vec<u32> = self.places.get(blob).into_iter().flat_map(HashMap::values).copied().collect();
         slots.into_iter().map(|slot| self.empty(slot)).collect()
     }

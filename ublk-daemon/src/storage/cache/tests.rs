@@ -27,7 +27,7 @@ pub fn deliver(cache: &Cache, id: &BlobId, data: &[u8], numbers: impl IntoIterat
 
 /// Runs `work` while a server supplies these blobs, and also returns the requests that it got.
 pub fn supplied<T>(cache: &Cache, blobs: &[(&BlobId, &[u8])], work: impl FnOnce() -> T) -> (T, Vec<Vec<u32>>) {
-    let mut wants = cache.subscribe();
+    let mut fetches = cache.subscribe();
     thread::scope(|scope| {
         let server = scope.spawn(move || {
             let serve = |keys: Vec<Key>| {
@@ -37,7 +37,7 @@ pub fn supplied<T>(cache: &Cache, blobs: &[(&BlobId, &[u8])], work: impl FnOnce(
                 }
                 keys.iter().map(|key| key.number).collect()
             };
-            std::iter::from_fn(|| wants.blocking_recv()).map(serve).collect()
+            std::iter::from_fn(|| fetches.blocking_recv()).map(serve).collect()
         });
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
         drop(cache.subscribe());
@@ -60,7 +60,7 @@ impl Remote {
 
     fn read(&self, cache: &Cache, range: Range<usize>) -> io::Result<()> {
         let mut found = vec![0; range.len()];
-        cache.read(self.blob, &mut found, range.start as u64, Pages::Kept)?;
+        cache.read(self.blob, &mut found, range.start as u64, PageCache::Keep)?;
         assert!(found == self.data[range], "wrong bytes");
         Ok(())
     }
@@ -74,9 +74,10 @@ impl Remote {
         deliver(cache, &self.id, &self.data, numbers);
     }
 
-    /// Reads them, which counts as a use.
+    /// Returns the chunks that can be read locally. Reading them marks them as used.
     fn readable(&self, cache: &Cache) -> Vec<u32> {
-        let is_here = |number: &u32| Errand::default().run(Mode::Local, || self.read_chunk(cache, *number)).is_ok();
+        let is_here =
+            |number: &u32| ReadContext::default().run(OnMiss::Fail, || self.read_chunk(cache, *number)).is_ok();
         (0..self.blob.chunks()).filter(is_here).collect()
     }
 }
@@ -91,8 +92,8 @@ fn on_disk(dir: &Path) -> u64 {
     fs::read_dir(dir.join("v2")).unwrap().map(|file| file.unwrap().metadata().unwrap().blocks() * 512).sum()
 }
 
-fn next(wants: &mut UnboundedReceiver<Vec<Key>>) -> Vec<u32> {
-    wants.blocking_recv().unwrap().iter().map(|key| key.number).collect()
+fn next(fetches: &mut UnboundedReceiver<Vec<Key>>) -> Vec<u32> {
+    fetches.blocking_recv().unwrap().iter().map(|key| key.number).collect()
 }
 
 #[test]
@@ -112,7 +113,7 @@ fn many_readers_get_the_right_bytes_from_a_cache_that_is_far_too_small_or_keeps_
         assert!(on_disk(dir.path()) <= limit && cache.describe().used_bytes <= limit);
         assert!(
             remote.read(&cache, 0..0).is_ok()
-                && cache.read(remote.blob, &mut [0; 2], remote.blob.size - 1, Pages::Kept).is_err()
+                && cache.read(remote.blob, &mut [0; 2], remote.blob.size - 1, PageCache::Keep).is_err()
         );
     }
 }
@@ -122,20 +123,20 @@ fn what_is_used_outlasts_what_is_not_and_what_is_only_copied_in() {
     let ((_dir, cache), remote, copied) = (open(MIB, NEVER), Remote::new(100), Remote::new(40));
     remote.deliver(&cache, 0..16);
     for number in 16..100 {
-        cache.keep_lacking(remote.blob, &mut vec![5]);
+        cache.retain_missing(remote.blob, &mut vec![5]);
         remote.deliver(&cache, [number]);
     }
     let used = remote.readable(&cache);
     assert!(used.len() == 15 && used[0] == 5 && used[1] > 80, "{used:?}");
 
     let read = |chunk: &mut [u8], offset| overlaybd::Source::read_exact_at(&copied.data, chunk, offset);
-    cache.take_in(copied.blob, read, Pages::Kept);
+    cache.copy_in(copied.blob, read, PageCache::Keep);
     assert_eq!((remote.readable(&cache), copied.readable(&cache)), (used, vec![]));
     cache.forget(remote.blob);
-    cache.take_in(
+    cache.copy_in(
         copied.blob,
         |chunk, at| if at == 0 { Err(io::Error::other("bad")) } else { read(chunk, at) },
-        Pages::Dropped,
+        PageCache::Evict,
     );
     assert_eq!(copied.readable(&cache), (1..12).chain(36..40).collect::<Vec<_>>());
 }
@@ -166,25 +167,25 @@ fn it_outlives_its_daemon_and_a_change_of_its_limit_but_what_was_forgotten_does_
         assert_eq!(kept.readable(&cache), Vec::from_iter(0..chunks));
     }
     let cache = Cache::open(dir.path(), MIB, NEVER).unwrap();
-    cache.shed(10 * CHUNK_BYTES);
+    cache.reclaim(10 * CHUNK_BYTES);
     assert!(kept.readable(&cache).len() == 5 && on_disk(dir.path()) < 6 * CHUNK_BYTES);
 }
 
 #[test]
-fn one_want_serves_all_who_wait_even_if_nothing_can_be_kept() {
+fn one_fetch_serves_all_who_wait_even_if_nothing_can_be_kept() {
     let ((_dir, cache), remote) = (open(0, NEVER), Remote::new(8));
-    let (mut wants, asked) = (cache.subscribe(), AtomicUsize::new(0));
+    let (mut fetches, asked) = (cache.subscribe(), AtomicUsize::new(0));
     let reader = || {
-        let mut errand = Errand::default();
-        let first = errand.run(Mode::Ask, || remote.read_chunk(&cache, 2));
+        let mut read_context = ReadContext::default();
+        let first = read_context.run(OnMiss::Fetch, || remote.read_chunk(&cache, 2));
         if asked.fetch_add(1, Ordering::SeqCst) == 7 {
             remote.deliver(&cache, [2]);
         }
         assert_eq!(first.unwrap_err().kind(), io::ErrorKind::WouldBlock);
-        errand.run(Mode::Wait, || remote.read_chunk(&cache, 2)).unwrap();
+        read_context.run(OnMiss::Wait, || remote.read_chunk(&cache, 2)).unwrap();
     };
     thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(reader))));
-    assert!(next(&mut wants) == [2] && wants.is_empty());
+    assert!(next(&mut fetches) == [2] && fetches.is_empty());
 }
 
 #[test]
@@ -216,10 +217,10 @@ fn a_new_stream_starts_with_what_is_due_and_a_read_waits_only_for_its_own_chunk(
 #[test]
 fn a_request_that_gets_no_answer_is_repeated() {
     let ((_dir, cache), remote) = (open(0, NEVER), Remote::new(1));
-    let mut wants = cache.subscribe();
+    let mut fetches = cache.subscribe();
     thread::scope(|scope| {
         scope.spawn(|| remote.read_chunk(&cache, 0).unwrap());
-        assert_eq!([next(&mut wants), next(&mut wants)], [[0], [0]]);
+        assert_eq!([next(&mut fetches), next(&mut fetches)], [[0], [0]]);
         remote.deliver(&cache, [0]);
     });
 }
@@ -230,28 +231,29 @@ fn a_read_fails_with_the_cause_and_the_next_one_asks_again() {
     let error = remote.read_chunk(&cache, 0).unwrap_err().to_string();
     assert!(error.contains("20ms") && error.contains("not connected"), "{error}");
     for (permanent, expected) in [(false, "20ms (--fetch-timeout): the cause"), (true, "be fetched: the cause")] {
-        let (mut wants, mut errand) = (cache.subscribe(), Errand::default());
-        assert!(wants.is_empty() && errand.run(Mode::Ask, || remote.read_chunk(&cache, 0)).is_err());
-        assert_eq!(next(&mut wants), [0]);
+        let (mut fetches, mut read_context) = (cache.subscribe(), ReadContext::default());
+        assert!(fetches.is_empty() && read_context.run(OnMiss::Fetch, || remote.read_chunk(&cache, 0)).is_err());
+        assert_eq!(next(&mut fetches), [0]);
         cache.report(&remote.id, &[0], "the cause", permanent);
-        let error = errand.run(Mode::Wait, || remote.read_chunk(&cache, 0)).unwrap_err().to_string();
+        let error = read_context.run(OnMiss::Wait, || remote.read_chunk(&cache, 0)).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }
 
 #[test]
 fn giving_up_one_read_leaves_another_of_the_same_chunk_waiting() {
-    let ((_dir, cache), remote, patience) = (open(0, NEVER), Remote::new(1), Arc::new(Patience::default()));
-    let (mut wants, mut other) = (cache.subscribe(), Errand::default());
+    let ((_dir, cache), remote, cancellation) = (open(0, NEVER), Remote::new(1), Arc::new(Cancellation::default()));
+    let (mut fetches, mut other) = (cache.subscribe(), ReadContext::default());
     thread::scope(|scope| {
-        let doomed = scope.spawn(|| Errand::new(patience.clone()).run(Mode::Wait, || remote.read_chunk(&cache, 0)));
-        next(&mut wants);
-        other.run(Mode::Ask, || remote.read_chunk(&cache, 0)).unwrap_err();
-        patience.end();
-        assert!(doomed.join().unwrap().unwrap_err().to_string().contains("destroyed"));
+        let unwanted =
+            scope.spawn(|| ReadContext::new(cancellation.clone()).run(OnMiss::Wait, || remote.read_chunk(&cache, 0)));
+        next(&mut fetches);
+        other.run(OnMiss::Fetch, || remote.read_chunk(&cache, 0)).unwrap_err();
+        cancellation.cancel();
+        assert!(unwanted.join().unwrap().unwrap_err().to_string().contains("destroyed"));
     });
     remote.deliver(&cache, [0]);
-    other.run(Mode::Wait, || remote.read_chunk(&cache, 0)).unwrap();
+    other.run(OnMiss::Wait, || remote.read_chunk(&cache, 0)).unwrap();
 }
 
 #[test]

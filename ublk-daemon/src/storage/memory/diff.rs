@@ -9,10 +9,10 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{PAGE, Pages};
 use crate::error::{Context, Result};
 
-/// Small enough to stay in the CPU's cache.
+/// A batch is small enough to stay in the CPU's cache.
 const BATCH_PAGES: usize = 64;
 
-/// What the pages of a machine's memory stack hold, by offset, where its VMM cannot tell which have changed.
+/// The hashes of the pages in a VM's memory stack, by offset, for a VMM that cannot tell which have changed.
 ///
 /// A page that is not in here is always taken, so a new daemon that starts with none makes one larger layer. The hash
 /// need not resist a guest that looks for collisions, which could only spoil its own snapshot.
@@ -20,12 +20,12 @@ const BATCH_PAGES: usize = 64;
 pub struct PageHashes(HashMap<u64, u128>);
 
 impl PageHashes {
-    /// Only once their layer is in the stack.
+    /// Records the hashes of captured pages. Call this only once their layer is in the stack.
     pub fn remember(&mut self, taken: Vec<(u64, u128)>) {
         self.0.extend(taken);
     }
 
-    /// Notes whole pages that are as the stack has them.
+    /// Records the hashes of whole pages whose content equals that in the stack.
     pub(super) fn learn(&mut self, offset: u64, pages: &[u8]) {
         self.0.extend((offset..).step_by(PAGE as usize).zip(pages.chunks(PAGE as usize).map(xxh3_128)));
     }

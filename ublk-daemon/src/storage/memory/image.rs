@@ -12,16 +12,16 @@ use parking_lot::{Mutex, RwLock};
 use rustix::io::Errno;
 use tokio::sync::watch;
 
-use super::{PAGE, ReadIn};
+use super::{PAGE, Preload};
 use crate::error::{Context, Error, Result};
 use crate::helper::Job;
 use crate::ids::BlobId;
-use crate::storage::cache::{Errand, Mode, Patience};
-use crate::storage::fault_domain::Owner;
+use crate::storage::cache::{Cancellation, OnMiss, ReadContext};
+use crate::storage::fault_domain::FaultDomain;
 use crate::storage::store::{Store, Trace};
 
-/// Gaps smaller than this part of an image are read in too, which saves requests.
-const READ_IN_BLOCKS: u64 = 4096;
+/// A gap smaller than the image's size divided by this is preloaded too, which saves requests.
+const PRELOAD_GAP_DIVISOR: u64 = 4096;
 /// How long after its last restore an image that nobody maps is still worth its cached pages.
 const KEPT_FOR: Duration = Duration::from_secs(30);
 const TEMPLATE_KEPT_FOR: Duration = Duration::from_secs(600);
@@ -33,21 +33,21 @@ pub struct MemoryImage {
     stack: RwLock<Arc<Stack>>,
     fault: watch::Sender<Option<String>>,
     last_restore: Mutex<Instant>,
-    read_in: Mutex<bool>,
+    preload: Mutex<bool>,
     trace: Option<Arc<Trace>>,
-    /// That of readers which are no VMM, and the number of [`Hurry`]s that keep it ended.
-    strangers: Mutex<(Arc<Patience>, usize)>,
+    /// The cancellation for readers that are not VMMs, and the number of guards that keep it cancelled.
+    kernel_reads: Mutex<(Arc<Cancellation>, usize)>,
 }
 
-/// While it lives, only reads by VMMs wait for chunks.
-pub struct Hurry<'a>(&'a MemoryImage);
+/// While this guard lives, only reads by VMMs wait for chunks.
+pub struct KernelReadsCancelled<'a>(&'a MemoryImage);
 
-impl Drop for Hurry<'_> {
+impl Drop for KernelReadsCancelled<'_> {
     fn drop(&mut self) {
-        let (patience, hurries) = &mut *self.0.strangers.lock();
-        *hurries -= 1;
-        if *hurries == 0 {
-            *patience = Arc::default();
+        let (cancellation, guards) = &mut *self.0.kernel_reads.lock();
+        *guards -= 1;
+        if *guards == 0 {
+            *cancellation = Arc::default();
         }
     }
 }
@@ -61,13 +61,13 @@ impl MemoryImage {
             stack: store.traced_stack(layers, trace)?.into(),
             fault: watch::Sender::new(None),
             last_restore: Instant::now().into(),
-            read_in: Mutex::new(false),
+            preload: Mutex::new(false),
             trace: trace.cloned(),
-            strangers: Mutex::default(),
+            kernel_reads: Mutex::default(),
         })
     }
 
-    /// Lets go of files that the store has replaced.
+    /// Reopens the layers, so that files which the store has replaced are closed.
     pub fn reopen(&self, store: &Store) -> Result<()> {
         let stack = match self.is_template() {
             true => store.uncached_stack(&self.layers)?,
@@ -101,35 +101,35 @@ impl MemoryImage {
         self.last_restore.lock().elapsed() > if self.is_template() { TEMPLATE_KEPT_FOR } else { KEPT_FOR }
     }
 
-    /// For a reader that is no VMM.
-    pub fn errand(&self) -> Errand {
-        Errand::new(self.strangers.lock().0.clone())
+    /// Returns the context for a reader that is not a VMM.
+    pub fn read_context(&self) -> ReadContext {
+        ReadContext::new(self.kernel_reads.lock().0.clone())
     }
 
-    /// A VMM cannot exit while KVM's worker waits for one of its pages, and nothing tells whose worker that is. Those of
-    /// its siblings come to no harm, as their guests just fault again.
-    pub fn hurry(&self) -> Hurry<'_> {
-        let (patience, hurries) = &mut *self.strangers.lock();
-        *hurries += 1;
-        patience.end();
-        Hurry(self)
+    /// Cancels the reads that no VMM can be named for. A VMM cannot exit while KVM's worker waits for one of its pages,
+    /// and nothing says whose worker that is. Other VMs come to no harm, as their guests just fault again.
+    pub fn cancel_kernel_reads(&self) -> KernelReadsCancelled<'_> {
+        let (cancellation, guards) = &mut *self.kernel_reads.lock();
+        *guards += 1;
+        cancellation.cancel();
+        KernelReadsCancelled(self)
     }
 
-    /// Fails with `AGAIN` where the mode keeps it from waiting. A chunk that does not come ends only the `reader`, if
-    /// that is known: its siblings may never need it.
+    /// Fails with `AGAIN` if `on_miss` forbids waiting. A chunk that does not come ends only the `reader`, if that is
+    /// known: its siblings may never need it.
     pub fn read(
         &self,
         buffer: &mut [u8],
         offset: u64,
-        (errand, mode): (&mut Errand, Mode),
-        reader: Option<&Owner>,
+        (read_context, on_miss): (&mut ReadContext, OnMiss),
+        reader: Option<&FaultDomain>,
     ) -> std::result::Result<(), Errno> {
         let stack = self.stack.read().clone();
-        let Err(error) = errand.run(mode, || stack.read_at(buffer, offset)) else { return Ok(()) };
+        let Err(error) = read_context.run(on_miss, || stack.read_at(buffer, offset)) else { return Ok(()) };
         let errno = Errno::from_raw_os_error(error.errno());
         match (&error, reader) {
-            _ if mode != Mode::Wait && error.would_block() => return Err(Errno::AGAIN),
-            _ if errno == Errno::INVAL || errand.is_given_up() => {}
+            _ if on_miss != OnMiss::Wait && error.would_block() => return Err(Errno::AGAIN),
+            _ if errno == Errno::INVAL || read_context.is_cancelled() => {}
             (overlaybd::Error::Io { .. }, Some(reader)) => _ = reader.fail(&error),
             _ if self.fault.send_replace(Some(error.to_string())).is_none() => tracing::error!("{error}"),
             _ => {}
@@ -145,23 +145,23 @@ impl MemoryImage {
         let _ = self.fault.subscribe().wait_for(Option::is_some).await;
     }
 
-    /// Makes it a template's, and once fills the page cache of its `view` with what is on this host. KVM turns a fault that
-    /// has to wait for a read into a private copy of the page, which siblings cannot share.
-    pub fn read_in(&self, view: &Path, store: &Store) -> Result<()> {
-        let mut done = self.read_in.lock();
+    /// Marks the image as a template's and, the first time, fills the page cache of its `view` with the local data. KVM
+    /// turns a fault that has to wait for a read into a private copy of the page, which siblings cannot share.
+    pub fn preload(&self, view: &Path, store: &Store) -> Result<()> {
+        let mut done = self.preload.lock();
         if !*done {
             self.template.store(true, Ordering::Relaxed);
             // If an index has been evicted since, the stack that is open will do.
-            match Errand::default().run(Mode::Local, || self.reopen(store)) {
+            match ReadContext::default().run(OnMiss::Fail, || self.reopen(store)) {
                 Err(Error::Layer(error)) if error.would_block() => {}
                 outcome => outcome?,
             }
             let stack = self.stack.read().clone();
-            let ranges = coarsen(stack.data_ranges(), stack.size() / READ_IN_BLOCKS);
+            let ranges = coarsen(stack.data_ranges(), stack.size() / PRELOAD_GAP_DIVISOR);
             let ranges = without(ranges, &stack.remote_ranges(CHUNK_BYTES));
-            let list = serde_json::to_vec(&ranges).context(|| "list the ranges to read in")?;
-            let outcome = ReadIn { path: view.to_owned() }
-                .feed(|out| out.write_all(&list).context(|| "pass on the ranges to read in"));
+            let list = serde_json::to_vec(&ranges).context(|| "list the ranges to preload")?;
+            let outcome = Preload { path: view.to_owned() }
+                .feed(|out| out.write_all(&list).context(|| "pass on the ranges to preload"));
             outcome.map_err(|error| self.fault().map_or(error, Error::Fault))?;
             *done = true;
         }

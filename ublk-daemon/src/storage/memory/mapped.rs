@@ -23,7 +23,7 @@ const PAGEMAP_BATCH: u64 = 16 << 10;
 pub struct Mapped {
     pid: Pid,
     process: OwnedFd,
-    /// Ranges that make up the whole file, ascending, each with the address of its start.
+    /// The ranges that make up the whole file, in ascending order, each with the address of its start.
     parts: Vec<(Range<u64>, u64)>,
 }
 
@@ -53,7 +53,7 @@ impl Mapped {
         self.parts.last().map_or(0, |(range, _)| range.end)
     }
 
-    /// The offsets of the pages that are no longer the file's, ascending.
+    /// Returns the ascending offsets of the pages that the VMM has copied on write.
     pub(super) fn private_pages(&self) -> io::Result<Vec<u64>> {
         let pagemap = File::open(self.file("pagemap"))?;
         let (mut offsets, mut entries) = (Vec::new(), vec![0; PAGEMAP_BATCH as usize * 8]);
@@ -80,7 +80,8 @@ impl Mapped {
         if read == buffer.len() { self.check_alive() } else { Err(exited()) }
     }
 
-    /// Takes an offset and data. The kernel first reads each page from the view, so this is for a helper.
+    /// Returns a function that writes data at an offset. Only a helper may use it, as the kernel first reads each page
+    /// from the view.
     pub(super) fn writer(&self) -> io::Result<impl Fn(u64, &[u8]) -> io::Result<()>> {
         // Unlike the process's id, this file cannot come to mean another process.
         let memory = File::options().write(true).open(self.file("mem"))?;
@@ -93,7 +94,7 @@ impl Mapped {
         })
     }
 
-    /// The addresses and lengths of a range of the file.
+    /// Returns the addresses and lengths at which a range of the file is mapped.
     fn places(&self, offset: u64, len: usize) -> impl Iterator<Item = (u64, usize)> {
         self.parts.iter().filter_map(move |(range, address)| {
             let (start, end) = (range.start.max(offset), range.end.min(offset + len as u64));
@@ -105,7 +106,7 @@ impl Mapped {
         format!("/proc/{}/{name}", self.pid.as_raw_nonzero())
     }
 
-    /// While it has not exited, its id cannot have been another's.
+    /// Fails if the process has exited. Until then, its pid cannot have been reused.
     fn check_alive(&self) -> io::Result<()> {
         match rustix::event::poll(&mut [PollFd::new(&self.process, PollFlags::IN)], Some(&Timespec::default()))? {
             0 => Ok(()),
@@ -127,7 +128,7 @@ mod tests {
 
     use super::*;
 
-    /// In two parts, as Firecracker maps more than 3 GiB.
+    /// The file is mapped in two parts, as Firecracker does with more than 3 GiB.
     #[test]
     fn written_pages_and_no_others_are_private() {
         const PART: u64 = 32 * PAGE;

@@ -5,13 +5,13 @@ mod image;
 mod mapped;
 mod pages;
 mod patch;
-mod read_in;
+mod preload;
 
 pub use diff::{PageHashes, write_layer};
 pub use image::MemoryImage;
 pub use mapped::Mapped;
 pub use pages::Pages;
 pub use patch::{ApplyPatch, Patch};
-pub use read_in::ReadIn;
+pub use preload::Preload;
 
 const PAGE: u64 = 4096;

@@ -23,8 +23,8 @@ enum Source {
 }
 
 impl Pages {
-    /// Those that a sparse file has data for. It must be on a tmpfs without huge pages, where that is exact: a page of
-    /// zeros that was never written would hide a good one in the layer below.
+    /// Finds the pages for which a sparse file has data. The file must be on a tmpfs without huge pages, where that is
+    /// exact: a page of zeros that was never written would hide a good one in the layer below.
     pub fn in_file(file: File, size: u64) -> Result<Self> {
         let action = || "read the saved memory";
         let (mut offsets, mut end) = (Vec::new(), 0);
@@ -39,7 +39,7 @@ impl Pages {
         }
     }
 
-    /// Those that a VMM has copied, by writing to them. One that is the file's again has been reported free, and its
+    /// Finds the pages that a VMM has copied on write. A page that has reverted to the file was reported free, so its
     /// guest relies on nothing in it.
     pub fn private_to(mapped: Mapped) -> Result<Self> {
         let offsets = mapped.private_pages().context(|| "find the pages that the guest has changed")?;

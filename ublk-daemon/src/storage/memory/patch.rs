@@ -21,7 +21,7 @@ const MAX_RUN_PAGES: usize = 64;
 pub struct Patch {
     /// The layers that the view lacks.
     stack: Stack,
-    /// Of the pages that they have, ascending.
+    /// The ascending offsets of the pages in those layers.
     offsets: Vec<u64>,
 }
 
@@ -60,7 +60,7 @@ impl Patch {
         let (mut mapped, mut pages, mut above) = (layers.len(), PageSet::default(), Vec::new());
         // A new view leaves out half of the limit, so that it also serves earlier snapshots and their other branches.
         let mut best = (mapped, pages.clone());
-        // To write a page is to read it first, which must not take a round trip each.
+        // The kernel reads each page before it is patched, and that must not cost a fetch for every page.
         let is_local = || layers.iter().all(|layer| store.is_local(layer));
         let is_local = std::cell::LazyCell::new(is_local);
         while mapped > 1 && !is_cached(&layers[..mapped]) {
@@ -129,7 +129,7 @@ impl Job for ApplyPatch {
 
 fn receive_patch(mapped: &Mapped, uid: u32, input: impl BufRead) -> io::Result<()> {
     let writer = mapped.writer()?;
-    // Its reads of the view then count as the machine's, and stop waiting when that is destroyed.
+    // This process's reads of the view then count as the VM's, and stop waiting when the VM is destroyed.
     nix::unistd::setfsuid(uid.into());
     receive(input, writer)
 }
@@ -177,7 +177,7 @@ mod tests {
             let mut bytes = vec![0; SIZE as usize];
             store.stack(layers).unwrap().read_at(&mut bytes, 0).map(|()| bytes).unwrap()
         };
-        // The limit in pages and the depths of the cached views, then the depth to map and the pages to patch.
+        // Each case has the limit in pages, the depths of the cached views, and the expected depth and patch size.
         for (limit, cached, expected) in [
             (0, &[1][..], (5, 0)),
             (200, &[1, 5], (5, 0)),

@@ -7,7 +7,7 @@ use overlaybd::{Layer, Stack};
 use super::{Store, Trace};
 use crate::error::Result;
 use crate::ids::BlobId;
-use crate::storage::cache::Pages;
+use crate::storage::cache::PageCache;
 
 const RECENT_STACKS: usize = 64;
 
@@ -16,19 +16,20 @@ impl Store {
         if let Some(layer) = self.index.lock().entries.get(id).and_then(|entry| entry.open.upgrade()) {
             return Ok(layer);
         }
-        let (form, source) = self.source(id, Pages::Kept)?;
+        let (location, source) = self.source(id, PageCache::Keep)?;
         let mut layer = Arc::new(Layer::open(id.as_str(), source)?);
         if let Some(entry) =
-            self.index.lock().entries.get_mut(id).filter(|entry| entry.form.is_stored() == form.is_stored())
+            self.index.lock().entries.get_mut(id).filter(|entry| entry.location.is_stored() == location.is_stored())
         {
-            // All who waited for a remote index get here at once.
+            // All threads that waited for a remote index arrive here together, and share the first one's layer.
             layer = entry.open.upgrade().unwrap_or(layer);
             entry.open = Arc::downgrade(&layer);
         }
         Ok(layer)
     }
 
-    /// Its data is cached in the layer files or the chunk cache, where all stacks on those layers share it.
+    /// Opens a stack. Its data is cached in the layer files or the chunk cache, where all stacks on those layers share
+    /// it.
     pub fn stack(&self, layers: &[BlobId]) -> Result<Arc<Stack>> {
         if let Some(stack) = self.index.lock().recent_stack(layers) {
             return Ok(stack);
@@ -49,12 +50,13 @@ impl Store {
         Ok(stack)
     }
 
-    /// For an image that is cached whole in its view, and so should not be in the files below that too.
+    /// Opens a stack that leaves nothing in the page cache, for an image whose view is cached whole.
     pub fn uncached_stack(&self, layers: &[BlobId]) -> Result<Arc<Stack>> {
-        self.stack_of(layers, |id| Ok(Layer::open(id.as_str(), self.source(id, Pages::Dropped)?.1)?.into()))
+        self.stack_of(layers, |id| Ok(Layer::open(id.as_str(), self.source(id, PageCache::Evict)?.1)?.into()))
     }
 
-    /// With a trace it shares no layer, so that the reads of their indexes are noted too.
+    /// Opens a stack that records its reads in `trace`. It shares no layer, so that the reads of indexes are recorded
+    /// too.
     pub fn traced_stack(&self, layers: &[BlobId], trace: Option<&Arc<Trace>>) -> Result<Arc<Stack>> {
         match trace {
             Some(_) => self.stack_of(layers, |id| Ok(Layer::open(id.as_str(), self.traced_source(id, trace)?)?.into())),

@@ -24,21 +24,21 @@ use aenv_proto::daemon::Blob;
 use overlaybd::{Layer, Stack};
 use parking_lot::Mutex;
 
-use self::source::Shared;
+use self::source::SharedSource;
 pub use self::source::Trace;
 pub use self::stage::Staged;
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::ids::BlobId;
-use crate::storage::cache::{self, Cache, Pages};
+use crate::storage::cache::{self, Cache, PageCache};
 
 const SUMS: &str = "sums";
 const TOP: &str = "top";
 const REMOTE: &str = "remote";
-/// Left free for the writes of running guests and for the catalog.
+/// The disk space that stays free for the writes of running guests and for the catalog.
 pub const RESERVE: u64 = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
+enum Location {
     /// A disk's top, sealed in place: a sparse file as long as the disk.
     StagedTop,
     Staged,
@@ -46,36 +46,36 @@ enum Form {
     Remote,
 }
 
-impl Form {
+impl Location {
     fn is_stored(self) -> bool {
         matches!(self, Self::Stored | Self::Remote)
     }
 }
 
 struct Entry {
-    form: Form,
+    location: Location,
     bytes: u64,
     open: Weak<Layer>,
-    /// One for each kind of [`Pages`].
-    sources: [Weak<Shared>; 2],
+    /// There is one source for each [`PageCache`] setting.
+    sources: [Weak<SharedSource>; 2],
 }
 
 impl Entry {
-    fn new(form: Form, bytes: u64) -> Self {
-        Self { form, bytes, open: Weak::new(), sources: Default::default() }
+    fn new(location: Location, bytes: u64) -> Self {
+        Self { location, bytes, open: Weak::new(), sources: Default::default() }
     }
 
-    fn source(&self, pages: Pages) -> Option<Arc<Shared>> {
-        self.sources[pages as usize].upgrade()
+    fn source(&self, page_cache: PageCache) -> Option<Arc<SharedSource>> {
+        self.sources[page_cache as usize].upgrade()
     }
 }
 
 #[derive(Default)]
 struct Index {
     entries: HashMap<BlobId, Entry>,
-    /// The last used at the back. Machines on the same layers share a stack, and their starts build no index.
+    /// The recently used stacks, newest last. VMs on the same layers share a stack, so their starts build no index.
     stacks: VecDeque<(Vec<BlobId>, Arc<Stack>)>,
-    being_read: VecDeque<Arc<Shared>>,
+    being_read: VecDeque<Arc<SharedSource>>,
 }
 
 impl Index {
@@ -102,9 +102,9 @@ pub struct Store {
     stored: PathBuf,
     staged: PathBuf,
     index: Mutex<Index>,
-    /// Held while blobs move, so that each does so once.
+    /// This is held while blobs move out of staging, so that each moves once.
     storing: Mutex<()>,
-    /// Held while a marker and its entry change.
+    /// This is held while a remote marker and its entry change.
     marking: Mutex<()>,
 }
 
@@ -127,52 +127,52 @@ impl Store {
             .chain(fs::read_dir(&staged)?)
             .map(|file| Ok(file?.path()))
             .collect::<io::Result<Vec<_>>>()?;
-        // The first form that is found of a blob counts.
+        // The first location that is found for a blob counts, so remote markers come first.
         files.sort_by_key(|path| path.extension().is_none_or(|extension| extension != REMOTE));
         let mut entries: HashMap<BlobId, Entry> = HashMap::new();
         for path in files {
             let id = BlobId::try_from(path.file_stem().unwrap_or_default().to_string_lossy().into_owned()).ok();
-            let known = id.as_ref().and_then(|id| entries.get(id)).map(|entry| entry.form);
+            let known = id.as_ref().and_then(|id| entries.get(id)).map(|entry| entry.location);
             let extension = path.extension().and_then(|extension| extension.to_str());
             let entry = match (path.starts_with(&stored), extension) {
-                (true, Some(SUMS)) if known != Some(Form::Remote) && path.with_extension("").exists() => continue,
+                (true, Some(SUMS)) if known != Some(Location::Remote) && path.with_extension("").exists() => continue,
                 _ if known.is_some() => None,
-                (true, Some(REMOTE)) => remote::size_in(&path)?.map(|size| Entry::new(Form::Remote, size)),
+                (true, Some(REMOTE)) => remote::size_in(&path)?.map(|size| Entry::new(Location::Remote, size)),
                 (true, None) if path.with_extension(SUMS).exists() => {
-                    Some(Entry::new(Form::Stored, path.metadata()?.len()))
+                    Some(Entry::new(Location::Stored, path.metadata()?.len()))
                 }
-                (false, None) => Some(Entry::new(Form::Staged, path.metadata()?.len())),
-                (false, Some(TOP)) => Some(Entry::new(Form::StagedTop, path.metadata()?.blocks() * 512)),
+                (false, None) => Some(Entry::new(Location::Staged, path.metadata()?.len())),
+                (false, Some(TOP)) => Some(Entry::new(Location::StagedTop, path.metadata()?.blocks() * 512)),
                 _ => None,
             };
             match id.zip(entry) {
                 Some((id, entry)) => drop(entries.insert(id, entry)),
-                // What a move that was cut short left behind.
+                // An interrupted move left this file behind.
                 None => fs::remove_file(path)?,
             }
         }
         let remote: HashSet<_> =
-            entries.iter().filter(|(_, entry)| entry.form == Form::Remote).map(|(id, _)| id.bytes()).collect();
+            entries.iter().filter(|(_, entry)| entry.location == Location::Remote).map(|(id, _)| id.bytes()).collect();
         cache.forget_all(|name| !remote.contains(name));
         let (cache, index) = (cache.into(), Index { entries, ..Index::default() }.into());
         Ok(Self { cache, stored, staged, index, storing: Mutex::default(), marking: Mutex::default() })
     }
 
-    fn path(&self, id: &BlobId, form: Form) -> PathBuf {
-        match form {
-            Form::StagedTop => self.staged.join(id.as_str()).with_extension(TOP),
-            Form::Staged => self.staged.join(id.as_str()),
-            Form::Stored => self.stored.join(id.as_str()),
-            Form::Remote => self.stored.join(id.as_str()).with_extension(REMOTE),
+    fn path(&self, id: &BlobId, location: Location) -> PathBuf {
+        match location {
+            Location::StagedTop => self.staged.join(id.as_str()).with_extension(TOP),
+            Location::Staged => self.staged.join(id.as_str()),
+            Location::Stored => self.stored.join(id.as_str()),
+            Location::Remote => self.stored.join(id.as_str()).with_extension(REMOTE),
         }
     }
 
     pub fn require(&self, id: &BlobId) -> Result<()> {
-        self.form_and_size(id).map(drop)
+        self.location_and_size(id).map(drop)
     }
 
-    fn form_and_size(&self, id: &BlobId) -> Result<(Form, u64)> {
-        let found = self.index.lock().entries.get(id).map(|entry| (entry.form, entry.bytes));
+    fn location_and_size(&self, id: &BlobId) -> Result<(Location, u64)> {
+        let found = self.index.lock().entries.get(id).map(|entry| (entry.location, entry.bytes));
         found.ok_or_else(|| Error::Stored { blob: id.clone(), source: io::ErrorKind::NotFound.into() })
     }
 
@@ -180,7 +180,7 @@ impl Store {
         let listed = |(id, entry): (&BlobId, &Entry)| Blob {
             id: id.to_string(),
             bytes: entry.bytes,
-            remote: entry.form == Form::Remote,
+            remote: entry.location == Location::Remote,
         };
         self.index.lock().entries.iter().map(listed).collect()
     }
@@ -188,31 +188,32 @@ impl Store {
     pub fn delete(&self, id: &BlobId) -> Result<()> {
         let marking = self.marking.lock();
         let Some(entry) = self.index.lock().replace(id, None) else { return Ok(()) };
-        // A file may be large, and slow to remove.
-        let marking = Some(marking).filter(|_| entry.form == Form::Remote);
-        let removed = self.remove_files(id, entry.form);
+        // Only a marker is removed under the lock, since a large file is slow to remove.
+        let marking = Some(marking).filter(|_| entry.location == Location::Remote);
+        let removed = self.remove_files(id, entry.location);
         drop(marking);
         self.cache.forget(cache::Blob::new(id, entry.bytes));
         removed
     }
 
-    fn remove_files(&self, id: &BlobId, form: Form) -> Result<()> {
-        let path = self.path(id, form);
+    fn remove_files(&self, id: &BlobId, location: Location) -> Result<()> {
+        let path = self.path(id, location);
         let removed =
             [path.with_extension(SUMS), path].iter().try_for_each(|file| unless_absent(fs::remove_file(file)));
         removed.context(|| format!("delete {id}"))
     }
 
-    /// Cached chunks make way, as they can be fetched again.
-    pub fn require_room(&self, bytes: u64) -> Result<()> {
+    /// Fails unless the disk has `bytes` to spare. Cached chunks are evicted to make space, as they can be fetched
+    /// again.
+    pub fn require_space(&self, bytes: u64) -> Result<()> {
         let lack = || {
             let space = rustix::fs::statvfs(&self.stored).context(|| format!("look at {}", self.stored.display()))?;
             Ok::<_, Error>((bytes + RESERVE).saturating_sub(space.f_bavail.saturating_mul(space.f_frsize)))
         };
         match lack()? {
             0 => return Ok(()),
-            // In vain, it would only turn a full disk into a cold cache as well.
-            lacking if lacking <= self.cache.describe().used_bytes => self.cache.shed(lacking + RESERVE / 2),
+            // An eviction that cannot free enough would only leave a cold cache on a full disk.
+            lacking if lacking <= self.cache.describe().used_bytes => self.cache.reclaim(lacking + RESERVE / 2),
             _ => {}
         }
         if lack()? == 0 { Ok(()) } else { Err(Error::DiskFull(self.stored.clone())) }

@@ -1,4 +1,4 @@
-//! Blobs that the server supplies. All that is sure to be here of one is `v1/<id>.remote`, with its size in decimal.
+//! Remote blobs, which the server supplies. Each has a local marker, `v1/<id>.remote`, with its size in decimal.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -8,13 +8,14 @@ use aenv_proto::daemon::CHUNK_BYTES;
 use overlaybd::Source;
 use tempfile::NamedTempFile;
 
-use super::{Entry, Form, Store};
+use super::{Entry, Location, Store};
 use crate::error::{Context, Error, Result};
 use crate::ids::BlobId;
-use crate::storage::cache::{self, Pages};
+use crate::storage::cache::{self, PageCache};
 
 const MAX_BYTES: u64 = 1 << 44;
-/// A layer ends with its index, and a compressed one with 4 bytes for each block. This part of it covers most.
+/// A layer ends with its index, and a compressed one with 4 bytes for each block. The layer's size divided by this
+/// covers most such tails.
 const TAIL_SHARE: u64 = 512;
 const MAX_TAIL: u64 = 1 << 20;
 
@@ -23,17 +24,17 @@ pub(super) fn size_in(marker: &Path) -> io::Result<Option<u64>> {
 }
 
 impl Store {
-    /// Takes each blob with its size. Safe to repeat.
+    /// Marks these blobs, given with their sizes, as remote. It is safe to repeat.
     pub fn mark_remote(&self, blobs: &[(BlobId, u64)]) -> Result<()> {
         let mut due = Vec::new();
         for (id, size) in blobs {
-            match self.form_and_size(id).ok() {
+            match self.location_and_size(id).ok() {
                 _ if *size > MAX_BYTES => return Err(Error::Invalid { what: "a blob", rule: "of at most 16 TiB" }),
-                Some((Form::Staged | Form::StagedTop, _)) => return Err(Error::NotStored(id.clone())),
+                Some((Location::Staged | Location::StagedTop, _)) => return Err(Error::NotStored(id.clone())),
                 Some((_, here)) if here != *size => {
                     return Err(Error::WrongSize { blob: id.clone(), here, said: *size });
                 }
-                Some((Form::Remote, _)) => {}
+                Some((Location::Remote, _)) => {}
                 _ => due.push((id, *size)),
             }
         }
@@ -46,32 +47,32 @@ impl Store {
         self.write_markers(&due).context(|| format!("write to {}", self.stored.display()))?;
         for (id, size) in due {
             let mut index = self.index.lock();
-            let entry = index.entries.entry(id.clone()).or_insert_with(|| Entry::new(Form::Remote, size));
-            let former = std::mem::replace(&mut entry.form, Form::Remote);
+            let entry = index.entries.entry(id.clone()).or_insert_with(|| Entry::new(Location::Remote, size));
+            let former = std::mem::replace(&mut entry.location, Location::Remote);
             // Closing a deleted file can take long, so the names outlast the descriptors.
-            entry.sources.iter().filter_map(|source| source.upgrade()).for_each(|source| source.leave_file());
+            entry.sources.iter().filter_map(|source| source.upgrade()).for_each(|source| source.switch_to_cache());
             drop(index);
-            if former == Form::Stored {
+            if former == Location::Stored {
                 self.remove_files(id, former)?;
             }
         }
         Ok(())
     }
 
-    /// What cannot be read here is fetched when it is needed.
+    /// Copies a stored blob into the cache. What cannot be read here is fetched when it is needed.
     fn copy_to_cache(&self, id: &BlobId, size: u64) {
         let is_cached_above =
-            self.index.lock().entries.get(id).and_then(|entry| entry.source(Pages::Dropped)).is_some();
-        if let Ok((Form::Stored, source)) = self.source(id, Pages::Kept) {
+            self.index.lock().entries.get(id).and_then(|entry| entry.source(PageCache::Evict)).is_some();
+        if let Ok((Location::Stored, source)) = self.source(id, PageCache::Keep) {
             let read = |chunk: &mut [u8], offset| {
-                cache::Errand::default().run(cache::Mode::Local, || source.read_exact_at(chunk, offset))
+                cache::ReadContext::default().run(cache::OnMiss::Fail, || source.read_exact_at(chunk, offset))
             };
-            let pages = if is_cached_above { Pages::Dropped } else { Pages::Kept };
-            self.cache.take_in(cache::Blob::new(id, size), read, pages);
+            let page_cache = if is_cached_above { PageCache::Evict } else { PageCache::Keep };
+            self.cache.copy_in(cache::Blob::new(id, size), read, page_cache);
         }
     }
 
-    /// All are written before any is synced, so that one commit of the journal covers them.
+    /// All markers are written before any is synced, so that one commit of the file system's journal covers them.
     fn write_markers(&self, blobs: &[(&BlobId, u64)]) -> io::Result<()> {
         let write = |(_, size): &(&BlobId, u64)| {
             let mut file = NamedTempFile::new_in(&self.stored)?;
@@ -80,43 +81,43 @@ impl Store {
         let written = blobs.iter().map(write).collect::<io::Result<Vec<_>>>()?;
         written.iter().try_for_each(|path| File::open(path)?.sync_all())?;
         for (path, (id, _)) in written.into_iter().zip(blobs) {
-            path.persist(self.path(id, Form::Remote))?;
+            path.persist(self.path(id, Location::Remote))?;
         }
         File::open(&self.stored)?.sync_all()
     }
 
     pub fn remote(&self, id: &BlobId) -> Option<cache::Blob> {
-        let entry = self.form_and_size(id).ok();
-        entry.filter(|(form, _)| *form == Form::Remote).map(|(_, size)| cache::Blob::new(id, size))
+        let entry = self.location_and_size(id).ok();
+        entry.filter(|(location, _)| *location == Location::Remote).map(|(_, size)| cache::Blob::new(id, size))
     }
 
-    /// Whether all of it can be read without a fetch.
+    /// Returns whether the whole blob can be read without a fetch.
     pub fn is_local(&self, id: &BlobId) -> bool {
         self.remote(id).is_none_or(|blob| self.cache.holds(blob, 0..blob.size()))
     }
 
-    /// Sends for a blob that is about to be read whole.
+    /// Requests a blob that is about to be read whole.
     pub fn prefetch(&self, id: &BlobId) {
         if let Some(blob) = self.remote(id) {
             self.cache.prefetch(blob, std::slice::from_ref(&(0..blob.size())));
         }
     }
 
-    /// Counts the parts where a layer has its header and its index as just used.
+    /// Marks the chunks that hold a layer's header and index as recently used.
     pub fn touch_ends(&self, layer: &BlobId) {
         if let Some(blob) = self.remote(layer) {
             let tail = cache::numbers(blob.size().saturating_sub(MAX_TAIL)..blob.size());
-            self.cache.keep_lacking(blob, &mut tail.chain([0]).collect());
+            self.cache.retain_missing(blob, &mut tail.chain([0]).collect());
         }
     }
 
-    /// Sends at once for what opening these layers will read one by one.
+    /// Requests in one batch the chunks that opening these layers would read one by one.
     pub fn prefetch_ends<'a>(&self, layers: impl IntoIterator<Item = &'a BlobId>) {
         let is_open =
             |id: &BlobId| self.index.lock().entries.get(id).is_some_and(|entry| entry.open.strong_count() > 0);
         for blob in layers.into_iter().filter(|id| !is_open(id)).filter_map(|id| self.remote(id)) {
             let size = blob.size();
-            // With the last chunk here, so is probably all of the index, and a guess would only fetch data.
+            // If the last chunk is cached, the whole index probably is, and a guess would fetch only data.
             let is_known = self.cache.holds(blob, size.saturating_sub(1)..size);
             let tail = if is_known { 0 } else { (size / TAIL_SHARE).clamp(CHUNK_BYTES / 4, MAX_TAIL) };
             self.cache.prefetch(blob, &[0..size.min(1), size.saturating_sub(tail)..size]);

@@ -10,25 +10,25 @@ use aenv_proto::daemon::{BlobChunks, BlobData, Chunks, MAX_READ_BYTES};
 use overlaybd::{Checked, FileSource, Source};
 use parking_lot::{Mutex, RwLock};
 
-use super::{Form, SUMS, Store};
+use super::{Location, SUMS, Store};
 use crate::error::{Error, Result};
 use crate::ids::BlobId;
-use crate::storage::cache::{self, Cache, Pages};
+use crate::storage::cache::{self, Cache, PageCache};
 
 const RECENT_SOURCES: usize = 16;
 
 /// A stored or remote blob. All its readers share it, so that they can be moved off its file.
-pub(super) struct Shared {
+pub(super) struct SharedSource {
     pub id: BlobId,
-    pub pages: Pages,
+    pub page_cache: PageCache,
     blob: cache::Blob,
     file: RwLock<Option<Arc<Checked>>>,
     cache: Arc<Cache>,
 }
 
-impl Shared {
-    /// Reads that are under way finish on the file.
-    pub fn leave_file(&self) {
+impl SharedSource {
+    /// Sends new reads to the cache. Reads that are in progress finish on the file.
+    pub fn switch_to_cache(&self) {
         *self.file.write() = None;
     }
 
@@ -37,7 +37,7 @@ impl Shared {
     }
 }
 
-impl Source for Shared {
+impl Source for SharedSource {
     fn size(&self) -> u64 {
         self.blob.size()
     }
@@ -45,7 +45,7 @@ impl Source for Shared {
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         match self.file() {
             Some(file) => file.read_exact_at(buffer, offset),
-            None => self.cache.read(self.blob, buffer, offset, self.pages),
+            None => self.cache.read(self.blob, buffer, offset, self.page_cache),
         }
     }
 
@@ -64,7 +64,7 @@ impl Source for Shared {
     }
 }
 
-/// The chunks that one machine has read.
+/// The chunks that one VM has read.
 #[derive(Default)]
 pub struct Trace(Mutex<HashMap<BlobId, BTreeSet<u32>>>);
 
@@ -110,29 +110,29 @@ impl Source for Traced {
 }
 
 impl Store {
-    pub(super) fn source(&self, id: &BlobId, pages: Pages) -> Result<(Form, Arc<dyn Source>)> {
-        self.open_source(id, pages).map_err(|source| Error::Stored { blob: id.clone(), source })
+    pub(super) fn source(&self, id: &BlobId, page_cache: PageCache) -> Result<(Location, Arc<dyn Source>)> {
+        self.open_source(id, page_cache).map_err(|source| Error::Stored { blob: id.clone(), source })
     }
 
     pub(super) fn traced_source(&self, id: &BlobId, trace: Option<&Arc<Trace>>) -> Result<Arc<dyn Source>> {
-        let (_, source) = self.source(id, Pages::Kept)?;
+        let (_, source) = self.source(id, PageCache::Keep)?;
         Ok(match trace {
             Some(trace) => Arc::new(Traced { id: id.clone(), source, trace: trace.clone() }),
             None => source,
         })
     }
 
-    fn open_source(&self, id: &BlobId, pages: Pages) -> io::Result<(Form, Arc<dyn Source>)> {
-        let open = if pages == Pages::Kept { FileSource::open } else { FileSource::open_uncached };
+    fn open_source(&self, id: &BlobId, page_cache: PageCache) -> io::Result<(Location, Arc<dyn Source>)> {
+        let open = if page_cache == PageCache::Keep { FileSource::open } else { FileSource::open_uncached };
         // Files are opened under the lock, or they could move away in between.
         let index = self.index.lock();
         let entry = index.entries.get(id).ok_or(io::ErrorKind::NotFound)?;
-        let (form, size, path) = (entry.form, entry.bytes, self.path(id, entry.form));
-        let files = match (entry.source(pages), form) {
-            (Some(shared), _) => return Ok((form, shared)),
-            (None, Form::Staged | Form::StagedTop) => return Ok((form, Arc::new(open(&path)?))),
-            (None, Form::Stored) => Some((open(&path)?, File::open(path.with_extension(SUMS))?)),
-            (None, Form::Remote) => None,
+        let (location, size, path) = (entry.location, entry.bytes, self.path(id, entry.location));
+        let files = match (entry.source(page_cache), location) {
+            (Some(shared), _) => return Ok((location, shared)),
+            (None, Location::Staged | Location::StagedTop) => return Ok((location, Arc::new(open(&path)?))),
+            (None, Location::Stored) => Some((open(&path)?, File::open(path.with_extension(SUMS))?)),
+            (None, Location::Remote) => None,
         };
         drop(index);
         let check = |(data, mut sums): (FileSource, File)| {
@@ -144,12 +144,12 @@ impl Store {
 
         let mut index = self.index.lock();
         let entry = index.entries.get_mut(id).ok_or(io::ErrorKind::NotFound)?;
-        let shared = entry.source(pages).unwrap_or_else(|| {
-            let (blob, file) = (cache::Blob::new(id, size), file.filter(|_| entry.form == Form::Stored).into());
-            Arc::new(Shared { id: id.clone(), pages, blob, file, cache: self.cache.clone() })
+        let shared = entry.source(page_cache).unwrap_or_else(|| {
+            let (blob, file) = (cache::Blob::new(id, size), file.filter(|_| entry.location == Location::Stored).into());
+            Arc::new(SharedSource { id: id.clone(), page_cache, blob, file, cache: self.cache.clone() })
         });
-        entry.sources[pages as usize] = Arc::downgrade(&shared);
-        Ok((entry.form, shared))
+        entry.sources[page_cache as usize] = Arc::downgrade(&shared);
+        Ok((entry.location, shared))
     }
 
     /// Reads a whole blob of at most `limit` bytes.
@@ -161,13 +161,13 @@ impl Store {
         read_part(id, &*source, 0..source.size())
     }
 
-    /// Cut short at the blob's end.
+    /// Reads a range of a stored or remote blob. The range is cut short at the blob's end.
     pub fn read_range(&self, id: &BlobId, offset: u64, length: u32) -> Result<BlobData> {
         if length > MAX_READ_BYTES {
             return Err(Error::Invalid { what: "a read of a blob", rule: "of at most 4 MiB" });
         }
-        let (form, source) = self.source(id, Pages::Kept)?;
-        if !form.is_stored() {
+        let (location, source) = self.source(id, PageCache::Keep)?;
+        if !location.is_stored() {
             return Err(Error::NotStored(id.clone()));
         }
         self.keep_open(id);
@@ -176,10 +176,10 @@ impl Store {
         Ok(BlobData { data, size })
     }
 
-    /// An upload is many reads, which should not each load all of the blob's checksums.
+    /// Keeps a blob open between reads, so that an upload does not load all of its checksums for each one.
     fn keep_open(&self, id: &BlobId) {
         let mut index = self.index.lock();
-        if let Some(shared) = index.entries.get(id).and_then(|entry| entry.source(Pages::Kept)) {
+        if let Some(shared) = index.entries.get(id).and_then(|entry| entry.source(PageCache::Keep)) {
             index.being_read.retain(|other| other.id != *id);
             index.being_read.truncate(RECENT_SOURCES - 1);
             index.being_read.push_front(shared);
@@ -191,12 +191,12 @@ impl Store {
         dropped.map_err(|errno| Error::Stored { blob: id.clone(), source: errno.into() })
     }
 
-    /// A stored blob's own file, unchecked.
+    /// Opens a stored blob's own file, whose bytes are not verified.
     pub fn open_file(&self, id: &BlobId) -> Result<File> {
         let index = self.index.lock();
-        let file = match index.entries.get(id).map(|entry| entry.form) {
-            Some(Form::Stored) => File::open(self.path(id, Form::Stored)),
-            Some(Form::Remote) => Err(io::Error::other("it is remote, and has no file")),
+        let file = match index.entries.get(id).map(|entry| entry.location) {
+            Some(Location::Stored) => File::open(self.path(id, Location::Stored)),
+            Some(Location::Remote) => Err(io::Error::other("it is remote, and has no file")),
             Some(_) => return Err(Error::NotStored(id.clone())),
             None => Err(io::ErrorKind::NotFound.into()),
         };

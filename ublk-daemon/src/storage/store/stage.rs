@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use overlaybd::Layer;
 
-use super::{Entry, Form, Store};
+use super::{Entry, Location, Store};
 use crate::error::{Context, Result};
 use crate::ids::BlobId;
 
-/// Small enough to stay in the CPU's cache.
+/// The buffer is small enough to stay in the CPU's cache.
 pub(super) const WRITE_BUFFER: usize = 256 << 10;
 
-/// A blob that nobody can find, or delete, until it is kept. Otherwise its file goes.
+/// A new blob that cannot be found or deleted until [`Staged::keep`] is called. Dropping it before that removes its
+/// file.
 pub struct Staged<'a> {
     store: &'a Store,
     id: BlobId,
@@ -23,20 +24,20 @@ pub struct Staged<'a> {
 impl Store {
     pub fn stage(&self, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Staged<'_>> {
         let action = || format!("write to {}", self.staged.display());
-        let mut staged = Staged { store: self, id: BlobId::fresh(), entry: Some(Entry::new(Form::Staged, 0)) };
-        let file = File::create_new(self.path(&staged.id, Form::Staged)).context(action)?;
+        let mut staged = Staged { store: self, id: BlobId::fresh(), entry: Some(Entry::new(Location::Staged, 0)) };
+        let file = File::create_new(self.path(&staged.id, Location::Staged)).context(action)?;
         let mut out = BufWriter::with_capacity(WRITE_BUFFER, &file);
         produce(&mut out)?;
         let bytes = out.flush().and_then(|()| file.metadata()).context(action)?.len();
-        staged.entry = Some(Entry::new(Form::Staged, bytes));
+        staged.entry = Some(Entry::new(Location::Staged, bytes));
         Ok(staged)
     }
 
-    /// Takes a sealed top by a second name for its file.
+    /// Stages a sealed top layer by making a hard link to its file.
     pub fn stage_top(&self, top: &Arc<Layer>) -> Result<Staged<'_>> {
         let id = BlobId::fresh();
-        fs::hard_link(top.name(), self.path(&id, Form::StagedTop)).context(|| format!("link {}", top.name()))?;
-        let entry = Entry { open: Arc::downgrade(top), ..Entry::new(Form::StagedTop, top.data_bytes()) };
+        fs::hard_link(top.name(), self.path(&id, Location::StagedTop)).context(|| format!("link {}", top.name()))?;
+        let entry = Entry { open: Arc::downgrade(top), ..Entry::new(Location::StagedTop, top.data_bytes()) };
         Ok(Staged { store: self, id, entry: Some(entry) })
     }
 }
@@ -59,8 +60,8 @@ impl Staged<'_> {
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         if let Some(entry) = &self.entry {
-            // If this fails, the next daemon lists the file, and it is deleted as nobody's.
-            let _ = fs::remove_file(self.store.path(&self.id, entry.form));
+            // If this fails, the next daemon lists the file, and it is deleted as unreferenced.
+            let _ = fs::remove_file(self.store.path(&self.id, entry.location));
         }
     }
 }

@@ -11,24 +11,24 @@ use overlaybd::ChecksumWriter;
 use tempfile::NamedTempFile;
 
 use super::stage::WRITE_BUFFER;
-use super::{Entry, Form, SUMS, Store};
+use super::{Entry, Location, SUMS, Store};
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::ids::BlobId;
 
 impl Store {
-    /// Tells `moved` of each blob that was not stored before.
+    /// Makes these blobs durable, and calls `moved` for each that was not stored before.
     pub fn store(&self, blobs: &[BlobId], mut moved: impl FnMut(&BlobId)) -> Result<()> {
         for id in blobs {
-            if self.form_and_size(id)?.0.is_stored() {
+            if self.location_and_size(id)?.0.is_stored() {
                 continue;
             }
             let _storing = self.storing.lock();
-            let (form, bytes) = self.form_and_size(id)?;
-            let staged = self.path(id, form);
-            let bytes = match form {
-                Form::Stored | Form::Remote => continue,
-                Form::Staged => self.store_in_place(id, &staged)?,
-                Form::StagedTop => self.store_copy(id, bytes, |out| {
+            let (location, bytes) = self.location_and_size(id)?;
+            let staged = self.path(id, location);
+            let bytes = match location {
+                Location::Stored | Location::Remote => continue,
+                Location::Staged => self.store_in_place(id, &staged)?,
+                Location::StagedTop => self.store_copy(id, bytes, |out| {
                     self.layer(id)?.write_to(out)?;
                     self.unless_lost(id, File::open(&staged).context(|| format!("open {id}"))?, written_back)
                 })?,
@@ -40,12 +40,12 @@ impl Store {
         Ok(())
     }
 
-    /// For a daemon that is about to exit, and has nobody to answer.
+    /// Makes all blobs durable before the daemon exits. Failures are only logged.
     pub fn store_all(&self) {
         let ids: Vec<BlobId> = self.index.lock().entries.keys().cloned().collect();
         for id in ids {
             if let Err(error) = self.store(&[id], |_| ()) {
-                tracing::warn!("a blob will not outlive this boot: {error}");
+                tracing::warn!("a blob will be lost when the host restarts: {error}");
             }
         }
     }
@@ -54,23 +54,24 @@ impl Store {
     pub fn merge(&self, run: &[BlobId]) -> Result<(BlobId, u64)> {
         let stack = self.stack_of(run, |id| self.layer(id))?;
         let expected = stack.data_ranges().map(|range| range.end - range.start).sum();
-        // Only now does a layer that the host failed to write back show itself.
-        let sound = |id: &BlobId| {
-            let form = self.form_and_size(id).ok().map(|(form, _)| form).filter(|form| !form.is_stored());
-            let staged = form.and_then(|form| File::open(self.path(id, form)).ok());
+        // A failed write-back of a staged layer shows only after the layer has been read.
+        let valid = |id: &BlobId| {
+            let location =
+                self.location_and_size(id).ok().map(|(location, _)| location).filter(|location| !location.is_stored());
+            let staged = location.and_then(|location| File::open(self.path(id, location)).ok());
             staged.map_or(Ok(()), |file| self.unless_lost(id, file, written_back))
         };
         let id = BlobId::fresh();
         let bytes = self.store_copy(&id, expected, |out| {
             stack.write_merged(out)?;
-            run.iter().try_for_each(sound)
+            run.iter().try_for_each(valid)
         })?;
         self.enter(&id, bytes);
         Ok((id, bytes))
     }
 
     fn enter(&self, id: &BlobId, bytes: u64) {
-        self.index.lock().replace(id, Some(Entry::new(Form::Stored, bytes)));
+        self.index.lock().replace(id, Some(Entry::new(Location::Stored, bytes)));
     }
 
     fn store_in_place(&self, id: &BlobId, staged: &Path) -> Result<u64> {
@@ -89,7 +90,7 @@ impl Store {
         expected: u64,
         produce: impl FnOnce(&mut dyn Write) -> Result<()>,
     ) -> Result<u64> {
-        self.require_room(expected)?;
+        self.require_space(expected)?;
         let action = || format!("store {id}");
         let data = NamedTempFile::new_in(&self.stored).context(action)?;
         let mut out = ChecksumWriter::new(BufWriter::with_capacity(WRITE_BUFFER, data.as_file()));
@@ -100,7 +101,7 @@ impl Store {
     }
 
     fn publish(&self, id: &BlobId, data: &Path, sums: &[u8]) -> io::Result<()> {
-        let path = self.path(id, Form::Stored);
+        let path = self.path(id, Location::Stored);
         let mut sums_file = NamedTempFile::new_in(&self.stored)?;
         sums_file.write_all(sums)?;
         sums_file.as_file().sync_all()?;

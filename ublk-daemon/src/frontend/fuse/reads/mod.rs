@@ -1,6 +1,6 @@
 //! Reads, which are the only requests that may have to wait for a remote chunk.
 //!
-//! Such a read moves to a small thread of its own, so that workers stay free for the data that is here.
+//! Such a read moves to a small thread of its own, so that workers stay free for local data.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use super::Views;
 use super::views::View;
 use super::workers::reply;
-use crate::storage::cache::{Errand, Mode};
-use crate::storage::fault_domain::Owner;
+use crate::storage::cache::{OnMiss, ReadContext};
+use crate::storage::fault_domain::FaultDomain;
 
 const STACK_BYTES: usize = 256 << 10;
 
@@ -22,9 +22,10 @@ pub(super) struct Read {
     view: View,
     offset: u64,
     length: usize,
-    /// Absent if the caller is no VMM: a helper, or the kernel's worker for an asynchronous page fault.
-    owner: Option<Arc<Owner>>,
-    errand: Errand,
+    /// The VM that reads. It is absent if the reader is a helper, or the kernel's worker for an asynchronous page
+    /// fault.
+    domain: Option<Arc<FaultDomain>>,
+    read_context: ReadContext,
 }
 
 /// Holds a clone of `connection` for as long as the request is unanswered.
@@ -32,31 +33,33 @@ pub(super) fn answer(views: &Views, connection: &Arc<OwnedFd>, header: &InHeader
     let Ok(view) = views.view(header.nodeid) else { return reply(connection, header.unique, Err(Errno::NOENT)) };
     let length = view.size().saturating_sub(asked.offset).min(asked.size.into()) as usize;
     let Some(buffer) = buffer.get_mut(..length) else { return reply(connection, header.unique, Err(Errno::INVAL)) };
-    let (owner, errand) = match (&view, views.owner(header.uid)) {
-        (View::Disk(drive), _) => (None, drive.errand()),
-        (View::Memory(_), Some(owner)) => (Some(owner.clone()), owner.errand()),
-        (View::Memory(image), None) => (None, image.errand()),
+    let (domain, read_context) = match (&view, views.domain(header.uid)) {
+        (View::Disk(drive), _) => (None, drive.read_context()),
+        (View::Memory(_), Some(domain)) => (Some(domain.clone()), domain.read_context()),
+        (View::Memory(image), None) => (None, image.read_context()),
     };
-    let is_read_in = header.uid == 0 && asked.flags & libc::O_NONBLOCK as u32 != 0;
+    let is_preload = header.uid == 0 && asked.flags & libc::O_NONBLOCK as u32 != 0;
     let (connection, unique) = (connection.clone(), header.unique);
-    let mut read = Read { connection, unique, view, offset: asked.offset, length, owner, errand };
-    match read.attempt(buffer, if is_read_in { Mode::Local } else { Mode::Ask }) {
-        Err(Errno::AGAIN) if !is_read_in => read.finish_later(buffer),
+    let mut read = Read { connection, unique, view, offset: asked.offset, length, domain, read_context };
+    match read.attempt(buffer, if is_preload { OnMiss::Fail } else { OnMiss::Fetch }) {
+        Err(Errno::AGAIN) if !is_preload => read.finish_later(buffer),
         outcome => reply(&read.connection, unique, outcome.map(|()| &*buffer)),
     }
 }
 
 impl Read {
-    fn attempt(&mut self, buffer: &mut [u8], mode: Mode) -> Result<(), Errno> {
+    fn attempt(&mut self, buffer: &mut [u8], on_miss: OnMiss) -> Result<(), Errno> {
         match &self.view {
             _ if buffer.is_empty() => Ok(()),
-            View::Memory(image) => image.read(buffer, self.offset, (&mut self.errand, mode), self.owner.as_deref()),
-            View::Disk(drive) => drive.read_as(buffer, self.offset, (&mut self.errand, mode)),
+            View::Memory(image) => {
+                image.read(buffer, self.offset, (&mut self.read_context, on_miss), self.domain.as_deref())
+            }
+            View::Disk(drive) => drive.read_as(buffer, self.offset, (&mut self.read_context, on_miss)),
         }
     }
 
     fn finish(mut self, buffer: &mut [u8]) {
-        let outcome = self.attempt(buffer, Mode::Wait);
+        let outcome = self.attempt(buffer, OnMiss::Wait);
         reply(&self.connection, self.unique, outcome.map(|()| &*buffer));
     }
 

@@ -16,19 +16,19 @@ const SIZE: usize = 1 << 20;
 const HERE: u64 = 0;
 const REMOTE: u64 = 5 << 16;
 
-/// Two machines, with uids 1 and 2, on one remote layer. A socket stands in for the kernel.
-struct Bench {
+/// Two VMs, with uids 1 and 2, on one remote layer. A socket stands in for the kernel.
+struct Fixture {
     dir: tempfile::TempDir,
     store: Store,
     views: Views,
-    owners: [Arc<Owner>; 2],
+    domains: [Arc<FaultDomain>; 2],
     image: Arc<MemoryImage>,
     file: Vec<u8>,
     connection: Arc<OwnedFd>,
     kernel: UnixDatagram,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let (dir, id) = (tempfile::tempdir().unwrap(), BlobId::fresh());
         let (store, views) = (Store::for_test(dir.path()), Views::new(dir.path().to_owned()));
@@ -37,13 +37,13 @@ impl Bench {
         let file = layer.finish().unwrap();
         store.mark_remote(&[(id.clone(), file.len() as u64)]).unwrap();
         deliver(&store.cache, &id, &file, [0, 16]);
-        let owners = [1, 2].map(|uid| {
-            let owner = Owner::new(Cgroup::for_test(dir.path().join("absent")));
-            views.add_owner(&VmId::parse(&uid.to_string()).unwrap(), uid, owner.clone());
-            owner
+        let domains = [1, 2].map(|uid| {
+            let domain = FaultDomain::new(Cgroup::for_test(dir.path().join("absent")));
+            views.add_domain(&VmId::parse(&uid.to_string()).unwrap(), uid, domain.clone());
+            domain
         });
         let (image, (ours, kernel)) = (views.memory(&[id], &store).unwrap().0, UnixDatagram::pair().unwrap());
-        Self { dir, store, views, owners, image, file, connection: Arc::new(ours.into()), kernel }
+        Self { dir, store, views, domains, image, file, connection: Arc::new(ours.into()), kernel }
     }
 
     fn id(&self) -> &BlobId {
@@ -77,69 +77,69 @@ fn node(path: &Path) -> u64 {
 }
 
 #[test]
-fn a_read_that_waits_holds_up_no_other_and_ends_with_its_own_machine_only() {
-    let bench = Bench::new();
-    let memory = bench.image.inode();
+fn a_read_that_waits_holds_up_no_other_and_ends_with_its_own_vm_only() {
+    let fixture = Fixture::new();
+    let memory = fixture.image.inode();
     for uid in [0, 1, 2] {
-        bench.ask(uid.into(), memory, uid, REMOTE, 0);
+        fixture.ask(uid.into(), memory, uid, REMOTE, 0);
     }
-    bench.ask(3, memory, 2, HERE, 0);
-    bench.expect(3, Ok(HERE));
-    bench.owners[0].abandon().unwrap();
-    bench.expect(1, Err(Errno::IO));
-    drop(bench.image.hurry());
-    bench.expect(0, Err(Errno::IO));
-    deliver(&bench.store.cache, bench.id(), &bench.file, [5]);
-    bench.expect(2, Ok(REMOTE));
-    assert!(bench.image.fault().is_none() && bench.owners.iter().all(|owner| owner.fault().is_none()));
+    fixture.ask(3, memory, 2, HERE, 0);
+    fixture.expect(3, Ok(HERE));
+    fixture.domains[0].abandon().unwrap();
+    fixture.expect(1, Err(Errno::IO));
+    drop(fixture.image.cancel_kernel_reads());
+    fixture.expect(0, Err(Errno::IO));
+    deliver(&fixture.store.cache, fixture.id(), &fixture.file, [5]);
+    fixture.expect(2, Ok(REMOTE));
+    assert!(fixture.image.fault().is_none() && fixture.domains.iter().all(|domain| domain.fault().is_none()));
 }
 
 #[test]
-fn a_chunk_that_cannot_be_had_ends_its_reader_and_reading_in_asks_for_none() {
-    let bench = Bench::new();
-    let wants = bench.store.cache.subscribe();
-    bench.ask(1, bench.image.inode(), 0, REMOTE, libc::O_NONBLOCK);
-    bench.expect(1, Err(Errno::AGAIN));
-    assert!(wants.is_empty());
-    bench.ask(2, bench.image.inode(), 1, REMOTE, 0);
-    bench.store.cache.report(bench.id(), &[5], "the cause", true);
-    bench.expect(2, Err(Errno::IO));
-    assert!(bench.owners[0].fault().unwrap().contains("the cause"));
-    assert!(bench.image.fault().is_none() && !bench.owners[1].is_abandoned());
+fn a_chunk_that_cannot_be_had_ends_its_reader_and_preloading_asks_for_none() {
+    let fixture = Fixture::new();
+    let fetches = fixture.store.cache.subscribe();
+    fixture.ask(1, fixture.image.inode(), 0, REMOTE, libc::O_NONBLOCK);
+    fixture.expect(1, Err(Errno::AGAIN));
+    assert!(fetches.is_empty());
+    fixture.ask(2, fixture.image.inode(), 1, REMOTE, 0);
+    fixture.store.cache.report(fixture.id(), &[5], "the cause", true);
+    fixture.expect(2, Err(Errno::IO));
+    assert!(fixture.domains[0].fault().unwrap().contains("the cause"));
+    assert!(fixture.image.fault().is_none() && !fixture.domains[1].is_abandoned());
 }
 
 #[test]
 fn a_read_only_drive_larger_than_its_layers_is_read_and_never_changed() {
-    let bench = Bench::new();
-    let top = tempfile::tempdir_in(&bench.dir).unwrap();
-    let disk = Disk::create(bench.store.stack(bench.image.layers()).unwrap(), top.path(), 2 * SIZE as u64).unwrap();
-    let drive = Arc::new(Drive::empty(disk.size(), true, bench.owners[0].clone()));
+    let fixture = Fixture::new();
+    let top = tempfile::tempdir_in(&fixture.dir).unwrap();
+    let disk = Disk::create(fixture.store.stack(fixture.image.layers()).unwrap(), top.path(), 2 * SIZE as u64).unwrap();
+    let drive = Arc::new(Drive::empty(disk.size(), true, fixture.domains[0].clone()));
     drive.insert(disk);
     assert_eq!([drive.write(&[1; 512], REMOTE), drive.discard(REMOTE, 512)], [Err(Errno::ROFS); 2]);
     let mut beyond = [1; 512];
     assert!(drive.read(&mut beyond, SIZE as u64).is_ok() && beyond == [0; 512]);
-    bench.ask(1, node(&bench.views.add_disk(&VmId::parse("1").unwrap(), 8, drive)), 1, REMOTE, 0);
-    deliver(&bench.store.cache, bench.id(), &bench.file, [5]);
-    bench.expect(1, Ok(REMOTE));
+    fixture.ask(1, node(&fixture.views.add_disk(&VmId::parse("1").unwrap(), 8, drive)), 1, REMOTE, 0);
+    deliver(&fixture.store.cache, fixture.id(), &fixture.file, [5]);
+    fixture.expect(1, Ok(REMOTE));
 }
 
 /// The first write to a range is left out: it adds to the top's index, which grows a node at a time.
 #[test]
 fn requests_for_data_that_is_here_allocate_nothing() {
-    let bench = Bench::new();
-    let top = tempfile::tempdir_in(&bench.dir).unwrap();
-    let disk = Disk::create(bench.store.stack(bench.image.layers()).unwrap(), top.path(), SIZE as u64).unwrap();
-    let drive = Arc::new(Drive::empty(disk.size(), false, bench.owners[0].clone()));
+    let fixture = Fixture::new();
+    let top = tempfile::tempdir_in(&fixture.dir).unwrap();
+    let disk = Disk::create(fixture.store.stack(fixture.image.layers()).unwrap(), top.path(), SIZE as u64).unwrap();
+    let drive = Arc::new(Drive::empty(disk.size(), false, fixture.domains[0].clone()));
     drive.insert(disk);
-    let view = node(&bench.views.add_disk(&VmId::parse("1").unwrap(), 0, drive.clone()));
+    let view = node(&fixture.views.add_disk(&VmId::parse("1").unwrap(), 0, drive.clone()));
     let requests = || {
         let mut found = [0; 16 << 10];
         drive.write(&[7; 4096], 8192).unwrap();
         drive.read(&mut found, HERE).unwrap();
-        assert!(found[..8192] == bench.file[4096..][..8192] && found[8192..][..4096] == [7; 4096]);
-        for file in [view, bench.image.inode()] {
-            bench.ask(1, file, 1, HERE, 0);
-            bench.expect(1, Ok(HERE));
+        assert!(found[..8192] == fixture.file[4096..][..8192] && found[8192..][..4096] == [7; 4096]);
+        for file in [view, fixture.image.inode()] {
+            fixture.ask(1, file, 1, HERE, 0);
+            fixture.expect(1, Ok(HERE));
         }
     };
     assert_ne!(allocation_counter::measure(requests).count_total, 0);

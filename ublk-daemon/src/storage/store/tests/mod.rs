@@ -66,7 +66,7 @@ fn damage_is_an_error_that_names_the_blob() {
     let store = Store::for_test(dir.path());
     let id = stage(&store, b"device state");
     store.store_all();
-    fs::write(store.path(&id, Form::Stored), b"device stale").unwrap();
+    fs::write(store.path(&id, Location::Stored), b"device stale").unwrap();
     let error = store.read(&id, 100, None).unwrap_err().to_string();
     assert!(error.contains(id.as_str()), "{error}");
 }

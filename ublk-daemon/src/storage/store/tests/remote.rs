@@ -5,7 +5,7 @@ use overlaybd::{Codec, LayerWriter, ZFileWriter};
 
 use super::*;
 use crate::storage::cache::tests::{deliver, noise, supplied};
-use crate::storage::cache::{Errand, Mode};
+use crate::storage::cache::{OnMiss, ReadContext};
 
 const CHUNK: usize = CHUNK_BYTES as usize;
 
@@ -40,7 +40,7 @@ fn open_layers_move_to_the_cache_under_their_readers_and_let_go_of_the_file() {
         }
     };
     std::thread::scope(|scope| {
-        (0..3).for_each(|_| drop(scope.spawn(|| Errand::default().run(Mode::Local, reader))));
+        (0..3).for_each(|_| drop(scope.spawn(|| ReadContext::default().run(OnMiss::Fail, reader))));
         let marked = (0..2).try_for_each(|_| store.mark_remote(&[(ids[0].clone(), file.len() as u64)]));
         done.store(true, Ordering::SeqCst);
         marked.unwrap();
@@ -59,7 +59,7 @@ fn a_marker_outlives_the_boot_and_wins_over_files_and_goes_with_its_chunks() {
     store.store_all();
     assert!(store.mark_remote(&[(id.clone(), 13)]).is_err());
     store.mark_remote(&[(id.clone(), 12)]).unwrap();
-    for leftover in [store.path(&id, Form::Stored), store.path(&id, Form::Stored).with_extension(SUMS)] {
+    for leftover in [store.path(&id, Location::Stored), store.path(&id, Location::Stored).with_extension(SUMS)] {
         fs::write(leftover, "left by a crash").unwrap();
     }
 
@@ -77,17 +77,17 @@ fn a_stack_asks_for_all_its_layers_at_once_and_can_be_traced_and_merged() {
     let (dir, data) = (tempfile::tempdir().unwrap(), noise(40 * CHUNK));
     let store = Store::for_test(dir.path());
     let files = [0, 20 * CHUNK].map(|offset| layer_file(offset, &data[offset..][..20 * CHUNK]));
-    let (ids, mut wants) = (files.each_ref().map(|file| mark(&store, file)), store.cache.subscribe());
-    Errand::default().run(Mode::Ask, || store.stack(&ids)).unwrap_err();
+    let (ids, mut fetches) = (files.each_ref().map(|file| mark(&store, file)), store.cache.subscribe());
+    ReadContext::default().run(OnMiss::Fetch, || store.stack(&ids)).unwrap_err();
     for (id, file) in ids.iter().zip(&files) {
-        let numbers: Vec<_> = wants.try_recv().unwrap().iter().map(|key| key.number).collect();
+        let numbers: Vec<_> = fetches.try_recv().unwrap().iter().map(|key| key.number).collect();
         assert_eq!(numbers, [0, 19, 20]);
         deliver(&store.cache, id, file, numbers);
     }
     let (trace, mut page) = (Arc::new(Trace::default()), [0; 8192]);
     let stack = store.traced_stack(&ids, Some(&trace)).unwrap();
     let remote = |first: u64| (first + 1) * CHUNK_BYTES - 4096..(first + 19) * CHUNK_BYTES - 4096;
-    assert!(wants.is_empty() && stack.remote_ranges(CHUNK_BYTES) == [remote(0), remote(20)]);
+    assert!(fetches.is_empty() && stack.remote_ranges(CHUNK_BYTES) == [remote(0), remote(20)]);
 
     let mut found = vec![0; data.len()];
     supplied(&store.cache, &[(&ids[0], &files[0]), (&ids[1], &files[1])], || {

@@ -13,19 +13,19 @@ use crate::helper::Job;
 
 /// Reads the ranges on its standard input from the view at `path`, as far as that needs no fetch.
 #[derive(Serialize, Deserialize)]
-pub struct ReadIn {
+pub struct Preload {
     pub path: PathBuf,
 }
 
-impl Job for ReadIn {
-    const NAME: &str = "ReadIn";
+impl Job for Preload {
+    const NAME: &str = "Preload";
 
     fn work(self) -> Result<()> {
-        read_in(&self.path).context(|| format!("read {}", self.path.display()))
+        preload(&self.path).context(|| format!("read {}", self.path.display()))
     }
 }
 
-fn read_in(path: &Path) -> io::Result<()> {
+fn preload(path: &Path) -> io::Result<()> {
     const STEP: usize = 1 << 20;
     let ranges: Vec<Range<u64>> = serde_json::from_reader(io::stdin().lock())?;
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
