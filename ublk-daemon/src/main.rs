@@ -11,7 +11,7 @@
 //! | `storage` | Blobs, the chunk cache, drives and memory images | Front ends |
 //! | `isolation` | Jails, cgroups, network slots and consoles | Layers |
 //! | `platform` | The choice of VMM and front end, and the fingerprints | VMs |
-//! | `helper`, `settings`, `error`, `ids` | Plumbing for all of the above | |
+//! | `helper`, `settings`, `threads`, `error`, `ids` | Plumbing for all of the above | |
 
 mod error;
 mod frontend;
@@ -23,13 +23,14 @@ mod platform;
 mod rpc;
 mod settings;
 mod storage;
+mod threads;
 mod vm;
 
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aenv_service::{Common, config, logs, systemd};
+use aenv_service::{Common, config, logs, systemd, tasks};
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit};
 use tokio::sync::oneshot;
@@ -109,7 +110,8 @@ fn serve(settings: Settings) -> Result<()> {
     let _entered = runtime.enter();
     let (opened, (listening, is_listening)) = (Arc::new(OnceLock::<Arc<VmManager>>::new()), oneshot::channel());
     let watched = opened.clone();
-    tokio::spawn(async move {
+    // If this task ends, systemd misses the watchdog signal and restarts the daemon.
+    tasks::spawn_background("watchdog", async move {
         if !matches!(tokio::time::timeout(READY_WITHIN, is_listening).await, Ok(Err(_))) {
             // Every call needs a thread of that pool, and the table of VMs.
             let probe = |manager: Option<Arc<VmManager>>| {
@@ -145,7 +147,7 @@ fn modules_import_in_one_direction() {
         &["storage"],
         &["isolation"],
         &["platform"],
-        &["helper", "settings"],
+        &["helper", "settings", "threads"],
         &["error"],
         &["ids"],
     ];

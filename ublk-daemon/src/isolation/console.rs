@@ -8,8 +8,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_service::tasks;
 use parking_lot::Mutex;
 use tokio::net::unix::pipe;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Context, Result};
 
@@ -20,7 +22,7 @@ const READ_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Console {
     tail: Arc<Tail>,
-    reader: tokio::task::AbortHandle,
+    _reader: AbortOnDropHandle<()>,
 }
 
 struct Tail {
@@ -33,14 +35,15 @@ impl Console {
         let pipe = pipe::OpenOptions::new().read_write(true).open_receiver(fifo).context(|| "open the console")?;
         let tail = Arc::new(Tail { pipe, bytes: Mutex::default() });
         let followed = tail.clone();
-        let reader = tokio::spawn(async move {
+        // If this task ends, the pipe fills and the VMM drops further output.
+        let reader = tasks::spawn_owned(async move {
             while followed.pipe.readable().await.is_ok() {
                 // The error tells the runtime that the pipe is empty.
                 let _ = followed.pipe.try_io(|| followed.read_available());
                 tokio::time::sleep(READ_INTERVAL).await;
             }
         });
-        Ok(Self { tail, reader: reader.abort_handle() })
+        Ok(Self { tail, _reader: reader })
     }
 
     pub fn tail(&self) -> String {
@@ -58,11 +61,5 @@ impl Tail {
         let surplus = bytes.len().saturating_sub(KEPT_BYTES);
         bytes.drain(..surplus);
         Ok(())
-    }
-}
-
-impl Drop for Console {
-    fn drop(&mut self) {
-        self.reader.abort();
     }
 }

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use aenv_proto::daemon::jail::API_SOCKET;
 use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_OUTLET, DIAL_VMM};
+use aenv_service::tasks;
 use rustix::fs::FileType;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -38,7 +39,7 @@ async fn open(manager: &VmManager, caller: &mut UnixStream) -> Result<OwnedFd> {
         Some((&DIAL_OUTLET, id)) => {
             // Opening the tun device waits for a lock that all network namespaces share.
             let vm = vm(id)?;
-            tokio::task::spawn_blocking(move || vm.slot.open_tun()).await.expect("it does not panic")
+            tasks::run_blocking(move || vm.slot.open_tun()).await
         }
         Some((&DIAL_VMM, id)) => connect_to_vmm(&*vm(id)?).await,
         Some((&DIAL_BLOB, id)) => {

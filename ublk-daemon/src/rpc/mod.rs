@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use aenv_proto::daemon::daemon_server::DaemonServer;
 use aenv_proto::daemon::{DIAL_SOCKET, GRPC_SOCKET};
+use aenv_service::tasks;
 use futures_util::StreamExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -24,7 +25,7 @@ pub async fn run(manager: Arc<VmManager>, listening: oneshot::Sender<()>) -> Res
     let mut terminate = signal(SignalKind::terminate()).context(|| "catch SIGTERM")?;
     let listen = |name| listen(&manager.context.folders, manager.server_uid, name);
     let dials = listen(DIAL_SOCKET)?.for_each(|stream| {
-        tokio::spawn(dial::answer(manager.clone(), stream));
+        tasks::spawn_background("dial", dial::answer(manager.clone(), stream));
         std::future::ready(())
     });
     // A list of blobs is as long as the store is large.

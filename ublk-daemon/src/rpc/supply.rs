@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use aenv_proto::daemon::supply_server::{Supply, SupplyServer};
 use aenv_proto::daemon::{self as wire, BlobChunks, Chunks, Empty, SUPPLY_SOCKET};
+use aenv_service::tasks;
 use futures_util::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
 
@@ -45,10 +46,9 @@ pub fn start(store: Arc<Store>, folders: &Folders, server_uid: u32) -> Result<()
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(1 << 20)
         .serve_with_incoming(service, listen(folders, server_uid, SUPPLY_SOCKET)?.map(Ok::<_, Error>));
-    runtime.spawn(async move {
+    tasks::spawn_essential("supply", async move {
         if let Err(error) = serving.await {
             tracing::error!("no chunk can be supplied any more: {error}");
-            std::process::exit(1);
         }
     });
     Ok(())

@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use crate::error::is_lack_of_space;
 use crate::storage::cache::{OnMiss, ReadContext};
 use crate::storage::fault_domain::FaultDomain;
+use crate::threads::contain_panic;
 
 /// How long a write waits for room on a full host. After that, a sandbox that has ended misleads less than one that hangs.
 const SPACE_LIMIT: Duration = Duration::from_secs(60);
@@ -89,9 +90,11 @@ impl Drive {
             return Err(Errno::IO);
         }
         self.require_disk()?;
-        read_context.run(on_miss, || self.disk().read_at(buffer, offset)).map_err(|error| match on_miss {
-            OnMiss::Fetch | OnMiss::Fail if error.would_block() => Errno::AGAIN,
-            _ => self.domain.fail(&error),
+        read_context.run(on_miss, || contain_panic(|| self.disk().read_at(buffer, offset))).map_err(|error| {
+            match on_miss {
+                OnMiss::Fetch | OnMiss::Fail if error.would_block() => Errno::AGAIN,
+                _ => self.domain.fail(&error),
+            }
         })
     }
 
@@ -102,7 +105,7 @@ impl Drive {
     /// Reads without a copy, and returns whether that was possible. See [`Disk::read_with`].
     pub fn read_with(&self, offset: u64, length: u64, mover: impl Mover) -> Result<bool, Errno> {
         self.require_disk()?;
-        self.disk().read_with(offset, length, mover).map_err(|error| self.domain.fail(&error))
+        contain_panic(|| self.disk().read_with(offset, length, mover)).map_err(|error| self.domain.fail(&error))
     }
 
     /// Writes without a copy. If the host's disk is full, `mover` is called again later.
@@ -151,7 +154,7 @@ impl Drive {
         self.require_disk()?;
         let mut full_since = None;
         while !self.domain.is_abandoned() {
-            let Err(error) = change(&self.inserted().read()) else { break };
+            let Err(error) = contain_panic(|| change(&self.inserted().read())) else { break };
             if !is_lack_of_space(error.errno()) || full_since.get_or_insert_with(Instant::now).elapsed() > SPACE_LIMIT {
                 return Err(self.domain.fail(&error));
             }

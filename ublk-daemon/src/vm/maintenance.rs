@@ -14,6 +14,7 @@ use crate::error::{Context, Error, Result};
 use crate::frontend::page_cache;
 use crate::ids::BlobId;
 use crate::storage::cache::{OnMiss, ReadContext};
+use crate::threads;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// This gives about a tenth of a guest's share of a busy CPU, so the work yields to guests and is never starved.
@@ -44,7 +45,9 @@ fn every_interval(name: &str, manager: Arc<VmManager>, work: fn(&VmManager)) -> 
         std::thread::sleep(INTERVAL);
         work(&manager);
     };
-    std::thread::Builder::new().name(name.to_owned()).spawn(forever).map(drop).context(|| "start a thread")
+    threads::spawn_essential(std::thread::Builder::new().name(name.to_owned()), forever)
+        .map(drop)
+        .context(|| "start a thread")
 }
 
 /// Firecracker cannot bypass a device's page cache, where each VM would keep its own copy of what the layers share.

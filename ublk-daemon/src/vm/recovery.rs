@@ -16,6 +16,7 @@ use crate::frontend::ublk::{self, Device};
 use crate::ids::VmId;
 use crate::settings::Folders;
 use crate::storage::fault_domain::FaultDomain;
+use crate::threads;
 
 /// Removes every process, mount, device, udev rule and cgroup of the node. All snapshots stay on disk.
 pub fn teardown(folders: &Folders) -> Result<()> {
@@ -36,7 +37,9 @@ pub fn adopt_all(context: &VmContext) -> Result<Vec<Vm>> {
     let runtime = tokio::runtime::Handle::current();
     let adopt = |id: VmId| {
         let (_entered, domain) = (runtime.enter(), FaultDomain::new(context.cgroup.child(id.as_str())));
-        Vm::adopt(context, &id, &domain).map(Some).or_else(|error| {
+        // A VM that makes the daemon panic must not keep it from ever starting.
+        let adopted = threads::catch_panic(|| Vm::adopt(context, &id, &domain).map_err(|error| error.to_string()));
+        adopted.and_then(|outcome| outcome).map(Some).or_else(|error| {
             tracing::warn!("cannot adopt VM {id}: {error}");
             // The VM is killed now, or it would see its disk fail once requests are answered again.
             domain.abandon().map(|()| None)

@@ -19,6 +19,7 @@ use rustix::io::Errno;
 
 use super::{Views, reads};
 use crate::error::{Context, Result};
+use crate::threads;
 
 /// The most that the kernel reads or writes in one request.
 const MAX_TRANSFER: usize = 1 << 20;
@@ -87,7 +88,7 @@ impl Workers {
         let workers = self.clone();
         self.threads.fetch_add(1, Ordering::Relaxed);
         self.idle.fetch_add(1, Ordering::Relaxed);
-        std::thread::Builder::new().name("fuse".to_owned()).spawn(move || workers.work()).map(drop)
+        threads::spawn_essential(std::thread::Builder::new().name("fuse".to_owned()), move || workers.work()).map(drop)
     }
 
     fn work(self: Arc<Self>) {

@@ -15,6 +15,7 @@ use super::block_name;
 use super::control::Layout;
 use super::ring::{Request, Ring};
 use crate::storage::drive::Drive;
+use crate::threads;
 
 /// io_uring hands a buffered write to another thread, which costs more than copying a request below this size.
 const MIN_ZERO_COPY: u32 = 64 << 10;
@@ -24,7 +25,7 @@ const BUFFER_BYTES: usize = 256 << 10;
 /// Returns once every tag waits for a request. The thread ends when the device is stopped.
 pub fn start(layout: Layout, drive: Arc<Drive>) -> io::Result<JoinHandle<()>> {
     let ((report, ready), number) = (mpsc::channel(), layout.number);
-    let thread = std::thread::Builder::new().name(format!("ublk{number}")).spawn(move || {
+    let thread = threads::spawn_essential(std::thread::Builder::new().name(format!("ublk{number}")), move || {
         // Memory reclaim in this thread must not wait for the writes that only this thread can finish.
         let _ = rustix::process::configure_io_flusher_behavior(true);
         let ring = match Ring::open(layout) {

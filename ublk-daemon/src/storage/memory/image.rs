@@ -19,6 +19,7 @@ use crate::ids::BlobId;
 use crate::storage::cache::{Cancellation, OnMiss, ReadContext};
 use crate::storage::fault_domain::FaultDomain;
 use crate::storage::store::{Store, Trace};
+use crate::threads::contain_panic;
 
 /// A gap smaller than the image's size divided by this is preloaded too, which saves requests.
 const PRELOAD_GAP_DIVISOR: u64 = 4096;
@@ -125,7 +126,9 @@ impl MemoryImage {
         reader: Option<&FaultDomain>,
     ) -> std::result::Result<(), Errno> {
         let stack = self.stack.read().clone();
-        let Err(error) = read_context.run(on_miss, || stack.read_at(buffer, offset)) else { return Ok(()) };
+        let Err(error) = read_context.run(on_miss, || contain_panic(|| stack.read_at(buffer, offset))) else {
+            return Ok(());
+        };
         let errno = Errno::from_raw_os_error(error.errno());
         match (&error, reader) {
             _ if on_miss != OnMiss::Wait && error.would_block() => return Err(Errno::AGAIN),

@@ -13,6 +13,7 @@ use super::views::View;
 use super::workers::reply;
 use crate::storage::cache::{OnMiss, ReadContext};
 use crate::storage::fault_domain::FaultDomain;
+use crate::threads;
 
 const STACK_BYTES: usize = 256 << 10;
 
@@ -71,8 +72,8 @@ impl Read {
                 read.finish(&mut vec![0; length]);
             }
         };
-        if let Err(error) = std::thread::Builder::new().name("fuse-wait".to_owned()).stack_size(STACK_BYTES).spawn(work)
-        {
+        let builder = std::thread::Builder::new().name("fuse-wait".to_owned()).stack_size(STACK_BYTES);
+        if let Err(error) = threads::spawn_essential(builder, work) {
             tracing::warn!("a read waits in a FUSE worker, as no thread can be started for it: {error}");
         }
         if let Err(unsent) = send.send(self) {

@@ -145,3 +145,17 @@ fn requests_for_data_that_is_here_allocate_nothing() {
     assert_ne!(allocation_counter::measure(requests).count_total, 0);
     assert_eq!(allocation_counter::measure(requests).count_total, 0);
 }
+
+#[test]
+fn a_panic_in_a_request_ends_only_its_vm() {
+    let fixture = Fixture::new();
+    let top = tempfile::tempdir_in(&fixture.dir).unwrap();
+    let disk = Disk::create(fixture.store.stack(fixture.image.layers()).unwrap(), top.path(), SIZE as u64).unwrap();
+    let drive = Drive::empty(disk.size(), false, fixture.domains[0].clone());
+    drive.insert(disk);
+
+    assert_eq!(drive.write_with(0, 4096, |_, _| panic!("on purpose")), Err(Errno::IO));
+    assert!(fixture.domains[0].fault().unwrap().contains("on purpose") && fixture.domains[0].is_abandoned());
+    fixture.ask(1, fixture.image.inode(), 2, HERE, 0);
+    fixture.expect(1, Ok(HERE));
+}
