@@ -7,45 +7,52 @@ use std::time::Duration;
 
 use aenv_proto::guest::{VOLUMES_ADDRESS, VOLUMES_PORT};
 use futures_util::future::OptionFuture;
-use rustix::net::sockopt;
 use tokio::net::TcpStream;
 
-use crate::gateway::Context;
+use crate::context::{Context, MAX_VOLUME_CONNECTIONS};
+use crate::dns;
+use crate::events::{Event, TrafficError};
 use crate::greeting::Greeting;
+use crate::intercept;
 use crate::policy::Policy;
 use crate::relay::{Peer, relay};
-use crate::tcp::Knock;
+use crate::tcp::Handshake;
 use crate::wire::Wire;
-use crate::{dns, intercept};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
-/// A guest's own keepalive probes end in its slot. These keep a silent connection in the tables of NAT gateways, and find
-/// a server that has vanished, after about as long as Linux repeats unanswered data.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
-const KEEPALIVE_PROBES: u32 = 14;
 /// On these a client says whom it wants. A domain opens no others, where it would open all who share its address.
 const WEB_PORTS: [u16; 2] = [80, 443];
-/// A guest's agent makes up to eight for all its mounts. Each may hold some MiB of the server's memory.
-pub const MAX_VOLUME_CONNECTIONS: usize = 16;
 
-pub async fn carry(context: &Arc<Context>, knock: Knock) {
-    let (asked, policy) = (knock.destination(), context.policy());
-    if asked == SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT) {
-        let (Some(serve), Ok(_room)) = (&context.access.volumes, context.volume_connections.try_acquire()) else {
-            return knock.refuse(ErrorKind::PermissionDenied);
-        };
-        if let Some(guest) = knock.admit().await {
-            serve(guest).await;
-        }
-    } else if dns::is_ours(&policy, asked) {
-        if let Some(guest) = knock.admit().await {
-            let _ = dns::serve(context, guest).await;
-        }
-    } else if goes_by_name(context, &policy, asked) {
-        let _ = by_name(context, knock).await;
+/// Carries a connection to its end, and reports that end as an event.
+pub async fn carry(context: Arc<Context>, handshake: impl Handshake) {
+    let (destination, policy, mut host) = (handshake.destination(), context.policy(), None);
+    let outcome = if destination == SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT) {
+        to_volumes(&context, handshake).await
+    } else if dns::is_ours(&policy, destination) {
+        to_name_server(&context, handshake).await
+    } else if goes_by_name(&context, &policy, destination) {
+        by_name(&context, handshake, &mut host).await
     } else {
-        let _ = by_address(context, knock).await;
-    }
+        by_address(&context, handshake).await
+    };
+    context.events.record(Event::Connection { destination, host, outcome });
+}
+
+async fn to_volumes(context: &Context, handshake: impl Handshake) -> Result<(), TrafficError> {
+    let cause = match (&context.access.volumes, context.volume_connections.try_acquire()) {
+        (Some(serve), Ok(_permit)) => {
+            serve(accept(handshake).await?).await;
+            return Ok(());
+        }
+        (Some(_), Err(_)) => TrafficError::TooManyConnections(MAX_VOLUME_CONNECTIONS),
+        (None, _) => TrafficError::Denied,
+    };
+    handshake.refuse(ErrorKind::PermissionDenied);
+    Err(cause)
+}
+
+async fn to_name_server(context: &Context, handshake: impl Handshake) -> Result<(), TrafficError> {
+    Ok(dns::serve(context, accept(handshake).await?).await?)
 }
 
 fn goes_by_name(context: &Context, policy: &Policy, asked: SocketAddrV4) -> bool {
@@ -58,25 +65,17 @@ fn goes_by_name(context: &Context, policy: &Policy, asked: SocketAddrV4) -> bool
     policy.allows_domains() || is_open && (policy.has_domains() || !policy.rules.is_empty())
 }
 
-impl Context {
-    /// Where `asked` really is, if it is allowed by its address or by `name`.
-    pub fn route(&self, policy: &Policy, asked: SocketAddrV4, name: Option<&str>) -> Option<SocketAddrV4> {
-        let destination = self.outside.services.destination(asked)?;
-        policy.allows(*destination.address.ip(), destination.service.or(name)).then_some(destination.address)
-    }
-}
-
-async fn by_address(context: &Context, knock: Knock) -> io::Result<()> {
-    let (asked, policy) = (knock.destination(), context.policy());
-    let (guest, server) = connect_first(knock, context.route(&policy, asked, None)).await?;
+async fn by_address(context: &Context, handshake: impl Handshake) -> Result<(), TrafficError> {
+    let (asked, policy) = (handshake.destination(), context.policy());
+    let (guest, server) = connect_first(context, handshake, context.route(&policy, asked, None)).await?;
     // Nobody has read whom it is for, so a change that makes names count ends it.
     let stands = |now: &Policy| {
         context.route(now, asked, None).is_some()
             && (now.allows_address(*asked.ip()) || !goes_by_name(context, now, asked))
     };
     tokio::select! {
-        outcome = relay(Peer::plain(guest, &[]), Peer::plain(server, &[])) => outcome,
-        () = context.revoked(stands) => Ok(()),
+        outcome = relay(Peer::plain(guest, &[]), Peer::plain(server, &[])) => Ok(outcome?),
+        () = context.revoked(stands) => Err(TrafficError::Revoked),
     }
 }
 
@@ -93,12 +92,13 @@ fn likely_route(context: &Context, policy: &Policy, asked: SocketAddrV4) -> Opti
         .or_else(|| names.iter().find_map(|name| context.route(policy, asked, Some(name))))
 }
 
-async fn by_name(context: &Context, knock: Knock) -> io::Result<()> {
-    let asked = knock.destination();
+/// Reads which host the guest wants, notes it in `host`, and applies the policy for that name.
+async fn by_name(context: &Context, handshake: impl Handshake, host: &mut Option<String>) -> Result<(), TrafficError> {
+    let asked = handshake.destination();
     let likely = likely_route(context, &context.policy(), asked);
     let (mut guest, early) = match likely {
-        Some(_) => connect_first(knock, likely).await.map(|(guest, server)| (guest, Some(server)))?,
-        None => (admit(knock).await?, None),
+        Some(_) => connect_first(context, handshake, likely).await.map(|(guest, server)| (guest, Some(server)))?,
+        None => (Wire::new(accept(handshake).await?)?, None),
     };
     let mut greeting = Greeting::default();
     let may_stand = |now: &Policy| goes_by_name(context, now, asked) || context.route(now, asked, None).is_some();
@@ -107,9 +107,10 @@ async fn by_name(context: &Context, knock: Knock) -> io::Result<()> {
         read = greeting.read(&mut guest) => read?,
         // In some protocols the server speaks first. Those name no host.
         Some(()) = OptionFuture::from(early.as_ref().map(Wire::spoken)) => {}
-        () = context.revoked(may_stand) => return Ok(()),
+        () = context.revoked(may_stand) => return Err(TrafficError::Revoked),
     }
     let (policy, name) = (context.policy(), greeting.host.clone());
+    host.clone_from(&name);
     let has_rule = |policy: &Policy| name.as_ref().is_some_and(|name| policy.headers_for(name).is_some());
     // A guest can claim any name for any address, so a name that gains it something is looked up here.
     let mut candidates = vec![asked];
@@ -121,7 +122,7 @@ async fn by_name(context: &Context, knock: Knock) -> io::Result<()> {
     }
     let route = |policy: &Policy, candidate| context.route(policy, candidate, name.as_deref());
     let chosen = candidates.into_iter().find(|candidate| route(&policy, *candidate).is_some());
-    let chosen = chosen.ok_or(ErrorKind::PermissionDenied)?;
+    let chosen = chosen.ok_or(TrafficError::Denied)?;
     // Each plain request names its host anew.
     let (is_named_http, is_verified) = (
         name.is_some() && !greeting.is_tls(),
@@ -138,7 +139,7 @@ async fn by_name(context: &Context, knock: Knock) -> io::Result<()> {
     let server = async {
         match early {
             Some(server) => Ok(server),
-            None => connect(address).await,
+            None => connect(context, address.ok_or(ErrorKind::PermissionDenied)?).await,
         }
     };
     let carry = async {
@@ -148,33 +149,34 @@ async fn by_name(context: &Context, knock: Knock) -> io::Result<()> {
         }
     };
     tokio::select! {
-        outcome = carry => outcome,
-        () = context.revoked(stands) => Ok(()),
+        outcome = carry => Ok(outcome?),
+        () = context.revoked(stands) => Err(TrafficError::Revoked),
     }
 }
 
-async fn connect(address: Option<SocketAddrV4>) -> io::Result<Wire> {
-    let connecting = TcpStream::connect(address.ok_or(ErrorKind::PermissionDenied)?);
-    let stream = tokio::time::timeout(CONNECT_LIMIT, connecting).await??;
-    stream.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(&stream, true)?;
-    sockopt::set_tcp_keepidle(&stream, KEEPALIVE_INTERVAL)?;
-    sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL)?;
-    sockopt::set_tcp_keepcnt(&stream, KEEPALIVE_PROBES)?;
-    Wire::new(stream)
+async fn connect(context: &Context, address: SocketAddrV4) -> io::Result<Wire> {
+    Wire::new(tokio::time::timeout(CONNECT_LIMIT, context.outside.upstream.connect_tcp(address)).await??)
 }
 
-async fn admit(knock: Knock) -> io::Result<Wire> {
-    Wire::new(knock.admit().await.ok_or(ErrorKind::TimedOut)?)
+async fn accept(handshake: impl Handshake) -> io::Result<TcpStream> {
+    handshake.admit().await.ok_or_else(|| ErrorKind::TimedOut.into())
 }
 
 /// Connects while the guest's SYN is held, so that it gets a refusal as one. Gives the guest's end, then the server's.
-async fn connect_first(knock: Knock, address: Option<SocketAddrV4>) -> io::Result<(Wire, Wire)> {
-    match connect(address).await {
-        Ok(server) => Ok((admit(knock).await?, server)),
+async fn connect_first(
+    context: &Context,
+    handshake: impl Handshake,
+    address: Option<SocketAddrV4>,
+) -> Result<(Wire, Wire), TrafficError> {
+    let Some(address) = address else {
+        handshake.refuse(ErrorKind::PermissionDenied);
+        return Err(TrafficError::Denied);
+    };
+    match connect(context, address).await {
+        Ok(server) => Ok((Wire::new(accept(handshake).await?)?, server)),
         Err(error) => {
-            knock.refuse(error.kind());
-            Err(error)
+            handshake.refuse(error.kind());
+            Err(error.into())
         }
     }
 }

@@ -1,58 +1,19 @@
 //! Holds each of a guest's requests to one host, and adds a rule's headers, whose values never enter the guest.
 
-use std::collections::HashMap;
 use std::io::{self, Cursor};
-use std::path::Path;
-use std::sync::{Arc, LazyLock};
 
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::{StatusCode, Uri};
-use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio_rustls::rustls::pki_types::ServerName;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::authority::{Authority, with_defaults};
+use crate::context::Context;
+use crate::events::Event;
 use crate::exchange::{self, Refusal};
-use crate::gateway::Context;
 use crate::greeting::{Greeting, host_of};
 use crate::http::Request;
 use crate::relay::Peer;
 use crate::wire::Wire;
-
-const KEPT_CERTIFICATES: usize = 1024;
-
-/// Trusts what the host does, or what `SSL_CERT_FILE` names.
-static UPSTREAM: LazyLock<TlsConnector> = LazyLock::new(|| {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    Arc::new(with_defaults(ClientConfig::builder_with_provider).with_root_certificates(roots).with_no_client_auth())
-        .into()
-});
-
-/// Poses as the hosts that have rules.
-pub struct Interceptor {
-    pub authority: Authority,
-    servers: Mutex<HashMap<String, Arc<ServerConfig>>>,
-}
-
-impl Interceptor {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { authority: Authority::open(path, "aenv egress CA")?, servers: Mutex::default() })
-    }
-
-    fn acceptor(&self, name: &str) -> io::Result<TlsAcceptor> {
-        let mut servers = self.servers.lock();
-        if !servers.contains_key(name) {
-            if servers.len() == KEPT_CERTIFICATES {
-                servers.clear();
-            }
-            servers.insert(name.to_owned(), self.authority.server(vec![name.to_owned()], &["http/1.1"])?);
-        }
-        Ok(servers[name].clone().into())
-    }
-}
 
 /// Carries a connection whose greeting names the host `name`, which `connect` leads to.
 pub async fn serve(
@@ -65,7 +26,7 @@ pub async fn serve(
     let is_tls = greeting.is_tls();
     let guest = if is_tls {
         let stream = tokio::io::join(Cursor::new(greeting.bytes.clone()).chain(guest.clone()), guest.clone());
-        Peer::tls(guest, context.outside.interceptor.acceptor(name)?.accept(stream).await?)
+        Peer::tls(guest, context.outside.certificates.acceptor(name)?.accept(stream).await?)
     } else {
         Peer::plain(guest, &greeting.bytes)
     };
@@ -75,12 +36,21 @@ pub async fn serve(
             return io::Result::Ok(Peer::plain(wire, &[]));
         }
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-        Ok(Peer::tls(wire.clone(), UPSTREAM.connect(name, wire).await?))
+        Ok(Peer::tls(wire.clone(), context.outside.upstream.tls_connector().connect(name, wire).await?))
+    };
+    let report = |Refusal(status, reason): &Refusal| {
+        context.events.record(Event::RequestRefused {
+            host: name.to_owned(),
+            status: status.as_u16(),
+            reason: reason.clone(),
+        });
     };
     match server.await {
-        Ok(server) => exchange::converse(guest, server, |request| check(context, name, is_tls, request)).await,
+        Ok(server) => {
+            exchange::converse(guest, server, |request| check(context, name, is_tls, request).inspect_err(report)).await
+        }
         Err(error) if context.policy().headers_for(name).is_some() => {
-            exchange::refuse(guest, Refusal(StatusCode::BAD_GATEWAY, format!("{name}: {error}"))).await
+            exchange::refuse(guest, Refusal(StatusCode::BAD_GATEWAY, format!("{name}: {error}"))).await.and(Err(error))
         }
         Err(error) => Err(error),
     }
@@ -102,7 +72,7 @@ fn check(context: &Context, name: &str, is_tls: bool, request: &mut Request) -> 
     for (header, template) in rules.iter().flatten() {
         let unfit =
             |cause: String| Refusal(StatusCode::BAD_GATEWAY, format!("cannot add the header {header}: {cause}"));
-        let text = outside.node.fill(&context.access.owner, template).map_err(unfit)?;
+        let text = outside.provider.fill(&context.access.owner, template).map_err(unfit)?;
         if text != *template && !is_tls && outside.services.named(name).is_none() {
             return Err(Refusal(StatusCode::FORBIDDEN, format!("a secret goes to {name} only over https")));
         }

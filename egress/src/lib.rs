@@ -3,11 +3,17 @@
 //! A slot's default route leads into a tun device, which a [`Gateway`] reads. For each connection that is allowed it
 //! opens an ordinary socket on the host. So no packet of a guest's ever reaches a real network, nothing here needs a
 //! privilege, and the host's routes and firewall stay as they are.
+//!
+//! A gateway gets addresses from a [`Resolver`], opens sockets through an [`Upstream`], and reports to an [`EventSink`].
+//! Each has a default for a real node, and tests replace all three.
 
 mod authority;
+mod certificates;
 mod closed;
 mod connection;
+mod context;
 mod dns;
+mod events;
 mod exchange;
 mod fragments;
 mod gateway;
@@ -15,61 +21,42 @@ mod greeting;
 mod http;
 mod intercept;
 mod meter;
+mod names;
+mod outside;
 mod packet;
 mod policy;
 mod relay;
 mod reports;
+mod resolver;
 mod services;
 mod tcp;
+mod tun;
 mod udp;
+mod upstream;
 mod wire;
-
-use std::io;
-use std::num::NonZeroU64;
-use std::path::Path;
-use std::pin::Pin;
-use std::sync::Arc;
-
-use tokio::net::TcpStream;
 
 pub use self::authority::{Authority, with_defaults};
 pub use self::closed::{AddressRange, Closed, InvalidRange};
-pub use self::gateway::{Access, Gateway};
-use self::intercept::Interceptor;
+pub use self::context::{Access, VolumeServer};
+pub use self::events::{Event, EventSink, TrafficError};
+pub use self::gateway::Gateway;
+pub use self::outside::{Outside, Provider};
 pub use self::policy::{Domain, Headers, InvalidPolicy, Policy, Target};
 pub use self::reports::Reports;
+pub use self::resolver::{LookupError, Resolver};
 pub use self::services::{InvalidService, Service, Services};
+pub use self::upstream::Upstream;
 
-/// What gateways need of their node.
-pub trait Provider: Send + Sync {
-    /// A header's value, with the owner's secrets in place of their placeholders. An error's text is shown to the guest.
-    fn fill(&self, owner: &str, template: &str) -> Result<String, String>;
-}
-
-/// Serves one of a guest's connections to its volumes.
-pub type VolumeServer = Arc<dyn Fn(TcpStream) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync>;
-
-/// What all gateways of a node share.
-pub struct Outside {
-    services: Services,
-    interceptor: Interceptor,
-    node: Box<dyn Provider>,
-    rate: Option<NonZeroU64>,
-}
-
-impl Outside {
-    /// `authority` is the file of the [`Authority`] that signs for intercepted hosts.
-    pub fn open(services: Services, authority: &Path, node: impl Provider + 'static) -> io::Result<Self> {
-        Ok(Self { services, interceptor: Interceptor::open(authority)?, node: Box::new(node), rate: None })
-    }
-
-    /// Holds each guest to so many bytes a second, in both directions together.
-    pub fn limited(self, rate: Option<NonZeroU64>) -> Self {
-        Self { rate, ..self }
-    }
-
-    /// What a guest with rules must trust, in PEM.
-    pub fn certificate(&self) -> &str {
-        self.interceptor.authority.certificate()
-    }
+#[test]
+fn modules_import_in_one_direction() {
+    let order: &[&[&str]] = &[
+        &["gateway"],
+        &["connection", "udp"],
+        &["dns", "intercept", "tcp"],
+        &["context", "exchange", "greeting"],
+        &["outside", "http", "events"],
+        &["certificates", "services", "upstream", "relay", "fragments"],
+        &["authority", "closed", "meter", "names", "packet", "policy", "reports", "resolver", "tun", "wire"],
+    ];
+    assert_eq!(aenv_service::imports::violations(concat!(env!("CARGO_MANIFEST_DIR"), "/src"), order), [""; 0]);
 }

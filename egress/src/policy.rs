@@ -17,7 +17,6 @@ const MAX_HEADER_BYTES: usize = 32 << 10;
 const FRAMING: [&str; 7] = ["host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "trailer"];
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum InvalidPolicy {
     #[error("{0:?} is not an IPv4 address, a CIDR block, a domain or *.domain (guests have no IPv6)")]
     Target(String),
@@ -119,7 +118,6 @@ pub type Headers = BTreeMap<String, String>;
 
 /// The default allows all that the node does.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Policy {
     pub allow: Vec<Target>,
     pub deny: Vec<Target>,

@@ -10,7 +10,6 @@ use crate::closed::Closed;
 use crate::policy::{host_name, parse_block};
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum InvalidService {
     #[error("{0:?} is neither NAME=ADDRESS[:PORT] nor ADDRESS[/PREFIX][:PORT], with an IPv4 address")]
     Form(String),

@@ -7,19 +7,21 @@ use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::daemon::TUN;
 use aenv_proto::guest::{AGENT_ADDRESS, GUEST_ADDRESS, HOST_ADDRESS, VOLUMES_ADDRESS, VOLUMES_PORT};
 use etherparse::icmpv4::DestUnreachableHeader;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Semaphore, oneshot};
-use tokio_util::sync::DropGuard;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::connection;
-use crate::gateway::Context;
+use crate::context::Context;
+use crate::events::{Event, TrafficError};
 use crate::packet::{self, Ends, Segment};
 
 /// The listener's peers have this address, and a port for each connection.
@@ -36,9 +38,10 @@ pub fn listen(socket: TcpSocket) -> io::Result<TcpListener> {
 }
 
 pub struct Flows {
+    context: Arc<Context>,
     listener: SocketAddrV4,
     table: Mutex<Table>,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 /// A flow stays after its task has ended, for the data and goodbyes that are still under way, until its port's next turn.
@@ -86,9 +89,14 @@ impl Table {
 }
 
 impl Flows {
-    pub fn new(listener: &TcpListener) -> io::Result<Self> {
+    pub fn new(context: Arc<Context>, listener: &TcpListener) -> io::Result<Arc<Self>> {
         let listener = SocketAddrV4::new(HOST_ADDRESS, listener.local_addr()?.port());
-        Ok(Self { listener, table: Mutex::default(), room: Semaphore::new(MAX_CONNECTIONS).into() })
+        Ok(Arc::new(Self {
+            context,
+            listener,
+            table: Mutex::default(),
+            permits: Semaphore::new(MAX_CONNECTIONS).into(),
+        }))
     }
 
     pub async fn accept(&self, listener: TcpListener) -> Infallible {
@@ -108,34 +116,52 @@ impl Flows {
     fn inward(&self, port: u16) -> Ends {
         Ends { from: SocketAddrV4::new(STAND_IN, port), to: self.listener }
     }
-}
 
-pub fn take(context: &Arc<Context>, frame: &mut [u8], ends: Ends, segment: Segment) {
-    let flows = &context.tcp;
-    let mut table = flows.table.lock();
-    let onward = if ends.from == flows.listener && *ends.to.ip() == STAND_IN {
-        table.ports.get(&ends.to.port()).map(|ends| ends.reversed())
-    } else if is_from_guest(ends) {
-        match table.flows.get(&ends) {
-            Some(flow) if segment.opens && (flow.first_sequence != segment.sequence || flow.task.is_none()) => {
-                table.remove(&ends);
-                return open(context, &mut table, frame, ends, segment);
+    /// Passes a segment between the guest and the listener. A SYN that opens a connection is returned instead.
+    pub fn forward(self: &Arc<Self>, frame: &mut [u8], ends: Ends, segment: Segment) -> Option<NewConnection> {
+        let mut table = self.table.lock();
+        let onward = if ends.from == self.listener && *ends.to.ip() == STAND_IN {
+            table.ports.get(&ends.to.port()).map(|ends| ends.reversed())
+        } else if is_from_guest(ends) {
+            match table.flows.get(&ends) {
+                Some(flow) if segment.opens && (flow.first_sequence != segment.sequence || flow.task.is_none()) => {
+                    table.remove(&ends);
+                    return self.open(&mut table, frame, ends, segment);
+                }
+                None if segment.opens => return self.open(&mut table, frame, ends, segment),
+                Some(flow) if flow.is_admitted => Some(self.inward(flow.port)),
+                Some(_) if segment.opens => return None,
+                _ => None,
             }
-            None if segment.opens => return open(context, &mut table, frame, ends, segment),
-            Some(flow) if flow.is_admitted => Some(flows.inward(flow.port)),
-            Some(_) if segment.opens => return,
-            _ => None,
+        } else {
+            return None;
+        };
+        drop(table);
+        match onward {
+            Some(onward) => {
+                packet::readdress(frame, onward);
+                self.context.tun.send(Some(frame));
+            }
+            None => self.context.tun.send(packet::reset(ends, segment)),
         }
-    } else {
-        return;
-    };
-    drop(table);
-    match onward {
-        Some(onward) => {
-            packet::readdress(frame, onward);
-            context.send(Some(frame));
-        }
-        None => context.send(packet::reset(ends, segment)),
+        None
+    }
+
+    fn open(self: &Arc<Self>, table: &mut Table, frame: &[u8], ends: Ends, segment: Segment) -> Option<NewConnection> {
+        let Ok(permit) = self.permits.clone().try_acquire_owned() else {
+            self.context.tun.send(packet::reset(ends, segment));
+            let outcome = Err(TrafficError::TooManyConnections(MAX_CONNECTIONS));
+            self.context.events.record(Event::Connection { destination: ends.to, host: None, outcome });
+            return None;
+        };
+        let (port, cancelled) = (table.free_port(), self.context.ended.child_token());
+        let task = Some(cancelled.clone().drop_guard());
+        table
+            .flows
+            .insert(ends, Flow { first_sequence: segment.sequence, port, is_admitted: false, accepted: None, task });
+        table.ports.insert(port, ends);
+        let syn = HeldSyn { flows: self.clone(), syn: frame.to_vec(), ends, segment, port };
+        Some(NewConnection { syn, cancelled, permit })
     }
 }
 
@@ -144,42 +170,55 @@ fn is_from_guest(Ends { from, to }: Ends) -> bool {
     *from.ip() == GUEST_ADDRESS || *from.ip() == AGENT_ADDRESS && to == SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT)
 }
 
-fn open(context: &Arc<Context>, table: &mut Table, frame: &[u8], ends: Ends, segment: Segment) {
-    let Ok(room) = context.tcp.room.clone().try_acquire_owned() else {
-        return context.send(packet::reset(ends, segment));
-    };
-    let (port, over) = (table.free_port(), context.ended.child_token());
-    let task = Some(over.clone().drop_guard());
-    table.flows.insert(ends, Flow { first_sequence: segment.sequence, port, is_admitted: false, accepted: None, task });
-    table.ports.insert(port, ends);
-    let knock = Knock { context: context.clone(), syn: frame.to_vec(), ends, segment, port };
-    let context = context.clone();
-    tokio::spawn(async move {
-        if over.run_until_cancelled(connection::carry(&context, knock)).await.is_some()
-            && let Some(flow) = context.tcp.table.lock().at(port)
-        {
-            (flow.task, flow.accepted) = (None, None);
-        }
-        drop(room);
-    });
+/// A connection that has its place in the table, and needs a task to run it.
+pub struct NewConnection {
+    syn: HeldSyn,
+    cancelled: CancellationToken,
+    permit: OwnedSemaphorePermit,
 }
 
-/// A SYN that is being held.
-pub struct Knock {
-    context: Arc<Context>,
+impl NewConnection {
+    /// Runs `carry` until it ends, the guest reuses the connection's ports, or the gateway stops.
+    pub async fn run<Carrying: Future<Output = ()>>(self, carry: impl FnOnce(HeldSyn) -> Carrying) {
+        let Self { syn, cancelled, permit: _permit } = self;
+        let (flows, port) = (syn.flows.clone(), syn.port);
+        // The port is released after a panic too, as `free_port` relies on there being a free one.
+        let Some(outcome) = cancelled.run_until_cancelled(AssertUnwindSafe(carry(syn)).catch_unwind()).await else {
+            return;
+        };
+        if let Some(flow) = flows.table.lock().at(port) {
+            (flow.task, flow.accepted) = (None, None);
+        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
+    }
+}
+
+/// A guest's attempt to connect, which has not been answered yet.
+pub trait Handshake: Send {
+    fn destination(&self) -> SocketAddrV4;
+
+    /// Makes the guest's `connect` fail, with an error as close to `cause` as a packet can say.
+    fn refuse(self, cause: io::ErrorKind);
+
+    /// Completes the handshake. Returns `None` if the guest does not finish it.
+    fn admit(self) -> impl Future<Output = Option<TcpStream>> + Send;
+}
+
+pub struct HeldSyn {
+    flows: Arc<Flows>,
     syn: Vec<u8>,
     ends: Ends,
     segment: Segment,
     port: u16,
 }
 
-impl Knock {
-    pub fn destination(&self) -> SocketAddrV4 {
+impl Handshake for HeldSyn {
+    fn destination(&self) -> SocketAddrV4 {
         self.ends.to
     }
 
-    pub fn refuse(self, cause: io::ErrorKind) {
-        self.context.send(match cause {
+    fn refuse(self, cause: io::ErrorKind) {
+        self.flows.context.tun.send(match cause {
             io::ErrorKind::HostUnreachable | io::ErrorKind::TimedOut => {
                 packet::unreachable(self.ends, &self.syn, DestUnreachableHeader::Host)
             }
@@ -190,15 +229,15 @@ impl Knock {
         });
     }
 
-    pub async fn admit(mut self) -> Option<TcpStream> {
+    async fn admit(mut self) -> Option<TcpStream> {
         let (accepted, stream) = oneshot::channel();
         {
-            let mut table = self.context.tcp.table.lock();
+            let mut table = self.flows.table.lock();
             let flow = table.at(self.port)?;
             (flow.is_admitted, flow.accepted) = (true, Some(accepted));
         }
-        packet::readdress(&mut self.syn, self.context.tcp.inward(self.port));
-        self.context.send(Some(&self.syn));
+        packet::readdress(&mut self.syn, self.flows.inward(self.port));
+        self.flows.context.tun.send(Some(&self.syn));
         tokio::time::timeout(HANDSHAKE_LIMIT, stream).await.ok()?.ok()
     }
 }

@@ -1,0 +1,61 @@
+//! The settings and services that all gateways of a node share.
+
+use std::io;
+use std::num::NonZeroU64;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::certificates::Certificates;
+use crate::resolver::{HostResolver, Resolver};
+use crate::services::Services;
+use crate::upstream::{HostNetwork, Upstream};
+
+/// What gateways need of their node.
+pub trait Provider: Send + Sync {
+    /// A header's value, with the owner's secrets in place of their placeholders. An error's text is shown to the guest.
+    fn fill(&self, owner: &str, template: &str) -> Result<String, String>;
+}
+
+/// What all gateways of a node share.
+pub struct Outside {
+    pub(crate) services: Services,
+    pub(crate) certificates: Certificates,
+    pub(crate) provider: Box<dyn Provider>,
+    pub(crate) resolver: Arc<dyn Resolver>,
+    pub(crate) upstream: Arc<dyn Upstream>,
+    pub(crate) rate: Option<NonZeroU64>,
+}
+
+impl Outside {
+    /// `authority` is the file of the [`crate::Authority`] that signs for intercepted hosts.
+    pub fn open(services: Services, authority: &Path, provider: impl Provider + 'static) -> io::Result<Self> {
+        Ok(Self {
+            services,
+            certificates: Certificates::open(authority)?,
+            provider: Box::new(provider),
+            resolver: Arc::new(HostResolver),
+            upstream: Arc::new(HostNetwork),
+            rate: None,
+        })
+    }
+
+    /// Replaces the host's resolver.
+    pub fn with_resolver(self, resolver: Arc<dyn Resolver>) -> Self {
+        Self { resolver, ..self }
+    }
+
+    /// Replaces the host's network.
+    pub fn with_upstream(self, upstream: Arc<dyn Upstream>) -> Self {
+        Self { upstream, ..self }
+    }
+
+    /// Holds each guest to so many bytes a second, in both directions together.
+    pub fn limited(self, rate: Option<NonZeroU64>) -> Self {
+        Self { rate, ..self }
+    }
+
+    /// What a guest with rules must trust, in PEM.
+    pub fn certificate(&self) -> &str {
+        self.certificates.authority.certificate()
+    }
+}
