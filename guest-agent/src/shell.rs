@@ -7,11 +7,8 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use tokio::process::Command;
-
-use crate::accounts::User;
-use crate::child::{self, Terminal};
 use crate::error::{Context, OsError};
+use crate::execution::Program;
 use crate::sandbox::Variables;
 
 pub const BASH: &str = "/bin/bash";
@@ -49,24 +46,18 @@ pub fn add_ready_tools(environment: &mut Variables) {
     extend_path(environment, APPLETS);
 }
 
-/// Like [`child::command`]. It looks at the image each time, since a command may install a shell.
-pub fn command(
-    program: &str,
-    arguments: &[String],
-    user: &User,
-    mut environment: Variables,
-    terminal: Terminal,
-) -> Command {
+/// Adapts a program to the shells that the image has. It looks each time, since a command may install a shell.
+pub fn adapt(program: &mut Program) {
     if !Path::new("/bin/sh").exists() {
-        extend_path(&mut environment, APPLETS);
+        extend_path(&mut program.environment, APPLETS);
     }
-    let is_bash = program == BASH;
-    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
-    let arguments = if is_bash { replace_login(arguments, &mut environment) } else { arguments };
-    let file = if is_bash && !image_has_bash() { OWN_BASH } else { program };
-    let mut command = child::command(file, user, &environment, terminal);
-    command.arg0(program).args(arguments);
-    command
+    if program.name == BASH {
+        let arguments = program.arguments.iter().map(String::as_str).collect();
+        program.arguments = replace_login(arguments, &mut program.environment).into_iter().map(str::to_owned).collect();
+        if !image_has_bash() {
+            program.file = OWN_BASH.to_owned();
+        }
+    }
 }
 
 fn extend_path(environment: &mut Variables, folder: &str) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -60,11 +60,10 @@ pub struct Leader {
 }
 
 impl Leader {
-    pub fn spawn(command: &mut tokio::process::Command) -> io::Result<(tokio::process::Child, Self)> {
-        let started = Instant::now();
-        let child = workload::spawn(command)?;
-        let (pid, session) = workload::pids_of(&child);
-        Ok((child, Self { pid, session, started }))
+    /// `started` is an instant from before the child was spawned.
+    pub fn new(child: &tokio::process::Child, started: Instant) -> Self {
+        let (pid, session) = workload::pids_of(child);
+        Self { pid, session, started }
     }
 
     /// Describes the last kill for memory that took it or a descendant. The kernel logs one before its victim can exit.

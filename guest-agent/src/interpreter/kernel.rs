@@ -13,12 +13,13 @@ use tokio::time::timeout;
 use super::jupyter::{Cell, Content, Message};
 use super::language::{Language, Runner};
 use super::lines::Line;
-use super::process::{self, Death, Folder, LAST_WORDS, Launch, Process};
+use super::process::{Death, Folder, LAST_WORDS, Launch, Process};
 use super::progress::Progress;
 use super::seeds::Seeds;
 use super::variables::{Dialect, Told};
 use super::{piped, sockets};
 use crate::error::{OsError, blocking};
+use crate::execution::ExecContext;
 use crate::sandbox::{Sandbox, Settings, Variables};
 
 /// A start takes a second natively and can take minutes under nested emulation.
@@ -76,7 +77,7 @@ impl Kernel {
         let (sender, published) = mpsc::channel(1);
         let (settings, chosen, cwd) = (sandbox.settings(), language.clone(), cwd.to_owned());
         let branch = settings.branch;
-        let spawned = blocking(move || spawn(&settings, &chosen, &cwd, sender)).await;
+        let spawned = blocking(move || spawn(settings, &chosen, &cwd, sender)).await;
         let (mut process, spawned, environment) = spawned.map_err(|error| error.to_string())?;
         let died = |death: Death| format!("{death}\n{}", death.log);
         let link = match spawned {
@@ -253,14 +254,14 @@ impl Kernel {
 
 /// Also returns the environment that the kernel was given.
 fn spawn(
-    settings: &Settings,
+    settings: Arc<Settings>,
     language: &Language,
     cwd: &Path,
     sender: mpsc::Sender<Message>,
 ) -> Result<(Process, Spawned, Variables), OsError> {
-    let user = process::root()?;
-    let environment = settings.environment(&user);
-    let launch = Launch { user, environment: environment.clone(), cwd: cwd.into(), folder: Folder::new()? };
+    let context = ExecContext::as_root(settings)?;
+    let environment = context.environment();
+    let launch = Launch { context, environment: environment.clone(), cwd: cwd.into(), folder: Folder::new()? };
     let piped = |(process, link)| (process, Spawned::Piped(link));
     let jupyter = |(process, starting), sender| (process, Spawned::Jupyter(starting, sender));
     let (process, spawned) = match &language.runner {

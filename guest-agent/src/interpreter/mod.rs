@@ -31,6 +31,7 @@ use self::language::{JAVASCRIPT, Language, PYTHON};
 use self::lines::Line;
 pub use self::routes::router;
 use crate::error::{OsError, blocking};
+use crate::execution::ExecContext;
 use crate::sandbox::{InvalidVariable, Sandbox, lock};
 
 const WARM_UP: &str = include_str!("../../python/warm_up.py");
@@ -108,7 +109,7 @@ impl Interpreter {
 
     async fn language(&self, name: &str) -> Result<Language, InterpreterError> {
         let (name, settings) = (name.to_owned(), self.sandbox.settings());
-        blocking(move || Language::find(name, &settings.environment(&process::root()?))).await
+        blocking(move || Language::find(name, &ExecContext::as_root(settings)?.environment())).await
     }
 
     async fn default_context(&self, language: &str, start: Start) -> Result<Context, InterpreterError> {

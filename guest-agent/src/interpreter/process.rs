@@ -1,7 +1,6 @@
 //! A kernel's process, whatever it speaks.
 
 use std::fs::{self, DirBuilder};
-use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -15,9 +14,9 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::accounts::{Accounts, User};
-use crate::child::{self, Terminal};
+use crate::accounts::User;
 use crate::error::{Context, OsError};
+use crate::execution::{ExecContext, Program, Streams};
 use crate::machine::random_id;
 use crate::sandbox::Variables;
 use crate::shortage::Leader;
@@ -35,13 +34,8 @@ pub struct Death {
     pub log: String,
 }
 
-/// Who kernels run as.
-pub fn root() -> Result<User, OsError> {
-    Accounts::read()?.user("0").map_err(io::Error::other).context("look up root")
-}
-
 pub struct Launch {
-    pub user: User,
+    pub context: ExecContext,
     pub environment: Variables,
     pub cwd: PathBuf,
     pub folder: Folder,
@@ -49,13 +43,13 @@ pub struct Launch {
 
 impl Launch {
     pub fn spawn(self, arguments: &[String], stdin: Stdio) -> Result<(Process, ChildStdout, ChildStderr), OsError> {
-        let Self { user, environment, cwd, folder } = self;
-        let mut command = child::command(&arguments[0], &user, &environment, Terminal::None);
-        command.args(&arguments[1..]).current_dir(&cwd).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let spawned = Leader::spawn(&mut command);
+        let Self { context, environment, cwd, folder } = self;
+        let program = Program::new(&arguments[0], &arguments[1..], environment, cwd.clone());
+        let spawned =
+            context.spawn(program, Streams::Separate { stdin, stdout: Stdio::piped(), stderr: Stdio::piped() });
         let (mut child, leader) = spawned.context(format_args!("run {} in {}", arguments[0], cwd.display()))?;
         let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
-        let group = Some(leader.pid);
+        let (group, user) = (Some(leader.pid), context.user);
         let process = Process { child, leader, group, user, folder, log: Default::default(), readers: JoinSet::new() };
         Ok((process, stdout, stderr))
     }

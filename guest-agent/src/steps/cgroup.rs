@@ -5,8 +5,6 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tokio::process::Command;
-
 use crate::machine::random_id;
 
 const EXIT_POLL: Duration = Duration::from_millis(5);
@@ -16,14 +14,12 @@ const EXIT_WAIT: Duration = Duration::from_secs(30);
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
-    pub fn around(command: &mut Command) -> io::Result<Self> {
+    /// Also returns the `cgroup.procs` file, through which a process joins the cgroup.
+    pub fn create() -> io::Result<(Self, File)> {
         let group = Self(format!("/sys/fs/cgroup/step-{}", random_id().map_err(io::Error::other)?).into());
         fs::create_dir(&group.0)?;
-        // The kernel checks the rights of whoever opened this, so it works after the child has given up its own.
         let members = File::options().write(true).open(group.0.join("cgroup.procs"))?;
-        // SAFETY: the closure makes one async-signal-safe system call.
-        unsafe { command.pre_exec(move || Ok(rustix::io::write(&members, b"0").map(drop)?)) };
-        Ok(group)
+        Ok((group, members))
     }
 
     /// Waits for the processes to be gone, so that none writes to the disk after its step.

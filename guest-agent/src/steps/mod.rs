@@ -17,10 +17,11 @@ use axum::http::StatusCode;
 use tokio::sync::mpsc;
 
 use self::run::Running;
-use crate::accounts::{Accounts, User};
+use crate::accounts::Accounts;
 use crate::archive::Received;
 use crate::control::ControlError;
 use crate::error::{Context, blocking};
+use crate::execution::ExecContext;
 use crate::sandbox::{Sandbox, Settings};
 use crate::{additions, disk, paths};
 
@@ -36,10 +37,10 @@ pub async fn run(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<Bod
         disk::thaw()?;
         top_folders::reset_root()?;
         let named = request.user.as_deref().filter(|user| !user.is_empty());
-        let user = user(named.unwrap_or(settings.default_user()))?;
-        let workdir = working_directory(&settings, &user);
+        let context = context_for(settings, named)?;
+        let workdir = working_directory(&context);
         paths::make_folder(&workdir, None).context(format_args!("create the WORKDIR {}", workdir.display()))?;
-        let running = Running::start(request, &user, settings.environment(&user), &workdir);
+        let running = Running::start(request, &context, workdir);
         tokio::spawn(running.context("start the command")?.follow(sender));
         Ok(())
     })
@@ -60,21 +61,24 @@ pub async fn copy(State(sandbox): State<Arc<Sandbox>>, body: Body) -> Result<Sta
     .await
 }
 
-fn copy_from(settings: &Settings, body: &mut Received) -> Result<(), ControlError> {
+fn copy_from(settings: &Arc<Settings>, body: &mut Received) -> Result<(), ControlError> {
     let mut line = Vec::new();
     body.take(MAX_COPY_REQUEST_BYTES).read_until(b'\n', &mut line).context("receive the request")?;
     let request: CopyFiles = serde_json::from_slice(&line)?;
     disk::thaw()?;
     let owner = request.owner.as_deref().filter(|owner| !owner.is_empty());
     let owner = match owner {
-        Some(owner) => accounts_for(owner)?.owner(owner)?,
+        Some(owner) => {
+            add_implied_user(owner)?;
+            Accounts::read()?.owner(owner)?
+        }
         None => (0, 0),
     };
     // A Dockerfile may name its USER before it creates the account.
     let workdir = match settings.workdir().filter(|workdir| workdir.starts_with('/')) {
         Some(workdir) => workdir.into(),
         None if request.destination.starts_with('/') => "/".into(),
-        None => working_directory(settings, &user(settings.default_user())?),
+        None => working_directory(&context_for(settings.clone(), None)?),
     };
     Ok(copy::copy(&request, &workdir, owner, body)?)
 }
@@ -83,9 +87,9 @@ pub async fn workdir(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, 
     let settings = sandbox.settings();
     blocking(move || {
         disk::thaw()?;
-        let user = user(settings.default_user())?;
-        let workdir = working_directory(&settings, &user);
-        paths::make_folder(&workdir, Some((user.uid, user.gid)))
+        let context = context_for(settings, None)?;
+        let workdir = working_directory(&context);
+        paths::make_folder(&workdir, Some((context.user.uid, context.user.gid)))
             .context(format_args!("create the WORKDIR {}", workdir.display()))?;
         Ok(StatusCode::NO_CONTENT)
     })
@@ -107,20 +111,21 @@ pub async fn freeze() -> Result<StatusCode, ControlError> {
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// SDKs name `user` in their steps without making it.
-fn accounts_for(spec: &str) -> Result<Accounts, ControlError> {
+/// Adds the account `user` if `spec` names it, because SDKs use it in their steps without creating it.
+fn add_implied_user(spec: &str) -> Result<(), ControlError> {
     if spec.split(':').next() == Some("user") {
         additions::add_user()?;
     }
-    Ok(Accounts::read()?)
+    Ok(())
 }
 
-fn user(spec: &str) -> Result<User, ControlError> {
-    Ok(accounts_for(spec)?.user(spec)?)
+fn context_for(settings: Arc<Settings>, user: Option<&str>) -> Result<ExecContext, ControlError> {
+    add_implied_user(user.unwrap_or(settings.default_user()))?;
+    ExecContext::new(settings, user)
 }
 
 /// That of an SDK's command that names none.
-fn working_directory(settings: &Settings, user: &User) -> PathBuf {
+fn working_directory(ExecContext { settings, user, .. }: &ExecContext) -> PathBuf {
     let home = Path::new(&user.home);
     match settings.workdir() {
         Some(workdir) => home.join(workdir),

@@ -1,24 +1,20 @@
 //! A build's shell commands.
 
 use std::io;
-use std::os::unix::fs::fchown;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 
 use aenv_proto::guest::{Run, RunEvent, RunKind};
-use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal};
 use tokio::process::Child;
 use tokio::sync::mpsc;
 
 use super::cgroup::Cgroup;
-use crate::accounts::User;
-use crate::child::{CHUNK_BYTES, Channel, LEFTOVER_BYTES, Terminal};
-use crate::sandbox::Variables;
+use crate::channel::{CHUNK_BYTES, Channel, LEFTOVER_BYTES};
+use crate::execution::{ExecContext, Program, Streams};
 use crate::shell::{self, BASH};
-use crate::workload;
 
 const MAX_LINE_BYTES: usize = 16 << 10;
 
@@ -30,18 +26,24 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn start(request: Run, user: &User, mut environment: Variables, workdir: &Path) -> io::Result<Self> {
+    pub fn start(request: Run, context: &ExecContext, workdir: PathBuf) -> io::Result<Self> {
+        let mut program =
+            Program::new(BASH, &["-l".into(), "-c".into(), request.command], context.environment(), workdir);
         if request.kind == RunKind::Ready {
-            shell::add_ready_tools(&mut environment);
+            shell::add_ready_tools(&mut program.environment);
         }
-        let arguments = ["-l".into(), "-c".into(), request.command];
-        let mut command = shell::command(BASH, &arguments, user, environment, Terminal::None);
-        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        // `echo > /dev/stderr` opens the pipe anew, which only its owner may do.
-        fchown(&reader, Some(user.uid), Some(user.gid))?;
-        command.current_dir(workdir).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-        let cgroup = (request.kind == RunKind::Step).then(|| Cgroup::around(&mut command)).transpose()?;
-        Ok(Self { kind: request.kind, output: Channel::new(reader)?, child: workload::spawn(&mut command)?, cgroup })
+        shell::adapt(&mut program);
+        let (reader, writer) = context.pipe()?;
+        let streams =
+            Streams::Separate { stdin: Stdio::null(), stdout: writer.try_clone()?.into(), stderr: writer.into() };
+        let (cgroup, members) = (request.kind == RunKind::Step).then(Cgroup::create).transpose()?.unzip();
+        program.cgroup = members;
+        Ok(Self {
+            kind: request.kind,
+            output: Channel::new(reader)?,
+            child: context.spawn(program, streams)?.0,
+            cgroup,
+        })
     }
 
     /// A closed `events` means that the host has hung up. After a failure, the events end with its reason and no exit.

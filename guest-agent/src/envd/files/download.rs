@@ -16,9 +16,9 @@ use rustix::buffer::spare_capacity;
 use serde_json::json;
 
 use crate::envd::Shared;
-use crate::envd::caller::with_own_proc;
 use crate::envd::error::ApiError;
 use crate::error::{Context, blocking};
+use crate::execution::ExecContext;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 /// Files in /proc and /sys misstate their size, as 0 or as one page. Small files are therefore read before answering.
@@ -26,21 +26,22 @@ const SMALL_FILE_BYTES: u64 = 1 << 20;
 
 pub async fn download(State(envd): Shared, uri: Uri, headers: HeaderMap) -> Response {
     let answer = async {
-        let (claim, path) = super::target(&envd, &uri)?;
+        let (caller, path) = super::target(&envd, &uri)?;
         // No validator is ever sent, so no `If-Range` can match.
         let range = headers.get(header::RANGE).filter(|_| !headers.contains_key(header::IF_RANGE));
         let range = range.and_then(|range| range.to_str().ok()).map(str::to_owned);
-        claim.act(move |caller| respond(&caller.resolve(&path.unwrap_or_default()), range.as_deref())).await
+        caller
+            .act(move |context| respond(&context, &context.resolve(&path.unwrap_or_default()), range.as_deref()))
+            .await
     };
     answer.await.unwrap_or_else(ApiError::into_plain)
 }
 
-fn respond(path: &Path, range: Option<&str>) -> Result<Response, ApiError> {
+fn respond(context: &ExecContext, path: &Path, range: Option<&str>) -> Result<Response, ApiError> {
     let action = format!("read {}", path.display());
     // Opening a FIFO would otherwise wait for a writer.
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    let open = |path: &Path| OpenOptions::new().read(true).custom_flags(flags).open(path);
-    let mut file = open(path).or_else(|_| open(&with_own_proc(path))).context(&action)?;
+    let mut file = context.open(path, OpenOptions::new().read(true).custom_flags(flags)).context(&action)?;
     let found = file.metadata().context(&action)?;
     if !found.is_file() {
         return Err(ApiError::NotFile(path.into()));

@@ -21,10 +21,11 @@ use serde::{Deserialize, Serialize};
 pub use self::download::download;
 pub use self::upload::upload;
 pub use self::watch::Watchers;
-use super::caller::{Caller, Claim};
+use super::caller::Caller;
 use super::connect::{self, Call};
 use super::error::ApiError;
 use super::{Envd, Shared};
+use crate::execution::ExecContext;
 use crate::fields;
 
 pub async fn call(State(envd): Shared, Path(method): Path<String>, headers: HeaderMap, body: Body) -> Response {
@@ -46,14 +47,14 @@ pub async fn call(State(envd): Shared, Path(method): Path<String>, headers: Head
 async fn act<Request: DeserializeOwned + Send + 'static, Reply: Serialize + Send + 'static>(
     envd: &Envd,
     mut call: Call,
-    operation: fn(&Caller, Request) -> Result<Reply, ApiError>,
+    operation: fn(&ExecContext, Request) -> Result<Reply, ApiError>,
 ) -> Result<Reply, ApiError> {
     let request = call.whole().await?;
-    Claim::from_headers(&envd.sandbox, &call.headers)?.act(move |caller| operation(&caller, request)).await
+    Caller::from_headers(&envd.sandbox, &call.headers)?.act(move |context| operation(&context, request)).await
 }
 
 /// The acting user and the path in a `/files` URL.
-fn target(envd: &Envd, uri: &Uri) -> Result<(Claim, Option<String>), ApiError> {
+fn target(envd: &Envd, uri: &Uri) -> Result<(Caller, Option<String>), ApiError> {
     #[derive(Deserialize)]
     struct Target {
         path: Option<String>,
@@ -65,5 +66,5 @@ fn target(envd: &Envd, uri: &Uri) -> Result<(Claim, Option<String>), ApiError> {
         return Err(ApiError::malformed(fields::unsupported(name)));
     }
     let Query(Target { path, username }) = Query::try_from_uri(uri).map_err(ApiError::malformed)?;
-    Ok((Claim::new(&envd.sandbox, username), path.filter(|path| !path.is_empty())))
+    Ok((Caller::new(&envd.sandbox, username), path.filter(|path| !path.is_empty())))
 }

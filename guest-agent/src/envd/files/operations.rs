@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
 use crate::accounts::User;
-use crate::envd::caller::Caller;
 use crate::envd::connect::Empty;
 use crate::envd::error::ApiError;
 use crate::error::Context;
+use crate::execution::ExecContext;
 
 /// A listing is built in the guest's memory, at roughly 1 KiB an entry.
 const MAX_ENTRIES: usize = 100_000;
@@ -41,18 +41,18 @@ pub struct Listing {
     entries: Vec<Entry>,
 }
 
-fn describe(caller: &Caller, path: &Path) -> Result<Described, ApiError> {
-    Ok(Described { entry: Entry::read(path, &caller.accounts).context(format_args!("find {}", path.display()))? })
+fn describe(context: &ExecContext, path: &Path) -> Result<Described, ApiError> {
+    Ok(Described { entry: Entry::read(path, &context.accounts).context(format_args!("find {}", path.display()))? })
 }
 
-pub fn stat(caller: &Caller, request: AtPath) -> Result<Described, ApiError> {
-    describe(caller, &caller.resolve(&request.path))
+pub fn stat(context: &ExecContext, request: AtPath) -> Result<Described, ApiError> {
+    describe(context, &context.resolve(&request.path))
 }
 
-pub fn make_dir(caller: &Caller, request: AtPath) -> Result<Described, ApiError> {
-    let path = caller.resolve(&request.path);
-    match make_folders(&path, &caller.user)? {
-        true => describe(caller, &path),
+pub fn make_dir(context: &ExecContext, request: AtPath) -> Result<Described, ApiError> {
+    let path = context.resolve(&request.path);
+    match make_folders(&path, &context.user)? {
+        true => describe(context, &path),
         false => Err(ApiError::DirectoryExists(path)),
     }
 }
@@ -74,16 +74,16 @@ pub fn make_folders(path: &Path, user: &User) -> Result<bool, ApiError> {
     Ok(made)
 }
 
-pub fn rename(caller: &Caller, request: Move) -> Result<Described, ApiError> {
-    let (from, to) = (named(caller, &request.source)?, named(caller, &request.destination)?);
+pub fn rename(context: &ExecContext, request: Move) -> Result<Described, ApiError> {
+    let (from, to) = (named(context, &request.source)?, named(context, &request.destination)?);
     from.symlink_metadata().context(format_args!("find {}", from.display()))?;
-    make_folders(to.parent().unwrap_or(&to), &caller.user)?;
+    make_folders(to.parent().unwrap_or(&to), &context.user)?;
     fs::rename(&from, &to).context(format_args!("move {} to {}", from.display(), to.display()))?;
-    describe(caller, &to)
+    describe(context, &to)
 }
 
-pub fn remove(caller: &Caller, request: AtPath) -> Result<Empty, ApiError> {
-    let path = named(caller, &request.path)?;
+pub fn remove(context: &ExecContext, request: AtPath) -> Result<Empty, ApiError> {
+    let path = named(context, &request.path)?;
     let removed = path.symlink_metadata().and_then(|found| match found.is_dir() {
         true => fs::remove_dir_all(&path),
         false => fs::remove_file(&path),
@@ -96,18 +96,18 @@ pub fn remove(caller: &Caller, request: AtPath) -> Result<Empty, ApiError> {
 }
 
 /// Elsewhere an empty path means the working directory. Here it is a caller's slip that would destroy it.
-fn named(caller: &Caller, path: &str) -> Result<PathBuf, ApiError> {
-    if path.is_empty() { Err(ApiError::malformed("the path is empty")) } else { Ok(caller.resolve(path)) }
+fn named(context: &ExecContext, path: &str) -> Result<PathBuf, ApiError> {
+    if path.is_empty() { Err(ApiError::malformed("the path is empty")) } else { Ok(context.resolve(path)) }
 }
 
-pub fn list_dir(caller: &Caller, request: AtPath) -> Result<Listing, ApiError> {
-    let top = caller.resolve(&request.path);
+pub fn list_dir(context: &ExecContext, request: AtPath) -> Result<Listing, ApiError> {
+    let top = context.resolve(&request.path);
     require_directory(&top)?;
     let mut entries = Vec::new();
     let mut unvisited = Vec::new();
     push_children(&top, 1, &mut unvisited, MAX_ENTRIES)?;
     while let Some((path, depth)) = unvisited.pop() {
-        let entry = match Entry::read(&path, &caller.accounts) {
+        let entry = match Entry::read(&path, &context.accounts) {
             Err(error) if is_gone(&error) => continue,
             Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotConnected) => {
                 Entry::unreadable(&path)

@@ -24,7 +24,7 @@ use super::growing::Growing;
 use super::metadata::{self, Labels};
 use super::operations::make_folders;
 use crate::accounts::User;
-use crate::envd::caller::Claim;
+use crate::envd::caller::Caller;
 use crate::envd::error::ApiError;
 use crate::envd::{Envd, Shared};
 use crate::error::{Context, OsError, blocking};
@@ -60,14 +60,14 @@ async fn receive(
     headers: &HeaderMap,
     body: &mut BodyDataStream,
 ) -> Result<Vec<Written>, ApiError> {
-    let (claim, path) = super::target(envd, uri)?;
+    let (caller, path) = super::target(envd, uri)?;
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let gzip = match text(header::CONTENT_ENCODING).to_ascii_lowercase().as_str() {
         "" | "identity" => false,
         "gzip" => true,
         other => return Err(ApiError::malformed(format!("the Content-Encoding {other:?} is not gzip"))),
     };
-    let upload = Upload { claim, labels: metadata::from_headers(headers)?, gzip };
+    let upload = Upload { caller, labels: metadata::from_headers(headers)?, gzip };
 
     let content_type = text(header::CONTENT_TYPE);
     if content_type.starts_with("application/octet-stream") {
@@ -82,7 +82,7 @@ async fn receive(
 
 #[derive(Clone)]
 struct Upload {
-    claim: Claim,
+    caller: Caller,
     labels: Labels,
     gzip: bool,
 }
@@ -135,10 +135,10 @@ impl Upload {
     ) -> Result<Written, ApiError> {
         let mut content = pin!(content);
         let (batch, last) = first_batch(&mut content).await?;
-        let Self { claim, labels, gzip } = self.clone();
-        let opened = claim.act(move |caller| {
-            let path = caller.resolve(&name);
-            let file = Growing::new(create(&path, &caller.user, &labels)?);
+        let Self { caller, labels, gzip } = self.clone();
+        let opened = caller.act(move |context| {
+            let path = context.resolve(&name);
+            let file = Growing::new(create(&path, &context.user, &labels)?);
             let encoding = if gzip { Encoding::Gzip(Box::new(MultiGzDecoder::new(file))) } else { Encoding::Raw(file) };
             Ok(Sink { path, encoding }.write(&[batch.into()], last)?)
         });

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::watched_tree::{Event, Watch, WatchedTree};
 use crate::envd::Envd;
-use crate::envd::caller::Claim;
+use crate::envd::caller::Caller;
 use crate::envd::connect::{self, Call, Empty, Feed, Frames};
 use crate::envd::error::ApiError;
 use crate::error::{Context, blocking};
@@ -38,8 +38,8 @@ struct Watcher {
 
 impl Watcher {
     async fn open(envd: &Envd, headers: &HeaderMap, request: Watch) -> Result<Arc<Self>, ApiError> {
-        let claim = Claim::from_headers(&envd.sandbox, headers)?;
-        let tree = claim.act(move |caller| WatchedTree::open(caller, &request)).await?;
+        let caller = Caller::from_headers(&envd.sandbox, headers)?;
+        let tree = caller.act(move |context| WatchedTree::open(context, &request)).await?;
         // SAFETY: an `OwnedFd` behind an `Arc` stays open and unchanged for as long as this clone is held.
         let inotify = unsafe { AsyncFd::register_with_interest(tree.inotify.clone(), Interest::READABLE) };
         let inotify = inotify.context("start a watch")?;

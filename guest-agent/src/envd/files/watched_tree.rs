@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 use super::entry::Entry;
 use super::operations::{is_gone, require_directory};
 use crate::accounts::Accounts;
-use crate::envd::caller::Caller;
 use crate::envd::error::ApiError;
 use crate::error::Context;
+use crate::execution::ExecContext;
 
 const MAX_PENDING_EVENTS: usize = 65_536;
 /// NFS, SMB, CIFS, SMB2 and FUSE, from `linux/magic.h`.
@@ -77,8 +77,8 @@ pub struct WatchedTree {
 }
 
 impl WatchedTree {
-    pub fn open(caller: Caller, request: &Watch) -> Result<Self, ApiError> {
-        let root = caller.resolve(&request.path);
+    pub fn open(context: ExecContext, request: &Watch) -> Result<Self, ApiError> {
+        let root = context.resolve(&request.path);
         require_directory(&root)?;
         let file_system = rustix::fs::statfs(&root).context(format_args!("find {}", root.display()))?;
         if !request.allow_network_mounts && NETWORK_FILE_SYSTEMS.contains(&file_system.f_type) {
@@ -90,7 +90,7 @@ impl WatchedTree {
             inotify: Arc::new(inotify),
             root,
             recursive: request.recursive,
-            accounts: request.include_entry.then_some(caller.accounts),
+            accounts: request.include_entry.then_some(context.accounts),
             folders: HashMap::new(),
             pending: Vec::new(),
             failure: None,

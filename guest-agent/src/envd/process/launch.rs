@@ -7,17 +7,16 @@ use std::os::unix::fs::fchown;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustix::pipe::PipeFlags;
 use rustix::pty::OpenptFlags;
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 
 use super::messages::{Size, Source, Start};
 use crate::accounts::User;
-use crate::child::{Channel, Terminal};
-use crate::envd::caller::Caller;
+use crate::channel::Channel;
 use crate::envd::error::ApiError;
 use crate::error::Context;
+use crate::execution::{ExecContext, Program, Streams};
 use crate::sandbox::check_variables;
 use crate::shell;
 use crate::shortage::Leader;
@@ -41,21 +40,21 @@ pub struct Output {
     pub channel: Arc<Channel>,
 }
 
-pub fn launch(caller: &Caller, request: &Start) -> Result<Launched, ApiError> {
+pub fn launch(context: &ExecContext, request: &Start) -> Result<Launched, ApiError> {
     let config = &request.process;
     check_variables(&config.envs)?;
-    let mut environment = caller.settings.environment(&caller.user);
+    let mut environment = context.environment();
     environment.extend(config.envs.clone());
 
-    let terminal = if request.pty.is_some() { Terminal::Stdin } else { Terminal::None };
-    let mut command = shell::command(&config.cmd, &config.args, &caller.user, environment, terminal);
-    command.current_dir(working_directory(caller, config.cwd.as_deref().unwrap_or_default())?);
-    let ends = match request.pty {
-        Some(pty) => open_terminal(&mut command, &caller.user, pty.size).context("open a terminal")?,
-        None => open_pipes(&mut command, &caller.user, request.stdin.unwrap_or(true)).context("open pipes")?,
+    let directory = working_directory(context, config.cwd.as_deref().unwrap_or_default())?;
+    let mut program = Program::new(&config.cmd, &config.args, environment, directory);
+    shell::adapt(&mut program);
+    let (ends, streams) = match request.pty {
+        Some(pty) => open_terminal(&context.user, pty.size).context("open a terminal")?,
+        None => open_pipes(context, request.stdin.unwrap_or(true)).context("open pipes")?,
     };
     let (child, leader) =
-        Leader::spawn(&mut command).context(format_args!("start {:?}", config.cmd)).map_err(|error| {
+        context.spawn(program, streams).context(format_args!("start {:?}", config.cmd)).map_err(|error| {
             match error.source.kind() {
                 // As `not_found`, a missing program would read as a missing process or sandbox.
                 ErrorKind::NotFound | ErrorKind::PermissionDenied | ErrorKind::ArgumentListTooLong => {
@@ -64,40 +63,32 @@ pub fn launch(caller: &Caller, request: &Start) -> Result<Launched, ApiError> {
                 _ => error.into(),
             }
         })?;
-    Ok(Launched { child, ends, leader, branch: caller.settings.branch })
+    Ok(Launched { child, ends, leader, branch: context.settings.branch })
 }
 
-fn working_directory(caller: &Caller, requested: &str) -> Result<PathBuf, ApiError> {
-    match caller.resolve(requested) {
+fn working_directory(context: &ExecContext, requested: &str) -> Result<PathBuf, ApiError> {
+    match context.resolve(requested) {
         folder if folder.is_dir() => Ok(folder),
         // System accounts often have no home, and nobody asked for that one.
-        _ if requested.is_empty() && caller.settings.workdir().is_none() => Ok("/".into()),
+        _ if requested.is_empty() && context.settings.workdir().is_none() => Ok("/".into()),
         missing => Err(ApiError::BadCwd(missing)),
     }
 }
 
-fn open_pipes(command: &mut Command, user: &User, with_stdin: bool) -> io::Result<Ends> {
-    let pipe = || -> io::Result<(OwnedFd, OwnedFd)> {
-        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        // `echo > /dev/stderr` opens the pipe anew, which only its owner may do.
-        fchown(&reader, Some(user.uid), Some(user.gid))?;
-        Ok((reader, writer))
-    };
-    let ((stdout, child_stdout), (stderr, child_stderr)) = (pipe()?, pipe()?);
-    command.stdout(child_stdout).stderr(child_stderr);
-    let stdin = if with_stdin {
-        let (child_stdin, writer) = pipe()?;
-        command.stdin(child_stdin);
-        Some(Channel::new(writer)?)
+fn open_pipes(context: &ExecContext, with_stdin: bool) -> io::Result<(Ends, Streams)> {
+    let ((stdout, child_stdout), (stderr, child_stderr)) = (context.pipe()?, context.pipe()?);
+    let (stdin, child_stdin) = if with_stdin {
+        let (reader, writer) = context.pipe()?;
+        (Some(Channel::new(writer)?), reader.into())
     } else {
-        // Open for writing too, unlike the one that a shell gives to a background job.
-        command.stdin(File::options().read(true).write(true).open("/dev/null")?);
-        None
+        // This is open for writing too, unlike the one that a shell gives to a background job.
+        (None, File::options().read(true).write(true).open("/dev/null")?.into())
     };
-    Ok(Ends::Pipes { stdin, stdout: Channel::new(stdout)?, stderr: Channel::new(stderr)? })
+    let streams = Streams::Separate { stdin: child_stdin, stdout: child_stdout.into(), stderr: child_stderr.into() };
+    Ok((Ends::Pipes { stdin, stdout: Channel::new(stdout)?, stderr: Channel::new(stderr)? }, streams))
 }
 
-fn open_terminal(command: &mut Command, user: &User, size: Size) -> io::Result<Ends> {
+fn open_terminal(user: &User, size: Size) -> io::Result<(Ends, Streams)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&master)?;
@@ -107,8 +98,7 @@ fn open_terminal(command: &mut Command, user: &User, size: Size) -> io::Result<E
     modes.input_modes |= InputModes::IUTF8;
     termios::tcsetattr(&terminal, OptionalActions::Now, &modes)?;
     set_size(&master, size)?;
-    command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal);
-    Channel::new(master).map(Ends::Terminal)
+    Ok((Ends::Terminal(Channel::new(master)?), Streams::Terminal(terminal)))
 }
 
 pub fn set_size(terminal: &OwnedFd, size: Size) -> io::Result<()> {

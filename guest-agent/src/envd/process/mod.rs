@@ -22,7 +22,7 @@ use futures_util::stream::BoxStream;
 use self::messages::{Event, Listing, Report, Select, SendInput, SendSignal, Start, StreamInput, Update};
 use self::table::Reading;
 pub use self::table::Table;
-use super::caller::Claim;
+use super::caller::Caller;
 use super::connect::{self, Call, Empty, Feed, Frames, Pace};
 use super::error::ApiError;
 use super::{Envd, Shared};
@@ -72,9 +72,9 @@ async fn start(envd: &Envd, mut call: Call, receipts: Receipts) -> Result<Feed, 
     }
     let table = envd.processes.clone();
     // All of this is one piece of blocking work, so a client that leaves halfway cannot strand an untracked process.
-    let started = Claim::from_headers(&envd.sandbox, &call.headers)?.act(move |caller| {
+    let started = Caller::from_headers(&envd.sandbox, &call.headers)?.act(move |context| {
         table.check_room()?;
-        let launched = launch::launch(&caller, &request)?;
+        let launched = launch::launch(&context, &request)?;
         table.adopt(request, launched, pace.deadline, reading)
     });
     Ok(feed(started.await?, pace))

@@ -17,7 +17,7 @@ use super::backlog::Backlog;
 use super::launch::{self, Ends, Launched, Output};
 use super::messages::{Config, Event, Input, Report, Size, Source, Start};
 use super::tree::{self, Aftermath, REAP_WAIT, Survivor};
-use crate::child::{CHUNK_BYTES, Channel, LEFTOVER_BYTES};
+use crate::channel::{CHUNK_BYTES, Channel, LEFTOVER_BYTES};
 use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
 use crate::envd::journal;

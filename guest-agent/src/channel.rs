@@ -1,59 +1,15 @@
-//! Starts programs free of the agent's own privileges and settings.
+//! The agent's end of a child's pipes and terminal.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags};
-use rustix::process::{Gid, Uid};
 use tokio::io::unix::AsyncFd;
-use tokio::process::Command;
-
-use crate::accounts::User;
-use crate::sandbox::Variables;
 
 /// How much of a child's output is read at a time.
 pub const CHUNK_BYTES: usize = 32 << 10;
 /// The most that a pipe holds unless root has enlarged it further.
 pub const LEFTOVER_BYTES: usize = 1 << 20;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Terminal {
-    None,
-    /// Standard input is a terminal, and becomes the controlling one.
-    Stdin,
-}
-
-/// A command that leads a session of its own. `program` is looked up on the `PATH` of `environment`.
-pub fn command(program: &str, user: &User, environment: &Variables, terminal: Terminal) -> Command {
-    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
-
-    let after_fork = move || -> io::Result<()> {
-        rustix::process::setsid()?;
-        if terminal == Terminal::Stdin {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-        }
-        let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-        rustix::io::write(score, b"0")?;
-        rustix::process::umask(0o022.into());
-        // Handlers end at exec, but an ignored signal stays ignored. `Command` itself restores SIGPIPE.
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
-            // SAFETY: the default disposition runs no code of ours.
-            unsafe { libc::signal(signal, libc::SIG_DFL) };
-        }
-        // These change one thread, which after a fork is the whole process.
-        rustix::thread::set_thread_groups(&groups)?;
-        rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-        Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
-    };
-
-    let mut command = Command::new(program);
-    command.env_clear().envs(environment);
-    // SAFETY: the closure makes only async-signal-safe system calls. It allocates nothing and takes no lock.
-    unsafe { command.pre_exec(after_fork) };
-    command
-}
 
 /// The agent's end of a child's pipe or terminal.
 pub struct Channel(AsyncFd<OwnedFd>);
