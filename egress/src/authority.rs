@@ -20,7 +20,7 @@ pub struct Authority {
     certificate: String,
 }
 
-/// Takes `builder_with_provider` of either side's configuration.
+/// Starts a TLS configuration with our crypto provider. Pass `builder_with_provider` of either side's configuration.
 pub fn with_defaults<Side: ConfigSide>(
     begin: impl FnOnce(Arc<CryptoProvider>) -> ConfigBuilder<Side, WantsVersions>,
 ) -> ConfigBuilder<Side, WantsVerifier> {
@@ -34,7 +34,8 @@ fn named(mut parameters: CertificateParams, name: &str) -> CertificateParams {
 }
 
 impl Authority {
-    /// The file holds its key and then its certificate, and is made if it is missing. `name` must never change.
+    /// Opens the file that holds the authority's key and certificate, and creates it if it is missing. `name` must
+    /// never change.
     pub fn open(path: &Path, name: &str) -> io::Result<Self> {
         let mut parameters = named(CertificateParams::default(), name);
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -54,15 +55,16 @@ impl Authority {
         Ok(Self { issuer: Issuer::new(parameters, key), certificate: certificate.to_owned() })
     }
 
-    /// In PEM.
+    /// Returns the authority's certificate in PEM.
     pub fn certificate(&self) -> &str {
         &self.certificate
     }
 
-    /// A server with a new certificate for these names and addresses, which offers these protocols.
+    /// Returns a server configuration that has a new certificate for these names and addresses, and offers these
+    /// protocols.
     pub fn server(&self, names: Vec<String>, protocols: &[&str]) -> io::Result<Arc<ServerConfig>> {
         let mut parameters = named(CertificateParams::new(names).map_err(io::Error::other)?, "aenv");
-        // Python verifies strictly, and then wants both.
+        // Python verifies strictly, and then requires both extensions.
         parameters.use_authority_key_identifier_extension = true;
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate().map_err(io::Error::other)?;

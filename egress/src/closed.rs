@@ -1,4 +1,4 @@
-//! The addresses that are not the public Internet's.
+//! The addresses that guests may not reach, because they are not on the public Internet.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -83,8 +83,8 @@ impl Closed {
     }
 }
 
-/// Asked of the kernel each time, as addresses come and go. This option takes only an address of the host, and unlike
-/// `bind` it does so whatever `ip_nonlocal_bind` says.
+/// Asks the kernel each time, as addresses come and go. This socket option takes only an address of the host, and
+/// unlike `bind` it does so whatever `ip_nonlocal_bind` says.
 fn may_be_own(address: Ipv4Addr) -> bool {
     let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
     socket.and_then(|socket| rustix::net::sockopt::set_ip_multicast_if(socket, &address)) != Err(Errno::ADDRNOTAVAIL)

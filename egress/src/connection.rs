@@ -1,4 +1,4 @@
-//! What becomes of one TCP connection: it is refused, served here, relayed or intercepted.
+//! Decides whether a TCP connection is refused, served by the node, relayed or intercepted, and then carries it.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddrV4;
@@ -12,15 +12,16 @@ use tokio::net::TcpStream;
 use crate::context::{Context, MAX_VOLUME_CONNECTIONS};
 use crate::dns;
 use crate::events::{Event, TrafficError};
-use crate::greeting::Greeting;
 use crate::intercept;
 use crate::policy::Policy;
+use crate::preamble::Preamble;
 use crate::relay::{Peer, relay};
+use crate::socket::Socket;
 use crate::tcp::Handshake;
-use crate::wire::Wire;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
-/// On these a client says whom it wants. A domain opens no others, where it would open all who share its address.
+/// On these ports a client names the host that it wants. An allowed domain opens no other port, because that would open
+/// every host that shares its address.
 const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// Carries a connection to its end, and reports that end as an event.
@@ -30,7 +31,7 @@ pub async fn carry(context: Arc<Context>, handshake: impl Handshake) {
         to_volumes(&context, handshake).await
     } else if dns::is_ours(&policy, destination) {
         to_name_server(&context, handshake).await
-    } else if goes_by_name(&context, &policy, destination) {
+    } else if depends_on_name(&context, &policy, destination) {
         by_name(&context, handshake, &mut host).await
     } else {
         by_address(&context, handshake).await
@@ -55,7 +56,7 @@ async fn to_name_server(context: &Context, handshake: impl Handshake) -> Result<
     Ok(dns::serve(context, accept(handshake).await?).await?)
 }
 
-fn goes_by_name(context: &Context, policy: &Policy, asked: SocketAddrV4) -> bool {
+fn depends_on_name(context: &Context, policy: &Policy, asked: SocketAddrV4) -> bool {
     let Some(destination) = context.outside.services.destination(asked) else { return false };
     let is_open = context.route(policy, asked, None).is_some();
     if !WEB_PORTS.contains(&asked.port()) {
@@ -68,19 +69,19 @@ fn goes_by_name(context: &Context, policy: &Policy, asked: SocketAddrV4) -> bool
 async fn by_address(context: &Context, handshake: impl Handshake) -> Result<(), TrafficError> {
     let (asked, policy) = (handshake.destination(), context.policy());
     let (guest, server) = connect_first(context, handshake, context.route(&policy, asked, None)).await?;
-    // Nobody has read whom it is for, so a change that makes names count ends it.
-    let stands = |now: &Policy| {
+    // The host name of this connection was never read, so it ends if the policy comes to depend on names.
+    let is_still_allowed = |now: &Policy| {
         context.route(now, asked, None).is_some()
-            && (now.allows_address(*asked.ip()) || !goes_by_name(context, now, asked))
+            && (now.allows_address(*asked.ip()) || !depends_on_name(context, now, asked))
     };
     tokio::select! {
         outcome = relay(Peer::plain(guest, &[]), Peer::plain(server, &[])) => Ok(outcome?),
-        () = context.revoked(stands) => Err(TrafficError::Revoked),
+        () = context.revoked(is_still_allowed) => Err(TrafficError::Revoked),
     }
 }
 
-/// Where `asked` leads, if the guest may connect there before it has named a host. A host with a rule is left out, as
-/// the node answers in its place when it cannot be reached.
+/// Returns where `asked` leads, if the guest may connect there before it has named a host. A host with a rule is left
+/// out, as the node answers in its place when it cannot be reached.
 fn likely_route(context: &Context, policy: &Policy, asked: SocketAddrV4) -> Option<SocketAddrV4> {
     let mut names = context.names.of(*asked.ip());
     names.extend(context.outside.services.destination(asked)?.service.map(str::to_owned));
@@ -98,21 +99,22 @@ async fn by_name(context: &Context, handshake: impl Handshake, host: &mut Option
     let likely = likely_route(context, &context.policy(), asked);
     let (mut guest, early) = match likely {
         Some(_) => connect_first(context, handshake, likely).await.map(|(guest, server)| (guest, Some(server)))?,
-        None => (Wire::new(accept(handshake).await?)?, None),
+        None => (Socket::new(accept(handshake).await?)?, None),
     };
-    let mut greeting = Greeting::default();
-    let may_stand = |now: &Policy| goes_by_name(context, now, asked) || context.route(now, asked, None).is_some();
+    let mut preamble = Preamble::default();
+    let may_be_allowed =
+        |now: &Policy| depends_on_name(context, now, asked) || context.route(now, asked, None).is_some();
     tokio::select! {
         biased;
-        read = greeting.read(&mut guest) => read?,
+        read = preamble.read(&mut guest) => read?,
         // In some protocols the server speaks first. Those name no host.
-        Some(()) = OptionFuture::from(early.as_ref().map(Wire::spoken)) => {}
-        () = context.revoked(may_stand) => return Err(TrafficError::Revoked),
+        Some(()) = OptionFuture::from(early.as_ref().map(Socket::readable)) => {}
+        () = context.revoked(may_be_allowed) => return Err(TrafficError::Revoked),
     }
-    let (policy, name) = (context.policy(), greeting.host.clone());
+    let (policy, name) = (context.policy(), preamble.host.clone());
     host.clone_from(&name);
     let has_rule = |policy: &Policy| name.as_ref().is_some_and(|name| policy.headers_for(name).is_some());
-    // A guest can claim any name for any address, so a name that gains it something is looked up here.
+    // A guest can claim any name for any address, so a name that would grant access or headers is resolved here.
     let mut candidates = vec![asked];
     if let Some(name) = name.as_ref().filter(|_| has_rule(&policy) || context.route(&policy, asked, None).is_none())
         && !context.names.of(*asked.ip()).contains(name)
@@ -125,14 +127,14 @@ async fn by_name(context: &Context, handshake: impl Handshake, host: &mut Option
     let chosen = chosen.ok_or(TrafficError::Denied)?;
     // Each plain request names its host anew.
     let (is_named_http, is_verified) = (
-        name.is_some() && !greeting.is_tls(),
+        name.is_some() && !preamble.is_tls(),
         name.as_ref().is_some_and(|name| context.names.of(*chosen.ip()).contains(name)),
     );
-    let is_read = |policy: &Policy| has_rule(policy) || is_named_http && policy.has_domains();
-    let stands = |now: &Policy| {
+    let is_inspected = |policy: &Policy| has_rule(policy) || is_named_http && policy.has_domains();
+    let is_still_allowed = |now: &Policy| {
         route(now, chosen).is_some()
             && (is_verified || context.route(now, chosen, None).is_some())
-            && (is_read(&policy) || !is_read(now))
+            && (is_inspected(&policy) || !is_inspected(now))
     };
     let address = route(&policy, chosen);
     let early = early.filter(|_| address == likely);
@@ -144,36 +146,37 @@ async fn by_name(context: &Context, handshake: impl Handshake, host: &mut Option
     };
     let carry = async {
         match &name {
-            Some(name) if is_read(&policy) => intercept::serve(context, guest, &greeting, name, server).await,
-            _ => relay(Peer::plain(guest, &greeting.bytes), Peer::plain(server.await?, &[])).await,
+            Some(name) if is_inspected(&policy) => intercept::serve(context, guest, &preamble, name, server).await,
+            _ => relay(Peer::plain(guest, &preamble.bytes), Peer::plain(server.await?, &[])).await,
         }
     };
     tokio::select! {
         outcome = carry => Ok(outcome?),
-        () = context.revoked(stands) => Err(TrafficError::Revoked),
+        () = context.revoked(is_still_allowed) => Err(TrafficError::Revoked),
     }
 }
 
-async fn connect(context: &Context, address: SocketAddrV4) -> io::Result<Wire> {
-    Wire::new(tokio::time::timeout(CONNECT_LIMIT, context.outside.upstream.connect_tcp(address)).await??)
+async fn connect(context: &Context, address: SocketAddrV4) -> io::Result<Socket> {
+    Socket::new(tokio::time::timeout(CONNECT_LIMIT, context.outside.upstream.connect_tcp(address)).await??)
 }
 
 async fn accept(handshake: impl Handshake) -> io::Result<TcpStream> {
     handshake.admit().await.ok_or_else(|| ErrorKind::TimedOut.into())
 }
 
-/// Connects while the guest's SYN is held, so that it gets a refusal as one. Gives the guest's end, then the server's.
+/// Connects to the server while the guest's SYN is held, so that a refusal reaches the guest as one. Returns the
+/// guest's socket, then the server's.
 async fn connect_first(
     context: &Context,
     handshake: impl Handshake,
     address: Option<SocketAddrV4>,
-) -> Result<(Wire, Wire), TrafficError> {
+) -> Result<(Socket, Socket), TrafficError> {
     let Some(address) = address else {
         handshake.refuse(ErrorKind::PermissionDenied);
         return Err(TrafficError::Denied);
     };
     match connect(context, address).await {
-        Ok(server) => Ok((Wire::new(accept(handshake).await?)?, server)),
+        Ok(server) => Ok((Socket::new(accept(handshake).await?)?, server)),
         Err(error) => {
             handshake.refuse(error.kind());
             Err(error.into())

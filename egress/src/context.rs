@@ -9,10 +9,10 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::events::EventSink;
-use crate::meter::Meter;
 use crate::names::Names;
 use crate::outside::Outside;
 use crate::policy::Policy;
+use crate::rate_limit::RateLimiter;
 use crate::reports::Reports;
 use crate::tun::Tun;
 
@@ -26,12 +26,12 @@ pub type VolumeServer = Arc<dyn Fn(TcpStream) -> Pin<Box<dyn Future<Output = ()>
 /// What one guest may reach.
 #[derive(Clone)]
 pub struct Access {
-    /// Whose secrets it gets.
+    /// The team whose secrets are added to the guest's requests.
     pub owner: String,
-    /// Takes what the guest says of its kills for memory.
+    /// Receives the guest's reports of out-of-memory kills.
     pub out_of_memory: Arc<Reports>,
     pub policy: watch::Receiver<Arc<Policy>>,
-    /// If it has any.
+    /// The server of the guest's volumes, if it has any.
     pub volumes: Option<VolumeServer>,
 }
 
@@ -42,7 +42,7 @@ pub struct Context {
     pub names: Names,
     pub lookups: Arc<Semaphore>,
     pub volume_connections: Semaphore,
-    pub meter: Meter,
+    pub limiter: RateLimiter,
     pub tun: Tun,
     /// This is cancelled when the gateway stops, which ends all of its tasks.
     pub ended: CancellationToken,
@@ -51,7 +51,7 @@ pub struct Context {
 impl Context {
     pub fn new(outside: Arc<Outside>, access: Access, events: Arc<dyn EventSink>, tun: Tun) -> Arc<Self> {
         Arc::new(Self {
-            meter: Meter::new(outside.rate),
+            limiter: RateLimiter::new(outside.rate),
             outside,
             access,
             events,
@@ -76,7 +76,7 @@ impl Context {
         }
     }
 
-    /// Where `asked` really is, if it is allowed by its address or by `name`.
+    /// Returns the real address behind `asked`, if the policy allows it by its address or by `name`.
     pub fn route(&self, policy: &Policy, asked: SocketAddrV4, name: Option<&str>) -> Option<SocketAddrV4> {
         let destination = self.outside.services.destination(asked)?;
         policy.allows(*destination.address.ip(), destination.service.or(name)).then_some(destination.address)

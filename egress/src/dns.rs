@@ -1,4 +1,4 @@
-//! The guests' name server. It asks the host's resolver for allowed names only, and passes nothing else of a query on.
+//! The guests' name server. It asks the resolver for allowed names only, and passes nothing else of a query on.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -18,7 +18,7 @@ use crate::policy::{Policy, host_name};
 use crate::resolver::LookupError;
 
 const PORT: u16 = 53;
-/// Short, as a sandbox that has been paused must ask again before a name lets it through.
+/// The TTL is short, as a sandbox that has been paused must resolve a name again before the name lets it through.
 const TTL_SECONDS: u32 = 5;
 /// With the longest name, these still fit the 512 bytes that any client takes.
 const MAX_ADDRESSES: usize = 12;
@@ -26,15 +26,16 @@ const MAX_ADDRESSES: usize = 12;
 pub const MAX_QUERY_BYTES: usize = 512;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
-/// Each takes a thread, of the 512 that the runtime has for all work that blocks.
+/// The node's limit on concurrent lookups. Each takes one of the runtime's 512 blocking threads.
 static LOOKUPS: Semaphore = Semaphore::const_new(192);
 
-/// Where names count, no other server is reached unless it is allowed in particular.
+/// Returns whether the node answers a query to this address. If the policy names domains, no other name server is
+/// reached unless it is explicitly allowed.
 pub fn is_ours(policy: &Policy, asked: SocketAddrV4) -> bool {
     asked.port() == PORT && (*asked.ip() == DNS_ADDRESS || policy.has_domains() && !policy.allows_address(*asked.ip()))
 }
 
-/// The addresses that the guest may know for a name.
+/// Returns the addresses that the guest may know for a name, and remembers them.
 pub async fn resolve(context: &Context, name: &str) -> Result<Vec<Ipv4Addr>, LookupError> {
     let outcome = allowed_addresses(context, name).await;
     outcome.iter().flatten().for_each(|address| context.names.remember(*address, name));
@@ -68,7 +69,7 @@ async fn look_up(context: &Context, name: String) -> Result<Vec<Ipv4Addr>, Looku
     tokio::task::spawn_blocking(lookup).await.unwrap_or(Err(LookupError::Failed))
 }
 
-/// `None` for what is no query.
+/// Returns the reply to a query, or `None` if the bytes are not a query.
 pub async fn answer(context: &Context, query: &[u8]) -> Option<Vec<u8>> {
     let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
     let [question] = &query.questions[..] else { return None };
@@ -81,7 +82,7 @@ pub async fn answer(context: &Context, query: &[u8]) -> Option<Vec<u8>> {
             LookupError::Failed => RCODE::ServerFailure,
         }),
         (QTYPE::TYPE(TYPE::A | TYPE::PTR), _) => Err(RCODE::NameError),
-        // Clients ask for these beside an address, and take an error for the whole lookup's.
+        // Clients ask for these along with an address, and would treat an error as a failure of the whole lookup.
         (QTYPE::TYPE(TYPE::AAAA | TYPE::HTTPS | TYPE::SVCB), _) => Ok(Vec::new()),
         _ => Err(RCODE::NotImplemented),
     };

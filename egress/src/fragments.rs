@@ -7,7 +7,7 @@ use etherparse::{IpNumber, Ipv4Header, Ipv4Slice};
 
 use crate::packet::{MAX_BYTES, PREFIX_BYTES};
 
-/// Several senders' fragments may alternate. Beyond so many, the oldest unfinished datagram is lost.
+/// Several senders' fragments may alternate. Beyond this many, the oldest unfinished datagram is lost.
 const MAX_UNFINISHED: usize = 8;
 const HEADERS_BYTES: usize = PREFIX_BYTES + Ipv4Header::MIN_LEN;
 const TOTAL_LENGTH: Range<usize> = PREFIX_BYTES + 2..PREFIX_BYTES + 4;
@@ -54,12 +54,12 @@ impl Fragments {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::packet::{self, Ends, Packet};
+    use crate::packet::{self, Endpoints, Packet};
 
-    /// Of a datagram of 3,000 times that byte.
+    /// Returns the fragments of a datagram that repeats `byte` 3,000 times.
     fn fragments(byte: u8) -> Vec<Vec<u8>> {
-        let ends = Ends { from: "198.19.255.2:1".parse().unwrap(), to: "203.0.113.1:2".parse().unwrap() };
-        let whole = packet::datagram(ends, &[byte; 3000]).unwrap();
+        let endpoints = Endpoints { from: "198.19.255.2:1".parse().unwrap(), to: "203.0.113.1:2".parse().unwrap() };
+        let whole = packet::datagram(endpoints, &[byte; 3000]).unwrap();
         let (mut header, payload) = Ipv4Header::from_slice(&whole[PREFIX_BYTES..]).unwrap();
         header.identification = byte.into();
         let fragment = |(number, part): (u16, &[u8])| {

@@ -16,10 +16,10 @@ const FRAMING_HEADERS: [&str; 3] = ["host", "content-length", "transfer-encoding
 
 /// Why a message has not been read.
 pub enum Stop {
-    /// Its sender has ended first.
+    /// The sender has closed the connection first.
     Ended,
     Unreadable,
-    /// Its receiver takes no more.
+    /// The receiver takes no more bytes.
     Failed(io::Error),
 }
 
@@ -44,7 +44,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Takes its head out of the pipe.
+    /// Takes a request's head out of the pipe.
     pub async fn read(pipe: &mut Pipe) -> Result<Self, Stop> {
         let (length, request) = peek(pipe, |bytes| {
             let mut headers = [EMPTY_HEADER; MAX_HEADERS];
@@ -68,13 +68,13 @@ impl Request {
         self.headers.iter().filter(move |header| header.0.eq_ignore_ascii_case(name)).map(|header| &header.1[..])
     }
 
-    /// Replaces all of that name. The caller has checked that both are fit for a header.
+    /// Replaces all headers of this name. The caller has checked that the name and the value are valid.
     pub fn set(&mut self, name: &str, value: &[u8]) {
         self.headers.retain(|header| !header.0.eq_ignore_ascii_case(name));
         self.headers.push((name.to_owned(), value.to_vec()));
     }
 
-    /// With the line ends that the standard asks for, whichever it came with.
+    /// Serializes the head with CRLF line ends, whichever it came with.
     pub fn head(&self) -> Vec<u8> {
         let mut head = format!("{} {} HTTP/1.{}\r\n", self.method, self.target, self.minor_version).into_bytes();
         for (name, value) in &self.headers {
@@ -85,7 +85,7 @@ impl Request {
     }
 }
 
-/// Passes a response's head. Gives its status, and the body that it states.
+/// Passes a response's head. Returns its status, and the body that it states.
 pub async fn pass_response_head(pipe: &mut Pipe) -> Result<(u16, Option<Body>), Stop> {
     let (length, status, body) = peek(pipe, |bytes| {
         let mut headers = [EMPTY_HEADER; MAX_HEADERS];
@@ -97,7 +97,7 @@ pub async fn pass_response_head(pipe: &mut Pipe) -> Result<(u16, Option<Body>), 
     pass(pipe, length as u64).await.map(|()| (status, body))
 }
 
-/// What is unreadable stays in the pipe.
+/// Passes a body. Bytes that are unreadable stay in the pipe.
 pub async fn pass_body(pipe: &mut Pipe, body: Body) -> Result<(), Stop> {
     if let Body::Sized(length) = body {
         return pass(pipe, length).await;
@@ -110,7 +110,7 @@ pub async fn pass_body(pipe: &mut Pipe, body: Body) -> Result<(), Stop> {
     Ok(())
 }
 
-/// `None` if the headers are unreadable, and `Some(None)` if they state nothing.
+/// Returns how the body is framed. `None` means unreadable headers, and `Some(None)` headers that state nothing.
 fn stated_body(minor_version: u8, headers: &[Header<'_>]) -> Option<Option<Body>> {
     let values = |name: &str| {
         Vec::from_iter(
@@ -127,7 +127,7 @@ fn stated_body(minor_version: u8, headers: &[Header<'_>]) -> Option<Option<Body>
     }
 }
 
-/// Of digits alone, and below 2⁶³ so that no server takes it for a negative one.
+/// Parses a number that has only digits and is below 2⁶³, so that no server takes it for a negative one.
 fn number(digits: &[u8], radix: u32) -> Option<u64> {
     let text = str::from_utf8(digits).ok().filter(|text| text.chars().all(|digit| digit.is_digit(radix)))?;
     i64::from_str_radix(text, radix).ok().map(i64::unsigned_abs)
@@ -137,7 +137,7 @@ fn chunk_size(line: &[u8]) -> Option<u64> {
     number(line.split(|byte| *byte == b';').next()?, 16)
 }
 
-/// `false` for the empty line that ends them.
+/// Returns `false` for the empty line that ends the trailers.
 fn is_trailer(line: &[u8]) -> Option<bool> {
     let (section, mut headers) = ([line, b"\r\n\r\n"].concat(), [EMPTY_HEADER]);
     let Status::Complete((_, fields)) = httparse::parse_headers(&section, &mut headers).ok()? else { return None };

@@ -1,4 +1,5 @@
-//! Holds each of a guest's requests to one host, and adds a rule's headers, whose values never enter the guest.
+//! Confines a guest's requests on a connection to one host, and adds a rule's headers, whose values never enter the
+//! guest.
 
 use std::io::{self, Cursor};
 
@@ -10,33 +11,33 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use crate::context::Context;
 use crate::events::Event;
 use crate::exchange::{self, Refusal};
-use crate::greeting::{Greeting, host_of};
 use crate::http::Request;
+use crate::preamble::{Preamble, host_of};
 use crate::relay::Peer;
-use crate::wire::Wire;
+use crate::socket::Socket;
 
-/// Carries a connection whose greeting names the host `name`, which `connect` leads to.
+/// Carries a connection whose preamble names the host `name`, which `connect` leads to.
 pub async fn serve(
     context: &Context,
-    guest: Wire,
-    greeting: &Greeting,
+    guest: Socket,
+    preamble: &Preamble,
     name: &str,
-    connect: impl Future<Output = io::Result<Wire>>,
+    connect: impl Future<Output = io::Result<Socket>>,
 ) -> io::Result<()> {
-    let is_tls = greeting.is_tls();
+    let is_tls = preamble.is_tls();
     let guest = if is_tls {
-        let stream = tokio::io::join(Cursor::new(greeting.bytes.clone()).chain(guest.clone()), guest.clone());
+        let stream = tokio::io::join(Cursor::new(preamble.bytes.clone()).chain(guest.clone()), guest.clone());
         Peer::tls(guest, context.outside.certificates.acceptor(name)?.accept(stream).await?)
     } else {
-        Peer::plain(guest, &greeting.bytes)
+        Peer::plain(guest, &preamble.bytes)
     };
     let server = async {
-        let wire = connect.await?;
+        let socket = connect.await?;
         if !is_tls {
-            return io::Result::Ok(Peer::plain(wire, &[]));
+            return io::Result::Ok(Peer::plain(socket, &[]));
         }
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-        Ok(Peer::tls(wire.clone(), context.outside.upstream.tls_connector().connect(name, wire).await?))
+        Ok(Peer::tls(socket.clone(), context.outside.upstream.tls_connector().connect(name, socket).await?))
     };
     let report = |Refusal(status, reason): &Refusal| {
         context.events.record(Event::RequestRefused {
@@ -47,7 +48,8 @@ pub async fn serve(
     };
     match server.await {
         Ok(server) => {
-            exchange::converse(guest, server, |request| check(context, name, is_tls, request).inspect_err(report)).await
+            exchange::proxy_requests(guest, server, |request| check(context, name, is_tls, request).inspect_err(report))
+                .await
         }
         Err(error) if context.policy().headers_for(name).is_some() => {
             exchange::refuse(guest, Refusal(StatusCode::BAD_GATEWAY, format!("{name}: {error}"))).await.and(Err(error))
@@ -59,7 +61,8 @@ pub async fn serve(
 fn check(context: &Context, name: &str, is_tls: bool, request: &mut Request) -> Result<(), Refusal> {
     let (policy, outside) = (context.policy(), &context.outside);
     let rules = policy.headers_for(name);
-    // One server may hold many sites, among them the guest's own. A whole URL could also make it a secret's forwarder.
+    // One server may hold many sites, among them the guest's own. An absolute URL could also make it forward a secret
+    // elsewhere.
     let is_path = request.target.starts_with('/') || request.target == "*";
     let is_own_target = is_path || rules.is_none() && host_of_url(&request.target).as_deref() == Some(name);
     if !is_own_target || !request.values("host").map(host_of).eq([Some(name.to_owned())]) {

@@ -17,23 +17,23 @@ mod events;
 mod exchange;
 mod fragments;
 mod gateway;
-mod greeting;
 mod http;
 mod intercept;
-mod meter;
 mod names;
 mod outside;
 mod packet;
 mod policy;
+mod preamble;
+mod rate_limit;
 mod relay;
 mod reports;
 mod resolver;
 mod services;
+mod socket;
 mod tcp;
 mod tun;
 mod udp;
 mod upstream;
-mod wire;
 
 pub use self::authority::{Authority, with_defaults};
 pub use self::closed::{AddressRange, Closed, InvalidRange};
@@ -53,10 +53,10 @@ fn modules_import_in_one_direction() {
         &["gateway"],
         &["connection", "udp"],
         &["dns", "intercept", "tcp"],
-        &["context", "exchange", "greeting"],
+        &["context", "exchange", "preamble"],
         &["outside", "http", "events"],
         &["certificates", "services", "upstream", "relay", "fragments"],
-        &["authority", "closed", "meter", "names", "packet", "policy", "reports", "resolver", "tun", "wire"],
+        &["authority", "closed", "rate_limit", "names", "packet", "policy", "reports", "resolver", "tun", "socket"],
     ];
     assert_eq!(aenv_service::imports::violations(concat!(env!("CARGO_MANIFEST_DIR"), "/src"), order), [""; 0]);
 }

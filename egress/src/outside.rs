@@ -12,7 +12,8 @@ use crate::upstream::{HostNetwork, Upstream};
 
 /// What gateways need of their node.
 pub trait Provider: Send + Sync {
-    /// A header's value, with the owner's secrets in place of their placeholders. An error's text is shown to the guest.
+    /// Returns a header's value, with the owner's secrets in place of their placeholders. An error's text is shown to
+    /// the guest.
     fn fill(&self, owner: &str, template: &str) -> Result<String, String>;
 }
 
@@ -49,12 +50,12 @@ impl Outside {
         Self { upstream, ..self }
     }
 
-    /// Holds each guest to so many bytes a second, in both directions together.
+    /// Limits each guest to this many bytes a second, in both directions together.
     pub fn limited(self, rate: Option<NonZeroU64>) -> Self {
         Self { rate, ..self }
     }
 
-    /// What a guest with rules must trust, in PEM.
+    /// Returns the certificate that a guest with rules must trust, in PEM.
     pub fn certificate(&self) -> &str {
         self.certificates.authority.certificate()
     }

@@ -18,12 +18,12 @@ const QUOTED_BYTES: usize = 28;
 const TTL: u8 = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ends {
+pub struct Endpoints {
     pub from: SocketAddrV4,
     pub to: SocketAddrV4,
 }
 
-impl Ends {
+impl Endpoints {
     pub fn reversed(self) -> Self {
         Self { from: self.to, to: self.from }
     }
@@ -38,13 +38,13 @@ pub struct Segment {
 }
 
 pub enum Packet<'a> {
-    Tcp(Ends, Segment),
-    Udp(Ends, &'a [u8]),
+    Tcp(Endpoints, Segment),
+    Udp(Endpoints, &'a [u8]),
     /// A ping or another protocol. Its ports are 0.
-    Other(Ends),
+    Other(Endpoints),
 }
 
-/// `None` for what gets no answer.
+/// Returns `None` for a packet that gets no answer.
 pub fn parse(frame: &[u8]) -> Option<Packet<'_>> {
     let packet = SlicedPacket::from_ip(frame.get(PREFIX_BYTES..)?).ok()?;
     let Some(NetSlice::Ipv4(ip)) = packet.net else { return None };
@@ -52,7 +52,7 @@ pub fn parse(frame: &[u8]) -> Option<Packet<'_>> {
     if !header.options().is_empty() || header.fragments_offset().value() != 0 || ip.extensions().auth.is_some() {
         return None;
     }
-    let ends = |from, to| Ends {
+    let endpoints = |from, to| Endpoints {
         from: SocketAddrV4::new(header.source_addr(), from),
         to: SocketAddrV4::new(header.destination_addr(), to),
     };
@@ -64,16 +64,19 @@ pub fn parse(frame: &[u8]) -> Option<Packet<'_>> {
                 resets: tcp.rst(),
                 acknowledges: tcp.ack().then(|| tcp.acknowledgment_number()),
             };
-            Packet::Tcp(ends(tcp.source_port(), tcp.destination_port()), segment)
+            Packet::Tcp(endpoints(tcp.source_port(), tcp.destination_port()), segment)
         }
-        Some(TransportSlice::Udp(udp)) => Packet::Udp(ends(udp.source_port(), udp.destination_port()), udp.payload()),
+        Some(TransportSlice::Udp(udp)) => {
+            Packet::Udp(endpoints(udp.source_port(), udp.destination_port()), udp.payload())
+        }
         Some(TransportSlice::Icmpv4(icmp)) if !matches!(icmp.icmp_type(), Icmpv4Type::EchoRequest(_)) => return None,
-        _ => Packet::Other(ends(0, 0)),
+        _ => Packet::Other(endpoints(0, 0)),
     })
 }
 
-/// Changes the ends of what [`parse`] has called TCP. The sum over its data is left to whoever needs it.
-pub fn readdress(frame: &mut [u8], Ends { from, to }: Ends) {
+/// Changes the endpoints of a packet that [`parse`] has found to be TCP. The checksum over its data is left to the
+/// kernel.
+pub fn readdress(frame: &mut [u8], Endpoints { from, to }: Endpoints) {
     let (prefix, rest) = frame.split_at_mut(PREFIX_BYTES);
     let (ip, tcp) = rest.split_at_mut(Ipv4Header::MIN_LEN);
     prefix[0] = NEEDS_CHECKSUM;
@@ -95,7 +98,7 @@ pub fn readdress(frame: &mut [u8], Ends { from, to }: Ends) {
     tcp[usize::from(TCP_CHECKSUM_OFFSET)..][..2].copy_from_slice(&(!pseudo_header.ones_complement()).to_ne_bytes());
 }
 
-fn header(Ends { from, to }: Ends) -> PacketBuilderStep<IpHeaders> {
+fn header(Endpoints { from, to }: Endpoints) -> PacketBuilderStep<IpHeaders> {
     let header = Ipv4Header {
         source: from.ip().octets(),
         destination: to.ip().octets(),
@@ -108,10 +111,10 @@ fn header(Ends { from, to }: Ends) -> PacketBuilderStep<IpHeaders> {
     PacketBuilder::ip(IpHeaders::Ipv4(header, Default::default()))
 }
 
-/// The answer to a segment with these ends.
-pub fn reset(ends: Ends, segment: Segment) -> Option<Vec<u8>> {
+/// Returns the RST that answers a segment with these endpoints.
+pub fn reset(endpoints: Endpoints, segment: Segment) -> Option<Vec<u8>> {
     let sequence = segment.acknowledges.unwrap_or(0);
-    let mut tcp = header(ends.reversed()).tcp(ends.to.port(), ends.from.port(), sequence, 0).rst();
+    let mut tcp = header(endpoints.reversed()).tcp(endpoints.to.port(), endpoints.from.port(), sequence, 0).rst();
     if segment.acknowledges.is_none() {
         tcp = tcp.ack(segment.sequence.wrapping_add(1));
     }
@@ -119,14 +122,14 @@ pub fn reset(ends: Ends, segment: Segment) -> Option<Vec<u8>> {
     tcp.write(&mut frame, &[]).ok().filter(|()| !segment.resets).map(|()| frame)
 }
 
-pub fn datagram(ends: Ends, data: &[u8]) -> Option<Vec<u8>> {
+pub fn datagram(endpoints: Endpoints, data: &[u8]) -> Option<Vec<u8>> {
     let mut frame = vec![0; PREFIX_BYTES];
-    header(ends).udp(ends.from.port(), ends.to.port()).write(&mut frame, data).ok().map(|()| frame)
+    header(endpoints).udp(endpoints.from.port(), endpoints.to.port()).write(&mut frame, data).ok().map(|()| frame)
 }
 
-/// The answer to a frame with these ends.
-pub fn unreachable(ends: Ends, refused: &[u8], why: DestUnreachableHeader) -> Option<Vec<u8>> {
+/// Returns the ICMP error that answers a frame with these endpoints.
+pub fn unreachable(endpoints: Endpoints, refused: &[u8], why: DestUnreachableHeader) -> Option<Vec<u8>> {
     let (mut frame, quoted) = (vec![0; PREFIX_BYTES], refused.get(PREFIX_BYTES..PREFIX_BYTES + QUOTED_BYTES)?);
-    header(ends.reversed()).icmpv4(Icmpv4Type::DestinationUnreachable(why)).write(&mut frame, quoted).ok()?;
+    header(endpoints.reversed()).icmpv4(Icmpv4Type::DestinationUnreachable(why)).write(&mut frame, quoted).ok()?;
     Some(frame)
 }

@@ -13,7 +13,7 @@ const MAX_ENTRIES: usize = 1024;
 const MAX_DNS_SERVERS: usize = 10;
 const MAX_RULES: usize = 64;
 const MAX_HEADER_BYTES: usize = 32 << 10;
-/// They say where a request goes or where it ends.
+/// These headers say where a request goes or where it ends, so no rule may set them.
 const FRAMING: [&str; 7] = ["host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "trailer"];
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -30,12 +30,12 @@ pub enum InvalidPolicy {
     Header(String, String, &'static str),
 }
 
-/// A host's name, or `*.` and a domain, which stands for the names at any depth below that. In lower case.
+/// A host's name, or `*.` and a domain, which stands for the names at any depth below that. It is in lower case.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Domain(String);
 
-/// As names are compared. `None` for what is no host's name, as an address is not.
+/// Normalizes a host name for comparison. Returns `None` for anything else, including an address.
 pub(crate) fn host_name(text: &str) -> Option<String> {
     let name = text.strip_suffix('.').unwrap_or(text);
     let is_label = |label: &str| {
@@ -116,16 +116,16 @@ fn domains(list: &[Target]) -> impl Iterator<Item = &Domain> {
 
 pub type Headers = BTreeMap<String, String>;
 
-/// The default allows all that the node does.
+/// The default policy allows all that the node allows.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub allow: Vec<Target>,
     pub deny: Vec<Target>,
-    /// As if `deny` had 0.0.0.0/0.
+    /// This has the effect of 0.0.0.0/0 in `deny`.
     pub offline: bool,
-    /// Allowed too, if `allow` has a domain.
+    /// These name servers are allowed too, if `allow` has a domain.
     pub dns_servers: Vec<Ipv4Addr>,
-    /// Later headers replace earlier ones, and both the guest's own.
+    /// The headers to add for each domain. Later headers replace earlier ones, and all replace the guest's own.
     pub rules: BTreeMap<Domain, Vec<Headers>>,
 }
 
@@ -167,19 +167,20 @@ impl Policy {
 
     /// `name` is one that is known to lead to `address`.
     pub(crate) fn allows(&self, address: Ipv4Addr, name: Option<&str>) -> bool {
-        // A name must not lead round a block that is denied in particular.
+        // An allowed name must not open a block that is explicitly denied.
         self.allows_address(address)
             || !blocks(&self.deny).any(|block| block.prefix_len() > 0 && block.contains(&address))
                 && name.map_or(!self.denies_all(), |name| self.allows_name(name))
     }
 
-    /// Whether it is allowed whatever its name.
+    /// Returns whether the address is allowed under any name.
     pub(crate) fn allows_address(&self, address: Ipv4Addr) -> bool {
         blocks(&self.allow).any(|block| block.contains(&address))
             || self.allows_domains() && self.dns_servers.contains(&address)
     }
 
-    /// Also whether the name may be looked up, which alone would carry data out.
+    /// Returns whether the name is allowed. That also decides whether it is resolved, since a lookup alone carries data
+    /// out.
     pub(crate) fn allows_name(&self, name: &str) -> bool {
         domains(&self.allow).any(|domain| domain.matches(name))
             || blocks(&self.allow).any(|block| block.prefix_len() == 0)
@@ -196,7 +197,7 @@ impl Policy {
         self.allows_domains() || domains(&self.deny).next().is_some()
     }
 
-    /// Those of the host itself, or else of the narrowest pattern that it matches.
+    /// Returns the headers for the host itself, or else those of the narrowest pattern that it matches.
     pub(crate) fn headers_for(&self, name: &str) -> Option<&[Headers]> {
         let matching = self.rules.iter().filter(|(domain, _)| domain.matches(name));
         matching.max_by_key(|(domain, _)| (domain.0 == name, domain.0.len())).map(|(_, rules)| rules.as_slice())

@@ -8,17 +8,17 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::time::timeout;
 
-use crate::wire::Wire;
+use crate::socket::Socket;
 
 const BUFFER_BYTES: usize = 32 << 10;
 /// How long a reset waits for a peer that does not take the bytes before it.
-const PARTING_LIMIT: Duration = Duration::from_secs(30);
+const DRAIN_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 enum End {
     /// A FIN, which under TLS follows a `close_notify`.
     Orderly,
-    /// A FIN under TLS without `close_notify`. It is for the other peer to say whether that will do.
+    /// A FIN under TLS without `close_notify`. The other peer decides whether that is acceptable.
     Unannounced,
     Reset,
 }
@@ -26,7 +26,7 @@ enum End {
 /// What one peer sends.
 pub struct Incoming {
     reader: Box<dyn AsyncRead + Send + Unpin>,
-    /// Read, and not yet passed on.
+    /// The bytes that have been read and not yet passed on.
     pub buffer: BytesMut,
     end: Option<End>,
 }
@@ -34,7 +34,7 @@ pub struct Incoming {
 /// What one peer is sent.
 pub struct Outgoing {
     writer: BufWriter<Box<dyn AsyncWrite + Send + Unpin>>,
-    wire: Wire,
+    socket: Socket,
 }
 
 pub struct Peer {
@@ -49,30 +49,30 @@ pub struct Pipe {
 }
 
 impl Peer {
-    /// `read` is what has been taken from the wire already.
-    pub fn plain(wire: Wire, read: &[u8]) -> Self {
-        Self::new(Box::new(wire.clone()), Box::new(wire.clone()), wire, read)
+    /// `read` is what has been taken from the socket already.
+    pub fn plain(socket: Socket, read: &[u8]) -> Self {
+        Self::new(Box::new(socket.clone()), Box::new(socket.clone()), socket, read)
     }
 
-    /// `session` runs over `wire`.
-    pub fn tls(wire: Wire, session: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
+    /// `session` runs over `socket`.
+    pub fn tls(socket: Socket, session: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
         let (reader, writer) = tokio::io::split(session);
-        Self::new(Box::new(reader), Box::new(writer), wire, &[])
+        Self::new(Box::new(reader), Box::new(writer), socket, &[])
     }
 
     fn new(
         reader: Box<dyn AsyncRead + Send + Unpin>,
         writer: Box<dyn AsyncWrite + Send + Unpin>,
-        wire: Wire,
+        socket: Socket,
         read: &[u8],
     ) -> Self {
         let incoming = Incoming { reader, buffer: read.into(), end: None };
-        Self { incoming, outgoing: Outgoing { writer: BufWriter::new(writer), wire } }
+        Self { incoming, outgoing: Outgoing { writer: BufWriter::new(writer), socket } }
     }
 }
 
 impl Incoming {
-    /// Adds to the buffer, or says that the peer has ended. Nothing is lost if this is cancelled.
+    /// Adds to the buffer, and returns `false` once the peer has ended. Nothing is lost if this is cancelled.
     async fn read_more(&mut self) -> bool {
         if self.end.is_none() {
             self.buffer.reserve(BUFFER_BYTES);
@@ -87,7 +87,7 @@ impl Incoming {
     }
 
     /// Returns once the buffer has a byte, or the peer has ended.
-    pub async fn spoken(&mut self) {
+    pub async fn readable(&mut self) {
         if self.buffer.is_empty() {
             self.read_more().await;
         }
@@ -111,22 +111,22 @@ impl Outgoing {
         self.writer.flush().await
     }
 
-    /// Writes the last bytes, and ends this direction orderly.
+    /// Writes the last bytes, and ends this direction with a FIN.
     pub async fn close_with(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.write(bytes).await?;
         self.writer.shutdown().await?;
-        self.wire.close_orderly()
+        self.socket.close_orderly()
     }
 }
 
 impl Pipe {
-    /// Adds to the source's buffer, or says that it has ended. Nothing that was written waits meanwhile.
+    /// Flushes the destination and adds to the source's buffer. Returns `false` once the source has ended.
     pub async fn read_more(&mut self) -> io::Result<bool> {
         self.to.flush().await?;
         Ok(self.from.read_more().await)
     }
 
-    /// Says whether there were so many bytes.
+    /// Passes `count` bytes, and returns whether the source had that many.
     pub async fn pass(&mut self, mut count: u64) -> io::Result<bool> {
         while count > 0 {
             if self.from.buffer.is_empty() && !self.read_more().await? {
@@ -145,7 +145,7 @@ impl Pipe {
         self.pass(u64::MAX).await?;
         match self.from.end {
             Some(End::Orderly) => self.to.writer.shutdown().await,
-            Some(End::Unannounced) => self.to.wire.shutdown().await,
+            Some(End::Unannounced) => self.to.socket.shutdown().await,
             Some(End::Reset) | None => Err(ErrorKind::ConnectionReset.into()),
         }
     }
@@ -167,7 +167,7 @@ where
     Up: Future<Output = io::Result<()>>,
     Down: Future<Output = io::Result<()>>,
 {
-    let wires = [guest.outgoing.wire.clone(), server.outgoing.wire.clone()];
+    let sockets = [guest.outgoing.socket.clone(), server.outgoing.socket.clone()];
     let mut up = pin!(to_server(Pipe { from: guest.incoming, to: server.outgoing }));
     let mut down = pin!(to_guest(Pipe { from: server.incoming, to: guest.outgoing }));
     let (first, was_up) = tokio::select! {
@@ -178,14 +178,14 @@ where
     let outcome = match first {
         Ok(()) => second.await,
         // A peer that takes no more may have said why, as a server does that refuses an upload.
-        Err(error) if wires.iter().any(Wire::write_failed) => {
-            _ = timeout(PARTING_LIMIT, second).await;
+        Err(error) if sockets.iter().any(Socket::write_failed) => {
+            _ = timeout(DRAIN_LIMIT, second).await;
             Err(error)
         }
         Err(error) => Err(error),
     };
     if outcome.is_err() {
-        _ = timeout(PARTING_LIMIT, async { tokio::join!(wires[0].delivered(), wires[1].delivered()) }).await;
+        _ = timeout(DRAIN_LIMIT, async { tokio::join!(sockets[0].delivered(), sockets[1].delivered()) }).await;
     }
-    outcome.and_then(|()| wires.iter().try_for_each(Wire::close_orderly))
+    outcome.and_then(|()| sockets.iter().try_for_each(Socket::close_orderly))
 }

@@ -1,4 +1,4 @@
-//! What a guest tells its node unasked. It may be lying or flooding, so reports are short and few.
+//! The reports that a guest sends to its node on its own. It may lie or flood, so their size and rate are limited.
 
 use std::collections::VecDeque;
 
@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 use tokio::time::{Duration, Instant};
 
 const MAX_REPORT_BYTES: usize = 256;
-/// Of each period. Further ones are dropped.
+/// The most reports in one period. Further ones are dropped.
 const MAX_REPORTS: usize = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 
@@ -34,7 +34,7 @@ impl Reports {
         }
     }
 
-    /// Safe to cancel.
+    /// Waits for the next report. It is safe to cancel.
     pub async fn next(&self) -> String {
         loop {
             if let Some(report) = self.state.lock().waiting.pop_front() {

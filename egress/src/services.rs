@@ -20,7 +20,7 @@ pub enum InvalidService {
 /// `NAME=ADDRESS[:PORT]` or `ADDRESS[/PREFIX][:PORT]`.
 #[derive(Debug, Clone)]
 pub struct Service {
-    /// With the address that guests know it by.
+    /// The service's name, with the address by which guests know it.
     name: Option<(String, Ipv4Addr)>,
     block: Ipv4Net,
     port: Option<u16>,
@@ -39,7 +39,7 @@ impl FromStr for Service {
                 Some((block, port)) => (parse_block(block)?, Some(port.parse().ok().filter(|port| *port != 0)?)),
                 None => (parse_block(place)?, None),
             };
-            // The same on every node and after every restart, as snapshots remember it.
+            // The address is the same on every node and after every restart, as snapshots remember it.
             let name = name.map(|name| {
                 let hash = Sha256::digest(&name);
                 (name, Ipv4Addr::new(198, 18, hash[0], hash[1].clamp(1, 254)))
@@ -71,13 +71,13 @@ impl Services {
         }
     }
 
-    /// The address that guests know it by, and a real one.
+    /// Returns the address by which guests know a service, and its real one.
     pub(crate) fn named(&self, wanted: &str) -> Option<(Ipv4Addr, Ipv4Addr)> {
         let of = |service: &Service| service.name.as_ref().filter(|name| name.0 == wanted).map(|name| name.1);
         self.opened.iter().find_map(|service| Some((of(service)?, service.block.addr())))
     }
 
-    /// `None` if the node keeps it closed.
+    /// Returns where an address leads, or `None` if the node keeps it closed.
     pub(crate) fn destination(&self, asked: SocketAddrV4) -> Option<Destination<'_>> {
         let opened = self.opened.iter().filter(|service| service.port.is_none_or(|port| port == asked.port()));
         for Service { name, block, .. } in opened {
@@ -93,7 +93,7 @@ impl Services {
         (!self.closed.contains((*asked.ip()).into())).then_some(Destination { address: asked, service: None })
     }
 
-    /// Whether some port of it is open.
+    /// Returns whether guests may reach some port of the address.
     pub(crate) fn may_reveal(&self, address: Ipv4Addr) -> bool {
         self.opened.iter().any(|service| service.block.contains(&address) && !address.is_loopback())
             || !self.closed.contains(address.into())

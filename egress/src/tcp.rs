@@ -1,6 +1,7 @@
-//! A guest's TCP connections. The slot's kernel ends each, at a listener to which its packets are readdressed.
+//! A guest's TCP connections. Their packets are readdressed to a listener in the slot, whose kernel terminates them.
 //!
-//! A SYN is held until its fate is known, so a guest sees a refusal as one, and not as a connection that then closes.
+//! A SYN is held until the connection is allowed or refused. A guest therefore sees a refusal as one, and not as a
+//! connection that opens and then closes.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -22,10 +23,10 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::context::Context;
 use crate::events::{Event, TrafficError};
-use crate::packet::{self, Ends, Segment};
+use crate::packet::{self, Endpoints, Segment};
 
 /// The listener's peers have this address, and a port for each connection.
-const STAND_IN: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 5);
+const NAT_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 255, 5);
 const PORTS: Range<u16> = 16_384..32_768;
 const MAX_CONNECTIONS: usize = 2048;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
@@ -44,39 +45,39 @@ pub struct Flows {
     permits: Arc<Semaphore>,
 }
 
-/// A flow stays after its task has ended, for the data and goodbyes that are still under way, until its port's next turn.
+/// A flow stays after its task has ended, until its port is reused, because data and FINs may still be in flight.
 #[derive(Default)]
 struct Table {
-    flows: HashMap<Ends, Flow>,
-    ports: HashMap<u16, Ends>,
-    turn: usize,
+    flows: HashMap<Endpoints, Flow>,
+    ports: HashMap<u16, Endpoints>,
+    next_port: usize,
 }
 
 struct Flow {
     first_sequence: u32,
     port: u16,
-    /// Until then its SYN is held.
+    /// The SYN is held until this is set.
     is_admitted: bool,
     accepted: Option<oneshot::Sender<TcpStream>>,
-    /// `None` once it is over.
+    /// Dropping this cancels the flow's task. It is `None` once the task has ended.
     task: Option<DropGuard>,
 }
 
 impl Table {
-    fn remove(&mut self, ends: &Ends) {
-        if let Some(flow) = self.flows.remove(ends) {
+    fn remove(&mut self, endpoints: &Endpoints) {
+        if let Some(flow) = self.flows.remove(endpoints) {
             self.ports.remove(&flow.port);
         }
     }
 
-    /// There are more ports than connections.
+    /// This always finds a port, as there are more ports than connections.
     fn free_port(&mut self) -> u16 {
         loop {
-            self.turn = (self.turn + 1) % PORTS.len();
-            let port = PORTS.start + self.turn as u16;
+            self.next_port = (self.next_port + 1) % PORTS.len();
+            let port = PORTS.start + self.next_port as u16;
             match self.ports.get(&port).copied() {
-                Some(ends) if self.flows[&ends].task.is_some() => continue,
-                Some(ends) => self.remove(&ends),
+                Some(endpoints) if self.flows[&endpoints].task.is_some() => continue,
+                Some(endpoints) => self.remove(&endpoints),
                 None => {}
             }
             return port;
@@ -102,33 +103,38 @@ impl Flows {
     pub async fn accept(&self, listener: TcpListener) -> Infallible {
         loop {
             match listener.accept().await {
-                Ok((stream, SocketAddr::V4(peer))) if *peer.ip() == STAND_IN => {
+                Ok((stream, SocketAddr::V4(peer))) if *peer.ip() == NAT_ADDRESS => {
                     let waiting = self.table.lock().at(peer.port()).and_then(|flow| flow.accepted.take());
                     drop(waiting.map(|waiting| waiting.send(stream)));
                 }
                 Ok(_) => {}
-                // Descriptors are short.
+                // The process has run out of descriptors.
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
     }
 
-    fn inward(&self, port: u16) -> Ends {
-        Ends { from: SocketAddrV4::new(STAND_IN, port), to: self.listener }
+    fn inward(&self, port: u16) -> Endpoints {
+        Endpoints { from: SocketAddrV4::new(NAT_ADDRESS, port), to: self.listener }
     }
 
     /// Passes a segment between the guest and the listener. A SYN that opens a connection is returned instead.
-    pub fn forward(self: &Arc<Self>, frame: &mut [u8], ends: Ends, segment: Segment) -> Option<NewConnection> {
+    pub fn forward(
+        self: &Arc<Self>,
+        frame: &mut [u8],
+        endpoints: Endpoints,
+        segment: Segment,
+    ) -> Option<NewConnection> {
         let mut table = self.table.lock();
-        let onward = if ends.from == self.listener && *ends.to.ip() == STAND_IN {
-            table.ports.get(&ends.to.port()).map(|ends| ends.reversed())
-        } else if is_from_guest(ends) {
-            match table.flows.get(&ends) {
+        let onward = if endpoints.from == self.listener && *endpoints.to.ip() == NAT_ADDRESS {
+            table.ports.get(&endpoints.to.port()).map(|endpoints| endpoints.reversed())
+        } else if is_from_guest(endpoints) {
+            match table.flows.get(&endpoints) {
                 Some(flow) if segment.opens && (flow.first_sequence != segment.sequence || flow.task.is_none()) => {
-                    table.remove(&ends);
-                    return self.open(&mut table, frame, ends, segment);
+                    table.remove(&endpoints);
+                    return self.open(&mut table, frame, endpoints, segment);
                 }
-                None if segment.opens => return self.open(&mut table, frame, ends, segment),
+                None if segment.opens => return self.open(&mut table, frame, endpoints, segment),
                 Some(flow) if flow.is_admitted => Some(self.inward(flow.port)),
                 Some(_) if segment.opens => return None,
                 _ => None,
@@ -142,31 +148,38 @@ impl Flows {
                 packet::readdress(frame, onward);
                 self.context.tun.send(Some(frame));
             }
-            None => self.context.tun.send(packet::reset(ends, segment)),
+            None => self.context.tun.send(packet::reset(endpoints, segment)),
         }
         None
     }
 
-    fn open(self: &Arc<Self>, table: &mut Table, frame: &[u8], ends: Ends, segment: Segment) -> Option<NewConnection> {
+    fn open(
+        self: &Arc<Self>,
+        table: &mut Table,
+        frame: &[u8],
+        endpoints: Endpoints,
+        segment: Segment,
+    ) -> Option<NewConnection> {
         let Ok(permit) = self.permits.clone().try_acquire_owned() else {
-            self.context.tun.send(packet::reset(ends, segment));
+            self.context.tun.send(packet::reset(endpoints, segment));
             let outcome = Err(TrafficError::TooManyConnections(MAX_CONNECTIONS));
-            self.context.events.record(Event::Connection { destination: ends.to, host: None, outcome });
+            self.context.events.record(Event::Connection { destination: endpoints.to, host: None, outcome });
             return None;
         };
         let (port, cancelled) = (table.free_port(), self.context.ended.child_token());
         let task = Some(cancelled.clone().drop_guard());
-        table
-            .flows
-            .insert(ends, Flow { first_sequence: segment.sequence, port, is_admitted: false, accepted: None, task });
-        table.ports.insert(port, ends);
-        let syn = HeldSyn { flows: self.clone(), syn: frame.to_vec(), ends, segment, port };
+        table.flows.insert(
+            endpoints,
+            Flow { first_sequence: segment.sequence, port, is_admitted: false, accepted: None, task },
+        );
+        table.ports.insert(port, endpoints);
+        let syn = HeldSyn { flows: self.clone(), syn: frame.to_vec(), endpoints, segment, port };
         Some(NewConnection { syn, cancelled, permit })
     }
 }
 
 /// The agent's own address leads to volumes alone.
-fn is_from_guest(Ends { from, to }: Ends) -> bool {
+fn is_from_guest(Endpoints { from, to }: Endpoints) -> bool {
     *from.ip() == GUEST_ADDRESS || *from.ip() == AGENT_ADDRESS && to == SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT)
 }
 
@@ -207,25 +220,25 @@ pub trait Handshake: Send {
 pub struct HeldSyn {
     flows: Arc<Flows>,
     syn: Vec<u8>,
-    ends: Ends,
+    endpoints: Endpoints,
     segment: Segment,
     port: u16,
 }
 
 impl Handshake for HeldSyn {
     fn destination(&self) -> SocketAddrV4 {
-        self.ends.to
+        self.endpoints.to
     }
 
     fn refuse(self, cause: io::ErrorKind) {
         self.flows.context.tun.send(match cause {
             io::ErrorKind::HostUnreachable | io::ErrorKind::TimedOut => {
-                packet::unreachable(self.ends, &self.syn, DestUnreachableHeader::Host)
+                packet::unreachable(self.endpoints, &self.syn, DestUnreachableHeader::Host)
             }
             io::ErrorKind::NetworkUnreachable => {
-                packet::unreachable(self.ends, &self.syn, DestUnreachableHeader::Network)
+                packet::unreachable(self.endpoints, &self.syn, DestUnreachableHeader::Network)
             }
-            _ => packet::reset(self.ends, self.segment),
+            _ => packet::reset(self.endpoints, self.segment),
         });
     }
 
@@ -248,10 +261,10 @@ mod tests {
 
     #[test]
     fn the_agents_address_leads_to_volumes_alone() {
-        let passes = |from, to| is_from_guest(Ends { from: SocketAddrV4::new(from, 9), to });
+        let passes = |from, to| is_from_guest(Endpoints { from: SocketAddrV4::new(from, 9), to });
         let volumes = SocketAddrV4::new(VOLUMES_ADDRESS, VOLUMES_PORT);
         let outside = SocketAddrV4::new(Ipv4Addr::new(203, 0, 113, 1), VOLUMES_PORT);
         assert!(passes(AGENT_ADDRESS, volumes) && passes(GUEST_ADDRESS, volumes) && passes(GUEST_ADDRESS, outside));
-        assert!(!passes(AGENT_ADDRESS, outside) && !passes(STAND_IN, volumes));
+        assert!(!passes(AGENT_ADDRESS, outside) && !passes(NAT_ADDRESS, volumes));
     }
 }

@@ -1,4 +1,4 @@
-//! A guest's datagrams. Each pair of ends gets a socket on the host.
+//! A guest's UDP datagrams. Each pair of endpoints gets an upstream socket.
 
 use std::collections::HashMap;
 use std::io;
@@ -17,16 +17,16 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::context::Context;
 use crate::dns;
 use crate::events::{Event, TrafficError};
-use crate::packet::{self, Ends};
+use crate::packet::{self, Endpoints};
 
-/// Beyond these, the one that has been silent longest goes.
+/// Beyond this many flows, the one that has been idle longest is closed.
 const MAX_FLOWS: usize = 256;
 const MAX_QUERIES: usize = 512;
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct Flows {
     context: Arc<Context>,
-    open: Mutex<HashMap<Ends, Flow>>,
+    open: Mutex<HashMap<Endpoints, Flow>>,
     queries: Arc<Semaphore>,
 }
 
@@ -42,10 +42,10 @@ impl Flows {
     }
 
     /// Answers a DNS query, sends a datagram on, or refuses it. `data` is the payload of `frame`.
-    pub fn forward(self: &Arc<Self>, frame: &[u8], ends: Ends, data: &[u8]) {
+    pub fn forward(self: &Arc<Self>, frame: &[u8], endpoints: Endpoints, data: &[u8]) {
         let context = &self.context;
         let policy = context.policy();
-        if dns::is_ours(&policy, ends.to) {
+        if dns::is_ours(&policy, endpoints.to) {
             if data.len() > dns::MAX_QUERY_BYTES {
                 return;
             }
@@ -53,72 +53,83 @@ impl Flows {
             let (context, query) = (context.clone(), data.to_vec());
             tasks::spawn_background("DNS query", async move {
                 let reply = context.ended.run_until_cancelled(dns::answer(&context, &query)).await.flatten();
-                context.tun.send(reply.and_then(|reply| packet::datagram(ends.reversed(), &reply)));
+                context.tun.send(reply.and_then(|reply| packet::datagram(endpoints.reversed(), &reply)));
                 drop(permit);
             });
             return;
         }
-        let address = context.route(&policy, ends.to, None).ok_or(TrafficError::Denied);
-        if let Err(cause) = address.and_then(|address| Ok(self.send(frame, ends, address, data)?)) {
-            context.events.record(Event::DatagramRefused { destination: ends.to, cause });
-            self.open.lock().remove(&ends);
-            context.tun.send(packet::unreachable(ends, frame, DestUnreachableHeader::Port));
+        let address = context.route(&policy, endpoints.to, None).ok_or(TrafficError::Denied);
+        if let Err(cause) = address.and_then(|address| Ok(self.send(frame, endpoints, address, data)?)) {
+            context.events.record(Event::DatagramRefused { destination: endpoints.to, cause });
+            self.open.lock().remove(&endpoints);
+            context.tun.send(packet::unreachable(endpoints, frame, DestUnreachableHeader::Port));
         }
     }
 
-    fn send(self: &Arc<Self>, frame: &[u8], ends: Ends, address: SocketAddrV4, data: &[u8]) -> io::Result<()> {
+    fn send(
+        self: &Arc<Self>,
+        frame: &[u8],
+        endpoints: Endpoints,
+        address: SocketAddrV4,
+        data: &[u8],
+    ) -> io::Result<()> {
         let mut flows = self.open.lock();
-        if !flows.contains_key(&ends) {
+        if !flows.contains_key(&endpoints) {
             if flows.len() == MAX_FLOWS
-                && let Some(oldest) = flows.iter().min_by_key(|(_, flow)| flow.last_sent).map(|(ends, _)| *ends)
+                && let Some(oldest) =
+                    flows.iter().min_by_key(|(_, flow)| flow.last_sent).map(|(endpoints, _)| *endpoints)
             {
                 flows.remove(&oldest);
             }
             let socket = self.context.outside.upstream.connect_udp(address)?;
             socket.set_nonblocking(true)?;
             let socket = Arc::new(UdpSocket::from_std(socket)?);
-            let receiver = tasks::spawn_owned(self.clone().receive(ends, socket.clone(), frame.to_vec()));
-            flows.insert(ends, Flow { socket, last_sent: Instant::now(), _receiver: receiver });
+            let receiver = tasks::spawn_owned(self.clone().receive(endpoints, socket.clone(), frame.to_vec()));
+            flows.insert(endpoints, Flow { socket, last_sent: Instant::now(), _receiver: receiver });
         }
-        let flow = flows.get_mut(&ends).expect("it is there or has just been added");
+        let flow = flows.get_mut(&endpoints).expect("it is there or has just been added");
         flow.last_sent = Instant::now();
-        // Not through the runtime, which has yet to learn that a new socket is writable.
+        // This bypasses the runtime, which has yet to learn that a new socket is writable.
         match rustix::io::write(&flow.socket, data) {
             Ok(_) | Err(rustix::io::Errno::AGAIN) => Ok(()),
             Err(errno) => Err(errno.into()),
         }
     }
 
-    async fn receive(self: Arc<Self>, ends: Ends, socket: Arc<UdpSocket>, first_frame: Vec<u8>) {
+    async fn receive(self: Arc<Self>, endpoints: Endpoints, socket: Arc<UdpSocket>, first_frame: Vec<u8>) {
         let context = &self.context;
         let receiving = async {
             loop {
                 let Ok(ready) =
                     tokio::time::timeout(IDLE_LIMIT, socket.ready(Interest::READABLE | Interest::ERROR)).await
                 else {
-                    if self.open.lock().get(&ends).is_none_or(|flow| flow.last_sent.elapsed() >= IDLE_LIMIT) {
+                    if self.open.lock().get(&endpoints).is_none_or(|flow| flow.last_sent.elapsed() >= IDLE_LIMIT) {
                         return;
                     }
                     continue;
                 };
                 let mut data = Vec::with_capacity(u16::MAX.into());
                 match socket.try_recv_buf(&mut data) {
-                    Ok(_) => context.tun.send(packet::datagram(ends.reversed(), &data)),
+                    Ok(_) => context.tun.send(packet::datagram(endpoints.reversed(), &data)),
                     Err(error)
                         if error.kind() == io::ErrorKind::WouldBlock && ready.is_ok_and(|ready| !ready.is_error()) => {}
                     Err(_) => {
-                        return context.tun.send(packet::unreachable(ends, &first_frame, DestUnreachableHeader::Port));
+                        return context.tun.send(packet::unreachable(
+                            endpoints,
+                            &first_frame,
+                            DestUnreachableHeader::Port,
+                        ));
                     }
                 }
-                context.meter.spend(data.len()).await;
+                context.limiter.throttle(data.len()).await;
                 tokio::task::consume_budget().await;
             }
         };
         tokio::select! {
             () = receiving => {}
-            () = context.revoked(|policy| context.route(policy, ends.to, None).is_some()) => {}
+            () = context.revoked(|policy| context.route(policy, endpoints.to, None).is_some()) => {}
             () = context.ended.cancelled() => {}
         }
-        self.open.lock().remove(&ends);
+        self.open.lock().remove(&endpoints);
     }
 }

@@ -18,7 +18,7 @@ use crate::authority::with_defaults;
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
 const KEEPALIVE_PROBES: u32 = 14;
 
-/// Trusts what the host does, or what `SSL_CERT_FILE` names.
+/// This client trusts what the host trusts, or what `SSL_CERT_FILE` names.
 static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

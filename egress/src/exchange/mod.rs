@@ -1,5 +1,5 @@
 //! An HTTP/1 connection whose requests are checked one by one. Responses reach the guest byte for byte. They are
-//! followed only to learn whether the protocol has been switched, and when it is a refusal's turn.
+//! followed only to learn whether the protocol has been switched, and when a refusal may be sent.
 
 use std::io::{self, ErrorKind};
 
@@ -9,14 +9,14 @@ use tokio::sync::{mpsc, oneshot};
 use crate::http::{self, Request, Stop};
 use crate::relay::{Outgoing, Peer, Pipe, both_ways};
 
-/// Beyond so many unanswered requests, the guest's next one waits.
+/// Beyond this many unanswered requests, the guest's next one waits.
 const MAX_PIPELINED: usize = 1024;
 
 /// The node's own answer to a request, after which the connection ends.
 pub struct Refusal(pub StatusCode, pub String);
 
-/// What the guest is owed next.
-enum Turn {
+/// The answer that the guest expects next.
+enum Expected {
     Response { to_head: bool, switched: oneshot::Sender<()> },
     Refusal(Refusal),
 }
@@ -31,7 +31,7 @@ impl Refusal {
 
 /// Answers the guest's first request, whatever that is.
 pub async fn refuse(mut guest: Peer, refusal: Refusal) -> io::Result<()> {
-    guest.incoming.spoken().await;
+    guest.incoming.readable().await;
     refusal.send(&mut guest.outgoing).await?;
     // Closing with bytes unread would be a reset.
     guest.incoming.discard_rest().await;
@@ -39,18 +39,19 @@ pub async fn refuse(mut guest: Peer, refusal: Refusal) -> io::Result<()> {
 }
 
 /// No byte of a request reaches the server before `check` has passed it, and perhaps changed its headers.
-pub async fn converse(
+pub async fn proxy_requests(
     guest: Peer,
     server: Peer,
     check: impl Fn(&mut Request) -> Result<(), Refusal>,
 ) -> io::Result<()> {
-    let (owed, turns) = mpsc::channel(MAX_PIPELINED);
-    both_ways(guest, server, |pipe| pass_requests(pipe, owed, check), |pipe| pass_responses(pipe, turns)).await
+    let (expectations, expected) = mpsc::channel(MAX_PIPELINED);
+    both_ways(guest, server, |pipe| pass_requests(pipe, expectations, check), |pipe| pass_responses(pipe, expected))
+        .await
 }
 
 async fn pass_requests(
     mut pipe: Pipe,
-    owed: mpsc::Sender<Turn>,
+    expectations: mpsc::Sender<Expected>,
     check: impl Fn(&mut Request) -> Result<(), Refusal>,
 ) -> io::Result<()> {
     let refusal = loop {
@@ -67,7 +68,7 @@ async fn pass_requests(
         }
         let (switched, has_switched) = oneshot::channel();
         // This fails once responses are no longer followed, and then no switch counts.
-        _ = owed.send(Turn::Response { to_head: request.method == "HEAD", switched }).await;
+        _ = expectations.send(Expected::Response { to_head: request.method == "HEAD", switched }).await;
         pipe.to.write(&request.head()).await?;
         match http::pass_body(&mut pipe, request.body).await {
             Ok(()) => pipe.to.flush().await?,
@@ -80,35 +81,35 @@ async fn pass_requests(
         }
     };
     if let Some(refusal) = refusal {
-        owed.send(Turn::Refusal(refusal)).await.map_err(|_| ErrorKind::PermissionDenied)?;
+        expectations.send(Expected::Refusal(refusal)).await.map_err(|_| ErrorKind::PermissionDenied)?;
     }
     pipe.from.discard_rest().await;
     pipe.pass_rest().await
 }
 
-async fn pass_responses(mut pipe: Pipe, mut turns: mpsc::Receiver<Turn>) -> io::Result<()> {
+async fn pass_responses(mut pipe: Pipe, mut expected: mpsc::Receiver<Expected>) -> io::Result<()> {
     loop {
         pipe.to.flush().await?;
         let turn = tokio::select! {
-            turn = turns.recv() => turn,
+            turn = expected.recv() => turn,
             // A server may also hang up, or say that it will, while it owes nothing.
-            () = pipe.from.spoken() => turns.try_recv().ok(),
+            () = pipe.from.readable() => expected.try_recv().ok(),
         };
         match turn {
-            Some(Turn::Response { to_head, switched }) => match pass_response(&mut pipe, to_head, switched).await {
+            Some(Expected::Response { to_head, switched }) => match pass_response(&mut pipe, to_head, switched).await {
                 Ok(()) => {}
                 Err(Stop::Ended | Stop::Unreadable) => break,
                 Err(Stop::Failed(error)) => return Err(error),
             },
-            Some(Turn::Refusal(refusal)) => return refusal.send(&mut pipe.to).await,
+            Some(Expected::Refusal(refusal)) => return refusal.send(&mut pipe.to).await,
             None => break,
         }
     }
-    drop(turns);
+    drop(expected);
     pipe.pass_rest().await
 }
 
-/// One that lasts until the connection ends counts as unreadable, as nothing can follow it.
+/// Passes one response. A body that lasts until the connection ends counts as unreadable, as nothing can follow it.
 async fn pass_response(pipe: &mut Pipe, to_head: bool, switched: oneshot::Sender<()>) -> Result<(), Stop> {
     loop {
         match http::pass_response_head(pipe).await? {

@@ -2,7 +2,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
-use crate::wire::Wire;
+use crate::socket::Socket;
 
 const GET: &str = "GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 const FORBIDDEN: &str = "GET /forbidden HTTP/1.1\r\nHost: a\r\n\r\n";
@@ -13,13 +13,13 @@ const REFUSAL: &str = "HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-le
 async fn pair() -> (TcpStream, Peer) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let far = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-    (far, Peer::plain(Wire::new(listener.accept().await.unwrap().0).unwrap(), &[]))
+    (far, Peer::plain(Socket::new(listener.accept().await.unwrap().0).unwrap(), &[]))
 }
 
 /// The sockets of a guest and of its server. Requests for /forbidden are refused.
 async fn connected() -> (TcpStream, TcpStream) {
     let ((guest, near_guest), (server, near_server)) = (pair().await, pair().await);
-    tokio::spawn(converse(near_guest, near_server, |request| match request.target.as_str() {
+    tokio::spawn(proxy_requests(near_guest, near_server, |request| match request.target.as_str() {
         "/forbidden" => Err(Refusal(StatusCode::FORBIDDEN, "no".to_owned())),
         _ => Ok(()),
     }));
@@ -36,7 +36,7 @@ async fn expect(socket: &mut TcpStream, text: &str) {
     assert_eq!(String::from_utf8(heard).unwrap(), text);
 }
 
-/// And whether it ended orderly.
+/// Returns the rest of the stream, and whether it ended without a reset.
 async fn rest(socket: &mut TcpStream) -> (String, bool) {
     let mut heard = Vec::new();
     let is_orderly = socket.read_to_end(&mut heard).await.is_ok();

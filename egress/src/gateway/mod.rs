@@ -78,7 +78,7 @@ impl Dispatcher {
                     self.dispatch(&mut frame);
                 }
                 // TCP passes here in both directions.
-                self.context.meter.spend(length).await;
+                self.context.limiter.throttle(length).await;
                 tokio::task::consume_budget().await;
             }
         }
@@ -87,16 +87,20 @@ impl Dispatcher {
     fn dispatch(&self, frame: &mut [u8]) {
         let context = &self.context;
         match packet::parse(frame) {
-            Some(Packet::Tcp(ends, segment)) => {
-                if let Some(new) = self.tcp.forward(frame, ends, segment) {
+            Some(Packet::Tcp(endpoints, segment)) => {
+                if let Some(new) = self.tcp.forward(frame, endpoints, segment) {
                     let context = context.clone();
                     tasks::spawn_background("guest connection", new.run(move |syn| connection::carry(context, syn)));
                 }
             }
-            Some(Packet::Udp(ends, data)) if ends.to == OUT_OF_MEMORY_ADDRESS => context.access.out_of_memory.add(data),
-            Some(Packet::Udp(ends, data)) if *ends.from.ip() == GUEST_ADDRESS => self.udp.forward(frame, ends, data),
-            Some(Packet::Other(ends)) if *ends.from.ip() == GUEST_ADDRESS => {
-                context.tun.send(packet::unreachable(ends, frame, DestUnreachableHeader::FilterProhibited));
+            Some(Packet::Udp(endpoints, data)) if endpoints.to == OUT_OF_MEMORY_ADDRESS => {
+                context.access.out_of_memory.add(data)
+            }
+            Some(Packet::Udp(endpoints, data)) if *endpoints.from.ip() == GUEST_ADDRESS => {
+                self.udp.forward(frame, endpoints, data)
+            }
+            Some(Packet::Other(endpoints)) if *endpoints.from.ip() == GUEST_ADDRESS => {
+                context.tun.send(packet::unreachable(endpoints, frame, DestUnreachableHeader::FilterProhibited));
             }
             _ => {}
         }

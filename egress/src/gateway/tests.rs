@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::*;
 use crate::events::{Event, TrafficError};
 use crate::outside::Provider;
-use crate::packet::Ends;
+use crate::packet::Endpoints;
 use crate::policy::{Headers, Policy};
 use crate::resolver::{LookupError, Resolver};
 use crate::services::Services;
@@ -116,8 +116,8 @@ fn only(allowed: &str) -> Policy {
     Policy { allow: vec![allowed.to_owned().try_into().unwrap()], ..Policy::offline() }
 }
 
-fn from_guest(address: Ipv4Addr, port: u16) -> Ends {
-    Ends { from: SocketAddrV4::new(GUEST_ADDRESS, 4000), to: SocketAddrV4::new(address, port) }
+fn from_guest(address: Ipv4Addr, port: u16) -> Endpoints {
+    Endpoints { from: SocketAddrV4::new(GUEST_ADDRESS, 4000), to: SocketAddrV4::new(address, port) }
 }
 
 impl Fixture {
@@ -139,8 +139,8 @@ impl Fixture {
         Self { fake, events, policy, link, context }
     }
 
-    async fn send(&self, ends: Ends, data: &[u8]) {
-        self.link.send(&packet::datagram(ends, data).unwrap()).await.unwrap();
+    async fn send(&self, endpoints: Endpoints, data: &[u8]) {
+        self.link.send(&packet::datagram(endpoints, data).unwrap()).await.unwrap();
     }
 
     async fn receive(&self) -> Vec<u8> {
@@ -206,18 +206,18 @@ async fn only_allowed_names_reach_the_resolver_and_only_open_addresses_the_guest
 
 #[tokio::test]
 async fn a_datagram_goes_through_the_upstream_until_the_policy_denies_it() {
-    let (mut fixture, ends) = (Fixture::new(Policy::default()).await, from_guest(SERVER, 7));
-    fixture.send(ends, b"ping").await;
+    let (mut fixture, endpoints) = (Fixture::new(Policy::default()).await, from_guest(SERVER, 7));
+    fixture.send(endpoints, b"ping").await;
     let mut data = Vec::with_capacity(8);
     let (_, sender) = fixture.fake.udp.recv_buf_from(&mut data).await.unwrap();
     assert_eq!(data, b"ping");
     fixture.fake.udp.send_to(b"pong", sender).await.unwrap();
     assert!(
-        matches!(packet::parse(&fixture.receive().await), Some(Packet::Udp(back, b"pong")) if back == ends.reversed())
+        matches!(packet::parse(&fixture.receive().await), Some(Packet::Udp(back, b"pong")) if back == endpoints.reversed())
     );
 
     fixture.policy.send_replace(Policy::offline().into());
-    fixture.send(ends, b"ping").await;
+    fixture.send(endpoints, b"ping").await;
     let event = fixture.events.recv().await.unwrap();
     assert!(matches!(event, Event::DatagramRefused { cause: TrafficError::Denied, .. }), "{event:?}");
     assert_eq!(*fixture.fake.asked.lock(), ["203.0.113.1:7"]);
@@ -225,10 +225,10 @@ async fn a_datagram_goes_through_the_upstream_until_the_policy_denies_it() {
 
 #[tokio::test]
 async fn a_syn_that_fails_upstream_is_reset_and_its_error_is_reported() {
-    let (mut fixture, ends) = (Fixture::new(Policy::default()).await, from_guest(SERVER, REFUSING_PORT));
+    let (mut fixture, endpoints) = (Fixture::new(Policy::default()).await, from_guest(SERVER, REFUSING_PORT));
     let mut syn = vec![0; packet::PREFIX_BYTES];
     let header = etherparse::PacketBuilder::ipv4(GUEST_ADDRESS.octets(), SERVER.octets(), 64);
-    header.tcp(ends.from.port(), REFUSING_PORT, 1, 1024).syn().write(&mut syn, &[]).unwrap();
+    header.tcp(endpoints.from.port(), REFUSING_PORT, 1, 1024).syn().write(&mut syn, &[]).unwrap();
     fixture.link.send(&syn).await.unwrap();
 
     assert!(matches!(packet::parse(&fixture.receive().await), Some(Packet::Tcp(_, segment)) if segment.resets));

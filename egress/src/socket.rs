@@ -1,5 +1,4 @@
-//! A TCP connection that is reset unless it is told that all went well. An orderly close would let a part pass for the
-//! whole.
+//! A TCP socket that is reset unless it is told that all went well. A FIN would make a truncated stream look complete.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
@@ -18,16 +17,17 @@ const DELIVERY_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Clones share the socket, so that one can read, one write, and one decide how it ends.
 #[derive(Clone)]
-pub struct Wire(Arc<Shared>);
+pub struct Socket(Arc<Shared>);
 
 struct Shared {
     socket: TcpStream,
     write_failed: AtomicBool,
-    /// The kernel reports a reset once. If that was not to the reader, the reader would see an orderly end.
+    /// The kernel reports a reset only once. If a write or a peek took that report, the reader would otherwise see a
+    /// FIN.
     was_reset: AtomicBool,
 }
 
-impl Wire {
+impl Socket {
     pub fn new(socket: TcpStream) -> io::Result<Self> {
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         Ok(Self(Arc::new(Shared { socket, write_failed: false.into(), was_reset: false.into() })))
@@ -42,7 +42,7 @@ impl Wire {
     }
 
     /// Returns once the peer has sent something or hung up. It takes nothing away from the reader.
-    pub async fn spoken(&self) {
+    pub async fn readable(&self) {
         if self.0.socket.peek(&mut [0]).await.is_err() {
             self.0.was_reset.store(true, Relaxed);
         }
@@ -71,7 +71,7 @@ impl Wire {
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         loop {
             ready!(self.0.socket.poll_read_ready(context))?;
@@ -84,7 +84,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.0.socket.poll_write_ready(context))?;

@@ -1,4 +1,4 @@
-//! The first bytes of a connection, as far as they name a host: TLS's server name, or HTTP's `Host`.
+//! Reads the first bytes of a connection to find the host that they name, in TLS's server name or HTTP's `Host`.
 
 use std::io;
 use std::time::Duration;
@@ -8,28 +8,28 @@ use tokio_rustls::rustls::server::Acceptor;
 
 use crate::http::{MAX_HEAD_BYTES, MAX_HEADERS};
 use crate::policy::host_name;
-use crate::wire::Wire;
+use crate::socket::Socket;
 
 const TLS_HANDSHAKE: u8 = 0x16;
-/// Clients open connections ahead of their requests.
-const SILENCE_LIMIT: Duration = Duration::from_secs(300);
+/// The limit is long, because clients open connections ahead of their requests.
+const IDLE_LIMIT: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
-pub struct Greeting {
+pub struct Preamble {
     pub bytes: Vec<u8>,
     pub host: Option<String>,
 }
 
-impl Greeting {
-    /// If this is cancelled, the greeting has what has come so far, and no name.
-    pub async fn read(&mut self, guest: &mut Wire) -> io::Result<()> {
+impl Preamble {
+    /// If this is cancelled, the preamble has the bytes that have come so far, and no name.
+    pub async fn read(&mut self, guest: &mut Socket) -> io::Result<()> {
         let reading = async {
             loop {
                 self.bytes.reserve(4096);
                 if guest.read_buf(&mut self.bytes).await? == 0 {
                     return Ok(None);
                 }
-                // An endless greeting must not pass as one without a name.
+                // An endless preamble must not pass as one without a name.
                 if self.bytes.len() > MAX_HEAD_BYTES {
                     return Err(io::Error::from(io::ErrorKind::InvalidData));
                 }
@@ -38,7 +38,7 @@ impl Greeting {
                 }
             }
         };
-        self.host = tokio::time::timeout(SILENCE_LIMIT, reading).await??;
+        self.host = tokio::time::timeout(IDLE_LIMIT, reading).await??;
         Ok(())
     }
 
@@ -47,7 +47,7 @@ impl Greeting {
     }
 }
 
-/// `None` while it is incomplete.
+/// Returns the server name in a ClientHello, or the outer `None` while that is incomplete.
 fn of_tls(mut bytes: &[u8]) -> Option<Option<String>> {
     let mut acceptor = Acceptor::default();
     while !bytes.is_empty() {
@@ -73,7 +73,7 @@ fn of_http(bytes: &[u8]) -> Option<Option<String>> {
     }
 }
 
-/// Of a `Host` header. Servers disagree on which is the host in `a:b@c`.
+/// Returns the host in a `Host` header. It refuses `a:b@c`, because servers disagree on which part is the host.
 pub fn host_of(value: &[u8]) -> Option<String> {
     host_name(hyper::http::uri::Authority::try_from(value).ok().filter(|_| !value.contains(&b'@'))?.host())
 }
