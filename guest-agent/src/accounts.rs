@@ -38,8 +38,8 @@ impl Accounts {
         Ok(Self { passwd: read_table("/etc/passwd")?, group: read_table("/etc/group")? })
     }
 
-    /// Takes a name or uid with an optional `:group`, by the rules of an OCI image's `User`: a uid needs no entry, and
-    /// naming a group drops the supplementary ones.
+    /// Looks up a name or uid with an optional `:group`, by the rules of an OCI image's `User`: a uid needs no entry,
+    /// and naming a group drops the supplementary ones.
     pub fn user(&self, spec: &str) -> Result<User, AccountError> {
         let (name, group) = spec.split_once(':').unwrap_or((spec, ""));
         let name = if name.is_empty() { "0" } else { name };
@@ -61,7 +61,7 @@ impl Accounts {
         Ok(user)
     }
 
-    /// By the rules of `COPY --chown`, where a uid with no group is the gid too.
+    /// Looks up an owner by the rules of `COPY --chown`, where a uid with no group is the gid too.
     pub fn owner(&self, spec: &str) -> Result<(u32, u32), AccountError> {
         parse_id(spec).map_or_else(|| self.user(spec).map(|user| (user.uid, user.gid)), |id| Ok((id, id)))
     }
@@ -74,7 +74,7 @@ impl Accounts {
         name_in(&self.group, gid)
     }
 
-    /// Each with whether the agent added it.
+    /// Lists the users, each with whether the agent added it.
     fn users(&self) -> impl Iterator<Item = (User, bool)> {
         records(&self.passwd).filter_map(|record| {
             let mut fields = record.rest.split(':');

@@ -12,13 +12,15 @@ use crate::paths;
 const FIRST_ORDINARY_ID: u32 = 1000;
 const MAX_NAME_BYTES: usize = 32;
 
-/// Safe to repeat, because a disk that has booted before may boot again.
+/// Adds the host names and the root account. It is safe to repeat, because a disk that has booted before may boot
+/// again.
 pub fn complete(hostname: &str) -> Result<(), OsError> {
     let etc = paths::make_folder("/etc", None).context("create /etc")?;
     add_host_names(&etc, hostname).and(add_root(&etc))
 }
 
-/// As late as can be, since a build's steps may want that name or the first free uid for an account of their own.
+/// Adds the account `user`. Call this as late as possible, since a build's steps may want that name or the first free
+/// uid.
 pub fn add_user() -> Result<(), OsError> {
     if let Some((uid, gid)) = add_account(Path::new("/etc"), "user", ADDED_MARK)? {
         if Path::new("/etc/sudoers.d").is_dir() {
@@ -32,7 +34,7 @@ pub fn add_user() -> Result<(), OsError> {
     Ok(())
 }
 
-/// The account that a build's USER step names, as `useradd --create-home` makes it.
+/// Adds the account that a build's USER step names, as `useradd --create-home` would.
 pub fn add_named(name: &str) -> Result<(), OsError> {
     if Table::read("/etc/passwd".into())?.id_of(name).is_some() {
         return Ok(());
@@ -99,7 +101,7 @@ fn add_root(etc: &Path) -> Result<(), OsError> {
     Ok(())
 }
 
-/// Returns its uid and gid if it is new.
+/// Adds an account, and returns its uid and gid if it is new.
 fn add_account(etc: &Path, name: &str, comment: &str) -> Result<Option<(u32, u32)>, OsError> {
     let mut passwd = Table::read(etc.join("passwd"))?;
     let mut group = Table::read(etc.join("group"))?;

@@ -30,7 +30,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Only wakes their tasks, so the caller's answer goes out first.
+    /// Ends the host's older connections. It only wakes their tasks, so the caller's answer goes out first.
     pub fn end_older(&self) {
         self.all.oldest_alive.send_modify(|oldest| *oldest = self.serial.max(*oldest));
     }

@@ -20,7 +20,7 @@ use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
 use crate::systemd::{Boot, Systemd};
 use crate::volumes::Volumes;
 use crate::warm_up::{self, WarmUpError};
-use crate::{disk, envd, hang_up, machine, steps, trim, trust};
+use crate::{disk, envd, hang_up, steps, system, trim, trust};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -114,7 +114,7 @@ async fn image(
     body: Bytes,
 ) -> Result<StatusCode, ControlError> {
     // A guest that was on standby gets this for a build's step, which runs with no init, as under Docker.
-    let systemd = (!machine::boots_to_standby()).then_some(systemd);
+    let systemd = (!system::boots_to_standby()).then_some(systemd);
     take_image(&sandbox, parse_image(&body)?, systemd).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -143,7 +143,7 @@ fn parse_image(body: &[u8]) -> Result<Prepare, ControlError> {
     Ok(image)
 }
 
-/// Every sandbox's start waits for this, so it touches no disk and leaves the runtime's thread for nothing.
+/// Every sandbox's start waits for this, so it touches no disk and never leaves the runtime's thread.
 async fn identity(
     State(sandbox): State<Arc<Sandbox>>,
     Extension(connection): Extension<Connection>,
@@ -151,27 +151,27 @@ async fn identity(
 ) -> Result<StatusCode, ControlError> {
     let identity: Identity = serde_json::from_slice(&body)?;
     check_variables(&identity.env)?;
-    machine::set_clock(identity.clock)?;
-    machine::reseed(identity.entropy)?;
-    machine::set_hostname(&identity.hostname)?;
+    system::set_clock(identity.clock)?;
+    system::reseed(identity.entropy)?;
+    system::set_hostname(&identity.hostname)?;
     sandbox.set_identity(identity);
     connection.end_older();
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn resume(Extension(connection): Extension<Connection>, body: Bytes) -> Result<StatusCode, ControlError> {
-    machine::set_clock(serde_json::from_slice(&body)?)?;
+    system::set_clock(serde_json::from_slice(&body)?)?;
     connection.end_older();
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn clock(body: Bytes) -> Result<StatusCode, ControlError> {
-    machine::set_clock(serde_json::from_slice(&body)?)?;
+    system::set_clock(serde_json::from_slice(&body)?)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn catch_up(body: Bytes) -> Result<StatusCode, ControlError> {
-    machine::advance_clock(serde_json::from_slice(&body)?)?;
+    system::advance_clock(serde_json::from_slice(&body)?)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -203,7 +203,7 @@ async fn trim() -> Result<StatusCode, ControlError> {
 
 async fn sync_with_volumes(State(volumes): State<Arc<Volumes>>) -> StatusCode {
     if volumes.may_have_any() {
-        blocking(move || volumes.send_gathered()).await;
+        blocking(move || volumes.flush_buffered()).await;
     }
     sync().await
 }

@@ -89,7 +89,7 @@ fn grow(target: &Path, flags: MountFlags, mut blocks: u64) -> io::Result<()> {
     grown
 }
 
-/// `mounts` is that of [`aenv_proto::guest::Prepare`]. Drives that are in place already cost no write.
+/// Mounts the drives that [`aenv_proto::guest::Prepare`] lists. A drive that is already mounted costs no write.
 pub fn mount_drives(mounts: &[Option<String>]) -> Result<(), OsError> {
     let mut drives: Vec<(&Path, char)> =
         mounts.iter().zip('b'..='z').filter_map(|(path, letter)| Some((Path::new(path.as_ref()?), letter))).collect();
@@ -114,7 +114,7 @@ fn mount_drive(device: &str, path: &Path) -> io::Result<()> {
     mount(device, &paths::make_folder(path, None)?, MountFlags::empty(), "")
 }
 
-/// Writers wait, and the disk is as after an unmount.
+/// Freezes the root disk. Writers wait, and the disk is as clean as after an unmount.
 pub fn freeze() -> Result<(), OsError> {
     match control(Path::new("/"), FIFREEZE, &mut 0) {
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(()),

@@ -19,8 +19,8 @@ use tokio::process::{Child, Command};
 
 use crate::accounts::{AccountError, Accounts, User};
 use crate::error::{Context, OsError};
+use crate::exhaustion::Leader;
 use crate::sandbox::{Settings, Variables};
-use crate::shortage::Leader;
 use crate::{paths, workload};
 
 /// The settings and the account that one request acts with. Making one reads files, and its methods may block too.

@@ -46,7 +46,7 @@ pub fn volume_connections() -> Result<(), OsError> {
     uplink::within(|| reset_where(|peer| *peer.ip() == VOLUMES_ADDRESS)).context("reset the connections of volumes")
 }
 
-/// The peers outside that are reached through NAT, such as a container's, as the connecting sockets know them.
+/// Returns the outside peers that are reached through NAT, such as a container's, as the connecting sockets know them.
 fn translated_peers() -> HashSet<SocketAddrV4> {
     // There is no table until something has loaded its module.
     let table = fs::read_to_string("/proc/1/net/nf_conntrack").unwrap_or_default();
@@ -54,8 +54,9 @@ fn translated_peers() -> HashSet<SocketAddrV4> {
     peers.into_iter().filter(|(_, real)| is_outside(*real)).map(|(known, _)| known).collect()
 }
 
-/// Of a tracked TCP connection that NAT has changed, and whose replies come to the guest's address: its peer as the
-/// connecting socket knows it, and that peer's real address. An entry has the ends of each direction, the opener's first.
+/// Parses a conntrack entry, which has the endpoints of each direction with the opener's first. For a TCP connection
+/// that NAT has changed and whose replies come to the guest's address, it returns the peer as the connecting socket
+/// knows it, and that peer's real address.
 fn translation(entry: &str) -> Option<(SocketAddrV4, Ipv4Addr)> {
     let values = |key: &'static str| entry.split_whitespace().filter_map(move |word| word.strip_prefix(key));
     let ends = |address, port| {
@@ -70,7 +71,8 @@ fn translation(entry: &str) -> Option<(SocketAddrV4, Ipv4Addr)> {
         .then_some((to, *reply_from.ip()))
 }
 
-/// In each network namespace that a thread is in, however many translations lie between it and the guest's own.
+/// Resets these peers' connections in every network namespace that has a thread, however many translations lie between
+/// it and the guest's own.
 fn reset_in_other_namespaces(peers: &HashSet<SocketAddrV4>) -> io::Result<()> {
     let mut seen = HashSet::from([fs::read_link("/proc/1/ns/net")?]);
     // Processes come and go meanwhile.
@@ -89,14 +91,14 @@ fn reset_in_other_namespaces(peers: &HashSet<SocketAddrV4>) -> io::Result<()> {
         }
         Ok(())
     };
-    // A thread of its own, which ends in whichever namespace came last.
+    // This runs on its own thread, which ends in whichever namespace came last.
     thread::scope(|scope| {
         let visitor = thread::Builder::new().spawn_scoped(scope, visit)?;
         visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
-/// In the namespace of this thread.
+/// Resets the matching connections in this thread's network namespace.
 fn reset_where(is_gone: impl Fn(SocketAddrV4) -> bool) -> io::Result<()> {
     let kernel = rustix::net::socket_with(
         AddressFamily::NETLINK,
@@ -108,7 +110,7 @@ fn reset_where(is_gone: impl Fn(SocketAddrV4) -> bool) -> io::Result<()> {
         for id in ask(&kernel, SOCK_DIAG_BY_FAMILY, libc::NLM_F_DUMP, family, &[0; size_of::<SocketId>()])? {
             if peer(family, &id).is_some_and(&is_gone) {
                 match ask(&kernel, SOCK_DESTROY, libc::NLM_F_ACK, family, &id) {
-                    // It has ended in the meantime.
+                    // The connection has ended in the meantime.
                     Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESTALE)) => {}
                     reset => drop(reset?),
                 }

@@ -8,6 +8,7 @@
 //! | `workload-init` | The first process of the PID namespace in which a sandbox's programs run |
 
 mod accounts;
+mod acks;
 mod additions;
 mod archive;
 mod builder;
@@ -19,18 +20,17 @@ mod disk;
 mod envd;
 mod error;
 mod execution;
+mod exhaustion;
 mod fields;
 mod hang_up;
 mod init;
 mod interpreter;
-mod machine;
 mod paths;
-mod receipts;
 mod sandbox;
 mod server;
 mod shell;
-mod shortage;
 mod steps;
+mod system;
 mod systemd;
 mod trim;
 mod trust;
@@ -101,7 +101,7 @@ fn keep_freed_buffers() {
 async fn serve() -> Result<(), OsError> {
     keep_freed_buffers();
     let (mut first_process, handover) = workload::create()?;
-    shortage::watch()?;
+    exhaustion::watch()?;
     let systemd = Arc::new(Systemd::new(handover));
     let sandbox = Arc::new(Sandbox::default());
     let interpreter = Arc::new(Interpreter::new(sandbox.clone()));
@@ -114,7 +114,7 @@ async fn serve() -> Result<(), OsError> {
         tokio::spawn(bind(port, Peers::Any)?.serve_http(router));
     }
     let tunnel = bind(TUNNEL_PORT, Peers::Host)?;
-    // Last, because an answer from this port promises that the others listen.
+    // This port is bound last, because an answer from it promises that the others listen.
     let control = bind(CONTROL_PORT, Peers::Host)?;
 
     tokio::spawn(tunnel::serve(tunnel));

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 /// The kernel's own limit is 40.
 const MAX_LINKS: usize = 255;
 
-/// Where `path` leads if `root` is taken for `/`. The result holds no link, and need not exist.
+/// Returns where `path` leads if `root` is treated as `/`. The result holds no link, and need not exist.
 pub fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
     let mut resolved = root.to_owned();
     let mut pending: Vec<OsString> = parts(path).rev().collect();

@@ -39,7 +39,7 @@ impl Settings {
         self.image.interpreter
     }
 
-    /// The agent's variables under the image's, and those under the sandbox's.
+    /// Returns the agent's variables, overridden by the image's, which the sandbox's override in turn.
     pub fn variables(&self) -> Variables {
         let mut variables = Variables::from([("E2B_SANDBOX".into(), "true".into())]);
         variables.extend(self.trust_variables.clone());

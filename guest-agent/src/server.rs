@@ -15,9 +15,9 @@ use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
+use crate::acks::{AckTracker, TrackedStream};
 use crate::connections::{Connection, Connections};
 use crate::error::{Context, OsError};
-use crate::receipts::{Receipts, Wire};
 use crate::uplink;
 
 /// Each command is a connection, and a burst of them arrives faster than they start. Those beyond the queue may be reset.
@@ -38,12 +38,12 @@ pub struct Port {
 }
 
 impl Port {
-    /// Where the node reaches it, whatever the workload does to its own network.
+    /// Listens where the node reaches the port, whatever the workload does to its own network.
     pub fn bind(port: u16, peers: Peers, connections: Arc<Connections>) -> Result<Self, OsError> {
         Self::listen(uplink::within(TcpSocket::new_v4), port, peers, connections)
     }
 
-    /// Where the workload's programs reach it.
+    /// Listens where the workload's programs reach the port.
     pub fn bind_for_workload(port: u16, connections: Arc<Connections>) -> Result<Self, OsError> {
         Self::listen(TcpSocket::new_v4(), port, Peers::Any, connections)
     }
@@ -92,11 +92,11 @@ impl Port {
 pub async fn serve_connection(stream: TcpStream, connection: Connection, router: Router) {
     let routes = TowerToHyperService::new(router);
     let serving = connection.clone().serve(stream, async move |stream| {
-        let receipts = Receipts::default();
-        let stream = Wire::new(stream, receipts.clone());
+        let acks = AckTracker::default();
+        let stream = TrackedStream::new(stream, acks.clone());
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(connection.clone());
-            request.extensions_mut().insert(receipts.clone());
+            request.extensions_mut().insert(acks.clone());
             routes.call(request)
         });
         http1::Builder::new().auto_date_header(false).serve_connection(TokioIo::new(stream), service).await

@@ -1,6 +1,6 @@
 //! Makes `/bin/bash -l`, which is how the SDKs run everything, work in any image and give what `bash -c` would.
 //!
-//! The shell is no login shell, since that would run `.bash_logout`. Our scripts read the login files for it.
+//! The shell is not a login shell, since that would run `.bash_logout`. Our scripts read the login files for it.
 
 use std::fs::{self, OpenOptions};
 use std::io::Write;
@@ -69,7 +69,7 @@ fn extend_path(environment: &mut Variables, folder: &str) {
 
 /// Turns the arguments of a login shell into those of a plain one that reads a script of ours first.
 fn replace_login<'a>(arguments: Vec<&'a str>, environment: &mut Variables) -> Vec<&'a str> {
-    // `--norc`, since bash reads `.bashrc` in place of `BASH_ENV` if it takes itself to be run by sshd.
+    // `--norc` is needed because bash reads `.bashrc` in place of `BASH_ENV` if it believes that sshd runs it.
     let (plain, hook, script) = match &arguments[..] {
         ["-l", "-c", rest @ ..] | ["-lc", rest @ ..] => ([&["--norc", "-c"], rest].concat(), "BASH_ENV", "command"),
         ["-l"] => (vec!["--norc"], "BASH_ENV", "command"),

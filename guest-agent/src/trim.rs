@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Context, OsError};
 
-/// The template's cache costs the host nothing and saves time, but goes with the rest. That must be worth it.
+/// A trim also drops the template's cache, which costs the host nothing and saves time. The growth must be worth that.
 const MIN_GROWTH_KIB: u64 = 32 << 10;
 
 static BASELINE_KIB: AtomicU64 = AtomicU64::new(0);

@@ -1,4 +1,4 @@
-//! Makes the image's programs trust the authority with which the node signs the connections that it opens up.
+//! Makes the image's programs trust the authority with which the node signs the connections that it intercepts.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -10,9 +10,9 @@ use crate::sandbox::Variables;
 
 /// Where Debian's and Alpine's `update-ca-certificates` look, so the authority outlasts an install that runs it.
 const OWN_FILE: &str = "usr/local/share/ca-certificates/aenv.crt";
-/// The same for Red Hat's and SUSE's tools.
+/// The equivalent folders of Red Hat's and SUSE's tools.
 const ANCHORS: [&str; 2] = ["etc/pki/ca-trust/source/anchors", "etc/pki/trust/anchors"];
-/// The first is made for an image that has none.
+/// The known bundles. The first is created for an image that has none.
 const BUNDLES: [&str; 5] = [
     "etc/ssl/certs/ca-certificates.crt",
     "etc/pki/tls/certs/ca-bundle.crt",
@@ -75,7 +75,7 @@ fn read(root: &Path, file: &str) -> Result<Option<Vec<u8>>, OsError> {
     }
 }
 
-/// Through links, and in one step, since programs run meanwhile.
+/// Replaces a file atomically, since programs run meanwhile. Links are followed.
 fn write(root: &Path, file: &str, bytes: &[u8]) -> Result<(), OsError> {
     let written = paths::resolve(root, Path::new(file)).and_then(|path| {
         let draft = paths::make_folder(path.parent().unwrap_or(root), None)?.join(".aenv-draft");

@@ -88,7 +88,7 @@ impl Client<'_> {
         self.send(ENVD_PORT, Request::post("/process.Process/Start"), STREAM_TYPE, start).await
     }
 
-    /// Returns once the connection has closed. An answer that is too long or breaks off is no failure.
+    /// Returns once the connection has closed. An answer that is too long or breaks off is not a failure.
     async fn send(&self, port: u16, request: Builder, kind: &str, body: impl Into<Bytes>) -> Result<(), OsError> {
         let action = format!("warm up {}", request.uri_ref().map_or("", |uri| uri.path()));
         let request = request

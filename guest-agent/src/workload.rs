@@ -75,12 +75,12 @@ fn translate(request: libc::Ioctl, pid: i32) -> Option<i32> {
     (other > 0).then_some(other)
 }
 
-/// `None` once the process has been reaped.
+/// Returns the pid that the workload sees, or `None` once the process has been reaped.
 pub fn pid_inside(pid: Pid) -> Option<u32> {
     translate(NS_GET_PID_IN_PIDNS, pid.as_raw_pid()).map(i32::cast_unsigned)
 }
 
-/// Both pids of a child that has not been waited for.
+/// Returns both pids of a child that has not been waited for.
 pub fn pids_of(child: &Child) -> (Pid, u32) {
     let pid = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed()));
     pid.and_then(|pid| Some((pid, pid_inside(pid)?))).expect("a child keeps its pids until it is waited for")
@@ -107,7 +107,7 @@ impl Handover {
     }
 }
 
-/// The life of the first process, whose standard input is the other end of the [`Handover`].
+/// Runs as the first process, whose standard input is the other end of the [`Handover`].
 pub fn run_init() -> Result<(), OsError> {
     init::mount_own_proc()?;
     let prepare = || -> io::Result<UnixStream> {
@@ -139,7 +139,7 @@ fn set_disposition(signal: i32, disposition: libc::sighandler_t) {
     unsafe { libc::signal(signal, disposition) };
 }
 
-/// Every service would inherit what was set for the agent.
+/// Replaces this process by the image's init. It first undoes the agent's settings, which every service would inherit.
 fn become_image_init() -> io::Result<std::convert::Infallible> {
     fs::write("/proc/self/oom_score_adj", "0")?;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(OPEN_FILES) })?;

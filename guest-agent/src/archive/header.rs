@@ -121,7 +121,7 @@ pub fn text(field: &[u8]) -> &[u8] {
     field.split(|byte| *byte == 0).next().unwrap_or_default()
 }
 
-/// Octal, where blank means zero, or else two's complement after a set first bit.
+/// Parses a numeric field. It is octal, where blank means zero, or two's complement if its first bit is set.
 pub fn number<T: TryFrom<i128>>(field: &[u8]) -> io::Result<T> {
     let value = match field {
         [first @ 0x80..=0xff, rest @ ..] => Some(

@@ -40,7 +40,7 @@ pub struct Entry {
     pub xattrs: Vec<(OsString, Vec<u8>)>,
 }
 
-/// An entry's name or a hard link's target, as a relative path free of `.` and `..`.
+/// Turns an entry's name or a hard link's target into a relative path free of `.` and `..`.
 pub fn inside(name: &OsStr) -> io::Result<PathBuf> {
     let mut path = PathBuf::with_capacity(name.len());
     for component in Path::new(name).components() {
@@ -73,7 +73,8 @@ impl Received {
         Self { stream: body.into_data_stream(), chunk: Bytes::new(), runtime: Handle::current() }
     }
 
-    /// Archives end in padding. After a failure too, the host hears the reason only if it can finish sending.
+    /// Reads the rest of the body, such as padding. Even after a failure, the host gets the reason only if it can
+    /// finish sending.
     pub fn drain(mut self) -> io::Result<()> {
         while !self.fill_buf()?.is_empty() {
             self.chunk.clear();

@@ -19,7 +19,7 @@ const FOREIGN_XATTRS: [&str; 2] = ["security.selinux", "system.nfs4_acl"];
 const MAX_XATTR_LIST_BYTES: usize = 64 << 10;
 
 /// Where an entry goes.
-pub struct Spot<'a> {
+pub struct Location<'a> {
     pub path: &'a Path,
     /// The same place, as a name in an open folder.
     pub at: (BorrowedFd<'a>, &'a OsStr),
@@ -27,7 +27,7 @@ pub struct Spot<'a> {
     pub inherits_acl: bool,
 }
 
-impl<'a> Spot<'a> {
+impl<'a> Location<'a> {
     pub fn new(path: &'a Path) -> Self {
         Self { path, at: (CWD, path.as_os_str()), inherits_acl: false }
     }

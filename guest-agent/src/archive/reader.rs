@@ -9,12 +9,12 @@ use super::header::{BLOCK_BYTES, Header, Records, text};
 use super::sparse::Map;
 use super::{Entry, Kind, invalid};
 
-/// For all the long names and PAX records of one entry.
+/// The limit on all long names and PAX records of one entry together.
 const MAX_EXTENSION_BYTES: u64 = 4 << 20;
 
 pub struct Reader<R> {
     input: R,
-    /// Of the current entry's content.
+    /// The bytes of the current entry's content that have not been read.
     unread: u64,
     padding: u64,
     sparse: Option<Map>,

@@ -16,7 +16,7 @@ impl Tar {
 
     pub fn entry(mut self, kind: EntryType, name: &str, data: &[u8], edit: impl FnOnce(&mut Header)) -> Self {
         let mut header = Header::new_ustar();
-        // Written directly, because the builder refuses `..`.
+        // The name is written directly, because the builder refuses `..`.
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         header.set_entry_type(kind);
         header.set_size(data.len() as u64);

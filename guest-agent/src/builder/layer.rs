@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use rustix::fs::{Timespec, Timestamps};
 
-use crate::archive::place::{self, Spot};
+use crate::archive::place::{self, Location};
 use crate::archive::{Entry, Kind, Reader, inside, invalid};
 use crate::error::{Context, OsError};
 use crate::paths::{self, is_absent, is_folder};
@@ -35,11 +35,13 @@ pub fn apply(root: &Path, archive: impl BufRead) -> Result<(), OsError> {
 
 struct Layer<'a> {
     root: &'a Path,
-    /// What this layer has put down, with all ancestors. Whiteouts hide lower layers only, wherever they are listed.
+    /// The paths that this layer has written, with all ancestors. Whiteouts hide lower layers only, wherever they are
+    /// listed.
     added: HashSet<OsString>,
-    /// Set last, because each change inside a folder moves its time. One that the layer does not list keeps its own.
+    /// The folders' times, which are set last because each change inside a folder moves its time. An unlisted folder
+    /// keeps its own.
     folder_times: BTreeMap<PathBuf, Timestamps>,
-    /// That of the last entry, which is mostly that of the next.
+    /// The parent of the last entry, which is usually that of the next one too.
     parent: Option<Rc<Parent>>,
 }
 
@@ -60,7 +62,7 @@ impl Layer<'_> {
             self.folder_times.insert(self.root.to_owned(), entry.times.clone());
             // A tar of a fresh temporary folder says 0700, and Docker lets everyone in all the same.
             entry.mode |= 0o755;
-            return Spot::new(self.root).update_folder(entry);
+            return Location::new(self.root).update_folder(entry);
         };
         if name.as_bytes().starts_with(WHITEOUT) {
             return self.apply_whiteout(&paths::resolve(self.root, folder)?, name.as_bytes());
@@ -75,12 +77,14 @@ impl Layer<'_> {
                 return Ok(());
             }
         }
-        let spot = Spot { path: &path, at: (parent.folder.as_fd(), name), inherits_acl: parent.has_default_acl };
-        match spot.create(entry, archive) {
+        let location =
+            Location { path: &path, at: (parent.folder.as_fd(), name), inherits_acl: parent.has_default_acl };
+        match location.create(entry, archive) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            Err(_) if entry.kind == Kind::Folder && is_folder(&path) => spot.update_folder(entry)?,
-            // Always a new inode: a lower layer's file may have other names, which keep the old content.
-            Err(_) => self.remove(&path).and_then(|()| spot.create(entry, archive))?,
+            Err(_) if entry.kind == Kind::Folder && is_folder(&path) => location.update_folder(entry)?,
+            // This always makes a new inode, as a lower layer's file may have other names that must keep the old
+            // content.
+            Err(_) => self.remove(&path).and_then(|()| location.create(entry, archive))?,
             Ok(()) => {}
         }
         if entry.kind == Kind::Folder {
@@ -89,7 +93,7 @@ impl Layer<'_> {
         Ok(())
     }
 
-    /// The last part is not followed, since a hard link may be to a symbolic one.
+    /// Resolves a hard link's target. The last component is not followed, since the target may be a symbolic link.
     fn link_target(&self, target: &OsStr) -> io::Result<PathBuf> {
         let listed = inside(target)?;
         let folder = paths::resolve(self.root, listed.parent().unwrap_or(&listed))?;
@@ -110,7 +114,7 @@ impl Layer<'_> {
             path = paths::resolve(self.root, listed)?;
             self.make_folder(&path)?;
         }
-        // Without the trailing slash that joining an empty path leaves.
+        // This drops the trailing slash that joining an empty path leaves.
         let path: PathBuf = path.components().collect();
         for ancestor in path.ancestors() {
             if !self.added.insert(ancestor.into()) {
@@ -165,7 +169,7 @@ impl Layer<'_> {
 
     fn hide_lower_children(&mut self, folder: &Path) -> io::Result<()> {
         self.keep_times(folder, &folder.metadata()?);
-        // Listed first, so that a deep tree does not hold a descriptor for each level.
+        // The children are listed first, so that a deep tree does not hold a descriptor for each level.
         let children = fs::read_dir(folder)?.map(|child| Ok(child?.path())).collect::<io::Result<Vec<_>>>()?;
         children.iter().try_for_each(|child| self.hide_lower(child))
     }

@@ -22,15 +22,15 @@ use crate::archive::Received;
 use crate::control::ControlError;
 use crate::disk::{self, ROOT_DISK};
 use crate::error::{Context, OsError, blocking};
-use crate::machine::run_tool;
 use crate::sandbox::lock;
 use crate::server::{Peers, Port};
+use crate::system::run_tool;
 
 const MOUNT_POINT: &str = "/newroot";
 /// A disk whose conversion fails is thrown away, so a journal would only slow the work and swell each layer.
 const MOUNT_OPTIONS: &str = "noload,dioread_lock";
 
-/// Held by the blocking work itself, which outlives a request that the host abandons.
+/// The blocking work itself holds this lock, because it outlives a request that the host abandons.
 static DISK: Mutex<()> = Mutex::new(());
 
 /// Writes fail a little before the last block is taken.

@@ -1,4 +1,4 @@
-//! The same layers through this unpacker and through `umoci`.
+//! Compares the result of this unpacker with that of `umoci` for the same layers.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -130,7 +130,7 @@ fn xattrs(path: &Path) -> BTreeMap<String, Vec<u8>> {
     str::from_utf8(&names[..length]).unwrap().split_terminator('\0').map(read).collect()
 }
 
-/// Everything about each file. An inode goes by its first name.
+/// Describes all properties of each file. An inode is identified by its first name.
 fn describe(root: &Path) -> BTreeMap<PathBuf, String> {
     let (mut described, mut inodes, mut pending) = (BTreeMap::new(), HashMap::new(), vec![PathBuf::new()]);
     while let Some(name) = pending.pop() {

@@ -10,7 +10,7 @@ use crate::error::blocking;
 use crate::execution::ExecContext;
 use crate::sandbox::{Sandbox, Settings};
 
-/// A caller who is not yet looked up, since that reads files.
+/// The user that a request names. The account has not been looked up yet, since that reads files.
 #[derive(Clone)]
 pub struct Caller {
     settings: Arc<Settings>,
@@ -34,7 +34,7 @@ impl Caller {
         Ok(Self::new(sandbox, Some(name.to_owned())))
     }
 
-    /// Looks the user up and does `work` in a single trip off the runtime's thread.
+    /// Makes the caller's [`ExecContext`] and runs `work` in it, in a single trip off the runtime's thread.
     pub async fn act<T: Send + 'static>(
         self,
         work: impl FnOnce(ExecContext) -> Result<T, ApiError> + Send + 'static,

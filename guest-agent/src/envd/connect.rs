@@ -41,8 +41,8 @@ impl Call {
         Self { headers, body, received: BytesMut::new() }
     }
 
-    /// The request of a unary call.
-    pub async fn whole<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
+    /// Reads the request of a unary call.
+    pub async fn read_unary<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
         self.check_codec("application/json")?;
         if self.fill(MAX_MESSAGE_BYTES + 1).await? {
             return Err(TOO_LARGE);
@@ -51,8 +51,8 @@ impl Call {
         fields::parse(text).map_err(ApiError::malformed)
     }
 
-    /// The request of a call that streams its response.
-    pub async fn only<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
+    /// Reads the single request of a call that streams its response.
+    pub async fn read_single<T: DeserializeOwned>(&mut self) -> Result<T, ApiError> {
         let request = self.next().await?.ok_or_else(|| ApiError::malformed("the stream holds no message"))?;
         // The server notices a client's departure only after it has read the request to its end.
         match self.fill(1).await? {
@@ -81,7 +81,7 @@ impl Call {
         frame.map(|frame| fields::parse(frame.payload()).map_err(ApiError::malformed)).transpose()
     }
 
-    /// Says whether the body had `wanted` more bytes.
+    /// Reads until `wanted` bytes are buffered, and returns whether the body had that many.
     async fn fill(&mut self, wanted: usize) -> Result<bool, ApiError> {
         while self.received.len() < wanted {
             let Some(frame) = self.body.frame().await else { return Ok(false) };
@@ -105,9 +105,9 @@ impl Call {
         self.headers.get(header).map(parse).transpose()
     }
 
-    pub fn pace(&self) -> Result<Pace, ApiError> {
+    pub fn timing(&self) -> Result<Timing, ApiError> {
         let number = |header| self.number(header).map(|number| number.filter(|number| *number > 0));
-        Ok(Pace {
+        Ok(Timing {
             deadline: number("connect-timeout-ms")?
                 .and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
             keepalive: number("keepalive-ping-interval")?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs),
@@ -116,7 +116,7 @@ impl Call {
 }
 
 #[derive(Clone, Copy)]
-pub struct Pace {
+pub struct Timing {
     pub deadline: Option<Instant>,
     keepalive: Duration,
 }
@@ -161,23 +161,23 @@ fn frame(flags: u8, value: &impl Serialize) -> Bytes {
 }
 
 /// A response stream. Its source must queue the opening event first, because clients refuse a keepalive before it.
-pub struct Feed {
+pub struct EventStream {
     pub source: BoxStream<'static, Frames>,
     pub keepalive: Bytes,
-    pub pace: Pace,
+    pub timing: Timing,
 }
 
-impl Feed {
+impl EventStream {
     async fn next(&mut self) -> Frames {
-        let is_late = || self.pace.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let is_late = || self.timing.deadline.is_some_and(|deadline| deadline <= Instant::now());
         if is_late() {
             return Frames::failure(&ApiError::Deadline);
         }
         let frames = tokio::select! {
             biased;
             frames = self.source.next() => frames.unwrap_or_else(|| Frames::failure(&ApiError::StreamBroken)),
-            () = expiry(self.pace.deadline) => Frames::failure(&ApiError::Deadline),
-            () = sleep(self.pace.keepalive) => Frames::More(self.keepalive.clone()),
+            () = expiry(self.timing.deadline) => Frames::failure(&ApiError::Deadline),
+            () = sleep(self.timing.keepalive) => Frames::More(self.keepalive.clone()),
         };
         match frames {
             // Whichever came first, a process killed for its timeout must be reported as timed out and not as killed.
@@ -197,15 +197,15 @@ pub fn single(result: Result<impl Serialize, ApiError>) -> Response {
     ([(header::CONTENT_TYPE, STREAM_TYPE)], frames.into_bytes()).into_response()
 }
 
-pub fn stream(feed: Result<Feed, ApiError>) -> Response {
-    let feed = match feed {
-        Ok(feed) => feed,
+pub fn stream(event_stream: Result<EventStream, ApiError>) -> Response {
+    let event_stream = match event_stream {
+        Ok(event_stream) => event_stream,
         Err(error) => return single(Err::<Empty, _>(error)),
     };
-    let frames = futures_util::stream::unfold(Some(feed), async |feed| {
-        let mut feed = feed?;
-        let frames = feed.next().await;
-        let rest = matches!(frames, Frames::More(_)).then_some(feed);
+    let frames = futures_util::stream::unfold(Some(event_stream), async |event_stream| {
+        let mut event_stream = event_stream?;
+        let frames = event_stream.next().await;
+        let rest = matches!(frames, Frames::More(_)).then_some(event_stream);
         Some((Ok::<_, Infallible>(frames.into_bytes()), rest))
     });
     ([(header::CONTENT_TYPE, STREAM_TYPE)], Body::from_stream(frames)).into_response()
@@ -232,20 +232,20 @@ mod tests {
         assert_eq!(whole.next::<u8>().await.unwrap(), None);
 
         for damaged in [&two[..3], &two[..5], &two] {
-            assert!(matches!(call(damaged).only::<Value>().await, Err(ApiError::Malformed(_))));
+            assert!(matches!(call(damaged).read_single::<Value>().await, Err(ApiError::Malformed(_))));
         }
-        assert!(matches!(call(&[0, 255, 255, 255, 255]).only::<Value>().await, Err(ApiError::Limit { .. })));
+        assert!(matches!(call(&[0, 255, 255, 255, 255]).read_single::<Value>().await, Err(ApiError::Limit { .. })));
     }
 
     #[tokio::test]
     async fn silence_gives_keepalives_and_a_vanished_source_an_error() {
         let (sender, mut source) = tokio::sync::mpsc::channel(1);
         let source = futures_util::stream::poll_fn(move |context| source.poll_recv(context)).boxed();
-        let pace = Pace { deadline: None, keepalive: Duration::from_millis(1) };
-        let mut feed = Feed { source, keepalive: "ping".into(), pace };
-        assert!(matches!(feed.next().await, Frames::More(bytes) if bytes == "ping"));
+        let timing = Timing { deadline: None, keepalive: Duration::from_millis(1) };
+        let mut event_stream = EventStream { source, keepalive: "ping".into(), timing };
+        assert!(matches!(event_stream.next().await, Frames::More(bytes) if bytes == "ping"));
         drop(sender);
-        let end = feed.next().await.into_bytes();
+        let end = event_stream.next().await.into_bytes();
         assert_eq!(end[0], END_OF_STREAM);
         assert_eq!(serde_json::from_slice::<Value>(&end[HEADER_BYTES..]).unwrap()["error"]["code"], "internal");
     }

@@ -116,7 +116,7 @@ impl ApiError {
         (self.class().1, Json(self.to_connect())).into_response()
     }
 
-    /// For the routes that are not RPCs.
+    /// Returns the error in the form of the routes that are not RPCs.
     pub fn into_plain(self) -> Response {
         let status = match &self {
             Self::Os(error) if matches!(error.source.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {

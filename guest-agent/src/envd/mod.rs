@@ -5,8 +5,8 @@ mod caller;
 pub mod connect;
 mod error;
 mod files;
-mod journal;
 mod process;
+mod process_log;
 mod reports;
 mod usage;
 
@@ -21,7 +21,7 @@ use axum::{Json, Router};
 
 pub use self::auth::has_token;
 use self::error::ApiError;
-pub use self::journal::note;
+pub use self::process_log::note;
 pub use self::reports::reports;
 use crate::cors;
 use crate::sandbox::Sandbox;

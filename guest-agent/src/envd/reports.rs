@@ -8,22 +8,22 @@ use axum::{Json, Router};
 use serde_json::json;
 
 use super::error::ApiError;
-use super::journal::log;
+use super::process_log::log;
 use super::usage::usage;
 use crate::error::Context;
+use crate::exhaustion;
 use crate::sandbox::lock;
-use crate::shortage;
 
 /// `GET /usage` and `GET /log` of [`aenv_proto::guest`].
 pub fn reports() -> Router {
     let log = async || {
-        shortage::check_disk();
+        exhaustion::check_disk();
         Json(log())
     };
     Router::new().route("/usage", get(async || measured(Json))).route("/log", get(log))
 }
 
-/// E2B's form of the usage. The CPUs' share is that since the previous call.
+/// Reports the usage in E2B's form. The CPU share covers the time since the previous call.
 pub async fn metrics() -> Response {
     static PREVIOUS: Mutex<(u64, u64)> = Mutex::new((0, 0));
     measured(|now| {

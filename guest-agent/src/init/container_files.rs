@@ -6,19 +6,19 @@ use std::path::Path;
 
 use crate::error::{Context, OsError};
 
-/// Safe to repeat, and then writes nothing.
+/// It is safe to repeat, and then writes nothing.
 pub fn add(hostname: &str) -> Result<(), OsError> {
-    // mke2fs makes it. One that holds anything stays.
+    // mke2fs creates this folder. It stays if it holds anything.
     let _ = fs::remove_dir("/lost+found");
     let lacks = |path| Path::new(path).symlink_metadata().is_err();
     if lacks("/etc/mtab") {
         symlink("/proc/mounts", "/etc/mtab").context("link /etc/mtab")?;
     }
-    // Installers and test suites go by it, as in letting root run them.
+    // Installers and test suites check for this file, for example before they let root run them.
     if lacks("/.dockerenv") {
         File::create("/.dockerenv").context("create /.dockerenv")?;
     }
-    // An image's is that of the machine that built it.
+    // An image's file names the machine that built it.
     if !fs::read("/etc/hostname").is_ok_and(|name| name.trim_ascii() == hostname.as_bytes()) {
         fs::write("/etc/hostname", format!("{hostname}\n")).context("write /etc/hostname")?;
     }

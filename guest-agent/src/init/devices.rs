@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use crate::error::{Context, OsError};
 
 const MISC_MAJOR: u32 = 10;
-/// With their fixed minor numbers and their modes. Opening one loads its module.
+/// The nodes, with their fixed minor numbers and their modes. Opening one loads its module.
 const NODES: [(&str, u32, u32); 4] = [
     ("/dev/fuse", 229, 0o666),
     ("/dev/net/tun", 200, 0o666),

@@ -22,7 +22,7 @@ use rustix::system::RebootCommand;
 pub use self::mounts::mount_own_proc;
 use crate::disk::ROOT_DISK;
 use crate::error::{Context, OsError};
-use crate::machine::{self, run_tool};
+use crate::system::{self, run_tool};
 use crate::{shell, uplink};
 
 pub const AGENT: &str = "/.aenv/agent";
@@ -33,7 +33,7 @@ pub const HOSTNAME: &str = "sandbox";
 /// Devices appear within milliseconds, or within seconds under emulation on a busy host.
 const DEVICE_WAIT: Duration = Duration::from_secs(60);
 const DEVICE_POLL: Duration = Duration::from_millis(5);
-/// What containers mostly have, as both their soft and their hard limit.
+/// Most containers have this as both their soft and their hard limit.
 pub const OPEN_FILES: u64 = 1 << 20;
 
 /// Linux derives these from the size of its memory. A container has those of its host, which is far larger than a guest.
@@ -49,7 +49,7 @@ const LARGE_HOST_SETTINGS: [(&str, &str); 5] = [
 enum InitError {
     #[error(transparent)]
     Os(#[from] OsError),
-    #[error("{0} did not appear within {DEVICE_WAIT:?}; check the machine's virtio devices and the kernel's modules")]
+    #[error("{0} did not appear within {DEVICE_WAIT:?}; check the VM's virtio devices and the kernel's modules")]
     NoDevice(&'static str),
     #[error("the agent exited with status {0}")]
     AgentExited(i32),
@@ -104,7 +104,7 @@ fn boot_and_supervise() -> Result<Infallible, InitError> {
     network::configure()?;
     shell::install_scripts()?;
 
-    let role = if machine::boots_to_standby() { crate::run(standby::wait())? } else { Role::Sandbox };
+    let role = if system::boots_to_standby() { crate::run(standby::wait())? } else { Role::Sandbox };
     let argument = match role {
         Role::Builder => "build",
         Role::Sandbox => {
@@ -119,7 +119,7 @@ fn enter_image() -> Result<(), OsError> {
     let resolv_conf = network::ResolvConf::new()?;
     mounts::enter_root_disk()?;
     devices::make_nodes()?;
-    machine::set_hostname(HOSTNAME)?;
+    system::set_hostname(HOSTNAME)?;
     for (setting, value) in LARGE_HOST_SETTINGS {
         fs::write(format!("/proc/sys/{setting}"), value).context(format_args!("set {setting}"))?;
     }

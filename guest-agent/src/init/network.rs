@@ -15,7 +15,7 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::BUSYBOX;
 use crate::error::{Context, OsError};
-use crate::machine::run_tool;
+use crate::system::run_tool;
 use crate::uplink;
 
 /// The real network device.

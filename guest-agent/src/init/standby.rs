@@ -17,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 use crate::connections::Connection;
 use crate::control::ControlError;
 use crate::error::{Context, OsError};
-use crate::machine;
 use crate::server::{self, Peers, Port};
+use crate::system;
 
 /// The free memory that a woken guest uses first. Reaching the rest would mean touching all of it.
 const SCRUBBED_BYTES: u64 = 48 << 20;
@@ -65,8 +65,8 @@ async fn wake(
     body: Bytes,
 ) -> Result<impl IntoResponse, ControlError> {
     let wake: Wake = serde_json::from_slice(&body)?;
-    machine::set_clock(wake.clock)?;
-    machine::reseed(wake.entropy)?;
+    system::set_clock(wake.clock)?;
+    system::reseed(wake.entropy)?;
     connection.end_older();
     let (port_closed, closed) = oneshot::channel();
     let _ = wakes.send(Woken { role: wake.role, port_closed, answered });

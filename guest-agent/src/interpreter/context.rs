@@ -13,9 +13,9 @@ use super::jupyter::Cell;
 use super::kernel::{Kernel, StartError};
 use super::language::Language;
 use super::lines::Line;
-use super::process::Death;
-use crate::machine::random_id;
+use super::process::KernelExit;
 use crate::sandbox::{Sandbox, Settings};
+use crate::system::random_id;
 
 pub const MAX_QUEUED_CELLS: usize = 256;
 /// Code may swallow an interrupt, or be between two states in which it takes one.
@@ -29,7 +29,7 @@ pub struct Context {
     pub language: Arc<Language>,
     pub cwd: PathBuf,
     jobs: mpsc::Sender<Job>,
-    orders: mpsc::Sender<Order>,
+    commands: mpsc::Sender<Command>,
 }
 
 #[derive(Clone, Copy)]
@@ -43,8 +43,8 @@ struct Job {
     client: mpsc::Sender<Line>,
 }
 
-/// Orders overtake cells, and end the one that is running.
-enum Order {
+/// A command overtakes queued cells, and ends the one that is running.
+enum Command {
     Restart(oneshot::Sender<Result<(), StartError>>),
     Stop(oneshot::Sender<()>),
 }
@@ -61,10 +61,10 @@ impl Context {
             Start::Now => Some(Kernel::start(&sandbox, &language, &cwd).await?),
             Start::OnFirstCell => None,
         };
-        let ((jobs, job_queue), (orders, order_queue)) = (mpsc::channel(MAX_QUEUED_CELLS), mpsc::channel(1));
-        let owner = Owner { sandbox, language: language.clone(), cwd: cwd.clone(), kernel, died_unseen: false };
-        tokio::spawn(owner.run(job_queue, order_queue));
-        Ok(Self { id, language, cwd, jobs, orders })
+        let ((jobs, job_queue), (commands, command_queue)) = (mpsc::channel(MAX_QUEUED_CELLS), mpsc::channel(1));
+        let actor = ContextActor { sandbox, language: language.clone(), cwd: cwd.clone(), kernel, died_unseen: false };
+        tokio::spawn(actor.run(job_queue, command_queue));
+        Ok(Self { id, language, cwd, jobs, commands })
     }
 
     /// Dropping the receiver interrupts the cell, or withdraws it if it is still queued.
@@ -80,18 +80,18 @@ impl Context {
 
     pub async fn restart(&self) -> Result<(), InterpreterError> {
         let (done, restarted) = oneshot::channel();
-        let _ = self.orders.send(Order::Restart(done)).await;
+        let _ = self.commands.send(Command::Restart(done)).await;
         Ok(restarted.await.map_err(|_| InterpreterError::NoContext(self.id.clone()))??)
     }
 
     pub async fn stop(&self) {
         let (done, stopped) = oneshot::channel();
-        let _ = self.orders.send(Order::Stop(done)).await;
+        let _ = self.commands.send(Command::Stop(done)).await;
         let _ = stopped.await;
     }
 }
 
-struct Owner {
+struct ContextActor {
     sandbox: Arc<Sandbox>,
     language: Arc<Language>,
     cwd: PathBuf,
@@ -100,24 +100,24 @@ struct Owner {
     died_unseen: bool,
 }
 
-impl Owner {
-    async fn run(mut self, mut jobs: mpsc::Receiver<Job>, mut orders: mpsc::Receiver<Order>) {
+impl ContextActor {
+    async fn run(mut self, mut jobs: mpsc::Receiver<Job>, mut commands: mpsc::Receiver<Command>) {
         loop {
-            let order = tokio::select! {
+            let command = tokio::select! {
                 biased;
-                order = orders.recv() => order,
+                command = commands.recv() => command,
                 () = self.work(&mut jobs) => None,
             };
             if let Some(kernel) = self.kernel.take() {
                 kernel.kill().await;
             }
             self.died_unseen = false;
-            match order {
-                Some(Order::Restart(done)) => {
+            match command {
+                Some(Command::Restart(done)) => {
                     let started = Kernel::start(&self.sandbox, &self.language, &self.cwd).await;
                     let _ = done.send(started.map(|kernel| self.kernel = Some(kernel)));
                 }
-                Some(Order::Stop(done)) => return done.send(()).unwrap_or_default(),
+                Some(Command::Stop(done)) => return done.send(()).unwrap_or_default(),
                 None => return,
             }
         }
@@ -158,32 +158,32 @@ impl Owner {
                 vacant.insert(started.map_err(|error| Line::fault("KernelStartError", error))?)
             }
         };
-        // The client may have tired of the kernel's start.
+        // The client may have left while the kernel started.
         if job.client.is_closed() {
             return Ok(());
         }
         if self.died_unseen {
             self.died_unseen = job.client.send(Line::stream(true, STATE_LOST.into())).await.is_err();
         }
-        let death = match run_cell(kernel, job, &self.sandbox.settings()).await {
+        let kernel_exit = match run_cell(kernel, job, &self.sandbox.settings()).await {
             Ok(fault) => return fault.map_or(Ok(()), Err),
-            Err(death) => death,
+            Err(kernel_exit) => kernel_exit,
         };
         (self.kernel, self.died_unseen) = (None, job.client.is_closed());
-        let value = format!("{death} while running this cell; the next cell gets a new kernel with no state");
-        Err(Line::Error { name: "KernelDied".into(), value, traceback: death.log })
+        let value = format!("{kernel_exit} while running this cell; the next cell gets a new kernel with no state");
+        Err(Line::Error { name: "KernelDied".into(), value, traceback: kernel_exit.log })
     }
 }
 
 /// Returns once the kernel is idle again, whether or not the client is still there, with any error not yet sent.
-async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result<Option<Line>, Death> {
+async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result<Option<Line>, KernelExit> {
     let mut progress = match kernel.submit(&job.cell, settings).await? {
         Ok(progress) => progress,
         Err(fault) => return Ok(Some(fault)),
     };
     let mut interrupts = tokio::time::interval(INTERRUPT_INTERVAL);
     interrupts.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut unheeded = 0;
+    let mut ignored = 0;
     while !progress.idle {
         let abandoned = async {
             job.client.closed().await;
@@ -193,8 +193,8 @@ async fn run_cell(kernel: &mut Kernel, job: &Job, settings: &Settings) -> Result
             biased;
             // An idle kernel ignores the signal, so it is sent only once the cell has begun.
             _ = abandoned, if progress.began => {
-                kernel.interrupt(unheeded).await;
-                unheeded += 1;
+                kernel.interrupt(ignored).await;
+                ignored += 1;
                 continue;
             }
             message = kernel.next() => message?,

@@ -1,4 +1,4 @@
-//! Jupyter's messages. What a kernel of any other kind says is put into the same terms.
+//! Jupyter's messages. The output of other kinds of kernel is translated into them.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ const DELIMITER: &[u8] = b"<IDS|MSG>";
 #[derive(Default)]
 pub struct Cell {
     pub code: String,
-    /// Set for this cell only.
+    /// These variables are set for this cell only.
     pub variables: Variables,
     /// Whether the cell is the user's, and so takes an execution count and a place in the history.
     pub counted: bool,
@@ -31,7 +31,7 @@ impl Cell {
     }
 }
 
-/// A request's frames. An empty `key` leaves it unsigned.
+/// Returns a request's frames. An empty `key` leaves it unsigned.
 pub fn request(key: &str, kind: &str, id: &str, metadata: &Value, content: &Value) -> Vec<Vec<u8>> {
     let header = json!({
         "msg_id": id, "msg_type": kind, "session": "aenv", "username": "aenv", "version": "5.3",
@@ -91,7 +91,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// Output, which belongs to whichever cell is running.
+    /// Returns a message without a parent, which belongs to whichever cell is running.
     pub fn orphan(content: Content) -> Self {
         Self { parent: String::new(), content }
     }

@@ -13,10 +13,10 @@ use tokio::time::timeout;
 use super::jupyter::{Cell, Content, Message};
 use super::language::{Language, Runner};
 use super::lines::Line;
-use super::process::{Death, Folder, LAST_WORDS, Launch, Process};
+use super::process::{EXIT_GRACE, Folder, KernelExit, Launch, Process};
 use super::progress::Progress;
 use super::seeds::Seeds;
-use super::variables::{Dialect, Told};
+use super::variables::{Dialect, KnownVariables};
 use super::{piped, sockets};
 use crate::error::{OsError, blocking};
 use crate::execution::ExecContext;
@@ -26,7 +26,7 @@ use crate::sandbox::{Sandbox, Settings, Variables};
 const START_LIMIT: Duration = Duration::from_secs(600);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Node cannot be interrupted in a loop that follows an `await`, nor bash once a cell has trapped the signal.
-const MAX_UNHEEDED_INTERRUPTS: u32 = 2;
+const MAX_IGNORED_INTERRUPTS: u32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the {language} kernel did not start.{remedy} Cause: {cause}")]
@@ -51,9 +51,9 @@ pub struct Kernel {
     process: Process,
     link: Link,
     published: mpsc::Receiver<Message>,
-    /// A message of the agent's own making, which goes first.
+    /// A message that the agent has made itself, which is delivered first.
     announced: Option<Message>,
-    told: Told,
+    known_variables: KnownVariables,
     seeds: Seeds,
     requests: u64,
     counted_cells: u64,
@@ -79,7 +79,7 @@ impl Kernel {
         let branch = settings.branch;
         let spawned = blocking(move || spawn(settings, &chosen, &cwd, sender)).await;
         let (mut process, spawned, environment) = spawned.map_err(|error| error.to_string())?;
-        let died = |death: Death| format!("{death}\n{}", death.log);
+        let died = |kernel_exit: KernelExit| format!("{kernel_exit}\n{}", kernel_exit.log);
         let link = match spawned {
             Spawned::Piped(link) => Link::Piped(link),
             Spawned::Jupyter(starting, sender) => match starting.connect(&mut process, sender).await {
@@ -87,19 +87,29 @@ impl Kernel {
                 Err(_) => return Err(died(process.end().await)),
             },
         };
-        // No variable is a JVM's property until it is made one.
+        // A JVM has no variable as a property until the agent sets it.
         let is_java = language.dialect() == Some(Dialect::Java);
-        let told = if is_java { Told::default() } else { Told::after(environment, &Variables::new()) };
+        let known_variables =
+            if is_java { KnownVariables::default() } else { KnownVariables::after(environment, &Variables::new()) };
         let seeds = Seeds::new(branch);
-        let mut kernel =
-            Self { language, process, link, published, announced: None, told, seeds, requests: 0, counted_cells: 0 };
+        let mut kernel = Self {
+            language,
+            process,
+            link,
+            published,
+            announced: None,
+            known_variables,
+            seeds,
+            requests: 0,
+            counted_cells: 0,
+        };
         kernel.await_readiness(&sandbox.settings()).await.map_err(died)?;
         Ok(kernel)
     }
 
     /// A publisher discards messages until it has taken in the subscription, and older kernels do not say when that
     /// is. So they are asked until something comes back.
-    async fn await_readiness(&mut self, settings: &Settings) -> Result<(), Death> {
+    async fn await_readiness(&mut self, settings: &Settings) -> Result<(), KernelExit> {
         while let Link::Jupyter(_) = self.link {
             self.request("kernel_info_request", json!({}), json!({})).await?;
             if timeout(PROBE_INTERVAL, self.next()).await.is_ok() {
@@ -124,19 +134,20 @@ impl Kernel {
     }
 
     /// The inner error is why the cell was not sent.
-    pub async fn submit(&mut self, cell: &Cell, settings: &Settings) -> Result<Result<Progress, Line>, Death> {
+    pub async fn submit(&mut self, cell: &Cell, settings: &Settings) -> Result<Result<Progress, Line>, KernelExit> {
         let environment = settings.environment(&self.process.user);
         let reseeding = self.language.dialect().map(|dialect| self.seeds.before(&cell.code, dialect, settings.branch));
         let reseeding = reseeding.unwrap_or_default();
         if let Link::Piped(link) = &mut self.link {
             self.requests += 1;
-            let (id, changes) = (self.requests.to_string(), self.told.changes(&environment, &cell.variables));
+            let (id, changes) =
+                (self.requests.to_string(), self.known_variables.changes(&environment, &cell.variables));
             let sent = match link.prepare(&self.process.folder, &id, &cell.code, &changes, &reseeding) {
                 Ok(request) => link.send(&request).await,
                 Err(error) => return Ok(Err(Line::fault("ExecutionAborted", error))),
             };
             self.check(sent).await?;
-            self.told = Told::after(environment, &cell.variables);
+            self.known_variables = KnownVariables::after(environment, &cell.variables);
             self.counted_cells += u64::from(cell.counted);
             let content = Content::Began { execution_count: self.counted_cells };
             self.announced = Some(Message { parent: id.clone(), content });
@@ -153,14 +164,15 @@ impl Kernel {
         self.request("execute_request", metadata, cell.content()).await.map(Ok)
     }
 
-    /// An installed kernel is told in a cell of its own language, which takes no execution count and ends with `reseeding`.
+    /// Sets an installed kernel's variables in a cell of its own language, which takes no execution count and ends with
+    /// `reseeding`.
     async fn set_variables(
         &mut self,
         environment: Variables,
         once: &Variables,
         reseeding: &str,
-    ) -> Result<Option<Line>, Death> {
-        let changes = self.told.changes(&environment, once);
+    ) -> Result<Option<Line>, KernelExit> {
+        let changes = self.known_variables.changes(&environment, once);
         if let Some(code) = self.language.dialect().map(|dialect| dialect.code(&changes) + reseeding)
             && !code.is_empty()
         {
@@ -178,11 +190,11 @@ impl Kernel {
                 return Ok(Some(Line::fault("ExecutionAborted", value)));
             }
         }
-        self.told = Told::after(environment, once);
+        self.known_variables = KnownVariables::after(environment, once);
         Ok(None)
     }
 
-    async fn request(&mut self, kind: &str, metadata: Value, content: Value) -> Result<Progress, Death> {
+    async fn request(&mut self, kind: &str, metadata: Value, content: Value) -> Result<Progress, KernelExit> {
         self.requests += 1;
         let id = self.requests.to_string();
         let Link::Jupyter(link) = &mut self.link else { unreachable!("only Jupyter's kernels take its requests") };
@@ -190,13 +202,13 @@ impl Kernel {
         self.check(sent).await.map(|()| Progress::new(id))
     }
 
-    async fn check(&mut self, sent: io::Result<()>) -> Result<(), Death> {
+    async fn check(&mut self, sent: io::Result<()>) -> Result<(), KernelExit> {
         if sent.is_err() { Err(self.process.end().await) } else { Ok(()) }
     }
 
-    /// For a cell after which the kernel has gone idle. An installed kernel's reply comes by another socket, and may
-    /// still be on its way.
-    pub async fn conclude(&mut self, mut progress: Progress) -> Result<Option<Line>, Death> {
+    /// Finishes a cell after which the kernel has gone idle. An installed kernel's reply comes by another socket, and
+    /// may still be on its way.
+    pub async fn conclude(&mut self, mut progress: Progress) -> Result<Option<Line>, KernelExit> {
         if let Runner::Installed(_) = self.language.runner {
             let replied = async {
                 while !progress.concluded {
@@ -204,13 +216,13 @@ impl Kernel {
                 }
                 Ok(())
             };
-            timeout(LAST_WORDS, replied).await.unwrap_or(Ok(()))?;
+            timeout(EXIT_GRACE, replied).await.unwrap_or(Ok(()))?;
         }
-        Ok(progress.untold())
+        Ok(progress.unreported_error())
     }
 
-    /// Safe to cancel. All that the kernel sent before it died is delivered first.
-    pub async fn next(&mut self) -> Result<Message, Death> {
+    /// Waits for the next message, and is safe to cancel. All that the kernel sent before it died is delivered first.
+    pub async fn next(&mut self) -> Result<Message, KernelExit> {
         if let Some(message) = self.announced.take() {
             return Ok(message);
         }
@@ -218,7 +230,7 @@ impl Kernel {
             biased;
             message = self.published.recv() => message,
             // The socket alone would not tell, because the kernel's forks hold it open.
-            () = self.process.exit() => timeout(LAST_WORDS, self.published.recv()).await.ok().flatten(),
+            () = self.process.exit() => timeout(EXIT_GRACE, self.published.recv()).await.ok().flatten(),
         };
         match message {
             Some(message) => Ok(message),
@@ -231,10 +243,10 @@ impl Kernel {
     }
 
     /// A signal reaches the whole group, as a terminal's Ctrl-C does: a kernel inside `os.system` ignores it itself.
-    pub async fn interrupt(&mut self, unheeded: u32) {
+    pub async fn interrupt(&mut self, ignored: u32) {
         self.requests += 1;
         let signal = match &mut self.link {
-            Link::Piped(_) if unheeded >= MAX_UNHEEDED_INTERRUPTS => Some(Signal::KILL),
+            Link::Piped(_) if ignored >= MAX_IGNORED_INTERRUPTS => Some(Signal::KILL),
             Link::Piped(link) => {
                 link.was_signalled = true;
                 Some(Signal::INT)
@@ -248,7 +260,7 @@ impl Kernel {
 
     pub async fn kill(mut self) {
         self.process.signal_group(Signal::KILL);
-        let _ = timeout(LAST_WORDS, self.process.exit()).await;
+        let _ = timeout(EXIT_GRACE, self.process.exit()).await;
     }
 }
 

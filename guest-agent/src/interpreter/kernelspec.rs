@@ -19,7 +19,7 @@ pub struct BadKernelspec(PathBuf, String);
 #[derive(Clone, Deserialize)]
 pub struct Kernelspec {
     argv: Vec<String>,
-    /// In lower case.
+    /// The language, in lower case.
     #[serde(default)]
     pub language: String,
     #[serde(default)]
@@ -42,7 +42,7 @@ impl Kernelspec {
         Ok(Self { language: spec.language.to_lowercase(), folder, ..spec })
     }
 
-    /// Never empty.
+    /// Returns the kernel's command line, which is never empty.
     pub fn arguments(&self, connection_file: &Path) -> Vec<String> {
         let (file, folder) = (connection_file.to_string_lossy(), self.folder.to_string_lossy());
         self.argv
@@ -62,12 +62,12 @@ impl Kernelspec {
     }
 }
 
-/// By name, in lower case. As in Jupyter, the first folder that has a name wins.
+/// Lists the kernels by their lower-case names. As in Jupyter, the first folder that has a name wins.
 pub fn installed(environment: &Variables) -> BTreeMap<String, Result<Kernelspec, BadKernelspec>> {
     let paths = |name: &str| environment.get(name).into_iter().flat_map(std::env::split_paths);
     let folders = (paths("JUPYTER_PATH").chain(paths("JUPYTER_DATA_DIR")))
         .chain(paths("HOME").map(|home| home.join(".local/share/jupyter")))
-        // Stands for the prefix of whichever Python, virtual environment or conda installed the kernel.
+        // This stands for the prefix of whichever Python, virtual environment or conda installed the kernel.
         .chain(paths("PATH").filter_map(|bin| Some(bin.parent()?.join("share/jupyter"))))
         .chain(["/usr/local/share/jupyter", "/usr/share/jupyter"].map(PathBuf::from));
     let mut found = BTreeMap::new();

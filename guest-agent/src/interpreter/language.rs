@@ -68,7 +68,7 @@ impl Language {
         }
     }
 
-    /// How code sets variables, for the kernels that are told in code.
+    /// Returns the language in which to set variables, for a kernel that gets them as code.
     pub fn dialect(&self) -> Option<Dialect> {
         match &self.runner {
             Runner::Python | Runner::Node => None,

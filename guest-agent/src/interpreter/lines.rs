@@ -86,7 +86,8 @@ impl Line {
         Self::Error { name: name.into(), value: value.to_string(), traceback: String::new() }
     }
 
-    /// Pure ASCII, because one SDK also ends lines at U+2028 and the other decodes each chunk on its own.
+    /// Encodes the line as pure ASCII, because one SDK also ends lines at U+2028 and the other decodes each chunk on
+    /// its own.
     fn encode(&self) -> String {
         let mut json = serde_json::to_string(self).expect("lines have only string keys");
         if !json.is_ascii() {
@@ -117,7 +118,7 @@ fn unquote(text: &RawValue) -> Option<Box<RawValue>> {
     to_raw_value(['\'', '"'].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))?).ok()
 }
 
-/// Clients take any body that ends for a success, so one whose source goes away early ends in an error.
+/// Clients treat any body that ends as a success, so this adds an error if the source goes away early.
 pub fn body(source: mpsc::Receiver<Line>) -> Body {
     Body::from_stream(futures_util::stream::unfold(Some(source), async |source| {
         let mut source = source?;

@@ -72,18 +72,18 @@ pub enum InterpreterError {
 
 pub struct Interpreter {
     sandbox: Arc<Sandbox>,
-    /// Oldest first.
+    /// The contexts, oldest first.
     contexts: Mutex<Vec<(Context, OwnedSemaphorePermit)>>,
-    /// Counts contexts that are still starting, too.
-    room: Arc<Semaphore>,
+    /// This also counts the contexts that are still starting.
+    permits: Arc<Semaphore>,
     /// Each language's default context. An id is locked while that starts, so that concurrent first cells share one.
     default_ids: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<String>>>>,
 }
 
 impl Interpreter {
     pub fn new(sandbox: Arc<Sandbox>) -> Self {
-        let room = Arc::new(Semaphore::new(MAX_CONTEXTS));
-        Self { sandbox, contexts: Mutex::default(), room, default_ids: Mutex::default() }
+        let permits = Arc::new(Semaphore::new(MAX_CONTEXTS));
+        Self { sandbox, contexts: Mutex::default(), permits, default_ids: Mutex::default() }
     }
 
     pub async fn warm_up(&self) -> Result<(), InterpreterError> {
@@ -129,7 +129,7 @@ impl Interpreter {
 
     async fn create(&self, language: &str, cwd: Option<String>, start: Start) -> Result<Context, InterpreterError> {
         let language = self.language(language).await?;
-        let permit = self.room.clone().try_acquire_owned().map_err(|_| InterpreterError::TooManyContexts)?;
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| InterpreterError::TooManyContexts)?;
         let cwd = blocking(move || match cwd.map(|cwd| Path::new(DEFAULT_CWD).join(cwd)) {
             Some(cwd) if cwd.is_dir() => Ok(cwd),
             Some(missing) => Err(InterpreterError::BadCwd(missing)),

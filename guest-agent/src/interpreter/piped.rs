@@ -31,7 +31,7 @@ const BASH_KERNEL: &str = include_str!("../../bash/kernel.sh");
 /// The most that a pipe can hold unless root raises the system's limit, so one read empties it.
 const PIPE_BYTES: usize = 1 << 20;
 
-/// One of `display`, `file` and `done`. It is no enum because a tagged one cannot hold raw JSON.
+/// An event of type `display`, `file` or `done`. It is not an enum because a tagged one cannot hold raw JSON.
 #[derive(Deserialize, Default)]
 #[serde(default)]
 struct Event {
@@ -50,9 +50,9 @@ struct Event {
 pub struct Link {
     requests: OwnedWriteHalf,
     is_bash: bool,
-    /// Goes before the first request.
-    greeting: String,
-    /// Since the last request.
+    /// The text that is sent before the first request.
+    preamble: String,
+    /// Whether the kernel has been signalled since the last request.
     pub was_signalled: bool,
 }
 
@@ -63,13 +63,13 @@ pub fn spawn_node(launch: Launch, language: &str, sender: mpsc::Sender<Message>)
     // Node cannot move a descriptor, and the cells' children must not inherit the socket as their input.
     let script = format!("exec node --expose-internals {kernel} {language} 3<&0 </dev/null");
     let (process, requests) = spawn(launch, &["/bin/sh", "-c", &script], sender)?;
-    Ok((process, Link { requests, is_bash: false, greeting: String::new(), was_signalled: false }))
+    Ok((process, Link { requests, is_bash: false, preamble: String::new(), was_signalled: false }))
 }
 
 pub fn spawn_bash(launch: Launch, sender: mpsc::Sender<Message>) -> Result<(Process, Link), OsError> {
-    let greeting = format!(". {}\n", launch.folder.write("kernel.sh", BASH_KERNEL)?);
+    let preamble = format!(". {}\n", launch.folder.write("kernel.sh", BASH_KERNEL)?);
     let (process, requests) = spawn(launch, &["bash", "--norc", "--noediting", "-i"], sender)?;
-    Ok((process, Link { requests, is_bash: true, greeting, was_signalled: false }))
+    Ok((process, Link { requests, is_bash: true, preamble, was_signalled: false }))
 }
 
 fn spawn(launch: Launch, words: &[&str], sender: mpsc::Sender<Message>) -> Result<(Process, OwnedWriteHalf), OsError> {
@@ -104,7 +104,7 @@ impl Link {
         let cell = folder.write("cell", code)?;
         // An interrupt drops the rest of a line, so the cell's end is reported from the next.
         let run = format!("builtin . {variables}; builtin . {cell} </dev/null >&251 2>&252\n__aenv_done $? {id}\n");
-        Ok(std::mem::take(&mut self.greeting) + &run)
+        Ok(std::mem::take(&mut self.preamble) + &run)
     }
 
     pub async fn send(&mut self, request: &str) -> io::Result<()> {
@@ -125,14 +125,14 @@ impl Output {
         Ok(Self { pipe: Receiver::from_owned_fd(pipe)?, is_stderr, open: true, held: Vec::new() })
     }
 
-    /// Safe to cancel.
+    /// Waits for more output. It is safe to cancel.
     async fn next(&mut self) -> Option<Message> {
         self.held.reserve(PIPE_BYTES);
         self.open = matches!(self.pipe.read_buf(&mut self.held).await, Ok(1..));
         self.take(!self.open)
     }
 
-    /// What is in the pipe now, which the runtime may not have noticed yet.
+    /// Returns what is in the pipe now, which the runtime may not have noticed yet.
     fn drain(&mut self, is_last: bool) -> Option<Message> {
         self.held.reserve(PIPE_BYTES);
         let _ = rustix::io::read(&self.pipe, rustix::buffer::spare_capacity(&mut self.held));
@@ -161,18 +161,18 @@ async fn forward(
             message = stdout.next(), if stdout.open => messages.extend(message),
             message = stderr.next(), if stderr.open => messages.extend(message),
             _ = events.read_until(b'\n', &mut line) => {
-                let mut told = Vec::new();
+                let mut reported = Vec::new();
                 match (line.ends_with(b"\n"), events.limit()) {
-                    (true, _) if std::mem::take(&mut oversized) => told.push(Message::oversized()),
-                    (true, _) => told = translate(&line),
+                    (true, _) if std::mem::take(&mut oversized) => reported.push(Message::oversized()),
+                    (true, _) => reported = translate(&line),
                     (false, 0) => oversized = true,
                     (false, _) => ended = true,
                 }
                 line = Vec::new();
                 events.set_limit(MAX_MESSAGE_BYTES);
                 // What was written before the event goes before it.
-                let is_last = ended || told.iter().any(|message| matches!(message.content, Content::Idle));
-                messages.extend(stdout.drain(is_last).into_iter().chain(stderr.drain(is_last)).chain(told));
+                let is_last = ended || reported.iter().any(|message| matches!(message.content, Content::Idle));
+                messages.extend(stdout.drain(is_last).into_iter().chain(stderr.drain(is_last)).chain(reported));
             }
         }
         for message in messages {

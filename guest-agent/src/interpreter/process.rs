@@ -1,4 +1,4 @@
-//! A kernel's process, whatever it speaks.
+//! The process of a kernel, whichever protocol it uses.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
@@ -17,18 +17,18 @@ use tokio::time::timeout;
 use crate::accounts::User;
 use crate::error::{Context, OsError};
 use crate::execution::{ExecContext, Program, Streams};
-use crate::machine::random_id;
+use crate::exhaustion::Leader;
 use crate::sandbox::Variables;
-use crate::shortage::Leader;
+use crate::system::random_id;
 
 const RUNTIME_FOLDER: &str = "/dev/.aenv";
 /// How long the rest of a dying kernel's messages, exit status and log may lag behind the first sign of its death.
-pub const LAST_WORDS: Duration = Duration::from_secs(5);
+pub const EXIT_GRACE: Duration = Duration::from_secs(5);
 const LOG_TAIL_BYTES: usize = 8 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the kernel ended ({status})")]
-pub struct Death {
+pub struct KernelExit {
     status: String,
     /// The end of what the kernel wrote outside its cells' output.
     pub log: String,
@@ -58,7 +58,7 @@ impl Launch {
 pub struct Process {
     child: Child,
     leader: Leader,
-    /// `None` once the leader is reaped, when the number is free for reuse.
+    /// The process group. It is `None` once the leader is reaped, when the number is free for reuse.
     group: Option<Pid>,
     pub user: User,
     pub folder: Folder,
@@ -68,7 +68,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Keeps the end of `output`, to explain a death.
+    /// Keeps the end of `output`, to explain an unexpected exit.
     pub fn log(&mut self, mut output: impl AsyncRead + Unpin + Send + 'static) {
         // The receiver marks this reader as unfinished.
         let (tail, reading) = (self.log.clone(), self.log.subscribe());
@@ -102,19 +102,19 @@ impl Process {
         self.group = None;
     }
 
-    /// For a kernel that has stopped talking: it is killed unless it exits by itself.
-    pub async fn end(&mut self) -> Death {
-        if timeout(LAST_WORDS, self.exit()).await.is_err() {
+    /// Ends a kernel that has stopped responding. It is killed unless it exits by itself.
+    pub async fn end(&mut self) -> KernelExit {
+        if timeout(EXIT_GRACE, self.exit()).await.is_err() {
             self.signal_group(Signal::KILL);
             self.exit().await;
         }
         let exit = self.child.wait().await;
         let was_killed = exit.as_ref().is_ok_and(|exit| exit.signal() == Some(libc::SIGKILL));
-        let cause = self.leader.loss(false).filter(|_| was_killed);
+        let cause = self.leader.oom_kill(false).filter(|_| was_killed);
         let status = exit.map_or_else(|error| error.to_string(), |exit| exit.to_string());
         let status = cause.map_or_else(|| status.clone(), |cause| format!("{status}; {cause}"));
-        let _ = timeout(LAST_WORDS, self.log.closed()).await;
-        Death { status, log: String::from_utf8_lossy(&self.log.borrow()).into_owned() }
+        let _ = timeout(EXIT_GRACE, self.log.closed()).await;
+        KernelExit { status, log: String::from_utf8_lossy(&self.log.borrow()).into_owned() }
     }
 }
 

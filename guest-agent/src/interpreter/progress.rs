@@ -43,8 +43,8 @@ impl Progress {
         None
     }
 
-    /// The error that no message has told of. Some, such as a misused magic, are in the reply alone.
-    pub fn untold(self) -> Option<Line> {
+    /// Returns the error that no message has reported. Some errors, such as a misused magic, are in the reply alone.
+    pub fn unreported_error(self) -> Option<Line> {
         match self.failure {
             _ if self.raised => None,
             None if self.concluded => None,

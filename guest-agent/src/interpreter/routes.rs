@@ -86,7 +86,7 @@ async fn execute(State(interpreter): Shared, headers: HeaderMap, body: Body) -> 
         (Some(id), None) => interpreter.find(&id)?,
         (None, name) => {
             let name = language::canonical(name.as_deref());
-            // A task of its own, so that a client which tires of a slow start leaves the kernel to its retry.
+            // This is its own task, so that the kernel keeps starting for the retry of a client that gave up.
             let found = tokio::spawn(async move { interpreter.default_context(&name, Start::Now).await }).await;
             found.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?
         }

@@ -1,11 +1,11 @@
 //! Gives a kernel a new seed once its guest has been restored as another sandbox, unless a cell has chosen one.
 //!
-//! This is for the kernels that are told in code. Python's launcher and Node's kernel see to it themselves.
+//! This is for the kernels that get their settings as code. Python's launcher and Node's kernel reseed themselves.
 
 use super::variables::Dialect;
 
 pub struct Seeds {
-    /// That of the sandbox when the kernel was last seeded.
+    /// The sandbox's branch when the kernel was last seeded.
     branch: u64,
     is_chosen: bool,
 }
@@ -15,7 +15,7 @@ impl Seeds {
         Self { branch, is_chosen: false }
     }
 
-    /// The code to run before `cell`, which is mostly none.
+    /// Returns the code to run before `cell`, which is usually empty.
     pub fn before(&mut self, cell: &str, dialect: Dialect, branch: u64) -> String {
         let is_due = std::mem::replace(&mut self.branch, branch) != branch && !self.is_chosen;
         self.is_chosen |= chooses_seed(cell, dialect);
@@ -47,7 +47,7 @@ impl Seeds {
     }
 }
 
-/// None of these languages tells who has seeded it, so this goes by the cell's text.
+/// None of these languages reports whether it was seeded explicitly, so this looks at the cell's text.
 fn chooses_seed(cell: &str, dialect: Dialect) -> bool {
     let seeding = match dialect {
         Dialect::Shell => "RANDOM=",

@@ -16,7 +16,7 @@ use super::kernelspec::Kernelspec;
 use super::process::{Launch, Process};
 use super::zmtp;
 use crate::error::{Context, OsError};
-use crate::machine::random_id;
+use crate::system::random_id;
 
 const LAUNCHER: &str = include_str!("../../python/launcher.py");
 const DISPLAYS: &str = include_str!("../../python/aenv_displays.py");
@@ -38,7 +38,7 @@ pub struct Starting {
     interrupts_by_message: bool,
 }
 
-/// Messages to this one are unsigned, because only root can reach its sockets.
+/// Starts the built-in Python kernel. Messages to it are unsigned, because only root can reach its sockets.
 pub fn spawn_python(launch: Launch) -> Result<(Process, Starting), OsError> {
     // With the ipc transport, a port number is the suffix of a socket's name.
     let ports = [1, 2, 3, 4, 5];
@@ -50,7 +50,7 @@ pub fn spawn_python(launch: Launch) -> Result<(Process, Starting), OsError> {
     Ok((process, Starting { ports, key: String::new(), launcher: Some(stdout), interrupts_by_message: false }))
 }
 
-/// Not every kernel has the ipc transport, or does without a key.
+/// Starts an installed kernel. It gets TCP and a key, as not every kernel has the ipc transport or works unsigned.
 pub fn spawn_installed(mut launch: Launch, spec: &Kernelspec) -> Result<(Process, Starting), OsError> {
     let (ports, key) = (free_ports().context("find ports for the kernel")?, random_id()?);
     let file = launch.folder.write("connection.json", &connection("tcp", "127.0.0.1", ports, &key))?;
@@ -136,7 +136,7 @@ async fn discard(mut socket: impl AsyncRead + Unpin) {
 pub struct Link {
     key: String,
     shell: Writer,
-    /// Only for a kernel that takes interrupts there.
+    /// The control socket, for a kernel that takes interrupts there.
     control: Option<Writer>,
 }
 
@@ -145,7 +145,7 @@ impl Link {
         send(&mut self.shell, jupyter::request(&self.key, kind, id, metadata, content)).await
     }
 
-    /// False if the kernel wants a signal instead.
+    /// Sends an interrupt request. Returns `false` if the kernel needs a signal instead.
     pub async fn interrupt(&mut self, id: &str) -> bool {
         let Some(control) = &mut self.control else { return false };
         send(control, jupyter::request(&self.key, "interrupt_request", id, &json!({}), &json!({}))).await.is_ok()

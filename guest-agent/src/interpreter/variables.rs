@@ -9,14 +9,14 @@ use crate::sandbox::Variables;
 /// `None` removes a variable.
 pub type Changes = BTreeMap<String, Option<String>>;
 
-/// What a kernel has been told.
+/// The variables that a kernel has been given.
 #[derive(Default)]
-pub struct Told {
+pub struct KnownVariables {
     environment: Variables,
     once: BTreeSet<String>,
 }
 
-impl Told {
+impl KnownVariables {
     pub fn after(environment: Variables, once: &Variables) -> Self {
         Self { environment, once: once.keys().cloned().collect() }
     }

@@ -1,4 +1,4 @@
-//! The little of ZeroMQ's wire protocol (ZMTP 3.0, no security) that one client of one kernel needs.
+//! The small part of ZeroMQ's wire protocol (ZMTP 3.0, no security) that one client of one kernel needs.
 //!
 //! A socket library would queue or drop on the agent's behalf, and take frames of any size. Reading the stream directly
 //! gives back-pressure and a bound on memory.
@@ -7,7 +7,7 @@ use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// For all the frames of a message together.
+/// The limit on all frames of a message together.
 pub const MAX_MESSAGE_BYTES: u64 = 32 << 20;
 const MAX_FRAMES: usize = 64;
 

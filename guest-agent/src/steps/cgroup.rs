@@ -5,7 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::machine::random_id;
+use crate::system::random_id;
 
 const EXIT_POLL: Duration = Duration::from_millis(5);
 /// A process stuck in the kernel outlives SIGKILL, and the step should still end.

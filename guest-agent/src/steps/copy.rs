@@ -9,7 +9,7 @@ use aenv_proto::guest::CopyFiles;
 use rustix::fs::Timestamps;
 
 use super::pattern::Pattern;
-use crate::archive::place::{self, Spot};
+use crate::archive::place::{self, Location};
 use crate::archive::{Entry, Kind, Reader, inside, invalid};
 use crate::error::{Context, OsError};
 use crate::paths::{self, is_folder};
@@ -18,7 +18,7 @@ pub fn copy(request: &CopyFiles, workdir: &Path, owner: (u32, u32), archive: imp
     let action = format!("copy {} to {}", request.source, request.destination);
     let destination = paths::resolve(Path::new("/"), &workdir.join(&request.destination)).context(&action)?;
     let last = request.destination.rsplit('/').next();
-    let mut copy = Copying {
+    let mut copy = CopyOperation {
         pattern: Pattern::new(&request.source).context(&action)?,
         into_folder: matches!(last, Some("" | "." | "..")) || destination.is_dir(),
         was_there: destination.symlink_metadata().is_ok(),
@@ -42,13 +42,13 @@ pub fn copy(request: &CopyFiles, workdir: &Path, owner: (u32, u32), archive: imp
     copy.folder_times.iter().try_for_each(|(folder, times)| place::set_times(folder, times)).context(&action)
 }
 
-struct Copying {
+struct CopyOperation {
     pattern: Pattern,
     destination: PathBuf,
     into_folder: bool,
     was_there: bool,
     owner: (u32, u32),
-    /// Then `owner` gets only the folders that the tar does not list.
+    /// If this is set, `owner` gets only the folders that the tar does not list.
     keeps_owners: bool,
     mode: Option<u32>,
     matched: bool,
@@ -59,7 +59,7 @@ struct Copying {
     folder_times: Vec<(PathBuf, Timestamps)>,
 }
 
-impl Copying {
+impl CopyOperation {
     fn entry(&mut self, entry: &mut Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
         let listed = inside(&entry.name)?;
         let Some(depth) = self.pattern.matched_depth(&listed) else { return Ok(()) };
@@ -141,14 +141,14 @@ impl Copying {
     }
 
     fn put(&mut self, path: &Path, entry: &Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
-        let spot = Spot::new(path);
-        match spot.create(entry, archive) {
+        let location = Location::new(path);
+        match location.create(entry, archive) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => match (&entry.kind, is_folder(path)) {
-                (Kind::Folder, true) => spot.update_folder(entry)?,
+                (Kind::Folder, true) => location.update_folder(entry)?,
                 (Kind::Folder, false) if path.is_dir() => return Ok(()),
                 (Kind::Folder, false) => return Err(invalid(format!("{} is not a folder", path.display()))),
                 (_, true) => return Err(invalid(format!("a file cannot replace the folder {}", path.display()))),
-                (_, false) => fs::remove_file(path).and_then(|()| spot.create(entry, archive))?,
+                (_, false) => fs::remove_file(path).and_then(|()| location.create(entry, archive))?,
             },
             created => created?,
         }

@@ -32,7 +32,7 @@ pub async fn run(State(sandbox): State<Arc<Sandbox>>, body: Bytes) -> Result<Bod
     let request: Run = serde_json::from_slice(&body)?;
     let settings = sandbox.settings();
     let (sender, mut events) = mpsc::channel(QUEUED_EVENTS);
-    // One piece of blocking work, so that a host that leaves halfway cannot strand the process.
+    // This is one piece of blocking work, so that a host that leaves halfway cannot strand the process.
     blocking(move || -> Result<(), ControlError> {
         disk::thaw()?;
         top_folders::reset_root()?;
@@ -124,7 +124,7 @@ fn context_for(settings: Arc<Settings>, user: Option<&str>) -> Result<ExecContex
     ExecContext::new(settings, user)
 }
 
-/// That of an SDK's command that names none.
+/// Returns the working directory that an SDK's command gets if it names none.
 fn working_directory(ExecContext { settings, user, .. }: &ExecContext) -> PathBuf {
     let home = Path::new(&user.home);
     match settings.workdir() {

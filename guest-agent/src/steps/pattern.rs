@@ -12,7 +12,7 @@ pub struct Pattern(Vec<Vec<Vec<char>>>);
 
 impl Pattern {
     pub fn new(source: &str) -> io::Result<Self> {
-        // Python's SDK takes braces for themselves, so the unexpanded text stays among the alternatives.
+        // Python's SDK treats braces literally, so the unexpanded text stays among the alternatives.
         let mut texts = vec![source.to_owned()];
         let mut next = 0;
         while let Some(text) = texts.get(next) {

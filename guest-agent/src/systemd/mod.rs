@@ -13,12 +13,12 @@ use rustix::mount::{MountFlags, mount_move};
 
 use crate::error::{Context, OsError};
 use crate::init::BUSYBOX;
-use crate::machine::run_tool;
 use crate::sandbox::{Variables, lock};
+use crate::system::run_tool;
 use crate::workload::{Handover, IMAGE_INIT};
 
 const SWITCH: &str = "AENV_SYSTEMD";
-/// Longer than the 90 seconds after which systemd gives a unit up.
+/// This is longer than the 90 seconds after which systemd gives up on a unit.
 const BOOT_WAIT: Duration = Duration::from_secs(120);
 const BOOT_POLL: Duration = Duration::from_millis(20);
 /// systemd takes all processes in the root group for its own, and leaves other groups alone.
@@ -51,7 +51,7 @@ impl Systemd {
 }
 
 impl Boot {
-    /// A unit that fails or never gets ready is the image's affair, and commands run all the same.
+    /// A unit that fails or never gets ready is the image's problem, and commands run all the same.
     pub fn run(self) -> Result<(), OsError> {
         self.0.request()?;
         let started = Instant::now();

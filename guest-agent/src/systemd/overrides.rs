@@ -65,12 +65,12 @@ pub fn write() -> io::Result<()> {
     for generator in MASKED_GENERATORS {
         symlink("/dev/null", vacate(&format!("systemd/system-generators/systemd-{generator}-generator"))?)?;
     }
-    // Ubuntu's empties /tmp at each boot.
+    // Ubuntu's tmp.conf empties /tmp at each boot.
     symlink("/dev/null", vacate("tmpfiles.d/tmp.conf")?)?;
     // Without udev no device ever counts as plugged in.
     let manager = "[Manager]\nShowStatus=no\nDefaultDeviceTimeoutSec=1\nCtrlAltDelBurstAction=none\n";
     fs::write(vacate("systemd/system.conf.d/aenv.conf")?, manager)?;
-    // Or the end of any `su` would take that user's shared memory from the commands that use it.
+    // Otherwise the end of any `su` would remove that user's shared memory from the commands that use it.
     fs::write(vacate("systemd/logind.conf.d/aenv.conf")?, "[Login]\nRemoveIPC=no\n")?;
 
     let unit = "Description=Tell the sandbox's agent that the boot is done\nAfter=default.target multi-user.target";

@@ -19,7 +19,8 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Connections {
-    /// The last to be used is used first, so a guest that does one thing at a time needs only one.
+    /// The idle connections. The last one used is reused first, so a guest that does one thing at a time needs only
+    /// one.
     idle: Mutex<Vec<Connection>>,
     returned: Condvar,
 }

@@ -11,24 +11,24 @@ use rustix::io::Result;
 
 use super::fuse::{self, Message};
 use super::mapped::Originals;
-use super::mount::{Asker, Mount};
+use super::mount::{Mount, Requester};
 
-/// How long a closed file waits for a call to report it along with.
+/// How long the report of a closed file waits for another call to travel with.
 const REPORT_DELAY: Duration = Duration::from_millis(200);
-/// How long after a stale handle lookups keep what they find, and how long they keep it.
+/// For this long after a stale handle, lookups hold the files that they find open. They hold each for as long.
 const KEEP_FOUND: Duration = Duration::from_secs(2);
-/// Of files that are not open. One that is forgotten is read anew.
+/// The limit on remembered versions of files that are not open. A forgotten file is read anew.
 const MAX_VERSIONS: usize = 16_384;
 
 #[derive(Default)]
 pub struct Files {
     newest_handle: u64,
     open: BTreeSet<OpenFile>,
-    /// Those that can be mapped for writing.
+    /// The open files that can be mapped for writing.
     writable: BTreeSet<OpenFile>,
-    /// The server still takes these for open.
+    /// The closed files that the server still considers open.
     closed: Vec<OpenFile>,
-    /// Those that lookups have opened, oldest first.
+    /// The files that lookups have opened, oldest first.
     found: Vec<(OpenFile, Instant)>,
     last_stale: Option<Instant>,
     has_reporter: bool,
@@ -98,7 +98,7 @@ impl Files {
         inodes
     }
 
-    /// Says whether the cached pages are still good. If not, the caller has them dropped.
+    /// Returns whether the cached pages are still valid. If not, the caller has the kernel drop them.
     pub fn confirm_version(&mut self, inode: u64, ctime: i64) -> bool {
         if self.versions.len() > MAX_VERSIONS + self.open.len() {
             self.versions.retain(|&inode, _| has(&self.open, inode));
@@ -140,15 +140,16 @@ impl Mount {
         Ok(Message::entry(&found, !has(&state.files.open, found.inode)))
     }
 
-    /// `request` is given the new handle. Returns that, and the flags for the kernel.
+    /// Opens a file with the request that `request` builds for a new handle. Returns the attributes, the handle and the
+    /// flags for the kernel.
     pub fn open(
         &self,
-        asker: Asker,
+        requester: Requester,
         flags: i32,
         request: impl FnOnce(u64) -> Request,
     ) -> Result<(Attributes, u64, u32)> {
         let handle = self.state().files.new_handle();
-        let answer = self.call_for(asker, request(handle), &[])?;
+        let answer = self.call_for(requester, request(handle), &[])?;
         let (attributes, access) = (answer.attributes()?, flags & libc::O_ACCMODE);
         let (file, mut state) = (OpenFile { inode: attributes.inode, handle }, self.state());
         state.files.open.insert(file);
@@ -157,7 +158,7 @@ impl Mount {
         let is_known = state.session == answer.session;
         drop(state);
         if !is_known {
-            // A newer session has begun without it. If it is gone by now, its first use says so.
+            // A newer session has begun without this file. If the file is gone by now, its first use reports that.
             let _ = self.call(Request::Open(file));
         }
         let flags = if access == libc::O_RDONLY { 0 } else { fuse::DIRECT_IO }
@@ -165,7 +166,7 @@ impl Mount {
         Ok((attributes, handle, flags))
     }
 
-    /// Sees to it that the server hears of closed files even if no other call comes. One thread at a time stays here.
+    /// Reports closed files to the server even if no other call comes. One thread at a time stays here.
     pub fn report_closed_files(&self) {
         {
             let files = &mut self.state().files;

@@ -77,7 +77,7 @@ const NOTIFY_INVAL_INODE: i32 = 2;
 
 pub const PAGE_BYTES: usize = 4096;
 pub const MAX_REQUEST_BYTES: usize = MAX_TRANSFER_BYTES as usize + PAGE_BYTES;
-/// Programs size their buffers by it.
+/// Programs size their buffers by this.
 const PREFERRED_TRANSFER_BYTES: u32 = 512 << 10;
 const READ_AHEAD_BYTES: u32 = 1 << 20;
 const NANOSECONDS: i64 = 1_000_000_000;
@@ -96,8 +96,8 @@ fn open() -> Result<OwnedFd> {
 }
 
 impl Device {
-    /// A file system that only its root, which comes with it, leads to.
-    pub fn mount_nowhere() -> io::Result<(Self, OwnedFd)> {
+    /// Mounts a file system that is attached to no path, and returns it with a descriptor of its root.
+    pub fn mount_detached() -> io::Result<(Self, OwnedFd)> {
         let (fd, context) = (open()?, rustix::mount::fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?);
         let number = fd.as_raw_fd().to_string();
         for (key, value) in [("fd", number.as_str()), ("rootmode", "40000"), ("user_id", "0"), ("group_id", "0")] {
@@ -117,7 +117,7 @@ impl Device {
         rustix::mount::mount(source, folder, "fuse.aenv", flags, CString::new(options)?.as_c_str())?;
         let root = rustix::fs::statx(CWD, folder, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
         let (major, minor) = (root.stx_dev_major, root.stx_dev_minor);
-        // The protocol can only lower it. If the guest has unmounted `/sys`, reading is merely slower.
+        // The protocol can only lower the read-ahead. If the guest has unmounted `/sys`, reading is merely slower.
         let _ = std::fs::write(
             format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"),
             (READ_AHEAD_BYTES >> 10).to_string(),
@@ -148,19 +148,19 @@ impl Device {
         self.send(0, NOTIFY_INVAL_INODE, &Message::default().longs(&[inode, u64::MAX, 0]).0);
     }
 
-    /// The same for its pages. Those that are dirty are written first, which other threads must be free to serve.
+    /// Makes the kernel drop a file's pages. Dirty ones are written first, which other threads must be free to serve.
     pub fn drop_pages(&self, inode: u64) {
         self.send(0, NOTIFY_INVAL_INODE, &Message::default().longs(&[inode, 0, 0]).0);
     }
 
-    /// The same for some of them.
+    /// Makes the kernel drop a range of a file's pages.
     pub fn drop_range(&self, inode: u64, bytes: Range<u64>) {
         self.send(0, NOTIFY_INVAL_INODE, &Message::default().longs(&[inode, bytes.start, bytes.end - bytes.start]).0);
     }
 
     fn send(&self, request: u64, status: i32, body: &[u8]) {
         let header = Message::default().words(&[16 + body.len() as u32, status.cast_unsigned()]).longs(&[request]);
-        // It fails if the kernel no longer has that request or inode.
+        // This fails if the kernel no longer has that request or inode.
         let _ = rustix::io::writev(&self.fd, &[IoSlice::new(&header.0), IoSlice::new(body)]);
     }
 }
@@ -176,7 +176,7 @@ pub struct Header {
     pub thread: u32,
 }
 
-/// What is left of a request.
+/// The unread rest of a request.
 pub struct Fields<'a>(pub &'a [u8]);
 
 impl<'a> Fields<'a> {
@@ -240,7 +240,7 @@ impl Message {
         Self(Vec::with_capacity(144)).longs(&[of.inode, 0, 0, 0]).words(&[0, briefly.into()]).with(of)
     }
 
-    /// `fuse_attr_out`. They are not cached.
+    /// Returns a `fuse_attr_out`. The attributes are not cached.
     pub fn attributes(of: &Attributes) -> Self {
         Self(Vec::with_capacity(104)).longs(&[0, 0]).with(of)
     }
@@ -259,7 +259,7 @@ impl Message {
     }
 }
 
-/// As nanoseconds since 1970, as far as those reach.
+/// Converts a time to nanoseconds since 1970, and saturates outside their range.
 pub fn time(seconds: u64, nanoseconds: u32) -> i64 {
     seconds.cast_signed().saturating_mul(NANOSECONDS).saturating_add(nanoseconds.into())
 }

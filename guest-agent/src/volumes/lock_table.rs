@@ -10,7 +10,7 @@ pub struct Held {
     /// The open file through which it was taken.
     pub handle: u64,
     pub pid: u32,
-    /// The server no longer has it. It stays in the way of this guest's other processes, since its owner still runs.
+    /// The server no longer has this lock. It still blocks this guest's other processes, since its owner still runs.
     pub is_lost: bool,
 }
 
@@ -22,7 +22,7 @@ impl LockTable {
         self.0.iter().find(|held| held.owner != wanted.owner && held.lock.excludes(&wanted.lock)).copied()
     }
 
-    /// The owner's own locks within that range.
+    /// Returns the locks that the owner of `range` has within it.
     pub fn under<'t>(&'t self, range: &'t Held) -> impl Iterator<Item = &'t Held> {
         self.0.iter().filter(|held| held.owner == range.owner && held.lock.overlaps(&range.lock))
     }
@@ -31,7 +31,7 @@ impl LockTable {
         self.0.iter().any(|held| held.owner == owner && held.is_lost)
     }
 
-    /// What the server is to have.
+    /// Returns the locks that the server should have.
     pub fn valid(&self) -> Vec<Lock> {
         self.0.iter().filter(|held| !held.is_lost).map(|held| held.lock).collect()
     }
@@ -50,7 +50,7 @@ impl LockTable {
         self.0.append(&mut rests);
     }
 
-    /// It replaces what its owner had in that range, and merges with neighbours of its own sort.
+    /// Adds a lock. It replaces what its owner had in that range, and merges with neighbours of the same kind.
     pub fn lock(&mut self, mut new: Held) {
         self.unlock(&new);
         let Held { owner, lock, .. } = new;

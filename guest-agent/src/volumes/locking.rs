@@ -12,11 +12,11 @@ use aenv_proto::volume::{Lock, LockKind, OpenFile, Reply, Request};
 use rustix::io::{Errno, Result};
 
 use super::lock_table::{Held, LockTable};
-use super::mount::{Asker, Mount};
+use super::mount::{Mount, Requester};
 use super::processes;
 use crate::sandbox::lock;
 
-/// A wait for another guest's lock asks again and again, so that it needs nothing from a server that may restart.
+/// A wait for another guest's lock polls, so that it needs nothing from a server that may restart.
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_RETRY: Duration = Duration::from_millis(100);
 /// The kernel reports the last close of a file after `close` has returned. So a `flock` that is in the way may be gone.
@@ -26,11 +26,11 @@ const MAX_INTERRUPTED: usize = 256;
 
 #[derive(Default)]
 pub struct Locks {
-    /// None is empty.
+    /// The locks by inode. No table is empty.
     tables: HashMap<u64, LockTable>,
-    /// For as long as the table of that inode has a lost lock.
+    /// An inode has an entry here for as long as its table has a lost lock.
     losses: HashMap<u64, Loss>,
-    /// The inode and the lock that each request is after.
+    /// The inode and the lock that each request waits for.
     waiting: HashMap<u64, (u64, Held)>,
     interrupted: BTreeSet<u64>,
 }
@@ -73,7 +73,8 @@ impl Locks {
         self.tables.get(&inode)?.blocker(wanted)
     }
 
-    /// Whether `blocker`'s owner waits, directly or not, for `wanted`'s. As in the kernel, only `fcntl` looks.
+    /// Returns whether `blocker`'s owner waits, directly or not, for `wanted`'s. As in the kernel, only `fcntl` locks
+    /// are checked.
     fn would_deadlock(&self, wanted: &Held, mut blocker: Held) -> bool {
         let waits = || self.waiting.values().filter(|(_, other)| other.lock.kind == LockKind::Fcntl);
         for _ in waits() {
@@ -91,7 +92,7 @@ impl Locks {
 impl Mount {
     /// Whoever has lost a lock gets an error, rather than go on as if it had the file to itself. The locked file can no
     /// longer be used. An exclusive lock may guard other files too, so its holders can change nothing on the volume.
-    pub fn refuse_losers(&self, Asker { file, writer }: Asker) -> Result<()> {
+    pub fn check_lost_locks(&self, Requester { file, writer }: Requester) -> Result<()> {
         let state = self.state();
         let Locks { tables, losses, .. } = &state.locks;
         if file.is_some_and(|file| losses.get(&file.inode).is_some_and(|loss| file.handle <= loss.newest_handle)) {
@@ -108,7 +109,7 @@ impl Mount {
         }
     }
 
-    /// A lock that is in the way, with its process if that is in this guest.
+    /// Returns a conflicting lock, with its process if that is in this guest.
     pub fn test_lock(&self, inode: u64, wanted: Held) -> Result<Option<(Lock, u32)>> {
         if let Some(held) = self.state().locks.blocker(inode, &wanted) {
             return Ok(Some((held.lock, held.pid)));
@@ -122,7 +123,7 @@ impl Mount {
         if own.iter().any(|held| held.lock.exclusive) && !wanted.lock.exclusive {
             self.write_mapped_pages();
         } else if wanted.lock.kind == LockKind::Flock && own.iter().any(|held| held.lock != wanted.lock) {
-            // Or two that both upgrade would wait for each other.
+            // Otherwise two owners that both upgrade would wait for each other.
             self.unlock(inode, wanted)?;
         }
         self.state().locks.waiting.insert(request, (inode, wanted));
@@ -178,7 +179,7 @@ impl Mount {
                 Err(errno) => return Err(errno),
             };
             let mut state = self.state();
-            // Otherwise a newer session has begun without it.
+            // If the session differs, a newer one has begun without this lock.
             if state.session == session {
                 state.locks.change(inode, |table| table.lock(wanted));
                 self.locks_changed.notify_all();
@@ -189,22 +190,27 @@ impl Mount {
 
     pub fn unlock(&self, inode: u64, range: Held) -> Result<()> {
         let is_within = |held: &Held| held.owner == range.owner && held.lock.overlaps(&range.lock);
-        self.let_go(inode, is_within, |table| table.unlock(&range))
+        self.release_locks(inode, is_within, |table| table.unlock(&range))
     }
 
     /// Any `close` ends that process's `fcntl` locks on the file.
     pub fn unlock_process(&self, inode: u64, owner: u64) -> Result<()> {
         let is_its = |held: &Held| held.owner == owner && held.lock.kind == LockKind::Fcntl;
-        self.let_go(inode, is_its, |table| table.0.retain(|held| !is_its(held)))
+        self.release_locks(inode, is_its, |table| table.0.retain(|held| !is_its(held)))
     }
 
     /// The last `close` of an open file ends the locks that belong to it.
     pub fn unlock_file(&self, OpenFile { inode, handle }: OpenFile) -> Result<()> {
-        self.let_go(inode, |held| held.handle == handle, |table| table.0.retain(|held| held.handle != handle))
+        self.release_locks(inode, |held| held.handle == handle, |table| table.0.retain(|held| held.handle != handle))
     }
 
-    /// Fails if a lock that it touches had been lost, and lets go all the same.
-    fn let_go(&self, inode: u64, touches: impl Fn(&Held) -> bool, remove: impl FnOnce(&mut LockTable)) -> Result<()> {
+    /// Releases locks. It fails if one of them had been lost, and releases them all the same.
+    fn release_locks(
+        &self,
+        inode: u64,
+        touches: impl Fn(&Held) -> bool,
+        remove: impl FnOnce(&mut LockTable),
+    ) -> Result<()> {
         let touched = || self.state().locks.table(inode).0.into_iter().filter(&touches).collect::<Vec<_>>();
         match touched() {
             // Most closes end here, and wait for nothing.
@@ -212,19 +218,19 @@ impl Mount {
             touched if touched.iter().any(|held| held.lock.exclusive) => self.write_mapped_pages(),
             _ => {}
         }
-        // While a lock that turns out to be lost can still forbid them.
-        self.send_gathered();
+        // Buffered writes go first, while a lock that turns out to be lost can still forbid them.
+        self.flush_buffered();
         let _one_at_a_time = lock(&self.changing_locks);
         let was_lost = touched().iter().any(|held| held.is_lost);
         self.state().locks.change(inode, remove);
         self.locks_changed.notify_all();
         let request = || Ok(Request::SetLocks { inode, locks: self.state().locks.table(inode).valid() });
-        // Joining again frees what the server has too much.
+        // After a failure, joining again frees the locks that the server should no longer have.
         self.call_with(&[], request).inspect_err(|_| self.state().session = 0)?;
         if was_lost { Err(Errno::IO) } else { Ok(()) }
     }
 
-    /// A signal has come for the process that made this request. Only a wait for a lock gives way to it.
+    /// A signal has come for the process that made this request. Only a wait for a lock is interrupted by it.
     pub fn interrupt(&self, request: u64) {
         let Locks { interrupted, waiting, .. } = &mut self.state().locks;
         interrupted.insert(request);
@@ -236,13 +242,13 @@ impl Mount {
         self.locks_changed.notify_all();
     }
 
-    /// So that the next holder sees what was written through a mapping.
+    /// Writes dirty mapped pages back, so that the next holder sees what was written through a mapping.
     fn write_mapped_pages(&self) {
         let inodes = self.state().files.with_pages(true);
         inodes.into_iter().for_each(|inode| self.device.drop_pages(inode));
     }
 
-    /// So that a mapping shows what the last holder wrote.
+    /// Drops the pages of changed files, so that a mapping shows what the last holder wrote.
     fn drop_outdated_pages(&self) -> Result<()> {
         let mut inodes = self.state().files.with_pages(false);
         if !inodes.is_empty()

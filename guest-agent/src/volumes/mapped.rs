@@ -16,23 +16,23 @@ use procfs::{Current, Meminfo};
 use rustix::io::Result;
 
 use super::fuse::PAGE_BYTES;
-use super::mount::{Asker, Mount};
+use super::mount::{Mount, Requester};
 
-/// A round has at least so many pages, which is 16 MiB.
+/// A round has at least this many pages, which is 16 MiB.
 const MIN_ROUND: usize = 4096;
-/// It goes on until its pages would fill this part of the memory that is still available.
+/// A round lasts until its pages would fill the available memory divided by this.
 const AVAILABLE_PER_ROUND: usize = 8;
 /// How long a read waits for each [`MIN_ROUND`] by which reads have outrun the dropping of pages. It cannot wait for
 /// that to end, which may need the pages that it has locked.
-const BRAKE: Duration = Duration::from_millis(100);
+const THROTTLE: Duration = Duration::from_millis(100);
 
-/// By inode and offset.
+/// Pages by inode and offset.
 type Pages = BTreeMap<(u64, u64), Box<[u8; PAGE_BYTES]>>;
 
 #[derive(Default)]
 pub struct Originals {
     current: Pages,
-    /// Those of the last round, which the kernel has been told to drop.
+    /// The pages of the last round, which the kernel has been told to drop.
     former: Pages,
     /// The round cannot end before it has [`MIN_ROUND`] pages more than this.
     counted: usize,
@@ -73,7 +73,7 @@ impl Originals {
         (self.counted, self.is_dropping) = (self.current.len(), false);
     }
 
-    /// The data of a [`Request::Patch`].
+    /// Returns the data of a [`Request::Patch`].
     fn patch(&self, inode: u64, offset: u64, data: &[u8]) -> Vec<u8> {
         let mut patch = Vec::with_capacity(data.len() + data.len().div_ceil(8));
         patch.extend_from_slice(data);
@@ -99,13 +99,13 @@ impl Originals {
     }
 }
 
-/// A bit for each byte.
+/// Returns a bit for each byte that differs.
 fn differences((new, old): (&[u8], &[u8])) -> u8 {
     new.iter().zip(old).rev().fold(0, |bits, (new, old)| bits << 1 | u8::from(new != old))
 }
 
 impl Mount {
-    /// For a read into the page cache.
+    /// Records a read into the page cache.
     pub fn note_read(&self, inode: u64, offset: u64, count: u32, data: &[u8]) {
         self.note_pages(inode, offset, count, data);
         let rounds_ahead = {
@@ -113,11 +113,12 @@ impl Mount {
             if originals.is_dropping { originals.current.len() / MIN_ROUND } else { 0 }
         };
         if rounds_ahead > 0 {
-            std::thread::sleep(BRAKE * rounds_ahead as u32);
+            std::thread::sleep(THROTTLE * rounds_ahead as u32);
         }
     }
 
-    /// For a thread that has no request to answer, as it waits for others to be answered.
+    /// Ends a round if one is due. Call it only from a thread with no request to answer, as it waits for other
+    /// requests.
     pub fn limit_originals(&self) {
         let available = || Meminfo::current().ok().and_then(|it| it.mem_available).unwrap_or(0) as usize / PAGE_BYTES;
         let Some(ranges) = self.state().files.originals.end_round(available) else { return };
@@ -136,7 +137,7 @@ impl Mount {
     pub fn write_back(&self, file: OpenFile, offset: u64, data: &[u8]) -> Result<()> {
         let (inode, count) = (file.inode, data.len() as u32);
         let patch = self.state().files.originals.patch(inode, offset, data);
-        self.call_for(Asker { file: Some(file), writer: None }, Request::Patch { inode, offset, count }, &patch)?;
+        self.call_for(Requester { file: Some(file), writer: None }, Request::Patch { inode, offset, count }, &patch)?;
         self.note_pages(inode, offset, count, data);
         Ok(())
     }

@@ -2,6 +2,7 @@
 //!
 //! All of it runs on threads of its own, as the agent's other work uses these file systems too.
 
+mod coalescing;
 mod connections;
 mod files;
 mod fuse;
@@ -11,7 +12,6 @@ mod mapped;
 mod mount;
 mod processes;
 mod requests;
-mod streams;
 mod sync_watch;
 mod walks;
 mod workers;
@@ -34,14 +34,14 @@ use crate::sandbox::lock;
 
 #[derive(Default)]
 pub struct Volumes {
-    /// Outer ones come before those inside them.
+    /// The mounted volumes. Outer ones come before those inside them.
     mounted: Mutex<Vec<Mounted>>,
     connections: Arc<Connections>,
 }
 
 struct Mounted {
     volume: VolumeMount,
-    /// Where its path led. Looking again would ask a server that may have withdrawn the volume.
+    /// The folder that its path led to. Resolving the path again would ask a server that may have withdrawn the volume.
     folder: PathBuf,
     mount: Arc<Mount>,
 }
@@ -53,14 +53,14 @@ impl Drop for Mounted {
 }
 
 impl Volumes {
-    /// Never waits.
+    /// Returns `false` only if no volume is mounted. It never waits.
     pub fn may_have_any(&self) -> bool {
         !self.mounted.try_lock().is_ok_and(|mounted| mounted.is_empty())
     }
 
     /// Returns once the node has every write that has been acknowledged.
-    pub fn send_gathered(&self) {
-        lock(&self.mounted).iter().for_each(|one| one.mount.send_gathered());
+    pub fn flush_buffered(&self) {
+        lock(&self.mounted).iter().for_each(|one| one.mount.flush_buffered());
     }
 
     pub fn set(&self, mut wanted: Vec<VolumeMount>) -> Result<(), OsError> {
@@ -78,7 +78,7 @@ impl Volumes {
             |one: &mut Mounted| changed.iter().any(|outer| Path::new(&one.volume.path).starts_with(&outer.path));
         let going: Vec<PathBuf> = mounted.extract_if(.., is_going).map(|one| one.folder.clone()).collect();
         for (index, folder) in going.iter().enumerate() {
-            // Inner ones go along.
+            // Unmounting an outer volume also unmounts those inside it.
             if !going[..index].iter().any(|outer| folder.starts_with(outer)) {
                 match rustix::mount::unmount(folder, UnmountFlags::DETACH) {
                     Err(Errno::INVAL | Errno::NOENT) => {}

@@ -9,11 +9,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use aenv_proto::volume::{Attributes, Call, OpenFile, Reply, Request};
 use rustix::io::{Errno, Result};
 
+use super::coalescing::WriteBuffer;
 use super::connections::{Connection, Connections};
 use super::files::Files;
 use super::fuse::{Device, DeviceNumber};
 use super::locking::Locks;
-use super::streams::Streams;
 use super::walks::Walks;
 use crate::sandbox::lock;
 
@@ -24,28 +24,28 @@ pub struct Mount {
     connections: Arc<Connections>,
     /// The guest no longer has the volume, and every call fails.
     withdrawn: AtomicBool,
-    /// Never held during a call, nor while the kernel is told something.
+    /// This is never held during a call, nor while the kernel is notified.
     state: Mutex<State>,
     joining: Mutex<()>,
-    /// Held from planning a change of locks until the server has it.
+    /// This is held from planning a change of locks until the server has it.
     pub changing_locks: Mutex<()>,
-    /// Goes with `state`.
+    /// This waits on the mutex of `state`.
     pub locks_changed: Condvar,
-    pub streams: Streams,
+    pub write_buffer: WriteBuffer,
 }
 
 #[derive(Default)]
 pub struct State {
-    /// Zero while there is none.
+    /// The current session, or zero while there is none.
     pub session: u64,
     pub files: Files,
     pub locks: Locks,
     pub walks: Walks,
 }
 
-/// Who asks, as far as a lost lock may forbid it.
+/// The origin of a request, as far as a lost lock may forbid it.
 #[derive(Clone, Copy, Default)]
-pub struct Asker {
+pub struct Requester {
     /// The open file that it uses.
     pub file: Option<OpenFile>,
     /// The thread, if the request changes the volume.
@@ -66,8 +66,19 @@ impl Answer {
 
 impl Mount {
     pub fn new(volume: String, number: u8, device: Device, connections: Arc<Connections>) -> Self {
-        let (withdrawn, state, joining, changing_locks, locks_changed, streams) = Default::default();
-        Self { volume, number, device, connections, withdrawn, state, joining, changing_locks, locks_changed, streams }
+        let (withdrawn, state, joining, changing_locks, locks_changed, write_buffer) = Default::default();
+        Self {
+            volume,
+            number,
+            device,
+            connections,
+            withdrawn,
+            state,
+            joining,
+            changing_locks,
+            locks_changed,
+            write_buffer,
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -92,12 +103,12 @@ impl Mount {
     }
 
     pub fn call(&self, request: Request) -> Result<Answer> {
-        self.call_for(Asker::default(), request, &[])
+        self.call_for(Requester::default(), request, &[])
     }
 
-    pub fn call_for(&self, asker: Asker, request: Request, data: &[u8]) -> Result<Answer> {
-        let answer = self.call_with(data, || self.refuse_losers(asker).map(|()| request.clone()));
-        if asker.writer.is_some() {
+    pub fn call_for(&self, requester: Requester, request: Request, data: &[u8]) -> Result<Answer> {
+        let answer = self.call_with(data, || self.check_lost_locks(requester).map(|()| request.clone()));
+        if requester.writer.is_some() {
             self.state().walks.note_change();
         }
         answer
@@ -105,11 +116,11 @@ impl Mount {
 
     /// Calls `request` for each session in which it tries. That session's losses are known by then.
     pub fn call_with(&self, data: &[u8], request: impl FnMut() -> Result<Request>) -> Result<Answer> {
-        self.send_gathered();
+        self.flush_buffered();
         self.exchange(data, request)
     }
 
-    /// The same, ahead of any gathered writes.
+    /// Like [`Self::call_with`], but ahead of any buffered writes.
     pub fn exchange(&self, data: &[u8], mut request: impl FnMut() -> Result<Request>) -> Result<Answer> {
         // The server knows a repeat by its number and its connection's, so both stay the same.
         self.connections.with(|connection| {
@@ -141,7 +152,7 @@ impl Mount {
         Call { number: 0, volume: self.volume.clone(), mount: self.number, session: 0, closed: Vec::new(), request }
     }
 
-    /// Joins if need be.
+    /// Returns the current session, and joins first if there is none.
     fn session(&self, connection: &mut Connection) -> Result<u64> {
         let _one_at_a_time = lock(&self.joining);
         let state = self.state();

@@ -27,8 +27,8 @@ pub fn in_workload(thread: u32) -> Option<u32> {
     Pid::from_raw(thread.cast_signed()).and_then(workload::pid_inside)
 }
 
-/// Whether the system call in which a thread waits asks to append or not to, whatever its file was opened for. FUSE
-/// does not pass that on. The thread's id is that of [`in_workload`].
+/// Returns whether the system call in which a thread waits asks to append or not to, whatever its file was opened for.
+/// FUSE does not pass that on. The thread's id is that of [`in_workload`].
 pub fn asks_to_append(thread: u32) -> Option<bool> {
     let file = std::fs::File::open(format!("/proc/{thread}/syscall")).ok()?;
     let (mut buffer, mut first_try) = ([0; 256], None);
@@ -57,8 +57,8 @@ fn append_flag(call: &str) -> Option<bool> {
     (flags & (RWF_APPEND | RWF_NOAPPEND) != 0).then_some(flags & RWF_APPEND != 0)
 }
 
-/// Whether the thread's process or an ancestor has one of those inodes open, and was started before the time that comes
-/// with it. Ancestors count because a program that takes a lock often leaves the work to another.
+/// Returns whether the thread's process or an ancestor has one of those inodes open, and was started before the time
+/// that comes with it. Ancestors count because a program that takes a lock often leaves the work to another.
 pub fn relies_on(thread: u32, device: DeviceNumber, inodes: &[(u64, Duration)]) -> ProcResult<bool> {
     let Some(thread) = in_workload(thread) else { return Ok(false) };
     let mut pid = Process::new(thread.cast_signed())?.status()?.tgid;

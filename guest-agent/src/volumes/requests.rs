@@ -3,10 +3,10 @@
 use aenv_proto::volume::{Change, Lock, LockKind, Name, NewInode, OpenFile, Reply, Request, Time};
 use rustix::io::{Errno, Result};
 
+use super::coalescing::Writer;
 use super::fuse::{self, Fields, Header, Message, PAGE_BYTES};
 use super::lock_table::Held;
-use super::mount::{Asker, Mount};
-use super::streams::Writer;
+use super::mount::{Mount, Requester};
 
 const GETATTR_HAS_HANDLE: u32 = 1;
 /// The bits of `fuse_setattr_in.valid`.
@@ -31,8 +31,8 @@ const MAX_NAME_BYTES: u32 = 255;
 impl Mount {
     pub fn answer(&self, header: Header, mut fields: Fields) -> Result<Message> {
         let Header { opcode, inode, uid, gid, thread, .. } = header;
-        let writer = Asker { file: None, writer: Some(thread) };
-        let user_of = |handle| Asker { file: Some(OpenFile { inode, handle }), writer: None };
+        let writer = Requester { file: None, writer: Some(thread) };
+        let user_of = |handle| Requester { file: Some(OpenFile { inode, handle }), writer: None };
         let name_in = |parent, name: &[u8]| Name { parent, name: name.into() };
         let change = |request| self.call_for(writer, request, &[]).map(|_| Message::default());
         let add =
@@ -45,8 +45,8 @@ impl Mount {
             fuse::LOOKUP => self.look_up(thread, name_in(inode, fields.text()?)),
             fuse::GETATTR => {
                 let ([flags, _], [handle]) = (fields.words()?, fields.longs()?);
-                let asker = if flags & GETATTR_HAS_HANDLE == 0 { Asker::default() } else { user_of(handle) };
-                Ok(Message::attributes(&self.attributes(asker, thread, inode)?))
+                let requester = if flags & GETATTR_HAS_HANDLE == 0 { Requester::default() } else { user_of(handle) };
+                Ok(Message::attributes(&self.attributes(requester, thread, inode)?))
             }
             fuse::SETATTR => self.set_attributes(header, fields),
             fuse::READLINK => Ok(Message(self.call(Request::ReadLink { inode })?.data)),
@@ -71,7 +71,7 @@ impl Mount {
             }
             fuse::OPEN => {
                 let ([flags], request) = (fields.words()?, |handle| Request::Open(OpenFile { inode, handle }));
-                let (_, handle, flags) = self.open(Asker::default(), flags.cast_signed(), request)?;
+                let (_, handle, flags) = self.open(Requester::default(), flags.cast_signed(), request)?;
                 self.device.drop_attributes(inode);
                 Ok(Message::default().opened(handle, flags))
             }
@@ -98,7 +98,7 @@ impl Mount {
             }
             fuse::FLUSH => {
                 let [handle, _, owner] = fields.longs()?;
-                let usable = self.finish_writes(OpenFile { inode, handle }).and(self.refuse_losers(user_of(handle)));
+                let usable = self.finish_writes(OpenFile { inode, handle }).and(self.check_lost_locks(user_of(handle)));
                 self.unlock_process(inode, owner).and(usable).map(|()| Message::default())
             }
             fuse::RELEASE => {
@@ -109,7 +109,7 @@ impl Mount {
                 unlocked.map(|()| Message::default())
             }
             fuse::GETLK | fuse::SETLK | fuse::SETLKW => self.lock_request(header, fields),
-            // Refusing it would make the kernel cache listings.
+            // Refusing this request would make the kernel cache listings.
             fuse::OPENDIR => Ok(Message::default().opened(0, 0)),
             fuse::RELEASEDIR => Ok(Message::default()),
             fuse::READDIR => self.list(inode, fields),
@@ -131,8 +131,9 @@ impl Mount {
             atime: time(SET_ATIME, SET_ATIME_NOW, fuse::time(atime, atime_nanoseconds)),
             mtime: time(SET_MTIME, SET_MTIME_NOW, fuse::time(mtime, mtime_nanoseconds)),
         };
-        let asker = Asker { file: has(SET_BY_HANDLE).then_some(OpenFile { inode, handle }), writer: Some(thread) };
-        Ok(Message::attributes(&self.call_for(asker, Request::Change { inode, change }, &[])?.attributes()?))
+        let requester =
+            Requester { file: has(SET_BY_HANDLE).then_some(OpenFile { inode, handle }), writer: Some(thread) };
+        Ok(Message::attributes(&self.call_for(requester, Request::Change { inode, change }, &[])?.attributes()?))
     }
 
     fn write_request(&self, Header { inode, thread, .. }: Header, mut fields: Fields) -> Result<Message> {

@@ -35,16 +35,17 @@ const MARKER: Attributes = Attributes {
     ctime: 0,
 };
 
-/// Since the last sync. While there are any, the kernel has yet to store the marker's time.
+/// The mounts that have changed since the last sync. While there are any, the kernel has yet to store the marker's
+/// time.
 static CHANGED: Mutex<Vec<Weak<Mount>>> = Mutex::new(Vec::new());
-/// Made at the first change, so that it costs a create nothing.
+/// The writer is started at the first change, so that it costs a create nothing.
 static WRITER: LazyLock<Mutex<Option<Writer>>> = LazyLock::new(|| Mutex::new(Writer::start().inspect_err(warn).ok()));
 
 fn warn(error: &io::Error) {
     eprintln!("aenv-guest-agent: sync will not wait for volumes: {error}");
 }
 
-/// To be called between a change and its acknowledgement.
+/// Call this between a change and its acknowledgement.
 pub fn note_change(mount: &Arc<Mount>) {
     // Other changes wait here until the marker is written.
     let (writer, mut changed) = (lock(&WRITER), lock(&CHANGED));
@@ -69,7 +70,7 @@ struct Writer {
 
 impl Writer {
     fn start() -> io::Result<Self> {
-        let (device, root) = Device::mount_nowhere()?;
+        let (device, root) = Device::mount_detached()?;
         thread::Builder::new().name("volume-sync".into()).spawn(move || serve(&Arc::new(device)))?;
         let ((asked, requests), (answers, done)) = (mpsc::channel(), mpsc::channel());
         let root = Arc::new(root);
@@ -100,7 +101,7 @@ fn open_marker(root: &Weak<OwnedFd>) -> io::Result<File> {
 fn keep_writing(marker: &File, requests: &Receiver<()>, answers: &Sender<()>) -> io::Result<()> {
     let mut last_write = None;
     while answers.send(()).is_ok() && requests.recv().is_ok() {
-        // Or the file's time would stay as it is.
+        // Within one clock tick, the file's time would not change.
         while last_write == Some(clock_gettime(ClockId::RealtimeCoarse)) {
             thread::sleep(Duration::from_millis(1));
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use aenv_proto::volume::{Attributes, Name, Reply, Request};
 use rustix::io::{Errno, Result};
 
-use super::mount::{Asker, Mount};
+use super::mount::{Mount, Requester};
 
 const RECENT_DIRECTORIES: usize = 8;
 /// A thread's next request after this long is not part of the same walk.
@@ -18,9 +18,9 @@ const MAX_STEP: Duration = Duration::from_millis(4);
 
 #[derive(Default)]
 pub struct Walks {
-    /// With their inodes, the last used first.
+    /// The recently used directories with their inodes, newest first.
     recent: VecDeque<(Name, u64)>,
-    /// Only the latest walk is helped.
+    /// Only the latest walk gets prefetched answers.
     current: Option<Walk>,
     /// How many changes this guest has made. No answer from before one is used after it.
     changes: u64,
@@ -46,7 +46,7 @@ impl Walks {
         }
     }
 
-    /// What the name leads to, if it is the next step of the current walk and was fetched for it.
+    /// Returns what the name leads to, if it is the next step of the current walk and was fetched for it.
     pub fn step(&mut self, thread: u32, name: &Name) -> Option<Attributes> {
         let mut walk = self.current.take_if(|walk| walk.thread == thread)?;
         let is_next = walk.at == name.parent && walk.last_step.elapsed() < MAX_STEP;
@@ -69,13 +69,13 @@ impl Walks {
 }
 
 impl Mount {
-    /// For a request that may begin a walk.
-    pub fn attributes(&self, asker: Asker, thread: u32, inode: u64) -> Result<Attributes> {
+    /// Fetches attributes for a request that may begin a walk, and prefetches the directories below.
+    pub fn attributes(&self, requester: Requester, thread: u32, inode: u64) -> Result<Attributes> {
         let (names, changes) = {
             let walks = &self.state().walks;
             (walks.below(inode), walks.changes)
         };
-        let reply = self.call_for(asker, Request::Attributes { inode, names: names.clone() }, &[])?.reply;
+        let reply = self.call_for(requester, Request::Attributes { inode, names: names.clone() }, &[])?.reply;
         let Reply::Found(attributes, found) = reply else { return Err(Errno::PROTO) };
         let walks = &mut self.state().walks;
         if walks.changes == changes && !names.is_empty() {

@@ -16,7 +16,7 @@ struct Workers {
     idle: AtomicUsize,
 }
 
-/// They end when the mount is gone.
+/// Starts the workers, which end when the mount is gone.
 pub fn start(mount: Arc<Mount>) -> io::Result<()> {
     Arc::new(Workers { mount, idle: AtomicUsize::new(0) }).add()
 }
@@ -44,7 +44,7 @@ impl Workers {
                 _ => {}
             }
             if self.idle.fetch_sub(1, Ordering::Relaxed) == 1 {
-                // Without it the next request waits its turn, and tries again.
+                // If no thread can be started, the next request waits its turn and tries again.
                 let _ = self.add();
             }
             let outcome = mount.answer(header, fields);
@@ -55,7 +55,7 @@ impl Workers {
             match header.opcode {
                 fuse::RELEASE | fuse::LOOKUP => mount.report_closed_files(),
                 fuse::READ => mount.limit_originals(),
-                fuse::WRITE => mount.send_gathered_soon(),
+                fuse::WRITE => mount.flush_buffered_soon(),
                 _ => {}
             }
             let one_more = |idle| (idle < MAX_IDLE).then_some(idle + 1);

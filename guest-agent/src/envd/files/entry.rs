@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::metadata::{self, Labels};
 use crate::accounts::Accounts;
 
-/// Also for pipes, sockets, devices and links that lead nowhere, since the SDKs drop an entry of any other type.
+/// This type also covers pipes, sockets, devices and dangling links, since the SDKs drop an entry of any other type.
 const FILE: &str = "FILE_TYPE_FILE";
 
 #[derive(Default, Serialize)]
@@ -64,7 +64,7 @@ impl Entry {
         })
     }
 
-    /// For one that root may not look at, such as another user's FUSE mount.
+    /// Describes a file that root may not look at, such as another user's FUSE mount.
     pub fn unreadable(path: &Path) -> Self {
         let (name, path) = (base_name(path), path.to_string_lossy().into_owned());
         Self { name, r#type: FILE, path, size: "0".into(), permissions: "?".repeat(10), ..Self::default() }

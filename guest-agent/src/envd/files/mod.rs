@@ -4,9 +4,9 @@
 
 mod download;
 mod entry;
-mod growing;
 mod metadata;
 mod operations;
+mod preallocate;
 mod upload;
 mod watch;
 mod watched_tree;
@@ -49,7 +49,7 @@ async fn act<Request: DeserializeOwned + Send + 'static, Reply: Serialize + Send
     mut call: Call,
     operation: fn(&ExecContext, Request) -> Result<Reply, ApiError>,
 ) -> Result<Reply, ApiError> {
-    let request = call.whole().await?;
+    let request = call.read_unary().await?;
     Caller::from_headers(&envd.sandbox, &call.headers)?.act(move |context| operation(&context, request)).await
 }
 

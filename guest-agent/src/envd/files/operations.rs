@@ -57,7 +57,7 @@ pub fn make_dir(context: &ExecContext, request: AtPath) -> Result<Described, Api
     }
 }
 
-/// Makes what is missing of `path`, owned by `user`, and says whether `path` itself was.
+/// Creates the missing folders of `path`, owned by `user`, and returns whether `path` itself was created.
 pub fn make_folders(path: &Path, user: &User) -> Result<bool, ApiError> {
     let missing: Vec<&Path> = path.ancestors().take_while(|folder| !folder.is_dir()).collect();
     let mut made = false;
@@ -95,7 +95,7 @@ pub fn remove(context: &ExecContext, request: AtPath) -> Result<Empty, ApiError>
     Ok(Empty {})
 }
 
-/// Elsewhere an empty path means the working directory. Here it is a caller's slip that would destroy it.
+/// Elsewhere an empty path means the working directory. Here it is a mistake that would destroy it.
 fn named(context: &ExecContext, path: &str) -> Result<PathBuf, ApiError> {
     if path.is_empty() { Err(ApiError::malformed("the path is empty")) } else { Ok(context.resolve(path)) }
 }
@@ -122,7 +122,7 @@ pub fn list_dir(context: &ExecContext, request: AtPath) -> Result<Listing, ApiEr
     Ok(Listing { entries })
 }
 
-/// In reverse, so that popping walks depth first and in order of name.
+/// The children are pushed in reverse, so that popping walks depth first and in order of name.
 fn push_children(folder: &Path, depth: u32, stack: &mut Vec<(PathBuf, u32)>, room: usize) -> Result<(), ApiError> {
     let listed = fs::read_dir(folder)
         .and_then(|children| children.take(room + 1).map(|child| Ok(child?.path())).collect::<io::Result<Vec<_>>>());

@@ -20,9 +20,9 @@ use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
 
 use super::entry::base_name;
-use super::growing::Growing;
 use super::metadata::{self, Labels};
 use super::operations::make_folders;
+use super::preallocate::PreallocatingFile;
 use crate::accounts::User;
 use crate::envd::caller::Caller;
 use crate::envd::error::ApiError;
@@ -138,7 +138,7 @@ impl Upload {
         let Self { caller, labels, gzip } = self.clone();
         let opened = caller.act(move |context| {
             let path = context.resolve(&name);
-            let file = Growing::new(create(&path, &context.user, &labels)?);
+            let file = PreallocatingFile::new(create(&path, &context.user, &labels)?);
             let encoding = if gzip { Encoding::Gzip(Box::new(MultiGzDecoder::new(file))) } else { Encoding::Raw(file) };
             Ok(Sink { path, encoding }.write(&[batch.into()], last)?)
         });
@@ -152,7 +152,7 @@ impl Upload {
     }
 }
 
-/// Also says whether the content ends with this batch.
+/// Reads the first batch, and returns with it whether the content has ended.
 async fn first_batch(
     content: &mut (impl Stream<Item = Result<Bytes, ApiError>> + Unpin),
 ) -> Result<(Vec<u8>, bool), ApiError> {
@@ -166,7 +166,7 @@ async fn first_batch(
     Ok((batch, false))
 }
 
-/// Likewise, but without a copy, and larger, as each is handed to another thread.
+/// Reads a later batch. It is larger and not copied, as each batch is handed to another thread.
 async fn next_batch(
     content: &mut (impl Stream<Item = Result<Bytes, ApiError>> + Unpin),
 ) -> Result<(Vec<Bytes>, bool), ApiError> {
@@ -198,8 +198,8 @@ struct Sink {
 }
 
 enum Encoding {
-    Raw(Growing),
-    Gzip(Box<MultiGzDecoder<Growing>>),
+    Raw(PreallocatingFile),
+    Gzip(Box<MultiGzDecoder<PreallocatingFile>>),
 }
 
 impl Sink {
@@ -216,7 +216,8 @@ impl Sink {
     }
 }
 
-/// The whole path, not its last component. Clients send `"` as `%22`; Python doubles `\` and JavaScript does not.
+/// Returns a part's whole path, not its last component. Clients send `"` as `%22`; Python doubles `\` and JavaScript
+/// does not.
 fn file_name(disposition: &str) -> Option<String> {
     let value = disposition.split_once("filename=")?.1;
     let Some(quoted) = value.strip_prefix('"') else {

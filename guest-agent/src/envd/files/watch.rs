@@ -14,11 +14,11 @@ use tokio_util::task::AbortOnDropHandle;
 use super::watched_tree::{Event, Watch, WatchedTree};
 use crate::envd::Envd;
 use crate::envd::caller::Caller;
-use crate::envd::connect::{self, Call, Empty, Feed, Frames};
+use crate::envd::connect::{self, Call, Empty, EventStream, Frames};
 use crate::envd::error::ApiError;
 use crate::error::{Context, blocking};
-use crate::machine::random_id;
 use crate::sandbox::lock;
+use crate::system::random_id;
 
 const QUEUED_EVENTS: usize = 64;
 
@@ -77,9 +77,9 @@ pub struct Events {
     events: Vec<Event>,
 }
 
-pub async fn stream(envd: &Envd, mut call: Call) -> Result<Feed, ApiError> {
-    let request = call.only().await?;
-    let pace = call.pace()?;
+pub async fn stream(envd: &Envd, mut call: Call) -> Result<EventStream, ApiError> {
+    let request = call.read_single().await?;
+    let timing = call.timing()?;
     let watcher = Watcher::open(envd, &call.headers, request).await?;
     let (client, mut source) = mpsc::channel(QUEUED_EVENTS);
     tokio::spawn(async move {
@@ -91,7 +91,7 @@ pub async fn stream(envd: &Envd, mut call: Call) -> Result<Feed, ApiError> {
         blocking(move || drop(watcher)).await;
     });
     let source = Box::pin(futures_util::stream::poll_fn(move |context| source.poll_recv(context)));
-    Ok(Feed { source, keepalive: connect::message(&Report::Keepalive(Empty {})), pace })
+    Ok(EventStream { source, keepalive: connect::message(&Report::Keepalive(Empty {})), timing })
 }
 
 async fn forward(watcher: &Arc<Watcher>, client: &mpsc::Sender<Frames>) -> Result<(), ApiError> {
@@ -108,7 +108,7 @@ async fn forward(watcher: &Arc<Watcher>, client: &mpsc::Sender<Frames>) -> Resul
 }
 
 pub async fn create(envd: &Envd, mut call: Call) -> Result<Handle, ApiError> {
-    let request = call.whole().await?;
+    let request = call.read_unary().await?;
     let watcher = Watcher::open(envd, &call.headers, request).await?;
     let watcher_id = random_id()?;
     // Collecting between polls gets new folders watched promptly, and keeps the kernel's shorter queue from filling.
@@ -125,13 +125,13 @@ pub async fn create(envd: &Envd, mut call: Call) -> Result<Handle, ApiError> {
 }
 
 pub async fn poll(envd: &Envd, mut call: Call) -> Result<Events, ApiError> {
-    let Handle { watcher_id } = call.whole().await?;
+    let Handle { watcher_id } = call.read_unary().await?;
     let watcher = lock(&envd.watchers.0).get(&watcher_id).map(|polled| polled.watcher.clone());
     Ok(Events { events: watcher.ok_or(ApiError::NoWatcher(watcher_id))?.take().await? })
 }
 
 pub async fn remove(envd: &Envd, mut call: Call) -> Result<Empty, ApiError> {
-    let Handle { watcher_id } = call.whole().await?;
+    let Handle { watcher_id } = call.read_unary().await?;
     let polled = lock(&envd.watchers.0).remove(&watcher_id).ok_or(ApiError::NoWatcher(watcher_id))?;
     blocking(move || drop(polled)).await;
     Ok(Empty {})

@@ -66,12 +66,12 @@ pub struct WatchedTree {
     pub inotify: Arc<OwnedFd>,
     root: PathBuf,
     recursive: bool,
-    /// Present when events carry entries.
+    /// The accounts are present only if events carry entries.
     accounts: Option<Accounts>,
     /// Each watch descriptor's folder, relative to `root`.
     folders: HashMap<i32, PathBuf>,
     pending: Vec<Event>,
-    /// Once set, the account of changes has a gap and nothing more is collected.
+    /// Once this is set, the sequence of events has a gap and nothing more is collected.
     failure: Option<ApiError>,
     failure_reported: bool,
 }
@@ -107,7 +107,7 @@ impl WatchedTree {
         }
     }
 
-    /// Every change up to now, or the reason why some are missing.
+    /// Returns every change up to now, or the reason why some are missing.
     pub fn take(&mut self) -> Result<Vec<Event>, ApiError> {
         self.collect();
         if self.failure.is_none() && !self.failure_reported {
@@ -118,7 +118,7 @@ impl WatchedTree {
         Err(self.failure.take().unwrap_or(ApiError::EventsLost))
     }
 
-    /// One read of what is queued now, so that a busy writer cannot keep this going for ever.
+    /// Reads only what is queued now, so that a busy writer cannot keep this going for ever.
     fn read_queue(&mut self) -> Result<(), ApiError> {
         let inotify = self.inotify.clone();
         let queued = rustix::io::ioctl_fionread(&inotify).context("measure the watch's queue")? as usize;

@@ -1,9 +1,9 @@
-//! Tells a job that a shell started with `&` from the work that the shell waits for.
+//! Distinguishes a job that a shell started with `&` from the work that the shell waits for.
 //!
 //! Without job control both share the shell's process group, and the kernel records no difference. POSIX has the shell
 //! mark such a job in two ways: it ignores SIGINT and SIGQUIT, and its input is `/dev/null`, opened anew for reading. A
-//! job can lose either mark, and foreground work can take one on. So one mark counts only if the script has an `&`,
-//! and so does having been left behind for a newer job.
+//! job can lose either mark, and foreground work can take one on. So one mark counts only if the script has an `&`, and
+//! so does having been left behind for a newer job.
 
 /// What `/proc` says of a process.
 #[derive(Clone, Default)]
@@ -11,11 +11,11 @@ pub struct Traits {
     pub ignores_interrupts: bool,
     /// The agent gives a command a `/dev/null` that is open for writing too, which does not count.
     pub reads_null: bool,
-    /// It ignores interrupts but a child does not, as while `system()` or `time` waits.
+    /// The process ignores interrupts but a child does not, as while `system()` or `time` waits.
     pub shields_itself: bool,
-    /// It is its parent's newest child, or writes into a sibling's input, and that parent is a shell.
+    /// The parent is a shell, and the process is its newest child or writes into a sibling's input.
     pub may_be_awaited: bool,
-    /// Its parent is a shell that has gone on to a newer job, and it is no part of a pipeline.
+    /// The parent is a shell that has gone on to a newer job, and the process is not part of a pipeline.
     pub is_left_behind: bool,
     /// A shell with job control has put it in a process group that does not own the terminal.
     pub is_off_terminal: bool,
@@ -30,7 +30,7 @@ pub fn is_background(child: &Traits, parent: &Traits, script: &str) -> bool {
     child.is_off_terminal || has_a_sure_mark && (ignores && reads_null || starts_a_job(script))
 }
 
-/// Whether it has an `&` that is no part of `&&`, `|&` or a redirection.
+/// Returns whether the script has an `&` that is not part of `&&`, `|&` or a redirection.
 fn starts_a_job(script: &str) -> bool {
     let is_lone =
         |at: usize| !script[..at].ends_with(['&', '>', '<', '|']) && !script[at + 1..].starts_with(['&', '>']);

@@ -21,9 +21,9 @@ use crate::error::blocking;
 
 const HEADER_BYTES: usize = 5;
 const SEGMENT_BYTES: usize = 256 << 10;
-/// Of full segments, over all processes. The OOM killer cannot reach the agent's memory.
+/// The limit on full segments in memory, over all processes. The OOM killer cannot reclaim the agent's memory.
 const MEMORY_BYTES: u64 = 8 << 20;
-/// Over all processes. They also take no more than half of the free space.
+/// The limit on segments on disk, over all processes. They also take no more than half of the free space.
 pub const DISK_BYTES: u64 = 1 << 30;
 /// What is kept for a reader that may come.
 pub const UNREAD_BYTES: u64 = 16 << 20;
@@ -82,7 +82,7 @@ impl Drop for Segment {
     }
 }
 
-/// The file has no name, so one that is read soon never reaches the disk.
+/// Writes a segment to disk. The file has no name, so one that is read soon never leaves the page cache.
 fn spill(bytes: &[u8]) -> io::Result<File> {
     let (disk, taken) = (rustix::fs::statvfs("/")?, ON_DISK.load(Ordering::Relaxed) + bytes.len() as u64);
     if taken > DISK_BYTES.min(disk.f_bavail * disk.f_frsize) {
@@ -115,12 +115,12 @@ struct State {
     tail_offset: u64,
     end: u64,
     end_offset: u64,
-    /// Where each reader goes on.
+    /// The position from which each reader continues.
     readers: Positions,
-    /// The ends of what has been sent, and is neither acknowledged nor lost yet.
-    on_the_way: Positions,
+    /// The end positions of the output that has been sent, and is neither acknowledged nor lost yet.
+    in_flight: Positions,
     arrived: u64,
-    /// The offset up to which the client has its output, if that client counts.
+    /// The offset up to which the client has its output, if that client tracks offsets.
     acknowledged: Option<u64>,
     ending: Option<Frames>,
 }
@@ -164,7 +164,7 @@ impl State {
 pub struct Backlog(watch::Sender<State>);
 
 impl Backlog {
-    /// Wakes no reader.
+    /// Changes the state without waking any reader.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut result = None;
         self.0.send_if_modified(|state| {
@@ -212,7 +212,8 @@ impl Backlog {
                     let Segment { offset, length, .. } = *state.segments[index];
                     state.segments[index] = Segment::new(start, offset, length, Store::Disk(file));
                 }
-                // A few bytes stay, so that a full disk and another's flood do not cost a quiet command its output.
+                // A few bytes stay, so that a full disk and another command's flood do not cost a quiet command its
+                // output.
                 Err(_) if state.end - state.start() < SEGMENT_BYTES as u64 / 8 => {}
                 // This overtakes only the slowest reader, and frees all that was kept for it alone.
                 Err(_) => drop(state.segments.pop_front()),
@@ -224,15 +225,15 @@ impl Backlog {
         self.0.borrow().readers.0.values().sum()
     }
 
-    /// From now on, output is kept until it is acknowledged. That up to `offset` is.
+    /// Acknowledges the output up to `offset`. From now on, output is kept until it is acknowledged.
     pub fn acknowledge(&self, offset: u64) {
         self.change(|state| state.acknowledged = state.acknowledged.max(Some(offset.min(state.end_offset))));
     }
 
-    /// For a client that does not say what it has.
+    /// Returns a reader for a client that names no offset.
     pub fn reader(&self) -> (Reader, Skipped) {
         let (position, skipped) = self.change(|state| {
-            let sent = state.on_the_way.0.keys().last().map_or(state.arrived, |sent| state.arrived.max(*sent));
+            let sent = state.in_flight.0.keys().last().map_or(state.arrived, |sent| state.arrived.max(*sent));
             let position = sent.max(state.start());
             state.readers.add(position);
             (position, Skipped { sent, dropped: position - sent })
@@ -240,7 +241,7 @@ impl Backlog {
         (Reader { backlog: self.clone(), position, records: Bytes::new(), surplus: 0 }, skipped)
     }
 
-    /// Fails with the offsets that are there to be read.
+    /// Returns a reader that starts at `offset`, or fails with the range of offsets that can still be read.
     pub fn reader_at(&self, offset: u64) -> Result<Reader, RangeInclusive<u64>> {
         let (position, boundary) = self.change(|state| {
             let first = state.segments.front().map_or(state.tail_offset, |oldest| oldest.offset);
@@ -254,9 +255,9 @@ impl Backlog {
 /// The bytes, headers included, before the place where a reader begins.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Skipped {
-    /// They went to another stream, whose client may or may not have read them.
+    /// These bytes went to another stream, whose client may or may not have read them.
     pub sent: u64,
-    /// There was no room to keep them.
+    /// There was no space to keep these bytes.
     pub dropped: u64,
 }
 
@@ -270,7 +271,7 @@ pub enum Piece {
 pub struct Reader {
     backlog: Backlog,
     position: u64,
-    /// Those from `position` on.
+    /// The records from `position` on.
     records: Bytes,
     /// Output from `position` on that the client already has.
     surplus: u64,
@@ -317,7 +318,7 @@ impl Reader {
         self.backlog.change(|state| {
             state.readers.remove(from);
             state.readers.add(to);
-            state.on_the_way.add(to);
+            state.in_flight.add(to);
         });
         Ok(Piece::Output(source, self.records.split_to(length), Delivery { backlog: self.backlog.clone(), end: to }))
     }
@@ -343,7 +344,7 @@ impl Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        self.backlog.change(|state| state.on_the_way.remove(self.end));
+        self.backlog.change(|state| state.in_flight.remove(self.end));
     }
 }
 
@@ -366,10 +367,10 @@ mod tests {
             backlog.add(Source::Stdout, word.as_bytes()).await;
         }
         output(&mut first).await.1.confirm();
-        let (_, on_the_way) = output(&mut first).await;
+        let (_, in_flight) = output(&mut first).await;
         assert_eq!(output(&mut backlog.reader().0).await.0, "unsent");
 
-        drop((first, on_the_way));
+        drop((first, in_flight));
         backlog.finish(Frames::Last("end".into())).await;
         let (mut second, skipped) = backlog.reader();
         assert_eq!((output(&mut second).await.0, skipped), ("lost".into(), Skipped { sent: 12, dropped: 0 }));

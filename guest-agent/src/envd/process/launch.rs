@@ -17,20 +17,20 @@ use crate::channel::Channel;
 use crate::envd::error::ApiError;
 use crate::error::Context;
 use crate::execution::{ExecContext, Program, Streams};
+use crate::exhaustion::Leader;
 use crate::sandbox::check_variables;
 use crate::shell;
-use crate::shortage::Leader;
 
 pub struct Launched {
     pub child: Child,
-    pub ends: Ends,
+    pub channels: Channels,
     pub leader: Leader,
-    /// The sandbox's when it started.
+    /// The sandbox's branch when the process started.
     pub branch: u64,
 }
 
 /// The agent's ends of a process's standard streams.
-pub enum Ends {
+pub enum Channels {
     Pipes { stdin: Option<Channel>, stdout: Channel, stderr: Channel },
     Terminal(Channel),
 }
@@ -49,7 +49,7 @@ pub fn launch(context: &ExecContext, request: &Start) -> Result<Launched, ApiErr
     let directory = working_directory(context, config.cwd.as_deref().unwrap_or_default())?;
     let mut program = Program::new(&config.cmd, &config.args, environment, directory);
     shell::adapt(&mut program);
-    let (ends, streams) = match request.pty {
+    let (channels, streams) = match request.pty {
         Some(pty) => open_terminal(&context.user, pty.size).context("open a terminal")?,
         None => open_pipes(context, request.stdin.unwrap_or(true)).context("open pipes")?,
     };
@@ -63,7 +63,7 @@ pub fn launch(context: &ExecContext, request: &Start) -> Result<Launched, ApiErr
                 _ => error.into(),
             }
         })?;
-    Ok(Launched { child, ends, leader, branch: context.settings.branch })
+    Ok(Launched { child, channels, leader, branch: context.settings.branch })
 }
 
 fn working_directory(context: &ExecContext, requested: &str) -> Result<PathBuf, ApiError> {
@@ -75,7 +75,7 @@ fn working_directory(context: &ExecContext, requested: &str) -> Result<PathBuf, 
     }
 }
 
-fn open_pipes(context: &ExecContext, with_stdin: bool) -> io::Result<(Ends, Streams)> {
+fn open_pipes(context: &ExecContext, with_stdin: bool) -> io::Result<(Channels, Streams)> {
     let ((stdout, child_stdout), (stderr, child_stderr)) = (context.pipe()?, context.pipe()?);
     let (stdin, child_stdin) = if with_stdin {
         let (reader, writer) = context.pipe()?;
@@ -85,10 +85,10 @@ fn open_pipes(context: &ExecContext, with_stdin: bool) -> io::Result<(Ends, Stre
         (None, File::options().read(true).write(true).open("/dev/null")?.into())
     };
     let streams = Streams::Separate { stdin: child_stdin, stdout: child_stdout.into(), stderr: child_stderr.into() };
-    Ok((Ends::Pipes { stdin, stdout: Channel::new(stdout)?, stderr: Channel::new(stderr)? }, streams))
+    Ok((Channels::Pipes { stdin, stdout: Channel::new(stdout)?, stderr: Channel::new(stderr)? }, streams))
 }
 
-fn open_terminal(user: &User, size: Size) -> io::Result<(Ends, Streams)> {
+fn open_terminal(user: &User, size: Size) -> io::Result<(Channels, Streams)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&master)?;
@@ -98,7 +98,7 @@ fn open_terminal(user: &User, size: Size) -> io::Result<(Ends, Streams)> {
     modes.input_modes |= InputModes::IUTF8;
     termios::tcsetattr(&terminal, OptionalActions::Now, &modes)?;
     set_size(&master, size)?;
-    Ok((Ends::Terminal(Channel::new(master)?), Streams::Terminal(terminal)))
+    Ok((Channels::Terminal(Channel::new(master)?), Streams::Terminal(terminal)))
 }
 
 pub fn set_size(terminal: &OwnedFd, size: Size) -> io::Result<()> {

@@ -27,7 +27,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// For people to read: the words are not quoted.
+    /// Returns the command line for people to read. The words are not quoted.
     pub fn command(&self) -> String {
         self.args.iter().fold(self.cmd.clone(), |line, word| line + " " + word)
     }

@@ -20,18 +20,18 @@ use axum::response::Response;
 use futures_util::stream::BoxStream;
 
 use self::messages::{Event, Listing, Report, Select, SendInput, SendSignal, Start, StreamInput, Update};
-use self::table::Reading;
+use self::table::ReadOptions;
 pub use self::table::Table;
 use super::caller::Caller;
-use super::connect::{self, Call, Empty, Feed, Frames, Pace};
+use super::connect::{self, Call, Empty, EventStream, Frames, Timing};
 use super::error::ApiError;
 use super::{Envd, Shared};
-use crate::receipts::Receipts;
+use crate::acks::AckTracker;
 
 pub async fn call(
     State(envd): Shared,
     Path(method): Path<String>,
-    Extension(receipts): Extension<Receipts>,
+    Extension(acks): Extension<AckTracker>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
@@ -43,8 +43,8 @@ pub async fn call(
     let call = Call::new(headers, body);
     let table = &envd.processes;
     match method.as_str() {
-        "Start" => with_offset(connect::stream(start(&envd, call, receipts).await)),
-        "Connect" => with_offset(connect::stream(attach(&envd, call, receipts).await)),
+        "Start" => with_offset(connect::stream(start(&envd, call, acks).await)),
+        "Connect" => with_offset(connect::stream(attach(&envd, call, acks).await)),
         "Acknowledge" => connect::unary(acknowledge(table, call).await),
         "List" => connect::unary(list(table, call).await),
         "Update" => connect::unary(update(table, call).await),
@@ -56,18 +56,18 @@ pub async fn call(
     }
 }
 
-fn feed(source: BoxStream<'static, Frames>, pace: Pace) -> Feed {
-    Feed { source, keepalive: connect::message(&Report { event: Event::Keepalive(Empty {}) }), pace }
+fn event_stream(source: BoxStream<'static, Frames>, timing: Timing) -> EventStream {
+    EventStream { source, keepalive: connect::message(&Report { event: Event::Keepalive(Empty {}) }), timing }
 }
 
-fn reading(envd: &Envd, call: &Call, receipts: Receipts) -> Result<Reading, ApiError> {
-    Ok(Reading { offset: call.number(OFFSET_HEADER)?, branch: envd.sandbox.settings().branch, receipts })
+fn read_options(envd: &Envd, call: &Call, acks: AckTracker) -> Result<ReadOptions, ApiError> {
+    Ok(ReadOptions { offset: call.number(OFFSET_HEADER)?, branch: envd.sandbox.settings().branch, acks })
 }
 
-async fn start(envd: &Envd, mut call: Call, receipts: Receipts) -> Result<Feed, ApiError> {
-    let request: Start = call.only().await?;
-    let (pace, reading) = (call.pace()?, reading(envd, &call, receipts)?);
-    if reading.offset.is_some_and(|offset| offset != 0) {
+async fn start(envd: &Envd, mut call: Call, acks: AckTracker) -> Result<EventStream, ApiError> {
+    let request: Start = call.read_single().await?;
+    let (timing, read_options) = (call.timing()?, read_options(envd, &call, acks)?);
+    if read_options.offset.is_some_and(|offset| offset != 0) {
         return Err(ApiError::malformed(format!("{OFFSET_HEADER} must be 0 at a start")));
     }
     let table = envd.processes.clone();
@@ -75,30 +75,30 @@ async fn start(envd: &Envd, mut call: Call, receipts: Receipts) -> Result<Feed, 
     let started = Caller::from_headers(&envd.sandbox, &call.headers)?.act(move |context| {
         table.check_room()?;
         let launched = launch::launch(&context, &request)?;
-        table.adopt(request, launched, pace.deadline, reading)
+        table.adopt(request, launched, timing.deadline, read_options)
     });
-    Ok(feed(started.await?, pace))
+    Ok(event_stream(started.await?, timing))
 }
 
-async fn attach(envd: &Envd, mut call: Call, receipts: Receipts) -> Result<Feed, ApiError> {
-    let request: Select = call.only().await?;
-    Ok(feed(envd.processes.attach(&request.process, reading(envd, &call, receipts)?)?, call.pace()?))
+async fn attach(envd: &Envd, mut call: Call, acks: AckTracker) -> Result<EventStream, ApiError> {
+    let request: Select = call.read_single().await?;
+    Ok(event_stream(envd.processes.attach(&request.process, read_options(envd, &call, acks)?)?, call.timing()?))
 }
 
 async fn acknowledge(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
-    let request: Select = call.whole().await?;
+    let request: Select = call.read_unary().await?;
     let offset =
         call.number(OFFSET_HEADER)?.ok_or_else(|| ApiError::malformed(format!("{OFFSET_HEADER} is missing")))?;
     table.acknowledge(&request.process, offset).map(|()| Empty {})
 }
 
 async fn list(table: &Table, mut call: Call) -> Result<Listing, ApiError> {
-    call.whole::<Empty>().await?;
+    call.read_unary::<Empty>().await?;
     Ok(Listing { processes: table.list() })
 }
 
 async fn update(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
-    let request: Update = call.whole().await?;
+    let request: Update = call.read_unary().await?;
     let process = table.find(&request.process)?;
     if let Some(pty) = request.pty {
         process.resize(pty.size)?;
@@ -107,7 +107,7 @@ async fn update(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
 }
 
 async fn send_input(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
-    let request: SendInput = call.whole().await?;
+    let request: SendInput = call.read_unary().await?;
     table.find(&request.process)?.write(&request.input, call.number(OFFSET_HEADER)?).await?;
     Ok(Empty {})
 }
@@ -126,7 +126,7 @@ async fn stream_input(table: &Table, mut call: Call) -> Result<Empty, ApiError> 
 }
 
 async fn send_signal(table: &Arc<Table>, mut call: Call) -> Result<Empty, ApiError> {
-    let request: SendSignal = call.whole().await?;
+    let request: SendSignal = call.read_unary().await?;
     let (table, signal) = (table.clone(), request.signal()?);
     // A task of its own, so that a client that leaves cannot leave the processes stopped but alive.
     let signalled = tokio::spawn(async move { table.signal(&request.process, signal).await }).await;
@@ -135,7 +135,7 @@ async fn send_signal(table: &Arc<Table>, mut call: Call) -> Result<Empty, ApiErr
 }
 
 async fn close_stdin(table: &Table, mut call: Call) -> Result<Empty, ApiError> {
-    let request: Select = call.whole().await?;
+    let request: Select = call.read_unary().await?;
     table.find(&request.process)?.close_stdin().await?;
     Ok(Empty {})
 }

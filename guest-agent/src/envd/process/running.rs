@@ -14,15 +14,15 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
-use super::launch::{self, Ends, Launched, Output};
+use super::launch::{self, Channels, Launched, Output};
 use super::messages::{Config, Event, Input, Report, Size, Source, Start};
-use super::tree::{self, Aftermath, REAP_WAIT, Survivor};
+use super::tree::{self, REAP_WAIT, Remaining, Survivor};
 use crate::channel::{CHUNK_BYTES, Channel, LEFTOVER_BYTES};
 use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
-use crate::envd::journal;
+use crate::envd::process_log;
 use crate::error::{Context, blocking};
-use crate::shortage::{self, Leader};
+use crate::exhaustion::{self, Leader};
 use crate::workload;
 
 /// What a shell exits with when its child was killed.
@@ -31,8 +31,8 @@ const KILLED_CHILD: i32 = 128 + libc::SIGKILL;
 pub struct Process {
     pub tag: Option<String>,
     pub config: Config,
-    /// Held for a whole write, so that concurrent inputs do not interleave.
-    input: tokio::sync::Mutex<Inlet>,
+    /// This is held for a whole write, so that concurrent inputs do not interleave.
+    input: tokio::sync::Mutex<InputState>,
     terminal: Option<Arc<Channel>>,
     pub backlog: Backlog,
     pub branch: u64,
@@ -44,19 +44,19 @@ pub struct Process {
     reaped: CancellationToken,
 }
 
-struct Inlet {
+struct InputState {
     channel: Option<Arc<Channel>>,
     written: u64,
 }
 
 impl Process {
-    pub fn new(request: Start, Launched { child, ends, leader, branch }: Launched) -> (Self, Child, Vec<Output>) {
+    pub fn new(request: Start, Launched { child, channels, leader, branch }: Launched) -> (Self, Child, Vec<Output>) {
         let output = |source, channel| Output { source, channel: Arc::new(channel) };
-        let (input, terminal, outputs) = match ends {
-            Ends::Pipes { stdin, stdout, stderr } => {
+        let (input, terminal, outputs) = match channels {
+            Channels::Pipes { stdin, stdout, stderr } => {
                 (stdin.map(Arc::new), None, vec![output(Source::Stdout, stdout), output(Source::Stderr, stderr)])
             }
-            Ends::Terminal(master) => {
+            Channels::Terminal(master) => {
                 let master = output(Source::Pty, master);
                 (Some(master.channel.clone()), Some(master.channel.clone()), vec![master])
             }
@@ -64,7 +64,7 @@ impl Process {
         let process = Self {
             tag: request.tag,
             config: request.process,
-            input: Inlet { channel: input, written: 0 }.into(),
+            input: InputState { channel: input, written: 0 }.into(),
             terminal,
             backlog: Backlog::default(),
             branch,
@@ -84,7 +84,7 @@ impl Process {
 
     fn note(&self, message: &str, more: &[(&str, &str)]) {
         let (pid, command) = (self.pid().to_string(), self.config.command());
-        journal::note(false, message, &[&[("pid", pid.as_str()), ("command", command.as_str())], more].concat());
+        process_log::note(false, message, &[&[("pid", pid.as_str()), ("command", command.as_str())], more].concat());
     }
 
     pub fn is_running(&self) -> bool {
@@ -99,7 +99,8 @@ impl Process {
         self.terminal.is_some()
     }
 
-    /// With the `offset` of `input` in all input, a client can send it again, and what has been written is skipped.
+    /// Writes to the process's input. `offset` is the position of `input` in the whole input, so a client can send it
+    /// again and the part already written is skipped.
     pub async fn write(&self, input: &Input, offset: Option<u64>) -> Result<(), ApiError> {
         match (input, &self.terminal) {
             (Input::Pty(_), None) => return Err(ApiError::NoTerminal(self.pid())),
@@ -107,7 +108,7 @@ impl Process {
             _ => {}
         }
         let bytes = input.decode()?;
-        let Inlet { channel, written } = &mut *self.input.lock().await;
+        let InputState { channel, written } = &mut *self.input.lock().await;
         let channel = channel.as_ref().ok_or(ApiError::NoStdin(self.pid()))?;
         let gap = || ApiError::malformed(format!("the input goes on at offset {written}, and not later"));
         let repeated = written.checked_sub(offset.unwrap_or(*written)).ok_or_else(gap)?;
@@ -151,8 +152,8 @@ impl Process {
         }
     }
 
-    /// Also ends what has a group of its own, as under `timeout`. Jobs live on if they have left the session, or are
-    /// those of a terminal. Returns the jobs that it has signalled.
+    /// Kills the process group, and descendants with a group of their own, as under `timeout`. Jobs survive if they
+    /// have left the session or belong to a terminal. Returns the jobs that it has signalled.
     async fn kill(&self) -> Result<Vec<Survivor>, ApiError> {
         let (mut jobs, session) = (self.end_foreground(false).await, self.pid());
         jobs.retain(|job| job.session == session && !self.has_terminal());
@@ -164,13 +165,13 @@ impl Process {
     async fn end_foreground(&self, spare_listeners: bool) -> Vec<Survivor> {
         self.killed.store(true, Ordering::Relaxed);
         let (session, runs, script) = (self.pid(), self.is_running(), self.config.command());
-        let Aftermath { survivors, pipes } =
+        let Remaining { survivors, pipes } =
             blocking(move || tree::end_foreground(session, runs, &script, spare_listeners)).await;
         pipes.into_iter().flat_map(Channel::new).for_each(|pipe| Arc::new(pipe).discard());
         survivors
     }
 
-    /// Returns what lives on.
+    /// Ends the command at its timeout, and returns the processes that survive.
     async fn time_out(&self) -> Vec<Survivor> {
         self.note("process timed out", &[]);
         let survivors = match self.timeout_kills_group {
@@ -181,7 +182,7 @@ impl Process {
             }
             false => self.end_foreground(true).await,
         };
-        // In case the workload has unmounted /proc.
+        // This covers a workload that has unmounted /proc.
         if self.is_running() {
             workload::signal(self.pid(), Signal::KILL);
         }
@@ -238,9 +239,9 @@ impl Process {
     }
 
     fn conclude(&self, status: ExitStatus) -> Event {
-        shortage::check_disk();
-        let may_have_starved = !status.success() && !self.was_killed();
-        let cause = may_have_starved.then(|| self.leader.loss(status.code() == Some(KILLED_CHILD))).flatten();
+        exhaustion::check_disk();
+        let may_be_oom = !status.success() && !self.was_killed();
+        let cause = may_be_oom.then(|| self.leader.oom_kill(status.code() == Some(KILLED_CHILD))).flatten();
         let end = Event::end(status, cause);
         if let Event::End { exit_code, status, .. } = &end {
             self.note("process ended", &[("exit_code", &exit_code.to_string()), ("status", status)]);
@@ -275,7 +276,7 @@ impl Process {
 
     async fn publish(&self, source: Source, bytes: &[u8]) {
         self.backlog.add(source, bytes).await;
-        // Or a chatty process would keep the only thread to itself.
+        // Without this, a verbose process would keep the runtime's only thread to itself.
         tokio::task::yield_now().await;
     }
 }

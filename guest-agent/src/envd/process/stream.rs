@@ -4,10 +4,10 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::backlog::{DISK_BYTES, Piece, Reader, Skipped, UNREAD_BYTES};
 use super::messages::{Event, Report, Source};
+use crate::acks::AckTracker;
 use crate::envd::connect::{self, Frames};
 use crate::envd::error::ApiError;
 use crate::error::Context;
-use crate::receipts::Receipts;
 
 const OVERTAKEN: ApiError = ApiError::Limit {
     limit: DISK_BYTES as usize,
@@ -40,21 +40,21 @@ pub fn open(
     pid: u32,
     (reader, skipped): (Reader, Skipped),
     notices: Source,
-    receipts: Receipts,
+    acks: AckTracker,
 ) -> BoxStream<'static, Frames> {
     let end_of_line = if notices == Source::Pty { "\r\n" } else { "\n" };
     let notice = skipped.notice().map(|text| frames(Event::data(notices, (text + end_of_line).as_bytes())));
-    let rest = stream::unfold((reader, receipts), async |(mut reader, receipts)| {
+    let rest = stream::unfold((reader, acks), async |(mut reader, acks)| {
         let next = match reader.next().await.context("read the command's output back from the disk") {
             Ok(Piece::Output(source, bytes, delivery)) => {
-                receipts.on_arrival(|| delivery.confirm());
+                acks.on_ack(|| delivery.confirm());
                 frames(Event::data(source, &bytes))
             }
             Ok(Piece::Ending(ending)) => ending,
             Ok(Piece::Overtaken) => Frames::failure(&OVERTAKEN),
             Err(error) => Frames::failure(&error.into()),
         };
-        Some((next, (reader, receipts)))
+        Some((next, (reader, acks)))
     });
     stream::iter([frames(Event::Start { pid })].into_iter().chain(notice)).chain(rest).boxed()
 }

@@ -14,10 +14,10 @@ use super::messages::{Listed, Selector, Source, Start};
 use super::running::Process;
 use super::stream;
 use super::tree::{self, Survivor};
+use crate::acks::AckTracker;
 use crate::envd::connect::Frames;
 use crate::envd::error::ApiError;
 use crate::error::blocking;
-use crate::receipts::Receipts;
 use crate::sandbox::lock;
 
 const MAX_PROCESSES: usize = 4096;
@@ -29,15 +29,15 @@ const MAX_ENDINGS: usize = 1024;
 #[derive(Default)]
 pub struct Table(Mutex<Entries>);
 
-/// Oldest first. Pids and tags can repeat, and the newest holder is the one meant.
+/// The processes, oldest first. Pids and tags can repeat, and then mean the newest process that has them.
 #[derive(Default)]
 struct Entries {
     open: Vec<Arc<Process>>,
-    ended: VecDeque<(Instant, Trace)>,
+    ended: VecDeque<(Instant, OutputHandle)>,
     spared: Vec<Spared>,
 }
 
-/// What a timeout has left running. It can be killed by its own pid, or by the pid or tag of its command.
+/// A process that a timeout has left running. It can be killed by its own pid, or by the pid or tag of its command.
 struct Spared {
     survivor: Survivor,
     command: u32,
@@ -45,16 +45,16 @@ struct Spared {
 }
 
 /// How a client wants to read.
-pub struct Reading {
-    /// How much of the output it has, if it counts.
+pub struct ReadOptions {
+    /// How much of the output the client has, if it tracks offsets.
     pub offset: Option<u64>,
-    /// The sandbox's at present.
+    /// The sandbox's current branch.
     pub branch: u64,
-    pub receipts: Receipts,
+    pub acks: AckTracker,
 }
 
-/// All that a client can connect to, of a process that runs or has ended.
-struct Trace {
+/// The output of a running or ended process, to which a client can connect.
+struct OutputHandle {
     pid: u32,
     tag: Option<String>,
     backlog: Backlog,
@@ -62,14 +62,14 @@ struct Trace {
     branch: u64,
 }
 
-impl Trace {
+impl OutputHandle {
     fn of(process: &Process) -> Self {
         let notices = if process.has_terminal() { Source::Pty } else { Source::Stderr };
         let Process { tag, backlog, branch, .. } = process;
         Self { pid: process.pid(), tag: tag.clone(), backlog: backlog.clone(), notices, branch: *branch }
     }
 
-    fn open(&self, Reading { offset, branch, receipts }: Reading) -> Result<BoxStream<'static, Frames>, ApiError> {
+    fn open(&self, ReadOptions { offset, branch, acks }: ReadOptions) -> Result<BoxStream<'static, Frames>, ApiError> {
         if self.backlog.readers() >= MAX_READERS {
             return Err(ApiError::Limit { limit: MAX_READERS, what: "readers of a process", remedy: "disconnect one" });
         }
@@ -82,7 +82,7 @@ impl Trace {
                 (reader, Skipped::default())
             }
         };
-        Ok(stream::open(self.pid, start, self.notices, receipts))
+        Ok(stream::open(self.pid, start, self.notices, acks))
     }
 }
 
@@ -109,21 +109,21 @@ impl Table {
         request: Start,
         launched: Launched,
         deadline: Option<Instant>,
-        reading: Reading,
+        read_options: ReadOptions,
     ) -> Result<BoxStream<'static, Frames>, ApiError> {
         let (process, child, outputs) = Process::new(request, launched);
-        let (trace, process) = (Trace::of(&process), Arc::new(process));
-        let source = trace.open(reading);
+        let (handle, process) = (OutputHandle::of(&process), Arc::new(process));
+        let source = handle.open(read_options);
         lock(&self.0).open.push(process.clone());
         tokio::spawn(async move {
             let (ending, survivors) = process.supervise(child, outputs, deadline).await;
-            self.retire(&process, trace, survivors);
+            self.retire(&process, handle, survivors);
             process.backlog.finish(ending).await;
         });
         source
     }
 
-    fn retire(&self, process: &Arc<Process>, trace: Trace, survivors: Vec<Survivor>) {
+    fn retire(&self, process: &Arc<Process>, handle: OutputHandle, survivors: Vec<Survivor>) {
         let mut entries = lock(&self.0);
         if !survivors.is_empty() {
             let spared = |survivor| Spared { survivor, command: process.pid(), tag: process.tag.clone() };
@@ -133,24 +133,28 @@ impl Table {
         let stale = entries.ended.partition_point(|(at, _)| at.elapsed() > ENDING_KEPT_FOR);
         let surplus = (entries.ended.len() + 1).saturating_sub(MAX_ENDINGS);
         entries.ended.drain(..stale.max(surplus));
-        entries.ended.push_back((Instant::now(), trace));
+        entries.ended.push_back((Instant::now(), handle));
     }
 
-    pub fn attach(&self, selector: &Selector, reading: Reading) -> Result<BoxStream<'static, Frames>, ApiError> {
-        self.with_trace(selector, |trace| trace.open(reading))?
+    pub fn attach(
+        &self,
+        selector: &Selector,
+        read_options: ReadOptions,
+    ) -> Result<BoxStream<'static, Frames>, ApiError> {
+        self.with_output(selector, |handle| handle.open(read_options))?
     }
 
     pub fn acknowledge(&self, selector: &Selector, offset: u64) -> Result<(), ApiError> {
-        self.with_trace(selector, |trace| trace.backlog.acknowledge(offset))
+        self.with_output(selector, |handle| handle.backlog.acknowledge(offset))
     }
 
-    fn with_trace<T>(&self, selector: &Selector, work: impl FnOnce(&Trace) -> T) -> Result<T, ApiError> {
+    fn with_output<T>(&self, selector: &Selector, work: impl FnOnce(&OutputHandle) -> T) -> Result<T, ApiError> {
         let entries = lock(&self.0);
         if let Some(process) = entries.open.iter().rfind(|open| selector.matches(open.pid(), open.tag.as_deref())) {
-            return Ok(work(&Trace::of(process)));
+            return Ok(work(&OutputHandle::of(process)));
         }
-        let ended = entries.ended.iter().rfind(|(_, trace)| selector.matches(trace.pid, trace.tag.as_deref()));
-        ended.map(|(_, trace)| work(trace)).ok_or_else(|| ApiError::NoProcess(selector.to_string()))
+        let ended = entries.ended.iter().rfind(|(_, handle)| selector.matches(handle.pid, handle.tag.as_deref()));
+        ended.map(|(_, handle)| work(handle)).ok_or_else(|| ApiError::NoProcess(selector.to_string()))
     }
 
     pub fn find(&self, selector: &Selector) -> Result<Arc<Process>, ApiError> {

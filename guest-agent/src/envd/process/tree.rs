@@ -29,25 +29,30 @@ pub struct Survivor {
     pub pid: u32,
     pub config: Config,
     pub session: u32,
-    /// Tells it from a later holder of its pid.
+    /// The start time, which distinguishes the process from a later one with the same pid.
     started: u64,
 }
 
 impl Survivor {
-    fn of(member: &Member) -> Self {
-        let mut words = member.process.cmdline().unwrap_or_default().into_iter();
-        let cmd = words.next().unwrap_or_else(|| member.stat.comm.clone());
-        let cwd = member.process.cwd().ok().map(|cwd| cwd.to_string_lossy().into_owned());
+    fn of(proc_entry: &ProcEntry) -> Self {
+        let mut words = proc_entry.process.cmdline().unwrap_or_default().into_iter();
+        let cmd = words.next().unwrap_or_else(|| proc_entry.stat.comm.clone());
+        let cwd = proc_entry.process.cwd().ok().map(|cwd| cwd.to_string_lossy().into_owned());
         let config = Config { cmd, args: words.collect(), cwd, ..Config::default() };
-        Self { pid: member.pid(), config, session: member.stat.session.cast_unsigned(), started: member.stat.starttime }
+        Self {
+            pid: proc_entry.pid(),
+            config,
+            session: proc_entry.stat.session.cast_unsigned(),
+            started: proc_entry.stat.starttime,
+        }
     }
 
     pub fn is_alive(&self) -> bool {
-        Member::find(self.pid).is_some_and(|member| member.stat.starttime == self.started)
+        ProcEntry::find(self.pid).is_some_and(|proc_entry| proc_entry.stat.starttime == self.started)
     }
 }
 
-/// Signals each with its descendants.
+/// Signals each survivor and its descendants.
 pub fn signal_all(survivors: &[Survivor], signal: Signal) {
     for survivor in survivors.iter().filter(|survivor| survivor.is_alive()) {
         for pid in stop_tree(survivor.pid, |_, _| Vec::new()) {
@@ -57,7 +62,7 @@ pub fn signal_all(survivors: &[Survivor], signal: Signal) {
     }
 }
 
-/// For after SIGKILL, because clients check straight away.
+/// Waits for killed processes to exit, because clients check straight away.
 pub fn wait_until_gone(survivors: &[Survivor]) {
     let sent = Instant::now();
     while survivors.iter().any(Survivor::is_alive) && sent.elapsed() < REAP_WAIT {
@@ -67,7 +72,7 @@ pub fn wait_until_gone(survivors: &[Survivor]) {
 
 /// What is left after [`end_foreground`].
 #[derive(Default)]
-pub struct Aftermath {
+pub struct Remaining {
     pub survivors: Vec<Survivor>,
     /// The pipes that survivors write into, and whose readers were killed. Closing one would kill its writer.
     pub pipes: Vec<OwnedFd>,
@@ -75,54 +80,58 @@ pub struct Aftermath {
 
 /// Kills the leader of `session`, if it `runs`, and its descendants, but for background jobs and, if they are spared,
 /// those that listen on a port. `script` is what the leader was started with.
-pub fn end_foreground(session: u32, runs: bool, script: &str, spare_listeners: bool) -> Aftermath {
+pub fn end_foreground(session: u32, runs: bool, script: &str, spare_listeners: bool) -> Remaining {
     let mut spared = Vec::new();
-    let choose = |parent: &Member, children: &[Member]| {
+    let choose = |parent: &ProcEntry, children: &[ProcEntry]| {
         let own_script = if parent.pid() == session { script } else { "" };
         let (script, traits) = (format!("{own_script}\n{}", parent.script()), parent.traits(None, &[]));
-        let lives_on = |child: &&Member| {
+        let lives_on = |child: &&ProcEntry| {
             is_background(&child.traits(Some(parent), children), &traits, &script) || spare_listeners && child.listens()
         };
-        let pids: Vec<u32> = children.iter().filter(lives_on).map(Member::pid).collect();
+        let pids: Vec<u32> = children.iter().filter(lives_on).map(ProcEntry::pid).collect();
         spared.extend(&pids);
         pids
     };
-    let doomed = if runs { stop_tree(session, choose) } else { Vec::new() };
+    let victims = if runs { stop_tree(session, choose) } else { Vec::new() };
 
-    // Those whose parents have exited, as after `(job &)`.
+    // These are the processes whose parents have exited, as after `(job &)`.
     let all = procfs::process::all_processes().into_iter().flatten().flatten();
-    let orphans = all.filter_map(Member::of).filter(|member| {
-        member.stat.session.cast_unsigned() == session && member.stat.ppid == 1 && !doomed.contains(&member.pid())
+    let orphans = all.filter_map(ProcEntry::of).filter(|proc_entry| {
+        proc_entry.stat.session.cast_unsigned() == session
+            && proc_entry.stat.ppid == 1
+            && !victims.contains(&proc_entry.pid())
     });
-    let left: Vec<Member> = spared.into_iter().filter_map(Member::find).chain(orphans).collect();
-    let aftermath = Aftermath { survivors: left.iter().map(Survivor::of).collect(), pipes: take_pipes(&left, &doomed) };
-    doomed.into_iter().for_each(|pid| workload::signal(pid, Signal::KILL));
-    aftermath
+    let left: Vec<ProcEntry> = spared.into_iter().filter_map(ProcEntry::find).chain(orphans).collect();
+    let remaining =
+        Remaining { survivors: left.iter().map(Survivor::of).collect(), pipes: take_pipes(&left, &victims) };
+    victims.into_iter().for_each(|pid| workload::signal(pid, Signal::KILL));
+    remaining
 }
 
 /// Stops `root` and its descendants from the top down, so that none starts another unseen, and returns their pids.
 /// `spare` names the children that are left alone, with theirs.
-fn stop_tree(root: u32, mut spare: impl FnMut(&Member, &[Member]) -> Vec<u32>) -> Vec<u32> {
+fn stop_tree(root: u32, mut spare: impl FnMut(&ProcEntry, &[ProcEntry]) -> Vec<u32>) -> Vec<u32> {
     let (mut stopped, mut pending) = (Vec::new(), vec![root]);
     while let Some(pid) = pending.pop() {
         workload::signal(pid, Signal::STOP);
         stopped.push(pid);
-        let Some(parent) = Member::find(pid) else { continue };
+        let Some(parent) = ProcEntry::find(pid) else { continue };
         let children = parent.children();
         if !children.is_empty() {
             let spared = spare(&parent, &children);
-            pending.extend(children.iter().map(Member::pid).filter(|child| !spared.contains(child)));
+            pending.extend(children.iter().map(ProcEntry::pid).filter(|child| !spared.contains(child)));
         }
     }
     stopped
 }
 
-fn take_pipes(survivors: &[Member], doomed: &[u32]) -> Vec<OwnedFd> {
-    let outputs = survivors.iter().flat_map(|member| [1, 2].map(|fd| Some((member.pipe(fd)?, (member.pid(), fd)))));
+fn take_pipes(survivors: &[ProcEntry], victims: &[u32]) -> Vec<OwnedFd> {
+    let outputs =
+        survivors.iter().flat_map(|proc_entry| [1, 2].map(|fd| Some((proc_entry.pipe(fd)?, (proc_entry.pid(), fd)))));
     let mut outputs: HashMap<u64, (u32, i32)> = outputs.flatten().collect();
     let open =
         |(pid, fd)| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/{pid}/fd/{fd}"));
-    let files = doomed.iter().filter_map(|pid| Member::find(*pid)).flat_map(|member| member.files());
+    let files = victims.iter().filter_map(|pid| ProcEntry::find(*pid)).flat_map(|proc_entry| proc_entry.files());
     let read = files.filter(|file| file.mode().contains(FDPermissions::READ)).filter_map(|file| pipe_of(&file));
     read.filter_map(|pipe| Some(open(outputs.remove(&pipe)?).ok()?.into())).collect()
 }
@@ -132,12 +141,12 @@ fn pipe_of(file: &FDInfo) -> Option<u64> {
 }
 
 /// A living process. It may end at any moment, and then has no files and no children.
-struct Member {
+struct ProcEntry {
     process: Process,
     stat: Stat,
 }
 
-impl Member {
+impl ProcEntry {
     fn of(process: Process) -> Option<Self> {
         let stat = process.stat().ok()?;
         // A process whose first thread has exited looks like a zombie.
@@ -152,7 +161,7 @@ impl Member {
         self.stat.pid.cast_unsigned()
     }
 
-    /// A shell's are listed oldest first.
+    /// Lists the children. Those of a shell come oldest first.
     fn children(&self) -> Vec<Self> {
         let threads = self.process.tasks().into_iter().flatten().flatten();
         threads.flat_map(|thread| thread.children().unwrap_or_default()).filter_map(Self::find).collect()
@@ -174,7 +183,7 @@ impl Member {
         self.process.exe().is_ok_and(|program| SHELLS.iter().any(|shell| program.ends_with(shell)))
     }
 
-    /// Its arguments and its script file, if it is a shell.
+    /// Returns the process's arguments and script file, if it is a shell.
     fn script(&self) -> String {
         if !self.is_shell() {
             return String::new();
@@ -217,7 +226,7 @@ impl Member {
         }
     }
 
-    /// Whether it has a TCP listener, or a UDP socket with a port and no peer.
+    /// Returns whether the process has a TCP listener, or a UDP socket with a port and no peer.
     fn listens(&self) -> bool {
         let socket = |file: FDInfo| if let FDTarget::Socket(inode) = file.target { Some(inode) } else { None };
         let sockets: HashSet<u64> = self.files().into_iter().filter_map(socket).collect();

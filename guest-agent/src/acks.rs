@@ -1,6 +1,6 @@
-//! Tells the maker of a response which of its parts the peer's TCP has acknowledged.
+//! Tells the producer of a response which of its parts the peer's TCP has acknowledged.
 //!
-//! What a guest writes between a restore and the news of it goes to a peer that is gone, with no error.
+//! After a restore, and until the guest learns of it, writes go to a peer that is gone and report no error.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -16,29 +16,29 @@ use crate::sandbox::lock;
 
 type Action = Box<dyn FnOnce() + Send>;
 
-/// Each request has its connection's as an extension.
+/// Each request has the tracker of its connection as an extension.
 #[derive(Clone, Default)]
-pub struct Receipts(Arc<Mutex<Option<Action>>>);
+pub struct AckTracker(Arc<Mutex<Option<Action>>>);
 
-impl Receipts {
+impl AckTracker {
     /// Call it just before yielding a part of the body. `action` is dropped if the connection ends first, or in favour
     /// of that of a later part.
-    pub fn on_arrival(&self, action: impl FnOnce() + Send + 'static) {
+    pub fn on_ack(&self, action: impl FnOnce() + Send + 'static) {
         *lock(&self.0) = Some(Box::new(action));
     }
 }
 
-pub struct Wire<'a> {
+pub struct TrackedStream<'a> {
     stream: &'a mut TcpStream,
-    receipts: Receipts,
+    acks: AckTracker,
     written: u64,
-    /// Each with the count of bytes that must be acknowledged for it.
+    /// The pending actions, each with the count of bytes that must be acknowledged before it runs.
     waiting: VecDeque<(u64, Action)>,
 }
 
-impl<'a> Wire<'a> {
-    pub fn new(stream: &'a mut TcpStream, receipts: Receipts) -> Self {
-        Self { stream, receipts, written: 0, waiting: VecDeque::new() }
+impl<'a> TrackedStream<'a> {
+    pub fn new(stream: &'a mut TcpStream, acks: AckTracker) -> Self {
+        Self { stream, acks, written: 0, waiting: VecDeque::new() }
     }
 
     fn settle(&mut self) {
@@ -56,14 +56,14 @@ impl<'a> Wire<'a> {
     }
 }
 
-impl Drop for Wire<'_> {
+impl Drop for TrackedStream<'_> {
     fn drop(&mut self) {
         self.settle();
-        *lock(&self.receipts.0) = None;
+        *lock(&self.acks.0) = None;
     }
 }
 
-impl AsyncRead for Wire<'_> {
+impl AsyncRead for TrackedStream<'_> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         let read = ready!(Pin::new(&mut self.stream).poll_read(context, buffer));
         self.settle();
@@ -71,7 +71,7 @@ impl AsyncRead for Wire<'_> {
     }
 }
 
-impl AsyncWrite for Wire<'_> {
+impl AsyncWrite for TrackedStream<'_> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
@@ -92,7 +92,7 @@ impl AsyncWrite for Wire<'_> {
 
     /// hyper flushes only once it has written all that it took from the body.
     fn poll_flush(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        let (newest, end) = (lock(&self.receipts.0).take(), self.written);
+        let (newest, end) = (lock(&self.acks.0).take(), self.written);
         if let Some(action) = newest {
             self.settle();
             self.waiting.push_back((end, action));
@@ -100,7 +100,7 @@ impl AsyncWrite for Wire<'_> {
         Poll::Ready(Ok(()))
     }
 
-    /// Left to the close, which follows at once. A FIN would count as an unacknowledged byte.
+    /// The shutdown is left to the close, which follows at once. A FIN would count as an unacknowledged byte.
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }

@@ -1,4 +1,4 @@
-//! The newest things that happened to the guest's processes.
+//! The log of recent events of the guest's processes.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -12,7 +12,7 @@ const MAX_FIELD_CHARS: usize = 512;
 
 static LINES: Mutex<VecDeque<LogLine>> = Mutex::new(VecDeque::new());
 
-/// Oldest first.
+/// Returns the lines, oldest first.
 pub fn log() -> Vec<LogLine> {
     lock(&LINES).iter().cloned().collect()
 }

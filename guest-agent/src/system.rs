@@ -35,7 +35,8 @@ pub fn set_clock(clock: Clock) -> Result<(), OsError> {
     clock_settime(ClockId::Realtime, time).context("set the clock")
 }
 
-/// One step in the kernel. Reading the clock and then setting it would lose the time in between, at every capture.
+/// Moves the clock forward in one kernel call. Reading the clock and then setting it would lose the time in between, at
+/// every capture.
 pub fn advance_clock(lag: Lag) -> Result<(), OsError> {
     // SAFETY: `timex` holds only integers.
     let mut step: libc::timex = unsafe { std::mem::zeroed() };
@@ -64,7 +65,8 @@ pub fn reseed(entropy: [u8; 32]) -> Result<(), OsError> {
     Ok(())
 }
 
-/// Drawn from the kernel each time, since a generator in this process would be the same in every restore.
+/// Returns a random id. It is drawn from the kernel each time, since a generator in this process would be the same in
+/// every restore.
 pub fn random_id() -> Result<String, OsError> {
     let mut bytes = [0; 16];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE).context("draw a random id")?;

@@ -10,25 +10,26 @@ use rustix::io::Errno;
 const SMALL_BYTES: u64 = 2 << 20;
 const MAX_AHEAD_BYTES: u64 = 32 << 20;
 
-/// Sets blocks aside ahead of its end, which saves ext4 a tenth of the work of writing. It gives the rest back when dropped.
-pub struct Growing {
+/// A file that preallocates blocks ahead of its end, which saves ext4 a tenth of the work of writing. It frees the
+/// unused ones when dropped.
+pub struct PreallocatingFile {
     file: File,
     written: u64,
-    /// `None` where the file system cannot do that.
+    /// The end of the preallocated range, or `None` if the file system cannot preallocate.
     reserved: Option<u64>,
 }
 
-impl Growing {
+impl PreallocatingFile {
     pub fn new(file: File) -> Self {
         Self { file, written: 0, reserved: Some(0) }
     }
 }
 
-impl Write for Growing {
+impl Write for PreallocatingFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.written >= SMALL_BYTES && self.reserved.is_some_and(|end| end < self.written + bytes.len() as u64) {
             let ahead = self.written.min(MAX_AHEAD_BYTES);
-            // Any other failure is the write's to report, if it comes to that.
+            // Any other failure is left for the write to report.
             let is_possible =
                 fallocate(&self.file, FallocateFlags::KEEP_SIZE, self.written, ahead) != Err(Errno::NOTSUP);
             self.reserved = is_possible.then_some(self.written + ahead);
@@ -41,7 +42,7 @@ impl Write for Growing {
     }
 }
 
-impl Drop for Growing {
+impl Drop for PreallocatingFile {
     fn drop(&mut self) {
         if self.reserved.is_some_and(|end| end > self.written) {
             let _ = self.file.metadata().and_then(|found| self.file.set_len(found.len()));
@@ -58,9 +59,9 @@ mod tests {
     #[test]
     fn no_block_stays_beyond_the_end() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let mut growing = Growing::new(file.reopen().unwrap());
-        (0..9).for_each(|number| growing.write_all(&vec![number; 1 << 20]).unwrap());
-        drop(growing);
+        let mut writer = PreallocatingFile::new(file.reopen().unwrap());
+        (0..9).for_each(|number| writer.write_all(&vec![number; 1 << 20]).unwrap());
+        drop(writer);
         let found = file.as_file().metadata().unwrap();
         assert!(found.len() == 9 << 20 && found.blocks() * 512 < 10 << 20, "{found:?}");
     }

@@ -1,4 +1,4 @@
-//! Tells the log and the node when the guest runs out of memory, disk or inodes, and finds who lost a process.
+//! Reports to the log and the node when the guest runs out of memory, disk or inodes, and traces OOM kills to commands.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -24,13 +24,14 @@ const KEPT_KILLS: usize = 256;
 const MAX_ANCESTORS: usize = 256;
 
 static KERNEL_LOG: OnceLock<File> = OnceLock::new();
-/// Oldest first. The lock is also held while the kernel's log is read.
+/// The recent kills, oldest first. The lock is also held while the kernel's log is read.
 static KILLS: Mutex<VecDeque<Kill>> = Mutex::new(VecDeque::new());
 
 struct Kill {
     at: Instant,
     victim: Pid,
-    /// Those of the victim and its ancestors. Empty if it was reaped before anybody could look.
+    /// The sessions of the victim and its ancestors. This is empty if the victim was reaped before it could be
+    /// inspected.
     sessions: Vec<u32>,
     description: String,
 }
@@ -40,7 +41,7 @@ pub fn watch() -> Result<(), OsError> {
     let log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").context("open /dev/kmsg")?;
     let log = KERNEL_LOG.get_or_init(|| log);
     let follow = || {
-        // Ahead of the workload, it looks at a victim before that can be reaped.
+        // With real-time priority, this thread inspects a victim before the workload can reap it.
         // SAFETY: the call reads one `sched_param`, and changes this thread alone.
         unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) };
         while rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(log, PollFlags::IN)], None)).is_ok() {
@@ -66,9 +67,9 @@ impl Leader {
         Self { pid, session, started }
     }
 
-    /// Describes the last kill for memory that took it or a descendant. The kernel logs one before its victim can exit.
-    /// A victim that could not be traced counts only if `saw_a_kill`, which is what its exit status says.
-    pub fn loss(&self, saw_a_kill: bool) -> Option<String> {
+    /// Describes the last OOM kill of this process or a descendant. The kernel logs one before its victim can exit. A
+    /// victim that could not be traced counts only if `saw_a_kill`, which is what its exit status says.
+    pub fn oom_kill(&self, saw_a_kill: bool) -> Option<String> {
         let mut kills = lock(&KILLS);
         catch_up(&mut kills);
         let is_ours = |kill: &&Kill| {
@@ -101,7 +102,7 @@ fn catch_up(kills: &mut VecDeque<Kill>) {
     }
 }
 
-/// Gives the victim and its name. Kills within a container's own limit begin with other words, and are left out.
+/// Returns the victim and its name. Kills within a container's own limit begin with other words, and are left out.
 fn parse(record: &str) -> Option<(Pid, &str)> {
     // The kernel's own errors have priority 3. What a process writes to the log never has.
     let message = record.strip_prefix("3,")?.split_once(';')?.1;
@@ -124,8 +125,8 @@ impl Kill {
     }
 }
 
-/// Logs that the root disk has no inodes or no room left, once each time that it comes to that. Programs report both
-/// as "No space left on device".
+/// Logs that the root disk has no inodes or no room left, once each time that happens. Programs report both as "No
+/// space left on device".
 pub fn check_disk() {
     static LACKED_INODES: AtomicBool = AtomicBool::new(false);
     static LACKED_ROOM: AtomicBool = AtomicBool::new(false);
