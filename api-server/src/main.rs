@@ -1,6 +1,5 @@
 //! `aenv-server`: E2B's control API and the proxy to sandboxes, on one port. It runs without privileges.
 
-mod api;
 mod arguments;
 mod auth;
 mod control;
@@ -16,11 +15,13 @@ mod telemetry;
 mod transport;
 
 // The former paths of the modules that have moved.
-use self::control::ServerInfo as Site;
+use self::auth as key;
 use self::control::error;
-use self::rest::console;
 use self::transport::listener;
-use self::{auth as key, dispatch as front};
+
+mod api {
+    pub use aenv_api_types as extract;
+}
 
 fn main() -> std::process::ExitCode {
     server::main()

@@ -14,14 +14,14 @@ mod generated {
 
 /// Marks a call of the `Node` service, as opposed to a client's request that a gateway forwards.
 pub const CALL_HEADER: &str = "aenv-cluster-call";
-/// The [`crate::Key::origin`] of a create.
+/// On a create: its [`crate::Key::origin`].
 pub const ORIGIN_HEADER: &str = "aenv-cluster-origin";
 /// The sandbox that a request is for.
 pub const SANDBOX_HEADER: &str = "aenv-cluster-sandbox";
 /// How many milliseconds ago the gateway heard of [`Update::NamesChanged`], if lately.
-pub const RENAMED_HEADER: &str = "aenv-cluster-renamed";
-/// On a page: the time of each item, in nanoseconds.
-pub const POSITIONS_HEADER: &str = "aenv-cluster-positions";
+pub const NAMES_CHANGED_HEADER: &str = "aenv-cluster-renamed";
+/// On a page: the times that order its items, in nanoseconds.
+pub const SORT_TIMES_HEADER: &str = "aenv-cluster-positions";
 /// On a refusal: the node's VMM or CPU cannot restore the snapshot.
 pub const UNFIT_HEADER: &str = "aenv-cluster-unfit";
 

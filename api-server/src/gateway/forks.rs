@@ -1,8 +1,9 @@
-//! Forks. Children stay with their parent, unless so many are better off on other nodes.
+//! Forks. Children start on their parent's node, unless there are so many that some are better off on other nodes.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use aenv_api_types::{ForkOutcome, ForkSandbox, KillSandbox};
 use aenv_cluster::Key;
 use aenv_cluster::directory::NodeIndex;
 use aenv_cluster::rpc::{CallError, IntoReply};
@@ -12,186 +13,197 @@ use aenv_cluster::wire::{
 };
 use aenv_orchestrator::{Error, NewFork, RequestKey};
 use aenv_service::tasks::spawn_background;
-use axum::Json;
-use axum::http::{Method, StatusCode};
-use axum::response::{IntoResponse, Response};
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use tonic::Streaming;
 
-use super::Gateway;
-use super::call::{Call, REFUSALS, from_json, refuse_query};
-use super::cluster::{Cluster, ClusterView, NodeClient, Placed};
-use super::quotas::owner_of;
-use crate::api::{Answer, Fork};
-use crate::error::ApiError;
+use super::client::{NodeClient, from_json, is_refusal};
+use super::cluster::Cluster;
+use super::quotas::Quotas;
+use super::reservation::Reservation;
+use super::scheduler::{PendingStart, Scheduler};
+use super::view::{ClusterView, owner_of};
+use crate::control::{Answer, ApiError, Caller, validate};
 
-/// The parent's state must first go to the store.
+/// The cost of starting a child on another node, for which the parent's state must first go to the store.
 const SPILL_COST: f32 = 3.0 * COLD_COST;
 
-/// The parent's node keeps the capture in the store until this is dropped.
-type CaptureGuard = tonic::Streaming<ForkCapture>;
+#[derive(Clone)]
+pub struct Forks {
+    pub cluster: Arc<Cluster>,
+    pub scheduler: Scheduler,
+    pub quotas: Quotas,
+    pub image_metadata_key: Arc<str>,
+}
 
-/// Kills the children of a fork whose caller has hung up before it heard of them, as one node does.
-struct Unclaimed {
+/// A capture of the parent in the store. The parent's node deletes it when the stream is dropped.
+struct PreparedFork {
+    capture: ForkCapture,
+    _stream: Streaming<ForkCapture>,
+}
+
+/// Kills the children of a fork whose caller has hung up before it heard of them, as a single node does.
+struct OrphanGuard {
     cluster: Arc<Cluster>,
-    call: Call,
+    caller: Caller,
     ids: Mutex<Vec<String>>,
 }
 
-impl Unclaimed {
-    fn add(&self, children: &[Value]) {
-        let ids = children.iter().filter_map(id_of);
-        self.ids.lock().extend(ids.map(str::to_owned));
-    }
-}
-
-impl Drop for Unclaimed {
+impl Drop for OrphanGuard {
     fn drop(&mut self) {
         for id in self.ids.get_mut().drain(..) {
-            let (cluster, call) = (self.cluster.clone(), self.call.with_body(json!({})));
-            spawn_background("kill an unclaimed child", async move {
-                let kill = call.to(Method::DELETE, &format!("/sandboxes/{id}"))?;
-                cluster.locate(&id).await?.0.send(&kill).await.checked()
+            let (cluster, caller) = (self.cluster.clone(), self.caller.clone());
+            spawn_background("kill an orphaned child", async move {
+                cluster.call_sandbox(&caller, &id, &KillSandbox { id: id.clone() }).await
             });
         }
     }
 }
 
-fn failed(error: &ApiError, count: usize) -> Vec<Value> {
-    vec![json!({"error": error.body()}); count]
+fn failed(error: &ApiError, count: usize) -> Vec<ForkOutcome> {
+    vec![ForkOutcome::Error(error.body()); count]
 }
 
-fn id_of(child: &Value) -> Option<&str> {
-    child["sandbox"]["sandboxID"].as_str()
+fn id_of(child: &ForkOutcome) -> Option<String> {
+    match child {
+        ForkOutcome::Sandbox(sandbox) => Some(sandbox.identity.sandbox_id.clone()),
+        ForkOutcome::Error(_) => None,
+    }
 }
 
-fn is_refused(child: &Value) -> bool {
-    REFUSALS.iter().any(|status| child["error"]["code"] == status.as_u16())
-}
-
-impl Gateway {
-    pub async fn fork(&self, call: &Call, id: &str) -> Answer<Response> {
-        refuse_query(&call.uri)?;
-        let fork = Fork::read(id, &call.headers, call.object()?, &self.image_metadata_key)?;
-        let (way, entry) = self.cluster.locate(id).await?;
-        let Some(parent) = entry.filter(|entry| call.team.sees(&owner_of(entry))) else {
-            return Ok(way.send(call).await.into_response());
-        };
-        let children = match &fork.request_key {
-            Some(request_key) => {
-                let _alone = self.cluster.turn(Key::request(&parent.team, &request_key.key)).await?;
-                let mut children = self.earlier_children(&parent.team, request_key).await?;
-                if children.is_empty() {
-                    children = self.fork_anew(call, &parent, &fork).await?;
-                }
-                children.extend(failed(&Error::ChildGone.into(), fork.count.saturating_sub(children.len())));
-                // So that both answers have the same order.
-                children.sort_by_key(|child| id_of(child).map(str::to_owned).ok_or(()));
-                children
-            }
-            None => self.fork_anew(call, &parent, &fork).await?,
-        };
-        Ok((StatusCode::CREATED, Json(children)).into_response())
-    }
-
-    /// Those of the fork that had this key, wherever they are now.
-    async fn earlier_children(&self, team: &str, request_key: &RequestKey) -> Answer<Vec<Value>> {
-        let holders = |view: &ClusterView| {
-            let slots = HashSet::<&NodeIndex>::from_iter(view.directory.holders(Key::request(team, &request_key.key)));
-            slots.into_iter().map(|slot| view.way(*slot)).collect::<Answer<Vec<NodeClient>>>()
-        };
-        let list = async |node: NodeClient| {
-            let request =
-                ListChildrenRequest { team: team.to_owned(), idempotency_key: Some(idempotency_key(request_key)) };
-            from_json::<Vec<Value>>(&node.rpc().list_children(request).await.into_reply()?.json)
-        };
-        let mut children = try_join_all(self.cluster.look(holders).await?.into_iter().map(list)).await?.concat();
-        // Several nodes may have a copy of a pause.
-        let mut ids = HashSet::new();
-        children.retain(|child| ids.insert(id_of(child).map(str::to_owned)));
-        Ok(children)
-    }
-
-    async fn fork_anew(&self, call: &Call, parent: &SandboxSummary, fork: &NewFork) -> Answer<Vec<Value>> {
-        let (id, count) = (parent.id.as_str(), fork.count);
-        self.check_paused(&owner_of(parent))?;
-        let mut admitted = self.admit(&owner_of(parent), parent.load(), count).await?;
-        let way = self.cluster.locate(id).await?.0;
-        // A node would take a request with another count for another request than its repeat.
-        let can_pass_on = admitted.count == count || fork.request_key.is_none();
-        let (warm, fingerprint) = (Some(way.slot), Some(way.fingerprint.clone()));
-        let mut placement = PlacementRequest {
-            warm,
-            fingerprint,
-            cold_cost: SPILL_COST,
-            ..PlacementRequest::new(Key::origin(&parent.team, id))
-        };
-        // What finds no room is left for the parent's node to refuse.
-        let place = |_| {
-            let placed = (!parent.is_pinned).then(|| self.cluster.place(&placement)).flatten();
-            placed.unwrap_or_else(|| self.cluster.insist(placement.origin, way.clone()))
-        };
-        let (mut placed, mut children, mut shared) = (Vec::from_iter((0..admitted.count).map(place)), Vec::new(), None);
-        let unclaimed = Unclaimed { cluster: self.cluster.clone(), call: call.clone(), ids: Mutex::default() };
-        while !placed.is_empty() {
-            let mut by_node: HashMap<NodeIndex, Vec<Placed>> = HashMap::new();
-            placed.into_iter().for_each(|one| by_node.entry(one.way.slot).or_default().push(one));
-            placement.tried.extend(by_node.keys());
-            if can_pass_on && shared.is_none() && by_node.keys().all(|slot| *slot == way.slot) {
-                let mut body = call.object()?;
-                if admitted.count < count {
-                    body.insert("count".to_owned(), admitted.count.into());
-                }
-                children = self.to_sandbox(&call.with_body(body), id).await?.checked()?.json()?;
-            } else {
-                let capture = match &shared {
-                    Some((capture, _)) => capture,
-                    None => &shared.insert(self.prepare_fork(parent).await?).0,
-                };
-                let start_share = async |placed: Vec<Placed>| {
-                    let started = start_children(&placed[0].way, capture, fork, placed.len()).await;
-                    started
-                        .inspect(|started| unclaimed.add(started))
-                        .unwrap_or_else(|error| failed(&error, placed.len()))
-                };
-                children.extend(join_all(by_node.into_values().map(start_share)).await.concat());
-            }
-            // All must start from the same moment of the parent.
-            let may_retry = !parent.is_pinned && (shared.is_some() || children.iter().all(is_refused));
-            placed = Vec::new();
-            children.retain(|child| {
-                let again = (may_retry && is_refused(child)).then(|| self.cluster.place(&placement)).flatten();
-                again.map(|again| placed.push(again)).is_none()
-            });
-        }
-        unclaimed.ids.lock().clear();
-        let refused = count - admitted.count;
-        children.extend(admitted.limit.take().into_iter().flat_map(|limit| failed(&limit.into(), refused)));
-        Ok(children)
-    }
-
-    async fn prepare_fork(&self, parent: &SandboxSummary) -> Answer<(ForkCapture, CaptureGuard)> {
-        let request = TeamResource { team: parent.team.clone(), id: parent.id.clone() };
-        let (node, _, _guard) = self.cluster.visit(&parent.id).await?;
-        let mut stream = node.channel.streaming_rpc().prepare_fork(request).await.into_reply()?;
-        let capture = stream.message().await.map_err(CallError::from)?;
-        Ok((capture.ok_or_else(|| node.channel.disconnected("it sent no capture"))?, stream))
-    }
+fn is_refused(child: &ForkOutcome) -> bool {
+    matches!(child, ForkOutcome::Error(error) if is_refusal(error.code))
 }
 
 fn idempotency_key(RequestKey { key, digest }: &RequestKey) -> IdempotencyKey {
     IdempotencyKey { key: key.clone(), digest: digest.clone() }
 }
 
-async fn start_children(node: &NodeClient, capture: &ForkCapture, fork: &NewFork, count: usize) -> Answer<Vec<Value>> {
+/// Starts one node's share of the children.
+async fn start_children(
+    starts: Vec<PendingStart>,
+    capture: &ForkCapture,
+    fork: &NewFork,
+    orphans: &OrphanGuard,
+) -> Vec<ForkOutcome> {
     let request = StartChildrenRequest {
         capture: Some(capture.clone()),
-        count: count as u32,
+        count: starts.len() as u32,
         timeout_ms: fork.timeout.as_millis() as u64,
         metadata: fork.metadata.clone(),
         env: fork.env.clone(),
         idempotency_key: fork.request_key.as_ref().map(idempotency_key),
     };
-    from_json(&node.rpc().start_children(request).await.into_reply()?.json)
+    let results = starts[0].node.rpc().start_children(request).await.into_reply();
+    let children = results.map_err(ApiError::from).and_then(|results| from_json(&results.json));
+    let children: Vec<ForkOutcome> = children.unwrap_or_else(|error| failed(&error, starts.len()));
+    orphans.ids.lock().extend(children.iter().filter_map(id_of));
+    children
+}
+
+impl Forks {
+    pub async fn fork(&self, caller: &Caller, request: &ForkSandbox) -> Answer<Vec<ForkOutcome>> {
+        let (team, fork) = (caller.team()?, validate::new_fork(caller, request.clone(), &self.image_metadata_key)?);
+        let (node, parent) = self.cluster.locate(&request.id).await?;
+        let Some(parent) = parent.filter(|parent| team.sees(&owner_of(parent))) else {
+            // The node says why there is no such sandbox.
+            return node.call(caller, request).await;
+        };
+        let Some(request_key) = &fork.request_key else { return self.fork_anew(caller, request, &parent, &fork).await };
+        let _lock = Reservation::lock(&self.cluster, Key::request(&parent.team, &request_key.key)).await?;
+        let mut children = self.earlier_children(&parent.team, request_key).await?;
+        if children.is_empty() {
+            children = self.fork_anew(caller, request, &parent, &fork).await?;
+        }
+        children.extend(failed(&Error::ChildGone.into(), fork.count.saturating_sub(children.len())));
+        // The first answer and a repeat must have the same order, with the errors last.
+        children.sort_by_cached_key(|child| id_of(child).ok_or(()));
+        Ok(children)
+    }
+
+    /// Finds the children of the fork that had this key, wherever they are now.
+    async fn earlier_children(&self, team: &str, request_key: &RequestKey) -> Answer<Vec<ForkOutcome>> {
+        let holders = |view: &ClusterView| {
+            let indices = HashSet::<&NodeIndex>::from_iter(view.directory.holders(Key::request(team, &request_key.key)));
+            indices.into_iter().map(|index| view.client(*index)).collect::<Answer<Vec<NodeClient>>>()
+        };
+        let list = |node: NodeClient| async move {
+            let request =
+                ListChildrenRequest { team: team.to_owned(), idempotency_key: Some(idempotency_key(request_key)) };
+            from_json::<Vec<ForkOutcome>>(&node.rpc().list_children(request).await.into_reply()?.json)
+        };
+        let mut children = try_join_all(self.cluster.wait_for(holders).await?.into_iter().map(list)).await?.concat();
+        // Several nodes may have a copy of a paused child.
+        let mut ids = HashSet::new();
+        children.retain(|child| ids.insert(id_of(child)));
+        Ok(children)
+    }
+
+    async fn fork_anew(
+        &self,
+        caller: &Caller,
+        request: &ForkSandbox,
+        parent: &SandboxSummary,
+        fork: &NewFork,
+    ) -> Answer<Vec<ForkOutcome>> {
+        self.quotas.check_paused(&owner_of(parent))?;
+        let mut admission = self.quotas.admit(&owner_of(parent), parent.load(), fork.count).await?;
+        let own = self.cluster.locate(&parent.id).await?.0;
+        // With another count, the node would not recognize a repeat of the request.
+        let can_forward = admission.count == fork.count || fork.request_key.is_none();
+        let mut placement = PlacementRequest {
+            warm: Some(own.index),
+            fingerprint: Some(own.fingerprint.clone()),
+            cold_cost: SPILL_COST,
+            ..PlacementRequest::new(Key::origin(&parent.team, &parent.id))
+        };
+        // A child that finds no room is left for the parent's node to refuse.
+        let place = |_| {
+            let start = (!parent.is_pinned).then(|| self.scheduler.place(&placement)).flatten();
+            start.unwrap_or_else(|| self.scheduler.place_on(placement.origin, own.clone()))
+        };
+        let mut starts = Vec::from_iter((0..admission.count).map(place));
+        let (mut children, mut prepared) = (Vec::new(), None::<PreparedFork>);
+        let orphans = OrphanGuard { cluster: self.cluster.clone(), caller: caller.clone(), ids: Mutex::default() };
+        while !starts.is_empty() {
+            let mut by_node: HashMap<NodeIndex, Vec<PendingStart>> = HashMap::new();
+            starts.into_iter().for_each(|start| by_node.entry(start.node.index).or_default().push(start));
+            placement.tried.extend(by_node.keys());
+            if can_forward && prepared.is_none() && by_node.keys().all(|index| *index == own.index) {
+                let mut request = request.clone();
+                if admission.count < fork.count {
+                    request.body.count = Some(admission.count);
+                }
+                children = self.cluster.call_sandbox(caller, &parent.id, &request).await?;
+            } else {
+                let capture = match &prepared {
+                    Some(prepared) => &prepared.capture,
+                    None => &prepared.insert(self.prepare_fork(parent).await?).capture,
+                };
+                let shares = by_node.into_values().map(|starts| start_children(starts, capture, fork, &orphans));
+                children.extend(join_all(shares).await.concat());
+            }
+            // All children must start from the same capture. So a refused one is tried elsewhere only if that capture is
+            // in the store, or if no child has started yet.
+            let may_retry = !parent.is_pinned && (prepared.is_some() || children.iter().all(is_refused));
+            starts = Vec::new();
+            children.retain(|child| {
+                let retry = (may_retry && is_refused(child)).then(|| self.scheduler.place(&placement)).flatten();
+                retry.map(|retry| starts.push(retry)).is_none()
+            });
+        }
+        orphans.ids.lock().clear();
+        let over_quota = fork.count - admission.count;
+        children.extend(admission.limit.take().into_iter().flat_map(|limit| failed(&limit.into(), over_quota)));
+        Ok(children)
+    }
+
+    async fn prepare_fork(&self, parent: &SandboxSummary) -> Answer<PreparedFork> {
+        let request = TeamResource { team: parent.team.clone(), id: parent.id.clone() };
+        let (node, _, _guard) = self.cluster.locate_and_guard(&parent.id).await?;
+        let mut stream = node.channel.streaming_rpc().prepare_fork(request).await.into_reply()?;
+        let capture = stream.message().await.map_err(CallError::from)?;
+        let capture = capture.ok_or_else(|| node.channel.disconnected("it sent no capture"))?;
+        Ok(PreparedFork { capture, _stream: stream })
+    }
 }

@@ -1,131 +1,137 @@
-//! One lineage from those of many nodes. Each knows its own steps and sandboxes, and the steps above them.
+//! One lineage from those of many nodes. Each node knows its own checkpoints and sandboxes, and their ancestors.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
-use aenv_cluster::Key;
+use aenv_api_types::{GetLineage, LineageEntry, LineageKind, LineageQuery, Snapshot, Time, untagged};
 use aenv_cluster::rpc::IntoReply;
 use aenv_cluster::wire::TeamName;
-use axum::Json;
-use axum::http::{Method, StatusCode};
-use axum::response::{IntoResponse, Response};
-use serde::Deserialize;
-use serde_json::{Value, json};
 
-use super::Gateway;
-use super::call::{Call, from_json};
-use super::listings::ask_all;
-use crate::api::extract::untagged;
-use crate::api::{Answer, views};
+use super::client::{NodeClient, from_json, is_not_found};
+use super::cluster::Cluster;
+use super::listings::{Listings, call_all};
+use super::names::Names;
+use crate::control::{Answer, Caller};
 
-fn text<'a>(entry: &'a Value, field: &str) -> &'a str {
-    entry[field].as_str().unwrap_or_default()
+pub struct Lineage {
+    pub cluster: Arc<Cluster>,
+    pub names: Names,
+    pub listings: Listings,
+}
+
+impl Lineage {
+    pub async fn get(&self, caller: &Caller, request: &GetLineage) -> Answer<Vec<LineageEntry>> {
+        // This fails if the lineage would lack the sandboxes of a node that cannot be reached.
+        self.listings.nodes_with_sandboxes(caller.team()?).await?;
+        let nodes = self.cluster.reachable_nodes().await?;
+        let tree = self.whole_tree(caller, &nodes).await?;
+        let Some(given) = &request.query.id else { return Ok(tree.whole().into_iter().cloned().collect()) };
+        let entry = match tree.find(given) {
+            Some(entry) => Some(entry),
+            None => self.id_of_name(caller, &nodes, given).await?.and_then(|id| tree.find(&id)),
+        };
+        Ok(entry.into_iter().flat_map(|entry| tree.around(entry)).cloned().collect())
+    }
+
+    async fn whole_tree(&self, caller: &Caller, nodes: &[NodeClient]) -> Answer<Tree> {
+        let (mut tree, request) = (Tree::default(), GetLineage { query: LineageQuery::default() });
+        for (node, entries) in nodes.iter().zip(call_all(nodes, caller, &request).await) {
+            for entry in entries? {
+                // Several nodes may have a copy of a paused sandbox, and the one that answers for it has the last word.
+                let is_copy = entry.kind == LineageKind::Sandbox
+                    && tree.0.contains_key(&entry.id)
+                    && self.cluster.read().location(&entry.id) != Some(node.index);
+                if !is_copy {
+                    tree.add(entry);
+                }
+            }
+        }
+        let (node, team) = (self.cluster.any_node().await?, TeamName { team: caller.team()?.to_string() });
+        // While the store is down, what the nodes have said must do.
+        if let Ok(snapshots) = node.rpc().list_snapshots(team).await.into_reply() {
+            tree.add_snapshots(&from_json::<Vec<Snapshot>>(&snapshots.json)?);
+        }
+        Ok(tree)
+    }
+
+    async fn id_of_name(&self, caller: &Caller, nodes: &[NodeClient], name: &str) -> Answer<Option<String>> {
+        let snapshot = self.names.find_snapshot(caller, name).await;
+        if !is_not_found(&snapshot) {
+            return Ok(Some(snapshot?.snapshot_id));
+        }
+        // Nodes know a template's other names, and say what is wrong with any other name.
+        let answers = call_all(nodes, caller, &GetLineage { query: LineageQuery { id: Some(name.to_owned()) } }).await;
+        let best = answers.into_iter().min_by_key(|answer| answer.as_ref().err().map(|error| error.status));
+        Ok(best.transpose()?.into_iter().flatten().next().map(|root| root.id))
+    }
 }
 
 /// The entries by id.
 #[derive(Default)]
-struct Tree(BTreeMap<String, Value>);
+struct Tree(BTreeMap<String, LineageEntry>);
 
 impl Tree {
-    /// To all nodes but its own, a snapshot looks deleted.
-    fn add(&mut self, entry: Value) {
-        if entry["deleted"] != true || !self.0.contains_key(text(&entry, "id")) {
-            self.0.insert(text(&entry, "id").to_owned(), entry);
+    /// A snapshot looks deleted to all nodes but its own, so an entry that says so replaces no other.
+    fn add(&mut self, entry: LineageEntry) {
+        if entry.deleted != Some(true) || !self.0.contains_key(&entry.id) {
+            self.0.insert(entry.id.clone(), entry);
         }
     }
 
-    /// The store also has the snapshots of nodes that have gone, and knows what each is called now.
-    fn add_snapshots(&mut self, snapshots: &[Value]) {
+    /// The store also has the snapshots of nodes that have gone, and knows what each snapshot is called now.
+    fn add_snapshots(&mut self, snapshots: &[Snapshot]) {
         for snapshot in snapshots {
-            let id = text(snapshot, "snapshotID");
-            let entry = self.0.entry(id.to_owned()).or_insert_with(|| {
-                let fields = ["parentID", "sandboxID", "createdAt", "memory", "addedBytes"];
-                let fields = Value::from_iter(fields.map(|field| (field, snapshot[field].clone())));
-                views::with(json!({"id": id, "kind": "snapshot"}), fields)
+            let entry = self.0.entry(snapshot.snapshot_id.clone()).or_insert_with(|| LineageEntry {
+                parent_id: Some(snapshot.parent_id.clone()),
+                sandbox_id: Some(snapshot.sandbox_id.clone()),
+                created_at: Some(snapshot.created_at),
+                memory: Some(snapshot.memory),
+                added_bytes: Some(snapshot.added_bytes),
+                ..LineageEntry::new(snapshot.snapshot_id.clone(), LineageKind::Snapshot)
             });
-            (entry["names"], entry["deleted"]) = (snapshot["names"].clone(), false.into());
+            (entry.names, entry.deleted) = (Some(snapshot.names.clone()), Some(false));
         }
-        for snapshot in snapshots {
-            let (id, root) = (text(snapshot, "snapshotID"), text(snapshot, "templateID"));
-            if !self.0.contains_key(text(&self.0[id], "parentID")) {
-                self.0.entry(id.to_owned()).and_modify(|entry| entry["parentID"] = root.into());
-                self.add(json!({"id": root, "parentID": null, "kind": "template"}));
+        // A snapshot whose parent is unknown goes directly below its template.
+        for Snapshot { snapshot_id, template_id, .. } in snapshots {
+            if self.parent_of(&self.0[snapshot_id]).is_none() {
+                self.0.entry(snapshot_id.clone()).and_modify(|entry| entry.parent_id = Some(template_id.clone()));
+                self.add(LineageEntry::new(template_id.clone(), LineageKind::Template));
             }
         }
     }
 
-    /// Depth first, and the oldest of siblings first, as on one node.
-    fn below<'a>(&'a self, tops: impl DoubleEndedIterator<Item = &'a Value>) -> Vec<&'a Value> {
-        let mut children: HashMap<&str, BTreeSet<(&str, &str)>> = HashMap::new();
+    fn parent_of(&self, entry: &LineageEntry) -> Option<&LineageEntry> {
+        self.0.get(entry.parent_id.as_ref()?)
+    }
+
+    /// Lists these entries and their descendants as a node does: depth first, and the oldest of siblings first.
+    fn below<'a>(&'a self, tops: impl DoubleEndedIterator<Item = &'a LineageEntry>) -> Vec<&'a LineageEntry> {
+        let mut children: HashMap<Option<&String>, BTreeSet<(Option<Time>, &str)>> = HashMap::new();
         for (id, entry) in &self.0 {
-            children.entry(text(entry, "parentID")).or_default().insert((text(entry, "createdAt"), id));
+            children.entry(entry.parent_id.as_ref()).or_default().insert((entry.created_at, id));
         }
         let (mut pending, mut ordered) = (Vec::from_iter(tops.rev()), Vec::new());
         while let Some(entry) = pending.pop() {
-            pending.extend(children.remove(text(entry, "id")).into_iter().flatten().rev().map(|(_, id)| &self.0[id]));
+            pending.extend(children.remove(&Some(&entry.id)).into_iter().flatten().rev().map(|(_, id)| &self.0[id]));
             ordered.push(entry);
         }
         ordered
     }
 
-    fn whole(&self) -> Vec<&Value> {
-        self.below(self.0.values().filter(|entry| entry["parentID"].is_null()))
+    fn whole(&self) -> Vec<&LineageEntry> {
+        self.below(self.0.values().filter(|entry| entry.parent_id.is_none()))
     }
 
-    /// With its ancestors and its descendants.
-    fn around<'a>(&'a self, entry: &'a Value) -> Vec<&'a Value> {
-        let parent_of = |entry: &Value| self.0.get(text(entry, "parentID"));
-        let mut relatives = Vec::from_iter(std::iter::successors(parent_of(entry), |entry| parent_of(entry)));
+    /// Lists an entry with its ancestors and its descendants.
+    fn around<'a>(&'a self, entry: &'a LineageEntry) -> Vec<&'a LineageEntry> {
+        let mut relatives = Vec::from_iter(std::iter::successors(self.parent_of(entry), |entry| self.parent_of(entry)));
         relatives.reverse();
         relatives.extend(self.below([entry].into_iter()));
         relatives
     }
 
-    fn find(&self, given: &str) -> Option<&Value> {
-        self.0.values().find(|entry| untagged(text(entry, "id")) == untagged(given))
-    }
-}
-
-impl Gateway {
-    pub async fn lineage(&self, call: &Call) -> Answer<Response> {
-        #[derive(Deserialize)]
-        struct Filter {
-            id: Option<String>,
-        }
-        self.nodes_of(call).await?;
-        let (ways, mut tree, mut sandboxes) = (self.reachable().await?, Tree::default(), HashSet::new());
-        let wanted = call.query::<Filter>()?.id;
-        for (way, reply) in ways.iter().zip(ask_all(&ways, &call.with_parameter("id", None)?).await) {
-            for entry in reply.checked()?.json::<Vec<Value>>()? {
-                // Several nodes may have a copy of a pause.
-                let is_its_own =
-                    || self.cluster.read().directory.find(text(&entry, "id")).is_some_and(|(slot, _)| slot == way.slot);
-                if entry["kind"] != "sandbox" || sandboxes.insert(text(&entry, "id").to_owned()) || is_its_own() {
-                    tree.add(entry);
-                }
-            }
-        }
-        let any = self.cluster.home(Key(rand::random())).await?;
-        // Without the store, the nodes' own word must do.
-        if let Ok(snapshots) = any.rpc().list_snapshots(TeamName { team: call.team.to_string() }).await.into_reply() {
-            tree.add_snapshots(&from_json::<Vec<Value>>(&snapshots.json)?);
-        }
-
-        let Some(given) = wanted else { return Ok(Json(tree.whole()).into_response()) };
-        if let Some(entry) = tree.find(&given) {
-            return Ok(Json(tree.around(entry)).into_response());
-        }
-        let snapshot = self.find_snapshot(call, &given).await?;
-        let id = match snapshot.status {
-            // Nodes know a template's other names, and say what is wrong with the rest.
-            StatusCode::NOT_FOUND => {
-                let replies = ask_all(&ways, &call.to(Method::GET, &call.uri.to_string())?).await;
-                let best = replies.into_iter().min_by_key(|reply| reply.status).expect("a node can be reached");
-                best.checked()?.json::<Value>()?[0]["id"].take()
-            }
-            _ => snapshot.checked()?.json::<Value>()?["snapshotID"].take(),
-        };
-        let entry = id.as_str().and_then(|id| tree.find(id));
-        Ok(Json(entry.map(|entry| tree.around(entry)).unwrap_or_default()).into_response())
+    fn find(&self, id: &str) -> Option<&LineageEntry> {
+        self.0.values().find(|entry| untagged(&entry.id) == untagged(id))
     }
 }
 
@@ -133,25 +139,43 @@ impl Gateway {
 mod tests {
     use super::*;
 
-    fn entry(id: &str, parent: Option<&str>, time: &str, deleted: bool) -> Value {
-        json!({"id": id, "parentID": parent, "createdAt": time, "deleted": deleted})
+    fn time(second: i64) -> Time {
+        Time(jiff::Timestamp::from_second(second).unwrap())
     }
 
-    fn ids(entries: Vec<&Value>) -> Vec<&str> {
-        entries.into_iter().map(|entry| text(entry, "id")).collect()
+    fn entry(id: &str, parent: Option<&str>, second: i64, deleted: bool) -> LineageEntry {
+        let (parent_id, created_at, deleted) = (parent.map(str::to_owned), Some(time(second)), Some(deleted));
+        LineageEntry { parent_id, created_at, deleted, ..LineageEntry::new(id.to_owned(), LineageKind::Snapshot) }
+    }
+
+    fn stored(id: &str, parent: &str, template: &str) -> Snapshot {
+        Snapshot {
+            snapshot_id: id.to_owned(),
+            names: vec![id.to_owned()],
+            team: None,
+            sandbox_id: String::new(),
+            template_id: template.to_owned(),
+            parent_id: parent.to_owned(),
+            created_at: time(4),
+            memory: true,
+            metadata: BTreeMap::new(),
+            added_bytes: 0,
+            durability: None,
+        }
+    }
+
+    fn ids(entries: Vec<&LineageEntry>) -> Vec<&str> {
+        entries.into_iter().map(|entry| entry.id.as_str()).collect()
     }
 
     #[test]
     fn the_parts_of_several_nodes_and_the_store_make_one_tree() {
         let mut tree = Tree::default();
-        let first =
-            [entry("base", None, "", false), entry("s", Some("base"), "1", false), entry("z", Some("s"), "2", false)];
-        let second =
-            [entry("base", None, "", false), entry("s", Some("base"), "1", true), entry("a", Some("s"), "3", false)];
+        let first = [entry("base", None, 0, false), entry("s", Some("base"), 1, false), entry("z", Some("s"), 2, false)];
+        let second = [entry("base", None, 0, false), entry("s", Some("base"), 1, true), entry("a", Some("s"), 3, false)];
         first.into_iter().chain(second).for_each(|entry| tree.add(entry));
-        assert_eq!(tree.0["s"]["deleted"], false);
+        assert_eq!(tree.0["s"].deleted, Some(false));
 
-        let stored = |id, parent, root| json!({"snapshotID": id, "parentID": parent, "templateID": root, "createdAt": "4", "names": [id]});
         tree.add_snapshots(&[stored("t", "s", "base"), stored("orphan", "unknown", "other")]);
         assert_eq!(ids(tree.whole()), ["base", "s", "z", "a", "t", "other", "orphan"]);
         assert_eq!(ids(tree.around(&tree.0["a"])), ["base", "s", "a"]);

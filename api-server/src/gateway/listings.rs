@@ -1,237 +1,163 @@
-//! One listing from those of many nodes. A token is a place in an order that all share, so each node takes the same one.
+//! Listings of sandboxes, snapshots and templates, from those of many nodes.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
+use std::sync::Arc;
 
-use aenv_cluster::directory::{Node, NodeIndex};
-use aenv_cluster::wire::{POSITIONS_HEADER, SandboxSummary};
-use axum::Json;
-use axum::response::{AppendHeaders, IntoResponse, Response};
+use aenv_api_types::{
+    FailedSandbox, GetNewestMetrics, GetSandbox, ListFailedSandboxes, ListSandboxes, ListSandboxesV1, ListedSandbox,
+    NewestMetrics, Operation, Order, Page, SandboxDetail,
+};
+use aenv_cluster::directory::{Node, NodeIndex, Usage};
+use aenv_cluster::wire::SandboxSummary;
+use aenv_orchestrator::Team;
 use futures_util::future::{join_all, try_join_all};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
 
-use super::Gateway;
-use super::call::{Call, Reply};
-use super::cluster::{ClusterView, NodeClient, name_of};
-use super::quotas::owner_of;
-use crate::api::Answer;
-use crate::api::extract::untagged;
-use crate::api::paging::Paging;
+use super::client::NodeClient;
+use super::cluster::Cluster;
+use super::names::Names;
+use super::pages::{NodePage, merge};
+use super::view::{ClusterView, name_of, owner_of};
+use crate::control::paging::PageRequest;
+use crate::control::{Answer, Caller};
 
-type Position = (i128, String);
-
-/// A node's items in their order, and whether it has more.
-struct Page {
-    items: Vec<(Position, Option<Value>)>,
-    has_more: bool,
+#[derive(Clone)]
+pub struct Listings {
+    pub cluster: Arc<Cluster>,
+    pub names: Names,
 }
 
-impl Page {
-    /// What `keeps` turns down still marks how far the node's page reaches.
-    fn of(reply: &Reply, id_field: &str, keeps: impl Fn(&str) -> bool) -> Answer<Self> {
-        let times = reply.headers.get(POSITIONS_HEADER).and_then(|times| times.to_str().ok()).unwrap_or_default();
-        let mut times = times.split(' ').map(|time| time.parse().ok());
-        let item = |item: Value| {
-            let id = untagged(item[id_field].as_str().unwrap_or_default()).to_owned();
-            // A listing without pages.
-            let shown = || item["startedAt"].as_str().or(item["createdAt"].as_str())?.parse::<jiff::Timestamp>().ok();
-            let time = times.next().flatten().or_else(|| shown().map(jiff::Timestamp::as_nanosecond)).unwrap_or(0);
-            ((time, id.clone()), keeps(&id).then_some(item))
-        };
-        let items = reply.json::<Vec<Value>>()?.into_iter().map(item).collect();
-        Ok(Self { items, has_more: reply.headers.contains_key("x-next-token") })
-    }
+/// Makes the same call at all these nodes at once.
+pub async fn call_all<O: Operation>(nodes: &[NodeClient], caller: &Caller, operation: &O) -> Vec<Answer<O::Response>> {
+    join_all(nodes.iter().map(|node| node.call(caller, operation))).await
 }
 
-/// With the place after which the next page begins, if there may be one.
-fn merge(pages: Vec<Page>, is_ascending: bool, limit: usize) -> (Vec<Value>, Option<Position>) {
-    let ends = pages.iter().filter(|page| page.has_more).filter_map(|page| Some(page.items.last()?.0.clone()));
-    // Beyond it, some node has items that it has not shown.
-    let horizon = if is_ascending { ends.min() } else { ends.max() };
-    let is_near = |at: &Position| horizon.as_ref().is_none_or(|end| if is_ascending { at <= end } else { at >= end });
-    let items = pages.into_iter().flat_map(|page| page.items).filter_map(|(at, item)| Some((at, item?)));
-    let mut items = Vec::from_iter(BTreeMap::from_iter(items.filter(|(at, _)| is_near(at))));
-    if !is_ascending {
-        items.reverse();
-    }
-    let mut ids = HashSet::new();
-    items.retain(|((_, id), _)| ids.insert(id.clone()));
-    let next = if items.len() > limit { Some(items[limit - 1].0.clone()) } else { horizon };
-    (items.into_iter().take(limit).map(|(_, item)| item).collect(), next)
+async fn pages_of<T, O>(nodes: &[NodeClient], caller: &Caller, operation: &O) -> Answer<Vec<NodePage<T>>>
+where
+    O: Operation<Response: Into<NodePage<T>>>,
+{
+    call_all(nodes, caller, operation).await.into_iter().map(|response| response.map(Into::into)).collect()
 }
 
-pub async fn ask_all(ways: &[NodeClient], call: &Call) -> Vec<Reply> {
-    join_all(ways.iter().map(|way| way.send(call))).await
-}
-
-async fn pages_of(
-    ways: &[NodeClient],
-    call: &Call,
-    id_field: &str,
-    keeps: &(dyn Fn(&NodeClient, &str) -> bool + Sync),
-) -> Answer<Vec<Page>> {
-    let page = |(way, reply): (&NodeClient, Reply)| Page::of(&reply.checked()?, id_field, |id| keeps(way, id));
-    ways.iter().zip(ask_all(ways, call).await).map(page).collect()
-}
-
-fn answer(call: &Call, pages: Vec<Page>, has_pages: bool) -> Answer<Response> {
-    #[derive(Deserialize)]
-    struct Order {
-        order: Option<String>,
-    }
-    let is_ascending =
-        call.uri.path().ends_with("/sandboxes") && call.query::<Order>()?.order.as_deref() == Some("asc");
-    let limit = if has_pages { call.query::<Paging>()?.limit()? } else { usize::MAX };
-    let (items, next) = merge(pages, is_ascending, limit);
-    Ok((AppendHeaders(next.map(|(time, id)| ("x-next-token", format!("{time}-{id}")))), Json(items)).into_response())
-}
-
-impl Gateway {
-    /// It fails rather than leave out a node that has some.
-    pub async fn nodes_of(&self, call: &Call) -> Answer<Vec<NodeClient>> {
-        let usage = |node: &Node| if call.team.is_operator() { node.usage } else { node.usage_of(call.team.as_str()) };
-        let with_any = |view: &ClusterView| {
-            let is_seen = |entry: &SandboxSummary| call.team.sees(&owner_of(entry));
-            // Other nodes have the pauses of one that was drained.
-            let is_needed = |(slot, node): &(NodeIndex, &Node)| match node.is_reachable() {
-                true => usage(node) != Default::default(),
-                false => view.directory.is_needed_for(*slot, is_seen),
+impl Listings {
+    /// The nodes that have sandboxes of the team. It fails rather than leave out one that cannot be reached.
+    pub async fn nodes_with_sandboxes(&self, team: &Team) -> Answer<Vec<NodeClient>> {
+        let usage = |node: &Node| if team.is_operator() { node.usage } else { node.usage_of(team.as_str()) };
+        let lookup = |view: &ClusterView| {
+            let is_visible = |sandbox: &SandboxSummary| team.sees(&owner_of(sandbox));
+            // Other nodes have copies of the paused sandboxes of a node that was drained.
+            let is_needed = |(index, node): &(NodeIndex, &Node)| match node.is_reachable() {
+                true => usage(node) != Usage::default(),
+                false => view.directory.is_needed_for(*index, is_visible),
             };
-            view.directory
-                .nodes()
-                .filter(is_needed)
-                .map(|(slot, _)| view.way(slot))
-                .collect::<Answer<Vec<NodeClient>>>()
+            view.directory.nodes().filter(is_needed).map(|(index, _)| view.client(index)).collect::<Answer<Vec<_>>>()
         };
-        let ways = self.cluster.look(with_any).await?;
-        // One must check the request.
-        Ok(if ways.is_empty() { vec![self.cluster.home(aenv_cluster::Key(rand::random())).await?] } else { ways })
+        let nodes = self.cluster.wait_for(lookup).await?;
+        // Even then, one node must check the request.
+        Ok(if nodes.is_empty() { vec![self.cluster.any_node().await?] } else { nodes })
     }
 
-    pub async fn reachable(&self) -> Answer<Vec<NodeClient>> {
-        self.cluster.look(|view| view.nearest(Default::default()).and(view.ways(Node::is_reachable))).await
+    pub async fn sandbox(&self, caller: &Caller, request: &GetSandbox) -> Answer<SandboxDetail> {
+        let mut detail = self.cluster.call_sandbox(caller, &request.id, request).await?;
+        self.name_node(caller.team()?, &mut detail.listed);
+        Ok(detail)
     }
 
-    pub async fn list_sandboxes(&self, call: &Call, has_pages: bool) -> Answer<Response> {
-        let call = &self.with_snapshot_id(call).await?;
-        let mut handovers = self.cluster.handovers.subscribe();
-        let mut unsettled: HashSet<String> = {
+    pub async fn sandboxes(&self, caller: &Caller, mut request: ListSandboxes) -> Answer<Page<ListedSandbox>> {
+        let limit = PageRequest::new(request.query.limit, &request.query.next_token)?.limit;
+        self.resolve_snapshot_name(caller, &mut request.query.template).await;
+        self.merge_sandboxes(caller, &request, request.query.order, limit).await
+    }
+
+    pub async fn sandboxes_v1(&self, caller: &Caller, mut request: ListSandboxesV1) -> Answer<Vec<ListedSandbox>> {
+        self.resolve_snapshot_name(caller, &mut request.query.template).await;
+        Ok(self.merge_sandboxes(caller, &request, request.query.order, usize::MAX).await?.items)
+    }
+
+    /// Replaces a snapshot's name with its id, because only the node that took the snapshot knows it by its name.
+    async fn resolve_snapshot_name(&self, caller: &Caller, template: &mut Option<String>) {
+        if let Some(name) = template
+            && let Ok(snapshot) = self.names.find_snapshot(caller, name).await
+        {
+            *name = snapshot.snapshot_id;
+        }
+    }
+
+    async fn merge_sandboxes<O: Operation<Response: Into<NodePage<ListedSandbox>>>>(
+        &self,
+        caller: &Caller,
+        operation: &O,
+        order: Option<Order>,
+        limit: usize,
+    ) -> Answer<Page<ListedSandbox>> {
+        let (team, mut handovers) = (caller.team()?, self.cluster.handovers.subscribe());
+        let mut moving: HashSet<String> = {
             let view = self.cluster.read();
             let draining = view.directory.nodes().filter(|(_, node)| node.status.is_draining);
-            let moving = draining.flat_map(|(_, node)| node.sandboxes()).filter(|entry| entry.is_moving);
-            moving.map(|entry| entry.id.clone()).collect()
+            let moving = draining.flat_map(|(_, node)| node.sandboxes()).filter(|sandbox| sandbox.is_moving);
+            moving.map(|sandbox| sandbox.id.clone()).collect()
         };
-        // Several nodes may have a copy of a pause.
-        let is_its_own = |way: &NodeClient, id: &str| {
-            self.cluster.read().directory.find(id).is_none_or(|(slot, _)| slot == way.slot)
-        };
-        let mut pages = pages_of(&self.nodes_of(call).await?, call, "sandboxID", &is_its_own).await?;
-
-        // One that changed hands meanwhile may be on no page, or be shown as paused.
-        unsettled.extend(std::iter::from_fn(|| handovers.try_recv().ok()));
-        let items = pages.iter_mut().flat_map(|page| &mut page.items);
-        items.filter(|((_, id), _)| unsettled.contains(id)).for_each(|(_, item)| *item = None);
-        pages.extend(try_join_all(unsettled.iter().map(|id| self.page_of_one(call, id))).await?.into_iter().flatten());
-        for ((_, id), item) in pages.iter_mut().flat_map(|page| &mut page.items) {
-            item.iter_mut().for_each(|item| self.name_node(call, id, item));
+        let nodes = self.nodes_with_sandboxes(team).await?;
+        let mut pages: Vec<NodePage<ListedSandbox>> = pages_of(&nodes, caller, operation).await?;
+        for (node, page) in nodes.iter().zip(&mut pages) {
+            // Several nodes may have a copy of a paused sandbox.
+            page.retain(|id| self.cluster.read().location(id).is_none_or(|index| index == node.index));
         }
-        answer(call, pages, has_pages)
+
+        // A sandbox that has changed nodes meanwhile may be on no page, or be shown as paused, so it is asked for again.
+        moving.extend(std::iter::from_fn(|| handovers.try_recv().ok()));
+        pages.iter_mut().for_each(|page| page.retain(|id| !moving.contains(id)));
+        let again = Vec::from_iter(moving.iter().map(|id| self.list_one(caller, id, operation)));
+        pages.extend(try_join_all(again).await?.into_iter().flatten().map(Into::into));
+        let mut page = merge(pages, order == Some(Order::Asc), limit);
+        page.items.iter_mut().for_each(|sandbox| self.name_node(team, sandbox));
+        Ok(page)
     }
 
-    /// Only the node that took a snapshot knows it by its name.
-    async fn with_snapshot_id(&self, call: &Call) -> Answer<Call> {
-        #[derive(Deserialize)]
-        struct Filter {
-            template: Option<String>,
-        }
-        let Some(name) = call.query::<Filter>()?.template else { return Ok(call.clone()) };
-        match self.find_snapshot(call, &name).await?.checked() {
-            Ok(found) => call.with_parameter("template", found.json::<Value>()?["snapshotID"].as_str()),
-            Err(_) => Ok(call.clone()),
-        }
-    }
-
-    /// Tells the operator where a sandbox is.
-    pub fn name_node(&self, call: &Call, id: &str, sandbox: &mut Value) {
-        let directory = &self.cluster.read().directory;
-        if let Some((slot, _)) = directory.find(id).filter(|_| call.team.is_operator()) {
-            sandbox["node"] = name_of(directory.node(slot)).into();
-        }
-    }
-
-    async fn page_of_one(&self, call: &Call, id: &str) -> Answer<Option<Page>> {
-        let is_seen =
-            || self.cluster.read().directory.find(id).is_some_and(|(_, entry)| call.team.sees(&owner_of(entry)));
-        while is_seen()
-            && let (way, Some(_)) = self.cluster.locate(id).await?
+    /// Lists one sandbox, at the node where it ends up. A node narrows a listing to the sandbox that the request is for.
+    async fn list_one<O: Operation>(&self, caller: &Caller, id: &str, operation: &O) -> Answer<Option<O::Response>> {
+        let team = caller.team()?;
+        let is_visible = || self.cluster.read().directory.find(id).is_some_and(|(_, found)| team.sees(&owner_of(found)));
+        while is_visible()
+            && let (node, Some(_)) = self.cluster.locate(id).await?
         {
-            let page = Page::of(&way.send(call).await.checked()?, "sandboxID", |_| true)?;
-            if self.cluster.read().directory.find(id).is_some_and(|(slot, _)| slot == way.slot) {
-                return Ok(Some(page));
+            let response = node.call(caller, operation).await?;
+            if self.cluster.read().location(id) == Some(node.index) {
+                return Ok(Some(response));
             }
         }
         Ok(None)
     }
 
-    pub async fn list_failed(&self, call: &Call) -> Answer<Response> {
-        let has_ended = |_: &NodeClient, id: &str| self.cluster.read().directory.find(id).is_none();
-        answer(call, pages_of(&self.reachable().await?, call, "sandboxID", &has_ended).await?, true)
+    /// Tells the operator where a sandbox is.
+    fn name_node(&self, team: &Team, sandbox: &mut ListedSandbox) {
+        let view = self.cluster.read();
+        let location = view.location(&sandbox.identity.sandbox_id).filter(|_| team.is_operator());
+        sandbox.node = location.map(|index| name_of(view.directory.node(index)).to_owned());
     }
 
-    /// Each node lists the store's, and its own that are not there yet.
-    pub async fn list_everywhere(&self, call: &Call, id_field: &str) -> Answer<Response> {
-        let pages = pages_of(&self.reachable().await?, call, id_field, &|_, _| true).await?;
-        answer(call, pages, call.uri.path() != "/templates")
+    pub async fn failed(&self, caller: &Caller, request: &ListFailedSandboxes) -> Answer<Page<FailedSandbox>> {
+        let limit = PageRequest::new(request.query.limit, &request.query.next_token)?.limit;
+        let mut pages: Vec<NodePage<FailedSandbox>> =
+            pages_of(&self.cluster.reachable_nodes().await?, caller, request).await?;
+        // A sandbox that has been recovered since is left out.
+        pages.iter_mut().for_each(|page| page.retain(|id| self.cluster.read().location(id).is_none()));
+        Ok(merge(pages, false, limit))
     }
 
-    pub async fn metrics_of_several(&self, call: &Call) -> Answer<Response> {
-        let mut all = Map::new();
-        for reply in ask_all(&self.nodes_of(call).await?, call).await {
-            all.extend(reply.checked()?.json::<BTreeMap<String, Map<_, _>>>()?.into_values().flatten());
+    /// Lists snapshots or templates, newest first. Each node lists those in the store, and its own that are not there yet.
+    pub async fn stored<T, O>(&self, caller: &Caller, operation: &O, limit: usize) -> Answer<Page<T>>
+    where
+        O: Operation<Response: Into<NodePage<T>>>,
+    {
+        let nodes = self.cluster.reachable_nodes().await?;
+        Ok(merge(pages_of(&nodes, caller, operation).await?, false, limit))
+    }
+
+    pub async fn newest_metrics(&self, caller: &Caller, request: &GetNewestMetrics) -> Answer<NewestMetrics> {
+        let (nodes, mut all) = (self.nodes_with_sandboxes(caller.team()?).await?, NewestMetrics::default());
+        for metrics in call_all(&nodes, caller, request).await {
+            all.sandboxes.extend(metrics?.sandboxes);
         }
-        Ok(Json(json!({"sandboxes": all})).into_response())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand::prelude::*;
-
-    use super::*;
-
-    #[test]
-    fn pages_give_each_item_once_and_in_order_whatever_the_nodes_repeat_or_hide() {
-        let mut rng = SmallRng::seed_from_u64(1);
-        for round in 0..500 {
-            let (is_ascending, limit) = (round % 2 == 0, rng.random_range(1..6));
-            let mut all =
-                Vec::from_iter((0..rng.random_range(0..30)).map(|id| (rng.random_range(0..9), format!("{id:02}"))));
-            all.sort_by(|a, b| if is_ascending { a.cmp(b) } else { b.cmp(a) });
-            let mut nodes: [Vec<(Position, Option<Value>)>; 3] = Default::default();
-            for at in &all {
-                let own = rng.random_range(0..3);
-                nodes[own].push((at.clone(), Some(json!(at.1))));
-                if rng.random() {
-                    nodes[(own + 1) % 3].push((at.clone(), rng.random::<bool>().then(|| json!(at.1))));
-                }
-            }
-            let (mut listed, mut last) = (Vec::new(), None::<Position>);
-            loop {
-                let is_new =
-                    |at: &Position| last.as_ref().is_none_or(|last| if is_ascending { at > last } else { at < last });
-                let page = |node: &Vec<(Position, _)>| {
-                    let rest = Vec::from_iter(node.iter().filter(|(at, _)| is_new(at)).cloned());
-                    Page { has_more: rest.len() > limit, items: rest.into_iter().take(limit).collect() }
-                };
-                let (items, next) = merge(nodes.iter().map(page).collect(), is_ascending, limit);
-                assert!(items.len() <= limit);
-                listed.extend(items);
-                last = next;
-                if last.is_none() {
-                    break;
-                }
-            }
-            assert_eq!(listed, Vec::from_iter(all.iter().map(|(_, id)| json!(id))));
-        }
+        Ok(all)
     }
 }

@@ -1,46 +1,63 @@
-//! `aenv-server gateway`: the same API in front of many nodes. All that it knows comes from them.
+//! `aenv-server gateway`: the same API in front of many nodes. A gateway stores nothing, and learns all from the nodes.
+//!
+//! [`watch`] keeps a [`view`] of the cluster, in which [`cluster`] finds the node for a request. [`plane`] implements the
+//! control API with the other modules, and the same REST and gRPC code as on a node serves it. Requests for guests do not
+//! go through that API: [`traffic`] forwards them unread.
 
-mod call;
+mod client;
 mod cluster;
+mod files;
 mod forks;
 mod lineage;
 mod listings;
 mod names;
 mod overview;
+mod pages;
+mod plane;
 mod quotas;
-mod routes;
+mod reservation;
+mod scheduler;
 mod starts;
-mod streams;
+mod traffic;
+mod view;
 mod watch;
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use aenv_cluster::Secret;
 use aenv_cluster::members::Members;
-use aenv_cluster::wire::{CALL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER};
-use aenv_service::tasks::{run_to_completion, spawn_essential};
+use aenv_cluster::wire::{CALL_HEADER, NAMES_CHANGED_HEADER, ORIGIN_HEADER, SANDBOX_HEADER};
+use aenv_service::tasks::spawn_essential;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::middleware::from_fn_with_state;
-use axum::response::{IntoResponse, Response};
-use axum::routing::any;
+use axum::response::Response;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 
 use self::cluster::Cluster;
-use crate::api::extract::IDEMPOTENCY_HEADER;
-use crate::listener::{Handler, call, is_grpc};
-use crate::telemetry::{Meters, observe};
-use crate::{Site, console, grpc};
+use self::files::Files;
+use self::forks::Forks;
+use self::lineage::Lineage;
+use self::listings::Listings;
+use self::names::Names;
+use self::overview::Overview;
+use self::plane::ClusterPlane;
+use self::quotas::Quotas;
+use self::scheduler::Scheduler;
+use self::starts::Starts;
+use self::traffic::Traffic;
+use crate::control::ServerInfo;
+use crate::control::error::RETRY_HEADER;
+use crate::telemetry::Meters;
+use crate::transport::listener::{Handler, call, is_grpc};
+use crate::{grpc, rest};
 
+/// Sorts the requests that arrive on the gateway's port.
 pub struct Gateway {
-    cluster: Arc<Cluster>,
-    site: Site,
-    meters: Meters,
-    image_metadata_key: String,
-    api: Router,
+    traffic: Traffic,
+    rest: Router,
     grpc: Router,
 }
 
@@ -48,53 +65,64 @@ impl Gateway {
     pub fn start(
         secret: Secret,
         members: Members,
-        site: Site,
+        ServerInfo { keys, domain, authority }: ServerInfo,
         meters: Meters,
         image_metadata_key: String,
     ) -> Arc<dyn Handler> {
-        let gateway = Arc::new_cyclic(|own: &Weak<Self>| {
-            let (cluster, own) = (Arc::new(Cluster::new()), own.clone());
-            let answer = async move |request: Request| {
-                let gateway = own.upgrade().expect("it lasts for as long as the process");
-                let is_read = request.method().is_safe();
-                let has_key = request.headers().contains_key(IDEMPOTENCY_HEADER);
-                let work = Box::pin(async move { gateway.control(request).await.into_response() });
-                // A call with a key keeps its turn to its end, so that a repeat after a hang-up finds what it made.
-                let mut response = match has_key {
-                    true => run_to_completion(work).await,
-                    false => work.await,
-                };
-                if is_read {
-                    // Whatever became of it, it can be repeated.
-                    response.headers_mut().remove(crate::error::RETRY_HEADER);
-                }
-                response
-            };
-            // These routes all lead to one function, and only give requests their labels in metrics and traces.
-            let routes = routes::paths().iter().fold(Router::new(), |all, path| all.route(path, any(answer.clone())));
-            let api =
-                routes.merge(console::router()).fallback(answer).layer(from_fn_with_state(meters.clone(), observe));
-            let grpc = grpc::router(grpc::Backend::Gateway(cluster.events.clone()), site.keys.clone(), api.clone());
-            Self { cluster, site, meters, image_metadata_key, api, grpc }
+        let (cluster, image_metadata_key) = (Arc::new(Cluster::new()), Arc::<str>::from(image_metadata_key));
+        spawn_essential("watch the nodes", watch::run(cluster.clone(), secret, members, domain.clone()));
+        let scheduler = Scheduler(cluster.clone());
+        let quotas = Quotas { cluster: cluster.clone(), keys: keys.clone() };
+        let names = Names { cluster: cluster.clone(), quotas: quotas.clone() };
+        let listings = Listings { cluster: cluster.clone(), names: names.clone() };
+        let plane = Arc::new(ClusterPlane {
+            cluster: cluster.clone(),
+            starts: Starts {
+                cluster: cluster.clone(),
+                scheduler: scheduler.clone(),
+                quotas: quotas.clone(),
+                image_metadata_key: image_metadata_key.clone(),
+            },
+            forks: Forks {
+                cluster: cluster.clone(),
+                scheduler: scheduler.clone(),
+                quotas: quotas.clone(),
+                image_metadata_key,
+            },
+            lineage: Lineage { cluster: cluster.clone(), names: names.clone(), listings: listings.clone() },
+            names,
+            listings,
+            files: Files(cluster.clone()),
+            overview: Overview { cluster: cluster.clone(), meters: meters.clone() },
+            authority,
         });
-        spawn_essential(
-            "watch the nodes",
-            watch::run(gateway.cluster.clone(), secret, members, gateway.site.domain.clone()),
-        );
-        gateway
+        let rest = rest::router(plane, keys.clone(), meters);
+        let grpc = grpc::router(grpc::Backend::Gateway(cluster.events.clone()), keys.clone(), rest.clone());
+        Arc::new(Self { traffic: Traffic { cluster, scheduler, quotas, keys, domain }, rest, grpc })
+    }
+
+    async fn answer_rest(&self, request: Request) -> Response {
+        let is_read = request.method().is_safe();
+        let mut response = call(&self.rest, request).await;
+        if is_read {
+            // A read can be repeated even when its outcome is unknown.
+            response.headers_mut().remove(RETRY_HEADER);
+        }
+        response
     }
 }
 
 impl Handler for Gateway {
     fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
         let mut request = request.map(Body::new);
-        for name in [CALL_HEADER, ORIGIN_HEADER, RENAMED_HEADER, SANDBOX_HEADER] {
+        // Nodes trust these headers, so no client may set them.
+        for name in [CALL_HEADER, ORIGIN_HEADER, NAMES_CHANGED_HEADER, SANDBOX_HEADER] {
             request.headers_mut().remove(name);
         }
-        match self.guest_of(&request) {
-            Some(target) => self.to_guest(target, request).boxed(),
-            None if !is_grpc(request.headers()) => call(&self.api, request).boxed(),
-            None if streams::is_for_a_guest(request.uri().path()) => self.to_agent(request).boxed(),
+        match self.traffic.target_of(&request) {
+            Some(target) => self.traffic.forward_http(target, request).boxed(),
+            None if !is_grpc(request.headers()) => self.answer_rest(request).boxed(),
+            None if traffic::is_for_a_guest(request.uri().path()) => self.traffic.forward_grpc(request).boxed(),
             None => call(&self.grpc, request).boxed(),
         }
     }

@@ -1,142 +1,109 @@
-//! Snapshots and templates, whose names and quotas hold over all nodes.
+//! Snapshots and templates, which share one namespace for each team over all nodes.
 
-use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::{
+    CreateSnapshot, DeleteTemplate, Durability, GetSnapshot, Operation, RequestBuild, ReservedBuild, Snapshot, WaitFor,
+    untagged,
+};
 use aenv_cluster::Key;
 use aenv_cluster::rpc::IntoReply;
-use aenv_cluster::wire::{ListSnapshotIdsRequest, SnapshotId, TeamName, TeamResource};
+use aenv_cluster::wire::{SnapshotId, TeamResource};
 use aenv_orchestrator::Error;
 use aenv_service::tasks::run_to_completion;
-use axum::http::{Method, StatusCode};
-use futures_util::future::{join_all, try_join_all};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::{Value, json};
+use futures_util::future::join_all;
 
-use super::Gateway;
-use super::call::{Call, Reply};
-use super::cluster::NodeClient;
-use super::quotas::{Reservation, owner_of};
-use crate::api::Answer;
-use crate::api::extract::untagged;
+use super::client::{NodeClient, is_not_found};
+use super::cluster::{Cluster, base_name};
+use super::quotas::Quotas;
+use super::reservation::Reservation;
+use super::view::owner_of;
+use crate::control::{Answer, Caller};
 
 /// A node that hangs must not hold up the deletion of a snapshot.
 const FORGET_LIMIT: Duration = Duration::from_secs(5);
 
-fn base_of(name: &str) -> &str {
-    name.split(':').next().unwrap_or_default()
+#[derive(Clone)]
+pub struct Names {
+    pub cluster: Arc<Cluster>,
+    pub quotas: Quotas,
 }
 
-impl Gateway {
-    /// Whoever gives a name or takes it away does so alone.
-    async fn turn_for_name(&self, team: &str, name: &str) -> Answer<Reservation> {
-        self.cluster.turn(Key::of(&["name", team, base_of(name)])).await
+impl Names {
+    /// Makes a call at the node that knows most about the template or the snapshot with this name or id.
+    pub async fn call<O: Operation>(&self, caller: &Caller, name: &str, operation: &O) -> Answer<O::Response> {
+        self.cluster.node_for_name(caller.team()?.as_str(), name).await?.call(caller, operation).await
     }
 
-    /// Returns the node's reply, which is a refusal if no snapshot has that name or id.
-    pub async fn find_snapshot(&self, call: &Call, name: &str) -> Answer<Reply> {
-        let lookup = call.to(Method::GET, &format!("/snapshots/{}", utf8_percent_encode(name, NON_ALPHANUMERIC)))?;
-        Ok(self.keeper_of(call.team.as_str(), name).await?.send(&lookup.with_body(json!({}))).await)
+    pub async fn find_snapshot(&self, caller: &Caller, name: &str) -> Answer<Snapshot> {
+        self.call(caller, name, &GetSnapshot { id: name.to_owned() }).await
     }
 
-    pub async fn take_snapshot(&self, call: &Call, id: &str) -> Answer<Reply> {
-        let (mut body, entry) = (call.object()?, self.cluster.locate(id).await?.1);
-        let Some(team) = entry.as_ref().map(owner_of).filter(|team| call.team.sees(team)) else {
-            return self.to_sandbox(call, id).await;
+    /// Whoever gives a name or takes it away holds this lock.
+    async fn lock(&self, team: &str, name: &str) -> Answer<Reservation> {
+        Reservation::lock(&self.cluster, Key::of(&["name", team, base_name(name)])).await
+    }
+
+    pub async fn create_snapshot(&self, caller: &Caller, mut request: CreateSnapshot) -> Answer<Snapshot> {
+        let (caller_team, sandbox) = (caller.team()?, self.cluster.locate(&request.id).await?.1);
+        let Some(team) = sandbox.as_ref().map(owner_of).filter(|owner| caller_team.sees(owner)) else {
+            // The node says why there is no such sandbox.
+            return self.cluster.call_sandbox(caller, &request.id, &request).await;
         };
-        let mut turn = None;
-        if let Some(name) = body.get("name").and_then(Value::as_str).map(str::to_owned) {
-            turn = Some(self.turn_for_name(team.as_str(), &name).await?);
-            let named = TeamResource { team: team.to_string(), id: base_of(&name).to_owned() };
-            if self.keeper_of(team.as_str(), &named.id).await?.rpc().template_exists(named).await.into_reply()?.exists {
-                return Err(Error::NameTaken(name).into());
+        let mut _lock = None;
+        if let Some(name) = &request.body.name {
+            _lock = Some(self.lock(team.as_str(), name).await?);
+            let template = TeamResource { team: team.to_string(), id: base_name(name).to_owned() };
+            let node = self.cluster.node_for_name(team.as_str(), &template.id).await?;
+            if node.rpc().template_exists(template).await.into_reply()?.exists {
+                return Err(Error::NameTaken(name.clone()).into());
             }
             // The name may have been another snapshot's, so all nodes must be able to find what it means now.
-            body.insert("waitFor".to_owned(), json!("store"));
+            request.body.wait_for = Some(WaitFor::Store);
         }
-        let mut ticket = None;
-        if let Some(most) = self.site.keys.quota(&team).snapshots {
-            let ticket = ticket.insert(self.cluster.ticket(Key::of(&["snapshots", team.as_str()]), [1; 3]).await?);
-            // One that is ahead may be counted twice, or may fail.
-            while let [ahead, ..] = ticket.ahead().await?
-                && self.count_snapshots(call, team.as_str()).await? + ahead >= most
-            {
-                if ahead == 0 {
-                    return Err(Error::OverQuota { team, what: "snapshots", most }.into());
-                }
-            }
-        }
-        let reply = self.to_sandbox(&call.with_body(body), id).await;
-        drop((turn, ticket));
-        reply
+        let _reservation = self.quotas.admit_snapshot(&team, caller.idempotency_key.as_deref()).await?;
+        self.cluster.call_sandbox(caller, &request.id, &request).await
     }
 
-    /// Counts the snapshots in the store, and those on each node that are not there yet.
-    async fn count_snapshots(&self, call: &Call, team: &str) -> Answer<u64> {
-        let list = async |(position, node): (usize, NodeClient)| {
-            let request = ListSnapshotIdsRequest {
-                team: team.to_owned(),
-                with_store: position == 0,
-                except_idempotency_key: call.idempotency_key().map(str::to_owned),
-            };
-            node.rpc().list_snapshot_ids(request).await.into_reply()
-        };
-        let lists = try_join_all(self.reachable().await?.into_iter().enumerate().map(list)).await?;
-        Ok(HashSet::<String>::from_iter(lists.into_iter().flat_map(|list| list.names)).len() as u64)
-    }
-
-    async fn template_names(&self, team: &str) -> Answer<HashSet<String>> {
-        let list = async |node: NodeClient| {
-            node.rpc().list_template_names(TeamName { team: team.to_owned() }).await.into_reply()
-        };
-        let lists = try_join_all(self.reachable().await?.into_iter().map(list)).await?;
-        Ok(lists.into_iter().flat_map(|list| list.names).collect())
-    }
-
-    pub async fn request_build(&self, call: &Call) -> Answer<Reply> {
-        let (team, body) = (call.team.as_str(), Value::from(call.object()?));
-        let name = body["name"].as_str().or(body["alias"].as_str()).unwrap_or_default();
-        let _turn = self.turn_for_name(team, name).await?;
-        let (keeper, named) =
-            (self.keeper_of(team, name).await?, TeamResource { team: team.to_owned(), id: base_of(name).to_owned() });
-        if keeper.rpc().snapshot_exists(named.clone()).await.into_reply()?.exists {
+    pub async fn request_build(&self, caller: &Caller, request: &RequestBuild) -> Answer<ReservedBuild> {
+        let team = caller.team()?;
+        let name = request.body.name.as_deref().or(request.body.alias.as_deref()).unwrap_or_default();
+        let _lock = self.lock(team.as_str(), name).await?;
+        let node = self.cluster.node_for_name(team.as_str(), name).await?;
+        let snapshot = TeamResource { team: team.to_string(), id: base_name(name).to_owned() };
+        if node.rpc().snapshot_exists(snapshot).await.into_reply()?.exists {
             return Err(Error::NameTaken(name.to_owned()).into());
         }
-        let Some(most) = self.site.keys.quota(&call.team).templates else { return Ok(keeper.send(call).await) };
-        let _counted = self.cluster.turn(Key::of(&["templates", team])).await?;
-        let names = self.template_names(team).await?;
-        if names.len() as u64 >= most && !names.contains(&named.id) {
-            return Err(Error::OverQuota { team: call.team.clone(), what: "templates", most }.into());
-        }
-        Ok(keeper.send(call).await)
+        let _quota_lock = self.quotas.admit_template(team, base_name(name)).await?;
+        node.call(caller, request).await
     }
 
-    /// E2B's route for templates deletes snapshots too.
-    pub async fn delete_snapshot_or_template(&self, call: &Call, given: &str) -> Answer<Reply> {
-        let (team, found) = (call.team.as_str(), self.find_snapshot(call, given).await?);
-        if found.status == StatusCode::NOT_FOUND {
-            return Ok(self.keeper_of(team, given).await?.send(call).await);
+    /// E2B's operation for deleting a template deletes snapshots too.
+    pub async fn delete(&self, caller: &Caller, request: &DeleteTemplate) -> Answer<()> {
+        let found = self.find_snapshot(caller, &request.id).await;
+        if is_not_found(&found) {
+            return self.call(caller, &request.id, request).await;
         }
-        let snapshot: Value = found.checked()?.json()?;
-        let id = untagged(snapshot["snapshotID"].as_str().unwrap_or_default());
-        let _turn = match snapshot["names"][0].as_str() {
-            Some(name) => Some(self.turn_for_name(snapshot["team"].as_str().unwrap_or_default(), name).await?),
+        let snapshot = found?;
+        let _lock = match snapshot.names.first() {
+            Some(name) => Some(self.lock(snapshot.team.as_deref().unwrap_or_default(), name).await?),
             None => None,
         };
-        let query = call.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-        let (keeper, deletion) =
-            (self.keeper_of(team, id).await?, call.to(Method::DELETE, &format!("/templates/{id}{query}"))?);
-        let (mut others, id) = (self.reachable().await?, id.to_owned());
-        others.retain(|way| way.slot != keeper.slot && snapshot["durability"] == "store");
-        let delete = run_to_completion(async move {
-            let reply = keeper.send(&deletion).await;
-            if reply.status.is_success() {
-                // A node that misses this looks in the store when a gateway reaches it again.
-                let forget = async |node: NodeClient| node.rpc().forget_snapshot(SnapshotId { id: id.clone() }).await;
-                let _ = tokio::time::timeout(FORGET_LIMIT, join_all(others.into_iter().map(forget))).await;
-            }
-            reply
-        });
-        Ok(delete.await)
+        let (id, caller) = (untagged(&snapshot.snapshot_id).to_owned(), caller.clone());
+        let node = self.cluster.node_for_name(caller.team()?.as_str(), &id).await?;
+        let mut others = self.cluster.reachable_nodes().await?;
+        others.retain(|other| other.index != node.index && snapshot.durability == Some(Durability::Store));
+        run_to_completion(async move {
+            node.call(&caller, &DeleteTemplate { id: id.clone() }).await?;
+            let forget = |other: NodeClient| {
+                let snapshot = SnapshotId { id: id.clone() };
+                async move { other.rpc().forget_snapshot(snapshot).await }
+            };
+            // A node that misses this looks in the store when a gateway reaches it again.
+            let _ = tokio::time::timeout(FORGET_LIMIT, join_all(others.into_iter().map(forget))).await;
+            Ok(())
+        })
+        .await
     }
 }

@@ -1,153 +1,204 @@
-//! The cluster as its operator sees it.
+//! The cluster as its operator sees it: the list of nodes, their sums, their checks and the gateway's metrics.
 
+use std::sync::Arc;
+
+use aenv_api_types::{
+    self as api, Access, CheckNode, CheckOptions, CheckReport, ClusterNode, GetNode, GetNodeLoad, NodeChoice, NodeLoad,
+    NodeState, OpenMetrics, Operation, Problem, ProblemArea, Time,
+};
 use aenv_cluster::directory::{Node, Reachability};
 use aenv_cluster::wire::{DeadNode, timestamp};
-use axum::Json;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
 use futures_util::future::join_all;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use serde_json::{Value, json};
 
-use super::Gateway;
-use super::call::{Call, refuse_query};
-use super::cluster::{ClusterView, name_of};
-use super::listings::ask_all;
-use crate::api::extract::Operator;
-use crate::api::{Answer, views};
-use crate::telemetry::CONTENT_TYPE;
+use super::cluster::Cluster;
+use super::listings::call_all;
+use super::view::name_of;
+use crate::control::{Answer, ApiError, Caller};
+use crate::telemetry::Meters;
 
-const STATES: [&str; 6] = ["ready", "starting", "draining", "unleased", "quiet", "unreachable"];
-const DEAD: &str = "dead";
-/// The figures of a node that do not add up.
-const NO_SUMS: [&str; 1] = ["waitSeconds"];
+const STATES: [NodeState; 7] = [
+    NodeState::Ready,
+    NodeState::Starting,
+    NodeState::Draining,
+    NodeState::Unleased,
+    NodeState::Quiet,
+    NodeState::Unreachable,
+    NodeState::Dead,
+];
 
-fn state(node: &Node) -> &'static str {
+pub struct Overview {
+    pub cluster: Arc<Cluster>,
+    pub meters: Meters,
+}
+
+fn state(node: &Node) -> NodeState {
     match node.reachability {
-        Reachability::Quiet => "quiet",
-        Reachability::Connected if node.status.is_draining => "draining",
-        Reachability::Connected if node.status.lacks_lease => "unleased",
-        Reachability::Connected if node.status.is_ready => "ready",
-        Reachability::Connected => "starting",
-        Reachability::Unreachable | Reachability::Dead => "unreachable",
+        Reachability::Quiet => NodeState::Quiet,
+        Reachability::Connected if node.status.is_draining => NodeState::Draining,
+        Reachability::Connected if node.status.lacks_lease => NodeState::Unleased,
+        Reachability::Connected if node.status.is_ready => NodeState::Ready,
+        Reachability::Connected => NodeState::Starting,
+        Reachability::Unreachable | Reachability::Dead => NodeState::Unreachable,
     }
 }
 
-/// But for those that have come back since the last census.
-fn dead(view: &ClusterView) -> impl Iterator<Item = &DeadNode> {
-    view.dead.iter().filter(|dead| view.directory.nodes().all(|(_, node)| node.status.id != dead.id))
-}
-
-/// Numbers add up, the running sandboxes are joined, and the rest stays the first node's.
-fn add(sum: &mut Value, more: Value) {
-    let (Some(sum), Value::Object(more)) = (sum.as_object_mut(), more) else { return };
-    for (name, more) in more.into_iter().filter(|(name, _)| !NO_SUMS.contains(&name.as_str())) {
-        match (sum.get_mut(&name), more) {
-            (Some(Value::Number(sum)), Value::Number(more)) => {
-                *sum = (sum.as_u64().unwrap_or(0) + more.as_u64().unwrap_or(0)).into()
-            }
-            (Some(Value::Bool(all)), Value::Bool(also)) if name == "draining" => *all &= also,
-            (Some(Value::Array(all)), Value::Array(more)) if name == "running" => all.extend(more),
-            (Some(sum), more) => add(sum, more),
-            (None, _) => {}
-        }
+fn describe_dead(node: &DeadNode) -> ClusterNode {
+    ClusterNode {
+        name: node.name.clone(),
+        id: node.id.clone(),
+        address: None,
+        state: NodeState::Dead,
+        fingerprint: None,
+        last_seen: Some(Time(timestamp(node.last_seen_unix_nanos))),
+        running: 0,
+        paused: 0,
+        max_sandboxes: 0,
+        spare_mb: 0,
     }
 }
 
-impl Gateway {
-    pub fn nodes(&self, call: &Call) -> Answer<Response> {
-        refuse_query(&call.uri)?;
-        Operator::require(&call.team)?;
+/// Adds up the figures. The settings and the other descriptions stay those of the first node.
+fn add_node(sum: &mut api::Node, node: api::Node) {
+    sum.draining &= node.draining;
+    sum.pool.size += node.pool.size;
+    sum.pool.sandboxes += node.pool.sandboxes;
+    sum.pool.shells += node.pool.shells;
+    sum.memory.available_mb += node.memory.available_mb;
+    sum.memory.promised_mb += node.memory.promised_mb;
+    sum.memory.held_sandboxes += node.memory.held_sandboxes;
+    sum.memory.reclaims += node.memory.reclaims;
+    sum.store.pending_records += node.store.pending_records;
+    sum.store.requests += node.store.requests;
+    sum.store.fetched_bytes += node.store.fetched_bytes;
+    sum.store.uploaded_bytes += node.store.uploaded_bytes;
+    sum.cache.limit_bytes += node.cache.limit_bytes;
+    sum.cache.used_bytes += node.cache.used_bytes;
+    sum.cache.hits += node.cache.hits;
+    sum.cache.misses += node.cache.misses;
+}
+
+fn add_load(sum: &mut NodeLoad, load: NodeLoad) {
+    sum.cpu_count += load.cpu_count;
+    sum.memory_mb += load.memory_mb;
+    sum.paused += load.paused;
+    sum.running.extend(load.running);
+}
+
+fn unchecked(name: &str, cause: &str) -> Problem {
+    let message = format!("it was not checked: {cause}");
+    Problem { area: ProblemArea::Node, node: Some(name.to_owned()), message, affects: Vec::new() }
+}
+
+impl Overview {
+    pub fn nodes(&self) -> Vec<ClusterNode> {
         let view = self.cluster.read();
-        let describe = |(slot, node): (_, &Node)| {
-            json!({
-                "name": name_of(node),
-                "id": node.status.id,
-                "address": view.channels.get(&slot).map(|channel| &channel.address),
-                "state": state(node),
-                "fingerprint": node.status.fingerprint,
-                "running": node.usage.running[0],
-                "paused": node.usage.paused,
-                "maxSandboxes": node.status.max_sandboxes,
-                "spareMB": node.status.available_mib,
-            })
-        };
-        let of_dead = |DeadNode { id, name, last_seen_unix_nanos }: &DeadNode| {
-            json!({
-                "name": name,
-                "id": id,
-                "address": null,
-                "state": DEAD,
-                "lastSeen": views::time(timestamp(*last_seen_unix_nanos)),
-                "running": 0,
-                "paused": 0,
-                "maxSandboxes": 0,
-                "spareMB": 0,
-            })
-        };
-        let mut nodes = Vec::from_iter(view.directory.nodes().map(describe).chain(dead(&view).map(of_dead)));
-        nodes.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
-        Ok(Json(nodes).into_response())
+        let living = view.directory.nodes().map(|(index, node)| ClusterNode {
+            name: name_of(node).to_owned(),
+            id: node.status.id.clone(),
+            address: view.channels.get(&index).map(|channel| channel.address.clone()),
+            state: state(node),
+            fingerprint: Some(node.status.fingerprint.clone()),
+            last_seen: None,
+            running: node.usage.running[0],
+            paused: node.usage.paused,
+            max_sandboxes: node.status.max_sandboxes,
+            spare_mb: node.status.available_mib,
+        });
+        // A dead node may have come back since the leases were read.
+        let dead = view.dead.iter().filter(|dead| view.directory.nodes().all(|(_, node)| node.status.id != dead.id));
+        let mut nodes = Vec::from_iter(living.chain(dead.map(describe_dead)));
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        nodes
     }
 
-    /// Each node is scraped for its own.
-    pub fn metrics(&self, call: &Call) -> Answer<Response> {
-        refuse_query(&call.uri)?;
-        Operator::require(&call.team)?;
-        let (mut all, nodes) = (Registry::with_prefix("aenv"), Family::<[(&str, &str); 1], Gauge>::default());
-        for name in STATES {
-            let count = self.cluster.read().directory.nodes().filter(|(_, node)| state(node) == name).count();
-            nodes.get_or_create(&[("state", name)]).set(count as i64);
+    /// The gateway's own metrics. Prometheus scrapes each node for that node's.
+    pub fn metrics(&self) -> OpenMetrics {
+        let (nodes, gauges) = (self.nodes(), Family::<[(&str, String); 1], Gauge>::default());
+        for state in STATES {
+            let count = nodes.iter().filter(|node| node.state == state).count();
+            gauges.get_or_create(&[("state", state.to_string())]).set(count as i64);
         }
-        nodes.get_or_create(&[("state", DEAD)]).set(dead(&self.cluster.read()).count() as i64);
-        all.register("gateway_nodes", "The nodes, as this gateway finds them", nodes);
-        Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], self.meters.with_requests(all)).into_response())
+        let mut registry = Registry::with_prefix("aenv");
+        registry.register("gateway_nodes", "The nodes, as this gateway finds them", gauges);
+        OpenMetrics::new(self.meters.with_requests(registry))
     }
 
-    /// Each node checks itself and the store, whose bytes only the first reads. One that cannot is a problem too.
-    pub async fn check_all(&self, call: &Call) -> Answer<Response> {
-        Operator::require(&call.team)?;
-        let (ways, quick) = (self.reachable().await?, call.with_body(json!({})));
-        let replies =
-            join_all(ways.iter().enumerate().map(|(index, way)| way.send(if index == 0 { call } else { &quick })));
-        let (mut sum, mut problems) = (json!({"localBlobs": 0}), Vec::new());
-        let unchecked = |name: &str, cause: &str| json!({"area": "node", "node": name, "message": format!("it was not checked: {cause}"), "affects": []});
-        for (index, (way, reply)) in ways.iter().zip(replies.await).enumerate() {
-            if index > 0 && !reply.status.is_success() {
-                problems.push(unchecked(&way.name, &reply.error().message));
-                continue;
-            }
-            let mut checked: Value = reply.checked()?.json()?;
-            for mut problem in checked["problems"].as_array_mut().map(std::mem::take).unwrap_or_default() {
-                if problem["area"] != "store" {
-                    problem["node"] = way.name.as_str().into();
+    /// Makes a call at the node that the operator has chosen. `operation` itself names no node.
+    pub async fn call_chosen<O: Operation>(
+        &self,
+        caller: &Caller,
+        choice: NodeChoice,
+        operation: &O,
+    ) -> Answer<O::Response> {
+        caller.require(Access::Operator)?;
+        let missing = || ApiError::bad_request("this is a gateway; name one of its nodes with ?node=, or --node");
+        self.cluster.named_node(&choice.node.ok_or_else(missing)?)?.call(caller, operation).await
+    }
+
+    pub async fn describe(&self, caller: &Caller, choice: NodeChoice) -> Answer<api::Node> {
+        self.chosen_or_sum(caller, choice, &GetNode { query: NodeChoice::default() }, add_node).await
+    }
+
+    pub async fn load(&self, caller: &Caller, choice: NodeChoice) -> Answer<NodeLoad> {
+        self.chosen_or_sum(caller, choice, &GetNodeLoad { query: NodeChoice::default() }, add_load).await
+    }
+
+    /// Without a choice, this sums the answers of all nodes that give one.
+    async fn chosen_or_sum<O: Operation>(
+        &self,
+        caller: &Caller,
+        choice: NodeChoice,
+        operation: &O,
+        add: fn(&mut O::Response, O::Response),
+    ) -> Answer<O::Response> {
+        if choice.node.is_some() {
+            return self.call_chosen(caller, choice, operation).await;
+        }
+        let mut answers = call_all(&self.cluster.reachable_nodes().await?, caller, operation).await;
+        answers.sort_by_key(Result::is_err);
+        let mut sum = answers.remove(0)?;
+        answers.into_iter().flatten().for_each(|answer| add(&mut sum, answer));
+        Ok(sum)
+    }
+
+    /// Without a choice, each node checks itself and the store, but only the first reads the store's data. A node that
+    /// cannot be checked is a problem too.
+    pub async fn check(&self, caller: &Caller, CheckNode { query: choice, body }: CheckNode) -> Answer<CheckReport> {
+        let [as_asked, quick] =
+            [body, CheckOptions::default()].map(|body| CheckNode { query: NodeChoice::default(), body });
+        if choice.node.is_some() {
+            return self.call_chosen(caller, choice, &as_asked).await;
+        }
+        let nodes = self.cluster.reachable_nodes().await?;
+        let requests = std::iter::once(&as_asked).chain(std::iter::repeat(&quick));
+        let calls = Vec::from_iter(nodes.iter().zip(requests).map(|(node, request)| node.call(caller, request)));
+        let (answers, mut sum) = (join_all(calls).await, CheckReport::default());
+        for (position, (node, answer)) in nodes.iter().zip(answers).enumerate() {
+            let report = match answer {
+                Ok(report) => report,
+                Err(error) if position == 0 => return Err(error),
+                Err(error) => {
+                    sum.problems.push(unchecked(&node.name, &error.message));
+                    continue;
                 }
-                if !problems.contains(&problem) {
-                    problems.push(problem);
-                }
+            };
+            if position == 0 {
+                (sum.store_records, sum.store_blobs) = (report.store_records, report.store_blobs);
             }
-            match index {
-                0 => sum = checked,
-                _ => add(&mut sum, json!({"localBlobs": checked["localBlobs"]})),
+            sum.local_blobs += report.local_blobs;
+            for mut problem in report.problems {
+                problem.node = (problem.area != ProblemArea::Store).then(|| node.name.clone());
+                if !sum.problems.contains(&problem) {
+                    sum.problems.push(problem);
+                }
             }
         }
         let view = self.cluster.read();
-        let missing = view.directory.nodes().filter(|(_, node)| !node.is_reachable());
-        problems.extend(missing.map(|(_, node)| unchecked(name_of(node), "it cannot be reached")));
-        sum["problems"] = problems.into();
-        Ok(Json(sum).into_response())
-    }
-
-    /// Of those that answer.
-    pub async fn sum_of_nodes(&self, call: &Call) -> Answer<Response> {
-        let mut replies = ask_all(&self.reachable().await?, call).await;
-        replies.sort_by_key(|reply| !reply.status.is_success());
-        let mut sum: Value = replies.remove(0).checked()?.json()?;
-        for reply in replies.iter().filter(|reply| reply.status.is_success()) {
-            add(&mut sum, reply.json()?);
-        }
-        Ok(Json(sum).into_response())
+        let unreachable = view.directory.nodes().filter(|(_, node)| !node.is_reachable());
+        sum.problems.extend(unreachable.map(|(_, node)| unchecked(name_of(node), "it cannot be reached")));
+        Ok(sum)
     }
 }

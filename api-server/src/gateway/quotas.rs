@@ -1,91 +1,83 @@
-//! A team's quota over all nodes. What runs is in the directory, and what is starting holds a ticket at one node.
+//! A team's quota over all nodes. The directory has what runs, and each start that is under way holds a reservation.
 //!
-//! A start is in every gateway's directory before its ticket is given back, so none goes uncounted.
+//! A start is in every gateway's directory before its reservation ends, so no start goes uncounted.
+
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use aenv_cluster::Key;
 use aenv_cluster::rpc::IntoReply;
-use aenv_cluster::wire::{Load, ReserveRequest, Resources, SandboxSummary};
+use aenv_cluster::wire::{ListSnapshotIdsRequest, Load, SandboxSummary, TeamName};
 use aenv_orchestrator::{Error, Team};
-use axum::http::Method;
-use futures_util::StreamExt;
-use serde_json::Value;
-use tonic::Streaming;
+use futures_util::future::try_join_all;
 
-use super::Gateway;
-use super::call::Call;
-use super::cluster::{Cluster, NodeClient, unavailable};
-use crate::api::Answer;
+use super::client::NodeClient;
+use super::cluster::Cluster;
+use super::reservation::Reservation;
+use super::view::owner_of;
+use crate::auth::Keys;
+use crate::control::Answer;
 
-/// A place in a queue that one node keeps for all gateways. It lasts until it is dropped.
-pub struct Reservation(Streaming<Resources>);
-
-impl Reservation {
-    /// Returns the sum of the reservations ahead: at once the first time, and after that when it has changed.
-    pub async fn ahead(&mut self) -> Answer<Load> {
-        let ahead = self.0.next().await.and_then(Result::ok);
-        ahead.map(Load::from).ok_or_else(|| unavailable("the node that counts starts has gone; try again"))
-    }
+#[derive(Clone)]
+pub struct Quotas {
+    pub cluster: Arc<Cluster>,
+    pub keys: Arc<Keys>,
 }
 
-impl Cluster {
-    pub async fn ticket(&self, queue: Key, load: Load) -> Answer<Reservation> {
-        let node = self.look(|view| view.nearest(queue)).await?;
-        let request = ReserveRequest { queue: Some(queue), resources: Some(load.into()) };
-        let ahead = node.channel.streaming_rpc().reserve(request).await.into_reply();
-        // A reservation ends with its call, so a call that was cut can be repeated too.
-        ahead.map(Reservation).map_err(|error| unavailable(error.message))
-    }
-
-    /// Waits for a lock that holds among all gateways.
-    pub async fn turn(&self, queue: Key) -> Answer<Reservation> {
-        let mut reservation = self.ticket(queue, [1; 3]).await?;
-        while reservation.ahead().await? != [0; 3] {}
-        Ok(reservation)
-    }
-}
-
-/// How many of those that were asked for may start, and why no more.
-pub struct Admitted {
+/// Keeps the admitted starts counted against the quota until it is dropped.
+pub struct Admission {
+    /// How many of the starts that were asked for may go ahead.
     pub count: usize,
+    /// Why no more of them may.
     pub limit: Option<Error>,
-    _ticket: Option<Reservation>,
+    _reservation: Option<Reservation>,
 }
 
-impl Admitted {
-    fn whole(mut self) -> Answer<Self> {
+impl Admission {
+    /// Fails unless every start was admitted.
+    pub fn require_all(mut self) -> Answer<Self> {
         self.limit.take().map_or(Ok(self), |limit| Err(limit.into()))
     }
 }
 
-impl Gateway {
-    pub async fn admit(&self, team: &Team, each: Load, count: usize) -> Answer<Admitted> {
-        let quota = self.site.keys.quota(team);
+impl Quotas {
+    /// Whether [`Self::admit`] needs to know the size of the team's sandboxes.
+    pub fn limits_size(&self, team: &Team) -> bool {
+        let quota = self.keys.quota(team);
+        quota.cpus.or(quota.memory_mb).is_some()
+    }
+
+    /// Admits up to `count` starts, each of which needs `each`.
+    pub async fn admit(&self, team: &Team, each: Load, count: usize) -> Answer<Admission> {
+        let quota = self.keys.quota(team);
         let limits = [("sandboxes", quota.sandboxes), ("cpus", quota.cpus), ("memory_mb", quota.memory_mb)];
         let limits = Vec::from_iter((0..3).zip(limits).filter_map(|(index, (what, most))| Some((index, what, most?))));
         if let Some(&(_, what, most)) = limits.iter().find(|(index, _, most)| each[*index] > *most) {
             return Err(Error::OverQuota { team: team.clone(), what, most }.into());
         }
         if limits.is_empty() {
-            return Ok(Admitted { count, limit: None, _ticket: None });
+            return Ok(Admission { count, limit: None, _reservation: None });
         }
-        let mut ticket =
-            self.cluster.ticket(Key::of(&["quota", team.as_str()]), each.map(|one| one * count as u64)).await?;
+        let (queue, load) = (Key::of(&["quota", team.as_str()]), each.map(|one| one * count as u64));
+        let mut reservation = Reservation::new(&self.cluster, queue, load).await?;
         loop {
-            let (ahead, used) = (ticket.ahead().await?, self.cluster.read().directory.usage_of(team.as_str()).running);
+            let ahead = reservation.ahead().await?;
+            let used = self.cluster.read().directory.usage_of(team.as_str()).running;
             let room = |&(index, what, most): &(usize, _, u64)| {
                 ((most.saturating_sub(used[index] + ahead[index]) / each[index].max(1)) as usize, what, most)
             };
             let (room, what, most) = limits.iter().map(room).min().expect("there is a limit");
-            // One that is ahead may be counted twice, or may fail.
+            // A start that is ahead may be counted twice, or may fail, so a refusal waits until none is ahead.
             if room >= count || ahead == [0; 3] {
                 let limit = (room < count).then(|| Error::TeamFull { team: team.clone(), what, most });
-                return Ok(Admitted { count: room.min(count), limit, _ticket: Some(ticket) });
+                return Ok(Admission { count: room.min(count), limit, _reservation: Some(reservation) });
             }
         }
     }
 
+    /// Refuses a new sandbox to a team that has as many paused ones as it may.
     pub fn check_paused(&self, team: &Team) -> Answer<()> {
-        match self.site.keys.quota(team).paused {
+        match self.keys.quota(team).paused {
             Some(most) if self.cluster.read().directory.usage_of(team.as_str()).paused >= most => {
                 Err(Error::OverQuota { team: team.clone(), what: "paused", most }.into())
             }
@@ -93,43 +85,55 @@ impl Gateway {
         }
     }
 
-    pub async fn admit_create(
-        &self,
-        call: &Call,
-        name: &str,
-        home: Option<&NodeClient>,
-        taker: Option<&NodeClient>,
-    ) -> Answer<Admitted> {
-        self.check_paused(&call.team)?;
-        let (quota, mut each) = (self.site.keys.quota(&call.team), [1, 0, 0]);
-        if quota.cpus.or(quota.memory_mb).is_some() {
-            let way = match home.or(taker) {
-                Some(way) => way.clone(),
-                None => self.cluster.home(Key::origin(call.team.as_str(), name)).await?,
-            };
-            self.share(call, name, taker, &way).await?;
-            let size: Value = way.send(&call.to(Method::POST, "/node/size")?).await.checked()?.json()?;
-            each[1..].copy_from_slice(&["cpuCount", "memoryMB"].map(|field| size[field].as_u64().unwrap_or(0)));
-        }
-        self.admit(&call.team, each, 1).await?.whole()
-    }
-
-    /// Another team's sandbox is left for the node to refuse.
-    pub async fn admit_resume(&self, call: &Call, entry: Option<&SandboxSummary>) -> Answer<Option<Admitted>> {
-        let is_seen = |entry: &&SandboxSummary| call.team.is_operator() || entry.team == call.team.as_str();
-        let Some(entry) = entry.filter(|entry| entry.is_paused).filter(is_seen) else { return Ok(None) };
-        self.admit_paused(entry).await
-    }
-
-    /// `None` if it runs by now.
-    pub async fn admit_paused(&self, entry: &SandboxSummary) -> Answer<Option<Admitted>> {
-        let admitted = self.admit(&owner_of(entry), entry.load(), 1).await?;
+    /// Admits the resume of a paused sandbox. Returns `None` if the sandbox runs by now.
+    pub async fn admit_resume(&self, paused: &SandboxSummary) -> Answer<Option<Admission>> {
+        let admission = self.admit(&owner_of(paused), paused.load(), 1).await?;
         // A call that came just before may have resumed it.
-        let has_resumed = self.cluster.read().directory.find(&entry.id).is_some_and(|(_, now)| !now.is_paused);
-        if has_resumed { Ok(None) } else { admitted.whole().map(Some) }
+        let has_resumed = self.cluster.read().directory.find(&paused.id).is_some_and(|(_, now)| !now.is_paused);
+        if has_resumed { Ok(None) } else { admission.require_all().map(Some) }
     }
-}
 
-pub fn owner_of(entry: &SandboxSummary) -> Team {
-    Team::named(&entry.team).unwrap_or_default()
+    /// Admits one more snapshot. The caller keeps the reservation until the snapshot has been taken.
+    pub async fn admit_snapshot(&self, team: &Team, idempotency_key: Option<&str>) -> Answer<Option<Reservation>> {
+        let Some(most) = self.keys.quota(team).snapshots else { return Ok(None) };
+        let mut reservation = Reservation::new(&self.cluster, Key::of(&["snapshots", team.as_str()]), [1; 3]).await?;
+        // A snapshot that is ahead may be counted twice, or may fail, so a refusal waits until none is ahead.
+        while let [ahead, ..] = reservation.ahead().await?
+            && self.count_snapshots(team, idempotency_key).await? + ahead >= most
+        {
+            if ahead == 0 {
+                return Err(Error::OverQuota { team: team.clone(), what: "snapshots", most }.into());
+            }
+        }
+        Ok(Some(reservation))
+    }
+
+    /// Counts the snapshots in the store, and those on each node that are not there yet.
+    async fn count_snapshots(&self, team: &Team, idempotency_key: Option<&str>) -> Answer<u64> {
+        let list = |(position, node): (usize, NodeClient)| async move {
+            let request = ListSnapshotIdsRequest {
+                team: team.to_string(),
+                with_store: position == 0,
+                except_idempotency_key: idempotency_key.map(str::to_owned),
+            };
+            node.rpc().list_snapshot_ids(request).await.into_reply()
+        };
+        let lists = try_join_all(self.cluster.reachable_nodes().await?.into_iter().enumerate().map(list)).await?;
+        Ok(HashSet::<String>::from_iter(lists.into_iter().flat_map(|list| list.names)).len() as u64)
+    }
+
+    /// Admits a build of the template with this name. The caller keeps the lock until the template exists.
+    pub async fn admit_template(&self, team: &Team, name: &str) -> Answer<Option<Reservation>> {
+        let Some(most) = self.keys.quota(team).templates else { return Ok(None) };
+        let lock = Reservation::lock(&self.cluster, Key::of(&["templates", team.as_str()])).await?;
+        let list = |node: NodeClient| async move {
+            node.rpc().list_template_names(TeamName { team: team.to_string() }).await.into_reply()
+        };
+        let lists = try_join_all(self.cluster.reachable_nodes().await?.into_iter().map(list)).await?;
+        let names = HashSet::<String>::from_iter(lists.into_iter().flat_map(|list| list.names));
+        if names.len() as u64 >= most && !names.contains(name) {
+            return Err(Error::OverQuota { team: team.clone(), what: "templates", most }.into());
+        }
+        Ok(Some(lock))
+    }
 }

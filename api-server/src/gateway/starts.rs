@@ -1,240 +1,232 @@
-//! Creates, resumes and all else that needs a node with room.
+//! Creates, resumes, rollbacks and recoveries: the operations that need room on a node and in the team's quota.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use aenv_api_types::{
+    ConnectSandbox, Connected, GetSize, NewSandbox, Operation, RecoverSandbox, RecoveredFrom, ResumeOptions, RollBack,
+    Sandbox, Time, untagged,
+};
 use aenv_cluster::Key;
-use aenv_cluster::directory::NodeIndex;
 use aenv_cluster::rpc::IntoReply;
 use aenv_cluster::schedule::PlacementRequest;
-use aenv_cluster::wire::{MoveRequest, ORIGIN_HEADER, SandboxId, SandboxSummary, TeamResource, timestamp};
-use aenv_orchestrator::PLACEHOLDER_START;
-use axum::http::{Method, StatusCode};
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use serde_json::{Value, json};
+use aenv_cluster::wire::{SandboxId, SandboxSummary, TeamResource, timestamp};
+use aenv_orchestrator::{PLACEHOLDER_START, Team};
+use axum::http::StatusCode;
 
-use super::Gateway;
-use super::call::{Call, Reply, refuse_query};
-use super::cluster::{Cluster, NodeClient, Placed};
-use crate::api::extract::untagged;
-use crate::api::{Answer, views};
+use super::client::{NodeClient, is_not_found, may_try_elsewhere};
+use super::cluster::Cluster;
+use super::quotas::{Admission, Quotas};
+use super::reservation::Reservation;
+use super::scheduler::{Scheduler, adopt_paused};
+use super::view::owner_of;
+use crate::control::{Answer, ApiError, Caller, views};
 
-/// How often a resume is tried while other nodes claim the pause.
-const RACES: usize = 3;
-const CLAIM_WAIT: std::time::Duration = std::time::Duration::from_millis(200);
+/// How often a resume is tried while other nodes claim the paused sandbox.
+const RESUME_ATTEMPTS: usize = 3;
+const CLAIM_WAIT: Duration = Duration::from_millis(200);
 
-/// Nodes that may turn one start down, beside those that are full or cannot restore it.
-const MAX_REFUSALS: usize = 4;
+#[derive(Clone)]
+pub struct Starts {
+    pub cluster: Arc<Cluster>,
+    pub scheduler: Scheduler,
+    pub quotas: Quotas,
+    pub image_metadata_key: Arc<str>,
+}
 
-impl Placed {
-    pub async fn send(&self, call: &Call) -> Reply {
-        let mut call = call.clone();
-        call.headers.insert(ORIGIN_HEADER, self.origin.0.into());
-        self.way.send(&call).await
+/// Whether the sandbox would use volumes or secrets, and so has to run on its team's home node.
+fn is_pinned(body: &NewSandbox) -> bool {
+    let rules = body.network.iter().flat_map(|network| &network.rules).flat_map(|rules| rules.values()).flatten();
+    let headers = rules.filter_map(|rule| rule.transform.as_ref()?.headers.as_ref());
+    body.volume_mounts.as_ref().is_some_and(|mounts| !mounts.is_empty())
+        || headers.flat_map(|headers| headers.values()).any(|value| value.contains(PLACEHOLDER_START))
+}
+
+/// What a start restores. If that is a recent snapshot, it may so far exist only on the node that took it.
+struct Source<'a> {
+    team: &'a Team,
+    name: &'a str,
+    holder: Option<NodeClient>,
+}
+
+impl<'a> Source<'a> {
+    async fn find(cluster: &Cluster, team: &'a Team, name: &'a str) -> Answer<Self> {
+        let holder = cluster.wait_for(|view| Ok(view.reachable_holder(Key::snapshot(name)))).await?;
+        Ok(Self { team, name, holder })
+    }
+
+    /// Returns when `node` can find the source.
+    async fn share_with(&self, node: &NodeClient) -> Answer<()> {
+        let Some(holder) = self.holder.as_ref().filter(|holder| holder.index != node.index) else { return Ok(()) };
+        let snapshot = TeamResource { team: self.team.to_string(), id: self.name.to_owned() };
+        match holder.rpc().publish_snapshot(snapshot).await.into_reply() {
+            // The start itself gives the better message for that.
+            Err(error) if error.status == StatusCode::NOT_FOUND => Ok(()),
+            outcome => Ok(outcome?),
+        }
     }
 }
 
-impl Cluster {
-    /// Tries the best node, and after a refusal the next.
-    async fn start<'a>(
-        self: &Arc<Self>,
-        mut placement: PlacementRequest,
-        mut refusal: Option<Reply>,
-        attempt: impl Fn(Placed) -> BoxFuture<'a, Reply>,
-    ) -> Reply {
-        let mut refusals = 0;
-        while refusals < MAX_REFUSALS
-            && let Some(placed) = self.place(&placement)
-        {
-            let way = placed.way.clone();
-            let reply = attempt(placed).await;
-            match reply.is_unfit() {
-                _ if !reply.is_refusal() => return reply,
-                true => placement.incompatible.push(way.fingerprint),
-                false => placement.tried.push(way.slot),
-            }
-            refusals += usize::from(reply.status == StatusCode::SERVICE_UNAVAILABLE);
-            // If a node that fits is full, that is the one to tell of.
-            refusal = refusal.filter(|_| reply.is_unfit()).or(Some(reply));
-        }
-        refusal.unwrap_or_else(|| self.no_room().into())
-    }
-
-    /// Where traffic is to resume a sandbox: on its node if that has room, or else on one that then has the pause.
-    pub async fn place_to_wake(self: &Arc<Self>, paused: &SandboxSummary, own: NodeClient) -> Placed {
-        let (id, origin) = (&paused.id, Key::of(&[&paused.id]));
-        let placement = PlacementRequest {
-            fingerprint: Some(own.fingerprint.clone()),
-            tried: vec![own.slot],
-            ..PlacementRequest::new(origin)
-        };
-        let stays = paused.is_pinned || self.read().directory.node(own.slot).has_room();
-        if !stays
-            && let Some(placed) = self.place(&placement)
-            && own.rpc().publish_pause(SandboxId { id: id.clone() }).await.is_ok()
-            && placed.way.rpc().adopt_sandbox(MoveRequest { id: id.clone(), ..MoveRequest::default() }).await.is_ok()
-        {
-            return placed;
-        }
-        self.insist(origin, own)
-    }
-
-    /// For a node that is being drained.
-    pub async fn take_off(self: &Arc<Self>, from: NodeIndex, wanted: &MoveRequest) -> Answer<()> {
-        let key = Key::of(&[&wanted.id]);
-        if wanted.run_for_seconds.is_none() {
-            // A copy of a pause needs no room.
-            let way = self.read().nearest(key)?;
-            return Ok(way.rpc().adopt_sandbox(wanted.clone()).await.into_reply()?);
-        }
-        let own = || Some(self.read().directory.node(from).status.fingerprint.clone());
-        let placement = PlacementRequest {
-            fingerprint: wanted.fingerprint.clone().or_else(own),
-            tried: vec![from],
-            ..PlacementRequest::new(key)
-        };
-        let take = |placed: Placed| {
-            async move { Reply::from(placed.way.rpc().adopt_sandbox(wanted.clone()).await.into_reply()) }.boxed()
-        };
-        self.start(placement, None, take).await.checked().map(drop)
-    }
-}
-
-impl Gateway {
-    pub async fn create(&self, call: &Call) -> Answer<Reply> {
-        let (team, body) = (call.team.as_str(), Value::from(call.object()?));
-        let names = [&body["image"], &body["metadata"][&self.image_metadata_key], &body["templateID"]];
-        let name = untagged(names.into_iter().find_map(Value::as_str).unwrap_or_default());
-        let mut placement = PlacementRequest::new(Key::origin(team, name));
-
-        let key = call.idempotency_key().map(|key| Key::request(team, key));
-        let _alone = match key {
-            Some(key) => Some(self.cluster.turn(key).await?),
+impl Starts {
+    /// `body` is that of `operation`, which is either version of a create.
+    pub async fn create<O: Operation>(&self, caller: &Caller, operation: &O, body: &NewSandbox) -> Answer<O::Response> {
+        let team = caller.team()?;
+        let key = caller.idempotency_key.as_ref().map(|key| Key::request(team.as_str(), key));
+        let _lock = match key {
+            Some(key) => Some(Reservation::lock(&self.cluster, key).await?),
             None => None,
         };
         if let Some(key) = key.filter(|key| self.cluster.read().directory.holder(*key).is_some()) {
-            return Ok(self.cluster.home(key).await?.send(call).await);
+            // This is a repeat, which the node that has the sandbox answers.
+            return self.cluster.node_for(key).await?.call(caller, operation).await;
         }
 
-        let has = |value: &Value| value.as_array().is_some_and(|list| !list.is_empty());
-        let is_pinned = has(&body["volumeMounts"]) || body["network"]["rules"].to_string().contains(PLACEHOLDER_START);
-        let home = if is_pinned { Some(self.cluster.lasting_home(Key::home(team)).await?) } else { None };
-        let taker = self.taker_of(name).await?;
-        let _admitted = self.admit_create(call, name, home.as_ref(), taker.as_ref()).await?;
+        let image = body.image.as_ref().or_else(|| body.metadata.as_ref()?.get(&*self.image_metadata_key));
+        let name = untagged(image.or(body.template_id.as_ref()).map_or("", String::as_str));
+        let origin = Key::origin(team.as_str(), name);
+        let home = if is_pinned(body) { Some(self.cluster.home_node(Key::home(team.as_str())).await?) } else { None };
+        let source = &Source::find(&self.cluster, team, name).await?;
+        let _admission = self.admit_create(caller, body, source, home.as_ref()).await?;
         if let Some(home) = home {
-            self.share(call, name, taker.as_ref(), &home).await?;
-            return Ok(self.cluster.insist(placement.origin, home).send(call).await);
+            source.share_with(&home).await?;
+            let _start = self.scheduler.place_on(origin, home.clone());
+            return home.for_origin(origin).call(caller, operation).await;
         }
-        (placement.warm, placement.fingerprint) = taker.as_ref().map(|way| (way.slot, way.fingerprint.clone())).unzip();
-        let taker = taker.as_ref();
-        let create = |placed: Placed| {
-            async move {
-                match self.share(call, name, taker, &placed.way).await {
-                    Ok(()) => placed.send(call).await,
-                    Err(error) => error.into(),
-                }
-            }
-            .boxed()
+        let (warm, fingerprint) = source.holder.as_ref().map(|node| (node.index, node.fingerprint.clone())).unzip();
+        let create = |node: NodeClient| async move {
+            source.share_with(&node).await?;
+            node.for_origin(origin).call(caller, operation).await
         };
-        Ok(self.cluster.start(placement, None, create).await)
+        let placement = PlacementRequest { warm, fingerprint, ..PlacementRequest::new(origin) };
+        self.scheduler.try_nodes(placement, None, create).await
     }
 
-    /// The node that took the snapshot with this id lately, if it can be reached.
-    async fn taker_of(&self, id: &str) -> Answer<Option<NodeClient>> {
-        self.cluster
-            .look(|view| Ok(view.directory.holder(Key::snapshot(id)).and_then(|slot| view.way(slot).ok())))
-            .await
+    async fn admit_create(
+        &self,
+        caller: &Caller,
+        body: &NewSandbox,
+        source: &Source<'_>,
+        home: Option<&NodeClient>,
+    ) -> Answer<Admission> {
+        let (team, mut load) = (source.team, [1, 0, 0]);
+        self.quotas.check_paused(team)?;
+        if self.quotas.limits_size(team) {
+            let node = match home.or(source.holder.as_ref()) {
+                Some(node) => node.clone(),
+                None => self.cluster.node_for(Key::origin(team.as_str(), source.name)).await?,
+            };
+            source.share_with(&node).await?;
+            let size = node.call(caller, &GetSize { body: body.clone() }).await?;
+            load = [1, size.cpu_count.into(), size.memory_mb.into()];
+        }
+        self.quotas.admit(team, load, 1).await?.require_all()
     }
 
-    /// Returns when `user` can find the snapshot.
-    pub async fn share(&self, call: &Call, id: &str, taker: Option<&NodeClient>, user: &NodeClient) -> Answer<()> {
-        let Some(taker) = taker.filter(|taker| taker.slot != user.slot) else { return Ok(()) };
-        let reply = Reply::from(
-            taker
-                .rpc()
-                .publish_snapshot(TeamResource { team: call.team.to_string(), id: id.to_owned() })
-                .await
-                .into_reply(),
-        );
-        // The call itself says that better.
-        if reply.status == StatusCode::NOT_FOUND { Ok(()) } else { reply.checked().map(drop) }
+    /// Admits a call that resumes the sandbox if that is paused. Another team's sandbox is left for the node to refuse.
+    async fn admit_resume(&self, caller: &Caller, sandbox: &SandboxSummary) -> Answer<Option<Admission>> {
+        match sandbox.is_paused && caller.team()?.sees(&owner_of(sandbox)) {
+            true => self.quotas.admit_resume(sandbox).await,
+            false => Ok(None),
+        }
     }
 
-    pub async fn roll_back(&self, call: &Call, id: &str) -> Answer<Reply> {
-        let body = Value::from(call.object()?);
-        let snapshot = untagged(body["snapshotID"].as_str().unwrap_or_default());
-        let (way, entry) = self.cluster.locate(id).await?;
-        self.share(call, snapshot, self.taker_of(snapshot).await?.as_ref(), &way).await?;
-        let _admitted = self.admit_resume(call, entry.as_ref()).await?;
-        self.to_sandbox(call, id).await
+    pub async fn roll_back(&self, caller: &Caller, request: &RollBack) -> Answer<Sandbox> {
+        let (node, sandbox) = self.cluster.locate(&request.id).await?;
+        let source = Source::find(&self.cluster, caller.team()?, untagged(&request.body.snapshot_id)).await?;
+        source.share_with(&node).await?;
+        let _admission = match &sandbox {
+            Some(sandbox) => self.admit_resume(caller, sandbox).await?,
+            None => None,
+        };
+        self.cluster.call_sandbox(caller, &request.id, request).await
     }
 
-    pub async fn resume(&self, call: &Call, id: &str) -> Answer<Reply> {
-        for _ in 0..RACES {
-            if let Some(reply) = self.resume_unless_claimed(call, id).await? {
-                return Ok(reply);
+    /// Makes a call that resumes the sandbox if that is paused.
+    pub async fn resume<O: Operation>(&self, caller: &Caller, id: &str, operation: &O) -> Answer<O::Response> {
+        for _ in 0..RESUME_ATTEMPTS {
+            if let Some(response) = self.resume_unless_claimed(caller, id, operation).await? {
+                return Ok(response);
             }
             tokio::time::sleep(CLAIM_WAIT).await;
         }
-        self.to_sandbox(call, id).await
+        self.cluster.call_sandbox(caller, id, operation).await
     }
 
-    /// A paused sandbox stays on its node if that takes it. `None` if another node has claimed the pause, which may
-    /// resume it or let it go again.
-    async fn resume_unless_claimed(&self, call: &Call, id: &str) -> Answer<Option<Reply>> {
-        let (mut way, mut entry) = self.cluster.locate(id).await?;
-        if entry.is_none() {
-            // It may be in the store. Any call about it has the node take it up.
-            let _ = way.rpc().adopt_sandbox(MoveRequest { id: id.to_owned(), ..MoveRequest::default() }).await;
-            (way, entry) = self.cluster.locate(id).await?;
+    /// A paused sandbox stays on its node if that takes it. Returns `None` if another node has claimed the sandbox, and
+    /// may either resume it or let it go again.
+    async fn resume_unless_claimed<O: Operation>(
+        &self,
+        caller: &Caller,
+        id: &str,
+        operation: &O,
+    ) -> Answer<Option<O::Response>> {
+        let (mut node, mut sandbox) = self.cluster.locate(id).await?;
+        if sandbox.is_none() {
+            // The sandbox may be in the store. If it is not, the call below says so.
+            let _ = node.rpc().adopt_sandbox(adopt_paused(id)).await;
+            (node, sandbox) = self.cluster.locate(id).await?;
         }
-        let Some(paused) = entry.filter(|entry| entry.is_paused) else {
-            return self.to_sandbox(call, id).await.map(Some);
+        let Some(paused) = sandbox.filter(|sandbox| sandbox.is_paused) else {
+            return self.cluster.call_sandbox(caller, id, operation).await.map(Some);
         };
         if paused.is_pinned {
-            way = self.cluster.lasting_home(Key::home(&paused.team)).await?;
+            node = self.cluster.home_node(Key::home(&paused.team)).await?;
         }
-        let (_admitted, origin) = (self.admit_resume(call, Some(&paused)).await?, Key::of(&[id]));
-        let mut reply = {
-            let _start = self.cluster.insist(origin, way.clone());
-            way.send(call).await
-        };
-        if reply.is_refusal() && !paused.is_pinned {
-            match Reply::from(way.rpc().publish_pause(SandboxId { id: id.to_owned() }).await.into_reply()).status {
-                StatusCode::NOT_FOUND => return Ok(None),
-                status if !status.is_success() => return Ok(Some(reply)),
-                _ => {}
+        let (_admission, origin) = (self.admit_resume(caller, &paused).await?, Key::of(&[id]));
+        let start = self.scheduler.place_on(origin, node.clone());
+        let outcome = node.call(caller, operation).await;
+        drop(start);
+        let outcome = match outcome {
+            Err(refusal) if may_try_elsewhere(&refusal) && !paused.is_pinned => {
+                match node.rpc().publish_pause(SandboxId { id: id.to_owned() }).await.into_reply() {
+                    Err(error) if error.status == StatusCode::NOT_FOUND => return Ok(None),
+                    Err(_) => return Err(refusal),
+                    Ok(()) => {}
+                }
+                let mut placement = PlacementRequest { tried: vec![node.index], ..PlacementRequest::new(origin) };
+                placement.incompatible.extend(refusal.is_unfit.then_some(node.fingerprint));
+                let resume = |other: NodeClient| async move { other.call(caller, operation).await };
+                self.scheduler.try_nodes(placement, Some(refusal), resume).await
             }
-            let mut placement = PlacementRequest { tried: vec![way.slot], ..PlacementRequest::new(origin) };
-            placement.incompatible.extend(reply.is_unfit().then_some(way.fingerprint));
-            reply = self
-                .cluster
-                .start(placement, Some(reply), |placed| async move { placed.way.send(call).await }.boxed())
-                .await;
-        }
-        Ok(Some(reply).filter(|reply| reply.status != StatusCode::NOT_FOUND))
+            outcome => outcome,
+        };
+        if is_not_found(&outcome) { Ok(None) } else { outcome.map(Some) }
     }
 
-    pub async fn recover(&self, call: &Call, id: &str) -> Answer<Reply> {
-        // Checked now, as there is no way back afterwards.
-        refuse_query(&call.uri)?;
-        crate::api::extract::parse::<Recovery>(call.object()?)?;
-        let (way, named) =
-            (self.cluster.locate(id).await?.0, TeamResource { team: call.team.to_string(), id: id.to_owned() });
-        let from = way.rpc().recover_sandbox(named).await.into_reply()?;
-        let resumed = self.resume(&call.to(Method::POST, &format!("/v2/sandboxes/{id}/connect"))?, id).await;
-        let reply = resumed.and_then(Reply::checked).map_err(|mut error| {
-            error.message = format!("sandbox {id} is recovered, and paused until you connect to it: {}", error.message);
-            error
+    pub async fn recover(&self, caller: &Caller, RecoverSandbox { id, body }: RecoverSandbox) -> Answer<Connected> {
+        let sandbox = TeamResource { team: caller.team()?.to_string(), id: id.clone() };
+        let node = self.cluster.locate(&id).await?.0;
+        let recovered = node.rpc().recover_sandbox(sandbox).await.into_reply()?;
+        let connect =
+            ConnectSandbox { id: id.clone(), body: ResumeOptions { timeout: body.timeout, ..Default::default() } };
+        let mut connected = self.resume(caller, &id, &connect).await.map_err(|error| ApiError {
+            message: format!("sandbox {id} is recovered, and paused until you connect to it: {}", error.message),
+            ..error
         })?;
-        let mut body: Value = reply.json()?;
-        body["recoveredFrom"] = json!({"snapshotID": from.snapshot_id.as_deref().map(views::step_id), "takenAt": views::time(timestamp(from.taken_at_unix_nanos))});
-        Ok(reply.with_body(&body))
+        connected.sandbox.recovered_from = Some(RecoveredFrom {
+            snapshot_id: recovered.snapshot_id.as_deref().map(views::snapshot_id),
+            taken_at: Time(timestamp(recovered.taken_at_unix_nanos)),
+        });
+        Ok(connected)
     }
 }
 
-#[derive(serde::Deserialize)]
-struct Recovery {
-    #[serde(rename = "timeout")]
-    _timeout: Option<crate::api::extract::Timeout>,
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_volumes_and_secrets_pin_a_sandbox() {
+        let with_header = |value| json!({"network": {"rules": {"a.test": [{"transform": {"headers": {"k": value}}}]}}});
+        for (body, expected) in [
+            (json!({"volumeMounts": []}), false),
+            (json!({"volumeMounts": [{"name": "a", "path": "/a"}]}), true),
+            (with_header("plain".to_owned()), false),
+            (with_header(format!("Bearer {PLACEHOLDER_START}a}}")), true),
+        ] {
+            assert_eq!(is_pinned(&serde_json::from_value(body.clone()).unwrap()), expected, "{body}");
+        }
+    }
 }

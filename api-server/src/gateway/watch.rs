@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use aenv_cluster::directory::{NodeIndex, Reachability};
@@ -22,8 +21,11 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tonic::Streaming;
 
-use super::cluster::{Cluster, ClusterView, NodeClient};
-use crate::api::Answer;
+use super::client::NodeClient;
+use super::cluster::Cluster;
+use super::scheduler::Scheduler;
+use super::view::ClusterView;
+use crate::control::Answer;
 
 /// How often the list of members is compared with the nodes that are watched.
 const ROUND: Duration = Duration::from_millis(500);
@@ -63,7 +65,7 @@ pub async fn run(cluster: Arc<Cluster>, secret: Secret, members: Members, domain
         let has_checked = is_due && matches!(timeout(LEASE_CHECK_LIMIT, check_leases(&cluster)).await, Ok(Ok(())));
         last_lease_check = has_checked.then(Instant::now).or(last_lease_check);
         // The leases cannot be read while the store is down, so a connection to every member is enough.
-        cluster.is_complete.fetch_or(has_checked || has_all, Ordering::Relaxed);
+        cluster.view.write().is_complete |= has_checked || has_all;
     }
 }
 
@@ -134,7 +136,7 @@ fn check_copies(view: &ClusterView, own: NodeIndex, update: &Update) -> Vec<ones
         });
         is_done
     };
-    paused.flat_map(|(index, _)| view.way(index)).map(check).collect()
+    paused.flat_map(|(index, _)| view.client(index)).map(check).collect()
 }
 
 /// Tells a node that is about to move a sandbox when all requests that this gateway has routed there have arrived.
@@ -233,11 +235,11 @@ impl Watcher {
                     send(GatewayMessage::BarrierReached(barrier))?;
                 }
                 Update::Event(event) => _ = self.cluster.events.send(Some(Arc::new(event.into()))),
-                Update::NamesChanged(()) => *self.cluster.renamed.lock() = Instant::now().into(),
+                Update::NamesChanged(()) => self.cluster.view.write().names_changed = Instant::now().into(),
                 Update::MoveSandbox(request) => {
-                    let (cluster, messages) = (self.cluster.clone(), messages.clone());
+                    let (scheduler, messages) = (Scheduler(self.cluster.clone()), messages.clone());
                     spawn_background("move a sandbox", async move {
-                        let failure = cluster.take_off(index, &request).await.err().map(|error| error.message);
+                        let failure = scheduler.move_sandbox(index, &request).await.err().map(|error| error.message);
                         let _ = messages.send(GatewayMessage::MoveResult(MoveResult { id: request.id, failure }));
                     });
                 }
@@ -277,7 +279,7 @@ impl Watcher {
             let _ = self.cluster.handovers.send(id.clone());
         }
         if let Update::Sandbox(SandboxSummary { id, is_moving: true, .. }) = &update
-            && let Ok(node) = view.way(index)
+            && let Ok(node) = view.client(index)
         {
             spawn_background("quiesce a moving sandbox", confirm_quiesced(self.cluster.clone(), node, id.clone()));
         }

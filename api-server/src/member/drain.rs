@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_api_types::Drained;
 use aenv_cluster::wire::MoveRequest;
 use aenv_orchestrator::{
-    Drained, Durability, Evicted, Label, PLACEHOLDER_START, Pause, Resume, Sandbox, SandboxInfo, Search, Team,
+    Durability, Evicted, Label, PLACEHOLDER_START, Pause, Resume, Sandbox, SandboxInfo, Search, Team,
 };
 use aenv_service::tasks::run_to_completion;
 use futures_util::{StreamExt, stream};
 
 use super::Member;
+use crate::local::Evacuate;
 
 const MOVED_AT_ONCE: usize = 16;
 /// How long a move waits for the requests in flight. The pause cuts those that remain.
@@ -30,15 +32,16 @@ pub fn is_pinned(info: &SandboxInfo) -> bool {
 
 /// What a drain has done with the sandboxes that ran.
 #[derive(Default)]
-pub struct Moves {
+struct Moves {
     /// The sandboxes that run on other nodes now.
-    pub moved: Vec<String>,
+    moved: Vec<String>,
     /// Why each of these has not moved. They are paused until there is room.
-    pub waiting: BTreeMap<String, String>,
+    waiting: BTreeMap<String, String>,
 }
 
-impl Member {
-    pub async fn drain(self: Arc<Self>) -> (Moves, Drained) {
+#[async_trait::async_trait]
+impl Evacuate for Member {
+    async fn drain(self: Arc<Self>) -> Drained {
         // A caller who hangs up must not leave a sandbox paused half way through its move.
         run_to_completion(async move {
             self.node.close();
@@ -63,11 +66,14 @@ impl Member {
             for info in paused.iter().filter(|info| info.evicted.is_some()) {
                 moves.waiting.entry(info.id.clone()).or_insert_with(|| "it has waited since an earlier drain".into());
             }
-            (moves, drained)
+            let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string())).collect();
+            Drained { moved: moves.moved, paused: drained.paused, waiting: moves.waiting, failed }
         })
         .await
     }
+}
 
+impl Member {
     /// Moves every running sandbox, including those that are still starting.
     async fn move_all(&self) -> Moves {
         let (mut tried, mut moves) = (HashSet::new(), Moves::default());

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_cluster::wire::{CALL_HEADER, ORIGIN_HEADER, POSITIONS_HEADER, RENAMED_HEADER, SANDBOX_HEADER, UNFIT_HEADER};
+use aenv_api_types::SortTimes;
+use aenv_cluster::wire::{CALL_HEADER, ORIGIN_HEADER, SORT_TIMES_HEADER, NAMES_CHANGED_HEADER, SANDBOX_HEADER, UNFIT_HEADER};
 use aenv_cluster::{Key, version};
 use axum::Router;
 use axum::body::Body;
@@ -15,11 +16,10 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::{Member, service};
-use crate::api::Only;
-use crate::api::paging::Times;
-use crate::error::Unfit;
-use crate::front::Front;
-use crate::listener::{Handler, call};
+use crate::control::OnlySandbox;
+use crate::control::error::Unfit;
+use crate::dispatch::Front;
+use crate::transport::listener::{Handler, call};
 
 struct Port {
     member: Arc<Member>,
@@ -41,7 +41,7 @@ impl Port {
     /// Answers a call that a gateway has forwarded. By the time of the answer, all gateways know what it has changed.
     async fn control(&self, request: Request<Body>) -> Response {
         let renamed =
-            number(&request, RENAMED_HEADER).and_then(|ago| Instant::now().checked_sub(Duration::from_millis(ago)));
+            number(&request, NAMES_CHANGED_HEADER).and_then(|ago| Instant::now().checked_sub(Duration::from_millis(ago)));
         renamed.inspect(|time| self.member.node.doubt_names(*time));
         let (origin, path) = (number(&request, ORIGIN_HEADER).map(Key), request.uri().path());
         let is_reading = request.method() == Method::GET;
@@ -59,9 +59,9 @@ impl Port {
         } else if !reads_a_sandbox || response.status() == StatusCode::NOT_FOUND {
             self.member.publisher.sync().await;
         }
-        if let Some(Times(times)) = response.extensions_mut().remove() {
+        if let Some(SortTimes(times)) = response.extensions_mut().remove() {
             let text = Vec::from_iter(times.iter().map(i128::to_string)).join(" ");
-            response.headers_mut().insert(POSITIONS_HEADER, HeaderValue::try_from(text).expect("it has only numbers"));
+            response.headers_mut().insert(SORT_TIMES_HEADER, HeaderValue::try_from(text).expect("it has only numbers"));
         }
         if let Some(Unfit) = response.extensions_mut().remove() {
             response.headers_mut().insert(UNFIT_HEADER, HeaderValue::from_static("1"));
@@ -90,7 +90,7 @@ impl Handler for Port {
         }
         let id = request.headers_mut().remove(SANDBOX_HEADER).and_then(|id| id.to_str().map(str::to_owned).ok());
         let Some(id) = id else { return self.route(request) };
-        request.extensions_mut().insert(Only(id.clone()));
+        request.extensions_mut().insert(OnlySandbox(id.clone()));
         async move {
             let guard = self.member.in_flight.begin(id).await;
             // The body owns this closure, so the request is in flight until its response has been sent.

@@ -29,8 +29,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::Member;
 use super::publisher::{self, summary};
-use crate::api::{self, Answer, views};
-use crate::error::ApiError;
+use crate::control::{Answer, ApiError, views};
 
 /// How many of a drained node's paused sandboxes are taken from the store at once.
 const ADOPTED_AT_ONCE: usize = 16;
@@ -46,8 +45,8 @@ pub fn router(member: Arc<Member>) -> Router {
 
 /// Does the work of a call, and turns its error into a status from which the caller gets the same error back.
 async fn reply<T>(work: impl Future<Output = Answer<T>>) -> Reply<T> {
-    work.await.map(Response::new).map_err(|ApiError { status, message, .. }| {
-        CallError { status, message, is_incompatible: false, is_transport_failure: false }.into()
+    work.await.map(Response::new).map_err(|ApiError { status, message, is_unfit }| {
+        CallError { status, message, is_incompatible: is_unfit, is_transport_failure: false }.into()
     })
 }
 
@@ -229,7 +228,7 @@ impl node_server::Node for Service {
             drop(starts);
             self.0.advertised.lock().add_origin(Key::origin(parent.team.as_str(), &parent.id));
             self.0.publisher.sync().await;
-            Ok(ForkResults { json: to_json(&api::children(children, &self.0.domain).0)? })
+            Ok(ForkResults { json: to_json(&views::fork_outcomes(children, &self.0.domain))? })
         })
         .await
     }
@@ -239,7 +238,7 @@ impl node_server::Node for Service {
         reply(async move {
             let key = request_key(request.idempotency_key.unwrap_or_default());
             let children = self.0.node.children_for(&team(&request.team)?, &key)?;
-            Ok(ForkResults { json: to_json(&api::children(children.into_iter().map(Ok).collect(), &self.0.domain).0)? })
+            Ok(ForkResults { json: to_json(&views::fork_outcomes(children.into_iter().map(Ok).collect(), &self.0.domain))? })
         })
         .await
     }

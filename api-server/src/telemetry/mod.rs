@@ -18,7 +18,6 @@ use tokio::sync::broadcast::error::RecvError;
 pub use self::requests::observe;
 pub use self::traces::Traces;
 
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const BUCKETS: [f64; 17] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 180.0, 600.0];
 /// The events and their labels. Each is shown from the start, so that a rate sees its first event.
