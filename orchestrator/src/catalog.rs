@@ -217,6 +217,12 @@ mod tests {
     }
 
     #[test]
+    fn tables_keep_their_names() {
+        let names = "Manifests Sandboxes Steps Names Shelf RemoteBlobs Logins Jobs Facts Secrets Failures";
+        assert_eq!(TABLES.map(Table::name).join(" "), names);
+    }
+
+    #[test]
     fn a_later_format_is_refused_and_left_alone() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("db");

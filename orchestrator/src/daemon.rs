@@ -10,6 +10,7 @@ use std::time::Duration;
 use aenv_proto::daemon::daemon_client::DaemonClient;
 use aenv_proto::daemon::supply_client::SupplyClient;
 use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET, VmId};
+use aenv_service::tasks::spawn_background;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
@@ -76,7 +77,7 @@ impl Daemon {
             Err(status) => {
                 tracing::warn!("machine {id} will be destroyed later: {}", Error::from(status));
                 let (mut client, id) = (self.rpc(), vm_id(id));
-                tokio::spawn(async move {
+                spawn_background("destroying a VM", async move {
                     while client.destroy_vm(id.clone()).await.is_err() {
                         tokio::time::sleep(RETRY_INTERVAL).await;
                     }

@@ -1,6 +1,20 @@
 //! The unprivileged heart of a node: templates, sandboxes, snapshots and the VMMs that run them.
 //!
 //! It knows nothing of HTTP routes or of E2B's JSON, and gets everything that needs root from the daemon.
+//! [`Node::open`] builds the services. Each folder may import only those below it in this list, which a test enforces:
+//!
+//! | Folder | Owns |
+//! |---|---|
+//! | `node` | Wiring, monitoring, garbage collection and fsck |
+//! | `cluster` | Leases, claims on pauses, and recovery |
+//! | `sandbox` | The actor of each sandbox, creates, forks, draining and reclaiming memory |
+//! | `snapshots` | What the name of a snapshot or a template stands for |
+//! | `templates` | Templates, their tags and their builds |
+//! | `capacity` | Admission, quotas, the start queue and the warm pool |
+//! | `vm` | One VM, its VMM, its guest agent and its egress |
+//! | `secrets`, `storage` | Secret values; manifests, blobs, the lineage and shared records |
+//! | `catalog`, `daemon`, `concurrency` | SQLite; the daemon's client; locks and pins |
+//! | `model` | Plain data |
 
 mod capacity;
 mod catalog;
@@ -16,19 +30,21 @@ mod storage;
 mod templates;
 mod vm;
 
-pub use capacity::{Drained, MemoryPressure, PoolStatus};
-pub use cluster::{Capacity, DeadNode, LeaseRecord, Recovered, SharedFork};
+pub use capacity::{Admission, MemoryPressure, PoolStatus};
+pub use cluster::{ClusterService, DeadNode, LeaseRecord, Recovered, SharedFork};
 pub use model::{
-    Checkpoint, CheckpointKind, Disconnect, Error, Event, EventKind, Evicted, Ingress, Lifecycle, LineagePosition,
-    OnTimeout, Quota, RequestKey, Result, SandboxInfo, Team, VmSize, spans,
+    Checkpoint, CheckpointKind, Disconnect, Error, ErrorKind, Event, EventKind, Evicted, Ingress, Lifecycle,
+    LineagePosition, OnTimeout, Quota, RequestKey, Result, SandboxInfo, Team, VmSize, spans,
 };
 pub use node::{
-    Area, Checked, Collect, Collected, Node, NodeLoad, Platform, Problem, SandboxLoad, Settings, StoreStatus,
+    Area, Capacity, Checked, Collect, Collected, Maintenance, MemoryStatus, Monitor, Node, NodeLoad, Platform, Problem,
+    SandboxLoad, Settings, StoreStatus, VolumeService,
 };
 pub use sandbox::{
-    Failure, Label, MemoryStatus, NewFork, NewSandbox, NewSnapshot, Pause, Position, Resume, Sandbox, Search,
+    Drained, Failure, Label, NewFork, NewSandbox, NewSnapshot, Pause, Position, Resume, Sandbox, SandboxService, Search,
 };
 pub use secrets::{PLACEHOLDER_START, SecretInfo, Secrets};
+pub use snapshots::SnapshotService;
 pub use storage::{CheckpointInfo, Durability, ImageName, RegistrySettings};
 pub use templates::{
     Action, Base, BuildInfo, BuildLog, BuildReport, BuildStatus, BuildStep, BuildUser, CopyStep, Files, Level,
@@ -36,3 +52,20 @@ pub use templates::{
     TemplateState, template_id,
 };
 pub use vm::{DiskRate, GuestConnector, GuestStream};
+
+#[test]
+fn folders_import_in_one_direction() {
+    let order: [&[&str]; 10] = [
+        &["node"],
+        &["cluster"],
+        &["sandbox"],
+        &["snapshots"],
+        &["templates"],
+        &["capacity"],
+        &["vm"],
+        &["secrets", "storage"],
+        &["catalog", "daemon", "concurrency"],
+        &["model"],
+    ];
+    assert_eq!(aenv_service::imports::violations(concat!(env!("CARGO_MANIFEST_DIR"), "/src"), &order), [""; 0]);
+}

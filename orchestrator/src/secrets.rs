@@ -1,7 +1,9 @@
 //! Values that are filled into guests' outgoing headers, and are shown to nobody.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use aenv_egress::{Policy, Provider};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
@@ -132,6 +134,13 @@ impl Secrets {
         self.by_id.read().values().map(|secret| &secret.info).filter(|info| info.team == *team).cloned().collect()
     }
 
+    /// Fails if the policy is invalid, or has a placeholder that stands for no secret of the team.
+    pub(crate) fn check_policy(&self, team: &Team, policy: &Policy) -> Result<()> {
+        policy.check()?;
+        let mut headers = policy.rules.values().flatten().flatten();
+        headers.try_for_each(|(_, template)| self.fill(team.as_str(), template).map(drop))
+    }
+
     /// Replaces each placeholder, and none that a value brings.
     pub(crate) fn fill(&self, team: &str, mut template: &str) -> Result<String> {
         let (secrets, mut filled) = (self.by_id.read(), String::new());
@@ -161,4 +170,21 @@ impl Secrets {
         self.by_id.write().insert(info.id.clone(), secret);
         self.catalog.sync().await.map(|()| info)
     }
+}
+
+/// Fills secrets into the headers that the egress gateways add.
+pub(crate) struct SecretHeaders(pub Arc<Secrets>);
+
+impl Provider for SecretHeaders {
+    fn fill(&self, owner: &str, template: &str) -> std::result::Result<String, String> {
+        // The error does not even show the placeholder, as a randomized one is a credential.
+        self.0.fill(owner, template).map_err(|_| "its secret has been deleted, or is on another node".to_owned())
+    }
+}
+
+#[test]
+fn stored_records_keep_their_fields() {
+    use crate::model::samples;
+
+    samples::assert_table::<Secret>("Secrets");
 }

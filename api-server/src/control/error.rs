@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use aenv_api_types::client::CallError;
 use aenv_api_types::{ErrorBody, InvalidRequest};
-use aenv_oci::ErrorKind;
 use aenv_orchestrator::Error;
+use aenv_orchestrator::ErrorKind;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 
 pub type Answer<T> = Result<T, ApiError>;
@@ -82,7 +82,7 @@ impl From<Error> for ApiError {
         if let Error::Volumes(error) = error {
             return error.into();
         }
-        let status = status_of(&error);
+        let status = status_of(error.kind());
         if matches!(status, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::INSUFFICIENT_STORAGE) {
             tracing::error!("{}", error.for_log());
         }
@@ -101,63 +101,20 @@ impl From<aenv_cluster::Error> for ApiError {
     }
 }
 
-fn status_of(error: &Error) -> StatusCode {
-    match error.root() {
-        Error::Image(error) => match error.kind() {
-            ErrorKind::NotFound => StatusCode::NOT_FOUND,
-            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            ErrorKind::Io => StatusCode::INTERNAL_SERVER_ERROR,
-            // Not 401, which SDKs would blame on the API key.
-            _ => StatusCode::BAD_REQUEST,
-        },
-        Error::Store(error) if error.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
-        Error::UnknownBuild(_)
-        | Error::UnknownTag { .. }
-        | Error::UnknownTemplate { .. }
-        | Error::UnknownSandbox { .. }
-        | Error::UnknownSecret(_)
-        | Error::UnknownSnapshot(_) => StatusCode::NOT_FOUND,
-        Error::OtherSize { .. }
-        | Error::SnapshotOfOtherSize
-        | Error::Invalid { .. }
-        | Error::DiskTooSmall(_)
-        | Error::Policy(_)
-        | Error::UnknownPlaceholder(_)
-        | Error::NoFiles(_)
-        | Error::CommandFailed { .. }
-        | Error::VolumeDeleted(_)
-        | Error::Refused { step: "/layer" | "/prepare" | "/volumes", .. } => StatusCode::BAD_REQUEST,
-        Error::Paused(_)
-        | Error::Running(_)
-        | Error::DiskNotSynced(_)
-        | Error::NoSessions
-        | Error::NameTaken(_)
-        | Error::SecretExists(_)
-        | Error::KeyReused(_)
-        | Error::BuiltIn(_)
-        | Error::BuildStarted(_)
-        | Error::NotLost(_)
-        | Error::VolumeElsewhere(_)
-        | Error::Unfit(_) => StatusCode::CONFLICT,
-        Error::Agent { .. } | Error::Refused { .. } => StatusCode::BAD_GATEWAY,
-        Error::WithConsole { cause, .. } if matches!(**cause, Error::Agent { .. }) => StatusCode::BAD_GATEWAY,
-        Error::TooSlow(_) => StatusCode::GATEWAY_TIMEOUT,
-        Error::WithConsole { cause, .. } if matches!(**cause, Error::TooSlow(_)) => StatusCode::GATEWAY_TIMEOUT,
-        Error::Lost | Error::Unrecoverable(_) | Error::OptedOut(_) | Error::ChildGone => StatusCode::GONE,
-        Error::OverQuota { .. } | Error::NeedsLogin => StatusCode::FORBIDDEN,
-        Error::Full(_) | Error::TeamFull { .. } | Error::ShortOfMemory { .. } => StatusCode::TOO_MANY_REQUESTS,
-        // SDKs retry this one. That is safe, as a call that reports one of these has changed nothing.
-        Error::TemplateBuilding { .. }
-        | Error::DaemonAway(_)
-        | Error::Busy(_)
-        | Error::Draining
-        | Error::Unresponsive(_)
-        | Error::Unclaimed(_)
-        | Error::Unleased
-        | Error::StoreSilent(_) => StatusCode::SERVICE_UNAVAILABLE,
-        Error::DiskFull(_) => StatusCode::INSUFFICIENT_STORAGE,
-        Error::NotOnDisk { cause, .. } if matches!(**cause, Error::DiskFull(_)) => StatusCode::INSUFFICIENT_STORAGE,
-        _ => StatusCode::INTERNAL_SERVER_ERROR,
+fn status_of(kind: ErrorKind) -> StatusCode {
+    match kind {
+        ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+        ErrorKind::NotFound => StatusCode::NOT_FOUND,
+        ErrorKind::Conflict => StatusCode::CONFLICT,
+        ErrorKind::Gone => StatusCode::GONE,
+        ErrorKind::Forbidden => StatusCode::FORBIDDEN,
+        ErrorKind::Full => StatusCode::TOO_MANY_REQUESTS,
+        // SDKs retry this one, which is safe because such a call has changed nothing.
+        ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        ErrorKind::GuestFailed => StatusCode::BAD_GATEWAY,
+        ErrorKind::TimedOut => StatusCode::GATEWAY_TIMEOUT,
+        ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
+        ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }
 

@@ -70,8 +70,7 @@ impl NodeClient {
             headers.insert(IDEMPOTENCY_HEADER, header_value("Idempotency-Key", key)?);
         }
         let ago = self.names_changed.elapsed();
-        if ago < NAMES_EXPIRE_AFTER
-        {
+        if ago < NAMES_EXPIRE_AFTER {
             headers.insert(NAMES_CHANGED_HEADER, (ago.as_millis() as u64).into());
         }
         self.origin.map(|origin| headers.insert(ORIGIN_HEADER, origin.0.into()));

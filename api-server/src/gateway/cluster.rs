@@ -137,7 +137,9 @@ impl Cluster {
         }
         self.wait_for(|view| match view.directory.find(id) {
             Some((index, sandbox)) => Ok((view.client(index)?.for_sandbox(id), Some(sandbox.clone()))),
-            None => Ok((view.reachable_holder(Key::failure(id)).map_or_else(|| view.nearest(Key::of(&[id])), Ok)?, None)),
+            None => {
+                Ok((view.reachable_holder(Key::failure(id)).map_or_else(|| view.nearest(Key::of(&[id])), Ok)?, None))
+            }
         })
         .await
     }

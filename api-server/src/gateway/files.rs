@@ -57,7 +57,8 @@ impl Files {
         let (node, caller) = self.open_volume(caller, &request.id).await?;
         let response = node.channel.send_traffic(node.request(&caller, request)?).await?;
         let body = Body::new(node.check(response).await?.into_body());
-        let size = body.size_hint().exact().ok_or_else(|| node.channel.disconnected("it did not give the file's size"))?;
+        let size =
+            body.size_hint().exact().ok_or_else(|| node.channel.disconnected("it did not give the file's size"))?;
         Ok(Download { size, content: body.into_data_stream().map_err(io::Error::other).boxed() })
     }
 
@@ -66,11 +67,17 @@ impl Files {
         let node = self.0.node_for_name(caller.team()?.as_str(), &request.id).await?;
         let link = node.call(caller, request).await?;
         let (token, _) = link.parts().ok_or_else(|| node.channel.disconnected("its upload link has no token"))?;
-        let url = format!("{}/uploads/{token}?node={}", caller.base_url()?, utf8_percent_encode(&node.id, NON_ALPHANUMERIC));
+        let url =
+            format!("{}/uploads/{token}?node={}", caller.base_url()?, utf8_percent_encode(&node.id, NON_ALPHANUMERIC));
         Ok(UploadLink { url, ..link })
     }
 
-    pub async fn upload(&self, caller: &Caller, UploadFiles { token, query }: UploadFiles, upload: Upload) -> Answer<()> {
+    pub async fn upload(
+        &self,
+        caller: &Caller,
+        UploadFiles { token, query }: UploadFiles,
+        upload: Upload,
+    ) -> Answer<()> {
         let incomplete = || ApiError::new(StatusCode::FORBIDDEN, "this link is not whole; ask for it again");
         let node = self.0.named_node(&query.node.ok_or_else(incomplete)?)?;
         send(&node, caller, &UploadFiles { token, query: NodeChoice::default() }, upload).await

@@ -124,7 +124,8 @@ impl Forks {
     /// Finds the children of the fork that had this key, wherever they are now.
     async fn earlier_children(&self, team: &str, request_key: &RequestKey) -> Answer<Vec<ForkOutcome>> {
         let holders = |view: &ClusterView| {
-            let indices = HashSet::<&NodeIndex>::from_iter(view.directory.holders(Key::request(team, &request_key.key)));
+            let indices =
+                HashSet::<&NodeIndex>::from_iter(view.directory.holders(Key::request(team, &request_key.key)));
             indices.into_iter().map(|index| view.client(*index)).collect::<Answer<Vec<NodeClient>>>()
         };
         let list = |node: NodeClient| async move {

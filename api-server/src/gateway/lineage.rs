@@ -171,8 +171,10 @@ mod tests {
     #[test]
     fn the_parts_of_several_nodes_and_the_store_make_one_tree() {
         let mut tree = Tree::default();
-        let first = [entry("base", None, 0, false), entry("s", Some("base"), 1, false), entry("z", Some("s"), 2, false)];
-        let second = [entry("base", None, 0, false), entry("s", Some("base"), 1, true), entry("a", Some("s"), 3, false)];
+        let first =
+            [entry("base", None, 0, false), entry("s", Some("base"), 1, false), entry("z", Some("s"), 2, false)];
+        let second =
+            [entry("base", None, 0, false), entry("s", Some("base"), 1, true), entry("a", Some("s"), 3, false)];
         first.into_iter().chain(second).for_each(|entry| tree.add(entry));
         assert_eq!(tree.0["s"].deleted, Some(false));
 

@@ -116,7 +116,8 @@ impl Listings {
     /// Lists one sandbox, at the node where it ends up. A node narrows a listing to the sandbox that the request is for.
     async fn list_one<O: Operation>(&self, caller: &Caller, id: &str, operation: &O) -> Answer<Option<O::Response>> {
         let team = caller.team()?;
-        let is_visible = || self.cluster.read().directory.find(id).is_some_and(|(_, found)| team.sees(&owner_of(found)));
+        let is_visible =
+            || self.cluster.read().directory.find(id).is_some_and(|(_, found)| team.sees(&owner_of(found)));
         while is_visible()
             && let (node, Some(_)) = self.cluster.locate(id).await?
         {

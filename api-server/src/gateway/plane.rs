@@ -204,7 +204,12 @@ impl control::Transfers for ClusterPlane {
         self.files.read_volume(caller, &request).await
     }
 
-    async fn write_volume_file(&self, caller: &Caller, request: WriteVolumeFile, upload: Upload) -> Answer<VolumeEntry> {
+    async fn write_volume_file(
+        &self,
+        caller: &Caller,
+        request: WriteVolumeFile,
+        upload: Upload,
+    ) -> Answer<VolumeEntry> {
         self.files.write_volume(caller, &request.id, &request, upload).await
     }
 }

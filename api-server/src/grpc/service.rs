@@ -121,7 +121,7 @@ impl Sandboxes for Service {
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Feed<Event>> {
         let all = match &self.0 {
-            Backend::Node(node) => events::of_node(node.events()),
+            Backend::Node(node) => events::of_node(node.sandboxes.events()),
             Backend::Gateway(events) => events::of_cluster(events.subscribe()),
         };
         Ok(Response::new(events::watch(all, team(&request), request.into_inner())))

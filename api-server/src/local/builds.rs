@@ -84,7 +84,7 @@ fn passes(filter: &Option<CommaSeparated<String>>, values: &[String]) -> bool {
 impl Builds for Local {
     async fn request_build(&self, caller: &Caller, request: api::RequestBuild) -> Answer<api::ReservedBuild> {
         let new = validate::new_build(caller.team()?, request.body)?;
-        let (build_id, NewBuild { name, tags, .. }) = self.node.request_build(new).await?;
+        let (build_id, NewBuild { name, tags, .. }) = self.node.templates.request_build(new).await?;
         Ok(api::ReservedBuild {
             template_id: template_id(&name),
             build_id,
@@ -98,7 +98,7 @@ impl Builds for Local {
     /// There is a link even if the files are present, because a client may be told to upload them again.
     async fn get_upload_link(&self, caller: &Caller, request: api::GetUploadLink) -> Answer<api::UploadLink> {
         let target = UploadTarget { team: caller.team()?.clone(), template: request.id, hash: request.hash };
-        let present = self.node.library().files.has(&target.team, &target.template, &target.hash)?;
+        let present = self.node.templates.files.has(&target.team, &target.template, &target.hash)?;
         Ok(api::UploadLink {
             present,
             url: format!("{}/uploads/{}", caller.base_url()?, self.upload_links.issue(target)),
@@ -107,12 +107,12 @@ impl Builds for Local {
 
     async fn start_build(&self, caller: &Caller, request: api::StartBuild) -> Answer<()> {
         let team = caller.team()?;
-        self.node.library().start_build(team, &request.id, &request.build, validate::recipe(team, request.body)?)?;
+        self.node.templates.start_build(team, &request.id, &request.build, validate::recipe(team, request.body)?)?;
         Ok(())
     }
 
     async fn get_build_status(&self, caller: &Caller, request: api::GetBuildStatus) -> Answer<api::BuildStatus> {
-        let report = self.node.library().build_report(caller.team()?, &request.id, &request.build).await?;
+        let report = self.node.templates.build_report(caller.team()?, &request.id, &request.build).await?;
         let limit = request.query.limit.unwrap_or(DEFAULT_LOG_PAGE).min(MAX_BUILD_LOG_PAGE);
         let entries = report.build_log.entries(request.query.logs_offset.unwrap_or(0), limit);
         let durability = if report.in_store { api::Durability::Store } else { api::Durability::Disk };
@@ -134,7 +134,7 @@ impl Builds for Local {
     }
 
     async fn list_builds(&self, caller: &Caller, request: api::ListBuilds) -> Answer<Page<api::Build>> {
-        let (template, query) = (self.node.library().template(caller.team()?, &request.id).await?, request.query);
+        let (template, query) = (self.node.templates.template(caller.team()?, &request.id).await?, request.query);
         let is_wanted = |build: &&BuildInfo| {
             passes(&query.statuses, &[build_state(&build.status).to_string()])
                 && passes(&query.tags, &tags_of(&template, build))

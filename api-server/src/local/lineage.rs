@@ -49,11 +49,11 @@ fn of_sandbox(info: &SandboxInfo) -> LineageEntry {
 /// Lists the entries depth first. A chain may be far too long for recursion.
 fn tree(node: &Node, team: &Team) -> Vec<LineageEntry> {
     // Sandboxes are read first, so that a sandbox that takes a checkpoint meanwhile still has its parent listed.
-    let (sandboxes, checkpoints) = (node.sandboxes_of(team), node.checkpoints(team));
+    let (sandboxes, checkpoints) = (node.sandboxes.visible_to(team), node.snapshots.checkpoints(team));
     let positions =
         sandboxes.iter().map(|info| &info.position).chain(checkpoints.iter().map(|info| &info.checkpoint.position));
     let roots: BTreeSet<String> =
-        node.templates().into_keys().chain(positions.map(|position| position.root.clone())).collect();
+        node.templates.built_in_states().into_keys().chain(positions.map(|position| position.root.clone())).collect();
 
     let mut entries: Vec<LineageEntry> =
         checkpoints.iter().map(of_checkpoint).chain(sandboxes.iter().map(|info| of_sandbox(info))).collect();
@@ -90,8 +90,8 @@ fn relatives(tree: &[LineageEntry], id: &str) -> HashSet<String> {
 
 /// The root that sandboxes get when they are created from `given`, if that is a template's id or name, with any tag.
 async fn template_name(node: &Node, team: &Team, given: &str) -> Answer<Option<String>> {
-    match node.library().ready(team, given).await {
-        Ok(id) => Ok(Some(node.library().template(team, &id).await?.name)),
+    match node.templates.ready(team, given).await {
+        Ok(id) => Ok(Some(node.templates.template(team, &id).await?.name)),
         Err(Error::UnknownTemplate { .. } | Error::UnknownTag { .. } | Error::Invalid { .. }) => Ok(None),
         Err(error) => Err(error.into()),
     }
@@ -101,7 +101,7 @@ async fn template_name(node: &Node, team: &Team, given: &str) -> Answer<Option<S
 pub async fn list(node: &Node, team: &Team, given: Option<&str>) -> Answer<Vec<LineageEntry>> {
     let mut tree = tree(node, team);
     let Some(given) = given else { return Ok(tree) };
-    let snapshot = node.snapshot(team, untagged(given));
+    let snapshot = node.snapshots.get_local(team, untagged(given));
     let name = snapshot.map_or_else(|_| untagged(given).to_owned(), |info| info.checkpoint.id.clone());
     let id = match tree.iter().find(|entry| untagged(&entry.id) == name) {
         Some(entry) => entry.id.clone(),

@@ -57,7 +57,7 @@ impl Local {
 
     /// Finds a sandbox that the caller may see.
     async fn visible_sandbox(&self, caller: &Caller, id: &str) -> Answer<Arc<Sandbox>> {
-        Ok(self.node.find_sandbox_of(caller.team()?, id).await?)
+        Ok(self.node.cluster.find_sandbox_of(caller.team()?, id).await?)
     }
 
     fn view(&self, sandbox: &Sandbox) -> api::Sandbox {

@@ -19,7 +19,7 @@ fn position(failure: &Arc<Failure>) -> Position<'_> {
 impl Local {
     async fn newest_metric(&self, caller: &Caller, id: String) -> Option<(String, api::Metric)> {
         let team = caller.team().ok()?;
-        let sandbox = self.node.sandbox(&id).ok().filter(|sandbox| team.sees(&sandbox.info().team))?;
+        let sandbox = self.node.sandboxes.get(&id).ok().filter(|sandbox| team.sees(&sandbox.info().team))?;
         Some((id, self.sampler.samples(&sandbox).await.ok()?.last()?.view(&sandbox)))
     }
 }
@@ -54,8 +54,8 @@ impl Monitoring for Local {
     ) -> Answer<Page<api::FailedSandbox>> {
         let (team, query) = (caller.team()?, request.query);
         let page = PageRequest::new(query.limit, &query.next_token)?;
-        let mut found = self.node.failed(team);
-        found.extend(self.node.lost(team).await?);
+        let mut found = self.node.sandboxes.failed(team);
+        found.extend(self.node.cluster.lost(team).await?);
         found.retain(|failure| query.metadata.as_ref().is_none_or(|filter| filter.matches(&failure.metadata)));
         found.sort_by(|a, b| position(b).cmp(&position(a)));
         Ok(page.cut(&found, false, position, |failure| views::failed(failure)))

@@ -42,22 +42,22 @@ impl Nodes for Local {
     async fn get_node(&self, caller: &Caller, request: api::GetNode) -> Answer<api::Node> {
         refuse_node_choice(&request.query)?;
         let team = caller.team()?;
-        self.node.check_daemon().await?;
-        let (platform, store) = (self.node.platform(), self.node.store_status().await?);
-        let (pool, memory) = (self.node.pool_status(), self.node.memory_status());
+        self.node.monitor.check_daemon().await?;
+        let (platform, store) = (self.node.monitor.platform(), self.node.monitor.store_status().await?);
+        let (pool, memory) = (self.node.monitor.pool_status(), self.node.monitor.memory_status());
         Ok(api::Node {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             domain: self.info.domain.clone(),
             team: views::team(team),
             keys_problem: self.info.keys.problem().filter(|_| team.is_operator()),
-            draining: self.node.is_draining(),
+            draining: self.node.admission.is_draining(),
             vmm: platform.vmm.to_owned(),
             vmm_version: platform.vmm_version.to_owned(),
             vmm_reason: platform.vmm_reason.to_owned(),
             emulated: platform.emulated,
             disks: platform.disks.to_owned(),
             disks_reason: platform.disks_reason.to_owned(),
-            templates: self.node.templates().into_iter().map(template_view).collect(),
+            templates: self.node.templates.built_in_states().into_iter().map(template_view).collect(),
             pool: api::PoolStatus { size: pool.size, sandboxes: pool.sandboxes, shells: pool.shells },
             memory: api::MemoryStatus {
                 room: match memory.pressure {
@@ -89,14 +89,14 @@ impl Nodes for Local {
 
     async fn get_node_load(&self, caller: &Caller, request: api::GetNodeLoad) -> Answer<api::NodeLoad> {
         refuse_node_choice(&request.query)?;
-        let load = self.node.load(caller.team()?).await?;
+        let load = self.node.monitor.load(caller.team()?).await?;
         let running = load.running.iter().map(load_view).collect();
         Ok(api::NodeLoad { cpu_count: load.cpu_count, memory_mb: load.memory_mib, paused: load.paused, running })
     }
 
     async fn get_size(&self, caller: &Caller, request: api::GetSize) -> Answer<api::SandboxSize> {
         let new = self.new_sandbox(caller.team()?, request.body, V2_TIMEOUT)?;
-        let (cpu_count, memory_mb) = self.node.size_of(&new).await?;
+        let (cpu_count, memory_mb) = self.node.sandboxes.size_of(&new).await?;
         Ok(api::SandboxSize { cpu_count, memory_mb })
     }
 
@@ -110,20 +110,20 @@ impl Nodes for Local {
         if let Some(cluster) = self.cluster.clone().filter(|_| to_store) {
             return Ok(cluster.drain().await);
         }
-        let drained = self.node.drain(to_store).await;
+        let drained = self.node.sandboxes.drain(to_store).await;
         let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string())).collect();
         Ok(api::Drained { paused: drained.paused, failed, ..Default::default() })
     }
 
     async fn reopen_node(&self, _: &Caller, request: api::ReopenNode) -> Answer<()> {
         refuse_node_choice(&request.query)?;
-        self.node.reopen();
+        self.node.admission.reopen();
         Ok(())
     }
 
     async fn check_node(&self, _: &Caller, request: api::CheckNode) -> Answer<api::CheckReport> {
         refuse_node_choice(&request.query)?;
-        let checked = self.node.fsck(request.body.read_store == Some(true)).await?;
+        let checked = self.node.maintenance.fsck(request.body.read_store == Some(true)).await?;
         Ok(api::CheckReport {
             local_blobs: checked.local_blobs,
             store_records: checked.store_records,
@@ -137,7 +137,7 @@ impl Nodes for Local {
         let dry_run = options.dry_run == Some(true);
         let min_age = options.min_age_seconds.map_or(defaults.min_age, Seconds::duration);
         let keep_cache = options.keep_cache_seconds.map_or(defaults.keep_cache, Seconds::duration);
-        let collected = self.node.collect(Collect { dry_run, min_age, keep_cache }).await?;
+        let collected = self.node.maintenance.collect(Collect { dry_run, min_age, keep_cache }).await?;
         Ok(api::Collected {
             dry_run,
             cache_entries: collected.cache_entries,
@@ -151,10 +151,10 @@ impl Nodes for Local {
     /// This call needs no key, so its errors name nothing.
     async fn check_readiness(&self, _: &Caller, _: api::CheckReadiness) -> Answer<()> {
         let not_ready = |cause: &str| Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause));
-        let has = |state: fn(&TemplateState) -> bool| self.node.templates().values().any(state);
-        match self.node.check_daemon().await {
+        let has = |state: fn(&TemplateState) -> bool| self.node.templates.built_in_states().values().any(state);
+        match self.node.monitor.check_daemon().await {
             Err(_) => not_ready("uvm-ublk-daemon does not answer"),
-            _ if self.node.is_draining() => Err(Error::Draining.into()),
+            _ if self.node.admission.is_draining() => Err(Error::Draining.into()),
             _ if has(|state| matches!(state, TemplateState::Failed { .. })) => {
                 not_ready("a default template has failed; `aenv doctor` says why")
             }

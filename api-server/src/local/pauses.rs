@@ -51,7 +51,7 @@ impl Pauses for Local {
 
     async fn reclaim(&self, caller: &Caller, request: api::Reclaim) -> Answer<()> {
         let sandbox = self.visible_sandbox(caller, &request.id).await?;
-        sandbox.reclaim().await?;
+        self.node.sandboxes.reclaim(&sandbox).await?;
         Ok(())
     }
 }

@@ -22,7 +22,7 @@ impl Local {
         body: api::NewSandbox,
         default_timeout: Duration,
     ) -> Answer<NewSandbox> {
-        let find_volume = |name: &str| self.node.volumes().find(team.as_str(), name).map(|volume| volume.id);
+        let find_volume = |name: &str| self.node.volumes.server.find(team.as_str(), name).map(|volume| volume.id);
         self.rules.new_sandbox(team, body, default_timeout, find_volume)
     }
 
@@ -36,7 +36,7 @@ impl Local {
         let request_key = validate::request_key(caller, &body)?;
         let mut new = NewSandbox { request_key, ..self.new_sandbox(caller.team()?, body, default_timeout)? };
         new.ingress.open_interpreter = open_interpreter;
-        Ok(self.view(&*self.node.create(new).await?))
+        Ok(self.view(&*self.node.sandboxes.create(new).await?))
     }
 
     fn matching(
@@ -46,7 +46,7 @@ impl Local {
         mut search: Search,
     ) -> Answer<Vec<Arc<SandboxInfo>>> {
         let (team, template) = (caller.team()?, filter.template.as_deref().map(untagged));
-        let snapshot = template.and_then(|name| self.node.snapshot(team, name).ok());
+        let snapshot = template.and_then(|name| self.node.snapshots.get_local(team, name).ok());
         let template = snapshot.as_ref().map(|snapshot| snapshot.checkpoint.id.as_str()).or(template);
         search.ascending = filter.order == Some(Order::Asc);
         let pairs = filter.metadata.unwrap_or_default().0;
@@ -54,7 +54,7 @@ impl Local {
         let states = filter.state.unwrap_or_default().0;
         let only_state = states.first().filter(|first| states.iter().all(|state| state == *first));
         search.labels.extend(only_state.map(|state| Label::Paused(*state == SandboxState::Paused)));
-        Ok(self.node.search(search, |info| {
+        Ok(self.node.sandboxes.search(search, |info| {
             caller.only_sandbox.as_ref().is_none_or(|id| *id == info.id)
                 && template.is_none_or(|template| template == info.template || template == views::alias(info))
                 && filter.started_after.is_none_or(|time| info.started_at >= time)
@@ -143,7 +143,7 @@ impl Sandboxes for Local {
                 "allowPublicTraffic, exposeLocalhostPorts, maskRequestHost and httpsPorts can be set only at a create",
             ));
         }
-        sandbox.set_policy(policy).await?;
+        self.node.sandboxes.set_policy(&sandbox, policy).await?;
         Ok(())
     }
 }

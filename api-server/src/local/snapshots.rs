@@ -27,17 +27,20 @@ impl Snapshots for Local {
         let parent = self.visible_sandbox(caller, &request.id).await?;
         let new = validate::new_fork(caller, request, &self.rules.image_metadata_key)?;
         validate::check_metadata(parent.info().metadata.iter().chain(&new.metadata).collect::<BTreeMap<_, _>>())?;
-        Ok(views::fork_outcomes(self.node.fork(&parent, new).await?, &self.info.domain))
+        Ok(views::fork_outcomes(self.node.sandboxes.fork(&parent, new).await?, &self.info.domain))
     }
 
     async fn create_snapshot(&self, caller: &Caller, request: api::CreateSnapshot) -> Answer<api::Snapshot> {
         let sandbox = self.visible_sandbox(caller, &request.id).await?;
-        Ok(views::snapshot(&sandbox.snapshot(validate::new_snapshot(caller, request)?).await?))
+        Ok(views::snapshot(&self.node.sandboxes.snapshot(&sandbox, validate::new_snapshot(caller, request)?).await?))
     }
 
     async fn roll_back(&self, caller: &Caller, request: api::RollBack) -> Answer<api::Sandbox> {
         let sandbox = self.visible_sandbox(caller, &request.id).await?;
-        sandbox.rollback(untagged(&request.body.snapshot_id), request.body.timeout.map(Seconds::duration)).await?;
+        self.node
+            .sandboxes
+            .rollback(&sandbox, untagged(&request.body.snapshot_id), request.body.timeout.map(Seconds::duration))
+            .await?;
         Ok(self.view(&sandbox))
     }
 
@@ -50,7 +53,7 @@ impl Snapshots for Local {
     async fn list_snapshots(&self, caller: &Caller, request: api::ListSnapshots) -> Answer<Page<api::Snapshot>> {
         let query = request.query;
         let page = PageRequest::new(query.limit, &query.next_token)?;
-        let mut found = self.node.snapshots(caller.team()?).await?;
+        let mut found = self.node.snapshots.list(caller.team()?).await?;
         found.retain(|info| {
             query.sandbox_id.as_ref().is_none_or(|sandbox| *sandbox == info.checkpoint.sandbox)
                 && query.name.as_ref().is_none_or(|name| is_called(info, name))
@@ -61,7 +64,7 @@ impl Snapshots for Local {
     }
 
     async fn get_snapshot(&self, caller: &Caller, request: api::GetSnapshot) -> Answer<api::Snapshot> {
-        Ok(views::snapshot(&self.node.find_snapshot(caller.team()?, untagged(&request.id)).await?))
+        Ok(views::snapshot(&self.node.snapshots.find(caller.team()?, untagged(&request.id)).await?))
     }
 
     async fn get_lineage(&self, caller: &Caller, request: api::GetLineage) -> Answer<Vec<api::LineageEntry>> {

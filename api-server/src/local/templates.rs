@@ -37,7 +37,7 @@ fn position(template: &TemplateInfo) -> Position<'_> {
 
 impl Local {
     async fn newest_templates_first(&self, team: &Team) -> Answer<Vec<TemplateInfo>> {
-        let mut templates = self.node.library().templates(team).await?;
+        let mut templates = self.node.templates.list(team).await?;
         templates.sort_by(|a, b| position(b).cmp(&position(a)));
         Ok(templates)
     }
@@ -55,7 +55,7 @@ impl Templates for Local {
     }
 
     async fn get_template(&self, caller: &Caller, request: api::GetTemplate) -> Answer<api::TemplateDetail> {
-        let template = self.node.library().template(caller.team()?, untagged(&request.id)).await?;
+        let template = self.node.templates.template(caller.team()?, untagged(&request.id)).await?;
         Ok(api::TemplateDetail {
             template: view(&template),
             builds: template.builds.iter().rev().map(|build| build_view(&template, build)).collect(),
@@ -70,21 +70,21 @@ impl Templates for Local {
     /// To E2B's clients a snapshot is a template too.
     async fn delete_template(&self, caller: &Caller, request: api::DeleteTemplate) -> Answer<()> {
         let (team, id) = (caller.team()?, &request.id);
-        if self.node.snapshot(team, untagged(id)).is_err() {
-            match self.node.library().delete(team, id).await {
+        if self.node.snapshots.get_local(team, untagged(id)).is_err() {
+            match self.node.templates.delete(team, id).await {
                 Err(Error::UnknownTemplate { .. }) => {}
                 outcome => return Ok(outcome?),
             }
         }
-        self.node.delete_snapshot(team, untagged(id)).await?;
+        self.node.snapshots.delete(team, untagged(id)).await?;
         Ok(())
     }
 
     async fn find_template(&self, caller: &Caller, request: api::FindTemplate) -> Answer<api::FoundTemplate> {
         let (team, name) = (caller.team()?, &request.name);
-        let template_id = match self.node.library().ready(team, name).await {
+        let template_id = match self.node.templates.ready(team, name).await {
             Err(Error::UnknownTemplate { .. }) => {
-                self.node.find_snapshot(team, untagged(name)).await?.checkpoint.id.clone()
+                self.node.snapshots.find(team, untagged(name)).await?.checkpoint.id.clone()
             }
             outcome => outcome?,
         };
@@ -93,18 +93,18 @@ impl Templates for Local {
 
     async fn assign_tags(&self, caller: &Caller, request: api::AssignTags) -> Answer<api::AssignedTags> {
         let api::NewTags { target, tags } = request.body;
-        let build_id = self.node.library().tag(caller.team()?, &target, &tags).await?;
+        let build_id = self.node.templates.tag(caller.team()?, &target, &tags).await?;
         let tags = tags.iter().filter_map(|tag| tag.rsplit(':').next()).map(str::to_owned).collect();
         Ok(api::AssignedTags { tags, build_id })
     }
 
     async fn remove_tags(&self, caller: &Caller, request: api::RemoveTags) -> Answer<()> {
-        self.node.library().untag(caller.team()?, &request.body.name, &request.body.tags).await?;
+        self.node.templates.untag(caller.team()?, &request.body.name, &request.body.tags).await?;
         Ok(())
     }
 
     async fn list_tags(&self, caller: &Caller, request: api::ListTags) -> Answer<Vec<api::Tag>> {
-        let tags = self.node.library().template(caller.team()?, &request.id).await?.tags.into_iter();
+        let tags = self.node.templates.template(caller.team()?, &request.id).await?.tags.into_iter();
         Ok(tags.map(|(tag, it)| api::Tag { tag, build_id: it.build, created_at: Time(it.created_at) }).collect())
     }
 
@@ -112,7 +112,7 @@ impl Templates for Local {
         let team = caller.team()?;
         let target = validate::image_name(team, &request.body.image, request.body.image_registry)?;
         let image = target.reference.to_string();
-        let pushed = self.node.push(team, untagged(&request.id), target).await?;
+        let pushed = self.node.snapshots.push(team, untagged(&request.id), target).await?;
         Ok(api::Pushed {
             image,
             digest: pushed.digest.to_string(),
@@ -134,7 +134,8 @@ impl Templates for Local {
             drives,
             ..Default::default()
         };
-        let (bytes, fetched_bytes) = self.node.warm(&self.new_sandbox(caller.team()?, create, V2_TIMEOUT)?).await?;
+        let (bytes, fetched_bytes) =
+            self.node.sandboxes.warm(&self.new_sandbox(caller.team()?, create, V2_TIMEOUT)?).await?;
         Ok(api::Warmed { bytes, fetched_bytes })
     }
 }

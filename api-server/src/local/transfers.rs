@@ -27,7 +27,7 @@ impl Transfers for Local {
         };
         let target = self.upload_links.find(&request.token).ok_or_else(expired)?;
         self.node
-            .library()
+            .templates
             .files
             .save(&target.team, &target.template, &target.hash, StreamReader::new(upload.content))
             .await?;

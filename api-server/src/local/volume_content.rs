@@ -50,7 +50,7 @@ impl Local {
         let volume = match &caller.credential {
             Credential::VolumeToken(token) => {
                 let volume =
-                    self.node.volumes().volume(id).ok().filter(|volume| volume.info().accepts(token.as_bytes()));
+                    self.node.volumes.server.volume(id).ok().filter(|volume| volume.info().accepts(token.as_bytes()));
                 // A deleted volume gets no 404, which SDKs would take to mean that only the path is missing.
                 volume.ok_or_else(|| {
                     let message =
@@ -60,7 +60,7 @@ impl Local {
             }
             Credential::Key(_) | Credential::None => {
                 self.own_volume(caller, id)?;
-                self.node.volumes().volume(id)?
+                self.node.volumes.server.volume(id)?
             }
         };
         Ok(Target { volume, path: VolumePath::parse(path)?, intent })

@@ -14,7 +14,7 @@ impl Local {
 
     pub(super) fn own_volume(&self, caller: &Caller, id: &str) -> Answer<VolumeInfo> {
         let team = caller.team()?;
-        let info = self.node.volumes().get(id).filter(|info| info.owner == team.as_str());
+        let info = self.node.volumes.server.get(id).filter(|info| info.owner == team.as_str());
         Ok(info.ok_or_else(|| Error::UnknownVolume(id.into()))?)
     }
 }
@@ -22,11 +22,11 @@ impl Local {
 #[async_trait::async_trait]
 impl Volumes for Local {
     async fn create_volume(&self, caller: &Caller, request: api::CreateVolume) -> Answer<api::Volume> {
-        Ok(self.volume_view(self.node.create_volume(caller.team()?.clone(), request.body.name).await?))
+        Ok(self.volume_view(self.node.volumes.create(caller.team()?.clone(), request.body.name).await?))
     }
 
     async fn list_volumes(&self, caller: &Caller, _: api::ListVolumes) -> Answer<Vec<api::ListedVolume>> {
-        let volumes = self.node.volumes().list(caller.team()?.as_str()).into_iter();
+        let volumes = self.node.volumes.server.list(caller.team()?.as_str()).into_iter();
         Ok(volumes.map(|volume| api::ListedVolume { volume_id: volume.id, name: volume.name }).collect())
     }
 
@@ -37,7 +37,7 @@ impl Volumes for Local {
     async fn delete_volume(&self, caller: &Caller, request: api::DeleteVolume) -> Answer<()> {
         self.own_volume(caller, &request.id)?;
         let node = self.node.clone();
-        run_blocking(move || node.delete_volume(&request.id)).await?;
+        run_blocking(move || node.volumes.delete(&request.id)).await?;
         Ok(())
     }
 }

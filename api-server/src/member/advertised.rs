@@ -23,7 +23,8 @@ pub struct Advertised {
 
 impl Advertised {
     pub fn of(node: &Node) -> Self {
-        let (mut steps, mut failed) = (node.checkpoints(&Team::OPERATOR), node.failed(&Team::OPERATOR));
+        let (mut steps, mut failed) =
+            (node.snapshots.checkpoints(&Team::OPERATOR), node.sandboxes.failed(&Team::OPERATOR));
         steps.sort_by_key(|info| info.checkpoint.created_at);
         failed.sort_by_key(|failure| failure.failed_at);
         let snapshots = steps.into_iter().map(|info| info.checkpoint.id.clone()).collect();
@@ -64,16 +65,19 @@ impl Advertised {
         let mut left = self.snapshots.len();
         self.snapshots.retain(|id| {
             left -= 1;
-            node.snapshot(&Team::OPERATOR, id)
+            node.snapshots
+                .get_local(&Team::OPERATOR, id)
                 .is_ok_and(|info| left < MAX_RECENT || info.durability != Some(Durability::Store))
         });
         self.has_changed = false;
         let mut keys = HashSet::from_iter(self.origins.iter().map(|(key, _)| *key));
         keys.extend(self.failures.iter().map(|(key, ())| *key));
         keys.extend(self.snapshots.iter().map(|id| Key::snapshot(id)));
-        keys.extend(node.library().recent_builds().iter().map(|(team, id)| Key::builds(team.as_str(), id)));
-        keys.extend(node.secrets().owners().iter().map(|team| Key::home(team.as_str())));
-        keys.extend(node.volumes().all().iter().flat_map(|volume| [Key::home(&volume.owner), Key::volume(&volume.id)]));
+        keys.extend(node.templates.recent_builds().iter().map(|(team, id)| Key::builds(team.as_str(), id)));
+        keys.extend(node.secrets.owners().iter().map(|team| Key::home(team.as_str())));
+        keys.extend(
+            node.volumes.server.all().iter().flat_map(|volume| [Key::home(&volume.owner), Key::volume(&volume.id)]),
+        );
         keys
     }
 }

@@ -44,24 +44,24 @@ impl Evacuate for Member {
     async fn drain(self: Arc<Self>) -> Drained {
         // A caller who hangs up must not leave a sandbox paused half way through its move.
         run_to_completion(async move {
-            self.node.close();
+            self.node.admission.close();
             self.publisher.sync_with_keys().await;
             let mut moves = self.move_all().await;
-            let mut drained = self.node.drain(true).await;
+            let mut drained = self.node.sandboxes.drain(true).await;
             // Another node lists them, and resumes those that wait, when this one has stopped.
-            let paused = Vec::from_iter(self.node.sandboxes().into_iter().filter(|info| info.is_paused()));
+            let paused = Vec::from_iter(self.node.sandboxes.all().into_iter().filter(|info| info.is_paused()));
             let copies =
                 Vec::from_iter(paused.iter().map(|info| MoveRequest { id: info.id.clone(), ..MoveRequest::default() }));
             stream::iter(copies).map(|copy| self.hand_over(copy)).buffer_unordered(MOVED_AT_ONCE).count().await;
-            for snapshot in self.node.checkpoints(&Team::OPERATOR) {
+            for snapshot in self.node.snapshots.checkpoints(&Team::OPERATOR) {
                 if snapshot.durability.is_some_and(|stage| stage != Durability::Store)
-                    && let Err(error) = self.node.publish_snapshot(&snapshot).await
+                    && let Err(error) = self.node.snapshots.publish(&snapshot).await
                 {
                     drained.failed.insert(snapshot.checkpoint.sandbox.clone(), error);
                 }
             }
             // If this fails, the next renewal tells the other nodes that nothing would be lost with this one.
-            let _ = self.node.renew_lease().await;
+            let _ = self.node.cluster.renew_lease().await;
             drained.paused.extend(moves.waiting.keys().cloned());
             for info in paused.iter().filter(|info| info.evicted.is_some()) {
                 moves.waiting.entry(info.id.clone()).or_insert_with(|| "it has waited since an earlier drain".into());
@@ -77,9 +77,9 @@ impl Member {
     /// Moves every running sandbox, including those that are still starting.
     async fn move_all(&self) -> Moves {
         let (mut tried, mut moves) = (HashSet::new(), Moves::default());
-        while self.node.is_draining() {
-            let has_starts = self.node.has_starts();
-            let running = self.node.sandboxes().into_iter().filter(|info| !info.is_paused());
+        while self.node.admission.is_draining() {
+            let has_starts = self.node.sandboxes.has_starts();
+            let running = self.node.sandboxes.all().into_iter().filter(|info| !info.is_paused());
             let ids = Vec::from_iter(running.map(|info| info.id.clone()).filter(|id| tried.insert(id.clone())));
             if ids.is_empty() && !has_starts {
                 break;
@@ -101,7 +101,7 @@ impl Member {
 
     /// Returns `None` if the sandbox has ended, or was paused by someone else.
     async fn move_running(&self, id: String) -> Option<(String, Result<(), String>)> {
-        let sandbox = self.node.sandbox(&id).ok()?;
+        let sandbox = self.node.sandboxes.get(&id).ok()?;
         self.in_flight.begin_move(&id).await;
         self.publisher.republish(&id);
         let gateways = self.publisher.sync().await;
@@ -134,7 +134,7 @@ impl Member {
             tokio::time::sleep(RETRY_INTERVAL).await;
             let mut search = Search::by(&Team::OPERATOR);
             search.labels.push(Label::Evicted);
-            let mut waiting = self.node.search(search, |info| !self.in_flight.is_moving(&info.id));
+            let mut waiting = self.node.sandboxes.search(search, |info| !self.in_flight.is_moving(&info.id));
             // After one sandbox has found no room, similar ones are not tried. They take turns at being first, in case the
             // fault lies with one of them.
             let first = round.checked_rem(waiting.len()).unwrap_or(0);
@@ -152,11 +152,11 @@ impl Member {
 
     /// Returns whether the sandbox has stopped waiting.
     async fn resume_anywhere(&self, id: &str) -> bool {
-        let Ok(sandbox) = self.node.find_sandbox(id).await else { return true };
+        let Ok(sandbox) = self.node.cluster.find_sandbox(id).await else { return true };
         let Some(evicted) = sandbox.info().evicted.clone() else { return true };
-        let fits =
-            evicted.fingerprint == self.node.capacity().fingerprint && self.has_volumes_and_secrets(&sandbox.info());
-        if fits && !self.node.is_draining() {
+        let fits = evicted.fingerprint == self.node.monitor.capacity().fingerprint
+            && self.has_volumes_and_secrets(&sandbox.info());
+        if fits && !self.node.admission.is_draining() {
             let _start = self.begin_starts(1);
             if sandbox.resume(Resume::new(evicted.left.max(Duration::from_secs(1)))).await.is_ok() {
                 return true;
@@ -168,8 +168,8 @@ impl Member {
     /// Whether the volumes and secrets that the sandbox needs, if any, are here.
     fn has_volumes_and_secrets(&self, info: &SandboxInfo) -> bool {
         !is_pinned(info)
-            || self.node.secrets().owners().contains(&info.team)
-            || !self.node.volumes().list(info.team.as_str()).is_empty()
+            || self.node.secrets.owners().contains(&info.team)
+            || !self.node.volumes.server.list(info.team.as_str()).is_empty()
     }
 
     /// Asks a gateway to have another node take the sandbox. The error says why none has.

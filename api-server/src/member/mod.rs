@@ -41,11 +41,11 @@ struct StartGuard<'a> {
 
 impl Member {
     pub fn new(node: &Arc<Node>, secret: &Secret, domain: &str, arguments: &Arguments) -> Arc<Self> {
-        let peers = Arc::new(Peers::new(node.id(), secret.clone()));
-        node.store().share(peers.clone(), (arguments.peer_cache_mb as usize) << 20);
+        let peers = Arc::new(Peers::new(node.cluster.node_id(), secret.clone()));
+        node.cluster.store().share(peers.clone(), (arguments.peer_cache_mb as usize) << 20);
         let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let name = arguments.node_name.clone().unwrap_or_else(host);
-        node.set_name(&name);
+        node.cluster.set_name(&name);
         let (publisher, commands) = Publisher::new();
         let member = Arc::new(Self {
             node: node.clone(),

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_api_types::SortTimes;
-use aenv_cluster::wire::{CALL_HEADER, ORIGIN_HEADER, SORT_TIMES_HEADER, NAMES_CHANGED_HEADER, SANDBOX_HEADER, UNFIT_HEADER};
+use aenv_cluster::wire::{
+    CALL_HEADER, NAMES_CHANGED_HEADER, ORIGIN_HEADER, SANDBOX_HEADER, SORT_TIMES_HEADER, UNFIT_HEADER,
+};
 use aenv_cluster::{Key, version};
 use axum::Router;
 use axum::body::Body;
@@ -40,9 +42,9 @@ fn number(request: &Request<Body>, header: &str) -> Option<u64> {
 impl Port {
     /// Answers a call that a gateway has forwarded. By the time of the answer, all gateways know what it has changed.
     async fn control(&self, request: Request<Body>) -> Response {
-        let renamed =
-            number(&request, NAMES_CHANGED_HEADER).and_then(|ago| Instant::now().checked_sub(Duration::from_millis(ago)));
-        renamed.inspect(|time| self.member.node.doubt_names(*time));
+        let renamed = number(&request, NAMES_CHANGED_HEADER)
+            .and_then(|ago| Instant::now().checked_sub(Duration::from_millis(ago)));
+        renamed.inspect(|time| self.member.node.cluster.expire_names(*time));
         let (origin, path) = (number(&request, ORIGIN_HEADER).map(Key), request.uri().path());
         let is_reading = request.method() == Method::GET;
         let (reads_a_sandbox, may_change_keys) =

@@ -114,7 +114,7 @@ pub fn subscribe(member: Arc<Member>, mut requests: Streaming<WatchRequest>) -> 
     member.publisher.send(Command::Subscribe(sender, subscriber.clone()));
     // While this node was out of that gateway's reach, it was not told of deleted snapshots.
     let node = member.node.clone();
-    spawn_background("look for deleted snapshots", async move { node.follow_deletions().await });
+    spawn_background("look for deleted snapshots", async move { node.snapshots.follow_deletions().await });
     spawn_background("read a gateway's messages", async move {
         while let Some(Ok(WatchRequest { message })) = requests.next().await {
             match message {
@@ -168,7 +168,8 @@ struct Task {
 
 /// Runs for ever.
 pub async fn run(member: Arc<Member>, mut commands: mpsc::UnboundedReceiver<Command>) {
-    let (changes, events, (daemon, has_daemon)) = (member.node.changes(), member.node.events(), watch::channel(false));
+    let (changes, events, (daemon, has_daemon)) =
+        (member.node.sandboxes.changes(), member.node.sandboxes.events(), watch::channel(false));
     // These two only wake the task.
     let (mut changed, mut happened) = (changes.resubscribe(), events.resubscribe());
     spawn_essential("poll the daemon's cache", poll_daemon(member.clone(), daemon));
@@ -202,7 +203,7 @@ pub async fn run(member: Arc<Member>, mut commands: mpsc::UnboundedReceiver<Comm
 
 async fn poll_daemon(member: Arc<Member>, has_daemon: watch::Sender<bool>) {
     loop {
-        let cache = timeout(10 * TICK, member.node.store_status()).await.ok().and_then(Result::ok);
+        let cache = timeout(10 * TICK, member.node.monitor.store_status()).await.ok().and_then(Result::ok);
         has_daemon.send_replace(cache.inspect(|cache| member.advertised.lock().expire_origins(cache)).is_some());
         tokio::time::sleep(TICK).await;
     }
@@ -215,7 +216,7 @@ impl Task {
                 self.catch_up(true);
                 self.flush();
                 let keys = Update::Keys(KeyChanges { added: self.keys.iter().copied().collect(), removed: Vec::new() });
-                let sandboxes = self.member.node.sandboxes().into_iter().map(|info| self.sandbox(&info.id));
+                let sandboxes = self.member.node.sandboxes.all().into_iter().map(|info| self.sandbox(&info.id));
                 let last = [Update::InitialStateSent(()), Update::Barrier(self.barrier)];
                 let _ = sender.try_send([self.status(), keys].into_iter().chain(sandboxes).chain(last).collect());
                 self.subscribers.push((sender, subscriber));
@@ -267,7 +268,7 @@ impl Task {
             }
         }
         drop(advertised);
-        if std::mem::replace(&mut self.name_changes, node.name_changes()) != self.name_changes {
+        if std::mem::replace(&mut self.name_changes, node.cluster.name_changes()) != self.name_changes {
             self.unsent.push(Update::NamesChanged(()));
         }
         let sandboxes = Vec::from_iter(changes.iter().map(|id| self.sandbox(id)));
@@ -277,28 +278,28 @@ impl Task {
     }
 
     fn sandbox(&self, id: &str) -> Update {
-        let Ok(sandbox) = self.member.node.sandbox(id) else { return Update::SandboxGone(id.to_owned()) };
+        let Ok(sandbox) = self.member.node.sandboxes.get(id) else { return Update::SandboxGone(id.to_owned()) };
         Update::Sandbox(SandboxSummary { is_moving: self.member.in_flight.is_moving(id), ..summary(&sandbox.info()) })
     }
 
     fn status(&self) -> Update {
         let Member { node, name, domain, starting, .. } = &*self.member;
-        let capacity = node.capacity();
+        let capacity = node.monitor.capacity();
         Update::Status(NodeStatus {
-            id: node.id().to_owned(),
+            id: node.cluster.node_id().to_owned(),
             name: name.clone(),
             domain: domain.clone(),
             fingerprint: capacity.fingerprint,
             cpus: std::thread::available_parallelism().map_or(1, usize::from) as u32,
-            max_sandboxes: capacity.seats as u32,
+            max_sandboxes: capacity.max_sandboxes as u32,
             memory_mib: capacity.memory_mib,
             available_mib: capacity.spare_mib,
             starting: starting.load(Ordering::Relaxed),
             gateways: self.subscribers.len() as u32,
             is_ready: *self.has_daemon.borrow()
-                && node.templates().values().all(|state| *state == TemplateState::Ready),
-            is_draining: node.is_draining(),
-            lacks_lease: !node.has_lease(),
+                && node.templates.built_in_states().values().all(|state| *state == TemplateState::Ready),
+            is_draining: node.admission.is_draining(),
+            lacks_lease: !node.cluster.has_lease(),
         })
     }
 

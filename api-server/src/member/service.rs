@@ -83,7 +83,7 @@ impl node_server::Node for Service {
 
     async fn list_live_nodes(&self, _: Request<()>) -> Reply<Names> {
         reply(async {
-            let names = self.0.node.census().await?;
+            let names = self.0.node.cluster.live_nodes().await?;
             self.0.publisher.sync().await;
             Ok(Names { names })
         })
@@ -96,13 +96,15 @@ impl node_server::Node for Service {
             name,
             last_seen_unix_nanos: wire::unix_nanos(last_seen),
         };
-        reply(async { Ok(DeadNodes { nodes: self.0.node.dead_nodes().await?.into_iter().map(message).collect() }) })
-            .await
+        reply(async {
+            Ok(DeadNodes { nodes: self.0.node.cluster.dead_nodes().await?.into_iter().map(message).collect() })
+        })
+        .await
     }
 
     async fn get_lease_record(&self, request: Request<NodeId>) -> Reply<LeaseContents> {
         reply(async {
-            let record = self.0.node.roll_of(&request.get_ref().id).await?.unwrap_or_default();
+            let record = self.0.node.cluster.lease_record_of(&request.get_ref().id).await?.unwrap_or_default();
             let paused = record.stored.iter().map(|(id, team)| SandboxSummary {
                 id: id.to_string(),
                 team: team.to_string(),
@@ -118,7 +120,9 @@ impl node_server::Node for Service {
     async fn find_dead_home(&self, request: Request<Key>) -> Reply<DeadHome> {
         let wanted = request.into_inner();
         reply(async {
-            Ok(DeadHome { node_id: self.0.node.dead_node(|record| home_keys(record).any(|key| key == wanted)).await? })
+            Ok(DeadHome {
+                node_id: self.0.node.cluster.dead_node(|record| home_keys(record).any(|key| key == wanted)).await?,
+            })
         })
         .await
     }
@@ -132,7 +136,7 @@ impl node_server::Node for Service {
     async fn read_frames(&self, request: Request<ReadFramesRequest>) -> Reply<ReadFramesResponse> {
         reply(async {
             let wanted: Wanted = from_json(&request.get_ref().wanted_json)?;
-            let frames = self.0.node.store().serve(&wanted).await.map_err(Error::Store)?;
+            let frames = self.0.node.cluster.store().serve(&wanted).await.map_err(Error::Store)?;
             Ok(ReadFramesResponse { data: frames.concat().into() })
         })
         .await
@@ -145,12 +149,12 @@ impl node_server::Node for Service {
     }
 
     async fn publish_pause(&self, request: Request<SandboxId>) -> Reply<()> {
-        reply(async { Ok(self.0.node.sandbox(&request.get_ref().id)?.share().await?) }).await
+        reply(async { Ok(self.0.node.sandboxes.get(&request.get_ref().id)?.share().await?) }).await
     }
 
     async fn check_pause(&self, request: Request<SandboxId>) -> Reply<()> {
         reply(async {
-            self.0.node.sandbox(&request.get_ref().id)?.is_still_here().await;
+            self.0.node.sandboxes.get(&request.get_ref().id)?.is_still_here().await;
             Ok(())
         })
         .await
@@ -159,7 +163,7 @@ impl node_server::Node for Service {
     async fn adopt_sandbox(&self, request: Request<MoveRequest>) -> Reply<()> {
         let MoveRequest { id, run_for_seconds, only_if_evicted, .. } = request.into_inner();
         reply(async {
-            let sandbox = self.0.node.find_sandbox(&id).await?;
+            let sandbox = self.0.node.cluster.find_sandbox(&id).await?;
             if let Some(seconds) = run_for_seconds.filter(|_| !only_if_evicted || sandbox.info().evicted.is_some()) {
                 let _start = self.0.begin_starts(1);
                 sandbox.ensure_running(Resume::new(Duration::from_secs(seconds))).await?;
@@ -173,13 +177,13 @@ impl node_server::Node for Service {
     async fn adopt_drained_node(&self, request: Request<NodeId>) -> Reply<Names> {
         let node = &self.0.node;
         let adopt = |id: String| async move {
-            let is_accounted_for = node.sandbox(&id).is_ok()
-                || matches!(node.find_sandbox(&id).await, Ok(_) | Err(Error::UnknownSandbox { .. }));
+            let is_accounted_for = node.sandboxes.get(&id).is_ok()
+                || matches!(node.cluster.find_sandbox(&id).await, Ok(_) | Err(Error::UnknownSandbox { .. }));
             is_accounted_for.then_some(id)
         };
         reply(async {
             // A node that was not drained may be about to come back for its paused sandboxes.
-            let record = node.roll_of(&request.get_ref().id).await?.filter(|record| record.is_draining);
+            let record = node.cluster.lease_record_of(&request.get_ref().id).await?.filter(|record| record.is_draining);
             let adoptions = stream::iter(record.unwrap_or_default().stored.into_keys()).map(adopt);
             let ids: Vec<_> = adoptions.buffer_unordered(ADOPTED_AT_ONCE).collect().await;
             self.0.publisher.sync().await;
@@ -191,7 +195,7 @@ impl node_server::Node for Service {
     async fn recover_sandbox(&self, request: Request<TeamResource>) -> Reply<RecoverSandboxResponse> {
         let sandbox = request.into_inner();
         reply(async {
-            let recovered = self.0.node.recover(&team(&sandbox.team)?, &sandbox.id).await?;
+            let recovered = self.0.node.cluster.recover(&team(&sandbox.team)?, &sandbox.id).await?;
             self.0.publisher.sync().await;
             let taken_at_unix_nanos = wire::unix_nanos(recovered.taken_at);
             Ok(RecoverSandboxResponse { snapshot_id: recovered.snapshot, taken_at_unix_nanos })
@@ -203,8 +207,8 @@ impl node_server::Node for Service {
         let parent = request.into_inner();
         reply(async {
             let _guard = self.0.in_flight.begin(parent.id.clone()).await;
-            let parent = self.0.node.find_sandbox_of(&team(&parent.team)?, &parent.id).await?;
-            let shared = self.0.node.share_fork(parent.clone()).await?;
+            let parent = self.0.node.cluster.find_sandbox_of(&team(&parent.team)?, &parent.id).await?;
+            let shared = self.0.node.cluster.share_fork(parent.clone()).await?;
             let capture = ForkCapture { key: shared.key.clone(), parent_json: to_json(&*parent.info())? };
             // The stream owns the capture, which is deleted when the stream is dropped.
             let keep_open = stream::once(async move {
@@ -224,7 +228,7 @@ impl node_server::Node for Service {
         reply(async {
             let parent: SandboxInfo = from_json(&capture.parent_json)?;
             let starts = self.0.begin_starts(count);
-            let children = self.0.node.fork_from(&parent, &capture.key, fork).await?;
+            let children = self.0.node.cluster.fork_from(&parent, &capture.key, fork).await?;
             drop(starts);
             self.0.advertised.lock().add_origin(Key::origin(parent.team.as_str(), &parent.id));
             self.0.publisher.sync().await;
@@ -237,8 +241,10 @@ impl node_server::Node for Service {
         let request = request.into_inner();
         reply(async move {
             let key = request_key(request.idempotency_key.unwrap_or_default());
-            let children = self.0.node.children_for(&team(&request.team)?, &key)?;
-            Ok(ForkResults { json: to_json(&views::fork_outcomes(children.into_iter().map(Ok).collect(), &self.0.domain))? })
+            let children = self.0.node.sandboxes.children_for(&team(&request.team)?, &key)?;
+            Ok(ForkResults {
+                json: to_json(&views::fork_outcomes(children.into_iter().map(Ok).collect(), &self.0.domain))?,
+            })
         })
         .await
     }
@@ -246,15 +252,15 @@ impl node_server::Node for Service {
     async fn publish_snapshot(&self, request: Request<TeamResource>) -> Reply<()> {
         let snapshot = request.into_inner();
         reply(async {
-            let info = self.0.node.snapshot(&team(&snapshot.team)?, &snapshot.id)?;
-            Ok(self.0.node.publish_snapshot(&info).await?)
+            let info = self.0.node.snapshots.get_local(&team(&snapshot.team)?, &snapshot.id)?;
+            Ok(self.0.node.snapshots.publish(&info).await?)
         })
         .await
     }
 
     async fn forget_snapshot(&self, request: Request<SnapshotId>) -> Reply<()> {
         reply(async {
-            self.0.node.forget_snapshot(&request.get_ref().id).await?;
+            self.0.node.snapshots.forget(&request.get_ref().id).await?;
             self.0.publisher.sync_with_keys().await;
             Ok(())
         })
@@ -263,7 +269,7 @@ impl node_server::Node for Service {
 
     async fn list_snapshots(&self, request: Request<TeamName>) -> Reply<Snapshots> {
         reply(async {
-            let all = self.0.node.snapshots(&team(&request.get_ref().team)?).await?;
+            let all = self.0.node.snapshots.list(&team(&request.get_ref().team)?).await?;
             Ok(Snapshots { json: to_json(&Vec::from_iter(all.iter().map(views::snapshot)))? })
         })
         .await
@@ -273,7 +279,8 @@ impl node_server::Node for Service {
         let (node, request) = (&self.0.node, request.into_inner());
         reply(async {
             let team = team(&request.team)?;
-            let all = if request.with_store { node.snapshots(&team).await? } else { node.checkpoints(&team) };
+            let all =
+                if request.with_store { node.snapshots.list(&team).await? } else { node.snapshots.checkpoints(&team) };
             let excepted = request.except_idempotency_key.as_deref();
             let counts = |info: &&CheckpointInfo| {
                 info.durability.is_some() && (excepted.is_none() || info.checkpoint.idempotency_key() != excepted)
@@ -285,7 +292,7 @@ impl node_server::Node for Service {
 
     async fn list_template_names(&self, request: Request<TeamName>) -> Reply<Names> {
         reply(async {
-            let all = self.0.node.library().templates(&team(&request.get_ref().team)?).await?;
+            let all = self.0.node.templates.list(&team(&request.get_ref().team)?).await?;
             let own = all.into_iter().filter(|template| !template.built_in);
             Ok(Names { names: own.map(|template| template.name).collect() })
         })
@@ -300,7 +307,7 @@ impl node_server::Node for Service {
                 let mut names = info.name.iter().chain([&info.checkpoint.id]);
                 info.checkpoint.team == team && names.any(|name| name.split(':').next() == Some(&wanted.id))
             };
-            Ok(Existence { exists: self.0.node.snapshots(&team).await?.iter().any(is_wanted) })
+            Ok(Existence { exists: self.0.node.snapshots.list(&team).await?.iter().any(is_wanted) })
         })
         .await
     }
@@ -308,7 +315,7 @@ impl node_server::Node for Service {
     async fn template_exists(&self, request: Request<TeamResource>) -> Reply<Existence> {
         let wanted = request.into_inner();
         reply(async {
-            let exists = match self.0.node.library().template(&team(&wanted.team)?, &wanted.id).await {
+            let exists = match self.0.node.templates.template(&team(&wanted.team)?, &wanted.id).await {
                 Ok(template) => template.builds.iter().any(|build| !matches!(build.status, BuildStatus::Failed { .. })),
                 Err(Error::UnknownTemplate { .. }) => false,
                 Err(error) => return Err(error.into()),

@@ -31,7 +31,7 @@ impl tower::Service<Uri> for Connector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let sandbox = self.0.sandbox(uri.host().and_then(|host| host.split('.').next()).unwrap_or_default());
+        let sandbox = self.0.sandboxes.get(uri.host().and_then(|host| host.split('.').next()).unwrap_or_default());
         Box::pin(async move {
             let (sandbox, port) = (sandbox?, uri.port_u16().unwrap_or(80));
             let stream = sandbox.connect(port).await?;

@@ -90,7 +90,7 @@ impl Proxy {
     async fn exchange(&self, target: &Target, mut request: Request<Incoming>) -> Result<Response, ApiError> {
         let sender = Sender::of(request.headers(), &self.keys);
         let not_found = || bad_gateway(sender.not_found(&self.node, &target.id));
-        let Ok(sandbox) = self.node.sandbox(&target.id) else {
+        let Ok(sandbox) = self.node.sandboxes.get(&target.id) else {
             return Err(bad_gateway(Box::pin(sender.not_found_anywhere(&self.node, &target.id)).await));
         };
         let info = sandbox.info();
@@ -133,7 +133,7 @@ impl Proxy {
             let cause = error.source().unwrap_or(&error);
             match cause.downcast_ref::<Error>() {
                 Some(Error::UnknownSandbox { .. }) => not_found(),
-                _ if self.node.sandbox(&target.id).is_err() => not_found(),
+                _ if self.node.sandboxes.get(&target.id).is_err() => not_found(),
                 // After a 502, `is_running()` would call a living sandbox dead.
                 Some(away @ Error::DaemonAway(_)) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, away.to_string()),
                 Some(ours) => bad_gateway(ours.for_log()),

@@ -72,7 +72,7 @@ pub fn signature<B>(request: &Request<B>) -> Option<impl Fn(&str) -> bool + use<
 /// checks it again, and its expiry too.
 pub fn by_signature<B>(request: &Request<B>, node: &Node) -> Option<Result<Target, ApiError>> {
     let is_by = signature(request)?;
-    let signer = node.sandboxes().into_iter().find(|info| is_by(&info.access_token));
+    let signer = node.sandboxes.all().into_iter().find(|info| is_by(&info.access_token));
     let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the signature is that of no sandbox");
     Some(signer.map(|info| Target { id: info.id.clone(), port: ENVD_PORT }).ok_or_else(unknown))
 }

@@ -32,8 +32,8 @@ impl Sender {
     pub async fn not_found_anywhere(&self, node: &Node, id: &str) -> String {
         let may_be_trusted = self.team.is_some() || self.token.is_some();
         if may_be_trusted
-            && node.failure(id).is_none()
-            && let Some(loss) = node.loss_of(id).await
+            && node.sandboxes.failure(id).is_none()
+            && let Some(loss) = node.cluster.loss_of(id).await
         {
             return describe(&Disconnect::Failed(loss.cause), self.is_trusted(&loss.team, &loss.access_token));
         }
@@ -42,7 +42,7 @@ impl Sender {
 
     /// The message for a sandbox that this node does not have.
     pub fn not_found(&self, node: &Node, id: &str) -> String {
-        match node.failure(id) {
+        match node.sandboxes.failure(id) {
             Some(failure) => describe(
                 &Disconnect::Failed(failure.cause.clone()),
                 self.is_trusted(&failure.team, &failure.access_token),

@@ -159,10 +159,10 @@ async fn node(
     let cluster = secret.map(bind).transpose().map_err(|error| StartError::Listen(address, error))?;
     let node = Node::open(settings(arguments)?).await?;
     let (limited, watched) = (node.clone(), node.clone());
-    info.keys.clone().follow(move |quotas| limited.set_quotas(quotas));
+    info.keys.clone().follow(move |quotas| limited.admission.set_quotas(quotas));
     meters.follow(&node);
 
-    let platform = node.platform();
+    let platform = node.monitor.platform();
     tracing::info!("guests run on {} {}, because {}", platform.vmm, platform.vmm_version, platform.vmm_reason);
     if platform.emulated {
         tracing::warn!("the guests' CPU is emulated: that is slow, and no security boundary");
@@ -182,13 +182,13 @@ async fn node(
         let listener = Listener { tls: secret.acceptor, plain: Plain::Nobody, handler };
         spawn_essential("serve the cluster's port", async move { match listener.serve(socket).await {} });
     }
-    spawn_background("notify systemd", async move { systemd::supervise(|| watched.check_catalog()).await });
+    spawn_background("notify systemd", async move { systemd::supervise(|| watched.monitor.check_catalog()).await });
     Ok(front)
 }
 
 async fn drain(arguments: &Arguments) -> Result<(), StartError> {
     let node = Node::open(settings(arguments)?).await?;
-    let drained = node.drain(false).await;
+    let drained = node.sandboxes.drain(false).await;
     tracing::info!("sandboxes paused: {}", drained.paused.len());
     for (id, error) in &drained.failed {
         tracing::error!(sandbox_id = id, "sandbox {id} is not safe on disk: {}", error.for_log());
@@ -197,11 +197,13 @@ async fn drain(arguments: &Arguments) -> Result<(), StartError> {
         return Err(StartError::Undrained(drained.failed.len()));
     }
     if arguments.store.is_some()
-        && !tokio::time::timeout(UPLOAD_LIMIT, node.drain(true)).await.is_ok_and(|sent| sent.failed.is_empty())
+        && !tokio::time::timeout(UPLOAD_LIMIT, node.sandboxes.drain(true))
+            .await
+            .is_ok_and(|sent| sent.failed.is_empty())
     {
         tracing::warn!("not all paused sandboxes are in the store; the rest follow after the next start");
     }
-    if let Err(error) = node.renew_lease().await {
+    if let Err(error) = node.cluster.renew_lease().await {
         tracing::warn!("the other nodes take up its paused sandboxes only when its lease has ended: {error}");
     }
     Ok(())

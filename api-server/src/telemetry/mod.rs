@@ -63,7 +63,7 @@ impl Meters {
 
     pub fn follow(&self, node: &Node) {
         let counters = EVENTS.map(|(kind, name)| (kind, self.events.get_or_create(&labels([("event", name)])).clone()));
-        let mut events = node.events();
+        let mut events = node.sandboxes.events();
         spawn_essential("count sandbox events", async move {
             loop {
                 match events.recv().await {

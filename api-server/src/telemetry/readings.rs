@@ -39,10 +39,10 @@ impl Readings<'_> {
 /// While the daemon is away, what it knows is left out.
 pub async fn add(registry: &mut Registry, node: &Node) {
     let all = Team::OPERATOR;
-    let (load, store) = tokio::join!(node.load(&all), node.store_status());
-    let (pool, memory, mut readings) = (node.pool_status(), node.memory_status(), Readings(registry));
+    let (load, store) = tokio::join!(node.monitor.load(&all), node.monitor.store_status());
+    let (pool, memory, mut readings) = (node.monitor.pool_status(), node.monitor.memory_status(), Readings(registry));
     readings.gauge("daemon_up", "Whether uvm-ublk-daemon answers", load.is_ok().into());
-    readings.gauge("draining", "Whether the node refuses starts after a drain", node.is_draining().into());
+    readings.gauge("draining", "Whether the node refuses starts after a drain", node.admission.is_draining().into());
     readings.gauges(
         "pool_machines",
         "Machines that are made ahead",

@@ -1,202 +1,216 @@
-//! Whether one more sandbox may run, and draining a node so that none does.
+//! Whether one more sandbox may run: the node's limit, its memory, and the team's quota.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
-use aenv_service::tasks::run_blocking;
-use futures_util::{StreamExt, stream};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::memory::MemoryGauge;
 use super::quota::QuotaReservations;
 use crate::model::{Error, Quota, Result, Team, VmSize};
-use crate::node::Node;
-use crate::sandbox::{Label, Pause};
 
-/// Each holds a copy of its guest's changed memory for a moment.
-const PAUSES_AT_ONCE: usize = 8;
-const START_POLL: Duration = Duration::from_millis(50);
-
-pub(crate) struct Admission {
-    seats: Arc<Semaphore>,
-    pub seat_count: usize,
-    pub gauge: MemoryGauge,
-    pub reservations: QuotaReservations,
-    draining: AtomicBool,
+pub struct Admission {
+    permits: Arc<Semaphore>,
+    pub(crate) max_sandboxes: usize,
+    pub(crate) memory: MemoryGauge,
+    pub(crate) reservations: QuotaReservations,
+    is_draining: AtomicBool,
     quotas: RwLock<HashMap<Team, Quota>>,
-    used: Arc<Mutex<HashMap<Team, Load>>>,
+    used: Arc<Mutex<HashMap<Team, Usage>>>,
 }
 
 /// Sandboxes, vCPUs and MiB.
-type Load = [u64; 3];
+type Usage = [u64; 3];
 
-/// The place of a running sandbox, on the node and in its team's quota.
-pub(crate) struct Permit {
-    /// An adopted sandbox runs even if the node's limit has been lowered.
-    _permit: Option<OwnedSemaphorePermit>,
+/// The right of one sandbox to run. It counts against the node's limit and the team's quota until it is dropped.
+pub struct Permit {
+    /// An adopted sandbox may have none, as it runs on even if the node's limit has been lowered.
+    _of_the_node: Option<OwnedSemaphorePermit>,
     team: Team,
-    load: Load,
-    used: Arc<Mutex<HashMap<Team, Load>>>,
+    usage: Usage,
+    used: Arc<Mutex<HashMap<Team, Usage>>>,
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut used = self.used.lock();
-        used.entry(self.team.clone()).or_default().iter_mut().zip(self.load).for_each(|(sum, own)| *sum -= own);
+        used.entry(self.team.clone()).or_default().iter_mut().zip(self.usage).for_each(|(sum, own)| *sum -= own);
     }
 }
 
-fn load_of(size: VmSize) -> Load {
+fn usage_of(size: VmSize) -> Usage {
     [1, size.cpu_count.into(), size.memory_mib.into()]
 }
 
-#[derive(Debug, Default)]
-pub struct Drained {
-    pub paused: Vec<String>,
-    /// The sandboxes that still run, or whose state is not yet as durable as was asked.
-    pub failed: BTreeMap<String, Error>,
-}
-
 impl Admission {
-    pub fn new(seat_count: usize, reserve_mib: u64) -> Self {
-        let (reservations, draining, quotas, used) = Default::default();
+    pub(crate) fn new(max_sandboxes: usize, memory: MemoryGauge) -> Self {
+        let (reservations, is_draining, quotas, used) = Default::default();
         Self {
-            seats: Semaphore::new(seat_count).into(),
-            seat_count,
-            gauge: MemoryGauge::new(reserve_mib),
+            permits: Semaphore::new(max_sandboxes).into(),
+            max_sandboxes,
+            memory,
             reservations,
-            draining,
+            is_draining,
             quotas,
             used,
         }
     }
 
-    pub fn quota(&self, team: &Team) -> Quota {
+    /// A team that is left out has no quota.
+    pub fn set_quotas(&self, quotas: HashMap<Team, Quota>) {
+        *self.quotas.write() = quotas;
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Ordering::SeqCst)
+    }
+
+    /// Refuses starts until [`Self::reopen`] or a restart.
+    pub fn close(&self) {
+        self.is_draining.store(true, Ordering::SeqCst);
+    }
+
+    /// Lets sandboxes start again. Those that were paused stay paused.
+    pub fn reopen(&self) {
+        self.is_draining.store(false, Ordering::SeqCst);
+    }
+
+    pub(crate) fn quota(&self, team: &Team) -> Quota {
         self.quotas.read().get(team).copied().unwrap_or_default()
     }
 
-    /// A place for a sandbox that runs already.
-    pub fn seat_adopted(&self, team: &Team, size: VmSize) -> Permit {
-        let permit = self.seats.clone().try_acquire_owned().ok();
-        self.count(self.used.lock().entry(team.clone()).or_default(), team, load_of(size), permit)
+    pub(crate) fn permits_in_use(&self) -> usize {
+        self.max_sandboxes - self.permits.available_permits()
     }
 
-    fn count(&self, sums: &mut Load, team: &Team, load: Load, permit: Option<OwnedSemaphorePermit>) -> Permit {
-        sums.iter_mut().zip(load).for_each(|(sum, own)| *sum += own);
-        Permit { _permit: permit, team: team.clone(), load, used: self.used.clone() }
+    /// Admits a sandbox that is about to start.
+    pub(crate) fn admit(&self, team: &Team, size: VmSize) -> Result<Permit> {
+        self.check_size(team, Some(size.cpu_count), Some(size.memory_mib))?;
+        // The permit comes first, so that either a drain is seen here or the drain sees this permit.
+        let of_the_node = self.permits.clone().try_acquire_owned().map_err(|_| Error::Full(self.max_sandboxes))?;
+        if self.is_draining() {
+            return Err(Error::Draining);
+        }
+        self.memory.require_room()?;
+        let mut used = self.used.lock();
+        let sums = used.entry(team.clone()).or_default();
+        match self.exceeded(team, *sums, usage_of(size)) {
+            Some((what, most)) => Err(Error::TeamFull { team: team.clone(), what, most }),
+            None => Ok(self.count(sums, team, usage_of(size), Some(of_the_node))),
+        }
     }
 
-    /// The quota that `load` would exceed on top of `sums`.
-    fn exceeded(&self, team: &Team, sums: Load, load: Load) -> Option<(&'static str, u64)> {
-        let quota = self.quota(team);
-        let limits = [("sandboxes", quota.sandboxes), ("cpus", quota.cpus), ("memory_mb", quota.memory_mb)];
-        let mut each = limits.into_iter().zip(sums.into_iter().zip(load));
-        each.find_map(|((what, most), (sum, own))| most.filter(|most| sum + own > *most).map(|most| (what, most)))
+    /// Admits a sandbox that runs already, whatever the limits are now.
+    pub(crate) fn admit_adopted(&self, team: &Team, size: VmSize) -> Permit {
+        let of_the_node = self.permits.clone().try_acquire_owned().ok();
+        self.count(self.used.lock().entry(team.clone()).or_default(), team, usage_of(size), of_the_node)
     }
 
-    /// Clients queue on the errors of [`Self::seat`], and would wait for ever for a sandbox that cannot fit.
-    pub fn check_size(&self, team: &Team, cpu_count: Option<u32>, memory_mib: Option<u32>) -> Result<()> {
-        let load = [1, cpu_count.unwrap_or(0).into(), memory_mib.unwrap_or(0).into()];
-        match self.exceeded(team, Load::default(), load) {
+    /// Refuses a size that could never fit. Clients queue on the other errors of [`Self::admit`], and would wait for ever.
+    pub(crate) fn check_size(&self, team: &Team, cpu_count: Option<u32>, memory_mib: Option<u32>) -> Result<()> {
+        let usage = [1, cpu_count.unwrap_or(0).into(), memory_mib.unwrap_or(0).into()];
+        match self.exceeded(team, Usage::default(), usage) {
             Some((what, most)) => Err(Error::OverQuota { team: team.clone(), what, most }),
             None => Ok(()),
         }
     }
 
-    /// A place for one that is about to start.
-    pub fn seat(&self, team: &Team, size: VmSize) -> Result<Permit> {
-        self.check_size(team, Some(size.cpu_count), Some(size.memory_mib))?;
-        let (permit, mut used) = (self.permit()?, self.used.lock());
-        let sums = used.entry(team.clone()).or_default();
-        match self.exceeded(team, *sums, load_of(size)) {
-            Some((what, most)) => Err(Error::TeamFull { team: team.clone(), what, most }),
-            None => Ok(self.count(sums, team, load_of(size), Some(permit))),
-        }
+    fn count(&self, sums: &mut Usage, team: &Team, usage: Usage, of_the_node: Option<OwnedSemaphorePermit>) -> Permit {
+        sums.iter_mut().zip(usage).for_each(|(sum, own)| *sum += own);
+        Permit { _of_the_node: of_the_node, team: team.clone(), usage, used: self.used.clone() }
     }
 
-    fn permit(&self) -> Result<OwnedSemaphorePermit> {
-        // Taken first, so that a drain either is seen here or sees this seat.
-        let seat = self.seats.clone().try_acquire_owned().map_err(|_| Error::Full(self.seat_count))?;
-        if self.draining.load(Ordering::SeqCst) {
-            return Err(Error::Draining);
-        }
-        self.gauge.require_room().map(|()| seat)
+    /// The quota that `usage` would exceed on top of `sums`, with its value.
+    fn exceeded(&self, team: &Team, sums: Usage, usage: Usage) -> Option<(&'static str, u64)> {
+        let quota = self.quota(team);
+        let limits = [("sandboxes", quota.sandboxes), ("cpus", quota.cpus), ("memory_mb", quota.memory_mb)];
+        let mut each = limits.into_iter().zip(sums.into_iter().zip(usage));
+        each.find_map(|((what, most), (sum, own))| most.filter(|most| sum + own > *most).map(|most| (what, most)))
     }
 }
 
-impl Node {
-    /// A team that is left out has no quota.
-    pub fn set_quotas(&self, quotas: HashMap<Team, Quota>) {
-        *self.admission.quotas.write() = quotas;
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU64;
+
+    use rand::prelude::*;
+
+    use super::*;
+
+    const RESERVE_MIB: u64 = 100;
+
+    fn size(cpu_count: u32) -> VmSize {
+        VmSize { cpu_count, memory_mib: 256, disk_mib: 64 }
     }
 
-    pub async fn create_volume(&self, team: Team, name: String) -> Result<aenv_volumes::VolumeInfo> {
-        let (volumes, most) = (self.volumes().clone(), self.admission.quota(&team).volumes);
-        let existing = || std::future::ready(Ok(volumes.list(team.as_str()).len()));
-        let reserved = self.admission.reservations.reserve(&team, "volumes", most, existing).await?;
-        run_blocking(move || {
-            let _reserved = reserved;
-            Ok(volumes.create(team.as_str(), &name)?)
-        })
-        .await
+    /// A node for five sandboxes, with the MiB that its host has available.
+    fn node(team: &Team, quota: Quota) -> (Admission, Arc<AtomicU64>) {
+        let available = Arc::new(AtomicU64::new(1000));
+        let read = available.clone();
+        let admission = Admission::new(5, MemoryGauge::new(RESERVE_MIB, move || (1000, read.load(Ordering::Relaxed))));
+        admission.set_quotas([(team.clone(), quota)].into());
+        (admission, available)
     }
 
-    pub fn is_draining(&self) -> bool {
-        self.admission.draining.load(Ordering::SeqCst)
-    }
-
-    /// Whether a sandbox that does not run yet has been admitted.
-    pub fn has_starts(&self) -> bool {
-        self.admission.seat_count - self.admission.seats.available_permits() > self.index.count(&Label::Paused(false))
-    }
-
-    /// Refuses starts until [`Node::reopen`] or a restart.
-    pub fn close(&self) {
-        self.admission.draining.store(true, Ordering::SeqCst);
-    }
-
-    /// Lets sandboxes start again. Those that were paused stay so.
-    pub fn reopen(&self) {
-        self.admission.draining.store(false, Ordering::SeqCst);
-    }
-
-    /// Refuses starts until [`Node::reopen`] or a restart, pauses every sandbox, and waits until all that are paused
-    /// are on disk, or in the store.
-    pub async fn drain(&self, to_store: bool) -> Drained {
-        self.close();
-        let mut drained = Drained::default();
-        while self.is_draining() {
-            let are_starting = self.has_starts();
-            let running = Vec::from_iter(self.index.with(&Label::Paused(false)).iter().map(|sandbox| sandbox.info()));
-            let ids = running.iter().map(|info| info.id.clone()).filter(|id| !drained.failed.contains_key(id));
-            let pause = |id: String| async move {
-                let outcome = async { self.sandbox(&id)?.pause(Pause::default()).await };
-                (outcome.await, id)
-            };
-            let outcomes: Vec<_> =
-                stream::iter(Vec::from_iter(ids)).map(pause).buffer_unordered(PAUSES_AT_ONCE).collect().await;
-            if outcomes.is_empty() && !are_starting {
-                break;
-            }
-            for (outcome, id) in outcomes {
-                match outcome {
-                    Ok(()) => drained.paused.push(id),
-                    Err(Error::Paused(_) | Error::UnknownSandbox { .. }) => {}
-                    Err(error) => drop(drained.failed.insert(id, error)),
-                }
-            }
-            tokio::time::sleep(START_POLL).await;
-        }
-        let secure = |id: String| async move {
-            let outcome = async { self.sandbox(&id)?.secure(to_store).await };
-            outcome.await.err().filter(|error| !matches!(error, Error::UnknownSandbox { .. })).map(|error| (id, error))
+    #[test]
+    fn each_check_refuses_by_name_and_keeps_nothing() {
+        let team = Team::named("a").unwrap();
+        let (admission, available) = node(&team, Quota { cpus: Some(4), ..Quota::default() });
+        let _first = admission.admit(&team, size(3)).unwrap();
+        let refusal = |cpu_count| {
+            let error = admission.admit(&team, size(cpu_count)).err().unwrap();
+            assert_eq!((admission.permits_in_use(), admission.used.lock()[&team]), (1, usage_of(size(3))));
+            error
         };
-        let ids = Vec::from_iter(self.sandboxes().iter().map(|info| info.id.clone()));
-        let failures: Vec<_> = stream::iter(ids).map(secure).buffer_unordered(PAUSES_AT_ONCE).collect().await;
-        drained.failed.extend(failures.into_iter().flatten());
-        drained
+        assert!(matches!(refusal(5), Error::OverQuota { what: "cpus", .. }));
+        assert!(matches!(refusal(2), Error::TeamFull { what: "cpus", .. }));
+        available.store(RESERVE_MIB - 1, Ordering::Relaxed);
+        assert!(matches!(refusal(1), Error::ShortOfMemory { .. }));
+        admission.close();
+        assert!(matches!(refusal(1), Error::Draining));
+    }
+
+    #[test]
+    fn adopted_sandboxes_run_beyond_the_limits_and_count_against_them() {
+        let team = Team::named("a").unwrap();
+        let (admission, _) = node(&team, Quota { sandboxes: Some(1), ..Quota::default() });
+        let mut adopted = Vec::from_iter((0..7).map(|_| admission.admit_adopted(&team, size(1))));
+        assert!(matches!(admission.admit(&Team::OPERATOR, size(1)), Err(Error::Full(5))));
+        adopted.truncate(1);
+        assert!(matches!(admission.admit(&team, size(1)), Err(Error::TeamFull { .. })));
+        adopted.clear();
+        assert!(admission.admit(&team, size(1)).is_ok());
+    }
+
+    #[test]
+    fn in_any_order_a_sandbox_is_admitted_exactly_when_it_fits() {
+        let teams = [Team::named("a").unwrap(), Team::OPERATOR];
+        for seed in 0..200 {
+            let (admission, available) =
+                node(&teams[0], Quota { sandboxes: Some(3), cpus: Some(6), ..Quota::default() });
+            let (mut rng, mut running) = (SmallRng::seed_from_u64(seed), Vec::<(usize, u32, Permit)>::new());
+            for _ in 0..100 {
+                match rng.random_range(0..12) {
+                    0 => admission.close(),
+                    1 | 2 => admission.reopen(),
+                    3 => available.store(rng.random_range(0..4 * RESERVE_MIB), Ordering::Relaxed),
+                    4..=6 if !running.is_empty() => drop(running.swap_remove(rng.random_range(0..running.len()))),
+                    _ => {
+                        let (team, cpus) = (rng.random_range(0..2), rng.random_range(1..=4));
+                        let own = Vec::from_iter(running.iter().filter(|one| one.0 == team).map(|one| one.1));
+                        let fits = running.len() < 5
+                            && !admission.is_draining()
+                            && available.load(Ordering::Relaxed) >= RESERVE_MIB
+                            && (team == 1 || own.len() < 3 && own.iter().sum::<u32>() + cpus <= 6);
+                        let permit = admission.admit(&teams[team], size(cpus)).ok();
+                        assert_eq!(permit.is_some(), fits, "seed {seed}");
+                        running.extend(permit.map(|permit| (team, cpus, permit)));
+                    }
+                }
+                assert_eq!(admission.permits_in_use(), running.len(), "seed {seed}");
+            }
+        }
     }
 }

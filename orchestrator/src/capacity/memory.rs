@@ -17,6 +17,8 @@ pub enum MemoryPressure {
 }
 
 pub(crate) struct MemoryGauge {
+    /// Gives the host's total and available MiB.
+    read: Box<dyn Fn() -> (u64, u64) + Send + Sync>,
     reserve_mib: u64,
     /// What the capture of the largest guest would take for a moment. That is how its memory is won back.
     capture_mib: AtomicU64,
@@ -30,8 +32,8 @@ pub(crate) fn host_memory() -> (u64, u64) {
 }
 
 impl MemoryGauge {
-    pub fn new(reserve_mib: u64) -> Self {
-        Self { reserve_mib, capture_mib: AtomicU64::new(0) }
+    pub fn new(reserve_mib: u64, read: impl Fn() -> (u64, u64) + Send + Sync + 'static) -> Self {
+        Self { read: Box::new(read), reserve_mib, capture_mib: AtomicU64::new(0) }
     }
 
     pub fn set_capture_mib(&self, mib: u64) {
@@ -43,7 +45,7 @@ impl MemoryGauge {
     }
 
     pub fn pressure(&self) -> MemoryPressure {
-        let (total, available) = host_memory();
+        let (total, available) = (self.read)();
         match available.checked_sub(self.kept_free()) {
             None => MemoryPressure::Critical,
             Some(spare) if spare < self.reserve_mib.max(total / MARGIN_PART) => MemoryPressure::High,
@@ -52,7 +54,7 @@ impl MemoryGauge {
     }
 
     pub fn require_room(&self) -> Result<()> {
-        let ((_, available), reserve) = (host_memory(), self.kept_free());
+        let ((_, available), reserve) = ((self.read)(), self.kept_free());
         if available < reserve { Err(Error::ShortOfMemory { available, reserve }) } else { Ok(()) }
     }
 }

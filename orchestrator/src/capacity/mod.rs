@@ -8,11 +8,10 @@ mod pool;
 mod quota;
 mod start_queue;
 
-pub use self::admission::Drained;
-pub(crate) use self::admission::{Admission, Permit};
+pub use self::admission::{Admission, Permit};
 pub use self::memory::MemoryPressure;
-pub(crate) use self::memory::host_memory;
+pub(crate) use self::memory::{MemoryGauge, host_memory};
 pub use self::pool::PoolStatus;
-pub(crate) use self::pool::{Pool, PooledVm};
+pub(crate) use self::pool::{PooledVm, WarmPool};
 pub(crate) use self::quota::QuotaReservation;
-pub(crate) use self::start_queue::StartQueue;
+pub use self::start_queue::StartQueue;

@@ -1,199 +1,173 @@
-//! Paused sandboxes in the store, where any node can take one up.
+//! Which node may resume a paused sandbox.
 //!
-//! Each pause has a record of its own. Several nodes may hold it as a paused sandbox, but to resume or kill it a node must
-//! be the first to create its claim, and find the record still there. The record then goes, unless a cluster keeps it
-//! for a recovery, and the claim outlasts it.
+//! Each pause has a record of its own in the store. Several nodes may hold it as a paused sandbox, but to resume or kill
+//! it a node must be the first to create its claim, and then find the record still there. The record then goes, unless a
+//! cluster keeps it for a recovery, and the claim outlasts it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_store::Record;
+use async_trait::async_trait;
 use serde_json::json;
-use tokio_util::sync::CancellationToken;
 
-use crate::catalog::Table;
-use crate::concurrency::KeyGuard;
-use crate::model::{Error, RecordedState, Result, SANDBOXES, SandboxInfo, Team, claim_key, is_random_id, random_id};
-use crate::node::Node;
-use crate::sandbox::{Life, Sandbox};
-use crate::snapshots::UPLOAD_DELAY;
-use crate::storage::{ManifestRef, PublishState, PutOptions, SharedRecord};
+use super::lease::Lease;
+use crate::model::{Error, EventKind, LastPause, Result, SANDBOXES, SandboxInfo, claim_key, random_id};
+use crate::sandbox::{Claim, Ownership};
+use crate::storage::{ManifestRef, PublishState, PutOptions, RemoteStorage, SharedRecords, UPLOAD_DELAY};
 
 const CHECK_LIMIT: Duration = Duration::from_secs(1);
-const WITHDRAW_LIMIT: Duration = Duration::from_secs(3);
+/// How long the end of a sandbox waits for the store, at each of its two steps.
+const END_LIMIT: Duration = Duration::from_secs(3);
 
-/// The right to resume a pause.
-pub(crate) struct Claim {
-    pub key: String,
-    pub in_store: bool,
-    _unchanging: KeyGuard,
+pub struct Claims {
+    pub records: Arc<SharedRecords>,
+    pub remote: Arc<RemoteStorage>,
+    /// Only a node in a cluster has one.
+    pub lease: Option<Arc<Lease>>,
 }
 
-/// The record of a claim, a takeover or an heir.
-pub(crate) fn naming(node: &str) -> Record {
+/// The record of a claim, a takeover or an inheritance, which holds only the id of the node that made it.
+pub(super) fn naming(node: &str) -> Record {
     Record { blobs: Vec::new(), body: json!(node) }
 }
 
-impl Node {
-    /// To a team, another's sandbox is one that never was.
-    pub async fn find_sandbox_of(self: &Arc<Self>, team: &Team, id: &str) -> Result<Arc<Sandbox>> {
-        match self.find_sandbox(id).await {
-            Ok(sandbox) if team.sees(&sandbox.info().team) => Ok(sandbox),
-            Ok(_) | Err(Error::UnknownSandbox { .. }) => {
-                let ended = match self.failures.cause(team, id) {
-                    None => Box::pin(self.cause_of_loss(team, id)).await,
-                    known => known,
-                };
-                Err(Error::UnknownSandbox { id: id.to_owned(), ended })
-            }
-            Err(error) => Err(error),
-        }
+impl Claims {
+    /// Claims a pause in the name of any node. Returns whether there was no claim yet.
+    pub(super) async fn claim_for(&self, pause: &str, node: &str) -> Result<bool> {
+        Ok(self.remote.store.create_record(&claim_key(pause), &naming(node)).await?)
     }
 
-    /// A sandbox of this node, or one that any node on the store has paused.
-    pub async fn find_sandbox(self: &Arc<Self>, id: &str) -> Result<Arc<Sandbox>> {
-        let unknown = match self.sandbox(id) {
-            Ok(sandbox) if sandbox.is_still_here().await => return Ok(sandbox),
-            Err(failed @ Error::UnknownSandbox { ended: Some(_), .. }) if self.lease().is_none() => return Err(failed),
-            Err(unknown) => unknown,
-            _ => Error::UnknownSandbox { id: id.to_owned(), ended: None },
-        };
-        if !is_random_id(id) {
-            return Err(unknown);
-        }
-        let (node, id) = (self.clone(), id.to_owned());
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        tokio::spawn(async move { node.take_up(&id).await }).await.unwrap_or(Err(Error::Stopped))?.ok_or(unknown)
+    /// The id of the node that has claimed the pause.
+    pub(super) async fn claimant(&self, pause: &str) -> Result<Option<String>> {
+        let claim = self.remote.store.record(&claim_key(pause)).await?;
+        Ok(claim.map(|claim| claim.body.as_str().unwrap_or_default().to_owned()))
+    }
+}
+
+#[async_trait]
+impl Ownership for Claims {
+    fn is_in_cluster(&self) -> bool {
+        self.lease.is_some()
     }
 
-    pub(crate) async fn take_up(self: &Arc<Self>, id: &str) -> Result<Option<Arc<Sandbox>>> {
-        let folder = format!("{SANDBOXES}/{id}");
-        let _one_at_a_time = self.records.hold(&folder).await;
-        if let Ok(sandbox) = self.sandbox(id) {
-            return Ok(Some(sandbox));
-        }
-        for listed in self.context.remote.store.list_records(&folder).await? {
-            if self.claimant(&listed.key).await?.is_none()
-                && let Some(SharedRecord::<SandboxInfo> { value: mut info, manifest_ref: Some(manifest_ref), .. }) =
-                    self.records.get(&listed.key, Duration::ZERO).await?
-                && let RecordedState::Paused { manifest, .. } = &mut info.state
-            {
-                (*manifest, info.incarnation) = (manifest_ref.key.clone(), random_id());
-                info.position.parent = info.position.parent.filter(|checkpoint| self.lineage.pin(checkpoint).is_some());
-                self.catalog.put(Table::Sandboxes, id, &info).await?;
-                self.failures.remove(id).await;
-                tracing::info!("sandbox {id} was taken up from the store");
-                return Ok(Some(Sandbox::run(self, info, Life::Paused(manifest_ref), CancellationToken::new(), false)));
-            }
-        }
-        Ok(None)
+    fn is_fenced(&self, sandbox: &SandboxInfo) -> bool {
+        let has_pauses = || self.records.has_any(&format!("{SANDBOXES}/{}", sandbox.id));
+        self.lease.as_ref().is_some_and(|lease| !lease.is_valid())
+            && (sandbox.has_fallback() || sandbox.wants_recovery() && has_pauses())
     }
 
-    /// Comes before the catalog has the sandbox as paused, so a paused one without a record has gone elsewhere.
-    pub(crate) async fn offer(&self, info: &SandboxInfo, manifest_ref: &ManifestRef) -> Result<()> {
-        let Some(key) = info.pause_record() else { return Ok(()) };
-        let delay =
-            if self.records.publish_state(&key) == Some(PublishState::Sent) { Duration::ZERO } else { UPLOAD_DELAY };
-        let put = PutOptions {
-            manifest_ref: Some(manifest_ref.clone()),
-            checkpoint: info.position.parent.clone(),
-            delay,
+    /// The id names the node that made the pause, which tells the collector when the pause's claim may go.
+    fn new_pause_id(&self) -> String {
+        format!("{}-{}", random_id(), self.remote.node)
+    }
+
+    async fn share_pause(&self, sandbox: &SandboxInfo, manifest: &ManifestRef) -> Result<()> {
+        let Some(key) = sandbox.pause_record() else { return Ok(()) };
+        let is_update = self.records.publish_state(&key) == Some(PublishState::Sent);
+        let options = PutOptions {
+            manifest_ref: Some(manifest.clone()),
+            checkpoint: sandbox.position.parent.clone(),
+            delay: if is_update { Duration::ZERO } else { UPLOAD_DELAY },
             ..PutOptions::default()
         };
-        self.records.put(&key, info, put).await
+        self.records.put(&key, sandbox, options).await
     }
 
-    /// The record as it is now, unless another node has resumed or killed the sandbox. In doubt, it has not.
-    pub(crate) async fn check_offer(&self, key: &str) -> Result<Option<SandboxInfo>> {
-        let claimant = tokio::time::timeout(CHECK_LIMIT, self.claimant(key));
-        let (claimant, record) = tokio::join!(claimant, self.records.get(key, Duration::ZERO));
-        let is_taken = matches!(claimant, Ok(Ok(Some(node))) if node != self.context.remote.node);
-        Ok(record?.map(|item| item.value).filter(|_| !is_taken))
+    async fn publish_pause(&self, pause: &str) -> Result<()> {
+        self.records.publish(pause).await
     }
 
-    /// `None` if another node has resumed or killed the sandbox. A pause that was never sent needs no store.
-    pub(crate) async fn claim(&self, key: String) -> Result<Option<Claim>> {
-        let (_unchanging, remote) = (self.records.hold(&key).await, &self.context.remote);
-        let Some(stage) = self.records.publish_state(&key) else { return Ok(None) };
-        if stage == PublishState::Unsent {
-            return Ok(Some(Claim { key, in_store: false, _unchanging }));
+    async fn settle_pause(&self, pause: &str) {
+        self.records.settle(pause).await;
+    }
+
+    async fn forget_pause(&self, pause: &str) -> Result<()> {
+        self.records.forget(pause).await
+    }
+
+    async fn retract_pause(&self, pause: &str) -> Result<()> {
+        self.records.retract(pause).await
+    }
+
+    async fn delete_last_pause(&self, pause: &LastPause) {
+        if let Err(error) = self.records.delete(&pause.key).await {
+            tracing::warn!("{} stays in the store for now: {error}", pause.key);
+        }
+    }
+
+    fn may_be_known_elsewhere(&self, pause: &str) -> bool {
+        self.records.publish_state(pause) != Some(PublishState::Unsent)
+    }
+
+    /// If the store does not say in time who has the claim, this node goes on as if nobody had it.
+    async fn reread_pause(&self, pause: &str) -> Result<Option<SandboxInfo>> {
+        let claimant = tokio::time::timeout(CHECK_LIMIT, self.claimant(pause));
+        let (claimant, record) = tokio::join!(claimant, self.records.get(pause, Duration::ZERO));
+        let is_taken = matches!(claimant, Ok(Ok(Some(node))) if node != self.remote.node);
+        Ok(record?.map(|record| record.value).filter(|_| !is_taken))
+    }
+
+    /// A pause that was never sent needs no answer from the store.
+    async fn claim(&self, pause: String) -> Result<Option<Claim>> {
+        let (_lock, own_id) = (self.records.hold(&pause).await, &self.remote.node);
+        match self.records.publish_state(&pause) {
+            None => return Ok(None),
+            Some(PublishState::Unsent) => return Ok(Some(Claim { pause, is_in_store: false, _lock })),
+            Some(PublishState::Sending | PublishState::Sent) => {}
         }
         let exchange = async {
-            if let Some(lease) = self.lease() {
-                lease.renew_to_claim(&key).await?;
+            if let Some(lease) = &self.lease {
+                lease.renew_to_claim(&pause).await?;
             }
             let is_ours =
-                self.claim_for(&key, &remote.node).await? || self.claimant(&key).await?.as_ref() == Some(&remote.node);
-            Ok(is_ours && (!self.records.was_in_store(&key) || remote.store.record(&key).await?.is_some()))
+                self.claim_for(&pause, own_id).await? || self.claimant(&pause).await?.as_ref() == Some(own_id);
+            Ok(is_ours && (!self.records.was_in_store(&pause) || self.remote.store.record(&pause).await?.is_some()))
         };
-        let granted = exchange.await.map_err(|cause: Error| Error::Unclaimed(cause.into()))?;
-        Ok(granted.then_some(Claim { key, in_store: true, _unchanging }))
+        let is_granted = exchange.await.map_err(|cause: Error| Error::Unclaimed(cause.into()))?;
+        Ok(is_granted.then_some(Claim { pause, is_in_store: true, _lock }))
     }
 
-    /// Ends a pause, and tells whether that came before any other node took it. If the store does not answer, the
-    /// deletion follows later.
-    pub(crate) async fn withdraw(&self, key: String, known_taken: bool) -> bool {
-        let is_ours = !known_taken
-            && !matches!(tokio::time::timeout(WITHDRAW_LIMIT, self.claim(key.clone())).await, Ok(Ok(None)));
-        if known_taken && self.lease().is_some() {
-            // Whoever has recovered it waits until it is gone here, and must then find any record that was on its way.
-            drop(self.records.hold(&key).await);
+    async fn release_claim(&self, claim: Claim) {
+        if claim.is_in_store
+            && let Err(error) = self.remote.store.delete_record(&claim_key(&claim.pause)).await
+        {
+            tracing::warn!("only this node can resume {} now: {error}", claim.pause);
         }
-        let withdrawn = if is_ours { self.records.retract(&key).await } else { self.records.forget(&key).await };
-        withdrawn.unwrap_or_else(|error| tracing::warn!("{key} stays in the store: {error}"));
-        self.records.settle(&key).await;
+    }
+
+    /// If the store does not answer, the deletion follows later.
+    async fn withdraw(&self, pause: String, is_known_taken: bool) -> bool {
+        let is_ours = !is_known_taken
+            && !matches!(tokio::time::timeout(END_LIMIT, self.claim(pause.clone())).await, Ok(Ok(None)));
+        if is_known_taken && self.lease.is_some() {
+            // The node that has recovered the sandbox waits until it is gone here, and must then find any record that
+            // was on its way.
+            drop(self.records.hold(&pause).await);
+        }
+        let withdrawn = if is_ours { self.records.retract(&pause).await } else { self.records.forget(&pause).await };
+        withdrawn.unwrap_or_else(|error| tracing::warn!("{pause} stays in the store: {error}"));
+        self.records.settle(&pause).await;
         is_ours
     }
 
-    /// After a resume that failed, so that another node may try.
-    pub(crate) async fn release(&self, claim: Claim) {
-        if claim.in_store
-            && let Err(error) = self.context.remote.store.delete_record(&claim_key(&claim.key)).await
-        {
-            tracing::warn!("only this node can resume {} now: {error}", claim.key);
+    async fn note_rollback(&self, sandbox: &SandboxInfo) -> Result<()> {
+        let Some(lease) = self.lease.as_ref().filter(|_| sandbox.wants_recovery()) else { return Ok(()) };
+        let done = "the sandbox is rolled back".to_owned();
+        lease.renew().await.map_err(|cause| Error::NotInStore { done, cause: cause.into() })
+    }
+
+    async fn note_end(&self, sandbox: &SandboxInfo, ending: EventKind) {
+        match (ending, &sandbox.last_pause) {
+            // A failed sandbox may still be recovered.
+            (EventKind::Failed, _) | (EventKind::Moved, None) => return,
+            // The node that has the sandbox now deletes that pause in its own time.
+            (EventKind::Moved, Some(pause)) => return drop(self.records.forget(&pause.key).await),
+            (_, Some(pause)) => self.delete_last_pause(pause).await,
+            (_, None) => {}
         }
-    }
-
-    /// The records that a crash has left without a sandbox, as those that nobody else has seen are dropped.
-    pub(crate) async fn stray_offers(&self) -> Result<Vec<String>> {
-        let held = self.needed_pauses();
-        let mut strays = Vec::new();
-        for key in self.records.local_keys(SANDBOXES).into_iter().filter(|key| !held.contains(key)) {
-            if self.records.publish_state(&key) == Some(PublishState::Unsent) {
-                self.records.forget(&key).await?
-            } else {
-                strays.push(key)
-            }
+        if let Some(lease) = self.lease.as_ref().filter(|lease| lease.is_valid() && lease.may_name(&sandbox.id)) {
+            let _ = tokio::time::timeout(END_LIMIT, lease.renew()).await;
         }
-        Ok(strays)
-    }
-
-    /// One that has been resumed goes. Any other stays in the store for whoever asks for it.
-    pub(crate) async fn settle_stray(&self, key: &str) -> Result<()> {
-        let _no_taking_up = self.records.hold(key.rsplit_once('/').map_or(key, |(folder, _)| folder)).await;
-        match self.claimant(key).await? {
-            _ if self.needed_pauses().contains(key) => Ok(()),
-            Some(node) if node == self.context.remote.node => self.records.delete(key).await,
-            _ => self.records.forget(key).await,
-        }
-    }
-
-    pub(crate) fn has_offers(&self, id: &str) -> bool {
-        self.records.has_any(&format!("{SANDBOXES}/{id}"))
-    }
-
-    pub(crate) fn require_volumes(&self, info: &SandboxInfo) -> Result<()> {
-        let missing = info.volumes.iter().find(|mount| self.volumes().get(&mount.id).is_none());
-        missing.map_or(Ok(()), |mount| Err(Error::VolumeElsewhere(mount.name.clone())))
-    }
-
-    /// Tells whether this made the claim.
-    pub(crate) async fn claim_for(&self, key: &str, node: &str) -> Result<bool> {
-        Ok(self.store().create_record(&claim_key(key), &naming(node)).await?)
-    }
-
-    pub(crate) async fn claimant(&self, key: &str) -> Result<Option<String>> {
-        let claim = self.context.remote.store.record(&claim_key(key)).await?;
-        Ok(claim.map(|claim| claim.body.as_str().unwrap_or_default().to_owned()))
     }
 }

@@ -4,21 +4,19 @@
 //! pause keeps its record and its claim, so no node resumes it again unasked.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::model::{Error, EventKind, LastPause, Result, SANDBOXES, SandboxInfo, snapshot_key};
-use crate::node::Node;
+use super::ClusterService;
+use crate::model::{SANDBOXES, SandboxInfo, snapshot_key};
 use crate::storage::PublishState;
 
 /// The most snapshots in the store that a node's lease record names for one sandbox.
 const STORED_SNAPSHOTS: usize = 64;
 /// As long as the store keeps the lease record of a dead node.
 const KEPT_AFTER_FAILURE: SignedDuration = SignedDuration::from_hours(7 * 24);
-const STRIKE_LIMIT: Duration = Duration::from_secs(3);
 
-impl Node {
+impl ClusterService {
     /// The ids of the snapshots above it that may be in the store, nearest first.
     pub(super) fn fallback_snapshots(&self, info: &SandboxInfo) -> Vec<String> {
         let (mut ids, mut stored) = (Vec::new(), 0);
@@ -37,11 +35,11 @@ impl Node {
     /// The keys of the pauses that this node's sandboxes are in or would fall back to, failed ones included.
     pub(crate) fn needed_pauses(&self) -> HashSet<String> {
         let mut needed = HashSet::new();
-        for info in self.sandboxes() {
+        for info in self.sandboxes.all() {
             needed
                 .extend(info.pause_record().into_iter().chain(info.last_pause.as_ref().map(|pause| pause.key.clone())));
         }
-        let failed = self.failures.remains_since(Timestamp::now() - KEPT_AFTER_FAILURE);
+        let failed = self.sandboxes.failures.remains_since(Timestamp::now() - KEPT_AFTER_FAILURE);
         needed.extend(failed.into_iter().filter_map(|info| Some(info.last_pause?.key)));
         needed
     }
@@ -51,32 +49,5 @@ impl Node {
         let (mut keys, needed) = (self.records.local_keys(SANDBOXES), self.needed_pauses());
         keys.retain(|key| !needed.contains(key) && self.records.publish_state(key) == Some(PublishState::Sent));
         keys
-    }
-
-    pub(crate) async fn drop_pause(&self, pause: &LastPause) {
-        if let Err(error) = self.records.delete(&pause.key).await {
-            tracing::warn!("{} stays in the store for now: {error}", pause.key);
-        }
-    }
-
-    /// Returns when a recovery would go by the sandbox as it is now.
-    pub(crate) async fn note_rollback(&self, info: &SandboxInfo) -> Result<()> {
-        let Some(lease) = self.lease().filter(|_| info.wants_recovery()) else { return Ok(()) };
-        let done = "the sandbox is rolled back".to_owned();
-        lease.renew().await.map_err(|cause| Error::NotInStore { done, cause: cause.into() })
-    }
-
-    /// For a sandbox that has left the roster. One that was killed or has timed out must not be lost with the node later.
-    pub(crate) async fn note_end(&self, info: &SandboxInfo, ending: EventKind) {
-        match (ending, &info.last_pause) {
-            (EventKind::Failed, _) | (EventKind::Moved, None) => return,
-            // It is now for the node that has the sandbox to delete.
-            (EventKind::Moved, Some(pause)) => return drop(self.records.forget(&pause.key).await),
-            (_, Some(pause)) => self.drop_pause(pause).await,
-            (_, None) => {}
-        }
-        if let Some(lease) = self.lease().filter(|lease| lease.is_valid() && lease.may_name(&info.id)) {
-            let _ = tokio::time::timeout(STRIKE_LIMIT, lease.renew()).await;
-        }
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{SandboxInfo, Team};
 
-pub const ROSTERS: &str = "rosters";
+pub const LEASES: &str = "rosters";
 
 /// The store's format version covers it.
 #[derive(Default, Serialize, Deserialize)]
@@ -29,8 +29,8 @@ pub struct LeaseRecord {
     pub volumes: BTreeSet<String>,
 }
 
-pub fn roll_key(node: &str) -> String {
-    format!("{ROSTERS}/{node}")
+pub fn lease_key(node: &str) -> String {
+    format!("{LEASES}/{node}")
 }
 
 pub fn takeovers(node: &str) -> String {

@@ -1,79 +1,76 @@
 //! A node among others: its lease, what becomes of its sandboxes if it dies, and what gateways need to know of it.
 //!
-//! `docs/how-to/deploy-a-cluster.md` says why no sandbox runs twice.
+//! `docs/explanation/cluster.md` says why no sandbox runs twice.
 
 mod claims;
 mod fallback;
+mod forks;
+mod garbage;
 mod lease;
 mod lease_record;
-mod leftovers;
+mod membership;
+mod pauses;
 mod recovery;
-mod spill;
 mod survey;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use tokio::sync::broadcast;
+use aenv_volumes::Volumes;
 
+pub use self::claims::Claims;
+pub use self::forks::SharedFork;
 pub use self::lease::Lease;
 pub use self::lease_record::LeaseRecord;
 pub use self::recovery::Recovered;
-pub use self::spill::SharedFork;
 pub use self::survey::{DeadNode, Surveys};
-use crate::capacity::host_memory;
-use crate::node::Node;
+use crate::capacity::Admission;
+use crate::sandbox::SandboxService;
+use crate::secrets::Secrets;
+use crate::snapshots::SnapshotService;
+use crate::storage::{Lineage, SharedRecords};
 
-#[derive(Debug, Clone)]
-pub struct Capacity {
-    pub seats: usize,
-    pub memory_mib: u64,
-    /// What is available beyond the reserve.
-    pub spare_mib: u64,
-    /// Its VMM and CPU.
-    pub fingerprint: String,
+/// A node's dealings with the other nodes on its store. Outside a cluster it has no lease, and only pauses are shared.
+pub struct ClusterService {
+    pub(crate) claims: Arc<Claims>,
+    pub(crate) surveys: Surveys,
+    pub(crate) sandboxes: Arc<SandboxService>,
+    pub(crate) snapshots: Arc<SnapshotService>,
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) secrets: Arc<Secrets>,
+    pub(crate) volumes: Arc<Volumes>,
+    pub(crate) records: Arc<SharedRecords>,
+    pub(crate) lineage: Arc<Lineage>,
 }
 
-impl Node {
-    /// Its name in the store.
-    pub fn id(&self) -> &str {
-        &self.context.remote.node
+impl ClusterService {
+    /// The node's id in the store.
+    pub fn node_id(&self) -> &str {
+        &self.claims.remote.node
     }
 
-    /// How operators know it, also once it has died.
+    /// Sets the name by which operators know the node, also once it has died.
     pub fn set_name(&self, name: &str) {
         self.lease().inspect(|lease| lease.set_name(name));
     }
 
     pub fn store(&self) -> &aenv_store::Store {
-        &self.context.remote.store
+        &self.claims.remote.store
     }
 
-    pub fn capacity(&self) -> Capacity {
-        let (memory_mib, available) = host_memory();
-        let spare_mib = available.saturating_sub(self.admission.gauge.kept_free());
-        Capacity {
-            seats: self.admission.seat_count,
-            memory_mib,
-            spare_mib,
-            fingerprint: self.context.host.fingerprint.clone(),
-        }
-    }
-
-    /// It grows whenever this node has changed what the name of a template or a snapshot means.
+    /// How often this node has changed what the name of a template or a snapshot means.
     pub fn name_changes(&self) -> u64 {
         self.records.name_changes.load(Ordering::Relaxed)
     }
 
-    /// Has it look up again what it last looked up before then.
-    pub fn doubt_names(&self, renamed: Instant) {
-        let mut names_changed_at = self.records.names_changed_at.lock();
-        *names_changed_at = names_changed_at.max(Some(renamed));
+    /// Another node has changed a name at that time, so this node no longer trusts what it looked up before.
+    pub fn expire_names(&self, changed_at: Instant) {
+        let mut latest = self.records.names_changed_at.lock();
+        *latest = latest.max(Some(changed_at));
     }
 
-    /// From now on, the id of each sandbox that comes, goes, pauses or resumes.
-    pub fn changes(&self) -> broadcast::Receiver<Arc<str>> {
-        self.index.changes.subscribe()
+    fn lease(&self) -> Option<&Lease> {
+        self.claims.lease.as_deref()
     }
 }

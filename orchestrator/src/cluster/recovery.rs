@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_service::tasks::run_to_completion;
 use jiff::Timestamp;
-use tokio_util::sync::CancellationToken;
 
+use super::ClusterService;
 use super::claims::naming;
 use super::lease_record::takeover_key;
-use crate::catalog::Table;
-use crate::model::{Error, LineagePosition, RecordedState, Result, SANDBOXES, SandboxInfo, Team, claim_key, random_id};
-use crate::node::Node;
-use crate::sandbox::{Life, Sandbox};
+use crate::model::{Error, LineagePosition, Result, SANDBOXES, SandboxInfo, Team, claim_key, random_id};
+use crate::sandbox::{Ownership, PausedState, Vms};
 use crate::storage::{Origin, SharedRecord};
 
 const POLL: Duration = Duration::from_secs(1);
@@ -26,12 +25,11 @@ pub struct Recovered {
 
 type Fallback = (Origin, LineagePosition, Recovered);
 
-impl Node {
+impl ClusterService {
     /// Makes it a paused sandbox of this node, under its id and with its tokens. Of all callers, one succeeds.
     pub async fn recover(self: &Arc<Self>, team: &Team, id: &str) -> Result<Recovered> {
         let (node, team, id) = (self.clone(), team.clone(), id.to_owned());
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        tokio::spawn(async move { node.take_over(&team, &id).await }).await.unwrap_or(Err(Error::Stopped))
+        run_to_completion(async move { node.take_over(&team, &id).await }).await
     }
 
     async fn take_over(self: &Arc<Self>, team: &Team, id: &str) -> Result<Recovered> {
@@ -42,12 +40,12 @@ impl Node {
         let lost = lost.map(|(dead, info)| {
             // The lease record of release 0.1 has none, and tells only of the nearest checkpoint.
             let snapshots =
-                dead.roll.fallbacks.get(id).cloned().unwrap_or_else(|| Vec::from_iter(info.position.parent.clone()));
+                dead.record.fallbacks.get(id).cloned().unwrap_or_else(|| Vec::from_iter(info.position.parent.clone()));
             (dead.id.clone(), Some(dead.last_seen), snapshots, info)
         });
         let lost = lost.or_else(|| {
-            let info = self.failures.remains(id)?;
-            Some((self.id().to_owned(), None, self.fallback_snapshots(&info), info))
+            let info = self.sandboxes.failures.remains(id)?;
+            Some((self.node_id().to_owned(), None, self.fallback_snapshots(&info), info))
         });
         let Some((dead, last_seen, snapshots, mut info)) = lost.filter(|(.., info)| team.sees(&info.team)) else {
             return self.find_sandbox_of(team, id).await.and(Err(Error::NotLost(id.to_owned())));
@@ -55,41 +53,40 @@ impl Node {
         if !info.wants_recovery() {
             return Err(Error::OptedOut(info.id));
         }
-        self.require_volumes(&info)?;
+        self.sandboxes.vms.require_volumes(&info)?;
         let (origin, position, recovered) = self.last_state(&dead, &info, &snapshots).await?;
-        // The dead node's last write may yet arrive, and offer its pause to all.
-        if let Some(offer) = info.pause_record() {
-            self.claim_for(&offer, &dead).await?;
-            if self.claimant(&offer).await?.as_ref() != Some(&dead) {
+        // The dead node's last write may yet arrive, and pause_key its pause to all.
+        if let Some(pause_key) = info.pause_record() {
+            self.claims.claim_for(&pause_key, &dead).await?;
+            if self.claims.claimant(&pause_key).await?.as_ref() != Some(&dead) {
                 return Err(Error::NotLost(info.id));
             }
         }
-        if !self.store().create_record(&takeover_key(&dead, &info), &naming(self.id())).await? {
+        if !self.store().create_record(&takeover_key(&dead, &info), &naming(self.node_id())).await? {
             return Err(Error::NotLost(info.id));
         }
         // There is no way back now.
         while let Some(last_seen) = last_seen {
             match self.has_let_go(&dead, last_seen, id).await {
-                Ok(Letting::Go) => break,
-                Ok(Letting::HandedOn) => {
+                Ok(Handover::Released) => break,
+                Ok(Handover::HandedOn) => {
                     let _ = self.find_sandbox(id).await;
                     return Err(Error::NotLost(info.id));
                 }
-                Ok(Letting::NotYet) | Err(_) => tokio::time::sleep(POLL).await,
+                Ok(Handover::NotYet) | Err(_) => tokio::time::sleep(POLL).await,
             }
         }
 
         let (manifest_ref, former) =
             (origin.manifest_ref.clone(), [info.pause_record(), info.last_pause.take().map(|pause| pause.key)]);
         let memory = manifest_ref.manifest().memory.is_some();
-        info.state = RecordedState::Paused { manifest: manifest_ref.key.clone(), memory, pause: self.new_pause_id() };
+        let paused = PausedState { manifest: manifest_ref.clone(), has_memory: memory, id: self.claims.new_pause_id() };
+        info.state = paused.recorded();
         (info.ends_at, info.incarnation, info.position, info.evicted) = (Timestamp::now(), random_id(), position, None);
         (info.image, info.recovered_from) = (manifest_ref.manifest().image.clone(), Some(recovered.taken_at));
         info.sessions = None;
-        self.offer(&info, &manifest_ref).await?;
-        self.catalog.put(Table::Sandboxes, id, &info).await?;
-        self.failures.remove(id).await;
-        let sandbox = Sandbox::run(self, info, Life::Paused(manifest_ref), CancellationToken::new(), false);
+        self.claims.share_pause(&info, &manifest_ref).await?;
+        let sandbox = self.sandboxes.import(info, paused).await?;
         // A pause goes only once the new one has taken its place in the store, in case this node dies too.
         if recovered.snapshot.is_some() || sandbox.share().await.is_ok() {
             for key in former.into_iter().flatten() {
@@ -103,9 +100,9 @@ impl Node {
 
     /// The newest state in the store that it descends from, with its place in the lineage.
     async fn last_state(&self, dead: &str, info: &SandboxInfo, snapshots: &[String]) -> Result<Fallback> {
-        if let Some(offer) = info.pause_record()
-            && self.claimant(&offer).await?.as_deref() == Some(dead)
-            && let Some(pause) = self.stored_pause(&offer, info.recovered_from.unwrap_or(info.ends_at)).await?
+        if let Some(pause_key) = info.pause_record()
+            && self.claims.claimant(&pause_key).await?.as_deref() == Some(dead)
+            && let Some(pause) = self.stored_pause(&pause_key, info.recovered_from.unwrap_or(info.ends_at)).await?
         {
             return Ok(pause);
         }
@@ -116,7 +113,7 @@ impl Node {
         // One without a fallback was not stopped when its node lost its lease, and may still run.
         for id in snapshots.iter().filter(|_| info.has_fallback()) {
             let found = async {
-                Ok((self.find_snapshot(&Team::OPERATOR, id).await?, self.snapshot_origin(&Team::OPERATOR, id).await?))
+                Ok((self.snapshots.find(&Team::OPERATOR, id).await?, self.snapshots.origin(&Team::OPERATOR, id).await?))
             };
             let (checkpoint, origin) = match found.await {
                 Ok((snapshot, (_, origin))) => (snapshot.checkpoint, origin),
@@ -147,30 +144,30 @@ impl Node {
         Ok(Some((origin, position, Recovered { snapshot: None, taken_at })))
     }
 
-    async fn has_let_go(&self, node: &str, last_seen: Timestamp, sandbox: &str) -> Result<Letting> {
+    async fn has_let_go(&self, node: &str, last_seen: Timestamp, sandbox: &str) -> Result<Handover> {
         let age = self.ages().await?.into_iter().find(|(id, ..)| id == node).map_or(Duration::MAX, |(.., age)| age);
-        let Some(roll) = self.roll_of(node).await? else { return Ok(Letting::Go) };
-        if age.as_secs() <= roll.lease_seconds && roll.sandboxes.iter().any(|info| info.id == sandbox) {
-            return Ok(Letting::NotYet);
+        let Some(record) = self.lease_record_of(node).await? else { return Ok(Handover::Released) };
+        if age.as_secs() <= record.lease_seconds && record.sandboxes.iter().any(|info| info.id == sandbox) {
+            return Ok(Handover::NotYet);
         }
         // A claim comes before its pause is deleted, and so is listed after it.
         let (folder, away) =
-            (format!("{SANDBOXES}/{sandbox}"), last_seen + Duration::from_secs(roll.lease_seconds / 2));
+            (format!("{SANDBOXES}/{sandbox}"), last_seen + Duration::from_secs(record.lease_seconds / 2));
         for listed in
             [self.store().list_records(&folder).await?, self.store().list_records(&claim_key(&folder)).await?].concat()
         {
-            if listed.modified > away && self.claimant(&listed.key).await?.as_deref() != Some(node) {
-                return Ok(Letting::HandedOn);
+            if listed.modified > away && self.claims.claimant(&listed.key).await?.as_deref() != Some(node) {
+                return Ok(Handover::HandedOn);
             }
         }
-        Ok(Letting::Go)
+        Ok(Handover::Released)
     }
 }
 
-enum Letting {
+enum Handover {
     NotYet,
     /// Its lease is still over, or it has come back and has ended the sandbox.
-    Go,
+    Released,
     /// It has come back just in time to pause the sandbox into the store.
     HandedOn,
 }

@@ -4,14 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_service::tasks::run_to_completion;
 use jiff::Timestamp;
 use tokio::sync::Mutex;
 
-use super::Lease;
+use super::ClusterService;
 use super::claims::naming;
-use super::lease_record::{LeaseRecord, ROSTERS, roll_key, takeover_key, takeovers};
+use super::lease::Lease;
+use super::lease_record::{LEASES, LeaseRecord, lease_key, takeover_key, takeovers};
 use crate::model::{Error, Result, SandboxInfo, Team};
-use crate::node::Node;
 use crate::sandbox::Failure;
 use crate::storage::parse;
 
@@ -28,15 +29,15 @@ pub struct Surveys {
 pub(super) struct Survey {
     taken: Instant,
     alive: Vec<String>,
-    dead: Vec<Arc<Dead>>,
+    dead: Vec<Arc<DeadMember>>,
     /// By id.
-    pub lost: HashMap<String, (Arc<Dead>, SandboxInfo)>,
+    pub lost: HashMap<String, (Arc<DeadMember>, SandboxInfo)>,
 }
 
-pub(super) struct Dead {
+pub(super) struct DeadMember {
     pub id: String,
     pub last_seen: Timestamp,
-    pub roll: LeaseRecord,
+    pub record: LeaseRecord,
     /// When this node found it dead, if it knew it alive.
     noticed: Option<Instant>,
 }
@@ -49,18 +50,18 @@ pub struct DeadNode {
     pub last_seen: Timestamp,
 }
 
-impl Dead {
+impl DeadMember {
     fn name(&self) -> &str {
-        if self.roll.name.is_empty() { &self.id } else { &self.roll.name }
+        if self.record.name.is_empty() { &self.id } else { &self.record.name }
     }
 
     /// Whether it was drained, and has taken nothing with it.
     fn has_retired(&self) -> bool {
-        self.roll.is_draining && self.roll.sandboxes.is_empty() && self.roll.homes.is_empty()
+        self.record.is_draining && self.record.sandboxes.is_empty() && self.record.homes.is_empty()
     }
 }
 
-fn failure(dead: &Dead, info: &SandboxInfo) -> Failure {
+fn failure(dead: &DeadMember, info: &SandboxInfo) -> Failure {
     let remedy = match (info.wants_recovery(), info.has_fallback() || info.is_paused()) {
         (false, _) => "it has opted out of recovery",
         (true, true) => "`aenv recover` resumes it from its last state in the store, if there is one",
@@ -70,29 +71,32 @@ fn failure(dead: &Dead, info: &SandboxInfo) -> Failure {
     Failure::of(info, dead.last_seen, cause)
 }
 
-impl Node {
+impl ClusterService {
     /// The ids of the nodes whose leases have not run out. The pauses of the others have an heir by then.
-    pub async fn census(self: &Arc<Self>) -> Result<Vec<String>> {
+    pub async fn live_nodes(self: &Arc<Self>) -> Result<Vec<String>> {
         let Some(survey) = self.survey().await? else { return Ok(Vec::new()) };
         let (node, dead) = (self.clone(), survey.dead.clone());
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        let _ = tokio::spawn(async move { node.settle(&dead).await }).await;
+        run_to_completion(async move { node.settle(&dead).await }).await;
         // Any node must be able to say what was lost before a gateway asks.
-        let is_news = |dead: &&Arc<Dead>| dead.noticed.is_some_and(|time| time.elapsed() < 2 * TRUSTED_FOR);
+        let is_news = |dead: &&Arc<DeadMember>| dead.noticed.is_some_and(|time| time.elapsed() < 2 * TRUSTED_FOR);
         Ok(survey.alive.iter().chain(survey.dead.iter().filter(is_news).map(|dead| &dead.id)).cloned().collect())
     }
 
     /// The id of a dead node whose lease record is like that.
     pub async fn dead_node(&self, is_wanted: impl Fn(&LeaseRecord) -> bool) -> Result<Option<String>> {
         let survey = self.survey().await?;
-        Ok(survey.iter().flat_map(|survey| &survey.dead).find(|dead| is_wanted(&dead.roll)).map(|dead| dead.id.clone()))
+        Ok(survey
+            .iter()
+            .flat_map(|survey| &survey.dead)
+            .find(|dead| is_wanted(&dead.record))
+            .map(|dead| dead.id.clone()))
     }
 
     /// But for those that were drained and have taken nothing with them.
     pub async fn dead_nodes(&self) -> Result<Vec<DeadNode>> {
         let survey = self.survey().await?;
         let dead = survey.iter().flat_map(|survey| &survey.dead).filter(|dead| !dead.has_retired());
-        let view = |dead: &Arc<Dead>| DeadNode {
+        let view = |dead: &Arc<DeadMember>| DeadNode {
             id: dead.id.clone(),
             name: dead.name().to_owned(),
             last_seen: dead.last_seen,
@@ -146,18 +150,18 @@ impl Node {
                     continue;
                 }
                 Some(dead) => dead.clone(),
-                None => match self.roll_of(&id).await? {
-                    Some(roll) => {
+                None => match self.lease_record_of(&id).await? {
+                    Some(record) => {
                         let noticed = last.filter(|last| last.alive.contains(&id)).map(|_| Instant::now());
-                        Arc::new(Dead { id, last_seen, roll, noticed })
+                        Arc::new(DeadMember { id, last_seen, record, noticed })
                     }
                     None => continue,
                 },
             };
-            if !dead.roll.sandboxes.is_empty() {
+            if !dead.record.sandboxes.is_empty() {
                 let listed = self.store().list_records(&takeovers(&dead.id)).await?;
                 let taken: HashSet<String> = listed.into_iter().map(|listed| listed.key).collect();
-                for info in dead.roll.sandboxes.iter().filter(|info| !taken.contains(&takeover_key(&dead.id, info))) {
+                for info in dead.record.sandboxes.iter().filter(|info| !taken.contains(&takeover_key(&dead.id, info))) {
                     if !self.has_outlived(&dead.id, info).await? {
                         survey.lost.insert(info.id.clone(), (dead.clone(), info.clone()));
                     }
@@ -170,30 +174,30 @@ impl Node {
 
     /// Whether its pause has reached the store after all, and is there for any node or has been taken by another.
     async fn has_outlived(&self, node: &str, info: &SandboxInfo) -> Result<bool> {
-        let Some(offer) = info.pause_record() else { return Ok(false) };
-        Ok(match self.claimant(&offer).await? {
+        let Some(pause_key) = info.pause_record() else { return Ok(false) };
+        Ok(match self.claims.claimant(&pause_key).await? {
             Some(claimant) => claimant != node,
-            None => self.store().record(&offer).await?.is_some(),
+            None => self.store().record(&pause_key).await?.is_some(),
         })
     }
 
     /// When each node wrote its lease record, and at least how long ago that is. Only the store's clock counts.
     pub(super) async fn ages(&self) -> Result<Vec<(String, Timestamp, Duration)>> {
-        let rolls = self.store().list_records(ROSTERS).await?;
-        let now = rolls.iter().map(|listed| listed.modified).max().unwrap_or_default();
+        let records = self.store().list_records(LEASES).await?;
+        let now = records.iter().map(|listed| listed.modified).max().unwrap_or_default();
         let aged = |listed: aenv_store::Listed| {
             (
-                listed.key[ROSTERS.len() + 1..].to_owned(),
+                listed.key[LEASES.len() + 1..].to_owned(),
                 listed.modified,
                 now.duration_since(listed.modified).unsigned_abs(),
             )
         };
-        Ok(rolls.into_iter().map(aged).collect())
+        Ok(records.into_iter().map(aged).collect())
     }
 
     /// What a node has, as it last told the store.
-    pub async fn roll_of(&self, node: &str) -> Result<Option<LeaseRecord>> {
-        let key = roll_key(node);
+    pub async fn lease_record_of(&self, node: &str) -> Result<Option<LeaseRecord>> {
+        let key = lease_key(node);
         self.store().record(&key).await?.map(|record| parse(&key, &record.body)).transpose()
     }
 
@@ -201,16 +205,16 @@ impl Node {
     pub(super) async fn keep_inheriting(self: &Arc<Self>, lease: &Lease) {
         loop {
             tokio::time::sleep(lease.life / 4).await;
-            let _ = self.census().await;
+            let _ = self.live_nodes().await;
         }
     }
 
-    async fn settle(self: &Arc<Self>, dead: &[Arc<Dead>]) {
+    async fn settle(self: &Arc<Self>, dead: &[Arc<DeadMember>]) {
         let mut settled = self.surveys.settled.lock().await;
-        for dead in dead.iter().filter(|_| !self.is_draining()) {
+        for dead in dead.iter().filter(|_| !self.admission.is_draining()) {
             let key = format!("heirs/{}/{}", dead.id, dead.last_seen.as_second());
             if !settled.contains(&key) {
-                match self.inherit(&key, &dead.roll).await.and(self.drop_forks_of(&dead.id).await) {
+                match self.inherit(&key, &dead.record).await.and(self.drop_forks_of(&dead.id).await) {
                     Ok(()) => drop(settled.insert(key)),
                     Err(error) => tracing::warn!("cannot take up the pauses of node {}: {error}", dead.id),
                 }
@@ -218,14 +222,14 @@ impl Node {
         }
     }
 
-    async fn inherit(self: &Arc<Self>, key: &str, roll: &LeaseRecord) -> Result<()> {
-        let paused = roll.sandboxes.iter().filter(|info| info.is_paused()).map(|info| &info.id);
-        let (ids, own) = (Vec::from_iter(roll.stored.keys().chain(paused)), naming(self.id()));
+    async fn inherit(self: &Arc<Self>, key: &str, record: &LeaseRecord) -> Result<()> {
+        let paused = record.sandboxes.iter().filter(|info| info.is_paused()).map(|info| &info.id);
+        let (ids, own) = (Vec::from_iter(record.stored.keys().chain(paused)), naming(self.node_id()));
         if !ids.is_empty()
             && (self.store().create_record(key, &own).await? || self.store().record(key).await? == Some(own))
         {
             for id in ids {
-                Box::pin(self.take_up(id)).await?;
+                Box::pin(self.import_pause(id)).await?;
             }
         }
         Ok(())

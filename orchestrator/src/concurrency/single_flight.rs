@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use aenv_service::tasks::{catch_panic, spawn_background};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use crate::model::{Error, Result};
 
@@ -26,12 +28,13 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
         let flights = self.0.clone();
         let begin = |key: &String| {
             let key = key.clone();
-            let task = tokio::spawn(async move {
-                let outcome = tokio::spawn(work).await.unwrap_or(Err(Error::Stopped));
+            let (done, outcome) = oneshot::channel();
+            spawn_background("shared work", async move {
+                let outcome = catch_panic(work).await.unwrap_or_else(|panic| Err(Error::Panicked(panic)));
                 flights.lock().remove(&key);
-                outcome
+                done.send(outcome).is_ok()
             });
-            task.map(|outcome| outcome.unwrap_or(Err(Error::Stopped)).map_err(Arc::new)).boxed().shared()
+            outcome.map(|outcome| outcome.unwrap_or(Err(Error::Stopped)).map_err(Arc::new)).boxed().shared()
         };
         let flight = self.0.lock().entry(key).or_insert_with_key(begin).clone();
         flight.await.map_err(Error::Shared)

@@ -146,6 +146,8 @@ pub enum Error {
     /// The agent answered, with this reason.
     #[error("{cause}")]
     Refused { step: &'static str, cause: String },
+    #[error("the node hit a bug of its own, which its log has more about: {0}")]
+    Panicked(String),
     #[error("the machine stopped")]
     Stopped,
     #[error("its machine is gone: the host lost power or was restarted, or its VMM ended while the daemon was away")]

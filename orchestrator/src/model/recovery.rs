@@ -66,9 +66,9 @@ impl SandboxInfo {
     }
 
     /// For a paused sandbox that is about to be resumed from the store.
-    pub(crate) fn keep_pause(&mut self, key: String) {
+    pub(crate) fn keep_pause(&mut self, key: String, now: Timestamp) {
         let taken_at = self.recovered_from.unwrap_or(self.ends_at);
-        self.last_pause = Some(LastPause { key, taken_at, resumed_at: Timestamp::now() });
+        self.last_pause = Some(LastPause { key, taken_at, resumed_at: now });
     }
 }
 

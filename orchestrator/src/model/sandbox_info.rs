@@ -153,17 +153,17 @@ impl SandboxInfo {
         Manifest { drives, protocol, ..Manifest::new(self.size, self.image.clone()) }
     }
 
-    pub(crate) fn restart_timeout(&mut self, timeout: Duration) {
-        (self.timeout, self.ends_at) = (timeout, later(Timestamp::now(), timeout));
+    pub(crate) fn restart_timeout(&mut self, now: Timestamp, timeout: Duration) {
+        (self.timeout, self.ends_at) = (timeout, later(now, timeout));
         (self.time_left, self.sessions) = (None, None);
     }
 
     /// After a pause, gives it the time that it had left or `least`, whichever is longer. Its sessions get `least`.
-    pub(crate) fn continue_countdown(&mut self, least: Duration) {
-        let (now, left) = (Timestamp::now(), self.time_left.unwrap_or_default());
+    pub(crate) fn continue_countdown(&mut self, now: Timestamp, least: Duration) {
+        let left = self.time_left.unwrap_or_default();
         match &mut self.sessions {
             Some(sessions) => sessions.ends.values_mut().for_each(|end| *end = later(now, least)),
-            None => self.restart_timeout(least),
+            None => self.restart_timeout(now, least),
         }
         self.ends_at = later(now, least.max(left));
     }
@@ -188,11 +188,21 @@ impl SandboxInfo {
     }
 }
 
-/// Zero once it has passed.
-pub(crate) fn time_until(time: Timestamp) -> Duration {
-    Duration::try_from(Timestamp::now().duration_until(time)).unwrap_or_default()
+/// The time from `now` until `time`, which is zero once that has passed.
+pub(crate) fn time_between(now: Timestamp, time: Timestamp) -> Duration {
+    Duration::try_from(now.duration_until(time)).unwrap_or_default()
 }
 
 pub(crate) fn later(time: Timestamp, by: Duration) -> Timestamp {
     time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+#[cfg(test)]
+impl SandboxInfo {
+    /// A running sandbox, read from a record as the first release wrote it.
+    pub(crate) fn sample(id: &str) -> Self {
+        let mut info: Self = serde_json::from_value(crate::model::samples::record("Sandboxes")).unwrap();
+        (info.id, info.state) = (id.to_owned(), RecordedState::Running { vm: id.to_owned() });
+        Self { volumes: Vec::new(), policy: Policy::default(), has_snapshot: false, ..info }
+    }
 }

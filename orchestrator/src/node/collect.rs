@@ -4,12 +4,16 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_service::tasks::run_to_completion;
 use aenv_store::Collection;
 use serde::de::IgnoredAny;
 
-use super::Node;
+use crate::catalog::Catalog;
+use crate::cluster::ClusterService;
 use crate::model::{Error, Result, SANDBOXES, TEMPLATES};
-use crate::templates::CACHE;
+use crate::storage::{Lineage, SharedRecords};
+use crate::templates::{CACHE, TemplateService};
+use crate::vm::VmContext;
 
 const INTERVAL: Duration = Duration::from_secs(120);
 /// Rounds between two collections of a store that is this node's alone.
@@ -40,45 +44,21 @@ pub struct Collected {
     pub kept_bytes: u64,
 }
 
-/// Counts are since the server started.
-#[derive(Debug, Clone)]
-pub struct StoreStatus {
-    pub location: String,
-    pub pending_records: usize,
-    pub requests: u64,
-    pub fetched_bytes: u64,
-    pub uploaded_bytes: u64,
-    pub cache_limit_bytes: u64,
-    pub cache_used_bytes: u64,
-    /// Since the daemon started: reads of a chunk that was there, and chunks that a read had to send for.
-    pub cache_hits: u64,
-    pub cache_misses: u64,
-    /// How long a read waits for a chunk.
-    pub wait: Duration,
+/// Collects the store's garbage, keeps up with what other nodes have deleted, and checks the node's data.
+pub struct Maintenance {
+    pub(super) context: VmContext,
+    pub(super) catalog: Catalog,
+    pub(super) records: Arc<SharedRecords>,
+    pub(super) lineage: Arc<Lineage>,
+    pub(super) templates: Arc<TemplateService>,
+    pub(super) cluster: Arc<ClusterService>,
 }
 
-impl Node {
-    pub async fn store_status(&self) -> Result<StoreStatus> {
-        let (cache, counters) = (self.context.remote.cache().await?, self.context.remote.store.counters());
-        Ok(StoreStatus {
-            location: self.context.remote.store.location().to_owned(),
-            pending_records: self.records.backlog(),
-            requests: counters.requests,
-            fetched_bytes: counters.fetched_bytes,
-            uploaded_bytes: counters.uploaded_bytes,
-            cache_limit_bytes: cache.limit_bytes,
-            cache_used_bytes: cache.used_bytes,
-            cache_hits: cache.hits,
-            cache_misses: cache.misses,
-            wait: Duration::from_secs(cache.wait_seconds.into()),
-        })
-    }
-
+impl Maintenance {
     /// Deletes from the store what no record names and no node needs.
     pub async fn collect(self: &Arc<Self>, collect: Collect) -> Result<Collected> {
-        let node = self.clone();
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        tokio::spawn(async move { node.collect_now(collect).await }).await.unwrap_or(Err(Error::Stopped))
+        let maintenance = self.clone();
+        run_to_completion(async move { maintenance.collect_now(collect).await }).await
     }
 
     async fn collect_now(&self, Collect { dry_run, min_age, keep_cache }: Collect) -> Result<Collected> {
@@ -94,8 +74,8 @@ impl Node {
             ignored_records.extend(expired.iter().cloned());
         } else {
             self.context.remote.repin().await?;
-            self.collect_lost_pauses(&expired).await?;
-            self.collect_claims(min_age).await?;
+            self.cluster.collect_lost_pauses(&expired).await?;
+            self.cluster.collect_claims(min_age).await?;
         }
         let collected = store.collect(Collection { min_age, dry_run, ignored_records, own_pins }).await?;
         let aenv_store::Collected { blobs, pieces, bytes, kept_bytes } = collected;
@@ -104,20 +84,20 @@ impl Node {
     }
 
     /// Runs for ever. Only a store of the node's own is collected unasked, as nobody else knows of it.
-    pub(crate) async fn keep_up(self: Arc<Self>, mut strays: Vec<String>, owns_store: bool) {
-        if let Err(error) = self.drop_earlier_forks().await {
+    pub(crate) async fn keep_up(self: Arc<Self>, mut orphans: Vec<String>, owns_store: bool) {
+        if let Err(error) = self.cluster.drop_earlier_forks().await {
             tracing::warn!("the captures of unfinished forks stay in the store until the next start: {error}");
         }
         for round in 1_u32.. {
-            let chores = async {
+            let upkeep = async {
                 self.templates.files.delete_old().map_err(Error::io("delete old uploads"))?;
                 self.templates.forget_old_jobs().await?;
-                if strays.is_empty() {
-                    strays = self.unneeded_pauses();
+                if orphans.is_empty() {
+                    orphans = self.cluster.unneeded_pauses();
                 }
-                while let Some(key) = strays.last() {
-                    self.settle_stray(key).await?;
-                    strays.pop();
+                while let Some(key) = orphans.last() {
+                    self.cluster.let_go_of_pause(key).await?;
+                    orphans.pop();
                 }
                 self.context.remote.repin().await?;
                 self.catch_up().await?;
@@ -129,7 +109,7 @@ impl Node {
                 }
                 Ok::<_, Error>(())
             };
-            if let Err(error) = chores.await {
+            if let Err(error) = upkeep.await {
                 tracing::warn!("cannot keep up with the store: {error}");
             }
             tokio::time::sleep(INTERVAL).await;
@@ -142,11 +122,11 @@ impl Node {
             self.records.forget_deleted(folder).await?;
         }
         for key in self.records.forget_deleted(SANDBOXES).await? {
-            if let Some(Ok(sandbox)) = key.split('/').nth(1).map(|id| self.sandbox(id)) {
+            if let Some(Ok(sandbox)) = key.split('/').nth(1).map(|id| self.cluster.sandboxes.get(id)) {
                 sandbox.is_still_here().await;
             }
         }
-        self.forget_finished_forks().await?;
-        self.follow_deletions().await
+        self.cluster.forget_finished_forks().await?;
+        self.cluster.snapshots.follow_deletions().await
     }
 }

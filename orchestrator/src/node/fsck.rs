@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use aenv_proto::daemon::{BlobRange, MAX_READ_BYTES};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::Node;
+use super::collect::Maintenance;
 use crate::model::{Error, Result};
 use crate::storage::{Durability, stored_blobs};
 
@@ -43,7 +43,7 @@ impl Checked {
     }
 }
 
-impl Node {
+impl Maintenance {
     /// Local layers are always read whole. With `read_store` so are those in the store.
     pub async fn fsck(&self, read_store: bool) -> Result<Checked> {
         let mut checked = Checked::default();

@@ -1,86 +1,40 @@
-//! Making sandboxes: from a template, an image or a snapshot, or as forks of another.
+//! Creating a sandbox from a template, an image or a snapshot. Its actor begins once the sandbox is recorded.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use aenv_egress::Policy;
-use aenv_proto::guest::VolumeMount;
+use aenv_service::tasks::spawn_background;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, instrument};
 
-use super::Sandbox;
-use super::actor::Life;
+use super::actor::{Interrupt, Run, State, spawn_actor};
+use super::handle::Sandbox;
 use super::index::Label;
+use super::requests::NewSandbox;
+use super::service::SandboxService;
 use crate::capacity::PooledVm;
-use crate::catalog::Table;
-use crate::model::{
-    Error, Ingress, Lifecycle, OPERATION, RecordedState, RequestKey, Result, SandboxInfo, Team, check_recoverable,
-    stage,
-};
-use crate::node::Node;
+use crate::model::{Error, OPERATION, RecordedState, Result, SandboxInfo, Team, check_recoverable, stage};
 use crate::snapshots::Named;
-use crate::storage::{ImageName, Origin};
-use crate::templates::{NewDrive, Sizes, template_id};
+use crate::storage::Origin;
+use crate::templates::{Sizes, template_id};
 use crate::vm::{Agent, Start, Vm};
-
-/// How long the first children of a fork may have to wait for the last. If the server dies meanwhile, it is also how
-/// long they live on unclaimed.
-const FORK_LIMIT: Duration = Duration::from_secs(3600);
-
-#[derive(Clone, Default)]
-pub struct NewSandbox {
-    pub team: Team,
-    /// Or a snapshot's id or name.
-    pub template: String,
-    pub timeout: Duration,
-    pub metadata: BTreeMap<String, String>,
-    pub env: BTreeMap<String, String>,
-    pub cpu_count: Option<u32>,
-    pub memory_mib: Option<u32>,
-    pub disk_mib: Option<u32>,
-    /// Instead of the template.
-    pub image: Option<ImageName>,
-    pub drives: Vec<NewDrive>,
-    pub lifecycle: Lifecycle,
-    pub policy: Policy,
-    pub ingress: Ingress,
-    pub volumes: Vec<VolumeMount>,
-    pub request_key: Option<RequestKey>,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct NewFork {
-    pub count: usize,
-    pub timeout: Duration,
-    /// Added to the parent's, as are the variables.
-    pub metadata: BTreeMap<String, String>,
-    pub env: BTreeMap<String, String>,
-    pub request_key: Option<RequestKey>,
-}
-
-impl NewFork {
-    pub fn new(count: usize, timeout: Duration) -> Self {
-        Self { count, timeout, ..Self::default() }
-    }
-}
 
 pub(crate) type Started = Result<Arc<Sandbox>>;
 
-impl Node {
+impl SandboxService {
     /// If the caller stops waiting, no sandbox is left that it never heard of, unless it gave a key to ask again by.
     pub async fn create(self: &Arc<Self>, new: NewSandbox) -> Started {
         let Some(wanted) = new.request_key.clone() else { return self.create_anew(new).await };
-        let (node, key, flight) = (self.clone(), wanted.key.clone(), format!("{} {}", new.team, wanted.key));
+        let (service, key, flight) = (self.clone(), wanted.key.clone(), format!("{} {}", new.team, wanted.key));
         let find_or_create = async move {
-            match node.index.with(&Label::RequestKey(new.team.clone(), key)).pop() {
+            match service.shared.index.with(&Label::RequestKey(new.team.clone(), key)).pop() {
                 Some(sandbox) => Ok(sandbox),
-                None => node.create_anew(new).await,
+                None => service.create_anew(new).await,
             }
         };
         let sandbox = self.creates.join(flight, find_or_create.boxed()).await?;
@@ -94,81 +48,33 @@ impl Node {
 
     #[instrument(target = OPERATION, name = "create", skip_all)]
     async fn create_anew(self: &Arc<Self>, mut new: NewSandbox) -> Started {
-        self.check_policy(&new.team, &new.policy)?;
-        self.check_paused(&new.team)?;
-        self.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
+        self.secrets.check_policy(&new.team, &new.policy)?;
+        self.check_paused_quota(&new.team)?;
+        self.shared.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
         // Getting the template ready can take minutes.
-        let _volumes = self.hold_volumes(&new.volumes)?;
+        let _volumes = self.vms.context.volumes.hold(&new.volumes)?;
         let origin;
         (new.template, origin) = stage!("template", self.origin(&new))?;
-        let node = self.clone();
+        let service = self.clone();
         let started =
-            unless_abandoned(async move |abandoned| vec![node.start(&origin, Start::SHARED, new, &abandoned).await])
+            unless_abandoned(async move |abandoned| vec![service.start(&origin, Start::SHARED, new, &abandoned).await])
                 .await;
         started.into_iter().next().unwrap_or(Err(Error::Stopped))
-    }
-
-    /// Captures `parent` once. Each child starts or fails by itself, and all their timeouts count from the return.
-    #[instrument(target = OPERATION, name = "fork", skip_all, fields(sandbox_id = parent.info().id))]
-    pub(crate) async fn fork_anew(self: &Arc<Self>, parent: &Sandbox, fork: NewFork) -> Result<Vec<Started>> {
-        self.check_paused(&parent.info().team)?;
-        let origin = parent.fork_point().await?;
-        Ok(self.start_children(&parent.info(), origin, fork).await)
-    }
-
-    pub(crate) async fn start_children(
-        self: &Arc<Self>,
-        parent: &SandboxInfo,
-        origin: Origin,
-        fork: NewFork,
-    ) -> Vec<Started> {
-        let NewFork { count, timeout, metadata: added, env, request_key } = fork;
-        let SandboxInfo { team, template, metadata, lifecycle, policy, ingress, volumes, .. } = parent.clone();
-        let new = NewSandbox {
-            team,
-            template,
-            timeout: FORK_LIMIT,
-            metadata: metadata.into_iter().chain(added).collect(),
-            env,
-            request_key,
-            lifecycle,
-            policy,
-            ingress,
-            volumes,
-            ..NewSandbox::default()
-        };
-        let node = self.clone();
-        let children = unless_abandoned(async move |abandoned| {
-            let children = join_all(
-                (0..count).map(|_| node.start(&origin, Start::AsOneOf(count as u64), new.clone(), &abandoned)),
-            )
-            .await;
-            let release = async |child: Started| {
-                let child = child?;
-                match child.set_timeout(timeout).await {
-                    // Somebody found it in a listing.
-                    Ok(()) | Err(Error::Paused(_)) => Ok(child),
-                    Err(error) => child.kill().await.and(Err(error)),
-                }
-            };
-            join_all(children.into_iter().map(release)).await
-        });
-        children.await
     }
 
     /// Makes what such a create would start from, and fetches all of it. Returns its size, and about how much of that was
     /// not cached.
     pub async fn warm(&self, new: &NewSandbox) -> Result<(u64, u64)> {
-        self.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
+        self.shared.admission.check_size(&new.team, new.cpu_count, new.memory_mib)?;
         let (_, origin) = self.origin(new).await?;
-        self.context.remote.warm(origin.manifest_ref.intact_manifest()?.blobs().cloned().collect()).await
+        self.vms.context.remote.warm(origin.manifest_ref.intact_manifest()?.blobs().cloned().collect()).await
     }
 
     /// Its vCPUs and MiB.
     pub async fn size_of(&self, new: &NewSandbox) -> Result<(u32, u32)> {
         let default = match &new.image {
             Some(_) => self.templates.default_size(),
-            None => match self.resolve(&new.team, &new.template).await? {
+            None => match self.snapshots.resolve(&new.team, &new.template).await? {
                 Named::Template(built) => built.manifest_ref.manifest().size,
                 Named::Snapshot(_, origin) => origin.manifest_ref.manifest().size,
             },
@@ -176,9 +82,9 @@ impl Node {
         Ok((new.cpu_count.unwrap_or(default.cpu_count), new.memory_mib.unwrap_or(default.memory_mib)))
     }
 
-    fn check_paused(&self, team: &Team) -> Result<()> {
-        let count = || self.index.count(&Label::PausedOf(team.clone()));
-        team.require_room("paused", self.admission.quota(team).paused, count)
+    pub(super) fn check_paused_quota(&self, team: &Team) -> Result<()> {
+        let count = || self.shared.index.count(&Label::PausedOf(team.clone()));
+        team.require_room("paused", self.shared.admission.quota(team).paused, count)
     }
 
     /// With what the sandbox will name as its template.
@@ -192,7 +98,7 @@ impl Node {
             );
             return Ok((name.clone(), origin(manifest_ref, name)));
         }
-        match self.resolve(&new.team, &new.template).await? {
+        match self.snapshots.resolve(&new.team, &new.template).await? {
             Named::Template(built) => {
                 let name = built.name().to_owned();
                 let id = if self.templates.is_built_in(&name) { name.clone() } else { template_id(&name) };
@@ -212,7 +118,7 @@ impl Node {
         }
     }
 
-    async fn start(
+    pub(super) async fn start(
         self: &Arc<Self>,
         origin: &Origin,
         start: Start,
@@ -221,23 +127,25 @@ impl Node {
     ) -> Started {
         check_recoverable(&new.metadata)?;
         let asked = Instant::now();
-        let _volumes = self.hold_volumes(&new.volumes)?;
-        let _turn =
-            abandoned.run_until_cancelled(self.turn_to_start(&origin.manifest_ref)).await.ok_or(Error::Stopped)?;
-        let seat = self.admission.seat(&new.team, origin.manifest_ref.intact_manifest()?.size)?;
-        let mut spare = self.pool.take(&origin.manifest_ref, start == Start::SHARED, asked);
+        let _volumes = self.vms.context.volumes.hold(&new.volumes)?;
+        let _turn = abandoned
+            .run_until_cancelled(self.vms.start_queue.wait(&origin.manifest_ref))
+            .await
+            .ok_or(Error::Stopped)?;
+        let permit = self.shared.admission.admit(&new.team, origin.manifest_ref.intact_manifest()?.size)?;
+        let mut pooled = self.pool.take(&origin.manifest_ref, start == Start::SHARED, asked);
         let (vm, info) = loop {
-            let was_restored = spare.as_ref().is_some_and(|spare| spare.restored.is_some());
-            let next = spare.take().unwrap_or_else(|| PooledVm { vm: self.new_vm(), restored: None });
+            let was_restored = pooled.as_ref().is_some_and(|pooled| pooled.restored.is_some());
+            let next = pooled.take().unwrap_or_else(|| PooledVm { vm: self.pool.new_vm(), restored: None });
             let id = next.vm.id.clone();
             let outcome = self.start_on(next, origin, start, new.clone()).await;
             if outcome.is_err() {
-                self.forget_volume_client(id, &new.volumes).await;
+                self.vms.context.volumes.forget_client(id, &new.volumes).await;
             }
             match outcome {
-                // It may have ended while it waited. The daemon replaces a shell that has.
+                // It may have ended while it waited. The daemon replaces a prepared VM that has.
                 Err(error) if was_restored => {
-                    tracing::warn!("a machine from a pool has failed: {}", error.for_log());
+                    tracing::warn!("a VM from a pool has failed: {}", error.for_log());
                 }
                 outcome => break outcome?,
             }
@@ -249,19 +157,20 @@ impl Node {
             info.template,
             asked.elapsed()
         );
-        let killed = vm.abort.clone();
-        Ok(Sandbox::run(self, info, Life::running(self, vm, false, Some(seat)), killed, true))
+        let interrupt = Interrupt::new(vm.abort.clone());
+        Ok(spawn_actor(&self.shared, &self.vms, info, State::Running(Run::new(vm, permit)), interrupt, true))
     }
 
     async fn start_on(
         &self,
-        spare: PooledVm,
+        pooled: PooledVm,
         origin: &Origin,
         start: Start,
         new: NewSandbox,
     ) -> Result<(Vm, SandboxInfo)> {
-        let mounts = self.mounts(&spare.vm.id, &new.volumes);
-        let vm = spare.vm.with_egress(&new.team, &new.policy, mounts);
+        let mut vm = pooled.vm;
+        let client = vm.id.clone();
+        vm.attach_egress(&new.team, &new.policy, &client, &new.volumes);
         let (id, manifest) = (vm.id.clone(), origin.manifest_ref.manifest());
         let mut info = SandboxInfo {
             state: RecordedState::Running { vm: id.clone() },
@@ -298,11 +207,11 @@ impl Node {
             stage!("identity", agent.identify_as(&info))?;
             info.protocol = agent.protocol();
             info.started_at = Timestamp::now();
-            info.restart_timeout(new.timeout);
+            info.restart_timeout(info.started_at, new.timeout);
             // The last step. Until it is done, the next server would destroy the VM as nobody's.
-            stage!("catalog", self.catalog.put(Table::Sandboxes, &info.id, &info))
+            stage!("catalog", self.shared.records.save(&info))
         };
-        match spare.restored {
+        match pooled.restored {
             Some(restored) => vm.hand_over(restored, finish).await?,
             None => vm.start(&origin.manifest_ref, start, finish).await?,
         }
@@ -312,17 +221,17 @@ impl Node {
 
 /// Runs `work` in a task of its own, so that its steps or their undoing always run to the end. If the caller stops
 /// waiting, `work` is told, and the sandboxes that it made are killed.
-async fn unless_abandoned<Work>(work: impl FnOnce(CancellationToken) -> Work) -> Vec<Started>
+pub(super) async fn unless_abandoned<Work>(work: impl FnOnce(CancellationToken) -> Work) -> Vec<Started>
 where
     Work: Future<Output = Vec<Started>> + Send + 'static,
 {
     let ((reply, outcome), abandoned) = (oneshot::channel(), CancellationToken::new());
     let work = work(abandoned.clone()).in_current_span();
     let _on_hang_up = abandoned.drop_guard();
-    tokio::spawn(async move {
+    spawn_background("starting sandboxes", async move {
         if let Err(unclaimed) = reply.send(work.await) {
             join_all(unclaimed.iter().flatten().map(|sandbox| sandbox.kill())).await;
         }
     });
-    outcome.await.unwrap_or_default()
+    outcome.await.expect("starting sandboxes has panicked")
 }

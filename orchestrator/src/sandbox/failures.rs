@@ -41,18 +41,18 @@ impl Failure {
 
 pub(crate) struct Failures {
     catalog: Catalog,
-    in_a_cluster: bool,
+    is_in_cluster: bool,
     /// Oldest first.
     all: Mutex<VecDeque<Arc<Failure>>>,
 }
 
 impl Failures {
-    pub async fn open(catalog: Catalog, in_a_cluster: bool) -> Result<Self> {
+    pub async fn open(catalog: Catalog, is_in_cluster: bool) -> Result<Self> {
         let mut rows: Vec<(String, Failure)> = catalog.all(Table::Failures).await?;
         rows.sort_by_key(|(_, failure)| failure.failed_at);
         Ok(Self {
             catalog,
-            in_a_cluster,
+            is_in_cluster,
             all: Mutex::new(rows.into_iter().map(|(_, failure)| failure.into()).collect()),
         })
     }
@@ -62,7 +62,7 @@ impl Failures {
         if self.cause(&info.team, &info.id).is_some() {
             return;
         }
-        let remains = serde_json::to_value(info).ok().filter(|_| self.in_a_cluster && info.has_fallback());
+        let remains = serde_json::to_value(info).ok().filter(|_| self.is_in_cluster && info.has_fallback());
         let failure = Arc::new(Failure { remains, ..Failure::of(info, Timestamp::now(), cause) });
         let forgotten = {
             let mut all = self.all.lock();
@@ -103,4 +103,11 @@ impl Failures {
     pub fn list(&self, team: &Team) -> Vec<Arc<Failure>> {
         self.all.lock().iter().filter(|failure| team.sees(&failure.team)).cloned().collect()
     }
+}
+
+#[test]
+fn stored_records_keep_their_fields() {
+    use crate::model::samples;
+
+    samples::assert_table::<Failure>("Failures");
 }

@@ -9,7 +9,6 @@ use tokio::sync::broadcast;
 
 use super::Sandbox;
 use crate::model::{SandboxInfo, Team};
-use crate::node::Node;
 
 /// When it started, in nanoseconds since 1970, and its id.
 pub type Position = (i128, String);
@@ -76,7 +75,7 @@ impl SandboxInfo {
 
 impl SandboxIndex {
     /// Again whenever its labels may have changed.
-    pub fn enter(&self, sandbox: &Arc<Sandbox>) {
+    pub fn insert(&self, sandbox: &Arc<Sandbox>) {
         let (mut tables, info) = (self.tables.write(), sandbox.info());
         tables.remove(&info.id);
         for label in labels(&info) {
@@ -86,7 +85,7 @@ impl SandboxIndex {
         tables.by_id.insert(info.id.clone(), (sandbox.clone(), info));
     }
 
-    pub fn leave(&self, id: &str) {
+    pub fn remove(&self, id: &str) {
         self.tables.write().remove(id);
         let _ = self.changes.send(id.into());
     }
@@ -122,10 +121,10 @@ impl Search {
     }
 }
 
-impl Node {
+impl SandboxIndex {
     /// It takes as long as the page and those that `fits` or a further label turns down.
     pub fn search(&self, search: Search, fits: impl Fn(&SandboxInfo) -> bool) -> Vec<Arc<SandboxInfo>> {
-        let tables = self.index.tables.read();
+        let tables = self.tables.read();
         let mut sets: Vec<_> =
             search.labels.iter().map(|label| tables.by_label.get(label)).collect::<Option<_>>().unwrap_or_default();
         sets.sort_by_key(|members| members.len());

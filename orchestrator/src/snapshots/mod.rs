@@ -1,21 +1,21 @@
 //! Finding what a name stands for, a template or a snapshot, on this node or in the store.
 
+mod repeats;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_service::tasks::run_to_completion;
 use serde::{Deserialize, Serialize};
 
-use crate::capacity::QuotaReservation;
+use crate::capacity::{Admission, QuotaReservation};
 use crate::model::{Checkpoint, Error, NAMES, Result, SNAPSHOTS, Team, is_random_id, name_key, snapshot_key};
-use crate::node::Node;
 use crate::storage::{
-    CheckpointInfo, Durability, ImageName, ManifestRef, Origin, PublishState, PutOptions, SharedRecord,
+    CheckpointInfo, Durability, ImageName, Lineage, ManifestRef, Origin, PublishState, PutOptions, RemoteStorage,
+    SharedRecord, SharedRecords, UPLOAD_DELAY,
 };
-use crate::templates::{Built, NAME_TRUSTED_FOR, NewBuild, Pushed, check_name};
-
-/// Most snapshots of a search, and most pauses between two turns, are gone before this has passed.
-pub(crate) const UPLOAD_DELAY: Duration = Duration::from_secs(5);
+use crate::templates::{Built, NAME_TRUSTED_FOR, Pushed, TemplateService, check_name};
 
 /// A snapshot in the shared records.
 #[derive(Serialize, Deserialize)]
@@ -38,14 +38,27 @@ fn info_of(Shared { checkpoint, name, .. }: Shared, named: impl FnOnce(&str) -> 
     CheckpointInfo { checkpoint: checkpoint.into(), name, durability: Some(Durability::Store) }
 }
 
-impl Node {
+pub struct SnapshotService {
+    pub(crate) lineage: Arc<Lineage>,
+    pub(crate) records: Arc<SharedRecords>,
+    pub(crate) remote: Arc<RemoteStorage>,
+    pub(crate) templates: Arc<TemplateService>,
+    pub(crate) admission: Arc<Admission>,
+}
+
+impl SnapshotService {
+    /// This node's snapshots, and the forks and deleted snapshots that something descends from, in no order.
+    pub fn checkpoints(&self, team: &Team) -> Vec<CheckpointInfo> {
+        self.lineage.checkpoints().into_iter().filter(|info| team.sees(&info.checkpoint.team)).collect()
+    }
+
     /// One of this node's own.
-    pub fn snapshot(&self, team: &Team, id_or_name: &str) -> Result<CheckpointInfo> {
+    pub fn get_local(&self, team: &Team, id_or_name: &str) -> Result<CheckpointInfo> {
         self.lineage.snapshot(team, id_or_name)
     }
 
     /// Of any node on the store.
-    pub async fn find_snapshot(&self, team: &Team, id_or_name: &str) -> Result<CheckpointInfo> {
+    pub async fn find(&self, team: &Team, id_or_name: &str) -> Result<CheckpointInfo> {
         let id = self.snapshot_id(team, id_or_name).await?;
         if let Ok(own) = self.lineage.snapshot(team, &id) {
             if let Some(name) = &own.name {
@@ -72,7 +85,7 @@ impl Node {
     }
 
     /// Of all nodes on the store, in no order.
-    pub async fn snapshots(&self, team: &Team) -> Result<Vec<CheckpointInfo>> {
+    pub async fn list(&self, team: &Team) -> Result<Vec<CheckpointInfo>> {
         let own = self.checkpoints(team).into_iter().filter(|info| info.durability.is_some());
         // Of those that have reached the store, the store says whether they exist and what they are called.
         let (mut all, mut sent): (Vec<_>, Vec<_>) = own.partition(|info| !self.is_sent(&info.checkpoint.id));
@@ -111,20 +124,19 @@ impl Node {
     }
 
     /// Harms nothing that was made from it.
-    pub async fn delete_snapshot(self: &Arc<Self>, team: &Team, id_or_name: &str) -> Result<()> {
-        let (node, CheckpointInfo { checkpoint, name, .. }) =
-            (self.clone(), self.find_snapshot(team, id_or_name).await?);
+    pub async fn delete(self: &Arc<Self>, team: &Team, id_or_name: &str) -> Result<()> {
+        let (service, CheckpointInfo { checkpoint, name, .. }) = (self.clone(), self.find(team, id_or_name).await?);
         let delete = async move {
             let key = snapshot_key(&checkpoint.id);
-            let is_own = node.lineage.snapshot(&checkpoint.team, &checkpoint.id).is_ok();
+            let is_own = service.lineage.snapshot(&checkpoint.team, &checkpoint.id).is_ok();
             if is_own {
-                node.lineage.delete(&checkpoint.id).await?;
-            } else if node.records.local::<Shared>(&key)?.is_none() {
+                service.lineage.delete(&checkpoint.id).await?;
+            } else if service.records.local::<Shared>(&key)?.is_none() {
                 return Err(Error::UnknownSnapshot(checkpoint.id.clone()));
             }
-            node.records.retract(&key).await?;
+            service.records.retract(&key).await?;
             if let Some(name) = name.as_deref().map(|name| name_key(&checkpoint.team, name))
-                && node
+                && service
                     .records
                     .get::<String>(&name, Duration::ZERO)
                     .await
@@ -132,55 +144,28 @@ impl Node {
                     .flatten()
                     .is_some_and(|named| named.value == checkpoint.id)
             {
-                node.records.delete(&name).await?;
-                tokio::join!(node.records.settle(&name), node.records.settle(&key));
+                service.records.delete(&name).await?;
+                tokio::join!(service.records.settle(&name), service.records.settle(&key));
                 return Ok(());
             }
-            node.records.settle(&key).await;
+            service.records.settle(&key).await;
             Ok(())
         };
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        tokio::spawn(delete).await.unwrap_or(Err(Error::Stopped))
+        run_to_completion(delete).await
     }
 
     /// For a snapshot that another node has just deleted.
-    pub async fn forget_snapshot(self: &Arc<Self>, id: &str) -> Result<()> {
+    pub async fn forget(self: &Arc<Self>, id: &str) -> Result<()> {
         match self.lineage.snapshot(&Team::OPERATOR, id) {
-            Ok(_) => self.delete_snapshot(&Team::OPERATOR, id).await,
+            Ok(_) => self.delete(&Team::OPERATOR, id).await,
             Err(_) if self.is_sent(id) => self.records.forget(&snapshot_key(id)).await,
             Err(_) => Ok(()),
         }
     }
 
-    /// Returns the build's id, and the request with the tags that it will give.
-    pub async fn request_build(&self, request: NewBuild) -> Result<(String, NewBuild)> {
-        let base = |name: &str| name.split(':').next().map(str::to_owned);
-        let is_it = |info: &CheckpointInfo| {
-            [Some(&info.checkpoint.id), info.name.as_ref()]
-                .into_iter()
-                .flatten()
-                .any(|name| base(name) == base(&request.name))
-        };
-        let team = &request.team;
-        self.admission.check_size(team, request.sizes.cpu_count, request.sizes.memory_mib)?;
-        if self.checkpoints(team).iter().filter(|info| info.checkpoint.team == *team).any(is_it) {
-            return Err(Error::NameTaken(request.name));
-        }
-        let existing = || async {
-            let mut own = self.templates.templates(team).await?;
-            own.retain(|template| !template.built_in);
-            // Another build of a template needs no room.
-            let is_new = own.iter().all(|template| Some(&template.name) != base(&request.name).as_ref());
-            Ok(if is_new { own.len() } else { 0 })
-        };
-        let most = self.admission.quota(team).templates;
-        let _reserved = self.admission.reservations.reserve(team, "templates", most, existing).await?;
-        self.templates.request_build(request).await
-    }
-
     /// Publishes the root disk of a template or a snapshot.
     pub async fn push(self: &Arc<Self>, team: &Team, name: &str, target: ImageName) -> Result<Pushed> {
-        if !team.is_operator() && target.credentials.is_none() && self.context.remote.registries.has_logins() {
+        if !team.is_operator() && target.credentials.is_none() && self.remote.registries.has_logins() {
             return Err(Error::NeedsLogin);
         }
         let (templates, named) = (self.templates.clone(), self.resolve(team, name).await?);
@@ -190,8 +175,8 @@ impl Node {
                 Named::Snapshot(_, origin) => templates.push_snapshot(origin.manifest_ref, &target).await,
             }
         };
-        // A task of its own, so that a caller who hangs up leaves no VM behind.
-        tokio::spawn(push).await.unwrap_or(Err(Error::Stopped))
+        // It runs to completion, so that a caller who hangs up leaves no VM behind.
+        run_to_completion(push).await
     }
 
     pub(crate) async fn resolve(&self, team: &Team, name: &str) -> Result<Named> {
@@ -204,14 +189,14 @@ impl Node {
         {
             return Ok(Named::Template(built.into()));
         }
-        match self.snapshot_origin(team, name).await {
+        match self.origin(team, name).await {
             Err(Error::UnknownSnapshot(_)) => Ok(Named::Template(self.templates.require(team, name).await?.into())),
             found => found.map(|(id, origin)| Named::Snapshot(id, origin)),
         }
     }
 
     /// With its id. Only in a cluster is another node's snapshot a checkpoint in this node's lineage.
-    pub(crate) async fn snapshot_origin(&self, team: &Team, id_or_name: &str) -> Result<(String, Origin)> {
+    pub(crate) async fn origin(&self, team: &Team, id_or_name: &str) -> Result<(String, Origin)> {
         let id = self.snapshot_id(team, id_or_name).await?;
         if let Ok(own) = self.lineage.origin(team, &id) {
             return Ok((id, own));
@@ -223,7 +208,7 @@ impl Node {
         ))
     }
 
-    pub(crate) async fn admit_snapshot(&self, team: &Team, name: Option<&str>) -> Result<Option<QuotaReservation>> {
+    pub(crate) async fn admit(&self, team: &Team, name: Option<&str>) -> Result<Option<QuotaReservation>> {
         if let Some(name) = name {
             check_name(name)?;
             if self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.checkpoint.id == name) {
@@ -231,14 +216,14 @@ impl Node {
             }
         }
         let existing = || async {
-            let all = if self.lease().is_some() { self.snapshots(team).await? } else { self.checkpoints(team) };
+            let all = if self.records.is_in_cluster() { self.list(team).await? } else { self.checkpoints(team) };
             Ok(all.iter().filter(|info| info.durability.is_some()).count())
         };
         self.admission.reservations.reserve(team, "snapshots", self.admission.quota(team).snapshots, existing).await
     }
 
     /// Sends one of this node's snapshots on its way to the store.
-    pub(crate) async fn share_snapshot(&self, info: &CheckpointInfo) -> Result<()> {
+    pub(crate) async fn share(&self, info: &CheckpointInfo) -> Result<()> {
         let Origin { manifest_ref, env, .. } = self.lineage.origin(&info.checkpoint.team, &info.checkpoint.id)?;
         // One that has the data of a pause is reported as in the store whenever that is.
         let delay = if manifest_ref.durability() == Durability::Store { Duration::ZERO } else { UPLOAD_DELAY };
@@ -271,7 +256,7 @@ impl Node {
     }
 
     /// Returns when one of this node's own is in the store.
-    pub async fn publish_snapshot(&self, info: &CheckpointInfo) -> Result<()> {
+    pub async fn publish(&self, info: &CheckpointInfo) -> Result<()> {
         self.records.publish(&snapshot_key(&info.checkpoint.id)).await?;
         match &info.name {
             Some(name) => self.records.publish(&name_key(&info.checkpoint.team, name)).await,
@@ -280,11 +265,11 @@ impl Node {
     }
 
     /// Finishes what a crash between the lineage and the shared records has left.
-    pub(crate) async fn reconcile_snapshots(&self) -> Result<()> {
+    pub(crate) async fn reconcile(&self) -> Result<()> {
         for info in self.lineage.checkpoints().iter().filter(|info| info.durability.is_some()) {
             let stage = self.records.publish_state(&snapshot_key(&info.checkpoint.id));
             if stage.is_none() || stage == Some(PublishState::Unsent) && info.name.is_some() {
-                self.share_snapshot(info).await?;
+                self.share(info).await?;
             }
         }
         Ok(())
@@ -339,4 +324,12 @@ impl Node {
         }
         Err(Error::UnknownSnapshot(given.to_owned()))
     }
+}
+
+#[test]
+fn stored_records_keep_their_fields() {
+    use crate::model::samples;
+
+    let snapshots = samples::table("Shelf").into_iter().filter(|(key, _)| key.starts_with(SNAPSHOTS));
+    assert_ne!(snapshots.map(|(_, row)| samples::assert_round_trip::<Shared>(&row["value"])).count(), 0);
 }

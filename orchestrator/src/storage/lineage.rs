@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::manifests::{Durability, LoadedManifests, ManifestRef};
 use crate::catalog::{Catalog, Table};
+use crate::concurrency::{Pinnable, Pinned};
 use crate::model::{Checkpoint, CheckpointKind, Error, LineagePosition, Result, Team};
 
 /// The most checkpoints that travel with a record to another node.
@@ -30,7 +31,7 @@ pub struct CheckpointInfo {
 pub(crate) struct Origin {
     pub manifest_ref: ManifestRef,
     pub root: String,
-    pub checkpoint: Option<Arc<Checkpoint>>,
+    pub checkpoint: Option<Pinned<Checkpoint>>,
     pub env: BTreeMap<String, String>,
 }
 
@@ -56,8 +57,8 @@ struct Row {
 }
 
 struct Entry {
-    /// Whoever holds a clone keeps the entry.
-    checkpoint: Arc<Checkpoint>,
+    /// The entry stays while this is pinned.
+    checkpoint: Pinnable<Checkpoint>,
     name: Option<String>,
     content: Option<(ManifestRef, BTreeMap<String, String>)>,
     /// Another node took it, and the store may have its content.
@@ -67,8 +68,7 @@ struct Entry {
 impl Entry {
     fn info(&self) -> CheckpointInfo {
         let durability = self.content.as_ref().map(|(manifest_ref, _)| manifest_ref.durability());
-        // A copy, which keeps nothing.
-        CheckpointInfo { checkpoint: Checkpoint::clone(&self.checkpoint).into(), name: self.name.clone(), durability }
+        CheckpointInfo { checkpoint: self.checkpoint.value(), name: self.name.clone(), durability }
     }
 }
 
@@ -105,9 +105,7 @@ impl Tree {
 
     fn needed(&self) -> HashSet<&String> {
         let mut needed = HashSet::new();
-        for entry in
-            self.entries.values().filter(|entry| entry.content.is_some() || Arc::strong_count(&entry.checkpoint) > 1)
-        {
+        for entry in self.entries.values().filter(|entry| entry.content.is_some() || entry.checkpoint.is_pinned()) {
             let mut next = Some(entry);
             while let Some(entry) = next.filter(|entry| needed.insert(&entry.checkpoint.id)) {
                 next = entry.checkpoint.position.parent.as_ref().and_then(|parent| self.entries.get(parent));
@@ -131,7 +129,7 @@ impl Lineage {
         let mut tree = Tree::default();
         for (id, Row { checkpoint, manifest, is_foreign, env }) in catalog.all::<_, Vec<_>>(Table::Checkpoints).await? {
             let content = manifest.and_then(|key| Some((found.get(&key)?.clone(), env)));
-            tree.entries.insert(id, Entry { checkpoint: checkpoint.into(), name: None, content, is_foreign });
+            tree.entries.insert(id, Entry { checkpoint: Pinnable::new(checkpoint), name: None, content, is_foreign });
         }
         for (name, id) in catalog.all::<String, Vec<_>>(Table::Names).await? {
             let (team, name) = Team::unscope(&name);
@@ -162,7 +160,7 @@ impl Lineage {
         let mut tree = self.tree.write();
         tree.entries.insert(
             checkpoint.id.clone(),
-            Entry { checkpoint: checkpoint.clone(), name: None, content, is_foreign: false },
+            Entry { checkpoint: checkpoint.pinnable(), name: None, content, is_foreign: false },
         );
         if let Some(name) = name {
             tree.name(&checkpoint.id, &checkpoint.team, name);
@@ -197,7 +195,7 @@ impl Lineage {
         let tree = self.tree.read();
         let Entry { checkpoint, content, .. } = tree.snapshot(team, id_or_name)?;
         let (manifest_ref, env) = content.clone().expect("a snapshot has content");
-        Ok(Origin { manifest_ref, root: checkpoint.position.root.clone(), checkpoint: Some(checkpoint.clone()), env })
+        Ok(Origin { manifest_ref, root: checkpoint.position.root.clone(), checkpoint: Some(checkpoint.pin()), env })
     }
 
     /// For a snapshot whose name another node has moved or deleted.
@@ -233,7 +231,7 @@ impl Lineage {
     }
 
     /// Adds the checkpoints that it lacks. They stay for as long as the result does, which is the first of them.
-    pub async fn import(&self, mut checkpoints: Vec<Checkpoint>) -> Result<Option<Arc<Checkpoint>>> {
+    pub async fn import(&self, mut checkpoints: Vec<Checkpoint>) -> Result<Option<Pinned<Checkpoint>>> {
         let Some(first) = checkpoints.first().map(|checkpoint| checkpoint.id.clone()) else { return Ok(None) };
         let _pruning = self.pruning.lock().await;
         checkpoints.truncate(
@@ -251,7 +249,7 @@ impl Lineage {
         let entry = |checkpoint: Checkpoint| {
             (
                 checkpoint.id.clone(),
-                Entry { checkpoint: checkpoint.into(), name: None, content: None, is_foreign: true },
+                Entry { checkpoint: Pinnable::new(checkpoint), name: None, content: None, is_foreign: true },
             )
         };
         self.tree.write().entries.extend(checkpoints.into_iter().map(entry));
@@ -259,8 +257,8 @@ impl Lineage {
     }
 
     /// The checkpoint stays for as long as the result does.
-    pub fn pin(&self, id: &str) -> Option<Arc<Checkpoint>> {
-        self.tree.read().entries.get(id).map(|entry| entry.checkpoint.clone())
+    pub fn pin(&self, id: &str) -> Option<Pinned<Checkpoint>> {
+        self.tree.read().entries.get(id).map(|entry| entry.checkpoint.pin())
     }
 
     /// In no order.
@@ -283,4 +281,11 @@ impl Lineage {
         }
         Ok(())
     }
+}
+
+#[test]
+fn stored_records_keep_their_fields() {
+    use crate::model::samples;
+
+    samples::assert_table::<Row>("Steps");
 }

@@ -10,5 +10,7 @@ mod remote;
 pub use self::lineage::CheckpointInfo;
 pub(crate) use self::lineage::{Lineage, Origin};
 pub use self::manifests::{Durability, LoadedManifests, ManifestEntry, ManifestRef, Storage};
-pub use self::records::{PublishState, PutOptions, SharedRecord, SharedRecords, parse, stored_blobs};
+pub use self::records::{
+    PublishGuard, PublishState, PutOptions, SharedRecord, SharedRecords, UPLOAD_DELAY, parse, stored_blobs,
+};
 pub use self::remote::{DaemonBlob, ImageName, RegistrySettings, RemoteBlob, RemoteBlobs, RemoteStorage, plan_bundles};

@@ -77,7 +77,7 @@ impl TemplateService {
         })
     }
 
-    pub(crate) fn built_in_states(&self) -> BTreeMap<String, TemplateState> {
+    pub fn built_in_states(&self) -> BTreeMap<String, TemplateState> {
         self.built_in.read().iter().map(|(name, slot)| (name.clone(), slot.state())).collect()
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use aenv_service::tasks::{catch_panic, spawn_background};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,7 @@ use super::names::{DEFAULT_TAG, Name, build_key, ids_for};
 use super::{BuildInfo, Recipe, Sizes, TemplateService, template_id};
 use crate::catalog::{Catalog, Table};
 use crate::model::{Error, Result, Team};
-use crate::storage::PublishState;
+use crate::storage::{CheckpointInfo, PublishState};
 
 const MAX_UNFINISHED: usize = 4096;
 /// Beyond so many, builds that are not under way are forgotten an hour after their last change, and their logs too.
@@ -102,7 +103,32 @@ impl Job {
 
 impl TemplateService {
     /// Returns the build's id, and the request with the tags that it will give.
-    pub(crate) async fn request_build(&self, mut request: NewBuild) -> Result<(String, NewBuild)> {
+    pub async fn request_build(&self, request: NewBuild) -> Result<(String, NewBuild)> {
+        let base = |name: &str| name.split(':').next().map(str::to_owned);
+        let is_it = |info: &CheckpointInfo| {
+            [Some(&info.checkpoint.id), info.name.as_ref()]
+                .into_iter()
+                .flatten()
+                .any(|name| base(name) == base(&request.name))
+        };
+        let team = &request.team;
+        self.admission.check_size(team, request.sizes.cpu_count, request.sizes.memory_mib)?;
+        if self.lineage.checkpoints().iter().filter(|info| info.checkpoint.team == *team).any(is_it) {
+            return Err(Error::NameTaken(request.name));
+        }
+        let existing = || async {
+            let mut own = self.list(team).await?;
+            own.retain(|template| !template.built_in);
+            // Another build of a template needs no room.
+            let is_new = own.iter().all(|template| Some(&template.name) != base(&request.name).as_ref());
+            Ok(if is_new { own.len() } else { 0 })
+        };
+        let most = self.admission.quota(team).templates;
+        let _reserved = self.admission.reservations.reserve(team, "templates", most, existing).await?;
+        self.enter_build(request).await
+    }
+
+    async fn enter_build(&self, mut request: NewBuild) -> Result<(String, NewBuild)> {
         let Name { base, tag } = Name::parse(&request.name)?;
         let mut tags: Vec<String> = tag.map(str::to_owned).into_iter().chain(request.tags.clone()).collect();
         if tags.is_empty() {
@@ -143,14 +169,14 @@ impl TemplateService {
             }
         }
         let (templates, id) = (self.clone(), id.to_owned());
-        tokio::spawn(async move {
+        spawn_background("a build", async move {
             let (worker, running) = (templates.clone(), job.clone());
-            let work = tokio::spawn(async move {
+            let work = catch_panic(async move {
                 let row = running.row();
                 worker.catalog.put(Table::Jobs, &row.id, &row).await?;
                 worker.follow(&running, recipe).await
             });
-            let recorded = match work.await.unwrap_or(Err(Error::Stopped)) {
+            let recorded = match work.await.unwrap_or_else(|panic| Err(Error::Panicked(panic))) {
                 Err(error) if !job.cancel.is_cancelled() => {
                     let message = error.to_string();
                     // The output that the rest of it repeats is in the log already.

@@ -15,15 +15,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_service::tasks::run_to_completion;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use self::build::Disk;
 pub use self::build::{
-    Action, BuildLog, BuildStep, Builder, CACHE, CopyStep, Level, LogEntry, Phase, Progress, Startup,
+    Action, BuildLog, BuildStep, Builder, CACHE, CopyStep, Disk, Level, LogEntry, Phase, Progress, Startup,
 };
 pub use self::built_in::TemplateState;
 pub use self::files::Files;
@@ -34,10 +34,11 @@ pub use self::names::{check_name, template_id};
 pub use self::push::Pushed;
 pub use self::recipe::{Base, BuildUser, Recipe};
 pub use self::start::{NewDrive, Sizes};
+use crate::capacity::Admission;
 use crate::catalog::Catalog;
 use crate::concurrency::SingleFlight;
 use crate::model::{Error, Manifest, Result, TEMPLATES, Team, VmSize};
-use crate::storage::{ManifestRef, PutOptions, SharedRecord, SharedRecords};
+use crate::storage::{Lineage, ManifestRef, PutOptions, SharedRecord, SharedRecords};
 
 /// How long a node may go on using a tag or a name that another has moved.
 pub(crate) const NAME_TRUSTED_FOR: Duration = Duration::from_secs(2);
@@ -124,6 +125,8 @@ pub struct TemplateService {
     builder: Builder,
     records: Arc<SharedRecords>,
     catalog: Catalog,
+    admission: Arc<Admission>,
+    lineage: Arc<Lineage>,
     step_limit: Duration,
     build_user: BuildUser,
     built_in: RwLock<BTreeMap<String, built_in::Slot>>,
@@ -139,8 +142,9 @@ pub struct TemplateService {
 impl TemplateService {
     pub(crate) async fn open(
         builder: Builder,
-        records: Arc<SharedRecords>,
         catalog: Catalog,
+        admission: Arc<Admission>,
+        lineage: Arc<Lineage>,
         files: Files,
         step_limit: Duration,
         build_user: BuildUser,
@@ -149,8 +153,10 @@ impl TemplateService {
         let (built_in, starts, remakes, reservations, deleting) = Default::default();
         Ok(Arc::new(Self {
             files,
+            records: builder.records.clone(),
             builder,
-            records,
+            admission,
+            lineage,
             catalog,
             step_limit,
             build_user,
@@ -168,7 +174,7 @@ impl TemplateService {
     }
 
     /// Its own and those of the images folder, in no order.
-    pub async fn templates(&self, team: &Team) -> Result<Vec<TemplateInfo>> {
+    pub async fn list(&self, team: &Team) -> Result<Vec<TemplateInfo>> {
         let all = self.gather(self.records.list(TEMPLATES).await?).into_values();
         Ok(all.filter(|template| template.team == *team || template.built_in).collect())
     }
@@ -359,10 +365,9 @@ impl TemplateService {
             for key in &keys {
                 records.delete(key).await?;
             }
-            Ok(keys)
+            Ok::<_, Error>(keys)
         };
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        self.settle(&tokio::spawn(delete).await.unwrap_or(Err(Error::Stopped))?).await;
+        self.settle(&run_to_completion(delete).await?).await;
         Ok(())
     }
 
@@ -387,4 +392,15 @@ impl Built {
     pub fn name(&self) -> &str {
         &self.build.name
     }
+}
+
+#[test]
+fn a_stored_build_keeps_its_fields() {
+    crate::model::samples::assert_round_trip::<Build>(&serde_json::json!({
+        "id": "a", "team": "b", "name": "c", "folder_of": null,
+        "created_at": "2026-12-29T00:00:00Z", "finished_at": "2026-12-29T00:00:01Z",
+        "shape": {"cpu_count": 1, "memory_mib": 2, "disk_mib": 3},
+        "startup": {"start": "d", "ready": null},
+        "base_layers": 4, "base_mib": 5, "base_bytes": 6,
+    }));
 }

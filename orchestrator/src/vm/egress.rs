@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aenv_egress::{Access, Gateway, Policy, Reports};
 use aenv_proto::daemon::{DIAL_GUEST, DIAL_OUTLET};
+use aenv_service::tasks::spawn_background;
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
 
@@ -52,7 +53,7 @@ impl EgressPort {
         };
         let running = gateway.run(self.context.outside.clone(), access);
         let connector = self.connector.clone();
-        tokio::spawn(async move {
+        spawn_background("a guest's egress", async move {
             if let Some(Err(error)) = connector.until_disconnected(running).await {
                 tracing::warn!("machine {} has lost its network: {error}", connector.name());
             }
@@ -94,6 +95,6 @@ impl EgressPort {
             egress.open(gateway);
         };
         let connector = self.connector.clone();
-        tokio::spawn(async move { connector.until_disconnected(reopening).await });
+        spawn_background("a guest's egress", async move { connector.until_disconnected(reopening).await });
     }
 }

@@ -3,6 +3,7 @@
 use std::io::{self, Read};
 
 use aenv_proto::guest::{PROTOCOL_HEADER, Protocol};
+use aenv_service::tasks::spawn_owned;
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited, StreamBody};
@@ -52,7 +53,7 @@ pub struct Connection {
 impl Connection {
     pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<Self> {
         let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-        Ok(Self { sender, _driver: AbortOnDropHandle::new(tokio::spawn(driver)), protocol: Protocol::default() })
+        Ok(Self { sender, _driver: spawn_owned(driver), protocol: Protocol::default() })
     }
 
     pub async fn call(&mut self, method: Method, path: &str, body: Body) -> io::Result<()> {

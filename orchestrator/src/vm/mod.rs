@@ -14,4 +14,5 @@ pub use self::agent::Agent;
 pub use self::connector::{GuestConnector, GuestStream};
 pub use self::egress::EgressPort;
 pub use self::instance::{Capture, Restored, Start, Vm, VmContext, explain, printable};
+pub use self::mounts::VolumeMounter;
 pub use self::vmm::DiskRate;

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use aenv_egress::VolumeServer;
 use aenv_proto::guest::{Protocol, VolumeMount};
-use aenv_volumes::{Grant, Hold};
+use aenv_service::tasks::run_blocking;
+use aenv_volumes::{Grant, Hold, Volumes};
 
 use crate::model::{Error, Result, SandboxInfo};
-use crate::node::Node;
-use crate::sandbox::Label;
 
 /// The volumes of one VM. When the last clone is dropped, the volume server takes the sandbox for paused.
 #[derive(Clone, Default)]
@@ -30,47 +29,49 @@ impl Mounts {
     }
 }
 
-impl Node {
-    pub(crate) fn mounts(&self, client: &str, list: &[VolumeMount]) -> Mounts {
+/// Tells the volume server which guests may use which volumes. It knows each guest by a client name.
+#[derive(Clone)]
+pub struct VolumeMounter(pub Arc<Volumes>);
+
+impl VolumeMounter {
+    pub fn mounts(&self, client: &str, list: &[VolumeMount]) -> Mounts {
         if list.is_empty() {
             return Mounts::default();
         }
         let grants = list.iter().map(|mount| Grant { volume: mount.id.clone(), writable: !mount.read_only });
-        let guest = self.volumes().admit(client, grants.collect());
+        let guest = self.0.admit(client, grants.collect());
         Mounts { list: list.to_vec(), server: Some(Arc::new(move |stream| Box::pin(guest.clone().serve(stream)))) }
     }
 
-    pub(crate) fn set_volume_client_stopped(&self, info: &SandboxInfo, is_stopped: bool) {
-        if !info.volumes.is_empty() {
-            self.volumes().set_stopped(&info.volume_client(), is_stopped);
+    /// Fails unless this node has all of these volumes.
+    pub fn require(&self, list: &[VolumeMount]) -> Result<()> {
+        let missing = list.iter().find(|mount| self.0.get(&mount.id).is_none());
+        missing.map_or(Ok(()), |mount| Err(Error::VolumeElsewhere(mount.name.clone())))
+    }
+
+    /// Keeps these volumes from being deleted under a sandbox that is still starting, and that no deletion can find yet.
+    pub fn hold(&self, list: &[VolumeMount]) -> Result<Vec<Hold>> {
+        list.iter()
+            .map(|mount| self.0.hold(&mount.id).ok_or_else(|| Error::VolumeDeleted(mount.name.clone())))
+            .collect()
+    }
+
+    pub fn set_stopped(&self, sandbox: &SandboxInfo, is_stopped: bool) {
+        if !sandbox.volumes.is_empty() {
+            self.0.set_stopped(&sandbox.volume_client(), is_stopped);
         }
     }
 
-    /// Starts to put on the disk what has been written to its volumes, and waits for nothing.
-    pub(crate) fn sync_volumes_soon(&self, info: &SandboxInfo) {
-        info.volumes.iter().for_each(|mount| self.volumes().sync_soon(&mount.id));
+    /// Starts to put on the disk what has been written to the sandbox's volumes, and waits for nothing.
+    pub fn sync_soon(&self, sandbox: &SandboxInfo) {
+        sandbox.volumes.iter().for_each(|mount| self.0.sync_soon(&mount.id));
     }
 
     /// Frees the locks and the open files of a guest that will never run again.
-    pub(crate) async fn forget_volume_client(&self, client: String, list: &[VolumeMount]) {
-        if list.is_empty() {
-            return;
+    pub async fn forget_client(&self, client: String, list: &[VolumeMount]) {
+        if !list.is_empty() {
+            let (volumes, ids) = (self.0.clone(), Vec::from_iter(list.iter().map(|mount| mount.id.clone())));
+            run_blocking(move || volumes.forget(&client, &ids)).await;
         }
-        let (volumes, ids) = (self.volumes().clone(), Vec::from_iter(list.iter().map(|mount| mount.id.clone())));
-        let _ = tokio::task::spawn_blocking(move || volumes.forget(&client, &ids)).await;
-    }
-
-    /// For a sandbox that is not yet in the roster, where a deletion would find it.
-    pub(crate) fn hold_volumes(&self, list: &[VolumeMount]) -> Result<Vec<Hold>> {
-        let hold = |mount: &VolumeMount| {
-            self.volumes().hold(&mount.id).ok_or_else(|| Error::VolumeDeleted(mount.name.clone()))
-        };
-        list.iter().map(hold).collect()
-    }
-
-    /// Refuses while a sandbox mounts it or is about to. It blocks.
-    pub fn delete_volume(&self, id: &str) -> aenv_volumes::Result<()> {
-        let user = || self.index.with(&Label::Volume(id.into())).first().map(|sandbox| sandbox.info().id.clone());
-        self.volumes().delete(id, user)
     }
 }

@@ -15,11 +15,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::instrument;
 
 use self::demand::{Demand, REMEMBERED_FOR};
+use super::admission::Admission;
 use super::memory::MemoryPressure;
+use super::start_queue::StartQueue;
 use crate::model::{OPERATION, Result, VmSize, random_id};
-use crate::node::Node;
 use crate::storage::{ManifestEntry, ManifestRef};
-use crate::vm::{Restored, Vm};
+use crate::vm::{Restored, Vm, VmContext};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(10);
@@ -56,7 +57,10 @@ pub(crate) struct PooledVm {
     pub restored: Option<Restored>,
 }
 
-pub(crate) struct Pool {
+pub(crate) struct WarmPool {
+    context: VmContext,
+    admission: Arc<Admission>,
+    start_queue: Arc<StartQueue>,
     size: usize,
     queues: Mutex<HashMap<Kind, Queue>>,
     /// Starts that got a sandbox, a shell and nothing.
@@ -74,9 +78,9 @@ pub struct PoolStatus {
     pub misses: u64,
 }
 
-impl Pool {
-    pub fn new(size: usize) -> Self {
-        Self { size, queues: Mutex::default(), takes: Default::default() }
+impl WarmPool {
+    pub fn new(size: usize, context: VmContext, admission: Arc<Admission>, start_queue: Arc<StartQueue>) -> Self {
+        Self { context, admission, start_queue, size, queues: Mutex::default(), takes: Default::default() }
     }
 
     /// Notes a start, and gives what suits it best. `is_shared` says that others may follow from the same state.
@@ -123,15 +127,11 @@ impl Pool {
         let Some((kind, queue)) = lacking.min_by_key(rank) else { return Vec::new() };
         vec![(kind.clone(), queue.manifest_ref.clone()); count.min(room).min(queue.target(kind) - queue.vms.len())]
     }
-}
 
-impl Node {
-    pub fn pool_status(&self) -> PoolStatus {
-        let [sandboxes_taken, shells_taken, misses] =
-            self.pool.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
-        let mut status =
-            PoolStatus { size: self.pool.size, sandboxes_taken, shells_taken, misses, ..PoolStatus::default() };
-        for (kind, queue) in &*self.pool.queues.lock() {
+    pub fn status(&self) -> PoolStatus {
+        let [sandboxes_taken, shells_taken, misses] = self.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let mut status = PoolStatus { size: self.size, sandboxes_taken, shells_taken, misses, ..PoolStatus::default() };
+        for (kind, queue) in &*self.queues.lock() {
             *if matches!(kind, Kind::Restored(_)) { &mut status.sandboxes } else { &mut status.shells } +=
                 queue.vms.len();
         }
@@ -140,17 +140,17 @@ impl Node {
 
     /// Starts nothing.
     pub(crate) fn new_vm(&self) -> Vm {
-        Vm::new(&self.context, random_id(), CancellationToken::new()).limited(self.disk_rate)
+        Vm::for_sandbox(&self.context, random_id(), CancellationToken::new())
     }
 
     /// Runs for ever, and makes nothing while a start is under way.
-    pub(crate) async fn keep_pools(self: Arc<Self>) {
+    pub(crate) async fn keep_filled(self: Arc<Self>) {
         let at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
         loop {
-            let is_wanted = !self.is_draining() && self.admission.gauge.pressure() == MemoryPressure::Low;
+            let is_wanted = !self.admission.is_draining() && self.admission.memory.pressure() == MemoryPressure::Low;
             let destroy = async |pooled: PooledVm| drop(pooled.vm.destroy().await);
-            stream::iter(self.pool.surplus(is_wanted)).for_each_concurrent(DESTROYS_AT_ONCE, destroy).await;
-            let orders = self.pool.next_orders(if is_wanted && self.is_quiet() { at_once } else { 0 });
+            stream::iter(self.surplus(is_wanted)).for_each_concurrent(DESTROYS_AT_ONCE, destroy).await;
+            let orders = self.next_orders(if is_wanted && self.start_queue.is_quiet() { at_once } else { 0 });
             if orders.is_empty() {
                 tokio::time::sleep(INTERVAL).await;
             }
@@ -172,7 +172,7 @@ impl Node {
             (Kind::Prepared(size), _) => vm.prepare(*size).await.map(|()| None)?,
         };
         let pooled = (Instant::now(), PooledVm { vm, restored });
-        self.pool.queues.lock().entry(kind).or_default().vms.push_back(pooled);
+        self.queues.lock().entry(kind).or_default().vms.push_back(pooled);
         Ok(())
     }
 }

@@ -4,7 +4,6 @@ mod activity;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Empty, Load, Vmm};
@@ -12,10 +11,11 @@ use tokio::task::JoinSet;
 
 use self::activity::{Activity, ReclaimAction, ReclaimPolicy};
 use super::Sandbox;
+use super::actor::Command;
 use super::index::Label;
+use super::service::SandboxService;
 use crate::capacity::{MemoryPressure, host_memory};
 use crate::model::{RecordedState, Result};
-use crate::node::Node;
 
 /// Between two looks at the host's memory.
 const TICK: Duration = Duration::from_millis(100);
@@ -26,19 +26,8 @@ const REST_PER_WORK: u32 = 50;
 /// Each keeps about one CPU busy.
 const CPUS_PER_RECLAIM: usize = 4;
 
-#[derive(Debug, Clone, Copy)]
-pub struct MemoryStatus {
-    pub pressure: MemoryPressure,
-    pub available_mib: u64,
-    /// The sizes of all running guests.
-    pub promised_mib: u64,
-    pub held: usize,
-    /// How often a guest has given its memory back since the server started.
-    pub reclaims: u64,
-}
-
 struct Reclaimer {
-    node: Arc<Node>,
+    service: Arc<SandboxService>,
     policy: ReclaimPolicy,
     reclaims_at_once: usize,
     activities: HashMap<String, (Arc<Sandbox>, Activity)>,
@@ -47,21 +36,10 @@ struct Reclaimer {
     under_way: HashMap<String, ReclaimAction>,
 }
 
-impl Node {
-    pub fn memory_status(&self) -> MemoryStatus {
-        let running = self.index.with(&Label::Paused(false));
-        MemoryStatus {
-            pressure: self.admission.gauge.pressure(),
-            available_mib: host_memory().1,
-            promised_mib: running.iter().map(|sandbox| u64::from(sandbox.info().size.memory_mib)).sum(),
-            held: running.iter().filter(|sandbox| sandbox.is_held()).count(),
-            reclaims: self.reclaims.load(Ordering::Relaxed),
-        }
-    }
-
+impl SandboxService {
     /// Runs for ever.
-    pub(crate) async fn reclaim(self: Arc<Self>, idle_after: Option<Duration>) {
-        let vmm_mib = match self.context.host.vmm() {
+    pub(crate) async fn keep_reclaiming(self: Arc<Self>, idle_after: Option<Duration>) {
+        let vmm_mib = match self.vms.context.host.vmm() {
             Vmm::Firecracker => 0,
             Vmm::QemuKvm => 24,
             // Mostly translated code.
@@ -70,15 +48,17 @@ impl Node {
         let (policy, (activities, actions, under_way)) =
             (ReclaimPolicy { idle_after, vmm_bytes: vmm_mib << 20 }, Default::default());
         let reclaims_at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(CPUS_PER_RECLAIM);
-        let mut reclaimer = Reclaimer { node: self, policy, reclaims_at_once, activities, actions, under_way };
+        let mut reclaimer = Reclaimer { service: self, policy, reclaims_at_once, activities, actions, under_way };
         let mut next_look = Instant::now();
         loop {
             tokio::time::sleep(TICK).await;
-            let (pressure, began) = (reclaimer.node.admission.gauge.pressure(), Instant::now());
+            let (pressure, began) = (reclaimer.service.shared.admission.memory.pressure(), Instant::now());
             reclaimer.collect_outcomes();
             if pressure != MemoryPressure::Low || began >= next_look {
                 // Without the daemon nothing could be done anyway.
-                let Ok(loads) = reclaimer.node.context.daemon.rpc().measure_vms(Empty {}).await else { continue };
+                let Ok(loads) = reclaimer.service.vms.context.daemon.rpc().measure_vms(Empty {}).await else {
+                    continue;
+                };
                 reclaimer.observe(loads.into_inner().machines, pressure);
                 next_look = began + REST.max(began.elapsed() * REST_PER_WORK);
             }
@@ -90,7 +70,7 @@ impl Node {
 impl Reclaimer {
     fn observe(&mut self, loads: HashMap<String, Load>, pressure: MemoryPressure) {
         let (now, mut running) = (Instant::now(), HashSet::new());
-        for sandbox in self.node.index.with(&Label::Paused(false)) {
+        for sandbox in self.service.shared.index.with(&Label::Paused(false)) {
             let info = sandbox.info();
             running.insert(info.id.clone());
             if let RecordedState::Running { vm } = &info.state
@@ -107,12 +87,12 @@ impl Reclaimer {
         }
         self.activities.retain(|id, _| running.contains(id));
         let largest = self.activities.values().map(|(_, activity)| self.capture_mib(activity)).max();
-        self.node.admission.gauge.set_capture_mib(largest.unwrap_or(0));
+        self.service.shared.admission.memory.set_capture_mib(largest.unwrap_or(0));
     }
 
     /// Firecracker first copies what has changed to a tmpfs, freed pages too.
     fn capture_mib(&self, activity: &Activity) -> u64 {
-        if self.node.context.host.vmm() == Vmm::Firecracker { activity.load.peak_bytes >> 20 } else { 0 }
+        if self.service.vms.context.host.vmm() == Vmm::Firecracker { activity.load.peak_bytes >> 20 } else { 0 }
     }
 
     fn collect_outcomes(&mut self) {
@@ -151,7 +131,7 @@ impl Reclaimer {
         for (id, sandbox, activity, action) in due {
             if is_reclaim(action) {
                 let can_wait = pressure == MemoryPressure::Low
-                    && (!self.node.is_quiet() || sandbox.last_request() > activity.busy_at);
+                    && (!self.service.vms.start_queue.is_quiet() || sandbox.last_request() > activity.busy_at);
                 if at_work >= self.reclaims_at_once
                     || can_wait
                     || claimed_mib + self.capture_mib(activity) > host_memory().1
@@ -164,16 +144,16 @@ impl Reclaimer {
             if action == ReclaimAction::Release && std::mem::replace(&mut has_released, true) {
                 continue;
             }
-            let (id, sandbox) = (id.clone(), sandbox.clone());
+            let (id, sandbox, service) = (id.clone(), sandbox.clone(), self.service.clone());
             self.under_way.insert(id.clone(), action);
             self.actions.spawn(async move {
                 let outcome = match action {
                     ReclaimAction::Trim => sandbox.trim().await,
                     ReclaimAction::Reclaim | ReclaimAction::ReclaimAndHold => {
-                        sandbox.shed(action == ReclaimAction::ReclaimAndHold).await
+                        service.move_guest(&sandbox, action == ReclaimAction::ReclaimAndHold).await
                     }
                     ReclaimAction::Hold => sandbox.hold().await,
-                    ReclaimAction::Release => sandbox.release().await,
+                    ReclaimAction::Release => sandbox.ask(Command::Release).await,
                 };
                 (id, action, outcome)
             });

@@ -9,11 +9,13 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Blobs, Empty, Inventory};
+use aenv_service::tasks::spawn_background;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock, Semaphore};
 
 use super::remote::{RemoteBlobs, RemoteStorage};
 use crate::catalog::{Catalog, Table};
+use crate::concurrency::{Pinnable, Pinned};
 use crate::daemon::Daemon;
 use crate::model::{Error, Manifest, Result};
 
@@ -41,7 +43,7 @@ pub type ManifestRef = Arc<ManifestEntry>;
 pub struct ManifestEntry {
     pub key: String,
     /// Compaction puts an equal one in its place.
-    manifest: Mutex<Arc<Manifest>>,
+    manifest: Mutex<Pinned<Manifest>>,
     durability: Mutex<Durability>,
     template: AtomicBool,
     /// When its bundles were last known to be cached. Held while they are fetched.
@@ -53,11 +55,11 @@ pub struct ManifestEntry {
 
 impl ManifestEntry {
     /// Its blobs stay for as long as the result does.
-    pub fn manifest(&self) -> Arc<Manifest> {
+    pub fn manifest(&self) -> Pinned<Manifest> {
         self.manifest.lock().clone()
     }
 
-    pub fn intact_manifest(&self) -> Result<Arc<Manifest>> {
+    pub fn intact_manifest(&self) -> Result<Pinned<Manifest>> {
         if self.durability() == Durability::Lost { Err(Error::Lost) } else { Ok(self.manifest()) }
     }
 
@@ -83,6 +85,16 @@ impl ManifestEntry {
     }
 }
 
+#[cfg(test)]
+impl ManifestEntry {
+    /// A reference that no [`Storage`] knows of.
+    pub fn fake(key: &str, manifest: Manifest) -> ManifestRef {
+        let (template, prefetched, recorded, changed) = Default::default();
+        let (manifest, durability) = (Pinned::new(manifest).into(), Durability::Captured.into());
+        Arc::new(Self { key: key.to_owned(), manifest, durability, template, prefetched, recorded, changed })
+    }
+}
+
 impl Drop for ManifestEntry {
     fn drop(&mut self) {
         self.changed.notify_one();
@@ -93,7 +105,7 @@ impl Drop for ManifestEntry {
 struct Register {
     manifest_ref: HashMap<String, Weak<ManifestEntry>>,
     /// All that anybody has held since the last inventory, also those that compaction has replaced.
-    manifests: Vec<Arc<Manifest>>,
+    manifests: Vec<Pinnable<Manifest>>,
 }
 
 pub struct Storage {
@@ -165,7 +177,7 @@ impl Storage {
         Ok(self.keep(manifest))
     }
 
-    pub fn templates(&self) -> Vec<Arc<Manifest>> {
+    pub fn templates(&self) -> Vec<Pinned<Manifest>> {
         self.all_refs()
             .iter()
             .filter(|manifest_ref| manifest_ref.is_template())
@@ -195,7 +207,7 @@ impl Storage {
     /// Tries until that works, or nobody needs it any more.
     pub fn store_later(self: &Arc<Self>, manifest_ref: &ManifestRef) {
         let (storage, manifest_ref) = (self.clone(), Arc::downgrade(manifest_ref));
-        tokio::spawn(async move {
+        spawn_background("storing a capture", async move {
             tokio::time::sleep(STORE_DELAY).await;
             loop {
                 let turn = storage.storing.acquire().await;
@@ -229,9 +241,9 @@ impl Storage {
         manifest_ref
     }
 
-    fn enter_version(&self, manifest: Manifest) -> Arc<Manifest> {
-        let manifest = Arc::new(manifest);
-        self.register.lock().manifests.push(manifest.clone());
+    fn enter_version(&self, manifest: Manifest) -> Pinned<Manifest> {
+        let manifest = Pinned::new(manifest);
+        self.register.lock().manifests.push(manifest.pinnable());
         manifest
     }
 

@@ -49,7 +49,7 @@ impl Storage {
         let mut outcome = also.await;
         loop {
             // Only here. One that is dropped later has perhaps passed its layers to a VM that the inventory lacks.
-            self.register.lock().manifests.retain(|manifest| Arc::strong_count(manifest) > 1);
+            self.register.lock().manifests.retain(|manifest| manifest.is_pinned());
             let inventory = self.inventory().await?;
             self.settle_captures().await;
             let no_adoptions = self.adoptions.write().await;

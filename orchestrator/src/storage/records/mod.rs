@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -23,9 +24,11 @@ use super::lineage::Lineage;
 use super::manifests::{Durability, LoadedManifests, ManifestRef, Storage};
 use super::remote::{RemoteBlobs, RemoteStorage};
 use crate::catalog::{Catalog, Table};
-use crate::concurrency::{KeyGuard, KeyedLocks};
+use crate::concurrency::{KeyGuard, KeyedLocks, Pinned};
 use crate::model::{Checkpoint, Error, Manifest, Result};
 
+/// Most snapshots of a search, and most pauses between two turns, are gone before this has passed.
+pub const UPLOAD_DELAY: Duration = Duration::from_secs(5);
 /// Uploads that nobody waits for leave the CPU to the guests.
 const BACKGROUND_UPLOADS: usize = 2;
 
@@ -75,7 +78,7 @@ struct Entry {
     /// Within this time the store was last seen to have the same.
     checked: Option<Range<Instant>>,
     /// Keeps the ancestry of another node's record in the lineage.
-    _checkpoint: Option<Arc<Checkpoint>>,
+    _checkpoint: Option<Pinned<Checkpoint>>,
 }
 
 pub struct SharedRecord<T> {
@@ -94,7 +97,16 @@ pub struct PutOptions {
     pub delay: Duration,
 }
 
+/// Has its say before a sandbox's state reaches the store. In a cluster this is the node's lease.
+#[async_trait]
+pub trait PublishGuard: Send + Sync {
+    /// The record with that key is not sent, but tried again later, if this fails.
+    async fn before_publishing(&self, key: &str) -> Result<()>;
+}
+
 pub struct SharedRecords {
+    /// Only a node in a cluster has one.
+    guard: Option<Arc<dyn PublishGuard>>,
     catalog: Catalog,
     storage: Arc<Storage>,
     remote: Arc<RemoteStorage>,
@@ -132,6 +144,7 @@ impl SharedRecords {
         storage: Arc<Storage>,
         remote: Arc<RemoteStorage>,
         lineage: Arc<Lineage>,
+        guard: Option<Arc<dyn PublishGuard>>,
         found: &LoadedManifests,
     ) -> Result<Arc<Self>> {
         let mut entries = BTreeMap::new();
@@ -146,13 +159,13 @@ impl SharedRecords {
                 .iter()
                 .filter(|_| row.stage == PublishState::Sent)
                 .for_each(|manifest_ref| manifest_ref.reach(Durability::Store));
-            let _checkpoint =
-                row.checkpoint.as_deref().filter(|_| remote.lease.is_some()).and_then(|id| lineage.pin(id));
+            let _checkpoint = row.checkpoint.as_deref().filter(|_| guard.is_some()).and_then(|id| lineage.pin(id));
             entries.insert(key, Entry { row, manifest_ref, checked: None, _checkpoint });
         }
         let ((changing, in_transit, listed, name_changes, names_changed_at), uploads) =
             (Default::default(), Semaphore::new(BACKGROUND_UPLOADS));
         Ok(Arc::new(Self {
+            guard,
             catalog,
             storage,
             remote,
@@ -165,6 +178,11 @@ impl SharedRecords {
             name_changes,
             names_changed_at,
         }))
+    }
+
+    /// Whether other nodes stand in for this one when it dies, and so need more than its records' values.
+    pub fn is_in_cluster(&self) -> bool {
+        self.guard.is_some()
     }
 
     pub async fn put(self: &Arc<Self>, key: &str, value: &impl Serialize, put: PutOptions) -> Result<()> {
@@ -278,4 +296,14 @@ impl SharedRecords {
         }
         Ok(holds)
     }
+}
+
+#[test]
+fn stored_records_keep_their_fields() {
+    use crate::model::samples;
+
+    samples::assert_table::<Row>("Shelf");
+    let mut row = samples::record("Shelf");
+    row["step"] = "an id".into();
+    samples::assert_round_trip::<Row>(&row);
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use aenv_service::tasks::{run_to_completion, spawn_background};
 use aenv_store::Record;
 
 use super::{Entry, PublishState, Row, SharedRecords, StoredRecord};
+use crate::concurrency::Pinned;
 use crate::model::{Error, Manifest, NAMES, Result, SANDBOXES, TEMPLATES};
 use crate::storage::manifests::{Durability, ManifestRef};
 
@@ -39,8 +41,7 @@ impl SharedRecords {
                 tokio::time::sleep(FIRST_PAUSE).await;
             }
         };
-        // A task of its own, so that a caller who hangs up cannot leave it half done.
-        tokio::spawn(insist).await.unwrap_or(Err(Error::Stopped))
+        run_to_completion(insist).await
     }
 
     /// Gives a small change a moment to reach the store, so that other nodes see it once the caller has its answer.
@@ -50,7 +51,7 @@ impl SharedRecords {
 
     pub(super) fn publish_later(self: &Arc<Self>, key: String, delay: Duration) {
         let records = self.clone();
-        tokio::spawn(async move {
+        spawn_background("publishing a record", async move {
             tokio::time::sleep(delay).await;
             let mut pause = FIRST_PAUSE;
             loop {
@@ -71,7 +72,7 @@ impl SharedRecords {
     }
 
     /// Returns the manifest whose data is now in the store.
-    pub async fn upload(&self, manifest_ref: &ManifestRef) -> Result<Arc<Manifest>> {
+    pub async fn upload(&self, manifest_ref: &ManifestRef) -> Result<Pinned<Manifest>> {
         // Compaction may replace it at any time. A layer that it makes is on disk from the start.
         self.storage.store(manifest_ref).await?;
         let manifest = manifest_ref.intact_manifest()?;
@@ -90,11 +91,10 @@ impl SharedRecords {
                 Some(manifest_ref) => Some(self.upload(manifest_ref).await?),
                 None => None,
             };
-            // Whoever finds this node dead must know of the sandbox that the record is a state of.
-            if let Some(lease) = &self.remote.lease
+            if let Some(guard) = &self.guard
                 && manifest_ref.as_ref().is_some_and(|manifest_ref| !manifest_ref.is_template())
             {
-                lease.renew_to_send(key).await?;
+                guard.before_publishing(key).await?;
             }
             let _in_transit = self.hold(key).await;
             // A pause that another node has ended must not come back, as its claim may have been collected.
@@ -139,7 +139,7 @@ impl SharedRecords {
         let manifest = manifest.map(|manifest| self.with_bundles(manifest));
         let blobs = manifest.as_ref().map(|manifest| self.remote.blobs_of(manifest)).unwrap_or_default();
         let ids = blobs.keys().cloned().collect();
-        let ancestry = self.lineage.export(row.checkpoint.as_deref().filter(|_| self.remote.lease.is_some()));
+        let ancestry = self.lineage.export(row.checkpoint.as_deref().filter(|_| self.is_in_cluster()));
         let envelope = StoredRecord { written: row.written, value, manifest, template: row.template, blobs, ancestry };
         Ok(Record { blobs: ids, body: serde_json::to_value(envelope)? })
     }
@@ -147,7 +147,7 @@ impl SharedRecords {
     /// A snapshot's start reads much the same as its template's.
     fn with_bundles(&self, manifest: &Manifest) -> Manifest {
         let mut manifest = manifest.clone();
-        let is_its_template = |template: &&Arc<Manifest>| match (&template.memory, &manifest.memory) {
+        let is_its_template = |template: &&Pinned<Manifest>| match (&template.memory, &manifest.memory) {
             (Some(below), Some(own)) => !template.bundles.is_empty() && own.layers.starts_with(&below.layers),
             _ => false,
         };

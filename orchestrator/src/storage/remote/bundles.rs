@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{BlobChunks, CHUNK_BYTES};
+use aenv_service::tasks::spawn_background;
 use aenv_store::BlobSource;
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -16,6 +17,7 @@ use futures_util::future::{BoxFuture, join_all, try_join_all};
 use super::RemoteStorage;
 use super::supply::{DELIVERY_CHUNKS, bytes_of, runs};
 use super::upload::read_blob;
+use crate::concurrency::Pinned;
 use crate::daemon::Daemon;
 use crate::model::{Bundle, Error, Manifest, Result};
 use crate::storage::manifests::ManifestRef;
@@ -31,7 +33,7 @@ const PREFETCH_LIMIT: Duration = Duration::from_secs(20);
 
 /// The bundles for a start that read `trace`. A blob that other templates may have too gets a bundle to itself, which
 /// they take over from `known`; so one more template on a base adds only what it reads beyond the first.
-pub fn plan_bundles(trace: Vec<BlobChunks>, shared: &HashSet<&String>, known: &[Arc<Manifest>]) -> Vec<Bundle> {
+pub fn plan_bundles(trace: Vec<BlobChunks>, shared: &HashSet<&String>, known: &[Pinned<Manifest>]) -> Vec<Bundle> {
     let bundle = |parts| Bundle { id: hex::encode(rand::random::<[u8; 16]>()), parts };
     let (mut bundles, mut own, mut room) = (Vec::new(), Vec::new(), MAX_CHUNKS);
     for BlobChunks { id, mut numbers } in trace {
@@ -124,7 +126,10 @@ impl RemoteStorage {
         let in_store = |id: &&String| self.blob(id).is_some_and(|blob| blob.registry.is_none());
         let (store, layers) = (self.store.clone(), manifest.stacks().flatten().filter(in_store).cloned());
         let layers: Vec<String> = layers.collect();
-        tokio::spawn(async move { join_all(layers.iter().map(|id| store.load_recipe(id))).await });
+        spawn_background(
+            "loading recipes",
+            async move { join_all(layers.iter().map(|id| store.load_recipe(id))).await },
+        );
         try_join_all(bundles.into_iter().map(|bundle| self.fetch_bundle(bundle, &lacking))).await.map(drop)
     }
 
@@ -171,7 +176,7 @@ mod tests {
         assert_eq!(contents(&first[1]), ["small0", "own4"]);
 
         let size = VmSize { cpu_count: 1, memory_mib: 1, disk_mib: 1 };
-        let known = [Arc::new(Manifest { bundles: first.clone(), ..Manifest::new(size, Default::default()) })];
+        let known = [Pinned::new(Manifest { bundles: first.clone(), ..Manifest::new(size, Default::default()) })];
         let second = plan_bundles(vec![read("base", 2..22), read("other", 0..1)], &shared, &known);
         assert_eq!(second[0], first[0]);
         assert_eq!(contents(&second[1]), ["base20", "base21", "other0"]);

@@ -19,7 +19,6 @@ pub use self::bundles::plan_bundles;
 pub use self::registries::{ImageName, Registries, RegistrySettings};
 pub use self::upload::DaemonBlob;
 use crate::catalog::{Catalog, Table};
-use crate::cluster::Lease;
 use crate::concurrency::KeyedLocks;
 use crate::daemon::Daemon;
 use crate::model::{Error, Manifest, Result};
@@ -47,8 +46,6 @@ pub struct RemoteStorage {
     pub store: Store,
     /// This node's name in the store.
     pub node: String,
-    /// Of a node in a cluster.
-    pub lease: Option<Lease>,
     pub registries: Registries,
     daemon: Daemon,
     catalog: Catalog,
@@ -64,7 +61,6 @@ impl RemoteStorage {
     /// The store need not answer, unless this is the first start with that location.
     pub async fn open(
         location: &str,
-        lease: Option<Lease>,
         registries: RegistrySettings,
         daemon: Daemon,
         catalog: Catalog,
@@ -91,18 +87,7 @@ impl RemoteStorage {
             catalog.sync().await?;
         }
         let (begun, uploads, fetches) = Default::default();
-        Ok(Arc::new(Self {
-            store,
-            node,
-            lease,
-            registries,
-            daemon,
-            catalog,
-            blobs: blobs.into(),
-            begun,
-            uploads,
-            fetches,
-        }))
+        Ok(Arc::new(Self { store, node, registries, daemon, catalog, blobs: blobs.into(), begun, uploads, fetches }))
     }
 
     pub fn blob(&self, id: &str) -> Option<RemoteBlob> {

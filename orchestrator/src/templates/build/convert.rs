@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_oci::{Config, Image, Layer, Reference, Tar};
 use aenv_proto::daemon::Blobs;
 use aenv_proto::guest::{LayerOutcome, Prepare, Role};
-use aenv_service::tasks::run_blocking;
+use aenv_service::tasks::{run_blocking, spawn_owned};
 use sha2::{Digest, Sha256};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -225,11 +225,11 @@ impl BuildWorker<'_> {
     /// No byte of a layer reaches a guest before all of it has been checked.
     pub(super) fn download(&self, layer: Layer) -> AbortOnDropHandle<Result<Tar>> {
         let (build_log, scratch) = (self.build_log.clone(), self.builder.scratch.clone());
-        AbortOnDropHandle::new(tokio::spawn(async move {
+        spawn_owned(async move {
             let progress = |bytes| build_log.report(&short(&layer), Phase::Downloading, bytes, layer.size);
             let fetched = layer.fetch(&scratch, progress).await?;
             Ok(run_blocking(move || fetched.measure()).await?)
-        }))
+        })
     }
 
     pub(super) async fn downloaded(&self, download: AbortOnDropHandle<Result<Tar>>) -> Result<Tar> {

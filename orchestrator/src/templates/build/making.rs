@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_service::tasks::spawn_background;
 use aenv_store::{Record, Store};
 use serde_json::json;
 use tokio::sync::oneshot;
@@ -30,13 +31,16 @@ impl Builder {
     /// `Err` if another node is making it. Others wait until the result is dropped, and the entry is in the store.
     pub(super) async fn try_turn(&self, key: &str) -> Result<Option<oneshot::Sender<()>>, ()> {
         let (remote, marker) = (&self.context.remote, key.replacen(CACHE, "making", 1));
-        if remote.lease.is_none() || !matches!(self.cached(key).await, Ok(None)) {
+        if !self.records.is_in_cluster() || !matches!(self.cached(key).await, Ok(None)) {
             return Ok(None);
         }
         match remote.store.create_record(&marker, &sign()).await {
             Ok(true) => {
                 let (turn, over) = oneshot::channel();
-                tokio::spawn(keep_turn(remote.store.clone(), self.records.clone(), key.to_owned(), marker, over));
+                spawn_background(
+                    "making a cache entry",
+                    keep_turn(remote.store.clone(), self.records.clone(), key.to_owned(), marker, over),
+                );
                 Ok(Some(turn))
             }
             Ok(false) => Err(()),

@@ -78,7 +78,7 @@ pub struct Builder {
     pub builds: Queue,
     /// For the snapshots that creates wait for.
     pub creates: Queue,
-    records: Arc<SharedRecords>,
+    pub records: Arc<SharedRecords>,
     /// Held while the entry with that key is looked for and made.
     making: KeyedLocks,
 }

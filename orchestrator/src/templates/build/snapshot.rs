@@ -138,3 +138,16 @@ impl BuildWorker<'_> {
         Ok(context.storage.keep(Manifest { bundles, ..Manifest::clone(&manifest) }))
     }
 }
+
+/// The key of a cached snapshot is a hash of this text. If it changes, every node makes all of its snapshots again.
+#[test]
+fn a_plan_keeps_its_bytes() {
+    let size = crate::model::VmSize { cpu_count: 1, memory_mib: 2, disk_mib: 3 };
+    let plan = Plan::new(Manifest::new(size, aenv_proto::guest::Prepare::default()));
+    let expected = concat!(
+        r#"{"outline":{"shape":{"cpu_count":1,"memory_mib":2,"disk_mib":3},"#,
+        r#""image":{"env":{},"user":null,"workdir":null,"interpreter":false},"#,
+        r#""disk_layers":[],"memory":null,"protocol":2},"startup":{"start":null,"ready":null},"build":null}"#,
+    );
+    assert_eq!(serde_json::to_string(&plan).unwrap(), expected);
+}

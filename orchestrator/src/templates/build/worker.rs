@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use aenv_egress::Policy;
 use aenv_proto::guest::{Prepare, Role};
+use aenv_service::tasks::spawn_background;
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
@@ -109,10 +110,11 @@ impl<'a> BuildWorker<'a> {
         }
         let start = context.storage.keep(Manifest { memory, ..outline.clone() });
         start.mark_as_template();
-        let vm = Arc::new(match role {
-            Role::Sandbox => self.vm().with_egress(&Team::OPERATOR, &Policy::default(), Default::default()),
-            Role::Builder => self.vm(),
-        });
+        let mut vm = self.vm();
+        if role == Role::Sandbox {
+            vm.attach_egress(&Team::OPERATOR, &Policy::default(), "", &[]);
+        }
+        let vm = Arc::new(vm);
         let wake = async |agent: Agent, _| {
             agent.wake(role).await?;
             Agent::after_boot(&vm.connector).await.map(drop)
@@ -170,7 +172,7 @@ impl<'a> BuildWorker<'a> {
 impl Drop for BuildWorker<'_> {
     fn drop(&mut self) {
         if let Some(vm) = self.guest.take() {
-            tokio::spawn(async move { vm.destroy().await });
+            spawn_background("destroying a build's VM", async move { vm.destroy().await });
         }
     }
 }

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use aenv_egress::{Outside, Policy};
 use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host};
-use aenv_proto::guest::Protocol;
+use aenv_proto::guest::{Protocol, VolumeMount};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 pub use self::start::{Restored, Start};
 use super::connector::GuestConnector;
 use super::egress::EgressPort;
-use super::mounts::Mounts;
+use super::mounts::VolumeMounter;
 use super::vmm::{DiskRate, Driver};
 use crate::daemon::{Daemon, vm_id};
 use crate::model::{Drive, Error, Manifest, Memory, Result, Team, stage};
@@ -33,6 +33,9 @@ pub struct VmContext {
     pub storage: Arc<Storage>,
     pub remote: Arc<RemoteStorage>,
     pub outside: Arc<Outside>,
+    pub volumes: VolumeMounter,
+    /// The limit on each disk of a sandbox. The VMs of builds have none.
+    pub disk_rate: DiskRate,
 }
 
 pub struct Vm {
@@ -40,7 +43,7 @@ pub struct Vm {
     pub connector: GuestConnector,
     /// Without one, its packets have nowhere to go.
     pub egress: Option<EgressPort>,
-    context: VmContext,
+    pub context: VmContext,
     disk_rate: DiskRate,
     /// Kept between uses that went well, so that a stopped guest can go on even while the daemon is away.
     driver: Mutex<Option<Driver>>,
@@ -63,6 +66,17 @@ impl Vm {
         Self { connector, id, egress, context: context.clone(), disk_rate, driver, abort, lacks_slot }
     }
 
+    /// The same for the VM of a sandbox, whose disks are limited.
+    pub fn for_sandbox(context: &VmContext, id: String, abort: CancellationToken) -> Self {
+        Self { disk_rate: context.disk_rate, ..Self::new(context, id, abort) }
+    }
+
+    /// Gives the guest a way out under that policy, and its volumes under the name `client`. This comes before its start.
+    pub fn attach_egress(&mut self, team: &Team, policy: &Policy, client: &str, volumes: &[VolumeMount]) {
+        let mounts = self.context.volumes.mounts(client, volumes);
+        self.egress = Some(EgressPort::new(&self.context, &self.connector, team, policy, mounts));
+    }
+
     /// For one that an earlier server started.
     pub fn adopted(self, protocol: Protocol) -> Self {
         self.connector.set_protocol(protocol);
@@ -82,14 +96,6 @@ impl Vm {
             self.lacks_slot.store(false, Ordering::Relaxed);
         }
         Ok(())
-    }
-
-    pub fn with_egress(self, team: &Team, policy: &Policy, volumes: Mounts) -> Self {
-        Self { egress: Some(EgressPort::new(&self.context, &self.connector, team, policy, volumes)), ..self }
-    }
-
-    pub fn limited(self, disk_rate: DiskRate) -> Self {
-        Self { disk_rate, ..self }
     }
 
     /// Stops the guest, and takes what it has changed. Whatever the outcome, `stopped` then says if it has to be let go on.

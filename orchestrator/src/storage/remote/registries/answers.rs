@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aenv_oci::LastAnswer;
+use aenv_service::tasks::spawn_background;
 use aenv_store::{Record, Store};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -44,7 +45,7 @@ impl StoredAnswer {
         *self = Self { answer, written: Some(Timestamp::now()) };
         let (store, key) = (store.clone(), key(name)?);
         let record = Record { blobs: Vec::new(), body: serde_json::to_value(&*self)? };
-        tokio::spawn(async move {
+        spawn_background("storing a registry's answer", async move {
             if let Err(error) = store.put_record(&key, &record).await {
                 tracing::warn!("a registry's answer is not in the store: {error}");
             }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_service::tasks::{run_to_completion, spawn_background};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Checkpoint, Error, Result, SandboxInfo};
-use crate::node::Node;
-use crate::sandbox::{NewFork, Sandbox, Started};
+use super::ClusterService;
+use crate::model::{Checkpoint, Result, SandboxInfo};
+use crate::sandbox::{NewFork, Sandbox, Started, Vms};
 use crate::storage::{Origin, PutOptions, SharedRecord};
 
 const FORKS: &str = "forks";
@@ -23,15 +24,15 @@ struct Capture {
 /// A fork's capture, which stays in the store until this is dropped.
 pub struct SharedFork {
     pub key: String,
-    node: Arc<Node>,
+    cluster: Arc<ClusterService>,
     _origin: Origin,
 }
 
 impl Drop for SharedFork {
     fn drop(&mut self) {
-        let (node, key) = (self.node.clone(), self.key.clone());
-        tokio::spawn(async move {
-            if let Err(error) = node.records.retract(&key).await {
+        let (cluster, key) = (self.cluster.clone(), self.key.clone());
+        spawn_background("deleting a fork's capture", async move {
+            if let Err(error) = cluster.records.retract(&key).await {
                 tracing::warn!("{key} stays in the store until the next start: {error}");
             }
         });
@@ -42,47 +43,47 @@ fn folder_of(node: &str) -> String {
     format!("{FORKS}/{node}")
 }
 
-impl Node {
+impl ClusterService {
     /// Captures `parent` once, and returns when any node can start children from that.
     pub async fn share_fork(self: &Arc<Self>, parent: Arc<Sandbox>) -> Result<SharedFork> {
-        let node = self.clone();
+        let cluster = self.clone();
         let share = async move {
-            let origin = parent.fork_point().await?;
+            let origin = cluster.sandboxes.prepare_fork(&parent).await?;
             let checkpoint = Checkpoint::clone(origin.checkpoint.as_ref().expect("a fork is a step"));
             let put = PutOptions {
                 manifest_ref: Some(origin.manifest_ref.clone()),
                 checkpoint: Some(checkpoint.id.clone()),
                 ..PutOptions::default()
             };
-            let (key, env) = (format!("{}/{}", folder_of(node.id()), checkpoint.id), origin.env.clone());
-            let shared = SharedFork { key, node: node.clone(), _origin: origin };
-            node.records.put(&shared.key, &Capture { checkpoint, env }, put).await?;
-            node.records.publish(&shared.key).await.map(|()| shared)
+            let (key, env) = (format!("{}/{}", folder_of(cluster.node_id()), checkpoint.id), origin.env.clone());
+            let shared = SharedFork { key, cluster: cluster.clone(), _origin: origin };
+            cluster.records.put(&shared.key, &Capture { checkpoint, env }, put).await?;
+            cluster.records.publish(&shared.key).await.map(|()| shared)
         };
-        // A task of its own, so that the record is written before it is deleted even if the caller hangs up.
-        tokio::spawn(share).await.unwrap_or(Err(Error::Stopped))
+        // It runs to completion, so that the record is written before it is deleted even if the caller hangs up.
+        run_to_completion(share).await
     }
 
     /// Children of `parent`, which may be any node's, in the state of the [`SharedFork`] with that key.
     pub async fn fork_from(self: &Arc<Self>, parent: &SandboxInfo, key: &str, fork: NewFork) -> Result<Vec<Started>> {
-        self.require_volumes(parent)?;
+        self.sandboxes.vms.require_volumes(parent)?;
         let Some(SharedRecord { value: Capture { checkpoint, env }, manifest_ref: Some(manifest_ref), .. }) =
             self.records.get(key, Duration::ZERO).await?
         else {
-            return Err(self.not_found(&parent.id));
+            return Err(self.sandboxes.shared.records.not_found(&parent.id));
         };
         let origin =
             Origin { manifest_ref, checkpoint: self.lineage.pin(&checkpoint.id), root: checkpoint.position.root, env };
-        if !key.starts_with(&folder_of(self.id())) {
+        if !key.starts_with(&folder_of(self.node_id())) {
             self.records.forget(key).await?;
         }
-        Ok(self.start_children(parent, origin, fork).await)
+        Ok(self.sandboxes.start_children(parent, origin, fork).await)
     }
 
     /// For a server that has just started, and so has no fork under way.
     pub(crate) async fn drop_earlier_forks(&self) -> Result<()> {
         for key in self.records.local_keys(FORKS) {
-            match key.starts_with(&folder_of(self.id())) {
+            match key.starts_with(&folder_of(self.node_id())) {
                 true => self.records.retract(&key).await?,
                 false => self.records.forget(&key).await?,
             }

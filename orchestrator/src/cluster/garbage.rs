@@ -10,9 +10,9 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
-use super::lease_record::{ROSTERS, roll_key};
-use crate::model::{CLAIMS, Result, SANDBOXES, random_id};
-use crate::node::Node;
+use super::ClusterService;
+use super::lease_record::{LEASES, lease_key};
+use crate::model::{CLAIMS, Result, SANDBOXES};
 
 const AT_ONCE: usize = 16;
 
@@ -22,12 +22,7 @@ fn parts_of(pause_key: &str) -> Option<(&str, &str)> {
     Some((sandbox, pause.split_once('-')?.1))
 }
 
-impl Node {
-    /// Tells a pause from all others, and names the node that made it.
-    pub(crate) fn new_pause_id(&self) -> String {
-        format!("{}-{}", random_id(), self.id())
-    }
-
+impl ClusterService {
     /// What this leaves, the store expires after some days.
     pub(crate) async fn collect_claims(&self, min_age: Duration) -> Result<()> {
         let (mut claims, now) = (self.store().list_records(CLAIMS).await?, Timestamp::now());
@@ -39,7 +34,9 @@ impl Node {
         let pauses: HashSet<String> = pauses.into_iter().map(|listed| listed.key).collect();
         let (mut members, mut named) = (HashSet::new(), HashSet::new());
         for (node, ..) in self.ages().await? {
-            named.extend(self.roll_of(&node).await?.into_iter().flat_map(|roll| roll.sandboxes).map(|info| info.id));
+            named.extend(
+                self.lease_record_of(&node).await?.into_iter().flat_map(|record| record.sandboxes).map(|info| info.id),
+            );
             members.insert(node);
         }
         let (pauses, members, named) = (&pauses, &members, &named);
@@ -50,7 +47,7 @@ impl Node {
                 return Ok(());
             }
             // A member's lease record names each pause that it may yet send. Of any other node, only its own claim tells.
-            if members.contains(maker) || self.claimant(&pause).await?.as_deref() == Some(maker) {
+            if members.contains(maker) || self.claims.claimant(&pause).await?.as_deref() == Some(maker) {
                 self.store().delete_record(&claim.key).await?;
             }
             Ok(())
@@ -60,11 +57,11 @@ impl Node {
 
     /// Deletes the pauses that were kept to recover the sandboxes of nodes whose lease records are among these expired records.
     pub(crate) async fn collect_lost_pauses(&self, expired: &[String]) -> Result<()> {
-        if !expired.iter().any(|key| key.starts_with(ROSTERS)) {
+        if !expired.iter().any(|key| key.starts_with(LEASES)) {
             return Ok(());
         }
         for listed in self.store().list_records(SANDBOXES).await? {
-            if self.claimant(&listed.key).await?.is_some_and(|node| expired.contains(&roll_key(&node))) {
+            if self.claims.claimant(&listed.key).await?.is_some_and(|node| expired.contains(&lease_key(&node))) {
                 self.store().delete_record(&listed.key).await?;
             }
         }

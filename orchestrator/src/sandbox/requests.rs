@@ -1,0 +1,113 @@
+//! What callers ask of sandboxes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aenv_egress::Policy;
+use aenv_proto::guest::VolumeMount;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Ingress, Lifecycle, OnTimeout, RequestKey, Team};
+use crate::storage::ImageName;
+use crate::templates::NewDrive;
+
+#[derive(Clone, Default)]
+pub struct NewSandbox {
+    pub team: Team,
+    /// Or a snapshot's id or name.
+    pub template: String,
+    pub timeout: Duration,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub cpu_count: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+    /// Instead of the template.
+    pub image: Option<ImageName>,
+    pub drives: Vec<NewDrive>,
+    pub lifecycle: Lifecycle,
+    pub policy: Policy,
+    pub ingress: Ingress,
+    pub volumes: Vec<VolumeMount>,
+    pub request_key: Option<RequestKey>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct NewFork {
+    pub count: usize,
+    pub timeout: Duration,
+    /// Added to the parent's, as are the variables.
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub request_key: Option<RequestKey>,
+}
+
+impl NewFork {
+    pub fn new(count: usize, timeout: Duration) -> Self {
+        Self { count, timeout, ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Pause {
+    /// Without it only the disk is kept, and a resume boots.
+    pub memory: bool,
+    /// Refuse if the guest's agent does not answer.
+    pub require_healthy_guest: bool,
+    /// For a drain in a cluster: it is to go on as soon as a node has room.
+    pub is_eviction: bool,
+    /// Return only when it would survive a power cut.
+    pub wait_for_disk: bool,
+    /// Return only when other nodes can use it.
+    pub wait_for_store: bool,
+}
+
+impl Default for Pause {
+    fn default() -> Self {
+        Self {
+            memory: true,
+            require_healthy_guest: false,
+            is_eviction: false,
+            wait_for_disk: false,
+            wait_for_store: false,
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct NewSnapshot {
+    pub name: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub request_key: Option<RequestKey>,
+    /// Without it only the disk is kept, and a start from it boots.
+    pub memory: bool,
+    /// Return only when it would survive a power cut.
+    pub wait_for_disk: bool,
+    /// Return only when other nodes can use it.
+    pub wait_for_store: bool,
+}
+
+impl Default for NewSnapshot {
+    fn default() -> Self {
+        let (name, metadata, request_key) = Default::default();
+        Self { name, metadata, request_key, memory: true, wait_for_disk: false, wait_for_store: false }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Resume {
+    /// The least that it gets. If it had more left when it was paused, it keeps that.
+    pub timeout: Duration,
+    /// It gets the timeout whatever it had left.
+    pub may_shorten: bool,
+    /// Without it the guest boots from its disk.
+    pub memory: bool,
+    /// Replaces what the sandbox had.
+    pub on_timeout: Option<OnTimeout>,
+}
+
+impl Resume {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, may_shorten: false, memory: true, on_timeout: None }
+    }
+}
