@@ -68,7 +68,7 @@ pub struct Arguments {
     /// The memory that the node keeps available on the host, in MiB. Below it guests are stopped, and starts get 429.
     #[arg(long, env = "AENV_RESERVE_MB", default_value_t = 512)]
     pub reserve_mb: u32,
-    /// The most machines that are made ahead of creates, by recent demand. 0 makes none.
+    /// The most VMs that are prepared ahead of creates, by recent demand. 0 makes none.
     #[arg(long, env = "AENV_POOL_SIZE", default_value_t = 64)]
     pub pool_size: u16,
     /// After so many seconds without work, a sandbox gives its memory back. With 0, only while the host is short of it.

@@ -75,7 +75,7 @@ impl Daemon {
         match self.rpc().destroy_vm(vm_id(id)).await {
             Ok(console) => console.into_inner(),
             Err(status) => {
-                tracing::warn!("machine {id} will be destroyed later: {}", Error::from(status));
+                tracing::warn!("VM {id} will be destroyed later: {}", Error::from(status));
                 let (mut client, id) = (self.rpc(), vm_id(id));
                 spawn_background("destroying a VM", async move {
                     while client.destroy_vm(id.clone()).await.is_err() {

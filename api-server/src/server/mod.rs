@@ -211,9 +211,9 @@ async fn drain(arguments: &Arguments) -> Result<(), StartError> {
 
 fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     let Arguments { state_dir, run_dir, images_dir, cpu_count, memory_mb, disk_mb, max_sandboxes, .. } = arguments;
-    let shape = VmSize { cpu_count: *cpu_count, memory_mib: *memory_mb, disk_mib: *disk_mb };
+    let size = VmSize { cpu_count: *cpu_count, memory_mib: *memory_mb, disk_mib: *disk_mb };
     let mut settings =
-        Settings::new(state_dir.clone(), run_dir.clone(), images_dir.clone(), shape, (*max_sandboxes).into());
+        Settings::new(state_dir.clone(), run_dir.clone(), images_dir.clone(), size, (*max_sandboxes).into());
     settings.store = arguments.store.clone();
     if arguments.cluster_secret_file.is_some() {
         arguments.store.as_ref().ok_or(StartError::NoStore)?;

@@ -45,7 +45,7 @@ pub async fn add(registry: &mut Registry, node: &Node) {
     readings.gauge("draining", "Whether the node refuses starts after a drain", node.admission.is_draining().into());
     readings.gauges(
         "pool_machines",
-        "Machines that are made ahead",
+        "VMs that are prepared ahead of creates",
         "kind",
         &[("sandbox", pool.sandboxes), ("shell", pool.shells)],
     );

@@ -100,9 +100,7 @@ def test_a_node_that_comes_back_empty_still_has_its_volumes_and_a_way_back(site,
     node.start()
     site.await_ready()
     second.call("DELETE", f"/volumes/{volume}", 204)
-    wait_until(
-        lambda: "machine is gone" in first.request("GET", f"/sandboxes/{saved.sandbox_id}")[1].get("message", "")
-    )
+    wait_until(lambda: "VM is gone" in first.request("GET", f"/sandboxes/{saved.sandbox_id}")[1].get("message", ""))
     first.aenv("recover", saved.sandbox_id)
     assert mark_of(second, saved) == "saved"
     second.call("POST", f"/sandboxes/{saved.sandbox_id}/recover", 409)

@@ -148,11 +148,12 @@ pub enum Error {
     Refused { step: &'static str, cause: String },
     #[error("the node hit a bug of its own, which its log has more about: {0}")]
     Panicked(String),
+    /// The manual of the first release quotes these words, so programs may look for them.
     #[error("the machine stopped")]
     Stopped,
-    #[error("its machine is gone: the host lost power or was restarted, or its VMM ended while the daemon was away")]
+    #[error("its VM is gone: the host lost power or was restarted, or its VMM ended while the daemon was away")]
     Vanished,
-    #[error("the machine took more than {0:?}; the host may be overloaded, or the guest's agent stuck")]
+    #[error("the VM took more than {0:?}; the host may be overloaded, or the guest's agent stuck")]
     TooSlow(Duration),
     /// Damaged or full storage, or a lack of memory, as the daemon reported it.
     #[error("{0}")]

@@ -55,7 +55,7 @@ impl EgressPort {
         let connector = self.connector.clone();
         spawn_background("a guest's egress", async move {
             if let Some(Err(error)) = connector.until_disconnected(running).await {
-                tracing::warn!("machine {} has lost its network: {error}", connector.name());
+                tracing::warn!("VM {} has lost its network: {error}", connector.name());
             }
         });
     }
@@ -85,7 +85,7 @@ impl EgressPort {
             let gateway = loop {
                 match Self::prepare(&egress.connector).await {
                     Ok(gateway) => break gateway,
-                    Err(error) => tracing::debug!("machine {} has no network yet: {error}", egress.connector.name()),
+                    Err(error) => tracing::debug!("VM {} has no network yet: {error}", egress.connector.name()),
                 }
                 tokio::time::sleep(RETRY_INTERVAL).await;
             };
