@@ -104,6 +104,12 @@ def test_each_relative_link_resolves(page: Path) -> None:
     assert [link for link in links if "://" not in link and not resolves(link)] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_each_item_that_links_to_code_is_in_that_file(page: Path) -> None:
+    links = re.findall(r"\[`(?:\w+::)*(\w+)`\]\(([^)]+\.(?:rs|proto))\)", prose_of(page))
+    assert [(item, path) for item, path in links if item not in re.split(r"\W", (page.parent / path).read_text())] == []
+
+
 def test_the_index_lists_every_page() -> None:
     index = (REPO / "docs/README.md").read_text()
     assert [page for page in REPO.glob("docs/*/*.md") if f"({page.relative_to(REPO / 'docs')})" not in index] == []
