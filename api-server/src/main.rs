@@ -15,13 +15,7 @@ mod telemetry;
 mod transport;
 
 // The former paths of the modules that have moved.
-use self::auth as key;
-use self::control::error;
 use self::transport::listener;
-
-mod api {
-    pub use aenv_api_types as extract;
-}
 
 fn main() -> std::process::ExitCode {
     server::main()

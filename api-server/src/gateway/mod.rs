@@ -96,8 +96,8 @@ impl Gateway {
             overview: Overview { cluster: cluster.clone(), meters: meters.clone() },
             authority,
         });
-        let rest = rest::router(plane, keys.clone(), meters);
-        let grpc = grpc::router(grpc::Backend::Gateway(cluster.events.clone()), keys.clone(), rest.clone());
+        let rest = rest::router(plane.clone(), keys.clone(), meters.clone());
+        let grpc = grpc::router(grpc::Backend::Gateway(cluster.events.clone()), keys.clone(), meters, plane);
         Arc::new(Self { traffic: Traffic { cluster, scheduler, quotas, keys, domain }, rest, grpc })
     }
 

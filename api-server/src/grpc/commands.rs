@@ -26,7 +26,7 @@ use tonic::{Code, Status, Streaming};
 
 use super::guest::{self, Guest, garbled};
 use super::reports::Reports;
-use super::{Answer, Feed, from_task};
+use super::{Answer, MessageStream, from_task};
 
 /// How long a start or a kill is waited for once the caller has left.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -59,12 +59,12 @@ impl TryFrom<TerminalSize> for PtySize {
     }
 }
 
-pub async fn run(node: &Arc<Node>, team: &Team, command: Command) -> Answer<Feed<CommandEvent>> {
+pub async fn run(node: &Arc<Node>, team: &Team, command: Command) -> Answer<MessageStream<CommandEvent>> {
     let input = (!command.stdin.is_empty()).then(|| stream::empty().boxed());
     launch(node, team, command, input).await
 }
 
-pub async fn exec(node: &Arc<Node>, team: &Team, mut requests: Streaming<ExecRequest>) -> Answer<Feed<CommandEvent>> {
+pub async fn exec(node: &Arc<Node>, team: &Team, mut requests: Streaming<ExecRequest>) -> Answer<MessageStream<CommandEvent>> {
     let Some(ExecRequest { input: Some(Input::Start(command)) }) = requests.message().await? else {
         return Err(Status::invalid_argument("the first message must be `start`"));
     };
@@ -80,11 +80,11 @@ pub async fn exec(node: &Arc<Node>, team: &Team, mut requests: Streaming<ExecReq
     launch(node, team, command, Some(input.boxed())).await
 }
 
-pub async fn attach(node: &Arc<Node>, team: &Team, request: AttachRequest) -> Answer<Feed<CommandEvent>> {
+pub async fn attach(node: &Arc<Node>, team: &Team, request: AttachRequest) -> Answer<MessageStream<CommandEvent>> {
     let mut guest = Guest::find(node, team, &request.sandbox_id).await?;
     let call = with_offset(&guest, stream_call(&guest, "Connect"), request.offset)?;
     let explain = guest.explainer();
-    let feed = from_task(1, async move |events| {
+    let messages = from_task(1, async move |events| {
         let follow = async {
             let (pid, reports) = open(&mut guest, call, json!({"process": {"pid": request.pid}})).await?;
             relay(pid, reports, &events).await
@@ -94,7 +94,7 @@ pub async fn attach(node: &Arc<Node>, team: &Team, request: AttachRequest) -> An
             () = events.closed() => Err(left()),
         }
     });
-    Ok(feed.map_err(explain).boxed())
+    Ok(messages.map_err(explain).boxed())
 }
 
 fn stream_call(guest: &Guest, method: &str) -> Builder {
@@ -126,8 +126,8 @@ async fn launch(
     node: &Arc<Node>,
     team: &Team,
     command: Command,
-    input: Option<Feed<CommandInput>>,
-) -> Answer<Feed<CommandEvent>> {
+    input: Option<MessageStream<CommandInput>>,
+) -> Answer<MessageStream<CommandEvent>> {
     let (program, arguments) = match (command.shell.as_str(), command.argv.as_slice()) {
         ("", [program, arguments @ ..]) => (program.as_str(), json!(arguments)),
         (text, []) if !text.is_empty() => ("/bin/bash", json!(["-l", "-c", text])),
@@ -201,7 +201,7 @@ async fn relay(pid: u32, mut reports: Reports, events: &mpsc::Sender<CommandEven
 }
 
 /// As with a pipe, it is no failure that a command ends or closes its input before it has read it all.
-async fn send_input(mut guest: Guest, pid: u32, has_terminal: bool, input: Option<Feed<CommandInput>>) -> Answer<()> {
+async fn send_input(mut guest: Guest, pid: u32, has_terminal: bool, input: Option<MessageStream<CommandInput>>) -> Answer<()> {
     let Some(mut input) = input else { return Ok(()) };
     let is_taken = |outcome: Answer<()>| match outcome {
         Ok(()) => Ok(true),

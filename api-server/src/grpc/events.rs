@@ -13,7 +13,8 @@ use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 use tonic::Status;
 
-use super::{Feed, views};
+use super::MessageStream;
+use super::fields::exact_time;
 
 /// `None` for a gap.
 pub type Relayed = Option<Arc<wire::Event>>;
@@ -46,15 +47,15 @@ pub fn relayed(event: &aenv_orchestrator::Event) -> wire::Event {
 }
 
 fn view(wire::Event { kind, time, sandbox, template, metadata, detail, .. }: wire::Event) -> Event {
-    let (time, metadata) = (Some(views::time(time)), metadata.into_iter().collect());
+    let (time, metadata) = (Some(exact_time(time)), metadata.into_iter().collect());
     Event { kind, time, sandbox_id: sandbox, template_id: template, metadata, detail }
 }
 
-pub fn of_node(receiver: Receiver<Arc<aenv_orchestrator::Event>>) -> Feed<wire::Event> {
+pub fn of_node(receiver: Receiver<Arc<aenv_orchestrator::Event>>) -> MessageStream<wire::Event> {
     without_gaps(receiver).map_ok(|event| relayed(&event)).boxed()
 }
 
-pub fn of_cluster(receiver: Receiver<Relayed>) -> Feed<wire::Event> {
+pub fn of_cluster(receiver: Receiver<Relayed>) -> MessageStream<wire::Event> {
     let gap = || Status::data_loss("a node was out of reach, so events may be missing; watch again, and then list");
     let events = without_gaps(receiver).and_then(move |event| ready(event.map(Arc::unwrap_or_clone).ok_or_else(gap)));
     // To a cluster, a node that drops its copy of a sandbox is no news.
@@ -62,7 +63,7 @@ pub fn of_cluster(receiver: Receiver<Relayed>) -> Feed<wire::Event> {
 }
 
 /// Ends only with an error.
-fn without_gaps<T: Clone + Send + 'static>(receiver: Receiver<T>) -> Feed<T> {
+fn without_gaps<T: Clone + Send + 'static>(receiver: Receiver<T>) -> MessageStream<T> {
     let events = stream::try_unfold(receiver, |mut receiver| async move {
         match receiver.recv().await {
             Ok(event) => Ok(Some((event, receiver))),
@@ -75,7 +76,7 @@ fn without_gaps<T: Clone + Send + 'static>(receiver: Receiver<T>) -> Feed<T> {
     events.boxed()
 }
 
-pub fn watch(all: Feed<wire::Event>, team: Team, filter: WatchEventsRequest) -> Feed<Event> {
+pub fn watch(all: MessageStream<wire::Event>, team: Team, filter: WatchEventsRequest) -> MessageStream<Event> {
     let (ids, pairs) = (HashSet::<String>::from_iter(filter.sandbox_ids), filter.metadata);
     let wanted = all.try_filter(move |event| {
         let has_pairs = pairs.iter().all(|(key, value)| event.metadata.get(key) == Some(value));
@@ -83,7 +84,7 @@ pub fn watch(all: Feed<wire::Event>, team: Team, filter: WatchEventsRequest) -> 
         ready(is_seen && has_pairs && (ids.is_empty() || ids.contains(&event.sandbox)))
     });
     let first =
-        Event { kind: Kind::Watching.into(), time: Some(views::time(jiff::Timestamp::now())), ..Event::default() };
+        Event { kind: Kind::Watching.into(), time: Some(exact_time(jiff::Timestamp::now())), ..Event::default() };
     stream::once(ready(Ok(first))).chain(wanted.map_ok(view)).boxed()
 }
 
@@ -94,13 +95,13 @@ mod tests {
     #[tokio::test]
     async fn a_reader_that_falls_behind_gets_an_error_and_nothing_more() {
         let (sender, receiver) = tokio::sync::broadcast::channel(2);
-        let mut feed = without_gaps(receiver);
+        let mut messages = without_gaps(receiver);
         sender.send(0).unwrap();
-        assert_eq!(feed.next().await.unwrap().unwrap(), 0);
+        assert_eq!(messages.next().await.unwrap().unwrap(), 0);
         for number in 1..=3 {
             sender.send(number).unwrap();
         }
-        assert_eq!(feed.next().await.unwrap().unwrap_err().code(), tonic::Code::DataLoss);
-        assert!(feed.next().await.is_none());
+        assert_eq!(messages.next().await.unwrap().unwrap_err().code(), tonic::Code::DataLoss);
+        assert!(messages.next().await.is_none());
     }
 }

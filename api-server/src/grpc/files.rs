@@ -1,24 +1,28 @@
-//! Uploads and downloads. Each chunk is passed on before the next is read.
+//! Uploads and downloads of a guest's files. Each chunk is passed on before the next is read.
 
-use std::future::ready;
-use std::sync::{Arc, OnceLock};
-use std::task::{Poll, ready};
+use std::sync::Arc;
 
 use aenv_orchestrator::{Node, Team};
 use aenv_proto::public::{Chunk, File, UploadRequest, UploadResponse};
 use axum::body::Body;
 use axum::http::{Method, header};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt};
 use http_body_util::BodyExt;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use tonic::{Status, Streaming};
 
+use super::fields::missing;
 use super::guest::{self, Guest, cut, garbled};
-use super::rest::{required, with_query};
-use super::{Answer, Feed};
+use super::{Answer, MessageStream, uploads};
 
 fn address(file: &File) -> Answer<String> {
-    Ok(with_query("/files", &[("path", required("path", &file.path)?), ("username", &file.user)]))
+    let [path, user] = [&file.path, &file.user].map(|text| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string());
+    match (path.as_str(), user.as_str()) {
+        ("", _) => Err(missing("path")),
+        (_, "") => Ok(format!("/files?path={path}")),
+        _ => Ok(format!("/files?path={path}&username={user}")),
+    }
 }
 
 pub async fn upload(node: &Arc<Node>, team: &Team, mut requests: Streaming<UploadRequest>) -> Answer<UploadResponse> {
@@ -32,22 +36,10 @@ pub async fn upload(node: &Arc<Node>, team: &Team, mut requests: Streaming<Uploa
         UploadRequest { file: None, data } => Ok(data),
         _ => Err(Status::invalid_argument("only the first message may have `file`")),
     });
-    let mut chunks = stream::once(ready(Ok(data))).chain(later);
-    // The file's size once the caller has sent it all, or how the caller failed.
-    let sent = Arc::new(OnceLock::<Answer<u64>>::new());
-    let (outcome, mut size) = (sent.clone(), 0);
-    let body = stream::poll_fn(move |context| {
-        let chunk = ready!(chunks.poll_next_unpin(context));
-        match &chunk {
-            Some(Ok(data)) => size += data.len() as u64,
-            Some(Err(status)) => _ = outcome.set(Err(status.clone())),
-            None => _ = outcome.set(Ok(size)),
-        }
-        Poll::Ready(chunk)
-    });
+    let (upload, sent) = uploads::upload(data, later);
     let request = guest.request(Method::POST, &address).header(header::CONTENT_TYPE, "application/octet-stream");
-    let answer = guest.send(request, Body::from_stream(body)).await.map_err(guest.explainer());
-    let (size, answer) = (sent.get().cloned().transpose()?, answer?);
+    let answer = guest.send(request, Body::from_stream(upload.content)).await.map_err(guest.explainer());
+    let (size, answer) = (sent.size()?, answer?);
 
     #[derive(Deserialize)]
     struct Written {
@@ -58,7 +50,7 @@ pub async fn upload(node: &Arc<Node>, team: &Team, mut requests: Streaming<Uploa
 }
 
 /// A chunk is at most hyper's read buffer, which is far below the 4 MiB that clients take.
-pub async fn download(node: &Arc<Node>, team: &Team, file: File) -> Answer<Feed<Chunk>> {
+pub async fn download(node: &Arc<Node>, team: &Team, file: File) -> Answer<MessageStream<Chunk>> {
     let address = address(&file)?;
     let mut guest = Guest::find(node, team, &file.sandbox_id).await?;
     let answer = guest.send(guest.request(Method::GET, &address), Body::empty()).await.map_err(guest.explainer())?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use aenv_orchestrator::{GuestConnector, Node, Sandbox, Team};
 use aenv_proto::guest::{ENVD_PORT, Protocol};
+use aenv_service::tasks::spawn_background;
 use axum::body::{Body, Bytes};
 use axum::http::request::Builder;
 use axum::http::{Method, Request, StatusCode, header};
@@ -15,12 +16,12 @@ use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use tonic::{Code, Status};
 
-use super::rest::required;
+use super::fields::required;
 use super::{Answer, status};
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 
-/// One machine of a sandbox. After a pause or a rollback, a pid means something else.
+/// One VM of a sandbox. After a pause or a rollback, a pid means something else.
 pub struct Guest {
     sandbox: Arc<Sandbox>,
     link: GuestConnector,
@@ -47,8 +48,7 @@ pub async fn whole(answer: Incoming) -> Answer<Bytes> {
 impl Guest {
     /// Resumes a sandbox that traffic resumes.
     pub async fn find(node: &Arc<Node>, team: &Team, sandbox_id: &str) -> Answer<Self> {
-        let sandbox =
-            node.cluster.find_sandbox_of(team, required("sandbox_id", sandbox_id)?).await.map_err(status::of_node)?;
+        let sandbox = node.cluster.find_sandbox_of(team, &required("sandbox_id", sandbox_id.to_owned())?).await.map_err(status::of_node)?;
         let link = sandbox.connector().await.map_err(status::of_node)?;
         Ok(Self { sandbox, link, connection: None })
     }
@@ -59,7 +59,7 @@ impl Guest {
         move |status| link.disconnect_reason().filter(|_| status.code() == Code::Aborted).map_or(status, cut)
     }
 
-    /// The same machine, over a connection of its own.
+    /// Returns the same VM, over a connection of its own.
     pub fn another(&self) -> Self {
         Self { sandbox: self.sandbox.clone(), link: self.link.clone(), connection: None }
     }
@@ -101,7 +101,7 @@ impl Guest {
     }
 
     async fn connect(&self) -> Answer<SendRequest<Body>> {
-        let gone = || cut("its machine is gone");
+        let gone = || cut("its VM is gone");
         // Cleaning up after a call must not resume the sandbox.
         if self.sandbox.info().is_paused() {
             return Err(gone());
@@ -114,7 +114,7 @@ impl Guest {
         let (connection, driver) =
             http1::handshake(TokioIo::new(stream.map_err(status::of_node)?)).await.map_err(cut)?;
         // It ends when the connection and its answer are dropped.
-        tokio::spawn(driver);
+        spawn_background("drive a connection to a guest", driver);
         Ok(connection)
     }
 }

@@ -3,7 +3,7 @@
 use aenv_orchestrator::Error;
 use tonic::{Code, Status};
 
-use crate::error::ApiError;
+use crate::control::ApiError;
 
 /// A message travels percent-encoded in a header, and clients drop a call whose headers pass 8 KiB.
 const MAX_MESSAGE_BYTES: usize = 2000;

@@ -175,8 +175,8 @@ async fn node(
     };
     let evacuate = member.as_ref().map(|(member, ..)| member.clone() as Arc<dyn Evacuate>);
     let plane = Arc::new(Local::new(node.clone(), info, rules, meters.clone(), evacuate));
-    let api = rest::router(plane, keys.clone(), meters);
-    let front = Arc::new(Front { proxy, grpc: grpc::router(grpc::Backend::Node(node), keys, api.clone()), api });
+    let grpc = grpc::router(grpc::Backend::Node(node), keys.clone(), meters.clone(), plane.clone());
+    let front = Arc::new(Front { proxy, grpc, api: rest::router(plane, keys, meters) });
     if let Some((member, secret, socket)) = member {
         let handler = member.port(front.clone());
         let listener = Listener { tls: secret.acceptor, plain: Plain::Nobody, handler };

@@ -15,7 +15,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use tokio::sync::broadcast::error::RecvError;
 
-pub use self::requests::observe;
+pub use self::requests::{Observation, observe};
 pub use self::traces::Traces;
 
 const BUCKETS: [f64; 17] =

@@ -17,7 +17,7 @@ const GAP: Duration = Duration::from_millis(5100);
 async fn filled(node: &TestNode, sandboxes: usize, shells: usize) -> Result<BTreeSet<String>> {
     eventually(async || {
         let pool = node.api.node().await?.pool;
-        ensure!(pool.sandboxes >= sandboxes && pool.shells >= shells, "{pool:?}");
+        ensure!(pool.sandboxes >= sandboxes && pool.shells >= shells, "{}", serde_json::json!(pool));
         Ok(entries(&node.vms_dir()).iter().flat_map(|path| path.file_name()?.to_str()).map(str::to_owned).collect())
     })
     .await
