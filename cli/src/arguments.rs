@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use aenv_cli::api::Durability;
+use aenv_api_types::WaitFor;
 use aenv_cli::bench::{Group, Sizes};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, value_parser};
 use jiff::SignedDuration;
 
-use crate::images::arguments::{Account, Build, Machine, Pull, StoreCommand, TemplateCommand};
+use crate::images::arguments::{Account, Build, Pull, SandboxSource, StoreCommand, TemplateCommand};
 use crate::node::NodeCommand;
 
 /// Start and manage sandboxes on an aenv node.
@@ -35,7 +35,7 @@ pub enum Command {
     /// Start a sandbox and open a shell in it. The sandbox ends with the shell.
     Start {
         #[command(flatten)]
-        machine: Machine,
+        source: SandboxSource,
         /// Open no shell: print the sandbox's id and leave it running.
         #[arg(short, long)]
         detach: bool,
@@ -310,6 +310,23 @@ pub struct Wait {
     /// Return only once the state is on the node's disk or, with --wait=store, in the store.
     #[arg(long = "wait", value_name = "FOR", num_args = 0..=1, require_equals = true, default_missing_value = "disk")]
     pub until: Option<Durability>,
+}
+
+impl Wait {
+    pub fn wait_for(&self) -> WaitFor {
+        match self.until {
+            None => WaitFor::Captured,
+            Some(Durability::Disk) => WaitFor::Disk,
+            Some(Durability::Store) => WaitFor::Store,
+        }
+    }
+}
+
+/// Where a state must be before the command returns.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Durability {
+    Disk,
+    Store,
 }
 
 pub fn seconds(text: &str) -> Result<u64, String> {

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
+use aenv_api_types::DefaultTemplateState;
 use aenv_cli::api::Api;
 use aenv_cli::credentials::Credentials;
 use aenv_host::{Lack, Program};
@@ -75,11 +76,13 @@ async fn node_checks() -> Vec<Check> {
         check("node disks", Verdict::Note, Ok(format!("{}, because {}", node.disks, node.disks_reason))),
     ];
     for template in node.templates {
-        let (verdict, remedy) = match template.status.as_str() {
-            "building" => (Verdict::Note, "wait for it"),
-            _ => (Verdict::Fail, "remove the cause, then restart aenv-server"),
+        let (verdict, remedy) = match template.status {
+            DefaultTemplateState::Building => (Verdict::Note, "wait for it"),
+            DefaultTemplateState::Ready | DefaultTemplateState::Error => {
+                (Verdict::Fail, "remove the cause, then restart aenv-server")
+            }
         };
-        let outcome = template.detail.map_or(Ok(template.status), |found| Err(Lack { found, remedy }));
+        let outcome = template.detail.map_or(Ok(template.status.to_string()), |found| Err(Lack { found, remedy }));
         checks.push(check(&format!("template {}", template.name), verdict, outcome));
     }
     checks

@@ -50,6 +50,8 @@ pub enum Error {
     Command { command: String, status: i32, stderr: String },
     #[error("{0}")]
     Usage(&'static str),
+    #[error(transparent)]
+    Request(#[from] aenv_api_types::InvalidRequest),
     /// It says where in the Dockerfile, if anywhere.
     #[error("{0}")]
     Build(String),

@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use aenv_cli::api::{Api, LogEntry, SANDBOX_LOG_PAGE};
+use aenv_api_types::{LogEntry, MAX_LOG_ENTRIES};
+use aenv_cli::api::Api;
 use aenv_cli::error::{Error, Result};
 use aenv_cli::table::printable;
 
@@ -19,14 +20,14 @@ struct Position {
 impl Position {
     /// Returns what is new in a page that was asked for from here.
     fn advance<'a>(&mut self, page: &'a [LogEntry]) -> &'a [LogEntry] {
-        let time = |entry: &LogEntry| entry.timestamp.as_millisecond();
+        let time = |entry: &LogEntry| entry.timestamp.0.as_millisecond();
         let repeated = page.iter().take(self.shown).take_while(|entry| time(entry) == self.millisecond).count();
         if let Some(millisecond) = page.last().map(time) {
             let shown = page.iter().rev().take_while(|entry| time(entry) == millisecond).count();
             *self = Self { millisecond, shown };
         }
-        if self.shown >= SANDBOX_LOG_PAGE {
-            eprintln!("aenv: entries beyond {SANDBOX_LOG_PAGE} in one millisecond are left out");
+        if self.shown >= MAX_LOG_ENTRIES {
+            eprintln!("aenv: entries beyond {MAX_LOG_ENTRIES} in one millisecond are left out");
             *self = Self { millisecond: self.millisecond + 1, shown: 0 };
         }
         &page[repeated..]
@@ -58,33 +59,35 @@ async fn catch_up(api: &Api, id: &str, position: &mut Position, json: bool) -> R
         for entry in position.advance(&page) {
             writeln!(io::stdout(), "{}", if json { serde_json::to_string(entry)? } else { line(entry) })?;
         }
-        if page.len() < SANDBOX_LOG_PAGE {
+        if page.len() < MAX_LOG_ENTRIES {
             return Ok(());
         }
     }
 }
 
 fn line(LogEntry { timestamp, level, message, fields }: &LogEntry) -> String {
-    let fields: Vec<String> = fields.iter().map(|(name, value)| format!(" {name}={value}")).collect();
-    printable(&format!("{timestamp:.3} {level:5} {message}{}", fields.concat()))
+    let field = |(name, value): (&String, &String)| format!(" {name}={}", serde_json::Value::from(value.as_str()));
+    printable(&format!("{:.3} {level:5} {message}{}", timestamp.0, String::from_iter(fields.iter().map(field))))
 }
 
 #[cfg(test)]
 mod tests {
+    use aenv_api_types::{LogLevel, Time};
+
     use super::*;
 
     #[test]
     fn pages_that_overlap_show_each_entry_once() {
         let entry = |number: usize| LogEntry {
-            timestamp: jiff::Timestamp::from_millisecond(number as i64 / 7).unwrap(),
-            level: "info".to_owned(),
+            timestamp: Time(jiff::Timestamp::from_millisecond(number as i64 / 7).unwrap()),
+            level: LogLevel::Info,
             message: number.to_string(),
             fields: Default::default(),
         };
         let (mut position, mut shown) = (Position::default(), Vec::new());
         for written in [0, 3, 3, 5, 2500, 2500, 2500, 2500] {
-            let later = (0..written).map(entry).filter(|one| one.timestamp.as_millisecond() >= position.millisecond);
-            let page: Vec<LogEntry> = later.take(SANDBOX_LOG_PAGE).collect();
+            let later = (0..written).map(entry).filter(|one| one.timestamp.0.as_millisecond() >= position.millisecond);
+            let page: Vec<LogEntry> = later.take(MAX_LOG_ENTRIES).collect();
             shown.extend(position.advance(&page).iter().map(|one| one.message.parse::<usize>().unwrap()));
         }
         assert_eq!(shown, Vec::from_iter(0..2500));

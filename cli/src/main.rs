@@ -17,7 +17,8 @@ mod tree;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
-use aenv_cli::api::{Api, Durability, Lifecycle, NewSandbox, NewSnapshot, Sandbox};
+use aenv_api_types::{AutoResume, NewSandbox, NewSnapshot};
+use aenv_cli::api::{Api, Sandbox, seconds, template_name};
 use aenv_cli::bench;
 use aenv_cli::credentials::Credentials;
 use aenv_cli::error::{Error, Result};
@@ -52,12 +53,17 @@ async fn run(command: Command) -> Result<u8> {
         Command::Auth { url } => auth(&url).await?,
         Command::Env { tls: false } => environment::plain(&Credentials::load()?)?,
         Command::Env { tls: true } => environment::tls(&api()?).await?,
-        Command::Start { machine, detach: true, timeout, pause_on_timeout, resume_on_traffic } => {
-            let lifecycle = Lifecycle { pause_on_timeout, resume_on_traffic };
-            writeln!(out, "{}", create(&api()?, &images::new_sandbox(machine)?, timeout, lifecycle).await?.id)?
+        Command::Start { source, detach: true, timeout, pause_on_timeout, resume_on_traffic } => {
+            let api = api()?;
+            let new = NewSandbox {
+                auto_pause: Some(pause_on_timeout),
+                auto_resume: Some(AutoResume { enabled: Some(resume_on_traffic) }),
+                ..images::new_sandbox(source)?
+            };
+            writeln!(out, "{}", create(&api, &new, timeout).await?.id)?
         }
-        Command::Start { machine, timeout, .. } => {
-            return start(&api()?, &images::new_sandbox(machine)?, timeout).await;
+        Command::Start { source, timeout, .. } => {
+            return start(&api()?, &images::new_sandbox(source)?, timeout).await;
         }
         Command::Exec { user, cwd, env, stdin, no_stdin, id, command } => {
             let mut launch = terminal::shell();
@@ -96,31 +102,30 @@ async fn run(command: Command) -> Result<u8> {
         }
         Command::Ls { failed: true, json, quiet } => match api()?.failed().await? {
             all if json => print_json(&all)?,
-            all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.id))?,
+            all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.sandbox_id))?,
             all => listing::failed(all)?,
         },
         Command::Ls { json: true, .. } => print_json(&api()?.list().await?)?,
         Command::Ls { quiet: true, .. } => {
-            api()?.list().await?.iter().try_for_each(|one| writeln!(out, "{}", one.id))?
+            api()?.list().await?.iter().try_for_each(|one| writeln!(out, "{}", one.identity.sandbox_id))?
         }
         Command::Ls { .. } => listing::sandboxes(api()?.list().await?)?,
         Command::Timeout { id, duration } => api()?.set_timeout(&id, duration).await?,
         Command::Delete { ids } => return each(&ids, async |api, id| api.kill(id).await).await,
         Command::Pause { ids, disk_only, wait } => {
-            let until = wait.until.unwrap_or(Durability::Captured);
+            let until = wait.wait_for();
             return each(&ids, async |api, id| api.pause_until(id, !disk_only, until).await).await;
         }
         Command::Resume { id, timeout, reboot } => drop(api()?.resume(&id, timeout, !reboot).await?),
         Command::Fork { id, count, timeout } => return fork(&api()?, &id, count, timeout).await,
         Command::Snapshot(SnapshotCommand::Create { id, name, disk_only, wait }) => {
-            let (wait_for_disk, wait_for_store) = (wait.until.is_some(), wait.until == Some(Durability::Store));
-            let new = NewSnapshot { name, memory: !disk_only, wait_for_disk, wait_for_store };
-            writeln!(out, "{}", api()?.snapshot(&id, &new).await?.id)?
+            let new = NewSnapshot { name, memory: Some(!disk_only), metadata: None, wait_for: Some(wait.wait_for()) };
+            writeln!(out, "{}", api()?.snapshot(&id, &new).await?.snapshot_id)?
         }
         Command::Snapshot(SnapshotCommand::Ls { sandbox, json, quiet }) => {
             match api()?.snapshots(sandbox.as_deref()).await? {
                 all if json => print_json(&all)?,
-                all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.id))?,
+                all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.snapshot_id))?,
                 all => listing::snapshots(all)?,
             }
         }
@@ -137,7 +142,7 @@ async fn run(command: Command) -> Result<u8> {
         Command::Push { source, image, account } => images::push(&api()?, &source, &image, &account).await?,
         Command::Template(TemplateCommand::Ls { json, quiet }) => match api()?.templates().await? {
             all if json => print_json(&all)?,
-            all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", one.name()))?,
+            all if quiet => all.iter().try_for_each(|one| writeln!(out, "{}", template_name(one)))?,
             all => listing::templates(all)?,
         },
         Command::Template(TemplateCommand::Rm { templates }) => return each(&templates, Api::delete_template).await,
@@ -174,13 +179,18 @@ async fn auth(url: &str) -> Result<()> {
     Ok(())
 }
 
-async fn create(api: &Api, new: &NewSandbox, timeout: u64, lifecycle: Lifecycle) -> Result<Sandbox> {
-    images::progress::spin(format!("Starting {}", new.source()), api.create_new(new, timeout, lifecycle)).await
+fn image_or_template(new: &NewSandbox) -> &str {
+    new.image.as_deref().or(new.template_id.as_deref()).unwrap_or_default()
+}
+
+async fn create(api: &Api, new: &NewSandbox, timeout: u64) -> Result<Sandbox> {
+    let creating = api.create_with(NewSandbox { timeout: Some(seconds(timeout)?), ..new.clone() });
+    images::progress::spin(format!("Starting {}", image_or_template(new)), creating).await
 }
 
 async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
-    let sandbox = create(api, new, timeout.max(session::AHEAD_SECONDS), Lifecycle::default()).await?;
-    eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, new.source());
+    let sandbox = create(api, new, timeout.max(session::AHEAD_SECONDS)).await?;
+    eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, image_or_template(new));
     let keep_running = async || drop(api.refresh(&sandbox.id, session::AHEAD_SECONDS).await);
     let status = session::repeating(keep_running, terminal::attach(&api.envd(&sandbox), terminal::shell())).await;
     // A pause or a rollback cuts the shell off, and whoever asked for it wants the sandbox kept.

@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 
-use aenv_cli::api::{Api, Checked, Durability, ListedNode};
+use aenv_api_types::{CheckReport, ClusterNode, DrainUntil};
+use aenv_cli::api::Api;
 use aenv_cli::error::Result;
 use aenv_cli::table::{self, printable};
 use clap::Subcommand;
 
+use crate::arguments::Durability;
 use crate::images::progress::spin;
 use crate::print_json;
 
@@ -38,14 +40,18 @@ pub async fn run(api: &Api, command: NodeCommand) -> Result<u8> {
     match command {
         NodeCommand::Ls { json: true } => print_json(&api.nodes().await?)?,
         NodeCommand::Ls { json: false } => {
-            let row = |node: ListedNode| {
-                [node.name, node.state, node.running.to_string(), node.paused.to_string(), node.spare_mb.to_string()]
+            let row = |ClusterNode { name, state, running, paused, spare_mb, .. }| {
+                [name, state.to_string(), running.to_string(), paused.to_string(), spare_mb.to_string()]
             };
             table::print(["NAME", "STATE", "RUNNING", "PAUSED", "SPARE MiB"], api.nodes().await?.into_iter().map(row))?
         }
         NodeCommand::Reopen { node } => api.at_node(node).reopen().await?,
         NodeCommand::Drain { wait, node } => {
-            let drained = spin("Draining".to_owned(), api.at_node(node).drain(wait)).await?;
+            let until = match wait {
+                Durability::Disk => DrainUntil::Disk,
+                Durability::Store => DrainUntil::Store,
+            };
+            let drained = spin("Draining".to_owned(), api.at_node(node).drain(until)).await?;
             let mut done = drained.moved.iter().chain(&drained.paused).filter(|id| !drained.waiting.contains_key(*id));
             done.try_for_each(|id| writeln!(io::stdout(), "{id}"))?;
             for (id, cause) in &drained.waiting {
@@ -60,8 +66,8 @@ pub async fn run(api: &Api, command: NodeCommand) -> Result<u8> {
 
 pub async fn recover(api: &Api, id: &str, timeout: u64) -> Result<u8> {
     let from = spin("Recovering".to_owned(), api.recover(id, timeout)).await?;
-    let state = from.snapshot.map_or("its last pause".to_owned(), |id| format!("snapshot {}", printable(&id)));
-    eprintln!("It runs again as it was at {:.0}, in {state}.", from.taken_at);
+    let state = from.snapshot_id.map_or("its last pause".to_owned(), |id| format!("snapshot {}", printable(&id)));
+    eprintln!("It runs again as it was at {:.0}, in {state}.", from.taken_at.0);
     Ok(0)
 }
 
@@ -75,7 +81,7 @@ pub async fn fsck(api: &Api, read_store: bool, json: bool) -> Result<u8> {
     Ok(u8::from(!checked.problems.is_empty()))
 }
 
-fn print(Checked { local_blobs, store_records, store_blobs, problems }: &Checked) -> io::Result<()> {
+fn print(CheckReport { local_blobs, store_records, store_blobs, problems }: &CheckReport) -> io::Result<()> {
     let mut out = io::stdout();
     for problem in problems {
         let node = problem.node.as_deref().map(|name| format!("{}: ", printable(name))).unwrap_or_default();

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use aenv_cli::api::{Api, Memory, Pool, send};
+use aenv_api_types::{GetNode, GetNodeLoad, Node, NodeChoice, NodeLoad, SandboxLoad};
+use aenv_cli::api::Api;
 use aenv_cli::error::{Error, Result};
 use aenv_cli::process::TerminalSize;
 use aenv_cli::table::{self, bytes, printable};
 use clap::{Args, ValueEnum, value_parser};
-use reqwest::Method;
-use serde::Deserialize;
 
 use crate::terminal;
 
@@ -34,77 +33,26 @@ enum Order {
     Memory,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Node {
-    version: String,
-    vmm: String,
-    disks: String,
-    emulated: bool,
-    draining: bool,
-    pool: Pool,
-    memory: Memory,
-    store: Store,
-    cache: Cache,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Store {
-    pending_records: u64,
-    fetched_bytes: u64,
-    uploaded_bytes: u64,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Cache {
-    used_bytes: u64,
-    limit_bytes: u64,
-    hits: u64,
-    misses: u64,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Load {
-    cpu_count: u32,
-    paused: u64,
-    running: Vec<Running>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Running {
-    #[serde(rename = "sandboxID")]
-    id: String,
-    alias: String,
-    #[serde(rename = "memoryMB")]
-    memory_mb: u64,
-    cpu_seconds: f64,
-    private_bytes: u64,
-    held: bool,
-}
-
 struct Sample {
     at: Instant,
     node: Node,
-    load: Load,
+    load: NodeLoad,
 }
 
 async fn sample(api: &Api) -> Result<Sample> {
-    let get = async |path| send(api.request(Method::GET, path).timeout(ANSWER_LIMIT)).await;
-    let node = get(&["node"][..]).await?.json().await.map_err(|_| Error::Lost)?;
-    let load = get(&["node", "load"][..]).await?.json().await.map_err(|_| Error::Lost)?;
+    let node = api.call_within(ANSWER_LIMIT, GetNode { query: NodeChoice::default() }).await?;
+    let load = api.call_within(ANSWER_LIMIT, GetNodeLoad { query: NodeChoice::default() }).await?;
     Ok(Sample { at: Instant::now(), node, load })
 }
 
 fn view(before: &Sample, Sample { at, node, load }: &Sample, order: Order) -> Vec<String> {
     let seconds = (*at - before.at).as_secs_f64();
-    let earlier: HashMap<_, _> = before.load.running.iter().map(|one| (&one.id, one.cpu_seconds)).collect();
+    let earlier: HashMap<_, _> = before.load.running.iter().map(|one| (&one.sandbox_id, one.cpu_seconds)).collect();
     // One that is new, or on a new VMM, has spent all of its time since.
-    let busy = |one: &Running| {
-        100.0 * (one.cpu_seconds - earlier.get(&one.id).filter(|spent| **spent <= one.cpu_seconds).unwrap_or(&0.0))
+    let busy = |one: &SandboxLoad| {
+        100.0
+            * (one.cpu_seconds
+                - earlier.get(&one.sandbox_id).filter(|spent| **spent <= one.cpu_seconds).unwrap_or(&0.0))
             / seconds
     };
     let mut rows = Vec::from_iter(load.running.iter().map(|one| (busy(one), one)));
@@ -149,14 +97,14 @@ fn view(before: &Sample, Sample { at, node, load }: &Sample, order: Order) -> Ve
         ),
         String::new(),
     ];
-    let row = |(cpu, one): (f64, &Running)| {
+    let row = |(cpu, one): (f64, &SandboxLoad)| {
         let state = if one.held { "held" } else { "running" }.to_owned();
         [
-            one.id.clone(),
+            one.sandbox_id.clone(),
             state,
             format!("{cpu:.0}%"),
             bytes(one.private_bytes),
-            bytes(one.memory_mb << 20),
+            bytes(u64::from(one.memory_mb) << 20),
             one.alias.clone(),
         ]
     };

@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 use std::io;
 
-use aenv_cli::api::{Kind, Origin};
+use aenv_api_types::LineageEntry;
 use aenv_cli::table;
 
-pub fn print(lineage: &[Origin]) -> io::Result<()> {
+pub fn print(lineage: &[LineageEntry]) -> io::Result<()> {
     let mut rows = Vec::new();
     for (lines, entry) in draw(lineage) {
         // Or it would look like a child of the row above.
@@ -17,28 +17,22 @@ pub fn print(lineage: &[Origin]) -> io::Result<()> {
             rows.push(Default::default());
         }
         let added = entry.added_bytes.map(|count| format!("+{}", table::bytes(count))).unwrap_or_default();
-        let (kind, notes) = describe(entry);
-        rows.push([format!("{lines} {}", entry.id), kind.to_owned(), added, notes]);
+        rows.push([format!("{lines} {}", entry.id), entry.kind.to_string(), added, notes(entry)]);
     }
     table::print(["ID", "KIND", "ADDED", "NOTES"], rows)
 }
 
-fn describe(entry: &Origin) -> (&'static str, String) {
-    let kind = match entry.kind {
-        Kind::Template => "template",
-        Kind::Snapshot => "snapshot",
-        Kind::Fork => "fork",
-        Kind::Sandbox => "sandbox",
-    };
-    let mut notes: Vec<String> = entry.names.iter().flatten().chain(&entry.state).cloned().collect();
+fn notes(entry: &LineageEntry) -> String {
+    let mut notes: Vec<String> = entry.names.iter().flatten().cloned().collect();
+    notes.extend(entry.state.map(|state| state.to_string()));
     notes.extend(entry.sandbox_id.iter().map(|sandbox| format!("of {sandbox}")));
     notes.extend((entry.memory == Some(false)).then(|| "disk-only".to_owned()));
     notes.extend((entry.deleted == Some(true)).then(|| "deleted".to_owned()));
-    (kind, notes.join(", "))
+    notes.join(", ")
 }
 
 /// Each entry, from top to bottom, with the lines to its left. In `lineage`, parents come before their children.
-fn draw(lineage: &[Origin]) -> Vec<(String, &Origin)> {
+fn draw(lineage: &[LineageEntry]) -> Vec<(String, &LineageEntry)> {
     let (mut places, mut roots) = (HashMap::<&str, usize>::new(), Vec::new());
     let mut children = vec![Vec::new(); lineage.len()];
     for (at, entry) in lineage.iter().enumerate() {
@@ -77,7 +71,7 @@ mod tests {
 
     use super::*;
 
-    fn entry(id: impl ToString, parent: Option<impl ToString>) -> Origin {
+    fn entry(id: impl ToString, parent: Option<impl ToString>) -> LineageEntry {
         let parent = parent.map(|parent| parent.to_string());
         serde_json::from_value(json!({"id": id.to_string(), "kind": "snapshot", "parentID": parent})).unwrap()
     }
@@ -133,7 +127,6 @@ mod tests {
         let snapshot = json!({
             "id": "a", "kind": "snapshot", "names": ["best"], "sandboxID": "s", "memory": false, "deleted": true,
         });
-        let described = describe(&serde_json::from_value(snapshot).unwrap());
-        assert_eq!(described, ("snapshot", "best, of s, disk-only, deleted".to_owned()));
+        assert_eq!(notes(&serde_json::from_value(snapshot).unwrap()), "best, of s, disk-only, deleted");
     }
 }

@@ -91,9 +91,7 @@ def test_the_content_of_a_volume(new_volume: dict[str, str]) -> None:
     assert stream(VOLUMES + "ListDirectory", {**it, "path": "/"}) == []
 
 
-def test_a_sandbox_with_settings_and_sessions(
-    new_volume: dict[str, str], secret: dict[str, Any], owner: Owner
-) -> None:
+def test_a_sandbox_with_settings_and_sessions(new_volume: dict[str, str], secret: dict[str, Any], owner: Owner) -> None:
     stream(VOLUMES + "Upload", {"file": {"volume_id": new_volume["volumeId"], "path": "/note"}, "data": b"shared"})
     rules = [{"domain": "example.com", "headers": {"Authorization": secret["placeholder"]}}]
     mounts = [{"name": new_volume["name"], "path": "/data", "readOnly": True}]
@@ -229,7 +227,11 @@ def test_a_template_is_built_tagged_pushed_and_used(
         ("Create", {"template": "base", "dns_servers": ["::1"]}, "InvalidArgument: dns_servers"),
         ("Create", {"template": "base", "ingress": {"https_ports": [65_536]}}, "InvalidArgument: https_ports"),
         ("Create", {"image": "x", "image_registry": {"username": "a", "aws": {}}}, "InvalidArgument: image_registry"),
-        ("Create", {"template": "base", "env": {f"V{n}": "x" * 100_000 for n in range(11)}}, "InvalidArgument: .*1 MiB"),
+        (
+            "Create",
+            {"template": "base", "env": {f"V{n}": "x" * 100_000 for n in range(11)}},
+            "InvalidArgument: .*1 MiB",
+        ),
         ("SetEgressPolicy", {"sandbox_id": "x"}, "InvalidArgument: policy is missing"),
         ("GetLogs", {"sandbox_id": "x", "min_level": 9}, "InvalidArgument: min_level"),
         (TEMPLATES + "StartBuild", {"template": "x", "build_id": "x", "steps": [{}]}, "InvalidArgument: .*action"),

@@ -64,7 +64,11 @@ pub async fn run(node: &Arc<Node>, team: &Team, command: Command) -> Answer<Mess
     launch(node, team, command, input).await
 }
 
-pub async fn exec(node: &Arc<Node>, team: &Team, mut requests: Streaming<ExecRequest>) -> Answer<MessageStream<CommandEvent>> {
+pub async fn exec(
+    node: &Arc<Node>,
+    team: &Team,
+    mut requests: Streaming<ExecRequest>,
+) -> Answer<MessageStream<CommandEvent>> {
     let Some(ExecRequest { input: Some(Input::Start(command)) }) = requests.message().await? else {
         return Err(Status::invalid_argument("the first message must be `start`"));
     };
@@ -201,7 +205,12 @@ async fn relay(pid: u32, mut reports: Reports, events: &mpsc::Sender<CommandEven
 }
 
 /// As with a pipe, it is no failure that a command ends or closes its input before it has read it all.
-async fn send_input(mut guest: Guest, pid: u32, has_terminal: bool, input: Option<MessageStream<CommandInput>>) -> Answer<()> {
+async fn send_input(
+    mut guest: Guest,
+    pid: u32,
+    has_terminal: bool,
+    input: Option<MessageStream<CommandInput>>,
+) -> Answer<()> {
     let Some(mut input) = input else { return Ok(()) };
     let is_taken = |outcome: Answer<()>| match outcome {
         Ok(()) => Ok(true),

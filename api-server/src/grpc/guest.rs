@@ -48,7 +48,11 @@ pub async fn whole(answer: Incoming) -> Answer<Bytes> {
 impl Guest {
     /// Resumes a sandbox that traffic resumes.
     pub async fn find(node: &Arc<Node>, team: &Team, sandbox_id: &str) -> Answer<Self> {
-        let sandbox = node.cluster.find_sandbox_of(team, &required("sandbox_id", sandbox_id.to_owned())?).await.map_err(status::of_node)?;
+        let sandbox = node
+            .cluster
+            .find_sandbox_of(team, &required("sandbox_id", sandbox_id.to_owned())?)
+            .await
+            .map_err(status::of_node)?;
         let link = sandbox.connector().await.map_err(status::of_node)?;
         Ok(Self { sandbox, link, connection: None })
     }

@@ -54,7 +54,8 @@ pub fn messages(network: api::Network) -> (pb::EgressPolicy, pb::Ingress) {
     let mut header_rules = Vec::new();
     for (domain, rules) in rules.into_iter().flatten() {
         for api::Transform { headers } in rules.into_iter().filter_map(|api::Rule { transform }| transform) {
-            header_rules.push(pb::HeaderRule { domain: domain.clone(), headers: unsorted(headers.unwrap_or_default()) });
+            header_rules
+                .push(pb::HeaderRule { domain: domain.clone(), headers: unsorted(headers.unwrap_or_default()) });
         }
     }
     let egress = pb::EgressPolicy {

@@ -105,7 +105,13 @@ pub async fn get(client: Client, pb::NodeRequest { node }: pb::NodeRequest) -> A
         templates: templates.into_iter().map(built_in_template).collect(),
         pool: Some(Pool { size: size as u64, sandboxes: sandboxes as u64, prepared_vms: shells as u64 }),
         memory: Some(memory(memory_status)),
-        store: Some(Store { location, pending_records: pending_records as u64, requests, fetched_bytes, uploaded_bytes }),
+        store: Some(Store {
+            location,
+            pending_records: pending_records as u64,
+            requests,
+            fetched_bytes,
+            uploaded_bytes,
+        }),
         cache: Some(Cache { limit_bytes, used_bytes, hits, misses, wait_seconds }),
     })
 }
@@ -142,7 +148,8 @@ pub async fn drain(client: Client, pb::DrainRequest { node, wait_for }: pb::Drai
         }
     };
     let body = api::DrainOptions { wait_for: Some(wait_for) };
-    let api::Drained { moved, paused, waiting, failed } = client.call(api::DrainNode { query: choice(node), body }).await?;
+    let api::Drained { moved, paused, waiting, failed } =
+        client.call(api::DrainNode { query: choice(node), body }).await?;
     Ok(pb::DrainResponse { moved, paused, waiting: unsorted(waiting), failed: unsorted(failed) })
 }
 

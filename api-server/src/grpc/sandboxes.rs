@@ -147,8 +147,15 @@ fn listed(sandbox: api::ListedSandbox) -> pb::Sandbox {
 }
 
 fn detailed(sandbox: api::SandboxDetail) -> pb::Sandbox {
-    let api::SandboxDetail { listed: summary, access, allow_internet_access, network, lifecycle, pause_mode, durability } =
-        sandbox;
+    let api::SandboxDetail {
+        listed: summary,
+        access,
+        allow_internet_access,
+        network,
+        lifecycle,
+        pause_mode,
+        durability,
+    } = sandbox;
     let api::Lifecycle { auto_resume, on_timeout } = lifecycle;
     let (egress, ingress) =
         network::messages(api::Network { allow_internet_access: Some(allow_internet_access), ..network });
@@ -157,7 +164,10 @@ fn detailed(sandbox: api::SandboxDetail) -> pb::Sandbox {
         durability: fields::durability(durability),
     });
     let lifecycle = Some(pb::Lifecycle { auto_pause: on_timeout == api::OnTimeout::Pause, auto_resume });
-    with_access(access, pb::Sandbox { lifecycle, egress: Some(egress), ingress: Some(ingress), pause, ..listed(summary) })
+    with_access(
+        access,
+        pb::Sandbox { lifecycle, egress: Some(egress), ingress: Some(ingress), pause, ..listed(summary) },
+    )
 }
 
 /// Completes the short answer to a start. The start has succeeded even if the sandbox has ended since.
@@ -274,7 +284,8 @@ pub async fn resume(client: Client, request: pb::ResumeRequest) -> Answer<pb::Sa
 pub async fn connect(client: Client, request: pb::ConnectRequest) -> Answer<pb::ConnectResponse> {
     let pb::ConnectRequest { sandbox_id, timeout_seconds, options, session } = request;
     let body = api::ResumeOptions { session: Some(session), ..resume_options(timeout_seconds, options)? };
-    let api::Connected { mut sandbox, resumed } = client.call(api::ConnectSandbox { id: id(sandbox_id)?, body }).await?;
+    let api::Connected { mut sandbox, resumed } =
+        client.call(api::ConnectSandbox { id: id(sandbox_id)?, body }).await?;
     let session_id = sandbox.session_id.take().unwrap_or_default();
     Ok(pb::ConnectResponse { sandbox: Some(started(&client, sandbox).await), resumed, session_id })
 }

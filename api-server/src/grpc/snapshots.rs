@@ -95,7 +95,10 @@ pub async fn create(client: Client, request: pb::CreateSnapshotRequest) -> Answe
     client.call(api::CreateSnapshot { id: id(sandbox_id)?, body }).await.map(snapshot)
 }
 
-pub async fn get(client: Client, pb::GetSnapshotRequest { snapshot_id }: pb::GetSnapshotRequest) -> Answer<pb::Snapshot> {
+pub async fn get(
+    client: Client,
+    pb::GetSnapshotRequest { snapshot_id }: pb::GetSnapshotRequest,
+) -> Answer<pb::Snapshot> {
     client.call(api::GetSnapshot { id: required("snapshot_id", snapshot_id)? }).await.map(snapshot)
 }
 
@@ -113,7 +116,10 @@ pub async fn list(client: Client, request: pb::ListSnapshotsRequest) -> Answer<p
 }
 
 /// The operation that deletes would take a template too, so the snapshot is looked up first.
-pub async fn delete(client: Client, pb::DeleteSnapshotRequest { snapshot_id }: pb::DeleteSnapshotRequest) -> Answer<()> {
+pub async fn delete(
+    client: Client,
+    pb::DeleteSnapshotRequest { snapshot_id }: pb::DeleteSnapshotRequest,
+) -> Answer<()> {
     let found = client.call(api::GetSnapshot { id: required("snapshot_id", snapshot_id)? }).await?;
     client.call(api::DeleteTemplate { id: found.snapshot_id }).await
 }

@@ -76,7 +76,8 @@ pub async fn delete(client: Client, request: pb::TemplateRequest) -> Answer<()> 
 }
 
 pub async fn list_tags(client: Client, request: pb::TemplateRequest) -> Answer<pb::ListTagsResponse> {
-    let tag = |api::Tag { tag, build_id, created_at }| pb::Tag { name: tag, build_id, created_at: Some(time(created_at)) };
+    let tag =
+        |api::Tag { tag, build_id, created_at }| pb::Tag { name: tag, build_id, created_at: Some(time(created_at)) };
     let tags = client.call(api::ListTags { id: id(request)? }).await?;
     Ok(pb::ListTagsResponse { tags: tags.into_iter().map(tag).collect() })
 }
@@ -88,7 +89,10 @@ pub async fn assign_tags(client: Client, request: pb::AssignTagsRequest) -> Answ
     Ok(pb::AssignTagsResponse { build_id, tags })
 }
 
-pub async fn remove_tags(client: Client, pb::RemoveTagsRequest { template, tags }: pb::RemoveTagsRequest) -> Answer<()> {
+pub async fn remove_tags(
+    client: Client,
+    pb::RemoveTagsRequest { template, tags }: pb::RemoveTagsRequest,
+) -> Answer<()> {
     client.call(api::RemoveTags { body: api::TagRemoval { name: required("template", template)?, tags } }).await
 }
 

@@ -62,9 +62,16 @@ pub async fn get(client: Client, pb::VolumeRequest { volume_id }: pb::VolumeRequ
     client.call(api::GetVolume { id: id(volume_id)? }).await.map(volume)
 }
 
-pub async fn list(client: Client, pb::ListVolumesRequest {}: pb::ListVolumesRequest) -> Answer<pb::ListVolumesResponse> {
-    let listed =
-        |api::ListedVolume { volume_id, name }| pb::Volume { volume_id, name, token: String::new(), domain: String::new() };
+pub async fn list(
+    client: Client,
+    pb::ListVolumesRequest {}: pb::ListVolumesRequest,
+) -> Answer<pb::ListVolumesResponse> {
+    let listed = |api::ListedVolume { volume_id, name }| pb::Volume {
+        volume_id,
+        name,
+        token: String::new(),
+        domain: String::new(),
+    };
     Ok(pb::ListVolumesResponse { volumes: client.call(api::ListVolumes {}).await?.into_iter().map(listed).collect() })
 }
 
@@ -77,7 +84,10 @@ pub async fn stat(client: Client, request: pb::VolumePath) -> Answer<pb::VolumeE
     client.call(api::GetVolumePath { id, query }).await.map(entry)
 }
 
-pub async fn list_directory(client: Client, request: pb::ListDirectoryRequest) -> Answer<MessageStream<pb::VolumeEntry>> {
+pub async fn list_directory(
+    client: Client,
+    request: pb::ListDirectoryRequest,
+) -> Answer<MessageStream<pb::VolumeEntry>> {
     let pb::ListDirectoryRequest { volume_id, path, depth } = request;
     let (id, query) = (id(volume_id)?, api::DirectoryQuery { path: required("path", path)?, depth });
     Ok(from_items(client.call(api::ListVolumeDirectory { id, query }).await?, entry))

@@ -1,139 +1,54 @@
-//! The operator's calls about a node as a whole.
+//! The calls about a node as a whole, and about its store.
 
-use std::collections::BTreeMap;
+use aenv_api_types::{
+    CheckNode, CheckOptions, CheckReport, ClusterNode, CollectGarbage, CollectOptions, Collected, DrainNode,
+    DrainOptions, DrainUntil, Drained, GetAuthority, GetNode, ListNodes, Node, NodeChoice, ReopenNode,
+};
 
-use jiff::Timestamp;
-use reqwest::Method;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
-
-use super::{Api, Durability, send};
-use crate::error::Result;
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Failed {
-    #[serde(rename = "sandboxID")]
-    pub id: String,
-    #[serde(rename = "templateID")]
-    pub template: String,
-    pub metadata: BTreeMap<String, String>,
-    pub started_at: Timestamp,
-    pub failed_at: Timestamp,
-    pub cause: String,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Drained {
-    /// Those that run on other nodes now.
-    #[serde(default)]
-    pub moved: Vec<String>,
-    pub paused: Vec<String>,
-    /// In a cluster, why each of these has not moved. They are paused until a node has room.
-    #[serde(default)]
-    pub waiting: BTreeMap<String, String>,
-    /// The cause for each id.
-    pub failed: BTreeMap<String, String>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Checked {
-    pub local_blobs: u64,
-    pub store_records: u64,
-    pub store_blobs: u64,
-    pub problems: Vec<Problem>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Problem {
-    pub area: String,
-    /// Behind a gateway, the one that has it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub node: Option<String>,
-    pub message: String,
-    pub affects: Vec<String>,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Pool {
-    pub size: usize,
-    pub sandboxes: usize,
-    pub shells: usize,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Memory {
-    pub room: String,
-    #[serde(rename = "availableMB")]
-    pub available_mb: u64,
-    #[serde(rename = "promisedMB")]
-    pub promised_mb: u64,
-    pub held_sandboxes: usize,
-    pub reclaims: u64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ListedNode {
-    pub name: String,
-    pub id: String,
-    pub address: Option<String>,
-    pub state: String,
-    pub running: u64,
-    pub paused: u64,
-    #[serde(rename = "spareMB")]
-    pub spare_mb: u64,
-}
-
-/// The state that a recovered sandbox has gone back to.
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct RecoveredFrom {
-    /// `None` for its last pause.
-    #[serde(rename = "snapshotID")]
-    pub snapshot: Option<String>,
-    pub taken_at: Timestamp,
-}
+use super::{ANSWER_LIMIT, Api, send, short_body};
+use crate::error::{Error, Result};
 
 impl Api {
-    /// For the operator's calls, at a gateway.
+    /// Returns a client whose calls about a node go to this one of a gateway's nodes.
     pub fn at_node(&self, node: Option<String>) -> Self {
         Self { node, ..self.clone() }
     }
 
-    pub async fn nodes(&self) -> Result<Vec<ListedNode>> {
-        self.pages(&["nodes"], &[]).await
+    fn chosen_node(&self) -> NodeChoice {
+        NodeChoice { node: self.node.clone() }
     }
 
-    pub async fn recover(&self, id: &str, timeout: u64) -> Result<RecoveredFrom> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Recovered {
-            recovered_from: RecoveredFrom,
+    pub async fn node(&self) -> Result<Node> {
+        self.call(GetNode { query: self.chosen_node() }).await
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<ClusterNode>> {
+        self.call(ListNodes {}).await
+    }
+
+    /// Returns the CA that the node made for itself, as PEM, or `None` if the node was given a certificate.
+    pub async fn authority(&self) -> Result<Option<String>> {
+        match send(self.request(&GetAuthority {})?.timeout(ANSWER_LIMIT)).await {
+            Err(Error::Refused { status: 404, .. }) => Ok(None),
+            answer => Ok(Some(String::from_utf8_lossy(&short_body(answer?).await?).into_owned())),
         }
-        let answer: Recovered = self.transfer(&["sandboxes", id, "recover"], &json!({"timeout": timeout})).await?;
-        Ok(answer.recovered_from)
     }
 
-    /// Newest first.
-    pub async fn failed(&self) -> Result<Vec<Failed>> {
-        self.pages(&["sandboxes", "failed"], &[]).await
-    }
-
-    pub async fn drain(&self, until: Durability) -> Result<Drained> {
-        self.transfer(&["node", "drain"], &json!({"waitFor": until})).await
+    pub async fn drain(&self, until: DrainUntil) -> Result<Drained> {
+        let body = DrainOptions { wait_for: Some(until) };
+        self.call_without_limit(DrainNode { query: self.chosen_node(), body }).await
     }
 
     pub async fn reopen(&self) -> Result<()> {
-        send(self.request(Method::DELETE, &["node", "drain"])).await.map(drop)
+        self.call(ReopenNode { query: self.chosen_node() }).await
     }
 
-    pub async fn fsck(&self, read_store: bool) -> Result<Checked> {
-        self.transfer(&["node", "fsck"], &json!({"readStore": read_store})).await
+    pub async fn fsck(&self, read_store: bool) -> Result<CheckReport> {
+        let body = CheckOptions { read_store: Some(read_store) };
+        self.call_without_limit(CheckNode { query: self.chosen_node(), body }).await
+    }
+
+    pub async fn collect_garbage(&self, body: CollectOptions) -> Result<Collected> {
+        self.call_without_limit(CollectGarbage { body }).await
     }
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use aenv_api_types::{NewSnapshot, WaitFor};
 use serde::Serialize;
 
 use super::scratch::{Scratch, timed};
 use super::{Group, Plan, Summary, command};
-use crate::api::{NewSnapshot, Sandbox};
+use crate::api::Sandbox;
 use crate::error::Error;
 use crate::process::{Event, Launch};
 
@@ -56,7 +57,7 @@ pub async fn idle<E: From<Error>>(
         scratch.clear().await?;
 
         let sandbox = scratch.start(plan.template).await?;
-        let new = NewSnapshot { wait_for_disk: true, ..NewSnapshot::default() };
+        let new = NewSnapshot { wait_for: Some(WaitFor::Disk), ..NewSnapshot::default() };
         durable.push(timed(scratch.api.snapshot(&sandbox.id, &new)).await?.0);
         scratch.clear().await?;
 

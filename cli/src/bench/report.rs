@@ -7,7 +7,6 @@ use serde::Serialize;
 use super::create::Creates;
 use super::restore::Restore;
 use super::{Sizes, States, Summary};
-use crate::api::NodeInfo;
 use crate::table;
 
 const START_CLAIM: Option<u32> = Some(50);
@@ -18,7 +17,7 @@ pub type Row = (String, Summary, Option<u32>);
 
 #[derive(Serialize)]
 pub struct Report {
-    pub node: NodeInfo,
+    pub node: aenv_api_types::Node,
     pub template: String,
     #[serde(flatten)]
     pub creates: Option<Creates>,

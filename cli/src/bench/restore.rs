@@ -65,7 +65,7 @@ impl Samples {
         let (took, snapshot) = scratch.snapshot(sandbox).await?;
         self.snapshots.push(took);
         scratch.step(sandbox, LINK).await?;
-        self.rollbacks.push(rollback(scratch, sandbox, &snapshot.id).await?);
+        self.rollbacks.push(rollback(scratch, sandbox, &snapshot.snapshot_id).await?);
         self.resumes.push(pause_and_resume(scratch, sandbox).await?);
         Ok(())
     }
@@ -109,8 +109,8 @@ pub async fn fresh<E: From<Error>>(
         let sandbox = scratch.start(plan.template).await?;
         let (_, snapshot) = scratch.snapshot(&sandbox).await?;
         command(&scratch.api.envd(&sandbox)).await?;
-        rollbacks.push(rollback(scratch, &sandbox, &snapshot.id).await?);
-        again.push(rollback(scratch, &sandbox, &snapshot.id).await?);
+        rollbacks.push(rollback(scratch, &sandbox, &snapshot.snapshot_id).await?);
+        again.push(rollback(scratch, &sandbox, &snapshot.snapshot_id).await?);
         scratch.clear().await?;
         beside(Group::Restore).await?;
     }

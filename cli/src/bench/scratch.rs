@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Mutex;
 
+use aenv_api_types::{NewSnapshot, Snapshot};
+
 use super::{SETTLE, command};
-use crate::api::{Api, NewSnapshot, Sandbox, Snapshot};
+use crate::api::{Api, Sandbox};
 use crate::error::{Error, Result};
 
 /// If a run is killed outright, its running sandboxes go by themselves after this long.
@@ -66,7 +68,7 @@ impl<'a> Scratch<'a> {
         };
         let mut outcome = unless_gone(self.api.kill(id).await);
         for snapshot in self.api.snapshots(Some(id)).await? {
-            outcome = outcome.and(unless_gone(self.api.delete_snapshot(&snapshot.id).await));
+            outcome = outcome.and(unless_gone(self.api.delete_snapshot(&snapshot.snapshot_id).await));
         }
         outcome?;
         self.sandboxes.lock().await.retain(|other| other != id);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aenv_cli::api::{Drive, Shape};
+use aenv_api_types::Drive;
 use clap::{Args, Subcommand, value_parser};
 
 use crate::arguments::seconds;
@@ -65,23 +65,17 @@ pub struct Settings {
 }
 
 #[derive(Args, Clone, Copy)]
-#[group(id = "shape")]
+#[group(id = "vm_size")]
 pub struct Sizes {
     /// How many CPUs.
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
-    cpus: Option<u32>,
+    pub cpus: Option<u32>,
     /// Its memory: MiB, or like 512M, 4G.
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
-    memory: Option<u32>,
+    pub memory: Option<u32>,
     /// Its disk: MiB, or like 512M, 4G.
     #[arg(long, value_name = "SIZE", value_parser = mebibytes)]
-    disk: Option<u32>,
-}
-
-impl Sizes {
-    pub fn shape(&self) -> Shape {
-        Shape { cpus: self.cpus, memory_mb: self.memory, disk_mb: self.disk }
-    }
+    pub disk: Option<u32>,
 }
 
 #[derive(Args)]
@@ -95,7 +89,7 @@ pub struct Account {
 }
 
 #[derive(Args)]
-pub struct Machine {
+pub struct SandboxSource {
     /// A template, or a snapshot's id or name.
     #[arg(default_value = "base")]
     pub template: String,
@@ -180,12 +174,12 @@ fn mebibytes(text: &str) -> Result<u32, String> {
 fn drive(text: &str) -> Result<Drive, String> {
     let mut parts = text.split(',');
     let image = parts.next().unwrap_or_default().to_owned();
-    let mut drive = Drive { image, mount_path: None, read_only: true, size_mb: None, image_registry: None };
+    let mut drive = Drive { image, mount_path: None, read_only: Some(true), size_mb: None, image_registry: None };
     for part in parts {
         match part.split_once('=') {
             Some(("at", path)) if path.starts_with('/') => drive.mount_path = Some(path.to_owned()),
             Some(("size", size)) => drive.size_mb = Some(mebibytes(size)?),
-            None if matches!(part, "ro" | "rw") => drive.read_only = part == "ro",
+            None if matches!(part, "ro" | "rw") => drive.read_only = Some(part == "ro"),
             _ => return Err(format!("{part:?} is none of at=/ABSOLUTE/PATH, rw, ro and size=SIZE")),
         }
     }
@@ -194,8 +188,6 @@ fn drive(text: &str) -> Result<Drive, String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -206,10 +198,11 @@ mod tests {
 
     #[test]
     fn a_drive_is_read_only_unless_asked() {
-        assert_eq!(json!(drive("data:1").unwrap()), json!({"image": "data:1", "readOnly": true}));
+        let fields = |text| drive(text).map(|one| (one.image, one.read_only, one.size_mb, one.mount_path));
+        assert_eq!(fields("data:1"), Ok(("data:1".into(), Some(true), None, None)));
         assert_eq!(
-            json!(drive("data,size=1G,rw,at=/a=b").unwrap()),
-            json!({"image": "data", "readOnly": false, "sizeMB": 1024, "mountPath": "/a=b"})
+            fields("data,size=1G,rw,at=/a=b"),
+            Ok(("data".into(), Some(false), Some(1024), Some("/a=b".into())))
         );
         assert!(["data,at=mnt", "data,rw=1", "data,size=big", "data,"].map(drive).iter().all(Result::is_err));
     }

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::{fs, io};
 
-use aenv_cli::api::{Api, Step};
+use aenv_api_types::BuildStep;
+use aenv_cli::api::{Api, seconds};
 use aenv_cli::context::{self, Context, Hashes, Selection, Upload};
 use aenv_cli::error::{Error, Result};
 use aenv_dockerfile::{Action, Base, Dockerfile, Source};
@@ -21,7 +22,8 @@ pub async fn run(api: &Api, build: Build) -> Result<()> {
     }
     let mut job = Job::default();
     (job.name, job.tags) = (build.name, build.tag);
-    (job.recipe.force, job.recipe.step_timeout_seconds) = (build.no_cache, build.step_timeout);
+    job.recipe.force = Some(build.no_cache);
+    job.recipe.step_timeout_seconds = build.step_timeout.map(seconds).transpose()?;
     match base {
         Base::Template(template) => job.recipe.from_template = Some(template),
         Base::Image(image) => {
@@ -75,13 +77,18 @@ fn add(job: &mut Job, context: &Context, action: Action, place: &str) -> Result<
                 let Hashes { tar, content } = job.attach(&label, upload)?;
                 let args = vec![source, target.path.clone() + slash, target.owner.clone(), target.mode.clone()];
                 let kind = if unpacked { "ADD" } else { "COPY" };
-                job.add(Step { kind, args, files_hash: Some(tar), content_hash: Some(content) }, origin.clone());
+                let step = BuildStep { files_hash: Some(tar), content_hash: Some(content), ..step(kind, args) };
+                job.add(step, origin.clone());
             }
             return Ok(());
         }
     };
-    job.add(Step { kind, args, files_hash: None, content_hash: None }, origin);
+    job.add(step(kind, args), origin);
     Ok(())
+}
+
+fn step(kind: &str, args: Vec<String>) -> BuildStep {
+    BuildStep { kind: kind.to_owned(), args: Some(args), ..BuildStep::default() }
 }
 
 fn select(context: &Context, source: Source, place: &str) -> Result<Vec<Selection>> {

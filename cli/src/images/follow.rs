@@ -3,7 +3,10 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use aenv_cli::api::{Api, Build, LOG_PAGE, Progress, Reason, Recipe, Step};
+use aenv_api_types::{
+    BuildFailure, BuildLogLevel, BuildProgress, BuildState, BuildStep, Durability, NewBuild, Recipe, ReservedBuild,
+};
+use aenv_cli::api::{Api, LOG_PAGE};
 use aenv_cli::context::{Hashes, Upload};
 use aenv_cli::error::{Error, Result};
 
@@ -33,8 +36,8 @@ pub struct Origin {
 }
 
 impl Job {
-    pub fn add(&mut self, step: Step, origin: Origin) {
-        self.recipe.steps.push(step);
+    pub fn add(&mut self, step: BuildStep, origin: Origin) {
+        self.recipe.steps.get_or_insert_default().push(step);
         self.origins.push(origin);
     }
 
@@ -51,30 +54,38 @@ impl Job {
         if !self.name.contains(':') {
             self.tags.push(DEFAULT_TAG.to_owned());
         }
-        let build = api.new_build(&self.name, &self.tags, settings.sizes.shape()).await?;
+        let new = NewBuild {
+            name: Some(self.name.clone()),
+            tags: Some(self.tags.clone()),
+            cpu_count: settings.sizes.cpus,
+            memory_mb: settings.sizes.memory,
+            disk_size_mb: settings.sizes.disk,
+            ..NewBuild::default()
+        };
+        let build = api.new_build(new).await?;
         for (label, hashes, upload) in &self.uploads {
             let link = api.upload_link(&build, &hashes.tar).await?;
-            if let Some(url) = link.url.filter(|_| self.recipe.force || !link.present) {
-                send(api, &url, label, upload.pack(hashes)?).await?;
+            if self.recipe.force == Some(true) || !link.present {
+                send(api, &link.url, label, upload.pack(hashes)?).await?;
             }
         }
-        api.start_build(&build, &self.recipe).await?;
+        api.start_build(&build, self.recipe.clone()).await?;
         self.follow(api, &build).await?;
         Ok(writeln!(io::stdout(), "{}", self.name)?)
     }
 
-    async fn follow(&self, api: &Api, build: &Build) -> Result<()> {
+    async fn follow(&self, api: &Api, build: &ReservedBuild) -> Result<()> {
         let (mut display, mut offset) = (Display::default(), 0);
-        let (mut step, mut echo) = (None, None);
+        let (mut step, mut echo) = (String::new(), None);
         loop {
             let status = api.build_status(build, offset).await?;
             // The layers belong between the base's log and the rest of it. An error is printed once, at the end.
-            let mut entries = status.log_entries.iter().filter(|entry| entry.level != "error").peekable();
-            while let Some(entry) = entries.next_if(|entry| entry.step.as_deref() == Some("base")) {
+            let mut entries = status.log_entries.iter().filter(|entry| entry.level != BuildLogLevel::Error).peekable();
+            while let Some(entry) = entries.next_if(|entry| entry.step == "base") {
                 display.line(&entry.message);
             }
-            for progress in &status.progress {
-                display.show(progress);
+            for BuildProgress { name, phase, done, total } in &status.progress {
+                display.show(name, &phase.to_string(), *done, *total);
             }
             for entry in entries {
                 let mut message = entry.message.clone();
@@ -89,26 +100,28 @@ impl Job {
                 display.line(&message);
             }
             offset += status.log_entries.len();
-            match status.status.as_str() {
+            match status.status {
                 _ if status.log_entries.len() >= LOG_PAGE => {}
-                "error" => return Err(self.failure(status.reason, &echo)),
-                "ready" => {
-                    if status.durability.as_deref() == Some("disk") {
+                BuildState::Error => return Err(self.failure(status.reason, &echo)),
+                BuildState::Ready => {
+                    if status.durability == Some(Durability::Disk) {
                         display.line("note: the store does not answer, so only this node has the template for now");
                     }
                     return Ok(());
                 }
-                _ => tokio::time::sleep(POLL).await,
+                BuildState::Waiting | BuildState::Building => tokio::time::sleep(POLL).await,
             }
         }
     }
 
-    fn origin(&self, step: &Option<String>) -> Option<&Origin> {
-        self.origins.get(step.as_ref()?.parse::<usize>().ok()?.checked_sub(1)?)
+    fn origin(&self, step: &str) -> Option<&Origin> {
+        self.origins.get(step.parse::<usize>().ok()?.checked_sub(1)?)
     }
 
-    fn failure(&self, reason: Option<Reason>, echo: &Option<(String, &String)>) -> Error {
-        let Some(Reason { message, step }) = reason else { return Error::Build("the build failed".to_owned()) };
+    fn failure(&self, reason: Option<BuildFailure>, echo: &Option<(String, &String)>) -> Error {
+        let Some(BuildFailure { message, step, .. }) = reason else {
+            return Error::Build("the build failed".to_owned());
+        };
         let place = self.origin(&step).map(|origin| format!("{}: ", origin.place)).unwrap_or_default();
         Error::Build(place + as_written(message, echo).trim_end())
     }
@@ -120,6 +133,6 @@ fn as_written(message: String, echo: &Option<(String, &String)>) -> String {
 
 async fn send(api: &Api, url: &str, label: &str, file: std::fs::File) -> Result<()> {
     let (mut display, total) = (Display::default(), file.metadata()?.len());
-    let bar = display.show(&Progress { name: label.to_owned(), phase: "sending".to_owned(), done: 0, total });
+    let bar = display.show(label, "sending", 0, total);
     api.upload(url, file, move |sent| bar.set_position(sent)).await
 }

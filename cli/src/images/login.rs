@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use aenv_cli::api::Login;
+use aenv_api_types::Registry;
 use aenv_cli::error::{Error, Result};
 use aenv_oci::{Credentials, Reference};
 
@@ -16,13 +16,14 @@ pub fn reference(image: &str) -> Result<Reference> {
 }
 
 /// What Docker's config file has for the image's registry.
-pub fn saved(image: &str) -> Result<Option<Login>> {
+pub fn saved(image: &str) -> Result<Option<Registry>> {
     let reference = reference(image)?;
     let Some(config) = aenv_oci::default_docker_config() else { return Ok(None) };
-    Ok(aenv_oci::docker_credentials(&config, reference.registry())?.map(Login::Registry))
+    let credentials = aenv_oci::docker_credentials(&config, reference.registry())?;
+    Ok(credentials.map(|Credentials { username, password }| Registry::Login { username, password }))
 }
 
-pub fn choose(account: &Account, image: &str) -> Result<Option<Login>> {
+pub fn choose(account: &Account, image: &str) -> Result<Option<Registry>> {
     let Some(username) = account.username.clone() else { return saved(image) };
     let typed = match io::stdin().is_terminal() {
         true => rpassword::prompt_password("Password: ")?,
@@ -30,6 +31,6 @@ pub fn choose(account: &Account, image: &str) -> Result<Option<Login>> {
     };
     match typed.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
         "" => Err(Error::Usage("--password-stdin found no password on standard input")),
-        password => Ok(Some(Login::Registry(Credentials { username, password: password.to_owned() }))),
+        password => Ok(Some(Registry::Login { username, password: password.to_owned() })),
     }
 }

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use aenv_cli::api::Progress;
 use aenv_cli::table::bytes;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -23,28 +22,28 @@ impl Display {
         let _ = self.all.suspend(|| writeln!(io::stderr(), "{text}"));
     }
 
-    pub fn show(&mut self, Progress { name, phase, done, total }: &Progress) -> ProgressBar {
-        let (shown, bar) = self.bars.entry(name.clone()).or_insert_with(|| (String::new(), ProgressBar::hidden()));
-        let (changed, over) = (shown != phase, matches!(phase.as_str(), "done" | "cached"));
+    pub fn show(&mut self, name: &str, phase: &str, done: u64, total: u64) -> ProgressBar {
+        let (shown, bar) = self.bars.entry(name.to_owned()).or_insert_with(|| (String::new(), ProgressBar::hidden()));
+        let (changed, over) = (shown != phase, matches!(phase, "done" | "cached"));
         if changed {
             bar.finish_and_clear();
             self.all.remove(bar);
-            shown.clone_from(phase);
+            phase.clone_into(shown);
             if !over && phase != "waiting" {
                 let style = ProgressStyle::with_template(BAR).expect("the template is valid").progress_chars("=> ");
                 let new = ProgressBar::hidden().with_style(style).with_finish(ProgressFinish::AndClear);
-                *bar = self.all.add(new.with_prefix(name.clone()).with_message(phase.clone()));
+                *bar = self.all.add(new.with_prefix(name.to_owned()).with_message(phase.to_owned()));
             }
         }
         bar.update(|state| {
-            state.set_len(*total);
-            state.set_pos(*done);
+            state.set_len(total);
+            state.set_pos(done);
         });
         let bar = bar.clone();
         // The log tells when the upload to the store is over.
         let worth_a_line = if over { name != "store" } else { self.all.is_hidden() && phase != "waiting" };
         if changed && worth_a_line {
-            self.line(&format!("{name:12} {phase:11} {}", bytes(*total)));
+            self.line(&format!("{name:12} {phase:11} {}", bytes(total)));
         }
         bar
     }

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use aenv_cli::api::{Api, Collected, Collection, Storage};
+use aenv_api_types::{CollectOptions, Collected, Node};
+use aenv_cli::api::{Api, seconds};
 use aenv_cli::error::Result;
 use aenv_cli::table::bytes;
 
@@ -12,9 +13,11 @@ use crate::print_json;
 
 pub async fn run(api: &Api, command: StoreCommand) -> Result<()> {
     match command {
-        StoreCommand::Status { json: true } => print_json(&api.storage().await?),
-        StoreCommand::Status { .. } => {
-            let Storage { store, cache } = api.storage().await?;
+        StoreCommand::Status { json } => {
+            let Node { store, cache, .. } = api.node().await?;
+            if json {
+                return print_json(&serde_json::json!({"store": store, "cache": cache}));
+            }
             print([
                 ("Store", store.location),
                 ("Waiting to be stored", store.pending_records.to_string()),
@@ -26,8 +29,12 @@ pub async fn run(api: &Api, command: StoreCommand) -> Result<()> {
             ])
         }
         StoreCommand::Gc { dry_run, min_age, keep_cache, json } => {
-            let collection = Collection { dry_run, min_age_seconds: min_age, keep_cache_seconds: keep_cache };
-            let collected = spin("Collecting".to_owned(), api.collect_garbage(&collection)).await?;
+            let options = CollectOptions {
+                dry_run: Some(dry_run),
+                min_age_seconds: Some(seconds(min_age)?),
+                keep_cache_seconds: Some(seconds(keep_cache)?),
+            };
+            let collected = spin("Collecting".to_owned(), api.collect_garbage(options)).await?;
             if json {
                 return print_json(&collected);
             }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use aenv_cli::api::{NewSnapshot, PAUSED, Sandbox};
+use aenv_api_types::{Durability, NewSnapshot, SandboxState, WaitFor};
+use aenv_cli::api::Sandbox;
 use aenv_cli::process::{Event, Launch};
 use aenv_integration_tests::{DAEMON, SERVER, TestNode, entries, eventually, run};
 use anyhow::{Result, ensure};
@@ -17,7 +18,7 @@ use crate::{LIFE_SECONDS, NoUploads, idle_node, refusal, start};
 const MIB: u64 = 1 << 20;
 
 async fn snapshot(node: &TestNode, sandbox: &Sandbox) -> Result<String> {
-    Ok(node.api.snapshot(&sandbox.id, &NewSnapshot::default()).await?.id)
+    Ok(node.api.snapshot(&sandbox.id, &NewSnapshot::default()).await?.snapshot_id)
 }
 
 /// In a new sandbox, whose cache of its disk is then dropped.
@@ -179,9 +180,10 @@ async fn paused_sandboxes_and_snapshots_outlive_the_node_and_a_loss_is_reported(
     let named = NewSnapshot { name: Some("first".to_owned()), ..NewSnapshot::default() };
     node.api.snapshot(&sandbox.id, &named).await?;
     let (other, _) = start(&node).await?;
-    let doomed = node.api.snapshot(&other.id, &NewSnapshot { wait_for_disk: true, ..NewSnapshot::default() }).await?;
+    let doomed =
+        node.api.snapshot(&other.id, &NewSnapshot { wait_for: Some(WaitFor::Disk), ..NewSnapshot::default() }).await?;
     let layer = node.record(&other.id)?.memory_layers.pop().unwrap();
-    assert!(doomed.durability == "disk" && node.stored(&layer).exists());
+    assert!(doomed.durability == Some(Durability::Disk) && node.stored(&layer).exists());
 
     guest.run("echo second | tee -a /dev/shm/note >>note; sleep 1000 >/dev/null 2>&1 & echo $! >pid").await?;
     let vmm = node.vmm(&sandbox.id)?;
@@ -196,11 +198,12 @@ async fn paused_sandboxes_and_snapshots_outlive_the_node_and_a_loss_is_reported(
     fs::remove_file(node.stored(&layer))?;
     node.script("start").await?;
 
-    assert_eq!(node.api.get_snapshot(&doomed.id).await?.durability, "lost");
-    assert_eq!(refusal(node.api.create(&doomed.id, LIFE_SECONDS).await)?.0, 410);
+    assert_eq!(node.api.get_snapshot(&doomed.snapshot_id).await?.durability, Some(Durability::Lost));
+    assert_eq!(refusal(node.api.create(&doomed.snapshot_id, LIFE_SECONDS).await)?.0, 410);
     eventually(async || {
-        let listed: Vec<_> = node.api.list().await?.into_iter().map(|one| (one.id, one.state)).collect();
-        ensure!(listed == [(sandbox.id.clone(), PAUSED.to_owned())]);
+        let listed: Vec<_> =
+            node.api.list().await?.into_iter().map(|one| (one.identity.sandbox_id, one.state)).collect();
+        ensure!(listed == [(sandbox.id.clone(), SandboxState::Paused)]);
         Ok(())
     })
     .await?;

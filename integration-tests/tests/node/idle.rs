@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::time::SystemTime;
 
+use aenv_api_types::{GetMetrics, MemoryRoom, MetricsQuery};
 use aenv_cli::process::{Event, Launch};
 use aenv_integration_tests::{DAEMON, PATIENCE, TestNode, eventually};
 use anyhow::{Context, Result, ensure};
@@ -111,14 +112,18 @@ async fn a_host_that_is_short_of_memory_stops_guests_until_traffic_and_refuses_s
         ensure!(status == 429 && message.contains("maximum number of concurrent") && message.contains("MiB of memory"));
         eventually(async || {
             let memory = node.api.node().await?.memory;
-            ensure!(memory.room == "out" && memory.held_sandboxes == 1 && memory.reclaims == 1, "{memory:?}");
+            ensure!(
+                memory.room == MemoryRoom::Out && memory.held_sandboxes == 1 && memory.reclaims == 1,
+                "{}",
+                serde_json::json!(memory)
+            );
             ensure!(private_mib(&node, &sandbox.id)? < full - 128.0);
             Ok(())
         })
         .await?;
         // A sample would let the guest go on.
-        let metrics = node.api.request(reqwest::Method::GET, &["sandboxes", &sandbox.id, "metrics"]);
-        ensure!(aenv_cli::api::send(metrics).await?.text().await? == "[]");
+        let metrics = GetMetrics { id: sandbox.id.clone(), query: MetricsQuery::default() };
+        ensure!(node.api.call(metrics).await?.is_empty());
         ensure!(node.api.node().await?.memory.held_sandboxes == 1);
         ensure!(guest.run("cat /dev/shm/note").await? == "kept\n");
         Ok(())

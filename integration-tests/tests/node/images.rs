@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_cli::api::Collection;
+use aenv_api_types::CollectOptions;
+use aenv_cli::api::seconds;
 use aenv_integration_tests::{SERVER, TestNode, entries, eventually, run, sha256};
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
@@ -55,7 +56,10 @@ async fn restart_server(node: &TestNode) -> Result<()> {
 async fn an_image_becomes_a_template_that_shares_its_base_and_goes_with_it() -> Result<()> {
     let node = idle_node().await?;
     let collect = async || {
-        node.api.collect_garbage(&Collection { dry_run: false, min_age_seconds: 0, keep_cache_seconds: 0 }).await
+        let zero = Some(seconds(0)?);
+        node.api
+            .collect_garbage(CollectOptions { dry_run: None, min_age_seconds: zero, keep_cache_seconds: zero })
+            .await
     };
     collect().await?;
     let before = node.footprint()?;

@@ -34,10 +34,10 @@ async fn idle_node() -> Result<TestNode> {
     node.script("start").await?;
     for sandbox in node.api.list().await? {
         // One whose VM went with an earlier node may be ending by itself.
-        let _ = node.api.kill(&sandbox.id).await;
+        let _ = node.api.kill(&sandbox.identity.sandbox_id).await;
     }
     for snapshot in node.api.snapshots(None).await? {
-        node.api.delete_snapshot(&snapshot.id).await?;
+        node.api.delete_snapshot(&snapshot.snapshot_id).await?;
     }
     let catalog = rusqlite::Connection::open(node.home.join("server/catalog.db"))?;
     let query = "SELECT group_concat(Manifests.record) FROM Shelf JOIN Manifests ON Manifests.key = Shelf.record ->> 'manifest'";
@@ -56,7 +56,7 @@ async fn idle_node() -> Result<TestNode> {
             marker.is_some_and(|blob| templates.contains(blob))
         };
         let others: Vec<_> = held.iter().filter(|path| path.contains("/store/") && !is_a_templates(path)).collect();
-        ensure!(others.is_empty() && node.api.storage().await?.store.pending_records == 0, "{others:?}");
+        ensure!(others.is_empty() && node.api.node().await?.store.pending_records == 0, "{others:?}");
         Ok(())
     })
     .await?;

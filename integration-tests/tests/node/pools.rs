@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use aenv_cli::api::{NewSnapshot, Sandbox};
+use aenv_api_types::NewSnapshot;
+use aenv_cli::api::Sandbox;
 use aenv_integration_tests::{DAEMON, TestNode, entries, eventually};
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
@@ -42,7 +43,7 @@ async fn pools_follow_demand_and_hand_over_fresh_sandboxes() -> Result<()> {
     let steps = async {
         let first = create("base").await?;
         node.api.envd(&first).run("echo kept >note").await?;
-        let snapshot = node.api.snapshot(&first.id, &NewSnapshot::default()).await?.id;
+        let snapshot = node.api.snapshot(&first.id, &NewSnapshot::default()).await?.snapshot_id;
         let mut drawn = BTreeSet::from([meet(&node, &first).await?]);
 
         // One burst of creates makes only prepared VMs, which can restore any snapshot of their size.

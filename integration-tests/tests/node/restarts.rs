@@ -65,7 +65,8 @@ async fn a_new_server_adopts_its_sandboxes_and_destroys_strays() -> Result<()> {
     let ((kept, guest), (dying, _)) = (start(&node).await?, start(&node).await?);
     guest.run("echo remembered >/dev/shm/note").await?;
     node.api.set_timeout(&kept.id, 1234).await?;
-    let deadline = node.api.list().await?.into_iter().find(|one| one.id == kept.id).map(|one| one.end_at);
+    let deadline =
+        node.api.list().await?.into_iter().find(|one| one.identity.sandbox_id == kept.id).map(|one| one.end_at);
 
     node.pid(SERVER)?.end(Signal::KILL).await?;
     node.vmm(&dying.id)?.end(Signal::KILL).await?;
@@ -76,7 +77,8 @@ async fn a_new_server_adopts_its_sandboxes_and_destroys_strays() -> Result<()> {
 
     assert_eq!(guest.run("cat /dev/shm/note").await?, "remembered\n");
     assert_eq!(refusal(node.api.get(&dying.id).await)?.0, 404);
-    let listed: Vec<_> = node.api.list().await?.into_iter().map(|one| (one.id, Some(one.end_at))).collect();
+    let listed: Vec<_> =
+        node.api.list().await?.into_iter().map(|one| (one.identity.sandbox_id, Some(one.end_at))).collect();
     assert_eq!(listed, [(kept.id.clone(), deadline)]);
     node.api.kill(&kept.id).await?;
     node.back_to(&before).await

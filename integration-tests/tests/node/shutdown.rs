@@ -1,6 +1,6 @@
 //! A node that is drained or stopped, and what it remembers of sandboxes that failed.
 
-use aenv_cli::api::{Durability, PAUSED};
+use aenv_api_types::{DrainUntil, SandboxState};
 use aenv_integration_tests::{SERVER, eventually};
 use anyhow::{Context, Result};
 use rustix::process::Signal;
@@ -28,7 +28,7 @@ async fn a_drain_takes_in_starts_that_are_under_way_and_refuses_later_ones() -> 
     let node = idle_node().await?;
     let drain = async {
         eventually(async || node.vm_id("")).await?;
-        Ok::<_, anyhow::Error>(node.api.drain(Durability::Store).await?)
+        Ok::<_, anyhow::Error>(node.api.drain(DrainUntil::Store).await?)
     };
     let (started, drained) = tokio::join!(start(&node), drain);
     let (sandbox, drained) = (started?.0, drained?);
@@ -36,8 +36,8 @@ async fn a_drain_takes_in_starts_that_are_under_way_and_refuses_later_ones() -> 
     node.api.reopen().await?;
 
     assert!(drained.paused == [sandbox.id.clone()] && drained.failed.is_empty());
-    assert_eq!(node.api.list().await?[0].state, PAUSED);
-    assert_eq!(node.api.storage().await?.store.pending_records, 0);
+    assert_eq!(node.api.list().await?[0].state, SandboxState::Paused);
+    assert_eq!(node.api.node().await?.store.pending_records, 0);
     for (status, message) in refusals.into_iter().map(refusal).collect::<Result<Vec<_>>>()? {
         assert!(status == 503 && message.contains("drained"), "{message}");
     }
@@ -56,7 +56,7 @@ async fn a_failure_is_listed_with_its_cause_after_a_restart() -> Result<()> {
     node.script("start").await?;
 
     let newest = node.api.failed().await?.into_iter().next().context("none is listed")?;
-    assert!(newest.id == failing.id && newest.cause.contains("sysrq triggered crash"), "{}", newest.cause);
+    assert!(newest.sandbox_id == failing.id && newest.cause.contains("sysrq triggered crash"), "{}", newest.cause);
     assert!(eventually(async || refusal(node.api.get(&failing.id).await)).await?.1.ends_with(&newest.cause));
     Ok(())
 }

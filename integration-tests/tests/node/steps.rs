@@ -5,7 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use aenv_cli::api::{NewSnapshot, Sandbox};
+use aenv_api_types::NewSnapshot;
+use aenv_cli::api::Sandbox;
 use aenv_cli::files::Files;
 use aenv_integration_tests::{TestNode, entries, eventually};
 use anyhow::{Context, Result, ensure};
@@ -55,7 +56,9 @@ impl Scene {
         let (mut child, mut taken) = (None, None);
         let outcome = match operation {
             Operation::Create => api.create(&self.snapshot, LIFE_SECONDS).await.map(|new| child = Some((new, "0"))),
-            Operation::Snapshot => api.snapshot(id, &NewSnapshot::default()).await.map(|new| taken = Some(new.id)),
+            Operation::Snapshot => {
+                api.snapshot(id, &NewSnapshot::default()).await.map(|new| taken = Some(new.snapshot_id))
+            }
             Operation::Fork => {
                 let forked = api.fork(id, 1, LIFE_SECONDS).await.and_then(|mut children| children.remove(0));
                 forked.map(|new| child = Some((new, &note)))
@@ -105,7 +108,7 @@ async fn any_step_of_any_operation_may_fail() -> Result<()> {
     let before = node.footprint()?;
     let (sandbox, guest) = start(&node).await?;
     guest.run("printf 0 >note").await?;
-    let snapshot = node.api.snapshot(&sandbox.id, &NewSnapshot::default()).await?.id;
+    let snapshot = node.api.snapshot(&sandbox.id, &NewSnapshot::default()).await?.snapshot_id;
     let scene = Scene { node, sandbox, snapshot };
 
     let mut failed = BTreeSet::new();

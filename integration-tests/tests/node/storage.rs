@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
-use aenv_cli::api::NewSnapshot;
+use aenv_api_types::{NewSnapshot, WaitFor};
 use aenv_integration_tests::entries;
 use aenv_proto::daemon::{StartVmRequest, VmId};
 use anyhow::{Context, Result, ensure};
@@ -45,7 +45,7 @@ fn find_block(path: &Path, content: &[u8]) -> Result<u64> {
 }
 
 fn on_disk() -> NewSnapshot {
-    NewSnapshot { wait_for_disk: true, ..NewSnapshot::default() }
+    NewSnapshot { wait_for: Some(WaitFor::Disk), ..NewSnapshot::default() }
 }
 
 #[tokio::test]
@@ -55,7 +55,7 @@ async fn a_damaged_disk_layer_ends_the_sandbox_and_is_named() -> Result<()> {
     let _local = NoUploads::begin(&node)?;
     let (sandbox, guest) = start(&node).await?;
     guest.run("echo precious >note; sync; sudo sysctl -q vm.drop_caches=1").await?;
-    let snapshot = node.api.snapshot(&sandbox.id, &on_disk()).await?.id;
+    let snapshot = node.api.snapshot(&sandbox.id, &on_disk()).await?.snapshot_id;
     let layer = node.record(&sandbox.id)?.disk_layers().pop().context("no layers")?;
     let second = node.api.create(&snapshot, LIFE_SECONDS).await?;
 
@@ -67,7 +67,7 @@ async fn a_damaged_disk_layer_ends_the_sandbox_and_is_named() -> Result<()> {
     assert!(status == 404 && message.contains(&layer), "{message}");
 
     let problems = node.api.fsck(false).await?.problems;
-    assert!(problems.len() == 1 && problems[0].message.contains(&layer), "{problems:?}");
+    assert!(problems.len() == 1 && problems[0].message.contains(&layer), "{}", serde_json::json!(problems));
     assert_eq!(problems[0].affects, [format!("snapshots/{}", snapshot.trim_end_matches(":default"))]);
 
     drop(damage);
@@ -82,13 +82,16 @@ async fn fsck_finds_damage_in_the_store() -> Result<()> {
     let pieces =
         || BTreeSet::from_iter(entries(&node.home.join("server/store/v1/pieces")).iter().flat_map(|it| entries(it)));
     let (earlier, (sandbox, _)) = (pieces(), start(&node).await?);
-    let stored = NewSnapshot { wait_for_store: true, ..NewSnapshot::default() };
-    let key = format!("snapshots/{}", node.api.snapshot(&sandbox.id, &stored).await?.id.trim_end_matches(":default"));
+    let stored = NewSnapshot { wait_for: Some(WaitFor::Store), ..NewSnapshot::default() };
+    let key = format!(
+        "snapshots/{}",
+        node.api.snapshot(&sandbox.id, &stored).await?.snapshot_id.trim_end_matches(":default")
+    );
     let piece = pieces().difference(&earlier).next().context("nothing was uploaded")?.clone();
     let expect = async |read_store, defect: &str| {
         let problems = node.api.fsck(read_store).await?.problems;
         let found = problems.len() == 1 && problems[0].message.contains(defect) && problems[0].affects == [key.clone()];
-        ensure!(found, "{problems:?}");
+        ensure!(found, "{}", serde_json::json!(problems));
         Ok(())
     };
     let damage = Damage::at(&piece, 10)?;
@@ -112,9 +115,9 @@ async fn a_damaged_chunk_in_the_cache_is_fetched_again() -> Result<()> {
     // Every chunk, of whichever blob.
     let file = File::options().write(true).open(&chunks)?;
     (0..file.metadata()?.len()).step_by(64 << 10).try_for_each(|at| file.write_all_at(b"damage", at))?;
-    let fetched = node.api.storage().await?.store.fetched_bytes;
+    let fetched = node.api.node().await?.store.fetched_bytes;
     assert_eq!(start(&node).await?.1.run(read).await?, content);
-    assert!(node.read_blob(&layer).await? == sound && node.api.storage().await?.store.fetched_bytes > fetched);
+    assert!(node.read_blob(&layer).await? == sound && node.api.node().await?.store.fetched_bytes > fetched);
     Ok(())
 }
 
@@ -124,7 +127,7 @@ async fn a_damaged_snapshot_fails_the_create_and_is_named() -> Result<()> {
     let node = idle_node().await?;
     let _local = NoUploads::begin(&node)?;
     let (sandbox, _) = start(&node).await?;
-    let snapshot = node.api.snapshot(&sandbox.id, &on_disk()).await?.id;
+    let snapshot = node.api.snapshot(&sandbox.id, &on_disk()).await?.snapshot_id;
     let mut record = node.record(&node.api.create(&snapshot, LIFE_SECONDS).await?.id)?;
     // So that nothing of the snapshot is cached.
     node.script("kill").await?;

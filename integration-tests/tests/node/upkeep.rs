@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use aenv_cli::api::NewSnapshot;
+use aenv_api_types::NewSnapshot;
 use aenv_cli::process::Envd;
 use aenv_integration_tests::{TestNode, eventually};
 use anyhow::{Result, ensure};
@@ -44,7 +44,7 @@ async fn stacks_are_compacted_under_a_running_sandbox_and_all_goes_with_the_last
         if number < STEPS {
             step(&guest, number).await?;
         }
-        snapshots.push(node.api.snapshot(&sandbox.id, &NewSnapshot::default()).await?.id);
+        snapshots.push(node.api.snapshot(&sandbox.id, &NewSnapshot::default()).await?.snapshot_id);
     }
     // Too deep, although every layer is some snapshot's top.
     compacted(&node, &sandbox.id, usize::MAX, 1 + 64).await?;

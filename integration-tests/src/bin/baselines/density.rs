@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use aenv_cli::api::{NewSnapshot, Sandbox};
+use aenv_api_types::{NewSnapshot, WaitFor};
+use aenv_cli::api::Sandbox;
 use aenv_cli::process::Launch;
 use aenv_integration_tests::{DAEMON, SERVER, TestNode, mib_in};
 use aenv_proto::daemon::Empty;
@@ -123,8 +124,8 @@ pub async fn sharing(node: &TestNode, count: u32, figures: &mut Figures) -> Resu
     let fill =
         format!("head -c {DATA_MIB}M /dev/urandom | tee /dev/shm/data | dd of=data bs=1M iflag=fullblock oflag=direct");
     node.api.envd(&parent).run(&fill).await?;
-    let stored = NewSnapshot { wait_for_store: true, ..NewSnapshot::default() };
-    let snapshot = node.api.snapshot(&parent.id, &stored).await?.id;
+    let stored = NewSnapshot { wait_for: Some(WaitFor::Store), ..NewSnapshot::default() };
+    let snapshot = node.api.snapshot(&parent.id, &stored).await?.snapshot_id;
     kill_all(node, &[parent]).await?;
     let siblings = try_join_all((0..count).map(|_| node.api.create(&snapshot, HOUR))).await?;
     let read = async |some: &[Sandbox], script: &str| {

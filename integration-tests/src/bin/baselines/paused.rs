@@ -6,13 +6,15 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use aenv_cli::api::{Durability, NewSnapshot, send};
+use aenv_api_types::{
+    CommaSeparated, CreateSandbox, IDEMPOTENCY_HEADER, ListSandboxes, MetadataFilter, NewSandbox, NewSnapshot,
+    SandboxQuery, SandboxState, WaitFor,
+};
+use aenv_cli::api::{response, send};
 use aenv_integration_tests::{SERVER, TestNode, entries};
 use anyhow::{Context, Result};
-use reqwest::Method;
 use rusqlite::Connection;
 use rustix::process::Signal;
-use serde_json::json;
 
 use crate::figures::Target::AtMost;
 use crate::figures::{Figures, median};
@@ -35,7 +37,7 @@ const COPY: &str = "copy";
 
 pub async fn run(node: &TestNode, rounds: u32, figures: &mut Figures) -> Result<()> {
     let (model, running) = (node.api.create(BASE, HOUR).await?.id, node.api.create(BASE, 3 * HOUR).await?.id);
-    node.api.pause_until(&model, true, Durability::Store).await?;
+    node.api.pause_until(&model, true, WaitFor::Store).await?;
     let mut costs = [const { [const { Vec::new() }; CALLS.len()] }; 2];
     let mut resident = [0.0; 2];
     for _ in 0..rounds {
@@ -106,27 +108,30 @@ fn cpu(node: &TestNode) -> Result<f64> {
 
 async fn cost(node: &TestNode, (call, seconds): (&str, u64), running: &str) -> Result<f64> {
     let (api, before, began, mut count) = (&node.api, cpu(node)?, Instant::now(), 0);
-    let list = |query: &'static [(&str, &str)]| async move {
-        Ok::<_, anyhow::Error>(
-            send(api.request(Method::GET, &["v2", "sandboxes"]).query(query)).await?.bytes().await.map(drop)?,
-        )
+    let list = |query: SandboxQuery| async move {
+        Ok::<_, anyhow::Error>(send(api.request(&ListSandboxes { query })?).await?.bytes().await.map(drop)?)
     };
     // The clock has ticks of 10 ms.
     while began.elapsed() < Duration::from_secs(seconds) || cpu(node)? - before < 300_000.0 {
         match call {
             "get" => drop(api.get(running).await?),
             "set a timeout" => api.set_timeout(running, 3 * HOUR).await?,
-            "list a page" => list(&[]).await?,
-            "list the running" => list(&[("state", "running")]).await?,
-            "list by metadata" => list(&[("metadata", "step=7")]).await?,
+            "list a page" => list(SandboxQuery::default()).await?,
+            "list the running" => {
+                let state = Some(CommaSeparated(vec![SandboxState::Running]));
+                list(SandboxQuery { state, ..SandboxQuery::default() }).await?
+            }
+            "list by metadata" => {
+                let metadata = Some(MetadataFilter(vec![("step".to_owned(), "7".to_owned())]));
+                list(SandboxQuery { metadata, ..SandboxQuery::default() }).await?
+            }
             "snapshot, and delete" => {
-                api.delete_snapshot(&api.snapshot(running, &NewSnapshot::default()).await?.id).await?
+                api.delete_snapshot(&api.snapshot(running, &NewSnapshot::default()).await?.snapshot_id).await?
             }
             _ => {
-                let request = api.request(Method::POST, &["v2", "sandboxes"]).header("idempotency-key", count);
-                let made: aenv_cli::api::Sandbox =
-                    send(request.json(&json!({"templateID": BASE}))).await?.json().await?;
-                api.kill(&made.id).await?;
+                let body = NewSandbox { template_id: Some(BASE.to_owned()), ..NewSandbox::default() };
+                let request = api.request(&CreateSandbox { body })?.header(IDEMPOTENCY_HEADER, count);
+                api.kill(&response::<CreateSandbox>(request).await?.identity.sandbox_id).await?;
             }
         }
         count += 1;
