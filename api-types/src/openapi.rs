@@ -1,5 +1,6 @@
 //! Makes the OpenAPI document from the table of operations.
 
+use http::Method;
 use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
@@ -80,7 +81,9 @@ fn operation(spec: &Spec, requests: &mut SchemaGenerator, responses: &mut Schema
             let schema = schema(requests);
             let name = schema.get("$ref").and_then(|link| link.as_str()?.rsplit('/').next());
             let definition = name.and_then(|name| requests.definitions().get(name));
-            let is_required = definition.is_some_and(|it| it.get("required").or(it.get("anyOf")).is_some());
+            let needs_a_field = definition.is_some_and(|it| it.get("required").or(it.get("minProperties")).is_some());
+            // The body of a PUT or a PATCH is the change itself, even if each of its fields is optional.
+            let is_required = needs_a_field || [Method::PUT, Method::PATCH].contains(&spec.method);
             operation["requestBody"] =
                 json!({"required": is_required, "content": {"application/json": {"schema": schema}}});
         }

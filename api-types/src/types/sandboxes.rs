@@ -16,6 +16,7 @@ use super::{
 /// It needs templateID or image.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
 pub struct NewSandbox {
     /// An id, a name, name:tag, a snapshot or docker://IMAGE.
     #[serde(rename = "templateID")]
