@@ -23,10 +23,13 @@ pub fn sets_ingress(network: &Network) -> bool {
 }
 
 pub fn network(network: Network) -> Answer<(Policy, Ingress)> {
-    let mut policy = Policy::default();
-    (policy.allow, policy.deny) = (targets("allowOut", network.allow_out)?, targets("denyOut", network.deny_out)?);
-    policy.dns_servers = network.dns_servers.unwrap_or_default();
-    policy.offline = network.allow_internet_access == Some(false);
+    let mut policy = Policy {
+        allow: targets("allowOut", network.allow_out)?,
+        deny: targets("denyOut", network.deny_out)?,
+        offline: network.allow_internet_access == Some(false),
+        dns_servers: network.dns_servers.unwrap_or_default(),
+        rules: Default::default(),
+    };
     for (domain, rules) in network.rules.into_iter().flatten() {
         let domain = Domain::try_from(domain).map_err(|error| ApiError::bad_request(format!("rules: {error}")))?;
         policy.rules.insert(domain, rules.into_iter().filter_map(|rule| rule.transform?.headers).collect());
