@@ -1,4 +1,4 @@
-//! What a node makes of a request: traffic for a guest, a gRPC call, or one of the control API.
+//! Sends each request that reaches a node to the proxy, to gRPC or to REST.
 
 use axum::Router;
 use axum::body::Body;
@@ -8,8 +8,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 
-use crate::listener::{Handler, call, is_grpc};
 use crate::proxy::Proxy;
+use crate::transport::listener::{Handler, call, is_grpc};
 
 pub struct Front {
     pub proxy: Proxy,

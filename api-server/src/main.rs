@@ -11,6 +11,7 @@ mod member;
 mod proxy;
 mod rest;
 mod server;
+mod server_info;
 mod telemetry;
 mod transport;
 

@@ -48,11 +48,12 @@ use self::quotas::Quotas;
 use self::scheduler::Scheduler;
 use self::starts::Starts;
 use self::traffic::Traffic;
-use crate::control::ServerInfo;
 use crate::control::error::RETRY_HEADER;
+use crate::grpc;
+use crate::rest;
+use crate::server_info::ServerInfo;
 use crate::telemetry::Meters;
 use crate::transport::listener::{Handler, call, is_grpc};
-use crate::{grpc, rest};
 
 /// Sorts the requests that arrive on the gateway's port.
 pub struct Gateway {

@@ -24,7 +24,8 @@ use aenv_orchestrator::{Node, Sandbox};
 use self::sampler::Sampler;
 use self::upload_links::UploadLinks;
 use crate::control::validate::Rules;
-use crate::control::{Answer, Caller, ServerInfo, views};
+use crate::control::{Answer, Caller, views};
+use crate::server_info::ServerInfo;
 use crate::telemetry::Meters;
 
 /// Drains a node of a cluster by moving its sandboxes to the other nodes.

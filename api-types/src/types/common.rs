@@ -209,9 +209,3 @@ macro_rules! display_as_json {
 pub(super) use display_as_json;
 
 display_as_json!(Durability);
-
-impl Display for ErrorBody {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        serde_json::to_value(self).map_err(|_| fmt::Error)?.fmt(formatter)
-    }
-}
