@@ -15,9 +15,22 @@ mod server_info;
 mod telemetry;
 mod transport;
 
-// The former paths of the modules that have moved.
-use self::transport::listener;
-
 fn main() -> std::process::ExitCode {
     server::main()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_folder_imports_only_the_folders_below_it() {
+        let order: &[&[&str]] = &[
+            &["server"],
+            &["gateway", "member"],
+            &["rest", "grpc", "local", "dispatch"],
+            &["proxy", "transport", "server_info"],
+            &["auth", "telemetry"],
+            &["control", "arguments"],
+        ];
+        assert_eq!(aenv_service::imports::violations(concat!(env!("CARGO_MANIFEST_DIR"), "/src"), order), [""; 0]);
+    }
 }
