@@ -129,7 +129,7 @@ impl Secrets {
         self.by_id.read().values().map(|secret| secret.info.team.clone()).collect()
     }
 
-    /// In no order.
+    /// Lists the team's secrets in no particular order.
     pub fn list(&self, team: &Team) -> Vec<SecretInfo> {
         self.by_id.read().values().map(|secret| &secret.info).filter(|info| info.team == *team).cloned().collect()
     }

@@ -92,7 +92,7 @@ impl Cluster {
             .await
     }
 
-    /// The same for volumes and secrets. No other node can stand in for theirs, even when that is dead.
+    /// Finds the node of a volume or a secret. No other node can stand in for it, even when it is dead.
     pub async fn home_node(&self, key: Key) -> Answer<NodeClient> {
         let node = self.node_for(key).await?;
         if self.read().directory.holder(key).is_none()
@@ -144,7 +144,8 @@ impl Cluster {
         .await
     }
 
-    /// The same for a request that cannot be sent twice. A move of the sandbox waits until the guard is dropped.
+    /// Locates a sandbox for a request that cannot be sent twice. A move of the sandbox waits until the guard is
+    /// dropped.
     pub async fn locate_and_guard(&self, id: &str) -> Answer<(NodeClient, Option<SandboxSummary>, RequestGuard)> {
         let deadline = Instant::now() + REACH_LIMIT;
         loop {

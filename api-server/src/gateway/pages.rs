@@ -75,7 +75,7 @@ pub fn merge<T>(pages: Vec<NodePage<T>>, is_ascending: bool, limit: usize) -> Pa
     Page { items, next_token: next.map(|(time, id)| paging::token((time, &id))), sort_times: SortTimes::default() }
 }
 
-/// Also returns the position after which the next page begins, if there may be one.
+/// Merges the nodes' pages, and returns the position after which the next page begins, if there may be one.
 fn merge_positions<T>(pages: Vec<NodePage<T>>, is_ascending: bool, limit: usize) -> (Vec<T>, Option<Position>) {
     let ends = pages.iter().filter(|page| page.has_more).filter_map(|page| Some(page.items.last()?.0.clone()));
     // Beyond this position, some node has items that it has not shown.

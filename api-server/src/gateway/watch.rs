@@ -38,7 +38,7 @@ const CHECK_LIMIT: Duration = Duration::from_millis(500);
 const LEASE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const LEASE_CHECK_LIMIT: Duration = Duration::from_secs(5);
 
-/// Runs for ever.
+/// Watches the members of the cluster, and never returns.
 pub async fn run(cluster: Arc<Cluster>, secret: Secret, members: Members, domain: String) {
     let (mut watchers, peers, mut last_lease_check) = (HashMap::new(), watch::Sender::new(Vec::new()), None::<Instant>);
     loop {
@@ -182,7 +182,7 @@ struct Watcher {
 }
 
 impl Watcher {
-    /// Runs for ever. After any failure, a panic included, it watches the node again from the start.
+    /// Watches one node, and never returns. After any failure, a panic included, it starts again from the beginning.
     async fn run(mut self, peers: watch::Receiver<Vec<Peer>>) {
         loop {
             let cause = match catch_panic(self.watch(peers.clone())).await {

@@ -58,7 +58,7 @@ pub fn of_node(receiver: Receiver<Arc<aenv_orchestrator::Event>>) -> MessageStre
 pub fn of_cluster(receiver: Receiver<Relayed>) -> MessageStream<wire::Event> {
     let gap = || Status::data_loss("a node was out of reach, so events may be missing; watch again, and then list");
     let events = without_gaps(receiver).and_then(move |event| ready(event.map(Arc::unwrap_or_clone).ok_or_else(gap)));
-    // To a cluster, a node that drops its copy of a sandbox is no news.
+    // A node that drops its copy of a moved sandbox changes nothing for the cluster's clients.
     events.try_filter(|event| ready(event.kind != i32::from(Kind::Moved))).boxed()
 }
 

@@ -128,7 +128,7 @@ impl Member {
         self.hand_over(MoveRequest { id: info.id.clone(), run_for_seconds, fingerprint, only_if_evicted: true }).await
     }
 
-    /// Runs for ever. The sandboxes that a drain has left paused go on, here or elsewhere, when there is room.
+    /// Resumes the sandboxes that a drain has left paused, here or elsewhere, when there is room. This never returns.
     pub(super) async fn keep_resuming(self: Arc<Self>) {
         for round in 0_usize.. {
             tokio::time::sleep(RETRY_INTERVAL).await;

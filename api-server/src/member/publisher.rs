@@ -166,7 +166,7 @@ struct Task {
     is_barrier_current: bool,
 }
 
-/// Runs for ever.
+/// Publishes the node's state to the members that watch it, and never returns.
 pub async fn run(member: Arc<Member>, mut commands: mpsc::UnboundedReceiver<Command>) {
     let (changes, events, (daemon, has_daemon)) =
         (member.node.sandboxes.changes(), member.node.sandboxes.events(), watch::channel(false));

@@ -54,7 +54,7 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(node: Arc<Node>, keys: Arc<Keys>, domain: &str) -> Self {
         let client = Client::builder(TokioExecutor::new())
-            // As E2B's proxy spells them, which a hand-written server in a guest may rely on.
+            // E2B's proxy spells header names like this, and a hand-written server in a guest may rely on that.
             .http1_title_case_headers(true)
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_LIMIT)

@@ -44,7 +44,7 @@ impl Tls {
         Ok(Self { config: config.into(), authority: None })
     }
 
-    /// For `host`, the names just below it, loopback and `address`.
+    /// Generates a certificate for `host`, the names just below it, loopback and `address`.
     pub fn generated(state_dir: &Path, host: &str, address: std::net::IpAddr) -> Result<Self, TlsError> {
         let path = state_dir.join(AUTHORITY_FILE);
         let authority = Authority::open(&path, "aenv local CA").map_err(|error| TlsError::File(path, error))?;

@@ -23,7 +23,7 @@ const END_LIMIT: Duration = Duration::from_secs(3);
 pub struct Claims {
     pub records: Arc<SharedRecords>,
     pub remote: Arc<RemoteStorage>,
-    /// Only a node in a cluster has one.
+    /// Only a node in a cluster has a lease.
     pub lease: Option<Arc<Lease>>,
 }
 

@@ -13,7 +13,7 @@ use crate::storage::PublishState;
 
 /// The most snapshots in the store that a node's lease record names for one sandbox.
 const STORED_SNAPSHOTS: usize = 64;
-/// As long as the store keeps the lease record of a dead node.
+/// The store keeps the lease record of a dead node for the same time.
 const KEPT_AFTER_FAILURE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 impl ClusterService {
@@ -44,7 +44,8 @@ impl ClusterService {
         needed
     }
 
-    /// Those in the store that it has and does not need, as when the time to recover a failed sandbox is over.
+    /// Lists this node's pauses in the store that it no longer needs, such as those of a failed sandbox whose time for
+    /// a recovery is over.
     pub(crate) fn unneeded_pauses(&self) -> Vec<String> {
         let (mut keys, needed) = (self.records.local_keys(SANDBOXES), self.needed_pauses());
         keys.retain(|key| !needed.contains(key) && self.records.publish_state(key) == Some(PublishState::Sent));

@@ -80,7 +80,7 @@ impl ClusterService {
         Ok(self.sandboxes.start_children(parent, origin, fork).await)
     }
 
-    /// For a server that has just started, and so has no fork under way.
+    /// Deletes this node's fork records. A server that has just started has no fork under way.
     pub(crate) async fn drop_earlier_forks(&self) -> Result<()> {
         for key in self.records.local_keys(FORKS) {
             match key.starts_with(&folder_of(self.node_id())) {
@@ -91,7 +91,7 @@ impl ClusterService {
         Ok(())
     }
 
-    /// For a node that has died.
+    /// Deletes the fork records of a node that has died.
     pub(super) async fn drop_forks_of(&self, node: &str) -> Result<()> {
         for listed in self.store().list_records(&folder_of(node)).await? {
             self.store().delete_record(&listed.key).await?;

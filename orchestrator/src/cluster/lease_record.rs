@@ -16,9 +16,9 @@ pub struct LeaseRecord {
     pub name: String,
     #[serde(default)]
     pub is_draining: bool,
-    /// Those that would be lost with the node.
+    /// The sandboxes that would be lost with the node.
     pub sandboxes: Vec<SandboxInfo>,
-    /// For those that can be recovered, by id: the snapshots that they descend from, nearest first.
+    /// For the id of each sandbox that can be recovered, the snapshots that it descends from, nearest first.
     #[serde(default)]
     pub fallbacks: BTreeMap<String, Vec<String>>,
     /// The teams of those whose pause is in the store, by id.

@@ -11,7 +11,7 @@ use crate::sandbox::{PausedState, Sandbox};
 use crate::storage::{PublishState, SharedRecord};
 
 impl ClusterService {
-    /// To a team, another team's sandbox is one that never was.
+    /// Finds a sandbox of the team. Another team's sandbox is reported as unknown.
     pub async fn find_sandbox_of(self: &Arc<Self>, team: &Team, id: &str) -> Result<Arc<Sandbox>> {
         match self.find_sandbox(id).await {
             Ok(sandbox) if team.sees(&sandbox.info().team) => Ok(sandbox),

@@ -30,7 +30,7 @@ pub(super) struct Survey {
     taken: Instant,
     alive: Vec<String>,
     dead: Vec<Arc<DeadMember>>,
-    /// By id.
+    /// The lost sandboxes, by their ids.
     pub lost: HashMap<String, (Arc<DeadMember>, SandboxInfo)>,
 }
 
@@ -201,7 +201,8 @@ impl ClusterService {
         self.store().record(&key).await?.map(|record| parse(&key, &record.body)).transpose()
     }
 
-    /// Runs for ever. One node takes up a dead one's pauses, so that they are listed and expire.
+    /// Takes over the pauses of dead nodes, so that they are listed and expire. Only one node does so for each. This
+    /// never returns.
     pub(super) async fn keep_inheriting(self: &Arc<Self>, lease: &Lease) {
         loop {
             tokio::time::sleep(lease.life / 4).await;

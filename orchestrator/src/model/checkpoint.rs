@@ -26,7 +26,7 @@ pub struct Checkpoint {
     pub position: LineagePosition,
     pub created_at: Timestamp,
     pub memory: bool,
-    /// Only what the request for the snapshot gave, and none of the sandbox's.
+    /// This holds only the metadata of the request for the snapshot, and none of the sandbox's.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub metadata: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -27,7 +27,7 @@ pub enum Disconnect {
     Killed,
     #[error("The sandbox was not found: its timeout expired during this request")]
     TimedOut,
-    /// With the cause, which may quote the guest's console.
+    /// The sandbox has failed with this cause, which may quote the guest's console.
     #[error("The sandbox was not found: it failed, and ended because {0}")]
     Failed(String),
     #[error(
@@ -38,7 +38,7 @@ pub enum Disconnect {
 }
 
 impl Disconnect {
-    /// For programs.
+    /// Returns the name by which programs tell the reasons apart.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Paused | Self::PausedUntilTraffic => "paused",

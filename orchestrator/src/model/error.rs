@@ -200,7 +200,7 @@ impl Error {
         }
     }
 
-    /// Without what a guest has said or was told to run, where a user's secrets may be.
+    /// Returns the message without what a guest has said or was told to run, because that may hold a user's secrets.
     pub fn for_log(&self) -> String {
         match self.root() {
             Self::WithConsole { cause, .. } => cause.for_log(),

@@ -12,7 +12,7 @@ pub(crate) const BACKLOG: usize = 16_384;
 #[derive(Clone)]
 pub struct Event {
     pub time: Timestamp,
-    /// As it was just afterwards.
+    /// The sandbox as it was just after the event.
     pub sandbox: Arc<SandboxInfo>,
     pub kind: EventKind,
     /// The template, the snapshot or the cause, where there is one.

@@ -71,12 +71,12 @@ impl Bundle {
 pub struct Memory {
     pub layers: Vec<String>,
     pub device_state: String,
-    /// Of the host that took it: its VMM and CPU.
+    /// Identifies the VMM and the CPU of the host that took the snapshot.
     pub fingerprint: String,
 }
 
 impl Manifest {
-    /// Of a VM with an empty disk.
+    /// Returns the manifest of a VM with an empty disk.
     pub fn new(size: VmSize, image: Prepare) -> Self {
         let (disk_layers, memory, drives, bundles) = Default::default();
         Self { size, image, disk_layers, memory, drives, bundles, protocol: Protocol::CURRENT }
@@ -102,7 +102,7 @@ impl Manifest {
         [&mut self.disk_layers].into_iter().chain(drives).chain(self.memory.iter_mut().map(|memory| &mut memory.layers))
     }
 
-    /// Those that the daemon must have.
+    /// Lists the blobs that the daemon must have.
     pub fn blobs(&self) -> impl Iterator<Item = &String> {
         self.stacks().flatten().chain(self.memory.iter().map(|memory| &memory.device_state))
     }
@@ -111,7 +111,7 @@ impl Manifest {
         self.blobs().chain(self.bundles.iter().map(|bundle| &bundle.id))
     }
 
-    /// The same with `merged` in the place of the layers of `run`, if it has those.
+    /// Returns a copy with `merged` in the place of the layers of `run`, if the manifest has those.
     pub fn with_merged(&self, run: &[String], merged: &str) -> Option<Self> {
         let find = |stack: &[String]| stack.windows(run.len()).position(|window| window == run);
         self.stacks().find_map(|stack| find(stack))?;

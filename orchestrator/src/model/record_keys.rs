@@ -4,10 +4,10 @@ use super::team::Team;
 
 /// The pauses of sandboxes.
 pub const SANDBOXES: &str = "sandboxes";
-/// For each pause, the node that may resume it.
+/// This folder names, for each pause, the node that may resume it.
 pub const CLAIMS: &str = "claims";
 pub const SNAPSHOTS: &str = "snapshots";
-/// For each name of a snapshot, that snapshot's id.
+/// This folder holds, for each name of a snapshot, that snapshot's id.
 pub const NAMES: &str = "names";
 pub const TEMPLATES: &str = "templates";
 

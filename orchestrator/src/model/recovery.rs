@@ -13,21 +13,21 @@ use super::sandbox_info::SandboxInfo;
 /// The key in a sandbox's metadata by which it opts out of recovery. Stock SDKs have no other way to say so.
 const RECOVERABLE_KEY: &str = "aenv.recoverable";
 
-/// Of a sandbox that a drain has paused, and that goes on as soon as a node has room.
+/// Describes a sandbox that a drain has paused, and that resumes as soon as a node has room.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Evicted {
-    /// Of its timeout.
+    /// What was left of the sandbox's timeout.
     pub left: Duration,
-    /// Of the nodes that can restore it.
+    /// The fingerprint of the nodes that can restore the sandbox.
     pub fingerprint: String,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct LastPause {
-    /// Of its record.
+    /// The key of the pause's record.
     pub key: String,
     pub taken_at: Timestamp,
-    /// By the clock of the node that has had the sandbox since.
+    /// This time is by the clock of the node that has had the sandbox since.
     resumed_at: Timestamp,
 }
 
@@ -65,7 +65,7 @@ impl SandboxInfo {
         self.last_pause.take_if(|pause| !checkpoint.is_some_and(|checkpoint| pause.precedes(&self.id, checkpoint)));
     }
 
-    /// For a paused sandbox that is about to be resumed from the store.
+    /// Notes the pause in the store from which the sandbox is about to be resumed.
     pub(crate) fn keep_pause(&mut self, key: String, now: Timestamp) {
         let taken_at = self.recovered_from.unwrap_or(self.ends_at);
         self.last_pause = Some(LastPause { key, taken_at, resumed_at: now });

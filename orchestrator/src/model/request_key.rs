@@ -6,6 +6,6 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestKey {
     pub key: String,
-    /// Of all that the request asks for, which must then be the same too.
+    /// The digest of all that the request asks for. A repeat must have the same one.
     pub digest: String,
 }

@@ -31,7 +31,7 @@ pub fn assert_round_trip<T: Serialize + DeserializeOwned>(stored: &Value) {
     assert_kept(stored, &serde_json::to_value(T::deserialize(stored).unwrap()).unwrap());
 }
 
-/// The same for all records of a table.
+/// Checks the round trip of every record of a table.
 pub fn assert_table<T: Serialize + DeserializeOwned>(name: &str) {
     table(name).values().for_each(assert_round_trip::<T>);
 }

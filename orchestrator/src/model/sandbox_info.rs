@@ -52,13 +52,13 @@ pub struct SandboxInfo {
     pub(crate) sessions: Option<Sessions>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) image: Prepare,
-    /// Without their data.
+    /// The descriptions of the drives, without their data.
     #[serde(default)]
     pub(crate) drives: Vec<Drive>,
     /// One has been taken of it, or it was rolled back to one, from which another node could recover it.
     #[serde(default)]
     pub(crate) has_snapshot: bool,
-    /// In a cluster, the last pause in the store that it descends from.
+    /// In a cluster, this is the last pause in the store that the sandbox descends from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) last_pause: Option<LastPause>,
     /// Between a recovery and its resume: when that state was taken.

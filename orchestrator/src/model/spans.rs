@@ -1,8 +1,9 @@
 //! The targets of this crate's spans, by which an observer can time them.
 
-/// Of a whole operation on a sandbox, which the span's name gives.
+/// The target of a span that covers a whole operation on a sandbox. The span's name says which operation.
 pub const OPERATION: &str = "aenv::operation";
-/// Of a part of one. The stages of an operation do not overlap, unless it starts several VMs.
+/// The target of a span that covers one stage of an operation. Stages do not overlap, unless the operation starts
+/// several VMs.
 pub const STAGE: &str = "aenv::stage";
 
 /// Awaits a future as a stage of that name.

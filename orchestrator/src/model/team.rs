@@ -49,7 +49,7 @@ impl Team {
         scoped.split_once(SEPARATOR).map_or((Self::OPERATOR, scoped), |(team, name)| (Self(team.to_owned()), name))
     }
 
-    /// The same in 64 hex digits.
+    /// Scopes a hash by the team, and returns 64 hex digits.
     pub(crate) fn scope_hash(&self, hash: &str) -> String {
         if self.is_operator() { hash.to_owned() } else { hex::encode(Sha256::digest(self.scope(hash))) }
     }

@@ -83,7 +83,8 @@ impl Maintenance {
         Ok(Collected { cache_entries, blobs, pieces, bytes, kept_bytes })
     }
 
-    /// Runs for ever. Only a store of the node's own is collected unasked, as nobody else knows of it.
+    /// Does the periodic maintenance, and never returns. It collects the store only if that is the node's own, because
+    /// no other node then uses it.
     pub(crate) async fn keep_up(self: Arc<Self>, mut orphans: Vec<String>, owns_store: bool) {
         if let Err(error) = self.cluster.drop_earlier_forks().await {
             tracing::warn!("the captures of unfinished forks stay in the store until the next start: {error}");

@@ -64,7 +64,7 @@ pub struct Capacity {
 
 pub struct SandboxLoad {
     pub info: Arc<SandboxInfo>,
-    /// Of its present VMM, so it starts again after a resume, a rollback or a move.
+    /// The CPU time of the sandbox's present VMM, which starts again after a resume, a rollback or a move.
     pub cpu_time: Duration,
     /// What it shares with no other.
     pub private_bytes: u64,
@@ -128,7 +128,7 @@ impl Monitor {
         })
     }
 
-    /// With the sandboxes that the team may see.
+    /// Measures the node's load, with the sandboxes that the team may see.
     pub async fn load(&self, team: &Team) -> Result<NodeLoad> {
         let loads = self.context.daemon.rpc().measure_vms(Empty {}).await?.into_inner().machines;
         let of = |sandbox: &Arc<Sandbox>| {

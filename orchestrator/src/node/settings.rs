@@ -24,7 +24,7 @@ pub struct Settings {
     /// A bucket's URL or a folder. By default, one in the state folder.
     pub store: Option<String>,
     pub registries: RegistrySettings,
-    /// For a step of a build that names none.
+    /// The time limit for a build's step, if the build names none.
     pub step_limit: Duration,
     pub build_user: BuildUser,
     /// What guests may reach beside public addresses.
@@ -33,7 +33,7 @@ pub struct Settings {
     pub volume_bytes: u64,
     /// No sandbox starts while the host has less memory available.
     pub reserve_mib: u64,
-    /// Of each disk of a sandbox.
+    /// The rate limit on each disk of a sandbox.
     pub disk_rate: DiskRate,
     /// Bytes a second on the connections that a guest opens.
     pub network_rate: Option<NonZeroU64>,

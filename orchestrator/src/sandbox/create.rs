@@ -87,7 +87,7 @@ impl SandboxService {
         team.require_room("paused", self.shared.admission.quota(team).paused, count)
     }
 
-    /// With what the sandbox will name as its template.
+    /// Returns the name that the sandbox will report as its template, and its origin.
     async fn origin(&self, new: &NewSandbox) -> Result<(String, Origin)> {
         let sizes = Sizes { cpu_count: new.cpu_count, memory_mib: new.memory_mib, disk_mib: new.disk_mib };
         let origin = |manifest_ref, root| Origin { manifest_ref, root, checkpoint: None, env: BTreeMap::new() };

@@ -22,7 +22,7 @@ pub struct Failure {
     pub started_at: Timestamp,
     /// When the node learnt of it.
     pub failed_at: Timestamp,
-    /// With the console's last lines, if there are any.
+    /// The cause ends with the console's last lines, if there are any.
     pub cause: String,
     /// Whoever has it may learn the cause. Empty in older records.
     #[serde(default)]
@@ -86,7 +86,7 @@ impl Failures {
         recent.filter_map(|failure| SandboxInfo::deserialize(failure.remains.as_ref()?).ok()).collect()
     }
 
-    /// For one that lives again.
+    /// Forgets the failure of a sandbox that runs again.
     pub async fn remove(&self, id: &str) {
         self.all.lock().retain(|failure| failure.id != id);
         let _ = self.catalog.delete(Table::Failures, id).await;

@@ -49,7 +49,7 @@ impl Default for SandboxIndex {
 
 #[derive(Default)]
 struct Tables {
-    /// With what it was indexed by.
+    /// Each sandbox is kept with the record that it was indexed by.
     by_id: HashMap<String, (Arc<Sandbox>, Arc<SandboxInfo>)>,
     by_label: HashMap<Label, BTreeMap<Position, Arc<Sandbox>>>,
 }
@@ -114,7 +114,7 @@ pub struct Search {
 }
 
 impl Search {
-    /// For all that the team may see, the newest first.
+    /// Returns a search for all sandboxes that the team may see, the newest first.
     pub fn by(team: &Team) -> Self {
         let label = if team.is_operator() { Label::Any } else { Label::Team(team.clone()) };
         Self { labels: vec![label], ascending: false, after: None, limit: usize::MAX }

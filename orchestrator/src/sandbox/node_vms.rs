@@ -18,7 +18,7 @@ use crate::storage::ManifestRef;
 use crate::vm::{Agent, Capture, GuestConnector, Start, Vm, VmContext, explain};
 
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
-/// For requests that write to the guest's disk.
+/// The time limit for requests that write to the guest's disk.
 const WRITE_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct NodeVms {

@@ -14,7 +14,7 @@ use crate::templates::NewDrive;
 #[derive(Clone, Default)]
 pub struct NewSandbox {
     pub team: Team,
-    /// Or a snapshot's id or name.
+    /// The name of a template, or the id or name of a snapshot.
     pub template: String,
     pub timeout: Duration,
     pub metadata: BTreeMap<String, String>,
@@ -22,7 +22,7 @@ pub struct NewSandbox {
     pub cpu_count: Option<u32>,
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
-    /// Instead of the template.
+    /// An image to start from, instead of the template.
     pub image: Option<ImageName>,
     pub drives: Vec<NewDrive>,
     pub lifecycle: Lifecycle,
@@ -50,11 +50,11 @@ impl NewFork {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Pause {
-    /// Without it only the disk is kept, and a resume boots.
+    /// If this is false, only the disk is kept, and a resume boots the guest.
     pub memory: bool,
     /// Refuse if the guest's agent does not answer.
     pub require_healthy_guest: bool,
-    /// For a drain in a cluster: it is to go on as soon as a node has room.
+    /// A drain in a cluster sets this, so that the sandbox resumes as soon as a node has room.
     pub is_eviction: bool,
     /// Return only when it would survive a power cut.
     pub wait_for_disk: bool,
@@ -79,7 +79,7 @@ pub struct NewSnapshot {
     pub name: Option<String>,
     pub metadata: BTreeMap<String, String>,
     pub request_key: Option<RequestKey>,
-    /// Without it only the disk is kept, and a start from it boots.
+    /// If this is false, only the disk is kept, and a start from the snapshot boots the guest.
     pub memory: bool,
     /// Return only when it would survive a power cut.
     pub wait_for_disk: bool,
@@ -100,7 +100,7 @@ pub struct Resume {
     pub timeout: Duration,
     /// It gets the timeout whatever it had left.
     pub may_shorten: bool,
-    /// Without it the guest boots from its disk.
+    /// If this is false, the guest boots from its disk.
     pub memory: bool,
     /// Replaces what the sandbox had.
     pub on_timeout: Option<OnTimeout>,

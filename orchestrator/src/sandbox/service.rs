@@ -40,7 +40,7 @@ pub struct SandboxService {
     pub(crate) pool: Arc<WarmPool>,
     /// The creates under way that have an idempotency key.
     pub(crate) creates: SingleFlight<Arc<Sandbox>>,
-    /// The same for forks.
+    /// These locks do the same for forks.
     pub(crate) forks: KeyedLocks,
     /// How often a guest has given its memory back since the server started.
     pub(crate) reclaims: AtomicU64,
@@ -79,7 +79,7 @@ impl SandboxService {
         self.shared.events.subscribe()
     }
 
-    /// From now on, the id of each sandbox that comes, goes, pauses or resumes.
+    /// Yields from now on the id of each sandbox that starts, ends, pauses or resumes.
     pub fn changes(&self) -> broadcast::Receiver<Arc<str>> {
         self.shared.index.changes.subscribe()
     }

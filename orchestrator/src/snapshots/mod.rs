@@ -29,7 +29,7 @@ struct Shared {
 
 pub(crate) enum Named {
     Template(Box<Built>),
-    /// With its id.
+    /// A snapshot, with its id.
     Snapshot(String, Origin),
 }
 
@@ -57,7 +57,7 @@ impl SnapshotService {
         self.lineage.snapshot(team, id_or_name)
     }
 
-    /// Of any node on the store.
+    /// Finds a snapshot that any node on the store has taken.
     pub async fn find(&self, team: &Team, id_or_name: &str) -> Result<CheckpointInfo> {
         let id = self.snapshot_id(team, id_or_name).await?;
         if let Ok(own) = self.lineage.snapshot(team, &id) {
@@ -84,10 +84,10 @@ impl SnapshotService {
         Ok(info_of(shared, |_| named))
     }
 
-    /// Of all nodes on the store, in no order.
+    /// Lists the snapshots of all nodes on the store, in no particular order.
     pub async fn list(&self, team: &Team) -> Result<Vec<CheckpointInfo>> {
         let own = self.checkpoints(team).into_iter().filter(|info| info.durability.is_some());
-        // Of those that have reached the store, the store says whether they exist and what they are called.
+        // The store decides whether a snapshot that has reached it still exists, and what it is called.
         let (mut all, mut sent): (Vec<_>, Vec<_>) = own.partition(|info| !self.is_sent(&info.checkpoint.id));
         let mut foreign: BTreeMap<String, Shared> = self.records.list(SNAPSHOTS).await?;
         all.iter().for_each(|own| drop(foreign.remove(&snapshot_key(&own.checkpoint.id))));
@@ -154,7 +154,7 @@ impl SnapshotService {
         run_to_completion(delete).await
     }
 
-    /// For a snapshot that another node has just deleted.
+    /// Drops the local copy of a snapshot that another node has just deleted.
     pub async fn forget(self: &Arc<Self>, id: &str) -> Result<()> {
         match self.lineage.snapshot(&Team::OPERATOR, id) {
             Ok(_) => self.delete(&Team::OPERATOR, id).await,
@@ -195,7 +195,7 @@ impl SnapshotService {
         }
     }
 
-    /// With its id. Only in a cluster is another node's snapshot a checkpoint in this node's lineage.
+    /// Returns a snapshot's id and origin. Another node's snapshot enters this node's lineage only in a cluster.
     pub(crate) async fn origin(&self, team: &Team, id_or_name: &str) -> Result<(String, Origin)> {
         let id = self.snapshot_id(team, id_or_name).await?;
         if let Ok(own) = self.lineage.origin(team, &id) {

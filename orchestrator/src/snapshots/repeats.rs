@@ -16,7 +16,7 @@ impl SnapshotService {
         Ok(found.and_then(|info| Some((self.lineage.origin(team, &info.checkpoint.id).ok()?, info))))
     }
 
-    /// The same for any node on the store, if the sandbox has been on another node.
+    /// Looks for that earlier snapshot among those of all nodes on the store, if the sandbox has been on another node.
     pub(crate) async fn taken_elsewhere_for(
         &self,
         sandbox: &SandboxInfo,

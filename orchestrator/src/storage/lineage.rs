@@ -198,7 +198,7 @@ impl Lineage {
         Ok(Origin { manifest_ref, root: checkpoint.position.root.clone(), checkpoint: Some(checkpoint.pin()), env })
     }
 
-    /// For a snapshot whose name another node has moved or deleted.
+    /// Takes the name from a snapshot after another node has moved or deleted that name.
     pub async fn unname(&self, id: &str) -> Result<()> {
         let _changing = self.changing.lock().await;
         let Ok(CheckpointInfo { checkpoint, name: Some(name), .. }) = self.snapshot(&Team::OPERATOR, id) else {
@@ -261,7 +261,7 @@ impl Lineage {
         self.tree.read().entries.get(id).map(|entry| entry.checkpoint.pin())
     }
 
-    /// In no order.
+    /// Lists all checkpoints in no particular order.
     pub fn checkpoints(&self) -> Vec<CheckpointInfo> {
         let tree = self.tree.read();
         tree.needed().into_iter().map(|id| tree.entries[id].info()).collect()

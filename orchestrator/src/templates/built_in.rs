@@ -92,7 +92,7 @@ impl TemplateService {
         match (slot, slot.state()) {
             (Slot::Ready(built), _) => Ok(Some(Built::clone(built))),
             (_, TemplateState::Building { step }) => {
-                // As with any template, the former build serves until the next is ready.
+                // The former build serves until the next one is ready, as for any template.
                 let former = self.local_build(&tag_key(&template_id(name), DEFAULT_TAG));
                 let former = former.filter(|former| former.manifest_ref.durability() != Durability::Lost);
                 former.map(Some).ok_or_else(|| Error::TemplateBuilding { name: name.clone(), step })
@@ -133,8 +133,7 @@ impl TemplateService {
         Ok(built)
     }
 
-    /// Of the builds that this node made from its folder, those that it has replaced and nobody has tagged, and those
-    /// whose folder has gone.
+    /// Deletes the builds from this node's image folder that are replaced and untagged, or whose image has gone.
     async fn delete_outdated(&self) -> Result<()> {
         let (mut tags, mut builds) = (Vec::new(), Vec::new());
         let from_a_folder = |key: &&String| {

@@ -68,7 +68,7 @@ impl Files {
         partial.persist(paths.newest).map_err(|error| failed(error.error))
     }
 
-    /// For a build that starts. The file stays what it is whatever is uploaded later, and the path has the same contents.
+    /// Gives an upload to a starting build. Later uploads do not change the file, and the path has the same contents.
     pub(super) fn take(&self, team: &Team, template: &str, hash: &str) -> Result<(File, PathBuf)> {
         let Paths { exact, newest, of_template } = self.paths(team, template, hash)?;
         let own = File::open(&of_template).and_then(|file| fs::remove_file(of_template).map(|()| file));

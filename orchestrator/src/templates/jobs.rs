@@ -23,7 +23,7 @@ const KEPT_FOR: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BuildStatus {
-    /// For its recipe.
+    /// The build is waiting for its recipe.
     Waiting,
     Building,
     Ready,
@@ -37,7 +37,7 @@ pub enum BuildStatus {
 pub struct NewBuild {
     #[serde(default)]
     pub team: Team,
-    /// With a tag or without.
+    /// The template's name, which may include a tag.
     pub name: String,
     pub tags: Vec<String>,
     pub sizes: Sizes,
@@ -226,7 +226,7 @@ impl TemplateService {
         })
     }
 
-    /// Also reminds other nodes of the unfinished ones.
+    /// Forgets old builds, and reminds other nodes of the unfinished ones.
     pub(crate) async fn forget_old_jobs(&self) -> Result<()> {
         let mut rows = self.rows();
         let unfinished = rows.iter().filter(|row| row.status.is_unfinished());
@@ -243,7 +243,7 @@ impl TemplateService {
         Ok(())
     }
 
-    /// Those that are not in the shared records, with their teams and their templates' names, by id.
+    /// Returns the builds that are not in the shared records, by id, each with its team and its template's name.
     pub(super) fn job_infos(&self) -> HashMap<String, (Team, String, BuildInfo)> {
         let info = |Row { id, request, created_at, updated_at, status }| {
             let size = request.sizes.over(self.builder.size);

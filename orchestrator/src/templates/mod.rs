@@ -234,7 +234,7 @@ impl TemplateService {
         self.delete_all(records.into_keys().rev().collect()).await
     }
 
-    /// As far as this node knows without asking the store.
+    /// Says whether the template exists, as far as this node knows without asking the store.
     pub(crate) fn has(&self, team: &Team, name: &str) -> bool {
         let base = name.split_once(':').map_or(name, |(base, _)| base);
         self.is_built_in(base)
@@ -250,7 +250,7 @@ impl TemplateService {
             .collect()
     }
 
-    /// By a name or an id, with a tag, a build's id or neither.
+    /// Finds a build by its template's name or id, which a tag or a build's id may follow.
     pub(crate) async fn find(&self, team: &Team, given: &str) -> Result<Option<Built>> {
         let Ok(Name { base, tag }) = Name::parse(given) else { return Ok(None) };
         let tag = tag.unwrap_or(DEFAULT_TAG);
@@ -377,7 +377,7 @@ impl TemplateService {
 }
 
 impl Build {
-    /// Of its template.
+    /// Returns the scoped id of the build's template.
     fn scoped_id(&self) -> String {
         self.team.scope(&template_id(&self.name))
     }

@@ -31,7 +31,7 @@ impl<'a> Name<'a> {
     }
 }
 
-/// For a template or a snapshot, with or without a tag.
+/// Checks the name of a template or a snapshot, which may include a tag.
 pub fn check_name(given: &str) -> Result<()> {
     Name::parse(given).map(drop)
 }

@@ -27,7 +27,7 @@ const ZFILE_BLOCK_BYTES: u32 = 4096;
 pub struct Pushed {
     pub digest: Digest,
     pub layers: usize,
-    /// Of the layers that the registry lacked.
+    /// The size of the layers that the registry lacked.
     pub uploaded_bytes: u64,
 }
 

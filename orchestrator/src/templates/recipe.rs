@@ -42,7 +42,7 @@ pub struct Recipe {
     pub startup: Startup,
     /// Take no step and no snapshot from the cache.
     pub force: bool,
-    /// Instead of the node's.
+    /// This time limit replaces the node's own.
     pub step_limit: Option<Duration>,
     uploads: Uploads,
     archive: PathBuf,
@@ -85,7 +85,7 @@ impl Recipe {
     }
 }
 
-/// As `docker exec` has it.
+/// Returns the settings that `docker exec` would use for the image.
 pub(super) fn docker_settings(image: &Image) -> Prepare {
     let mut settings = settings_of(&image.config);
     settings.user.get_or_insert_with(|| "root".to_owned());
@@ -113,7 +113,7 @@ fn give_copies_to_the_present_user(steps: &mut [BuildStep]) {
     }
 }
 
-/// With the decompressed copy that the image is in, if it needed one.
+/// Opens an image archive. If it had to be decompressed, the result includes the copy that the image is read from.
 fn open_archive(path: &Path, name: Option<&str>, scratch: &Path) -> Result<(Image, Option<NamedTempFile>)> {
     let unpacking = || Error::io("decompress the archive");
     let file = File::open(path).map_err(unpacking())?;

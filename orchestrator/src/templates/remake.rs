@@ -36,7 +36,7 @@ struct Attempts {
     last_failure: Option<Instant>,
 }
 
-/// Those that have not succeeded yet, by the build's id.
+/// The remakes that have not succeeded yet, by the build's id.
 #[derive(Default)]
 pub(super) struct Remakes(Mutex<HashMap<String, Attempts>>);
 
@@ -126,7 +126,8 @@ impl TemplateService {
         let manifest_ref =
             self.make_start(&build.team, Root::Template(built.into()), Sizes::default(), Vec::new()).await?;
         self.builder.context.storage.store(&manifest_ref).await?;
-        // First, so that the record follows the last look at once. What fails here is sent with the record.
+        // The data is uploaded first, so that the record follows the last check at once. What fails here is sent with
+        // the record.
         let _ = self.records.upload(&manifest_ref).await;
         let _no_deletion = self.deleting.lock().await;
         if self.is_outdated(&reread().await?) {

@@ -45,7 +45,7 @@ impl TemplateService {
             snapshots.retain(|other| other.strong_count() > 0);
             snapshots.push(Arc::downgrade(&reservation));
         }
-        // In the order in which a build passes through them.
+        // The checks are in the order in which a build passes through these states.
         if self.is_building(team, base) || self.has(team, base) || self.is_on_another_node(team, base).await {
             return Err(Error::NameTaken(name.to_owned()));
         }

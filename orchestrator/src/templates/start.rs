@@ -17,7 +17,7 @@ const MAX_PATH_BYTES: usize = 1024;
 /// The guest's own.
 const RESERVED_MOUNTS: [&str; 4] = ["/dev", "/proc", "/sys", "/.aenv"];
 
-/// Those that a caller has asked for.
+/// The sizes that a caller has asked for.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Sizes {
     pub cpu_count: Option<u32>,

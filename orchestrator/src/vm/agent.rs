@@ -71,7 +71,7 @@ impl Agent {
         }
     }
 
-    /// Known once a call has been answered.
+    /// The agent's protocol level, which is known once it has answered a call.
     pub fn protocol(&self) -> Protocol {
         self.0.protocol
     }
@@ -93,7 +93,7 @@ impl Agent {
         self.give_identity(&sandbox.access_token, sandbox.ingress.open_interpreter, sandbox.variables()).await
     }
 
-    /// The same for a guest that is no sandbox's.
+    /// Prepares a restored guest in the same way when it belongs to no sandbox.
     pub async fn identify(&mut self, access_token: &str, env: BTreeMap<String, String>) -> Result<()> {
         self.give_identity(access_token, false, env).await
     }
@@ -130,7 +130,7 @@ impl Agent {
         Ok(())
     }
 
-    /// For a guest whose first request may be slow.
+    /// Sets the clock of a guest whose first request may be slow.
     pub async fn set_clock_surely(&mut self) -> Result<()> {
         self.greet("/clock", http::json(&now())).await
     }

@@ -49,12 +49,12 @@ impl GuestConnector {
         &self.shared.first_vm
     }
 
-    /// To a VM that has joined the slot.
+    /// Passes the connections to a VM that has joined the network slot.
     pub(crate) fn pass_to(&self, vm: &str) {
         vm.clone_into(&mut self.shared.vm.lock());
     }
 
-    /// For a guest that was not booted just now, and whose agent may be an earlier release's.
+    /// Sets the protocol level of a guest that was not booted just now, and whose agent may be an earlier release's.
     pub(crate) fn set_protocol(&self, protocol: Protocol) {
         *self.shared.protocol.lock() = protocol;
     }
@@ -74,14 +74,14 @@ impl GuestConnector {
         self.cut.cancel();
     }
 
-    /// The same for a guest that clients may be connected to.
+    /// Fails every connection, and keeps the cause for the clients that were connected.
     pub(crate) fn disconnect_for(&self, cause: Disconnect) {
         let _ = self.shared.disconnect_reason.set(cause);
         self.disconnect();
     }
 
-    /// The same as [`Self::disconnect_reason`] for a connection that has just broken, as a dying guest may close it
-    /// before the node knows of its death.
+    /// Waits up to `limit` for [`Self::disconnect_reason`]. A dying guest may close a connection before the node knows
+    /// of its death.
     pub async fn disconnect_reason_within(&self, limit: Duration) -> Option<Disconnect> {
         self.until_disconnected(tokio::time::sleep(limit)).await;
         self.disconnect_reason()
@@ -106,7 +106,7 @@ impl GuestConnector {
         self.connect_as(protocol, port).await
     }
 
-    /// The same, supposing that the agent has this level.
+    /// Connects to a port, supposing that the agent has this protocol level.
     pub(crate) async fn connect_as(&self, protocol: Protocol, port: u16) -> Result<GuestStream> {
         self.shared.traffic.notify_one();
         let socket = self.cut.run_until_cancelled(self.socket()).await.ok_or(Error::Stopped)??;

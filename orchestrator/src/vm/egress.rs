@@ -38,7 +38,7 @@ impl EgressPort {
         }
     }
 
-    /// From now on the guest's packets wait.
+    /// Makes the guest's packets wait from now on, until the port opens.
     pub async fn prepare(connector: &GuestConnector) -> Result<Gateway> {
         let (tun, socket) = (connector.dial(DIAL_OUTLET).await?, connector.dial(DIAL_GUEST).await?);
         Gateway::new(tun, TcpSocket::from_std_stream(socket.into())).map_err(Error::io("open a guest's way out"))
@@ -67,18 +67,18 @@ impl EgressPort {
         }
         if had_volumes || !self.volumes.list.is_empty() {
             agent.mount_volumes(&self.volumes.list).await?;
-            // Only an answer tells which agent it is.
+            // The agent's protocol level is known only after it has answered.
             self.volumes.require_support(agent.protocol())?;
         }
         Ok(())
     }
 
-    /// Also ends the connections that it no longer allows.
+    /// Applies a policy, and ends the connections that it no longer allows.
     pub fn set_policy(&self, policy: Policy) {
         self.policy.send_replace(policy.into());
     }
 
-    /// For a VM whose connections have ended with the former server.
+    /// Opens the port again for a VM whose connections ended with the former server.
     pub fn reopen(&self) {
         let egress = self.clone();
         let reopening = async move {

@@ -72,7 +72,7 @@ pub struct PoolStatus {
     pub size: usize,
     pub sandboxes: usize,
     pub shells: usize,
-    /// Of the creates and forks since the server started.
+    /// The counts cover the creates and forks since the server started.
     pub sandboxes_taken: u64,
     pub shells_taken: u64,
     pub misses: u64,
@@ -143,7 +143,7 @@ impl WarmPool {
         Vm::for_sandbox(&self.context, random_id(), CancellationToken::new())
     }
 
-    /// Runs for ever, and makes nothing while a start is under way.
+    /// Refills the pool and never returns. It prepares nothing while a start is under way.
     pub(crate) async fn keep_filled(self: Arc<Self>) {
         let at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
         loop {

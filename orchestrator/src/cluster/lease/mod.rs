@@ -110,7 +110,7 @@ impl Lease {
         })
     }
 
-    /// The same, with the sandbox of that pause among those that would be lost with the node.
+    /// Renews the lease with the sandbox of that pause listed among those that would be lost with the node.
     pub async fn renew_to_claim(&self, pause: &str) -> Result<()> {
         self.state.lock().claimed.insert(pause.to_owned());
         self.renew().await
@@ -127,7 +127,7 @@ impl Lease {
         }
     }
 
-    /// Runs for ever. Callers that ask for a renewal at the same time share one.
+    /// Renews the lease, and never returns. Callers that ask for a renewal at the same time share one.
     pub async fn keep_renewing(&self, holder: &dyn LeaseHolder) {
         let mut is_failing = false;
         loop {

@@ -220,7 +220,8 @@ impl<V: Vms> SandboxActor<V> {
                 EndReason::Failed(cause.to_string())
             }
         };
-        // Or another node could resume it from the store. If the server dies after this, the next one finds it gone.
+        // Otherwise another node could resume the sandbox from the store. If the server dies after this, the next one
+        // finds the sandbox gone.
         if let Some(pause) = info.pause_record()
             && !node.ownership.withdraw(pause, self.is_taken()).await
         {
@@ -290,7 +291,7 @@ impl<V: Vms> SandboxActor<V> {
         }
     }
 
-    /// Also lets waiting traffic go on.
+    /// Shows the present state to the handle, which also lets waiting traffic go on.
     fn publish(&self) {
         self.status.send_replace(Status { info: self.info.clone(), state: self.state.view(), is_changing: false });
     }

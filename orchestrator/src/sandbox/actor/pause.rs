@@ -71,8 +71,8 @@ impl<V: Vms> SandboxActor<V> {
         Ok((paused.manifest, key))
     }
 
-    /// For a timeout, or the end of the last session. A guest that does not sync its disk keeps its memory instead, and
-    /// so loses nothing.
+    /// Pauses at a timeout or at the end of the last session. A guest that does not sync its disk keeps its memory
+    /// instead, and so loses nothing.
     pub(super) async fn pause_unasked(&mut self, memory: bool) -> Result<()> {
         let mut outcome = self.pause(Pause { memory, ..Pause::default() }).await;
         if matches!(outcome, Err(Error::Unresponsive(_))) {

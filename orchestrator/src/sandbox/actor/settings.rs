@@ -69,7 +69,7 @@ impl<V: Vms> SandboxActor<V> {
         Ok((Some(id), info.is_paused()))
     }
 
-    /// Without a timeout, the session is removed.
+    /// Opens or renews a session. If there is no timeout, it removes the session.
     pub(super) async fn set_session(&mut self, id: String, timeout: Option<Duration>) -> Result<()> {
         let (mut sessions, now) = (self.info.sessions.clone().ok_or(Error::NoSessions)?, self.now());
         sessions.ends.retain(|other, end| *other != id && *end > now);

@@ -25,7 +25,7 @@ struct Restart {
     new_identity: bool,
     /// The record that the sandbox will have.
     info: SandboxInfo,
-    /// Without one, its countdown goes on as it is.
+    /// Without a timeout, the sandbox's countdown goes on as it is.
     timeout: Option<Duration>,
 }
 
@@ -122,7 +122,7 @@ impl<V: Vms> SandboxActor<V> {
         let vm = self.starting.take().expect("a start leaves its VM there");
         outcome.inspect_err(|_| self.publish())?;
 
-        // Or a power cut could bring the sandbox back paused, in a state that it has left.
+        // Without this sync, a power cut could bring the sandbox back paused, in a state that it has left.
         let records = node.records.clone();
         spawn_background("syncing the catalog", async move { records.sync().await });
         tracing::info!("sandbox {} runs on VM {}", self.info.id, vm.id());

@@ -144,7 +144,7 @@ pub enum StateView {
 pub enum EndReason {
     Killed,
     TimedOut,
-    /// With the cause.
+    /// The sandbox has failed with this cause.
     Failed(String),
     /// Another node has resumed, recovered or killed it.
     Moved,

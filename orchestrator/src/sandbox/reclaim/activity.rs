@@ -92,7 +92,7 @@ impl Activity {
         match action {
             ReclaimAction::Trim => self.trimmed_at = Some(now),
             _ if has_failed => self.failed_at = Some(now),
-            // Until it is measured again.
+            // This value stands until the sandbox is measured again.
             ReclaimAction::Reclaim | ReclaimAction::ReclaimAndHold => self.load.private_bytes = 0,
             ReclaimAction::Hold | ReclaimAction::Release => {}
         }
@@ -116,7 +116,7 @@ impl Activity {
             }
             MemoryPressure::Critical if !may_reclaim => None,
             MemoryPressure::Critical => Some(ReclaimAction::ReclaimAndHold),
-            // Or it would grow right back.
+            // Only a held guest is reclaimed, because a running one would grow right back.
             MemoryPressure::High if is_held && may_reclaim => Some(ReclaimAction::Reclaim),
             _ if is_held => Some(ReclaimAction::Release),
             _ if !may_reclaim => None,

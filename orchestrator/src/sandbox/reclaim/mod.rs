@@ -32,12 +32,12 @@ struct Reclaimer {
     reclaims_at_once: usize,
     activities: HashMap<String, (Arc<Sandbox>, Activity)>,
     actions: JoinSet<(String, ReclaimAction, Result<()>)>,
-    /// By sandbox.
+    /// The actions that are under way, by the sandbox's id.
     under_way: HashMap<String, ReclaimAction>,
 }
 
 impl SandboxService {
-    /// Runs for ever.
+    /// Holds idle sandboxes and reclaims their memory, and never returns.
     pub(crate) async fn keep_reclaiming(self: Arc<Self>, idle_after: Option<Duration>) {
         let vmm_mib = match self.vms.context.host.vmm() {
             Vmm::Firecracker => 0,

@@ -15,7 +15,7 @@ const WINDOW: usize = 16;
 /// What a layer costs beside its data, so that tiny ones count as equal.
 const OVERHEAD_BYTES: u64 = 1 << 20;
 
-/// Only layers that have a size may be merged.
+/// Chooses the layers to merge next. Only the layers in `sizes` may be merged.
 pub fn next_merge<'a>(stacks: &[&'a [String]], sizes: &HashMap<&String, u64>) -> Option<&'a [String]> {
     let cost = |layers: &[String]| layers.iter().map(|layer| sizes[layer] + OVERHEAD_BYTES).sum::<u64>();
     let parts = |stack: &&'a [String]| stack.split(|layer| !sizes.contains_key(layer));

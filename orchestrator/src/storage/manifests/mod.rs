@@ -156,7 +156,7 @@ impl Storage {
         Ok((storage, found))
     }
 
-    /// To be held from asking the daemon for a capture until its manifest is kept.
+    /// The caller holds this guard from when it asks the daemon for a capture until the manifest is registered.
     pub async fn capturing(&self) -> OwnedRwLockReadGuard<()> {
         let captures = self.captures.lock().clone();
         captures.read_owned().await

@@ -16,7 +16,7 @@ const DELAY: Duration = Duration::from_secs(1);
 const REST_PER_MANIFEST: Duration = Duration::from_millis(3);
 /// Space and merges must not wait for longer.
 const LONGEST_REST: Duration = Duration::from_secs(30);
-/// Well below the 255 layers at which captures are refused.
+/// This depth is well below the 255 layers at which captures are refused.
 pub const URGENT_DEPTH: usize = 96;
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const MERGE_RETRY: Duration = Duration::from_secs(60);
@@ -24,7 +24,8 @@ const FETCH_LIMIT: Duration = Duration::from_secs(10);
 const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Storage {
-    /// Runs for ever. `also` comes before each round. Whatever was found at the start must be claimed by now.
+    /// Deletes and merges blobs, and never returns. `also` runs before each round. All manifests that were loaded at
+    /// the start must be claimed before this call.
     pub async fn keep_tidy<Also: Future<Output = Result<()>>>(self: &Arc<Self>, also: impl Fn() -> Also) {
         self.all_refs().iter().for_each(|manifest_ref| self.store_later(manifest_ref));
         loop {
@@ -48,7 +49,8 @@ impl Storage {
         // On a full disk this may fail, and deleting must not wait for it.
         let mut outcome = also.await;
         loop {
-            // Only here. One that is dropped later has perhaps passed its layers to a VM that the inventory lacks.
+            // Manifests are released only at this point. One that is dropped later may have passed its layers to a VM
+            // that the inventory lacks.
             self.register.lock().manifests.retain(|manifest| manifest.is_pinned());
             let inventory = self.inventory().await?;
             self.settle_captures().await;
@@ -57,7 +59,7 @@ impl Storage {
             let present = || inventory.blobs.iter().map(|blob| &blob.id);
             let garbage: Vec<String> = present().filter(|id| !needed.contains(*id)).cloned().collect();
             if !garbage.is_empty() {
-                // Or a power cut could bring back a row that names them.
+                // Without this sync, a power cut could bring back a row that names the deleted blobs.
                 self.catalog.sync().await?;
                 self.daemon.rpc().delete_blobs(Blobs { ids: garbage }).await?;
             }
@@ -106,7 +108,8 @@ impl Storage {
         Ok(of_manifests.chain(stacks.into_iter().flat_map(|stack| stack.ids)).collect())
     }
 
-    /// Those that are in the store but for a merged layer, which cannot leave the local disk until it follows.
+    /// Returns the manifests that are in the store except for a merged layer, which must stay on the local disk until
+    /// it is uploaded too.
     pub fn merged_since_upload(&self) -> Vec<ManifestRef> {
         let is_behind =
             |manifest_ref: &ManifestRef| manifest_ref.manifest().blobs().any(|blob| self.remote.blob(blob).is_none());

@@ -21,7 +21,8 @@ const SETTLED_AFTER: SignedDuration = SignedDuration::from_secs(10);
 const PARALLEL_READS: usize = 32;
 
 impl SharedRecords {
-    /// As the store had it at most `max_age` ago or, while that does not answer, as this node last saw it.
+    /// Returns a record as the store had it at most `max_age` ago. While the store does not answer, it returns the
+    /// record as this node last saw it.
     pub async fn get<T: DeserializeOwned>(&self, key: &str, max_age: Duration) -> Result<Option<SharedRecord<T>>> {
         let asked = Instant::now();
         let is_current = || {
@@ -71,7 +72,7 @@ impl SharedRecords {
         self.list_or_recall(folder, true).await
     }
 
-    /// For a decision that a missing record would make wrong.
+    /// Lists a folder completely or fails, for callers whose decision a missing record would make wrong.
     pub async fn list_whole<T: DeserializeOwned>(&self, folder: &str) -> Result<BTreeMap<String, T>> {
         self.list_or_recall(folder, false).await
     }
@@ -85,7 +86,7 @@ impl SharedRecords {
             }
             Err(error) => return Err(error),
         };
-        // Also those that were sent while the store was making its list.
+        // This includes the records that were sent while the store was making its list.
         for (key, Entry { row, .. }) in before.into_iter().chain(self.under(folder)) {
             match row.value {
                 _ if row.stage == PublishState::Sent => None,

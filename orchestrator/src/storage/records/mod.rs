@@ -41,7 +41,7 @@ struct StoredRecord {
     manifest: Option<Manifest>,
     template: bool,
     blobs: RemoteBlobs,
-    /// In a cluster, the checkpoint that the record is or descends from, and those above it.
+    /// In a cluster, this holds the checkpoint that the record is or descends from, and that checkpoint's ancestors.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ancestry: Vec<Checkpoint>,
 }
@@ -105,7 +105,7 @@ pub trait PublishGuard: Send + Sync {
 }
 
 pub struct SharedRecords {
-    /// Only a node in a cluster has one.
+    /// Only a node in a cluster has a guard.
     guard: Option<Arc<dyn PublishGuard>>,
     catalog: Catalog,
     storage: Arc<Storage>,
@@ -189,7 +189,7 @@ impl SharedRecords {
         self.write(key, Some(serde_json::to_value(value)?), put).await
     }
 
-    /// From the store too.
+    /// Deletes a record from this node and from the store.
     pub async fn delete(self: &Arc<Self>, key: &str) -> Result<()> {
         self.write(key, None, PutOptions::default()).await
     }
@@ -219,7 +219,7 @@ impl SharedRecords {
         self.in_transit.lock(key).await
     }
 
-    /// Without asking the store.
+    /// Returns this node's copy of a record, without asking the store.
     pub fn local<T: DeserializeOwned>(&self, key: &str) -> Result<Option<SharedRecord<T>>> {
         let Some(Entry { row, manifest_ref, .. }) = self.entry(key) else { return Ok(None) };
         row.value
@@ -227,13 +227,13 @@ impl SharedRecords {
             .transpose()
     }
 
-    /// Without asking the store.
+    /// Lists the keys that this node has below a folder, without asking the store.
     pub fn local_keys(&self, folder: &str) -> Vec<String> {
         let live = self.under(folder).into_iter().filter(|(_, entry)| entry.row.value.is_some());
         live.map(|(key, _)| key).collect()
     }
 
-    /// Also one whose deletion has not reached the store.
+    /// A record whose deletion has not reached the store counts too.
     pub fn has_any(&self, folder: &str) -> bool {
         !self.under(folder).is_empty()
     }
@@ -290,7 +290,7 @@ impl SharedRecords {
         let _changing = self.changing.lock().await;
         let holds = self.entry(key).is_some_and(|entry| condition(&entry.row));
         if holds {
-            // First, so that it is not sent even if the catalog fails.
+            // The entry goes first, so that it is not sent even if the catalog fails.
             let _referenced_until_the_row_has_gone = self.entries.lock().remove(key);
             self.catalog.delete(Table::SharedRecords, key).await?;
         }

@@ -106,7 +106,8 @@ impl SharedRecords {
             if !self.advance(key, &row, PublishState::Sending).await? {
                 continue;
             }
-            // From here on another node may act on it, so not even a power cut may undo that note.
+            // Another node may act on the record once it is sent, so the catalog must remember that even after a power
+            // cut.
             self.catalog.sync().await?;
             match row.value.clone() {
                 Some(value) => {
@@ -126,7 +127,7 @@ impl SharedRecords {
         Ok(())
     }
 
-    /// Fails to if the entry has been changed or sent meanwhile.
+    /// Moves an entry to `stage`. Returns `false` if the entry has been changed or sent meanwhile.
     async fn advance(&self, key: &str, row: &Row, stage: PublishState) -> Result<bool> {
         let _changing = self.changing.lock().await;
         let is_due = |entry: &Entry| entry.row.written == row.written && entry.row.stage != PublishState::Sent;

@@ -94,7 +94,7 @@ impl RemoteStorage {
         self.blobs.read().get(id).cloned()
     }
 
-    /// Those of its blobs and bundles that are remote.
+    /// Returns those of the manifest's blobs and bundles that are remote.
     pub fn blobs_of(&self, manifest: &Manifest) -> RemoteBlobs {
         manifest.blobs_and_bundles().filter_map(|id| Some((id.clone(), self.blob(id)?))).collect()
     }

@@ -20,7 +20,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(1);
 pub(super) const DELIVERY_CHUNKS: usize = 64;
 const PARALLEL_DELIVERIES: usize = 16;
 
-/// Of ascending numbers.
+/// Groups ascending numbers into ranges of consecutive ones.
 pub(super) fn runs(numbers: &[u32]) -> Vec<Range<u32>> {
     numbers.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[run.len() - 1] + 1).collect()
 }
@@ -40,7 +40,7 @@ fn is_transient(error: &Error) -> bool {
 }
 
 impl RemoteStorage {
-    /// Runs for ever.
+    /// Answers the daemon's requests for chunks, and never returns.
     pub async fn supply(self: Arc<Self>) {
         loop {
             if let Err(error) = self.serve_wants().await {
@@ -85,7 +85,7 @@ impl RemoteStorage {
         Ok(self.daemon.supply().deliver(Delivery { chunks: Some(chunks), data }).await.map(drop)?)
     }
 
-    /// Until the daemon goes away. The next one asks again for all that it needs.
+    /// Serves one daemon until it goes away. The next daemon asks again for all that it needs.
     async fn serve_wants(self: &Arc<Self>) -> Result<()> {
         let patience = Duration::from_secs(self.cache().await?.wait_seconds.into());
         let (mut wants, mut serving) = (self.daemon.supply().wants(Empty {}).await?.into_inner(), JoinSet::new());

@@ -56,7 +56,7 @@ impl RemoteStorage {
         // Bundles first, while all that they copy is at hand.
         let wanted = Vec::from_iter(bundles.chain(manifest.blobs().map(|id| (id, None))));
         let mut one_at_a_time = Vec::new();
-        // In one order for all uploads, as they may share several blobs.
+        // All uploads take the blobs in the same order, because they may share several.
         for id in BTreeSet::from_iter(wanted.iter().map(|(id, _)| *id).filter(|id| self.blob(id).is_none())) {
             one_at_a_time.push(self.uploads.lock(id).await);
         }
@@ -84,7 +84,7 @@ impl RemoteStorage {
         self.store.upload_all(&uploads).await?;
         self.enter(blobs).await?;
         drop(one_at_a_time);
-        // Or a power cut could leave a blob that has no file, and of which nobody knows where it is.
+        // Without this sync, a power cut could leave a blob that has no local file and no known place in the store.
         self.catalog.sync().await?;
         self.mark(manifest.blobs()).await
     }

@@ -39,7 +39,7 @@ pub enum Phase {
     Done,
 }
 
-/// Of a layer, or of the upload.
+/// The progress of a layer or of the upload.
 #[derive(Debug, Clone)]
 pub struct Progress {
     pub name: String,
@@ -88,7 +88,7 @@ impl BuildLog {
 
     pub fn output(&self, text: &str) {
         let mut pages = self.0.lock();
-        // Of a line that redraws itself, only the end is worth keeping.
+        // When a line redraws itself, only its last state is worth keeping.
         for line in text.lines().map(|line| printable(line.rsplit('\r').next().unwrap_or(line))) {
             if pages.tail.len() == TAIL_LINES {
                 pages.tail.pop_front();

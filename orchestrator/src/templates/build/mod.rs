@@ -35,7 +35,7 @@ use crate::storage::{Durability, ManifestRef, PutOptions, SharedRecord, SharedRe
 use crate::vm::VmContext;
 
 pub const CACHE: &str = "cache";
-/// With a sandbox's own 64 and some to spare, this stays below the 255 of a stack.
+/// A sandbox adds up to 64 layers of its own, and the sum must stay below the 255 that a stack can have.
 const MAX_LAYERS: usize = 170;
 /// Most entries only change by being deleted, and their data is pinned here until this node has noticed that.
 const CHECK_INTERVAL: Duration = Duration::from_secs(3600);
@@ -73,10 +73,10 @@ pub struct Builder {
     pub context: VmContext,
     /// The node's default.
     pub size: VmSize,
-    /// For downloads, which have no name in it.
+    /// The folder for downloads, which are unnamed files in it.
     pub scratch: PathBuf,
     pub builds: Queue,
-    /// For the snapshots that creates wait for.
+    /// The queue for the snapshots that creates are waiting for.
     pub creates: Queue,
     pub records: Arc<SharedRecords>,
     /// Held while the entry with that key is looked for and made.
@@ -99,7 +99,7 @@ impl Builder {
         self.cached_within(key, CHECK_INTERVAL).await
     }
 
-    /// For an entry that a forced build on another node may have replaced.
+    /// Reads a cache entry that is at most `max_age` old, because a forced build on another node may have replaced it.
     async fn cached_within(&self, key: &str, max_age: Duration) -> Result<Option<Disk>> {
         let is_old = |written| Timestamp::now().duration_since(written) > TOUCH_INTERVAL;
         // Writing an old copy again must not undo such a replacement.

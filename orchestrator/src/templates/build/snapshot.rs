@@ -30,7 +30,7 @@ pub struct Startup {
 /// All that a template's snapshot depends on, the host aside.
 #[derive(Serialize)]
 pub struct Plan {
-    /// With the disks, and no memory.
+    /// The manifest has the disks, but no memory.
     pub outline: Manifest,
     pub startup: Startup,
     /// The id of the build whose commands those are. What they fetch or generate is for its sandboxes alone.

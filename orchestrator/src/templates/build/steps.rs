@@ -54,7 +54,7 @@ pub struct CopyStep {
     pub source: String,
     pub destination: String,
     pub owner: Option<String>,
-    /// Without an `owner` the files get the tar's owners, as with ADD, and not root.
+    /// If there is no `owner`, the files get the tar's owners, as with ADD, instead of root.
     pub keep_owners: bool,
     pub mode: Option<u32>,
 }

@@ -142,7 +142,7 @@ impl<'a> BuildWorker<'a> {
         }
     }
 
-    /// Also lets the next in the queue have a guest.
+    /// Ends the worker's guest, which lets the next build in the queue have one.
     pub(super) async fn leave(&mut self) {
         self.dismiss().await;
         self.permit = None;

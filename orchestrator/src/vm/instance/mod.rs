@@ -41,7 +41,7 @@ pub struct VmContext {
 pub struct Vm {
     pub id: String,
     pub connector: GuestConnector,
-    /// Without one, its packets have nowhere to go.
+    /// Without an egress port, the guest's packets have nowhere to go.
     pub egress: Option<EgressPort>,
     pub context: VmContext,
     disk_rate: DiskRate,
@@ -66,7 +66,7 @@ impl Vm {
         Self { connector, id, egress, context: context.clone(), disk_rate, driver, abort, lacks_slot }
     }
 
-    /// The same for the VM of a sandbox, whose disks are limited.
+    /// Describes the VM of a sandbox, whose disks have a rate limit. This starts nothing.
     pub fn for_sandbox(context: &VmContext, id: String, abort: CancellationToken) -> Self {
         Self { disk_rate: context.disk_rate, ..Self::new(context, id, abort) }
     }
@@ -77,7 +77,7 @@ impl Vm {
         self.egress = Some(EgressPort::new(&self.context, &self.connector, team, policy, mounts));
     }
 
-    /// For one that an earlier server started.
+    /// Takes over a VM that an earlier server started.
     pub fn adopted(self, protocol: Protocol) -> Self {
         self.connector.set_protocol(protocol);
         Self { lacks_slot: true.into(), ..self }
@@ -127,7 +127,7 @@ impl Vm {
         self.within(CAPTURE_LIMIT, steps).await
     }
 
-    /// Of a guest that is stopped, or known to write nothing.
+    /// Captures the disks of a guest that is stopped, or is known to write nothing.
     pub async fn capture_disk(&self, outline: &Manifest) -> Result<Capture> {
         let _capturing = self.context.storage.capturing().await;
         Ok(self.keep(outline, self.take_layers(false).await?, None))
@@ -161,13 +161,13 @@ impl Vm {
         self.within(CAPTURE_LIMIT, steps).await
     }
 
-    /// Also ends when the VM is no longer wanted.
+    /// Runs `steps` until they end, `limit` passes or the VM is no longer wanted.
     pub async fn within<T>(&self, limit: Duration, steps: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = self.abort.run_until_cancelled(tokio::time::timeout(limit, steps)).await;
         outcome.ok_or(Error::Stopped)?.unwrap_or(Err(Error::TooSlow(limit)))
     }
 
-    /// The same, and when its VMM exits.
+    /// Works like [`Self::within`], and also ends when the VMM exits.
     pub async fn while_alive<T>(&self, limit: Duration, steps: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             outcome = self.within(limit, steps) => outcome,
@@ -216,7 +216,7 @@ pub fn explain(error: Error, console: Console) -> Error {
     }
 }
 
-/// For text that a guest chose, on its way to logs and terminals.
+/// Makes text that a guest chose safe for logs and terminals.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "")
 }

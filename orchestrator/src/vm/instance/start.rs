@@ -26,17 +26,18 @@ const MAX_PATCH: u64 = 16 << 20;
 /// How a VM starts from a manifest.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Start {
-    /// From the disk alone.
+    /// The guest boots from the disk alone.
     Boot,
-    /// With its memory if it has that, as one of so many that do the same.
+    /// The guest is restored with its memory, if the manifest has that, as one of so many that start from the same
+    /// state.
     AsOneOf(u64),
-    /// With its memory, while the daemon notes what it reads.
+    /// The guest is restored with its memory, while the daemon notes what it reads.
     Traced,
 }
 
 impl Start {
     pub const ALONE: Self = Self::AsOneOf(1);
-    /// For a state that is meant to be used again and again.
+    /// The start from a state that is meant to be used again and again.
     pub const SHARED: Self = Self::AsOneOf(u64::MAX);
 }
 
@@ -184,7 +185,7 @@ impl Vm {
         template: bool,
     ) -> Result<(Agent, Restored)> {
         let (mut agent, gateway) = tokio::try_join!(restore, EgressPort::prepare(&self.connector))?;
-        // Before the egress port opens, so that no new connection is among them. A template has none.
+        // This comes before the egress port opens, so that it ends no new connection. A template has no connections.
         let had_volumes = !template && agent.hang_up().await?;
         Ok((agent, Restored { gateway, had_volumes }))
     }
@@ -224,7 +225,7 @@ impl Vm {
         };
         match tokio::time::timeout(limit, attempt).await.unwrap_or(Err(Error::TooSlow(limit))) {
             Ok(made) => Ok(made),
-            // Also when the start itself failed: the answer may be all that was lost.
+            // The VM is destroyed even if the start call failed, because only its answer may have been lost.
             Err(error) => Err(explain(error, self.destroy().await)),
         }
     }

@@ -58,7 +58,7 @@ impl Firecracker {
 
     pub async fn load_stopped(&mut self, tap: &str) -> Result<()> {
         self.load(tap, false).await?;
-        // Until it is told this, its devices would answer a packet.
+        // Firecracker's devices would answer a packet until it is told to pause.
         self.set_state("Paused").await
     }
 

@@ -66,7 +66,7 @@ impl Driver {
         }
     }
 
-    /// The same for a guest that must not run before [`Self::resume_vcpus`].
+    /// Loads the snapshot of a guest that must not run before [`Self::resume_vcpus`].
     pub async fn restore_stopped(&mut self, tap: &str) -> Result<()> {
         match self {
             Self::Firecracker(vmm) => vmm.load_stopped(tap).await,

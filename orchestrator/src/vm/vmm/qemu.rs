@@ -18,7 +18,7 @@ const MAX_MESSAGE_BYTES: u64 = 64 << 10;
 
 pub struct Qemu {
     socket: BufReader<UnixStream>,
-    /// By the times in QEMU's events, as far as this connection has had them.
+    /// This goes by the times in QEMU's events, as far as this connection has received them.
     stopped_at: Option<Duration>,
     resumed_at: Option<Duration>,
 }

@@ -30,7 +30,7 @@ fn key(name: &ImageName) -> Result<String> {
 }
 
 impl StoredAnswer {
-    /// An empty one if there is none, or it cannot be had.
+    /// Returns an empty record if the store has none or cannot be read.
     pub async fn load(store: &Store, name: &ImageName) -> Result<Self> {
         let record = tokio::time::timeout(LOAD_LIMIT, store.record(&key(name)?)).await;
         Ok(record.ok().and_then(|record| serde_json::from_value(record.ok()??.body).ok()).unwrap_or_default())

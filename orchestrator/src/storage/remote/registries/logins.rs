@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::catalog::{Catalog, Table};
 use crate::model::{Result, Team};
 
-/// For each team and repository. The members of a team may each have their own.
+/// How many logins are kept for each team and repository. The members of a team may each have their own.
 const KEPT: usize = 8;
 
 #[derive(Deserialize)]
@@ -17,13 +17,13 @@ const KEPT: usize = 8;
 enum Row {
     /// The last that was used comes first.
     Several(Vec<Login>),
-    /// As version 0.1.0 stored it, for all teams together. It counts as the operator's.
+    /// Version 0.1.0 stored one login for all teams together. It counts as the operator's.
     One(Login),
 }
 
 pub struct Logins {
     catalog: Catalog,
-    /// By repository, then by team.
+    /// The logins are keyed by repository, and then by team.
     known: Mutex<HashMap<String, BTreeMap<String, Vec<Login>>>>,
     writing: tokio::sync::Mutex<()>,
 }
@@ -57,7 +57,7 @@ impl Logins {
         Ok(())
     }
 
-    /// Those of all teams, as a chunk is fetched once for all who have its layer.
+    /// Returns the logins of all teams, because a chunk is fetched once for all who have its layer.
     pub fn of(&self, repository: &str) -> Vec<Login> {
         self.known.lock().get(repository).into_iter().flat_map(BTreeMap::values).flatten().cloned().collect()
     }

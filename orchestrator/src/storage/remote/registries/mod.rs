@@ -30,13 +30,13 @@ const REMEMBERED_TAGS: usize = 4096;
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
 pub struct ImageName {
     pub reference: Reference,
-    /// Without them, the node's Docker configuration is asked.
+    /// If the request has no credentials, they come from the node's Docker configuration.
     pub credentials: Option<Login>,
     pub team: Team,
 }
 
 impl ImageName {
-    /// The operator's, without credentials.
+    /// Names an image on behalf of the operator, without credentials.
     pub fn new(reference: Reference) -> Self {
         Self { reference, credentials: None, team: Team::OPERATOR }
     }
@@ -44,7 +44,7 @@ impl ImageName {
 
 #[derive(Debug, Clone, Default)]
 pub struct RegistrySettings {
-    /// Those beside the ones on loopback that speak plain HTTP. Teams may name them.
+    /// The registries that speak plain HTTP, besides those on loopback. Teams may name them.
     pub insecure: Vec<String>,
     /// The further hosts that teams may reach although their addresses are `closed`.
     pub private: Vec<String>,
@@ -52,7 +52,7 @@ pub struct RegistrySettings {
     pub mirrors: Vec<Mirror>,
     /// Docker's `config.json`, for requests that bring no credentials.
     pub docker_config: Option<PathBuf>,
-    /// Instead of Amazon's for each region.
+    /// This endpoint replaces Amazon's own in every region.
     pub ecr_endpoint: Option<String>,
 }
 
@@ -64,9 +64,9 @@ struct Tag {
 }
 
 pub struct Registries {
-    /// The operator's.
+    /// The client for the operator's requests.
     client: Client,
-    /// The teams'.
+    /// The client for the teams' requests.
     confined: Client,
     mirrors: Vec<Mirror>,
     docker_config: Option<PathBuf>,
