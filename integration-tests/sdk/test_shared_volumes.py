@@ -3,9 +3,11 @@
 import os
 import shlex
 import textwrap
+import threading
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pytest
@@ -314,6 +316,24 @@ def let_go_on(sandbox: Sandbox) -> list[str]:
     return printed(sandbox)
 
 
+@contextmanager
+def kept_running(sandbox: Sandbox) -> Iterator[None]:
+    """A node that is out of memory may hold a guest in the middle of a call. Only new traffic lets it go on."""
+    is_done = threading.Event()
+
+    def send_traffic() -> None:
+        while not is_done.wait(0.5):
+            with suppress(Exception):
+                sandbox.files.exists("/", request_timeout=1)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(send_traffic)
+        try:
+            yield
+        finally:
+            is_done.set()
+
+
 def test_a_paused_holder_gives_way_and_then_gets_errors(pair: Pair, here: Folder) -> None:
     holder, other = pair
     here.start(holder, python(HOLDER))
@@ -335,9 +355,10 @@ def test_a_holder_that_is_stopped_for_memory_gives_way_and_then_gets_errors(
     try:
         stop = 'pid=$(cat "$AENV_RUN_DIR/$0.pid"); kill "$pid"; while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done'
         on_node("sh", "-c", f"{stop}; AENV_RESERVE_MB=100000000 node.sh start", SERVER)
-        # Each try is a request, which lets the other go on if it has been stopped too.
-        wait_until(lambda: here.run(pair[1], "flock -n lock echo taken || true") == ["taken"])
-        assert let_go_on(holder) == LOST
+        with kept_running(pair[1]):
+            wait_until(lambda: here.run(pair[1], "flock -n lock echo taken || true") == ["taken"])
+        with kept_running(holder):
+            assert let_go_on(holder) == LOST
     finally:
         restart(SERVER)
 
