@@ -148,7 +148,7 @@ pub enum Error {
     Refused { step: &'static str, cause: String },
     #[error("the node hit a bug of its own, which its log has more about: {0}")]
     Panicked(String),
-    /// The manual of the first release quotes these words, so programs may look for them.
+    /// The manual of the first release quotes these words, so a program may look for them.
     #[error("the machine stopped")]
     Stopped,
     #[error("its VM is gone: the host lost power or was restarted, or its VMM ended while the daemon was away")]
