@@ -104,12 +104,13 @@ pub async fn anything_unreadable_stops_it(place: &Place) {
 
 /// Few contents and few ids, so that uploads keep meeting garbage that is theirs to reuse.
 pub async fn uploads_survive_restless_collectors(place: &Place) {
-    let done = AtomicBool::new(false);
+    let (done, found_garbage) = (AtomicBool::new(false), AtomicBool::new(false));
     let reader = place.node(0);
     let uploader = async |node: u32| {
         let (store, mut random) = (place.node(node), StdRng::seed_from_u64(node.into()));
         let key = format!("templates/{node}");
-        for _ in 0..25 {
+        // On a busy machine, the collectors may need more rounds to come across garbage.
+        for _ in (0..500).take_while(|&round| round < 25 || !found_garbage.load(Ordering::SeqCst)) {
             let content = random.random_range(0..8);
             let (blob, data) = (node * 1000 + content * 10 + random.random_range(0..2), noise(content, 3000));
             upload(&store, &id(blob), &data).await.unwrap();
@@ -122,17 +123,16 @@ pub async fn uploads_survive_restless_collectors(place: &Place) {
         }
     };
     let collector = async |node| {
-        let (store, mut pieces) = (place.node(node), 0);
+        let store = place.node(node);
         while !done.load(Ordering::SeqCst) {
-            pieces += collect(&store).await.unwrap().pieces;
+            found_garbage.fetch_or(collect(&store).await.unwrap().pieces > 0, Ordering::SeqCst);
         }
-        pieces
     };
     let uploaders = async {
         join_all((1..=3).map(uploader)).await;
         done.store(true, Ordering::SeqCst);
     };
-    let ((), first, second) = tokio::join!(uploaders, collector(8), collector(9));
-    assert!(first + second > 0, "the collectors never found garbage");
+    tokio::join!(uploaders, collector(8), collector(9));
+    assert!(found_garbage.load(Ordering::SeqCst), "the collectors never found garbage");
     assert_eq!(collect(&reader).await.unwrap().kept_bytes, 0);
 }
