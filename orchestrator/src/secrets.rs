@@ -21,7 +21,7 @@ const MAX_METADATA_BYTES: usize = 8 << 10;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SecretInfo {
     pub id: String,
-    #[serde(default)]
+    #[serde(default = "Team::of_old_record")]
     pub team: Team,
     pub name: String,
     pub version: u64,

@@ -63,7 +63,7 @@ impl Table {
 
     fn add_operator(&mut self, text: &str) -> Result<(), String> {
         let mut keys = text.lines().map(str::trim).filter(|line| !line.is_empty());
-        let added = keys.try_for_each(|key| self.add(&Team::OPERATOR, key));
+        let added = keys.try_for_each(|key| self.add(&Team::Operator, key));
         let added = added.and(if self.teams.is_empty() { Err("it has no key".into()) } else { Ok(()) });
         added.map_err(|problem| problem + "; delete the file and restart to get a new one")
     }

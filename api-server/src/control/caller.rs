@@ -84,6 +84,6 @@ mod tests {
         assert_eq!(opens(Credential::None), [true, false, false]);
         assert_eq!(opens(Credential::VolumeToken("token".into())), [true, false, false]);
         assert_eq!(opens(Credential::Key(Team::named("red").unwrap())), [true, true, false]);
-        assert_eq!(opens(Credential::Key(Team::OPERATOR)), [true, true, true]);
+        assert_eq!(opens(Credential::Key(Team::Operator)), [true, true, true]);
     }
 }

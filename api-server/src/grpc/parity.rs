@@ -123,7 +123,7 @@ fn sample(all: &HashMap<String, DescriptorProto>, name: &str) -> Vec<u8> {
 /// Makes one call, reads its answer to the end, and returns the operations that it has caused.
 async fn operations_of(path: &str, message: &[u8]) -> Vec<&'static str> {
     let (recorder, (events, _)) = (Arc::new(Recorder::default()), tokio::sync::broadcast::channel(1));
-    let client = Client::new(recorder.clone(), Meters::new(), Team::OPERATOR, &HeaderMap::new());
+    let client = Client::new(recorder.clone(), Meters::new(), Team::Operator, &HeaderMap::new());
     // A message of gRPC has the same frame as one of Connect.
     let frame = aenv_proto::connect::encode(aenv_proto::connect::MESSAGE, message);
     let request = Request::post(path).header(header::CONTENT_TYPE, "application/grpc").extension(client);

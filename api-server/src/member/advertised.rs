@@ -24,7 +24,7 @@ pub struct Advertised {
 impl Advertised {
     pub fn of(node: &Node) -> Self {
         let (mut steps, mut failed) =
-            (node.snapshots.checkpoints(&Team::OPERATOR), node.sandboxes.failed(&Team::OPERATOR));
+            (node.snapshots.checkpoints(&Team::Operator), node.sandboxes.failed(&Team::Operator));
         steps.sort_by_key(|info| info.checkpoint.created_at);
         failed.sort_by_key(|failure| failure.failed_at);
         let snapshots = steps.into_iter().map(|info| info.checkpoint.id.clone()).collect();
@@ -66,7 +66,7 @@ impl Advertised {
         self.snapshots.retain(|id| {
             left -= 1;
             node.snapshots
-                .get_local(&Team::OPERATOR, id)
+                .get_local(&Team::Operator, id)
                 .is_ok_and(|info| left < MAX_RECENT || info.durability != Some(Durability::Store))
         });
         self.has_changed = false;

@@ -53,7 +53,7 @@ impl Evacuate for Member {
             let copies =
                 Vec::from_iter(paused.iter().map(|info| MoveRequest { id: info.id.clone(), ..MoveRequest::default() }));
             stream::iter(copies).map(|copy| self.hand_over(copy)).buffer_unordered(MOVED_AT_ONCE).count().await;
-            for snapshot in self.node.snapshots.checkpoints(&Team::OPERATOR) {
+            for snapshot in self.node.snapshots.checkpoints(&Team::Operator) {
                 if snapshot.durability.is_some_and(|stage| stage != Durability::Store)
                     && let Err(error) = self.node.snapshots.publish(&snapshot).await
                 {
@@ -132,7 +132,7 @@ impl Member {
     pub(super) async fn keep_resuming(self: Arc<Self>) {
         for round in 0_usize.. {
             tokio::time::sleep(RETRY_INTERVAL).await;
-            let mut search = Search::by(&Team::OPERATOR);
+            let mut search = Search::by(&Team::Operator);
             search.labels.push(Label::Evicted);
             let mut waiting = self.node.sandboxes.search(search, |info| !self.in_flight.is_moving(&info.id));
             // After one sandbox has found no room, similar ones are not tried. They take turns at being first, in case the

@@ -51,7 +51,7 @@ async fn reply<T>(work: impl Future<Output = Answer<T>>) -> Reply<T> {
 }
 
 fn team(name: &str) -> Answer<Team> {
-    Ok(if name.is_empty() { Team::OPERATOR } else { Team::named(name)? })
+    Ok(if name.is_empty() { Team::Operator } else { Team::named(name)? })
 }
 
 fn to_json(value: &impl Serialize) -> Answer<Bytes> {

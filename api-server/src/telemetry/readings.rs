@@ -38,7 +38,7 @@ impl Readings<'_> {
 
 /// While the daemon is away, what it knows is left out.
 pub async fn add(registry: &mut Registry, node: &Node) {
-    let all = Team::OPERATOR;
+    let all = Team::Operator;
     let (load, store) = tokio::join!(node.monitor.load(&all), node.monitor.store_status());
     let (pool, memory, mut readings) = (node.monitor.pool_status(), node.monitor.memory_status(), Readings(registry));
     readings.gauge("daemon_up", "Whether uvm-ublk-daemon answers", load.is_ok().into());

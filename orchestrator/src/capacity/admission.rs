@@ -177,7 +177,7 @@ mod tests {
         let team = Team::named("a").unwrap();
         let (admission, _) = node(&team, Quota { sandboxes: Some(1), ..Quota::default() });
         let mut adopted = Vec::from_iter((0..7).map(|_| admission.admit_adopted(&team, size(1))));
-        assert!(matches!(admission.admit(&Team::OPERATOR, size(1)), Err(Error::Full(5))));
+        assert!(matches!(admission.admit(&Team::Operator, size(1)), Err(Error::Full(5))));
         adopted.truncate(1);
         assert!(matches!(admission.admit(&team, size(1)), Err(Error::TeamFull { .. })));
         adopted.clear();
@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn in_any_order_a_sandbox_is_admitted_exactly_when_it_fits() {
-        let teams = [Team::named("a").unwrap(), Team::OPERATOR];
+        let teams = [Team::named("a").unwrap(), Team::Operator];
         for seed in 0..200 {
             let (admission, available) =
                 node(&teams[0], Quota { sandboxes: Some(3), cpus: Some(6), ..Quota::default() });

@@ -113,7 +113,7 @@ impl ClusterService {
         // One without a fallback was not stopped when its node lost its lease, and may still run.
         for id in snapshots.iter().filter(|_| info.has_fallback()) {
             let found = async {
-                Ok((self.snapshots.find(&Team::OPERATOR, id).await?, self.snapshots.origin(&Team::OPERATOR, id).await?))
+                Ok((self.snapshots.find(&Team::Operator, id).await?, self.snapshots.origin(&Team::Operator, id).await?))
             };
             let (checkpoint, origin) = match found.await {
                 Ok((snapshot, (_, origin))) => (snapshot.checkpoint, origin),

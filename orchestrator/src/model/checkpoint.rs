@@ -17,7 +17,7 @@ pub enum CheckpointKind {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub id: String,
-    #[serde(default)]
+    #[serde(default = "Team::of_old_record")]
     pub team: Team,
     pub kind: CheckpointKind,
     /// The sandbox that was captured.

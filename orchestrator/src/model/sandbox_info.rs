@@ -19,7 +19,7 @@ use super::team::Team;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SandboxInfo {
     pub id: String,
-    #[serde(default)]
+    #[serde(default = "Team::of_old_record")]
     pub team: Team,
     /// The template, image or snapshot that it, or the sandbox that it was forked from, was created with.
     pub template: String,

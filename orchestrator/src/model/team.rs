@@ -11,42 +11,68 @@ const MAX_NAME_BYTES: usize = 63;
 /// No name or id that a client may choose has this.
 const SEPARATOR: char = '@';
 
-/// Each has names of its own. The default is the operator, who may also use by its id what is any team's.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Team(String);
+/// Who makes a request, or owns something. Each team has names of its own.
+///
+/// There is no default, so that no code gains the operator's rights by leaving a field out.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum Team {
+    /// The operator may also use what belongs to any other team, by its id.
+    Operator,
+    Named(String),
+}
+
+/// Records and messages give the operator an empty name.
+impl From<String> for Team {
+    fn from(name: String) -> Self {
+        if name.is_empty() { Self::Operator } else { Self::Named(name) }
+    }
+}
+
+impl From<Team> for String {
+    fn from(team: Team) -> Self {
+        team.as_str().to_owned()
+    }
+}
 
 impl Team {
-    pub const OPERATOR: Self = Self(String::new());
+    /// A stored record that names no team is from before there were teams, and so is the operator's.
+    pub(crate) fn of_old_record() -> Self {
+        Self::Operator
+    }
 
+    /// Checks a name that a person has chosen.
     pub fn named(name: &str) -> Result<Self> {
         let fits = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"_-".contains(&byte);
         if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(fits) {
             return Err(Error::Invalid { what: "a team's name", rule: "1 to 63 of a-z 0-9 _ -" });
         }
-        Ok(Self(name.to_owned()))
+        Ok(Self::Named(name.to_owned()))
     }
 
-    /// Empty for the operator.
+    /// The name is empty for the operator.
     pub fn as_str(&self) -> &str {
-        &self.0
+        match self {
+            Self::Operator => "",
+            Self::Named(name) => name,
+        }
     }
 
     pub fn is_operator(&self) -> bool {
-        self.0.is_empty()
+        *self == Self::Operator
     }
 
     pub fn sees(&self, owner: &Self) -> bool {
         self.is_operator() || self == owner
     }
 
-    /// What this team's name for something is among those of all teams.
+    /// Prefixes one of this team's names, so that it differs from every name of another team.
     pub(crate) fn scope(&self, name: &str) -> String {
-        if self.is_operator() { name.to_owned() } else { format!("{}{SEPARATOR}{name}", self.0) }
+        if self.is_operator() { name.to_owned() } else { format!("{self}{SEPARATOR}{name}") }
     }
 
     pub(crate) fn unscope(scoped: &str) -> (Self, &str) {
-        scoped.split_once(SEPARATOR).map_or((Self::OPERATOR, scoped), |(team, name)| (Self(team.to_owned()), name))
+        scoped.split_once(SEPARATOR).map_or((Self::Operator, scoped), |(team, name)| (team.to_owned().into(), name))
     }
 
     /// Scopes a hash by the team, and returns 64 hex digits.
@@ -57,7 +83,7 @@ impl Team {
 
 impl fmt::Display for Team {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(self.as_str())
     }
 }
 
@@ -89,4 +115,12 @@ impl Team {
             _ => Ok(()),
         }
     }
+}
+
+#[test]
+fn the_operator_is_stored_as_an_empty_name() {
+    let teams = [Team::Operator, Team::named("red").unwrap()];
+    assert_eq!(serde_json::to_string(&teams).unwrap(), r#"["","red"]"#);
+    assert_eq!(serde_json::from_str::<[Team; 2]>(r#"["","red"]"#).unwrap(), teams);
+    assert!(Team::named("").is_err());
 }

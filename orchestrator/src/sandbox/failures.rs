@@ -82,7 +82,7 @@ impl Failures {
     }
 
     pub fn remains_since(&self, time: Timestamp) -> Vec<SandboxInfo> {
-        let recent = self.list(&Team::OPERATOR).into_iter().filter(|failure| failure.failed_at > time);
+        let recent = self.list(&Team::Operator).into_iter().filter(|failure| failure.failed_at > time);
         recent.filter_map(|failure| SandboxInfo::deserialize(failure.remains.as_ref()?).ok()).collect()
     }
 

@@ -67,7 +67,6 @@ impl SandboxService {
         let NewFork { count, timeout, metadata: added, env, request_key } = fork;
         let SandboxInfo { team, template, metadata, lifecycle, policy, ingress, volumes, .. } = parent.clone();
         let new = NewSandbox {
-            team,
             template,
             timeout: FORK_LIMIT,
             metadata: metadata.into_iter().chain(added).collect(),
@@ -77,7 +76,7 @@ impl SandboxService {
             policy,
             ingress,
             volumes,
-            ..NewSandbox::default()
+            ..NewSandbox::of(team)
         };
         let service = self.clone();
         let children = unless_abandoned(async move |abandoned| {

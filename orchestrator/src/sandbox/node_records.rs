@@ -71,6 +71,6 @@ impl Records for NodeRecords {
     }
 
     fn not_found(&self, id: &str) -> Error {
-        Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(&Team::OPERATOR, id) }
+        Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(&Team::Operator, id) }
     }
 }

@@ -11,7 +11,7 @@ use crate::model::{Ingress, Lifecycle, OnTimeout, RequestKey, Team};
 use crate::storage::ImageName;
 use crate::templates::NewDrive;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct NewSandbox {
     pub team: Team,
     /// The name of a template, or the id or name of a snapshot.
@@ -30,6 +30,29 @@ pub struct NewSandbox {
     pub ingress: Ingress,
     pub volumes: Vec<VolumeMount>,
     pub request_key: Option<RequestKey>,
+}
+
+impl NewSandbox {
+    /// Returns a request of that team which asks for nothing else yet.
+    pub fn of(team: Team) -> Self {
+        Self {
+            team,
+            template: String::new(),
+            timeout: Duration::ZERO,
+            metadata: BTreeMap::new(),
+            env: BTreeMap::new(),
+            cpu_count: None,
+            memory_mib: None,
+            disk_mib: None,
+            image: None,
+            drives: Vec::new(),
+            lifecycle: Lifecycle::default(),
+            policy: Policy::default(),
+            ingress: Ingress::default(),
+            volumes: Vec::new(),
+            request_key: None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

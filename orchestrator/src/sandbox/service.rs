@@ -53,7 +53,7 @@ impl SandboxService {
     }
 
     pub fn all(&self) -> Vec<Arc<SandboxInfo>> {
-        self.visible_to(&Team::OPERATOR)
+        self.visible_to(&Team::Operator)
     }
 
     pub fn visible_to(&self, team: &Team) -> Vec<Arc<SandboxInfo>> {

@@ -156,8 +156,8 @@ impl SnapshotService {
 
     /// Drops the local copy of a snapshot that another node has just deleted.
     pub async fn forget(self: &Arc<Self>, id: &str) -> Result<()> {
-        match self.lineage.snapshot(&Team::OPERATOR, id) {
-            Ok(_) => self.delete(&Team::OPERATOR, id).await,
+        match self.lineage.snapshot(&Team::Operator, id) {
+            Ok(_) => self.delete(&Team::Operator, id).await,
             Err(_) if self.is_sent(id) => self.records.forget(&snapshot_key(id)).await,
             Err(_) => Ok(()),
         }

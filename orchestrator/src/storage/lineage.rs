@@ -170,7 +170,7 @@ impl Lineage {
 
     pub async fn delete(&self, id: &str) -> Result<()> {
         let _changing = self.changing.lock().await;
-        let CheckpointInfo { checkpoint, name, .. } = self.snapshot(&Team::OPERATOR, id)?;
+        let CheckpointInfo { checkpoint, name, .. } = self.snapshot(&Team::Operator, id)?;
         let name = name.map(|name| checkpoint.team.scope(&name));
         let row =
             Row { checkpoint: Checkpoint::clone(&checkpoint), manifest: None, is_foreign: false, env: BTreeMap::new() };
@@ -201,7 +201,7 @@ impl Lineage {
     /// Takes the name from a snapshot after another node has moved or deleted that name.
     pub async fn unname(&self, id: &str) -> Result<()> {
         let _changing = self.changing.lock().await;
-        let Ok(CheckpointInfo { checkpoint, name: Some(name), .. }) = self.snapshot(&Team::OPERATOR, id) else {
+        let Ok(CheckpointInfo { checkpoint, name: Some(name), .. }) = self.snapshot(&Team::Operator, id) else {
             return Ok(());
         };
         let name = checkpoint.team.scope(&name);

@@ -107,7 +107,7 @@ impl TemplateService {
         let (created_at, builder) = (Timestamp::now(), &self.builder);
         let image = run_blocking(move || Image::open(&layout, None)).await?;
         let settings = runnable(settings_of(&image.config))?;
-        let mut worker = BuildWorker::new(builder, &builder.creates, Team::OPERATOR, self.step_limit);
+        let mut worker = BuildWorker::new(builder, &builder.creates, Team::Operator, self.step_limit);
         worker.build_log = build_log;
         let disk = worker.convert(&image, Source::ImagesFolder, Mounted::AsRoot, None).await?;
         let size = VmSize { disk_mib: disk.size_for(None, builder.size.disk_mib)?, ..builder.size };

@@ -121,7 +121,7 @@ mod tests {
     #[tokio::test]
     async fn only_an_upload_that_its_hash_covers_serves_again_and_each_build_gets_its_own() {
         let folder = tempfile::tempdir().unwrap();
-        let (files, team) = (Files::open(folder.path().to_owned()).unwrap(), Team::OPERATOR);
+        let (files, team) = (Files::open(folder.path().to_owned()).unwrap(), Team::Operator);
         let (exact, loose) = (hex::encode(Sha256::digest("tar")), "0".repeat(64));
         for (template, hash, content) in [("a", &exact, "tar"), ("a", &loose, "older"), ("b", &loose, "newer")] {
             files.save(&team, &template_id(template), hash, content.as_bytes()).await.unwrap();

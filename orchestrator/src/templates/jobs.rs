@@ -33,9 +33,9 @@ pub enum BuildStatus {
     },
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NewBuild {
-    #[serde(default)]
+    #[serde(default = "Team::of_old_record")]
     pub team: Team,
     /// The template's name, which may include a tag.
     pub name: String,

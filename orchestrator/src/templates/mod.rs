@@ -48,7 +48,7 @@ const BUILD_TRUSTED_FOR: Duration = Duration::from_secs(60);
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Build {
     id: String,
-    #[serde(default)]
+    #[serde(default = "Team::of_old_record")]
     team: Team,
     name: String,
     created_at: Timestamp,
@@ -97,7 +97,7 @@ pub struct BuildInfo {
     pub size: VmSize,
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct TemplateInfo {
     pub id: String,
     pub team: Team,
@@ -303,14 +303,15 @@ impl TemplateService {
         Ok(Disk { manifest_ref, data_bytes: build.base_bytes })
     }
 
-    /// These records with this node's builds, by scoped id.
+    /// Makes templates of these records and of this node's builds. The keys are the templates' scoped ids.
     fn gather(&self, records: BTreeMap<String, Record>) -> HashMap<String, TemplateInfo> {
         let mut templates: HashMap<String, TemplateInfo> = HashMap::new();
+        let mut tags: HashMap<String, BTreeMap<String, Tag>> = HashMap::new();
         let mut builds = self.job_infos();
         for (key, record) in records {
             match (record, names::parts_of(&key)) {
                 (Record::Tag(tag), Some((id, name))) => {
-                    drop(templates.entry(id.to_owned()).or_default().tags.insert(name.to_owned(), tag))
+                    drop(tags.entry(id.to_owned()).or_default().insert(name.to_owned(), tag))
                 }
                 (Record::Build(build), _) if !builds.contains_key(&build.id) => {
                     drop(builds.insert(build.id.clone(), (build.team.clone(), build.name.clone(), build.info())))
@@ -319,12 +320,17 @@ impl TemplateService {
             }
         }
         for (team, name, build) in builds.into_values() {
-            let template = templates.entry(team.scope(&template_id(&name))).or_default();
-            (template.id, template.built_in) = (template_id(&name), team.is_operator() && self.is_built_in(&name));
-            (template.team, template.name) = (team, name);
+            let id = template_id(&name);
+            let template = templates.entry(team.scope(&id)).or_insert_with_key(|scoped_id| TemplateInfo {
+                built_in: team.is_operator() && self.is_built_in(&name),
+                tags: tags.remove(scoped_id).unwrap_or_default(),
+                builds: Vec::new(),
+                id,
+                team,
+                name,
+            });
             template.builds.push(build);
         }
-        templates.retain(|_, template| !template.builds.is_empty());
         templates.values_mut().for_each(|template| template.builds.sort_by_key(|build| build.created_at));
         templates
     }

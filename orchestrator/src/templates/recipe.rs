@@ -140,7 +140,7 @@ impl Build {
         let finished_at = Timestamp::now();
         Self {
             id,
-            team: Team::OPERATOR,
+            team: Team::Operator,
             name,
             created_at,
             finished_at,

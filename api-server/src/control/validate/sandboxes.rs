@@ -42,7 +42,6 @@ impl Rules {
         let (mut policy, ingress) = network(body.network.take().unwrap_or_default())?;
         policy.offline |= body.allow_internet_access == Some(false);
         let mut new = NewSandbox {
-            team: team.clone(),
             lifecycle: self.lifecycle(&body)?,
             timeout: body.timeout.map_or(default_timeout, Seconds::duration),
             metadata: body.metadata.take().unwrap_or_default(),
@@ -50,7 +49,7 @@ impl Rules {
             policy,
             ingress,
             volumes: volume_mounts(body.volume_mounts.take().unwrap_or_default(), find_volume)?,
-            ..NewSandbox::default()
+            ..NewSandbox::of(team.clone())
         };
         fill_vm(&mut new, body, &self.image_metadata_key)?;
         check_metadata(&new.metadata)?;

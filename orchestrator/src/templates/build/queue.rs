@@ -61,9 +61,9 @@ mod tests {
         let mut third = queue.enter(&busy).boxed();
         assert!((&mut third).now_or_never().is_none());
 
-        let others = [&other, &Team::OPERATOR].map(|team| queue.enter(team).now_or_never());
+        let others = [&other, &Team::Operator].map(|team| queue.enter(team).now_or_never());
         assert!(others.iter().all(Option::is_some));
-        assert!(queue.enter(&Team::OPERATOR).now_or_never().is_none());
+        assert!(queue.enter(&Team::Operator).now_or_never().is_none());
         drop(first);
         assert!(third.now_or_never().is_some());
     }

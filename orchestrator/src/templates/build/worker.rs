@@ -112,7 +112,7 @@ impl<'a> BuildWorker<'a> {
         start.mark_as_template();
         let mut vm = self.vm();
         if role == Role::Sandbox {
-            vm.attach_egress(&Team::OPERATOR, &Policy::default(), "", &[]);
+            vm.attach_egress(&Team::Operator, &Policy::default(), "", &[]);
         }
         let vm = Arc::new(vm);
         let wake = async |agent: Agent, _| {

@@ -38,7 +38,7 @@ pub struct ImageName {
 impl ImageName {
     /// Names an image on behalf of the operator, without credentials.
     pub fn new(reference: Reference) -> Self {
-        Self { reference, credentials: None, team: Team::OPERATOR }
+        Self { reference, credentials: None, team: Team::Operator }
     }
 }
 
