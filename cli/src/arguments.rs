@@ -166,7 +166,8 @@ pub enum Command {
         #[arg(long)]
         reboot: bool,
     },
-    /// At a gateway: resume a sandbox that has failed or whose node has died, from its last state in the store. What it did since is lost.
+    /// At a gateway: resume a sandbox that has failed or whose node has died, from its last state in the store. What it
+    /// did since is lost.
     Recover {
         #[arg(value_parser = id)]
         id: String,
@@ -338,7 +339,8 @@ pub fn seconds(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "expected whole seconds, or a time like 90s, 10m or 2h".to_owned())
 }
 
-/// As a part of a URL's path, these would lead to another route.
+/// Parses an id or a name. It rejects an empty string, `.` and `..`, because in a URL's path they would select another
+/// route.
 pub fn id(text: &str) -> Result<String, &'static str> {
     match text {
         "" => Err("expected an id or a name, but it is empty"),

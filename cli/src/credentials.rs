@@ -1,4 +1,4 @@
-//! Which node `aenv` talks to, and with which key.
+//! Loads and saves the node's URL and the API key.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
@@ -40,7 +40,8 @@ impl Credentials {
         Ok(Self { version: FORMAT, url: url.trim().trim_end_matches('/').to_owned(), key: key.to_owned() })
     }
 
-    /// The SDKs' variables if both are set, else what `aenv auth` saved. A key alone may be one for E2B's cloud.
+    /// Uses the SDKs' variables if both are set, and otherwise what `aenv auth` saved. A key without a URL is ignored,
+    /// because it may be meant for E2B's cloud.
     pub fn load() -> Result<Self> {
         if let (Some(url), Some(key)) = (variable("E2B_API_URL"), variable("E2B_API_KEY")) {
             return Self::new(&url, &key);
@@ -56,12 +57,12 @@ impl Credentials {
     }
 
     pub fn save(&self) -> Result<PathBuf> {
-        save_beside(FILE, &serde_json::to_vec_pretty(self)?)
+        save_config_file(FILE, &serde_json::to_vec_pretty(self)?)
     }
 }
 
-/// Replaces a file of the config folder in one step, readable by this user only.
-pub fn save_beside(name: &str, content: &[u8]) -> Result<PathBuf> {
+/// Replaces a file in the config folder atomically. Only this user can read the new file.
+pub fn save_config_file(name: &str, content: &[u8]) -> Result<PathBuf> {
     let folder = std::path::absolute(folder()?)?;
     let path = folder.join(name);
     let write = || {

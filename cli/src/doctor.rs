@@ -1,4 +1,4 @@
-//! `aenv doctor`: each requirement, what was found, and how to fix it.
+//! `aenv doctor` prints each requirement, what it found, and how to fix it.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -13,7 +13,7 @@ use serde::Serialize;
 #[serde(rename_all = "lowercase")]
 enum Verdict {
     Ok,
-    /// A node runs without it, less well.
+    /// A node can run without this requirement, but not as well.
     Note,
     Fail,
 }
@@ -26,10 +26,10 @@ struct Check {
     fix: Option<&'static str>,
 }
 
-fn check(name: &str, if_lacking: Verdict, outcome: Result<String, Lack>) -> Check {
+fn check(name: &str, if_unmet: Verdict, outcome: Result<String, Lack>) -> Check {
     match outcome {
         Ok(found) => Check { name: name.to_owned(), verdict: Verdict::Ok, found, fix: None },
-        Err(lack) => Check { name: name.to_owned(), verdict: if_lacking, found: lack.found, fix: Some(lack.remedy) },
+        Err(unmet) => Check { name: name.to_owned(), verdict: if_unmet, found: unmet.found, fix: Some(unmet.remedy) },
     }
 }
 
@@ -59,8 +59,8 @@ async fn node_checks() -> Vec<Check> {
     let (node, api) = match asking.await {
         Ok(answer) => answer,
         Err(error) => {
-            let lack = Lack { found: error.to_string(), remedy: "start a node, and sign in with `aenv auth`" };
-            return vec![check("node", Verdict::Fail, Err(lack))];
+            let unmet = Lack { found: error.to_string(), remedy: "start a node, and sign in with `aenv auth`" };
+            return vec![check("node", Verdict::Fail, Err(unmet))];
         }
     };
     let vmm = format!("{} {}, because {}", node.vmm, node.vmm_version, node.vmm_reason);
@@ -88,7 +88,7 @@ async fn node_checks() -> Vec<Check> {
     checks
 }
 
-/// Tells whether nothing failed.
+/// Prints all checks, and returns true if none failed.
 pub async fn run(firecracker_dir: &Path, json: bool) -> io::Result<bool> {
     let mut checks = host_checks(firecracker_dir);
     checks.extend(node_checks().await);

@@ -1,4 +1,4 @@
-//! `aenv env`: the variables that point E2B's clients at the node.
+//! `aenv env` prints the variables that point E2B's clients at the node.
 
 use std::fs;
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use aenv_cli::credentials::{self, Credentials};
 use aenv_cli::error::{Error, Result};
 use reqwest::Url;
 
-/// In a bundle, what follows this line is the node's.
+/// In a certificate bundle, the node's CA follows this line.
 const MARK: &str = "\n# The CA of an aenv node\n";
 
 pub fn plain(Credentials { url, key, .. }: &Credentials) -> Result<()> {
@@ -35,14 +35,15 @@ pub async fn tls(api: &Api) -> Result<()> {
     export(&[("SSL_CERT_FILE", bundle), ("NODE_EXTRA_CA_CERTS", bundle)])
 }
 
-/// `SSL_CERT_FILE` replaces the system's roots, so they go in too. If it is set, it is where they are taken from.
+/// Saves the node's CA together with the system's roots, because `SSL_CERT_FILE` replaces those. If that variable is
+/// already set, the roots come from the file that it names.
 fn save_bundle(name: &str, authority: &str) -> Result<PathBuf> {
     let read = |path: PathBuf| fs::read(&path).map_err(|source| Error::Local { action: "read", path, source });
     let roots = openssl_probe::probe().cert_file.map(read).transpose()?.unwrap_or_default();
     let roots = String::from_utf8_lossy(&roots);
-    // An earlier bundle's CA is not carried along.
+    // The roots may come from an earlier bundle, whose CA must be dropped.
     let roots = roots.split(MARK).next().unwrap_or_default();
-    credentials::save_beside(name, [roots, MARK, authority].concat().as_bytes())
+    credentials::save_config_file(name, [roots, MARK, authority].concat().as_bytes())
 }
 
 fn export(variables: &[(&str, &str)]) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What can go wrong on the command line.
+//! The errors of the command-line client.
 
 use std::io;
 use std::path::PathBuf;
@@ -25,7 +25,7 @@ pub enum Error {
     Refused { status: u16, message: String },
     #[error("the connection to the sandbox was lost, as at a pause or rollback; `aenv ls` shows its state")]
     Lost,
-    /// The node has ended a stream, and says why.
+    /// The node has ended a stream, and this is the reason that it gave.
     #[error("{0}")]
     Cut(String),
     #[error("{cause}; connecting again failed: {refusal}")]
@@ -52,7 +52,7 @@ pub enum Error {
     Usage(&'static str),
     #[error(transparent)]
     Request(#[from] aenv_api_types::InvalidRequest),
-    /// It says where in the Dockerfile, if anywhere.
+    /// A build failed. The message includes the Dockerfile's line if one is to blame.
     #[error("{0}")]
     Build(String),
     #[error(transparent)]

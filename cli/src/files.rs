@@ -1,4 +1,4 @@
-//! A client of a sandbox's file service. Every answer is the guest's, and so proves nothing.
+//! A client of a sandbox's file service. Every response comes from the guest, so the caller must not trust it.
 
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Body, Method, RequestBuilder, Response};
@@ -9,25 +9,25 @@ use crate::api::{send, short_body};
 use crate::error::{Error, Result};
 use crate::process::Envd;
 
-/// The files of a sandbox, as one of its users names and owns them.
+/// The files of a sandbox. Relative paths start in the user's home, and the user owns new files.
 pub struct Files {
     pub envd: Envd,
-    /// `None` is the template's.
+    /// `None` selects the template's default user.
     pub user: Option<String>,
 }
 
-/// For a link, the kind and the mode are its target's.
+/// A file's metadata. For a symbolic link, the type and the mode are those of its target.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Entry {
-    /// Absolute.
+    /// The absolute path.
     pub path: String,
     pub mode: u32,
     r#type: String,
 }
 
 #[derive(Deserialize)]
-struct Described {
+struct EntryResponse {
     entry: Entry,
 }
 
@@ -42,7 +42,7 @@ impl Files {
         self.describe("Stat", path).await
     }
 
-    /// Also makes its parents. It may exist already.
+    /// Creates a folder and its parents. It succeeds if the folder already exists.
     pub async fn make_folder(&self, path: &str) -> Result<Entry> {
         match self.describe("MakeDir", path).await {
             Err(Error::Refused { status: 409, .. }) => self.stat(path).await,
@@ -50,7 +50,7 @@ impl Files {
         }
     }
 
-    /// The body ends in an error unless it is the whole file.
+    /// Starts a download. The response's body ends in an error if it does not hold the whole file.
     pub async fn read(&self, path: &str) -> Result<Response> {
         send(self.content(Method::GET, path)).await
     }
@@ -69,6 +69,6 @@ impl Files {
         if let Some(user) = &self.user {
             request = request.basic_auth(user, Some(""));
         }
-        Ok(serde_json::from_slice::<Described>(&short_body(send(request).await?).await?)?.entry)
+        Ok(serde_json::from_slice::<EntryResponse>(&short_body(send(request).await?).await?)?.entry)
     }
 }

@@ -1,5 +1,5 @@
-//! The insides of `aenv`. It is a library only so that the project's tests and benchmarks can use the same client and
-//! the same measurements; it is no API for others.
+//! The internals of `aenv`. This is a library only so that the project's tests and benchmarks can use the same client
+//! and the same measurements. It is not a public API.
 #![doc(hidden)]
 
 pub mod api;

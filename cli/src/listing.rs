@@ -40,7 +40,7 @@ pub fn sandboxes(all: Vec<ListedSandbox>) -> io::Result<()> {
 pub fn failed(all: Vec<FailedSandbox>) -> io::Result<()> {
     let now = Timestamp::now();
     let row = |one: FailedSandbox| {
-        // A panic's reason is the console's last line.
+        // After a kernel panic, the console's last line gives the reason.
         let cause = match (one.cause.split_once("; its console"), one.cause.lines().last()) {
             (Some((cause, _)), Some(last)) => format!("{cause}: {last}"),
             _ => one.cause,

@@ -10,7 +10,8 @@ use aenv_cli::table::printable;
 
 const POLL: Duration = Duration::from_millis(500);
 
-/// A page starts at a millisecond, so it repeats those of that millisecond's entries that were shown.
+/// The position in a sandbox's log. The API's cursor is a millisecond, so the next page repeats the entries of that
+/// millisecond that were already shown.
 #[derive(Default)]
 struct Position {
     millisecond: i64,
@@ -18,7 +19,7 @@ struct Position {
 }
 
 impl Position {
-    /// Returns what is new in a page that was asked for from here.
+    /// Moves past a page that was requested from this position, and returns the page's new entries.
     fn advance<'a>(&mut self, page: &'a [LogEntry]) -> &'a [LogEntry] {
         let time = |entry: &LogEntry| entry.timestamp.0.as_millisecond();
         let repeated = page.iter().take(self.shown).take_while(|entry| time(entry) == self.millisecond).count();
@@ -37,11 +38,11 @@ impl Position {
 pub async fn run(api: &Api, id: &str, follow: bool, json: bool) -> Result<()> {
     let mut position = Position::default();
     catch_up(api, id, &mut position, json).await?;
-    let mut going_on = follow;
-    while going_on {
+    let mut following = follow;
+    while following {
         tokio::time::sleep(POLL).await;
-        // In this order, the entries of a sandbox's end are not missed.
-        going_on = found(api.get(id).await)? & found(catch_up(api, id, &mut position, json).await)?;
+        // The log is read after the sandbox's state, so that the entries about the sandbox's end are not missed.
+        following = found(api.get(id).await)? & found(catch_up(api, id, &mut position, json).await)?;
     }
     Ok(())
 }

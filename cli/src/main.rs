@@ -1,4 +1,4 @@
-//! `aenv`: a client of a node's public API.
+//! `aenv` is the command-line client of a node's public API.
 
 mod arguments;
 mod doctor;
@@ -35,11 +35,11 @@ use crate::images::arguments::TemplateCommand;
 async fn main() -> ExitCode {
     match run(Arguments::parse().command).await {
         Ok(status) => ExitCode::from(status),
-        // As for any program whose reader has had enough.
+        // The reader has closed the pipe. A shell reports 141 for a program that SIGPIPE killed.
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::from(141),
         Err(Error::Interrupted) => ExitCode::from(terminal::INTERRUPTED),
         Err(error) => {
-            // It may quote a guest.
+            // The message may quote a guest, so its control characters are escaped.
             eprintln!("aenv: {}", error.to_string().lines().map(printable).collect::<Vec<_>>().join("\n"));
             ExitCode::FAILURE
         }
@@ -69,7 +69,7 @@ async fn run(command: Command) -> Result<u8> {
             let mut launch = terminal::shell();
             if !command.is_empty() {
                 let stdin = stdin || !(no_stdin || io::stdin().is_terminal());
-                // A login shell, as in the SDKs, but one that only passes the words on.
+                // The command runs in a login shell, as in the SDKs, but the shell passes the arguments on unchanged.
                 launch = Launch { stdin, ..Launch::script(r#"exec -- "$@""#) };
                 launch.arguments.extend(["aenv".to_owned()].into_iter().chain(command));
             }
@@ -189,11 +189,11 @@ async fn create(api: &Api, new: &NewSandbox, timeout: u64) -> Result<Sandbox> {
 }
 
 async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
-    let sandbox = create(api, new, timeout.max(session::AHEAD_SECONDS)).await?;
+    let sandbox = create(api, new, timeout.max(session::RENEW_SECONDS)).await?;
     eprintln!("Sandbox {} is running {}. It ends with this shell.", sandbox.id, image_or_template(new));
-    let keep_running = async || drop(api.refresh(&sandbox.id, session::AHEAD_SECONDS).await);
+    let keep_running = async || drop(api.refresh(&sandbox.id, session::RENEW_SECONDS).await);
     let status = session::repeating(keep_running, terminal::attach(&api.envd(&sandbox), terminal::shell())).await;
-    // A pause or a rollback cuts the shell off, and whoever asked for it wants the sandbox kept.
+    // A pause or a rollback disconnects the shell. Whoever requested it wants to keep the sandbox, so it is not killed.
     if matches!(status, Err(Error::Lost | Error::Cut(_) | Error::NotResumed { .. } | Error::NotResumable { .. })) {
         return status;
     }
@@ -201,7 +201,7 @@ async fn start(api: &Api, new: &NewSandbox, timeout: u64) -> Result<u8> {
     status.and_then(|status| killed.map(|()| status))
 }
 
-/// One that fails does not stop the others.
+/// Applies `action` to each id, and continues with the others if one fails.
 async fn each(ids: &[String], action: impl AsyncFn(&Api, &str) -> Result<()>) -> Result<u8> {
     let api = Api::new(Credentials::load()?);
     let mut status = 0;

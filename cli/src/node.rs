@@ -19,7 +19,8 @@ pub enum NodeCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Pause every sandbox, print their ids, and refuse starts until `reopen` or a restart. In a cluster they move to other nodes, and it fails if one cannot.
+    /// Pause every sandbox, print their ids, and refuse starts until `reopen` or a restart. In a cluster they move to
+    /// other nodes, and it fails if one cannot.
     Drain {
         /// Return once all paused sandboxes are there. With `disk`, none moves.
         #[arg(long, value_name = "FOR", default_value = "store")]

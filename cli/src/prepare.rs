@@ -1,5 +1,5 @@
-//! `aenv prepare`: runs the scripts that make what a node needs beside its programs. They are part of this program, so
-//! that it needs no checkout.
+//! `aenv prepare` runs the scripts that make the files that a node needs besides its programs. The scripts are embedded
+//! in this program, so that it needs no source checkout.
 
 use std::path::PathBuf;
 use std::process::Command;

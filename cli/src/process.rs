@@ -1,4 +1,4 @@
-//! A client of a sandbox's process service: Connect RPC with the JSON codec.
+//! A client of a sandbox's process service, which speaks Connect RPC with the JSON codec.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::api::{Api, Sandbox, send, short_body};
 use crate::error::{Error, Result};
 
-/// The agent sends 32 KiB of output a frame. A guest may have replaced it.
+/// The agent sends 32 KiB of output in a frame. The limit is needed because a guest may have replaced its agent.
 const MAX_FRAME: usize = 4 << 20;
 
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub struct Envd {
     client: Client,
     url: String,
     sandbox: Sandbox,
-    /// `None` for a guest that is reached directly.
+    /// The client of the control API, or `None` if the guest is reached without a node.
     node: Option<Api>,
 }
 
@@ -41,7 +41,7 @@ pub struct Launch {
     pub user: Option<String>,
     pub terminal: Option<TerminalSize>,
     pub stdin: bool,
-    /// Nobody waits for it while its sandbox is paused.
+    /// Whether the client stops waiting for the process when its sandbox is paused.
     pub ends_at_pause: bool,
 }
 
@@ -54,15 +54,15 @@ pub enum Event {
 
 pub struct Process {
     pub pid: u64,
-    /// The guest goes by offsets, which that of an older snapshot does not.
-    pub is_counted: bool,
+    /// Whether the guest's agent supports stream offsets. The agent in an older snapshot does not.
+    pub has_offsets: bool,
     response: Response,
     decoder: FrameDecoder,
     buffer: BytesMut,
 }
 
 impl Launch {
-    /// Shell text, run as the SDKs run it.
+    /// Runs a shell script in a login shell, as the SDKs do.
     pub fn script(text: &str) -> Self {
         Self { arguments: ["-l", "-c", text].map(str::to_owned).into(), ..Self::default() }
     }
@@ -92,8 +92,8 @@ impl Envd {
         self.launch(launch, None).await
     }
 
-    /// The guest keeps its output until that is acknowledged.
-    pub async fn start_counted(&self, launch: Launch, tag: &str) -> Result<Process> {
+    /// Starts a process whose output the guest keeps until the client acknowledges it.
+    pub async fn start_resumable(&self, launch: Launch, tag: &str) -> Result<Process> {
         self.launch(launch, Some(tag)).await
     }
 
@@ -111,7 +111,7 @@ impl Envd {
         Process::open(self.request("Connect", Some(offset)), json!({"process": selector})).await
     }
 
-    /// Runs shell text to its end and returns what it printed. Any status but 0 is an error.
+    /// Runs a shell script to its end and returns what it printed. Any status but 0 is an error.
     pub async fn run(&self, script: &str) -> Result<String> {
         self.complete(Launch::script(script)).await
     }
@@ -137,7 +137,7 @@ impl Envd {
         }
     }
 
-    /// The message of `SendInput`.
+    /// Builds the request message of `SendInput`.
     pub fn input(selector: &Value, to_terminal: bool, data: &[u8]) -> Value {
         json!({"process": selector, "input": {if to_terminal { "pty" } else { "stdin" }: BASE64_STANDARD.encode(data)}})
     }
@@ -171,7 +171,7 @@ impl Envd {
         self.route(Method::POST, path).header("connect-protocol-version", "1")
     }
 
-    /// A request to the guest, with its token.
+    /// Builds a request to the guest that carries the sandbox's access token.
     pub fn route(&self, method: Method, path: &str) -> RequestBuilder {
         self.client
             .request(method, format!("{}/{path}", self.url))
@@ -181,11 +181,11 @@ impl Envd {
 }
 
 impl Event {
-    /// `None` for a keepalive.
+    /// Parses an event, and returns `None` for a keepalive.
     pub fn of(event: &Value) -> Result<Option<Self>> {
         if let Some(end) = event.get("end") {
             let signal = end["status"].as_str().and_then(signals::signal_in);
-            // The codec leaves out a zero.
+            // The JSON codec omits an exit code of zero.
             let code = end["exitCode"].as_i64().unwrap_or(0) as i32;
             return Ok(Some(Self::Exit(signal.map_or(code, |signal| 128 + signal))));
         }
@@ -203,9 +203,9 @@ impl Process {
     async fn open(request: RequestBuilder, message: Value) -> Result<Self> {
         let frame = connect::encode(connect::MESSAGE, message.to_string().as_bytes());
         let response = send(request.header("content-type", connect::STREAM_TYPE).body(frame)).await?;
-        let is_counted = response.headers().contains_key(OFFSET_HEADER);
+        let has_offsets = response.headers().contains_key(OFFSET_HEADER);
         let decoder = FrameDecoder::new(MAX_FRAME);
-        let mut process = Self { pid: 0, is_counted, response, decoder, buffer: BytesMut::new() };
+        let mut process = Self { pid: 0, has_offsets, response, decoder, buffer: BytesMut::new() };
         process.pid = serde_json::from_value(process.message().await?["start"]["pid"].take())?;
         Ok(process)
     }
@@ -218,7 +218,8 @@ impl Process {
         }
     }
 
-    /// The next event. A stream never ends before the process's exit without something having gone wrong.
+    /// Returns the next event. The end of the stream is an error, because a healthy stream reports the process's exit
+    /// first.
     pub async fn message(&mut self) -> Result<Value> {
         let frame = self.frame().await?;
         let mut message: BTreeMap<String, Value> = serde_json::from_slice(frame.payload())?;

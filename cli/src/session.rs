@@ -1,4 +1,4 @@
-//! Working in a sandbox that may be paused, without changing its state or how long it lives.
+//! Lets a command work in a sandbox that may be paused, without changing the sandbox's state or its timeout.
 
 use std::time::Duration;
 
@@ -6,27 +6,28 @@ use aenv_cli::api::{Api, Session};
 use aenv_cli::error::{Error, Result};
 use aenv_cli::process::Envd;
 
-/// How far ahead a sandbox is kept running. If this program dies, that is how long it takes the node to notice.
-pub const AHEAD_SECONDS: u64 = 60;
+/// Each renewal keeps the sandbox running for this long. If this program dies, the node notices after that time.
+pub const RENEW_SECONDS: u64 = 60;
 
-/// Resumes a paused sandbox for as long as `work` takes. With `is_shell`, one that runs anyway does not time out meanwhile.
+/// Resumes a paused sandbox for as long as `work` takes. With `is_shell`, this also keeps a sandbox that was already
+/// running from timing out.
 pub async fn within<T>(api: &Api, id: &str, is_shell: bool, work: impl AsyncFnOnce(Envd) -> Result<T>) -> Result<T> {
-    let Session { sandbox, id: session } = api.open_session(id, AHEAD_SECONDS).await?;
+    let Session { sandbox, id: session } = api.open_session(id, RENEW_SECONDS).await?;
     if session.is_some() {
         eprintln!("Resumed {id}. It is paused again afterwards.");
     } else if is_shell {
-        api.refresh(id, AHEAD_SECONDS).await?;
+        api.refresh(id, RENEW_SECONDS).await?;
     }
     let keep_running = async || {
         let has_no_session = match &session {
-            // Somebody has resumed it for good, or paused it.
+            // A 409 means that the session has ended, because another client has resumed or paused the sandbox.
             Some(session) => {
-                matches!(api.renew_session(id, session, AHEAD_SECONDS).await, Err(Error::Refused { status: 409, .. }))
+                matches!(api.renew_session(id, session, RENEW_SECONDS).await, Err(Error::Refused { status: 409, .. }))
             }
             None => true,
         };
         if is_shell && has_no_session {
-            let _ = api.refresh(id, AHEAD_SECONDS).await;
+            let _ = api.refresh(id, RENEW_SECONDS).await;
         }
     };
     let outcome = repeating(keep_running, work(api.envd(&sandbox))).await;
@@ -39,11 +40,11 @@ pub async fn within<T>(api: &Api, id: &str, is_shell: bool, work: impl AsyncFnOn
     outcome
 }
 
-/// Calls `keep_running` often enough, for as long as `work` takes.
+/// Calls `keep_running` three times in each renewal period, for as long as `work` takes.
 pub async fn repeating<T>(keep_running: impl AsyncFn(), work: impl Future<Output = T>) -> T {
     let repeat = async {
         loop {
-            tokio::time::sleep(Duration::from_secs(AHEAD_SECONDS / 3)).await;
+            tokio::time::sleep(Duration::from_secs(RENEW_SECONDS / 3)).await;
             keep_running().await;
         }
     };

@@ -1,4 +1,4 @@
-//! Joins this terminal, or these pipes, to a process in a sandbox.
+//! Connects this program's terminal or pipes to a process in a sandbox.
 
 use std::io::{self, IsTerminal, Read};
 
@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 const INPUT_CHUNK: usize = 64 << 10;
 pub const INTERRUPTED: u8 = 130;
 
-/// Keys go to the guest as they are typed, until this is dropped.
+/// Puts the terminal in raw mode until this is dropped, so that keys go to the guest as they are typed.
 struct RawMode(Termios);
 
 impl RawMode {
@@ -39,7 +39,7 @@ pub fn size() -> TerminalSize {
     }
 }
 
-/// An interactive login shell on a terminal; otherwise one that reads its commands from standard input.
+/// Describes a login shell. It is interactive on a terminal, and otherwise reads its commands from standard input.
 pub fn shell() -> Launch {
     let mut launch = Launch { arguments: vec!["-l".to_owned()], stdin: true, ends_at_pause: true, ..Launch::default() };
     if io::stdin().is_terminal() && io::stdout().is_terminal() {
@@ -64,7 +64,7 @@ fn interruption() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// A signal drops `work`, which so gets to clean up.
+/// Runs `work` until a signal arrives. The signal drops `work`, so that its destructors can clean up.
 pub async fn interruptible(work: impl Future<Output = Result<()>>) -> Result<()> {
     let interrupted = interruption()?;
     tokio::select! {
@@ -73,13 +73,13 @@ pub async fn interruptible(work: impl Future<Output = Result<()>>) -> Result<()>
     }
 }
 
-/// Runs a process to its end, and returns its exit status. A signal to this program kills it, and so does a
-/// failure to show its output. If the sandbox is out of reach, it lives on.
+/// Runs a process to its end, and returns its exit status. This program kills the process if it gets a signal or cannot
+/// write the output. If the sandbox is unreachable, the process keeps running.
 pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
     let (on_terminal, with_input) = (launch.terminal.is_some(), launch.stdin);
     let mut resized = signal(SignalKind::window_change())?;
     let interrupted = interruption()?;
-    let (mut process, mut inlet) = attached::start(envd, launch).await?;
+    let (mut process, mut stdin) = attached::start(envd, launch).await?;
     let pid = process.pid();
     let _raw = on_terminal.then(RawMode::enter).transpose()?;
 
@@ -92,15 +92,16 @@ pub async fn attach(envd: &Envd, launch: Launch) -> Result<u8> {
             }
         }
     };
-    // A process that has closed its input or exited takes no more. Its output tells how it went.
+    // A process that has closed its input or exited accepts no more input. That is not an error, because the output
+    // stream reports how the process ended.
     let input = async {
         if with_input {
             let mut chunks = read_input();
             while let Some(chunk) = chunks.recv().await
                 && let Ok(chunk) = chunk
-                && inlet.send(&chunk).await?
+                && stdin.send(&chunk).await?
             {}
-            inlet.close().await?;
+            stdin.close().await?;
         }
         Ok(())
     };
@@ -128,7 +129,7 @@ async fn show(mut out: impl AsyncWrite + Unpin, data: &[u8]) -> io::Result<()> {
     out.flush().await
 }
 
-/// On a plain thread, as the runtime would wait at exit for a read that never returns.
+/// Reads standard input on a plain thread, because at exit the runtime would wait for a read that never returns.
 pub fn read_input() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (sender, chunks) = mpsc::channel(1);
     std::thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! `aenv top`: the node's load and its busiest sandboxes.
+//! `aenv top` shows the node's load and its busiest sandboxes.
 
 use std::collections::HashMap;
 use std::io::{self, IsTerminal, Write};
@@ -48,7 +48,7 @@ async fn sample(api: &Api) -> Result<Sample> {
 fn view(before: &Sample, Sample { at, node, load }: &Sample, order: Order) -> Vec<String> {
     let seconds = (*at - before.at).as_secs_f64();
     let earlier: HashMap<_, _> = before.load.running.iter().map(|one| (&one.sandbox_id, one.cpu_seconds)).collect();
-    // One that is new, or on a new VMM, has spent all of its time since.
+    // A sandbox that is new, or that has a new VMM, has used all of its CPU time since the previous sample.
     let busy = |one: &SandboxLoad| {
         100.0
             * (one.cpu_seconds
@@ -112,7 +112,7 @@ fn view(before: &Sample, Sample { at, node, load }: &Sample, order: Order) -> Ve
     summary.iter().map(|line| printable(line)).chain(table).collect()
 }
 
-/// The terminal's other screen, until this is dropped.
+/// Switches to the terminal's alternate screen until this is dropped.
 struct Screen;
 
 impl Screen {
@@ -143,7 +143,7 @@ pub async fn run(api: &Api, Options { interval, sort, once }: Options) -> Result
     let watch = async {
         let screen = Screen::enter()?;
         loop {
-            // The node may be restarting.
+            // The loop shows an error and continues, because the node may be restarting.
             match sample(api).await {
                 Ok(now) => screen.show(&view(&before, &now, sort)).map(|()| before = now)?,
                 Err(error) => screen.show(&[printable(&error.to_string())])?,

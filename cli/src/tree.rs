@@ -1,7 +1,7 @@
 //! Draws the lineage.
 //!
-//! The child with the most descendants goes on in its parent's column, below its siblings, which branch off to the
-//! right. A branch thus holds at most half of its parent's entries, and a million of them nest 20 deep at most.
+//! The child with the most descendants continues in its parent's column, below its siblings, which branch off to the
+//! right. A branch thus holds at most half of its parent's entries, and a million entries nest at most 20 levels deep.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,7 +12,7 @@ use aenv_cli::table;
 pub fn print(lineage: &[LineageEntry]) -> io::Result<()> {
     let mut rows = Vec::new();
     for (lines, entry) in draw(lineage) {
-        // Or it would look like a child of the row above.
+        // An empty row separates the trees, or a root would look like a child of the row above.
         if entry.parent_id.is_none() && !rows.is_empty() {
             rows.push(Default::default());
         }
@@ -31,16 +31,17 @@ fn notes(entry: &LineageEntry) -> String {
     notes.join(", ")
 }
 
-/// Each entry, from top to bottom, with the lines to its left. In `lineage`, parents come before their children.
+/// Returns the entries from top to bottom, each with the lines to its left. In `lineage`, parents must come before
+/// their children.
 fn draw(lineage: &[LineageEntry]) -> Vec<(String, &LineageEntry)> {
-    let (mut places, mut roots) = (HashMap::<&str, usize>::new(), Vec::new());
+    let (mut indexes, mut roots) = (HashMap::<&str, usize>::new(), Vec::new());
     let mut children = vec![Vec::new(); lineage.len()];
     for (at, entry) in lineage.iter().enumerate() {
-        match entry.parent_id.as_deref().and_then(|parent| places.get(parent)) {
+        match entry.parent_id.as_deref().and_then(|parent| indexes.get(parent)) {
             Some(&parent) => children[parent].push(at),
             None => roots.push(at),
         }
-        places.insert(&entry.id, at);
+        indexes.insert(&entry.id, at);
     }
     let mut weights = vec![1; lineage.len()];
     for at in (0..lineage.len()).rev() {
@@ -48,7 +49,7 @@ fn draw(lineage: &[LineageEntry]) -> Vec<(String, &LineageEntry)> {
     }
 
     let mut rows = Vec::new();
-    // With each entry: the lines that pass it on the left, and the one that leads to it.
+    // Each pending entry has the lines that pass it on the left, and the line that leads to it.
     let mut pending: Vec<_> = roots.into_iter().rev().map(|root| (root, String::new(), "")).collect();
     while let Some((at, mut passing, leading)) = pending.pop() {
         rows.push((format!("{passing}{leading}*"), &lineage[at]));
@@ -56,7 +57,7 @@ fn draw(lineage: &[LineageEntry]) -> Vec<(String, &LineageEntry)> {
             passing += "│ ";
         }
         let Some(&trunk) = children[at].iter().max_by_key(|&&child| weights[child]) else { continue };
-        // Among siblings that all end here, none stands out.
+        // If all siblings are leaves, the last one is drawn as a branch like the others.
         let ends = weights[trunk] == 1 && children[at].len() > 1;
         pending.push((trunk, passing.clone(), if ends { "└─" } else { "" }));
         let branches = children[at].iter().rev().filter(|&&child| child != trunk);
@@ -76,7 +77,7 @@ mod tests {
         serde_json::from_value(json!({"id": id.to_string(), "kind": "snapshot", "parentID": parent})).unwrap()
     }
 
-    /// Of entries 0 to `count`, where 0 is the root.
+    /// Returns the width of the drawing of entries 0 to `count`, where 0 is the root.
     fn widest(count: usize, parent: fn(usize) -> usize) -> usize {
         let lineage: Vec<_> = (0..=count).map(|at| entry(at, (at > 0).then(|| parent(at)))).collect();
         let rows = draw(&lineage);
@@ -111,7 +112,7 @@ mod tests {
     #[test]
     fn long_histories_stay_narrow() {
         assert_eq!(widest(10_000, |at| at - 1), 1);
-        // A dead end at each step, made before or after the step that goes on.
+        // Each step has a dead end, which is made before or after the step that continues.
         assert_eq!(widest(10_000, |at| (at - 1) / 2 * 2), 3);
         assert_eq!(widest(10_000, |at| ((at - 1) / 2 * 2).saturating_sub(1)), 3);
         assert!(widest(10_000, |at| (at - 1) / 2) <= 2 * 13 + 1);

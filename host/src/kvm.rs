@@ -1,4 +1,4 @@
-//! Whether KVM runs guests. That `/dev/kvm` opens proves nothing.
+//! Checks whether KVM can run guests. `/dev/kvm` can open even on a host where it cannot.
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -7,28 +7,28 @@ use std::time::Duration;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VcpuExit};
 
-use crate::{Lack, lack};
+use crate::{Lack, unmet};
 
 const REMEDY: &str = "use bare metal or a VM with nested virtualization, and load kvm_intel or kvm_amd";
-/// Generous, for a loaded host whose own CPU is emulated.
+/// The limit is generous, because the host may be loaded and its own CPU may be emulated.
 const TRIAL_LIMIT: Duration = Duration::from_secs(10);
 
-/// Runs a guest of one instruction.
+/// Checks KVM by running a guest of one instruction.
 pub fn kvm() -> Result<(), Lack> {
     // PVM would pass the trial, and then fail a stock kernel some seconds into its boot.
     if Path::new("/sys/module/kvm_pvm").exists() {
-        return Err(lack("/dev/kvm is backed by PVM, which cannot run a stock guest kernel", REMEDY));
+        return Err(unmet("/dev/kvm is backed by PVM, which cannot run a stock guest kernel", REMEDY));
     }
     let (done, outcome) = mpsc::channel();
     std::thread::spawn(move || done.send(trial()));
     match outcome.recv_timeout(TRIAL_LIMIT) {
         Ok(Ok(true)) => Ok(()),
-        Ok(Ok(false)) => Err(lack("KVM failed to run a trial guest", REMEDY)),
+        Ok(Ok(false)) => Err(unmet("KVM failed to run a trial guest", REMEDY)),
         Ok(Err(error)) if error.errno() == rustix::io::Errno::ACCESS.raw_os_error() => {
-            Err(lack("this user may not open /dev/kvm", "run as root"))
+            Err(unmet("this user may not open /dev/kvm", "run as root"))
         }
-        Ok(Err(error)) => Err(lack(format!("/dev/kvm does not work: {error}"), REMEDY)),
-        Err(_) => Err(lack("a trial guest on KVM never finished", REMEDY)),
+        Ok(Err(error)) => Err(unmet(format!("/dev/kvm does not work: {error}"), REMEDY)),
+        Err(_) => Err(unmet("a trial guest on KVM never finished", REMEDY)),
     }
 }
 

@@ -1,4 +1,5 @@
-//! What a host can really run. The daemon chooses by these probes, and `aenv doctor` prints them.
+//! Probes what a host can run. The daemon chooses its VMM and disk front end by these probes, and `aenv doctor` prints
+//! them.
 
 mod kvm;
 
@@ -23,7 +24,7 @@ pub struct Lack {
     pub remedy: &'static str,
 }
 
-fn lack(found: impl Into<String>, remedy: &'static str) -> Lack {
+fn unmet(found: impl Into<String>, remedy: &'static str) -> Lack {
     Lack { found: found.into(), remedy }
 }
 
@@ -38,7 +39,7 @@ pub struct Program {
 pub struct Version(pub u32, pub u32, pub u32);
 
 impl Version {
-    /// The first word of `text` that starts like `7.2`, `v1.16.1` or `6.8.0-41-generic`.
+    /// Parses the first word of `text` that starts like `7.2`, `v1.16.1` or `6.8.0-41-generic`.
     fn find(text: &str) -> Option<Self> {
         text.split_whitespace().find_map(|word| {
             let mut numbers = word.trim_start_matches('v').split(|c: char| !c.is_ascii_digit()).map(str::parse);
@@ -58,15 +59,15 @@ fn program(path: PathBuf, oldest: Version, remedy: &'static str) -> Result<Progr
     let output = Command::new(&path)
         .arg("--version")
         .output()
-        .map_err(|error| lack(format!("cannot run {}: {error}", path.display()), remedy))?;
+        .map_err(|error| unmet(format!("cannot run {}: {error}", path.display()), remedy))?;
     match Version::find(&String::from_utf8_lossy(&output.stdout)) {
         Some(version) if version >= oldest => Ok(Program { path, version }),
-        Some(version) => Err(lack(format!("{} is {version}, older than {oldest}", path.display()), remedy)),
-        None => Err(lack(format!("{} does not tell its version", path.display()), remedy)),
+        Some(version) => Err(unmet(format!("{} is {version}, older than {oldest}", path.display()), remedy)),
+        None => Err(unmet(format!("{} does not tell its version", path.display()), remedy)),
     }
 }
 
-/// Firecracker in `dir`, if its jailer is beside it.
+/// Finds Firecracker in `dir`, and checks that its jailer is there too.
 pub fn firecracker(dir: &Path) -> Result<Program, Lack> {
     let remedy =
         "run `aenv prepare --only firecracker`, or set AENV_FIRECRACKER_DIR to a folder with firecracker and jailer";
@@ -75,27 +76,28 @@ pub fn firecracker(dir: &Path) -> Result<Program, Lack> {
     Ok(firecracker)
 }
 
-/// The distribution's QEMU. Its jail holds `/usr` and nothing else of the host, so `PATH` is not searched.
+/// Finds the distribution's QEMU. This does not search `PATH`, because QEMU's jail holds only the host's `/usr`.
 pub fn qemu() -> Result<Program, Lack> {
     program("/usr/bin/qemu-system-x86_64".into(), Version(7, 2, 0), "install the package qemu-system-x86")
 }
 
-/// The running kernel's version.
+/// Returns the running kernel's version, and fails if it is too old.
 pub fn kernel() -> Result<Version, Lack> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     Version::find(&release)
         .filter(|version| *version >= Version(5, 15, 0))
-        .ok_or_else(|| lack(format!("the kernel is {release}"), "boot Linux 5.15 or later"))
+        .ok_or_else(|| unmet(format!("the kernel is {release}"), "boot Linux 5.15 or later"))
 }
 
-/// Being refused still proves that a device is there, and the daemon, as root, is not refused.
+/// Checks that a device can be opened. A permission error passes for an ordinary user, because it proves that the
+/// device exists and the daemon runs as root.
 fn device(path: &str, remedy: &'static str) -> Result<(), Lack> {
     match OpenOptions::new().read(true).write(true).open(path) {
         Ok(_) => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !rustix::process::geteuid().is_root() => {
             Ok(())
         }
-        Err(error) => Err(lack(format!("cannot open {path}: {error}"), remedy)),
+        Err(error) => Err(unmet(format!("cannot open {path}: {error}"), remedy)),
     }
 }
 
@@ -111,36 +113,36 @@ pub fn ublk() -> Result<(), Lack> {
     let remedy = "run `modprobe ublk_drv ublks_max=4096` on Linux 6.8 or later";
     let version = kernel()?;
     if version < Version(6, 8, 0) {
-        return Err(lack(format!("the kernel is {version}"), remedy));
+        return Err(unmet(format!("the kernel is {version}"), remedy));
     }
     device(UBLK_CONTROL, remedy)?;
     if fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() == "2") {
-        return Err(lack("io_uring is switched off", "run `sysctl kernel.io_uring_disabled=1`"));
+        return Err(unmet("io_uring is switched off", "run `sysctl kernel.io_uring_disabled=1`"));
     }
     Ok(())
 }
 
-/// Where the unified cgroup hierarchy is mounted, on its own or beside the old ones.
+/// Returns the mount point of the cgroup v2 hierarchy, which may be mounted alone or beside those of cgroup v1.
 pub fn cgroup_root() -> Result<PathBuf, Lack> {
     const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
     ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
         .into_iter()
         .find(|path| rustix::fs::statfs(*path).is_ok_and(|found| found.f_type == CGROUP2_MAGIC))
         .map(PathBuf::from)
-        .ok_or_else(|| lack("no cgroup v2 hierarchy is mounted", "run `mount -t cgroup2 none /sys/fs/cgroup`"))
+        .ok_or_else(|| unmet("no cgroup v2 hierarchy is mounted", "run `mount -t cgroup2 none /sys/fs/cgroup`"))
 }
 
-/// Whether the kernel sends FUSE requests again that a killed daemon had read.
+/// Checks that the kernel can resend the FUSE requests that a killed daemon had already read.
 pub fn recovery() -> Result<(), Lack> {
     let version = kernel()?;
     if version >= Version(6, 9, 0) {
         return Ok(());
     }
     let found = format!("on Linux {version} guests outlive a restart of uvm-ublk-daemon, but may hang if it is killed");
-    Err(lack(found, "boot Linux 6.9 or later"))
+    Err(unmet(found, "boot Linux 6.9 or later"))
 }
 
-/// Whether a node's cgroup gets all of [`CONTROLLERS`].
+/// Checks that a node's cgroup gets all of [`CONTROLLERS`].
 pub fn controllers() -> Result<(), Lack> {
     let enabled = fs::read_to_string(cgroup_root()?.join("cgroup.subtree_control")).unwrap_or_default();
     let mut missing = CONTROLLERS.to_vec();
@@ -148,13 +150,13 @@ pub fn controllers() -> Result<(), Lack> {
     if missing.is_empty() {
         return Ok(());
     }
-    Err(lack(
+    Err(unmet(
         format!("no cgroup limits a VMM's {}", missing.join(", ")),
         "boot with cgroup v2 alone, and write `+cpu +memory +pids` to /sys/fs/cgroup/cgroup.subtree_control",
     ))
 }
 
-/// The number after `name` at the start of a line, in one of the kernel's reports.
+/// Returns the number that follows `name` at the start of a line, in a kernel file such as `/proc/meminfo`.
 pub fn figure(report: &str, name: &str) -> Option<u64> {
     let mut lines = report.lines().map(str::split_whitespace);
     lines.find_map(|mut words| (words.next() == Some(name)).then(|| words.next()?.parse().ok()))?
@@ -176,8 +178,8 @@ mod tests {
 
     #[test]
     fn a_missing_program_is_named_with_its_remedy() {
-        let lack = firecracker(Path::new("/nonexistent")).unwrap_err();
-        assert!(lack.found.contains("/nonexistent/firecracker"), "{lack}");
-        assert!(lack.remedy.contains("AENV_FIRECRACKER_DIR"), "{lack}");
+        let unmet = firecracker(Path::new("/nonexistent")).unwrap_err();
+        assert!(unmet.found.contains("/nonexistent/firecracker"), "{unmet}");
+        assert!(unmet.remedy.contains("AENV_FIRECRACKER_DIR"), "{unmet}");
     }
 }

@@ -24,7 +24,8 @@ impl Api {
         self.call(GetUploadLink { id: build.template_id.clone(), hash: hash.to_owned() }).await
     }
 
-    /// `progress` gets the bytes sent so far. The link is its own permit, so the API key is not sent.
+    /// Uploads a file, and calls `progress` with the bytes sent so far. The link itself authorizes the upload, so the
+    /// client does not send the API key.
     pub async fn upload(&self, url: &str, file: File, progress: impl Fn(u64) + Send + 'static) -> Result<()> {
         let length = file.metadata()?.len();
         let start = (tokio::fs::File::from_std(file), 0, progress);
@@ -43,7 +44,7 @@ impl Api {
         self.call_within(WORK_LIMIT, start).await
     }
 
-    /// The status has up to [`LOG_PAGE`] log entries, after the first `logs_offset`.
+    /// Returns the build's status with up to [`LOG_PAGE`] log entries, skipping the first `logs_offset`.
     pub async fn build_status(&self, build: &ReservedBuild, logs_offset: usize) -> Result<BuildStatus> {
         let query = BuildLogQuery { logs_offset: Some(logs_offset), limit: Some(LOG_PAGE) };
         self.call(GetBuildStatus { id: build.template_id.clone(), build: build.build_id.clone(), query }).await

@@ -21,26 +21,28 @@ use crate::error::{Error, Result};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const ANSWER_LIMIT: Duration = Duration::from_secs(300);
-/// For calls that may boot a guest, wait for a disk or start hundreds of VMs. The node has limits of its own.
+/// The time limit for calls that may boot a guest, wait for a disk or start hundreds of VMs. It is long because the
+/// node enforces its own limits.
 const WORK_LIMIT: Duration = Duration::from_secs(3600);
-/// For answers that may be a guest's, and so of any length.
+/// The size limit for a response that should be short. A guest may have written it, so it could have any length.
 const MAX_SHORT_BODY: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Api {
     client: Client,
     credentials: Credentials,
-    /// The node behind a gateway that the operator's calls are about.
+    /// The node that the operator's calls apply to, if the client talks to a gateway.
     node: Option<String>,
 }
 
-/// A node is addressed directly, so a proxy that the shell names for the internet is not used. It never redirects,
-/// but a guest might.
+/// The client connects to the node directly, and ignores the proxy variables because they are meant for the internet.
+/// It follows no redirects, since a node never sends one but a guest might.
 fn client_builder() -> ClientBuilder {
     Client::builder().no_proxy().redirect(Policy::none()).connect_timeout(CONNECT_LIMIT)
 }
 
-/// For plain HTTP, the system's certificates are not loaded: that takes time, and fails where there are none.
+/// Makes a client for plain HTTP. It skips the system's certificates, because loading them takes time and fails on a
+/// system that has none.
 pub fn http_client() -> Client {
     client_builder().tls_certs_only([]).build().expect("a client without certificates needs no set-up")
 }
@@ -62,7 +64,7 @@ pub async fn send(request: RequestBuilder) -> Result<Response> {
         let url = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
         let cause = causes.last().map(ToString::to_string).unwrap_or_default();
-        // The TLS library's error comes wrapped, and only as text.
+        // The TLS library's error is wrapped, and only its text is available here.
         if cause.contains("peer certificate") {
             Error::Untrusted { url, cause }
         } else {
@@ -94,7 +96,7 @@ pub async fn response<O: Operation>(request: RequestBuilder) -> Result<O::Respon
 impl Api {
     pub fn new(credentials: Credentials) -> Self {
         let is_tls = Url::parse(&credentials.url).is_ok_and(|url| url.scheme() == "https");
-        // With no roots at all, the first request tells that the node is not trusted.
+        // If the system has no root certificates, the first request reports that the node is not trusted.
         let client = is_tls.then(|| client_builder().build().ok()).flatten().unwrap_or_else(http_client);
         Self { client, credentials, node: None }
     }
@@ -119,7 +121,7 @@ impl Api {
         response::<O>(self.request(&operation)?.timeout(limit)).await
     }
 
-    /// For an operation that may move any number of bytes.
+    /// Calls an operation with no time limit, because the node may have to transfer any number of bytes.
     async fn call_without_limit<O: Operation>(&self, operation: O) -> Result<O::Response> {
         response::<O>(self.request(&operation)?).await
     }

@@ -24,26 +24,26 @@ impl From<api::Sandbox> for Sandbox {
     }
 }
 
-/// A sandbox that runs for as long as somebody works in it.
+/// A session keeps a paused sandbox running for as long as a client works in it.
 pub struct Session {
     pub sandbox: Sandbox,
-    /// `None` if the sandbox runs anyway.
+    /// The session's id, or `None` if the sandbox is running independently of any session.
     pub id: Option<String>,
 }
 
 impl Api {
-    /// `template` may be a snapshot's id or name.
+    /// Creates a sandbox. `template` may also be a snapshot's id or name.
     pub async fn create(&self, template: &str, timeout_seconds: u64) -> Result<Sandbox> {
         let (template_id, timeout) = (Some(template.to_owned()), Some(seconds(timeout_seconds)?));
         self.create_with(NewSandbox { template_id, timeout, ..NewSandbox::default() }).await
     }
 
-    /// Waits for any image to be converted.
+    /// Creates a sandbox. The call has no time limit, because the node may have to convert an image first.
     pub async fn create_with(&self, body: NewSandbox) -> Result<Sandbox> {
         self.call_without_limit(CreateSandbox { body }).await.map(Sandbox::from)
     }
 
-    /// Unlike connecting, this leaves the sandbox's timeout alone.
+    /// Looks up a sandbox's access token. Unlike a connect, this does not change the sandbox's timeout.
     pub async fn get(&self, id: &str) -> Result<Sandbox> {
         let detail = self.call(GetSandbox { id: id.to_owned() }).await?;
         Ok(Sandbox { id: detail.listed.identity.sandbox_id, token: detail.access.envd_access_token })
@@ -83,7 +83,7 @@ impl Api {
         self.call(KillSandbox { id: id.to_owned() }).await
     }
 
-    /// Without `memory`, only the disk is kept.
+    /// Pauses a sandbox. If `memory` is false, the node saves only the disk.
     pub async fn pause(&self, id: &str, memory: bool) -> Result<()> {
         self.pause_until(id, memory, WaitFor::Captured).await
     }
@@ -93,15 +93,15 @@ impl Api {
         self.call_without_limit(PauseSandbox { id: id.to_owned(), body }).await
     }
 
-    /// Without a timeout the sandbox keeps the time that it had left, and without `memory` it boots from its disk. A
-    /// sandbox that is running is refused.
+    /// Resumes a paused sandbox, and fails for a running one. Without a timeout, the sandbox keeps the time that it had
+    /// left. If `memory` is false, it boots from its disk.
     pub async fn resume(&self, id: &str, timeout_seconds: impl Into<Option<u64>>, memory: bool) -> Result<Sandbox> {
         let timeout = timeout_seconds.into().map(seconds).transpose()?;
         let body = ResumeOptions { timeout, memory: Some(memory), ..ResumeOptions::default() };
         self.call_within(WORK_LIMIT, ResumeSandbox { id: id.to_owned(), body }).await.map(Sandbox::from)
     }
 
-    /// Resumes a paused sandbox until the session is closed, or has not been renewed for that long.
+    /// Resumes a paused sandbox until the client closes the session or fails to renew it for `timeout_seconds`.
     pub async fn open_session(&self, id: &str, timeout_seconds: u64) -> Result<Session> {
         let timeout = Some(seconds(timeout_seconds)?);
         let body = ResumeOptions { timeout, session: Some(true), ..ResumeOptions::default() };

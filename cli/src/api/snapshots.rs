@@ -1,4 +1,4 @@
-//! The calls that keep a sandbox's state and go back to it.
+//! The calls that save a sandbox's state and restore it.
 
 use aenv_api_types::{
     CreateSnapshot, DeleteTemplate, ErrorBody, ForkOptions, ForkOutcome, ForkSandbox, GetLineage, GetSnapshot,
@@ -11,7 +11,7 @@ use super::{Api, Sandbox, WORK_LIMIT, seconds};
 use crate::error::{Error, Result};
 
 impl Api {
-    /// Each child starts or fails by itself.
+    /// Forks a sandbox. Each child has its own result, because one can fail while the others start.
     pub async fn fork(&self, id: &str, count: u32, timeout_seconds: u64) -> Result<Vec<Result<Sandbox>>> {
         let (count, timeout) = (Some(count as usize), Some(seconds(timeout_seconds)?));
         let fork = ForkSandbox { id: id.to_owned(), body: ForkOptions { count, timeout, ..ForkOptions::default() } };
@@ -52,7 +52,8 @@ impl Api {
         Ok(recovered.sandbox.recovered_from.ok_or_else(|| serde_json::Error::missing_field("recoveredFrom"))?)
     }
 
-    /// Parents come before their children. An `id` keeps only that entry, its ancestors and its descendants.
+    /// Returns the lineage with parents before their children. With an `id`, it returns only that entry, its ancestors
+    /// and its descendants.
     pub async fn lineage(&self, id: Option<&str>) -> Result<Vec<LineageEntry>> {
         self.call(GetLineage { query: LineageQuery { id: id.map(str::to_owned) } }).await
     }

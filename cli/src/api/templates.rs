@@ -20,7 +20,7 @@ impl Api {
         Ok(all)
     }
 
-    /// `name:tag` removes only that tag.
+    /// Deletes a template. If `name` has the form `name:tag`, the node removes only that tag.
     pub async fn delete_template(&self, name: &str) -> Result<()> {
         self.call(DeleteTemplate { id: name.to_owned() }).await
     }

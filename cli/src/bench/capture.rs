@@ -1,4 +1,4 @@
-//! What a snapshot or a pause costs, in time and in bytes.
+//! Measures what a snapshot or a pause costs, in time and in bytes.
 
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use crate::api::Sandbox;
 use crate::error::Error;
 use crate::process::{Event, Launch};
 
-/// `mib N` prints N MiB by repeating one random block. It is small, as the memory that it takes is captured too.
+/// Defines the shell function `mib N`, which prints N MiB by repeating one random block. The block is small, because
+/// the snapshot also captures the memory that holds it.
 const SOURCE: &str = "set -eo pipefail; cd /dev/shm; head -c 256K /dev/urandom >b
     mib() { cat $(printf 'b b b b %.0s' $(seq $1)); }";
 const WRITE: &str = "dd of=/var/tmp/written bs=256K iflag=fullblock oflag=direct status=none";
@@ -19,15 +20,15 @@ const HALFWAY: &str = "halfway";
 
 #[derive(Serialize)]
 pub struct Captures {
-    /// A sandbox's first, which holds all that it has changed since its start.
+    /// The time of a sandbox's first snapshot, which holds all changes since the sandbox started.
     pub snapshot: Summary,
     pub next_snapshot: Summary,
-    /// A first snapshot that answers only once it is on the node's disk.
+    /// The time of a first snapshot when the client waits until it is on the node's disk.
     pub durable_snapshot: Summary,
     pub pause: Summary,
 }
 
-/// Each is a sandbox's first snapshot.
+/// The time of a sandbox's first snapshot with no disk writes, after writes and during writes.
 #[derive(Serialize)]
 pub struct Writes {
     pub idle: Summary,
@@ -35,7 +36,7 @@ pub struct Writes {
     pub during: Summary,
 }
 
-/// As the node reports them.
+/// The bytes that the snapshot after each step added, as the node reports them.
 #[derive(Serialize)]
 pub struct Steps {
     pub second_bytes: u64,
@@ -46,7 +47,7 @@ pub struct Steps {
 pub async fn idle<E: From<Error>>(
     scratch: &Scratch<'_>,
     plan: &Plan<'_>,
-    beside: &mut impl AsyncFnMut(Group) -> Result<(), E>,
+    baseline: &mut impl AsyncFnMut(Group) -> Result<(), E>,
 ) -> Result<Captures, E> {
     let (mut first, mut next, mut durable, mut pause) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for _ in 0..plan.sizes.rounds {
@@ -64,7 +65,7 @@ pub async fn idle<E: From<Error>>(
         let sandbox = scratch.start(plan.template).await?;
         pause.push(timed(scratch.api.pause(&sandbox.id, true)).await?.0);
         scratch.clear().await?;
-        beside(Group::Capture).await?;
+        baseline(Group::Capture).await?;
     }
     let [snapshot, next_snapshot, durable_snapshot, pause] = [first, next, durable, pause].map(Summary::of);
     Ok(Captures { snapshot, next_snapshot, durable_snapshot, pause })
@@ -90,7 +91,8 @@ pub async fn writes(scratch: &Scratch<'_>, plan: &Plan<'_>) -> Result<Writes, Er
     Ok(Writes { idle: Summary::of(idle), after: Summary::of(after), during: Summary::of(during) })
 }
 
-/// Once half of `mib` is written. The writer never ends, so even a slow snapshot has it running throughout.
+/// Times a snapshot that starts once the guest has written half of `mib`. The writer never ends, so it runs throughout
+/// even a slow snapshot.
 async fn snapshot_while_writing(scratch: &Scratch<'_>, sandbox: &Sandbox, mib: u32) -> Result<Duration, Error> {
     let feed = format!("mib {}; echo {HALFWAY} >&2; while :; do mib 64; done", mib / 2);
     let script = format!("{SOURCE}; {{ {feed}; }} | {WRITE}");

@@ -9,10 +9,10 @@ use super::{Summary, command};
 use crate::api::Api;
 use crate::error::{Error, Result};
 
-/// If a run is interrupted, its sandboxes go by themselves after this long.
-const SANDBOX_SECONDS: u64 = 300;
+/// The sandboxes' timeout. If a run is interrupted, the node kills them after this long.
+const TIMEOUT_SECONDS: u64 = 300;
 
-/// The first two count from the create request.
+/// The times of one sandbox. `create` and `first_result` are measured from the create request.
 pub struct Sample {
     pub create: Duration,
     pub first_result: Duration,
@@ -32,7 +32,7 @@ pub struct Creates {
 
 pub async fn sample(api: &Api, template: &str) -> Result<Sample> {
     let started = Instant::now();
-    let sandbox = api.create(template, SANDBOX_SECONDS).await?;
+    let sandbox = api.create(template, TIMEOUT_SECONDS).await?;
     let create = started.elapsed();
     let envd = api.envd(&sandbox);
     let commands = async {
@@ -47,9 +47,9 @@ pub async fn sample(api: &Api, template: &str) -> Result<Sample> {
 }
 
 pub async fn run(api: &Api, template: &str, count: u32, concurrency: u32) -> Result<Creates> {
-    // A node's first restore of a template reads its snapshot from disk. That one is not counted.
+    // A node's first restore of a template reads its snapshot from disk, so the benchmark discards that sample.
     sample(api, template).await?;
-    // All are awaited even after a failure, so that each kills its sandbox.
+    // The benchmark awaits all samples even after a failure, so that each one kills its sandbox.
     let outcomes = stream::iter(0..count).map(|_| sample(api, template)).buffer_unordered(concurrency as usize);
     let samples = outcomes.collect::<Vec<_>>().await.into_iter().collect::<Result<Vec<_>>>()?;
     let summary = |part: fn(&Sample) -> Duration| Summary::of(samples.iter().map(part));

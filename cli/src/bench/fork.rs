@@ -1,4 +1,4 @@
-//! What a fork costs. Each round has a new parent, and all of its children get their first command at once.
+//! Measures what a fork costs. Each round has a new parent, and all of its children get their first command at once.
 
 use std::time::Instant;
 
@@ -9,15 +9,15 @@ use super::scratch::Scratch;
 use super::{Plan, Summary, command};
 use crate::error::{Error, Result};
 
-/// All count from the request.
+/// All times are measured from the fork request.
 #[derive(Serialize)]
 pub struct Forks {
     pub template: String,
     pub answer: Summary,
     pub answer_per_child: Summary,
-    /// One sample for each child.
+    /// The time until a child's first result, with one sample for each child.
     pub first_result: Summary,
-    /// Until the last child's, divided by their number.
+    /// The time until the last child's first result, divided by the number of children.
     pub first_result_per_child: Summary,
 }
 

@@ -23,10 +23,10 @@ use crate::error::{Error, Result};
 use crate::process::Envd;
 
 const COMMAND: &str = "echo ready";
-/// Before each start, so that the host has finished cleaning up after the one before.
+/// The benchmark waits this long before it starts a sandbox, so that the host can finish cleaning up the previous one.
 pub const SETTLE: Duration = Duration::from_secs(1);
 
-/// The measures of all groups but the first. Those that were not asked for are left out.
+/// The results of all groups except `Create`. Groups that the user did not select are left out.
 #[derive(Default, Serialize)]
 pub struct States {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -64,30 +64,31 @@ pub async fn run(api: &Api, plan: &Plan<'_>, count: u32, concurrency: u32) -> Re
     Ok(Report { node, template: plan.template.to_owned(), creates, sizes: plan.sizes, ratios: states.ratios(), states })
 }
 
-/// Calls `beside` after each round of a group that has a baseline, so that the two can take turns.
+/// Measures all selected groups except `Create`. It calls `baseline` after each round of a group that has a baseline,
+/// so that the two measurements alternate.
 ///
-/// This takes over the process's signals for good, since it has to clean up after one.
+/// This function installs signal handlers for the rest of the process's life, since it has to clean up after a signal.
 pub async fn states<E: From<Error>>(
     api: &Api,
     plan: &Plan<'_>,
-    mut beside: impl AsyncFnMut(Group) -> std::result::Result<(), E>,
+    mut baseline: impl AsyncFnMut(Group) -> std::result::Result<(), E>,
 ) -> std::result::Result<States, E> {
     let scratch = &Scratch::new(api);
     let measures = async {
         let mut states = States::default();
         if plan.begin(Group::Capture) {
-            states.capture = Some(capture::idle(scratch, plan, &mut beside).await?);
+            states.capture = Some(capture::idle(scratch, plan, &mut baseline).await?);
         }
         if plan.begin(Group::Restore) {
-            states.restore = Some(restore::fresh(scratch, plan, &mut beside).await?);
+            states.restore = Some(restore::fresh(scratch, plan, &mut baseline).await?);
         }
         if plan.begin(Group::Fork) {
             states.fork = Some(fork::run(scratch, plan).await?);
         }
         if plan.begin(Group::Chain) {
-            states.chain = Some(restore::chain(scratch, plan, &mut beside).await?);
+            states.chain = Some(restore::chain(scratch, plan, &mut baseline).await?);
         }
-        // These two come last, as the node is left with the most to write out and delete.
+        // These two groups run last, because they leave the node with the most data to write out and delete.
         if plan.begin(Group::Steps) {
             states.steps = Some(capture::steps(scratch, plan).await?);
         }

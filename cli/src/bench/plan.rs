@@ -54,7 +54,7 @@ pub struct Plan<'a> {
 }
 
 impl Plan<'_> {
-    /// Whether `group` is wanted. If so, the user is told, as it may take minutes.
+    /// Returns whether `group` is selected. If it is, this also prints its name, because measuring may take minutes.
     pub fn begin(&self, group: Group) -> bool {
         let wanted = self.groups.contains(&group);
         if wanted && let Some(value) = group.to_possible_value() {

@@ -1,4 +1,4 @@
-//! A run's figures, beside the targets and AgentENV's published claims.
+//! Prints a run's results beside the targets and AgentENV's published claims.
 
 use std::io::{self, Write};
 
@@ -81,10 +81,10 @@ impl States {
             rows.push((format!("{name} to a child's first result"), fork.first_result, None));
             rows.push((format!("{name} to all first results, per child"), fork.first_result_per_child, None));
         }
-        for (link, place) in self.chain.iter().flat_map(|chain| [(1, &chain.start), (length, &chain.end)]) {
-            rows.push((format!("chain of {link}: snapshot"), place.snapshot, CAPTURE_CLAIM));
-            rows.extend(place.resume.rows(&format!("chain of {link}: resume"), START_CLAIM));
-            rows.extend(place.rollback.rows(&format!("chain of {link}: rollback"), None));
+        for (link, point) in self.chain.iter().flat_map(|chain| [(1, &chain.start), (length, &chain.end)]) {
+            rows.push((format!("chain of {link}: snapshot"), point.snapshot, CAPTURE_CLAIM));
+            rows.extend(point.resume.rows(&format!("chain of {link}: resume"), START_CLAIM));
+            rows.extend(point.rollback.rows(&format!("chain of {link}: rollback"), None));
         }
         if let Some(writes) = &self.writes {
             rows.push(("snapshot with no writes".to_owned(), writes.idle, CAPTURE_CLAIM));
@@ -94,7 +94,7 @@ impl States {
         rows
     }
 
-    /// Those that need no baseline.
+    /// Returns the ratios that need no baseline.
     pub fn ratios(&self) -> Vec<Ratio> {
         let mut ratios = Vec::new();
         if let Some(chain) = &self.chain {

@@ -1,19 +1,20 @@
-//! What a resume or a rollback costs. Unless it says `again`, each goes to a state that was never restored before.
+//! Measures what a resume or a rollback costs. Except in `rollback_again`, each one restores a state that was never
+//! restored before.
 
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::scratch::{LEASE_SECONDS, Scratch};
+use super::scratch::{Scratch, TIMEOUT_SECONDS};
 use super::{Group, Plan, SETTLE, Summary, command};
 use crate::api::Sandbox;
 use crate::error::Error;
 
-/// Leaves a little more in memory and on the disk each time.
-const LINK: &str = "head -c 64K /dev/urandom | tee -a /dev/shm/chain |
+/// This script adds a little data to memory and to the disk each time it runs.
+const CHAIN_STEP: &str = "head -c 64K /dev/urandom | tee -a /dev/shm/chain |
     dd of=/var/tmp/chain oflag=append conv=notrunc,fsync status=none";
 
-/// Both count from the request.
+/// Both times are measured from the request.
 #[derive(Serialize)]
 pub struct Restore {
     pub answer: Summary,
@@ -29,12 +30,12 @@ pub struct Restores {
 
 #[derive(Serialize)]
 pub struct Chain {
-    pub start: Place,
-    pub end: Place,
+    pub start: ChainPoint,
+    pub end: ChainPoint,
 }
 
 #[derive(Serialize)]
-pub struct Place {
+pub struct ChainPoint {
     pub snapshot: Summary,
     pub resume: Restore,
     pub rollback: Restore,
@@ -61,18 +62,18 @@ impl Restore {
 
 impl Samples {
     async fn take(&mut self, scratch: &Scratch<'_>, sandbox: &Sandbox) -> Result<(), Error> {
-        scratch.step(sandbox, LINK).await?;
+        scratch.step(sandbox, CHAIN_STEP).await?;
         let (took, snapshot) = scratch.snapshot(sandbox).await?;
         self.snapshots.push(took);
-        scratch.step(sandbox, LINK).await?;
+        scratch.step(sandbox, CHAIN_STEP).await?;
         self.rollbacks.push(rollback(scratch, sandbox, &snapshot.snapshot_id).await?);
         self.resumes.push(pause_and_resume(scratch, sandbox).await?);
         Ok(())
     }
 
-    fn place(self) -> Place {
+    fn summarize(self) -> ChainPoint {
         let [resume, rollback] = [self.resumes, self.rollbacks].map(|samples| Restore::of(&samples));
-        Place { snapshot: Summary::of(self.snapshots), resume, rollback }
+        ChainPoint { snapshot: Summary::of(self.snapshots), resume, rollback }
     }
 }
 
@@ -87,10 +88,11 @@ async fn sample(scratch: &Scratch<'_>, call: impl Future<Output = Result<Sandbox
 async fn pause_and_resume(scratch: &Scratch<'_>, sandbox: &Sandbox) -> Result<Sample, Error> {
     scratch.api.pause(&sandbox.id, true).await?;
     tokio::time::sleep(SETTLE).await;
-    sample(scratch, scratch.api.resume(&sandbox.id, LEASE_SECONDS, true)).await
+    sample(scratch, scratch.api.resume(&sandbox.id, TIMEOUT_SECONDS, true)).await
 }
 
-/// With no time to settle, since a search rolls back as soon as it has seen a step's result.
+/// Times a rollback without waiting for the host to settle, because a tree search rolls back as soon as it has seen a
+/// step's result.
 async fn rollback(scratch: &Scratch<'_>, sandbox: &Sandbox, snapshot: &str) -> Result<Sample, Error> {
     sample(scratch, scratch.api.rollback(&sandbox.id, snapshot)).await
 }
@@ -98,7 +100,7 @@ async fn rollback(scratch: &Scratch<'_>, sandbox: &Sandbox, snapshot: &str) -> R
 pub async fn fresh<E: From<Error>>(
     scratch: &Scratch<'_>,
     plan: &Plan<'_>,
-    beside: &mut impl AsyncFnMut(Group) -> Result<(), E>,
+    baseline: &mut impl AsyncFnMut(Group) -> Result<(), E>,
 ) -> Result<Restores, E> {
     let (mut resumes, mut rollbacks, mut again) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..plan.sizes.rounds {
@@ -112,22 +114,23 @@ pub async fn fresh<E: From<Error>>(
         rollbacks.push(rollback(scratch, &sandbox, &snapshot.snapshot_id).await?);
         again.push(rollback(scratch, &sandbox, &snapshot.snapshot_id).await?);
         scratch.clear().await?;
-        beside(Group::Restore).await?;
+        baseline(Group::Restore).await?;
     }
     let [resume, rollback, rollback_again] = [resumes, rollbacks, again].map(|samples| Restore::of(&samples));
     Ok(Restores { resume, rollback, rollback_again })
 }
 
-/// The chain's end takes turns with new sandboxes, which stand for its start, so that both meet the same noise.
+/// Measures the end of a long chain of snapshots. New sandboxes represent the chain's start, and the samples alternate
+/// between the two so that both see the same noise.
 pub async fn chain<E: From<Error>>(
     scratch: &Scratch<'_>,
     plan: &Plan<'_>,
-    beside: &mut impl AsyncFnMut(Group) -> Result<(), E>,
+    baseline: &mut impl AsyncFnMut(Group) -> Result<(), E>,
 ) -> Result<Chain, E> {
     let old = scratch.start(plan.template).await?;
-    // The first sample adds the last link.
+    // The first sample adds the chain's last snapshot.
     for _ in 1..plan.sizes.chain {
-        scratch.step(&old, LINK).await?;
+        scratch.step(&old, CHAIN_STEP).await?;
         scratch.snapshot(&old).await?;
     }
     let (mut start, mut end) = (Samples::default(), Samples::default());
@@ -136,9 +139,9 @@ pub async fn chain<E: From<Error>>(
         let new = scratch.start(plan.template).await?;
         start.take(scratch, &new).await?;
         scratch.discard(&new.id).await?;
-        beside(Group::Chain).await?;
+        baseline(Group::Chain).await?;
         tokio::time::sleep(SETTLE).await;
     }
     scratch.clear().await?;
-    Ok(Chain { start: start.place(), end: end.place() })
+    Ok(Chain { start: start.summarize(), end: end.summarize() })
 }

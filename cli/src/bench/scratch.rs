@@ -1,4 +1,4 @@
-//! The sandboxes of a run. They and their snapshots are deleted however it ends.
+//! Tracks the sandboxes of a run, and deletes them and their snapshots however the run ends.
 
 use std::time::{Duration, Instant};
 
@@ -11,12 +11,13 @@ use super::{SETTLE, command};
 use crate::api::{Api, Sandbox};
 use crate::error::{Error, Result};
 
-/// If a run is killed outright, its running sandboxes go by themselves after this long.
-pub const LEASE_SECONDS: u64 = 3600;
+/// The sandboxes' timeout. If a run is killed before it can clean up, the node kills them after this long.
+pub const TIMEOUT_SECONDS: u64 = 3600;
 
 pub struct Scratch<'a> {
     pub api: &'a Api,
-    /// Held throughout a call that makes sandboxes, so that a signal cannot lose their ids.
+    /// Each call that creates sandboxes holds this lock throughout, so that the cleanup after a signal waits for their
+    /// ids.
     sandboxes: Mutex<Vec<String>>,
 }
 
@@ -31,28 +32,28 @@ impl<'a> Scratch<'a> {
         Self { api, sandboxes: Mutex::default() }
     }
 
-    /// A new sandbox that has just run the short command, and nothing else.
+    /// Returns a new sandbox that has run the benchmark's short command and nothing else.
     pub async fn start(&self, template: &str) -> Result<Sandbox> {
         tokio::time::sleep(SETTLE).await;
         let mut sandboxes = self.sandboxes.lock().await;
-        let sandbox = self.api.create(template, LEASE_SECONDS).await?;
+        let sandbox = self.api.create(template, TIMEOUT_SECONDS).await?;
         sandboxes.push(sandbox.id.clone());
         drop(sandboxes);
         command(&self.api.envd(&sandbox)).await?;
         Ok(sandbox)
     }
 
-    /// Fails if any child does.
+    /// Forks `parent`, and fails if any child fails to start.
     pub async fn fork(&self, parent: &Sandbox, count: u32) -> Result<Vec<Sandbox>> {
         let mut sandboxes = self.sandboxes.lock().await;
-        let children = self.api.fork(&parent.id, count, LEASE_SECONDS).await?;
+        let children = self.api.fork(&parent.id, count, TIMEOUT_SECONDS).await?;
         sandboxes.extend(children.iter().flatten().map(|child| child.id.clone()));
         children.into_iter().collect()
     }
 
-    /// Runs shell text, and renews the lease for a sandbox that has many such steps to take.
+    /// Runs a shell script. It first resets the sandbox's timeout, because a sandbox may have many steps to run.
     pub async fn step(&self, sandbox: &Sandbox, script: &str) -> Result<()> {
-        self.api.set_timeout(&sandbox.id, LEASE_SECONDS).await?;
+        self.api.set_timeout(&sandbox.id, TIMEOUT_SECONDS).await?;
         self.api.envd(sandbox).run(script).await.map(drop)
     }
 
@@ -60,7 +61,8 @@ impl<'a> Scratch<'a> {
         timed(self.api.snapshot(&sandbox.id, &NewSnapshot::default())).await
     }
 
-    /// Kills a sandbox and deletes its snapshots. The node is asked which those are, as an answer may have been lost.
+    /// Kills a sandbox and deletes its snapshots. It asks the node for the list of snapshots, because the response to
+    /// one of them may have been lost.
     pub async fn discard(&self, id: &str) -> Result<()> {
         let unless_gone = |outcome| match outcome {
             Err(Error::Refused { status: 404, .. }) => Ok(()),
@@ -75,7 +77,7 @@ impl<'a> Scratch<'a> {
         Ok(())
     }
 
-    /// Discards all. One that fails does not save the others.
+    /// Discards all sandboxes, and continues with the others if one fails.
     pub async fn clear(&self) -> Result<()> {
         let ids = self.sandboxes.lock().await.clone();
         let mut outcome = Ok(());
@@ -89,7 +91,8 @@ impl<'a> Scratch<'a> {
         outcome
     }
 
-    /// Runs `work` until it ends or a signal comes, and then clears. A further signal gives that up too.
+    /// Runs `work` until it ends or a signal arrives, and then discards all sandboxes. A second signal cancels the
+    /// cleanup.
     pub async fn clear_after<T, E: From<Error>>(
         &self,
         work: impl Future<Output = std::result::Result<T, E>>,
@@ -113,7 +116,7 @@ impl<'a> Scratch<'a> {
         };
         let outcome = tokio::select! {
             outcome = work => outcome,
-            patient = stopped => match patient {
+            may_clean_up = stopped => match may_clean_up {
                 true => Err(Error::Interrupted.into()),
                 false => return Err(Error::Interrupted.into()),
             },

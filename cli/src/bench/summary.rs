@@ -1,4 +1,4 @@
-//! What is said of many samples.
+//! Summary statistics of timing samples.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Percentiles by nearest rank, so of fewer than 100 samples p99 is the slowest. There must be a sample.
+    /// Computes percentiles by nearest rank, so with fewer than 100 samples p99 is the slowest one. `samples` must not
+    /// be empty.
     pub fn of(samples: impl IntoIterator<Item = Duration>) -> Self {
         let mut samples: Vec<Duration> = samples.into_iter().collect();
         samples.sort();

@@ -30,7 +30,7 @@ impl Ignore {
         Ok(Self(rules))
     }
 
-    /// The last rule that matches the path or a folder above it decides. The context itself is never left out.
+    /// The last rule that matches the path or one of its ancestors decides. The context's root is never excluded.
     pub fn excludes(&self, path: &Path) -> bool {
         let matches = |rule: &&Rule| {
             let mut paths = path.ancestors().filter(|path| !path.as_os_str().is_empty());
@@ -39,7 +39,8 @@ impl Ignore {
         self.0.iter().rfind(matches).is_some_and(|rule| !rule.exception)
     }
 
-    /// Whether an excluded folder is worth a look.
+    /// Returns whether an exception rule may match something inside an excluded folder, so that the caller must walk
+    /// it.
     pub fn may_include_below(&self, folder: &Path) -> bool {
         let reaches = |start: &Path| start.starts_with(folder) || folder.starts_with(start);
         self.0.iter().any(|rule| rule.exception && reaches(&rule.fixed_start))

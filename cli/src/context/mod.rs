@@ -1,4 +1,4 @@
-//! A build's context: which of its files a source names, and how they are sent.
+//! Selects the files of a build context that a COPY or ADD source names, and packs them for the node.
 
 mod ignore;
 #[cfg(test)]
@@ -44,7 +44,7 @@ pub struct Context {
 
 /// A file, folder or link to send.
 pub struct Entry {
-    /// Relative to the context, and empty for the context itself.
+    /// The path relative to the context. It is empty for the context's root.
     name: PathBuf,
     path: PathBuf,
     metadata: Metadata,
@@ -55,7 +55,7 @@ pub struct Selection {
     /// A path or a pattern among the upload's entries.
     pub source: String,
     pub upload: Upload,
-    /// The upload is an archive of the user's, so the destination is a folder.
+    /// Whether the upload is a user's archive that ADD unpacks. In that case the destination is a folder.
     pub unpacked: bool,
 }
 
@@ -63,7 +63,7 @@ fn reading(path: &Path) -> impl Fn(io::Error) -> Error {
     move |source| Error::Read { path: path.to_owned(), source }
 }
 
-/// Without `.`, `..` and needless slashes. `None` if it climbs above its start.
+/// Removes `.`, `..` and redundant slashes from a path. Returns `None` if the path leads above its starting folder.
 fn clean(path: &str) -> Option<String> {
     let mut parts = Vec::new();
     for part in path.split('/') {
@@ -84,12 +84,13 @@ fn names_in(folder: &Path) -> Result<Vec<OsString>> {
 }
 
 impl Context {
-    /// With nothing left out.
+    /// Opens a context with no ignore rules.
     pub fn whole(folder: &Path) -> Result<Self> {
         Ok(Self { root: folder.join(".").canonicalize().map_err(reading(folder))?, ignore: Ignore::default() })
     }
 
-    /// `NAME.dockerignore` beside the Dockerfile goes before the context's `.dockerignore`.
+    /// Opens a context with its ignore rules. `NAME.dockerignore` beside the Dockerfile takes precedence over the
+    /// context's `.dockerignore`.
     pub fn open(folder: &Path, dockerfile: &Path) -> Result<Self> {
         let mut context = Self::whole(folder)?;
         let mut own = dockerfile.as_os_str().to_owned();
@@ -101,7 +102,7 @@ impl Context {
         Ok(context)
     }
 
-    /// All that is in the folder, without an entry for the folder itself.
+    /// Returns everything in the folder, without an entry for the folder itself.
     pub fn contents(&self) -> Result<Upload> {
         let mut entries = Vec::new();
         for name in names_in(&self.root)? {
@@ -110,7 +111,8 @@ impl Context {
         Ok(Upload::Entries(entries))
     }
 
-    /// With `unpack`, each archive is a selection of its own. A pattern may match nothing, as in Docker.
+    /// Selects the files that a source names. With `unpack`, each archive becomes a separate selection. A pattern may
+    /// match nothing, as in Docker.
     pub fn select(&self, written: &str, unpack: bool) -> Result<Vec<Selection>> {
         let source = clean(written).ok_or_else(|| Error::Outside(written.into()))?;
         let (mut selections, mut entries) = (Vec::new(), Vec::new());
@@ -159,7 +161,8 @@ impl Context {
         Ok(names)
     }
 
-    /// Follows the links in a source's own path, as Docker does, but not out of the context.
+    /// Follows the symbolic links in a source's own path, as Docker does, and refuses one that leads out of the
+    /// context.
     fn resolve(&self, name: &Path) -> Result<Option<PathBuf>> {
         let excluded = self.ignore.excludes(name);
         if excluded && !self.ignore.may_include_below(name) {
@@ -174,7 +177,8 @@ impl Context {
         }
     }
 
-    /// Links stay links. Sockets, pipes and devices are left out.
+    /// Collects the entries at and below `path`. It does not follow symbolic links, and it skips sockets, pipes and
+    /// devices.
     fn walk(&self, name: PathBuf, path: PathBuf, entries: &mut Vec<Entry>) -> Result<()> {
         let inside = path.strip_prefix(&self.root).expect("only paths in the context are walked");
         let excluded = self.ignore.excludes(inside);

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 
-/// Each file holds its own name.
+/// Makes a folder in which each file contains its own name.
 fn folder(files: &[&str]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for file in files {
@@ -22,7 +22,8 @@ fn select(folder: &Path, source: &str) -> Result<Vec<Selection>> {
     Context::open(folder, &folder.join("Dockerfile"))?.select(source, false)
 }
 
-/// The tar's entries: `folder/`, `link->target`, `file`, or `file=content` if that is not its name.
+/// Describes the tar's entries as `folder/`, `link->target` or `file`. A file that does not contain its own name
+/// appears as `file=content`.
 fn packed(folder: &Path, source: &str) -> Vec<String> {
     let upload = select(folder, source).unwrap().remove(0).upload;
     let mut tar = tar::Archive::new(upload.pack(&upload.hashes().unwrap()).unwrap());

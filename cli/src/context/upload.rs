@@ -1,4 +1,4 @@
-//! The tar that a node is sent, and the hash by which it knows whether it has that already.
+//! Builds the tar that the client uploads, and the hash by which the node knows whether it already has that tar.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Seek, Write};
@@ -13,7 +13,7 @@ use tar::{Builder, EntryType, Header};
 use super::{Entry, Error, Result, reading};
 
 const BUFFER: usize = 256 << 10;
-/// Changes with the way in which entries are hashed.
+/// This prefix must change whenever the way of hashing entries changes.
 const HASH_FORMAT: &[u8] = b"aenv files 1\0";
 
 pub enum Upload {
@@ -32,7 +32,8 @@ pub enum Upload {
 pub struct Hashes {
     /// The SHA-256 of the tar, under which it is uploaded.
     pub tar: String,
-    /// Covers names, modes and contents, but no times or owners: a fresh checkout still finds its steps cached.
+    /// The hash of names, modes and contents. It omits times and owners, so that a fresh checkout still hits the build
+    /// cache.
     pub content: String,
 }
 
@@ -43,7 +44,8 @@ impl Upload {
         Ok(Hashes { tar: hex::encode(tar.finalize()), content })
     }
 
-    /// An unnamed file that holds what the hashes stand for. The node trusts that, so a change since then is an error.
+    /// Returns a file with the content that `hashes` describes. The node trusts the hashes, so this fails if the files
+    /// have changed since they were hashed.
     pub fn pack(&self, hashes: &Hashes) -> Result<File> {
         if let Self::Archive(path) = self {
             return File::open(path).map_err(reading(path));
@@ -83,7 +85,8 @@ impl Upload {
     }
 }
 
-/// A header has whole seconds, by which a source could seem older than an output that was made just before it changed.
+/// Adds a PAX record with the exact modification time. A plain header has only whole seconds, so a source file could
+/// seem older than an output that was built just before the source changed.
 fn append_time(tar: &mut Builder<impl Write>, seconds: i64, nanoseconds: i64) -> Result<()> {
     if nanoseconds == 0 || seconds < 0 {
         return Ok(());
@@ -141,7 +144,7 @@ impl Read for Hashed<'_> {
     }
 }
 
-/// Whether ADD unpacks this file. Like Docker, it goes by the content.
+/// Returns whether ADD unpacks this file. As in Docker, the content decides and the name does not.
 pub fn is_archive(path: &Path) -> Result<bool> {
     let open = || File::open(path).map_err(reading(path));
     let start = match first_block(open()?) {
@@ -159,7 +162,7 @@ pub fn is_archive(path: &Path) -> Result<bool> {
     Ok(start[257..].starts_with(b"ustar") || stored.is_some() && stored == header.cksum().ok())
 }
 
-/// What cannot be read stays zero, and so is no tar.
+/// Reads the first 512 bytes. Bytes that cannot be read stay zero, so an unreadable file is not taken for a tar.
 fn first_block(reader: impl Read) -> [u8; 512] {
     let mut block = [0; 512];
     let _ = io::copy(&mut reader.take(512), &mut &mut block[..]);

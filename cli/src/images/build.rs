@@ -1,4 +1,4 @@
-//! `aenv build`: a Dockerfile and its context, as steps and uploads.
+//! `aenv build` converts a Dockerfile and its context into build steps and uploads.
 
 use std::path::Path;
 use std::{fs, io};
@@ -32,13 +32,13 @@ pub async fn run(api: &Api, build: Build) -> Result<()> {
         }
     }
     for (line, action) in steps {
-        let place = format!("{label}, line {line}");
-        add(&mut job, &context, action, &place).map_err(|error| Error::Build(format!("{place}: {error}")))?;
+        let location = format!("{label}, line {line}");
+        add(&mut job, &context, action, &location).map_err(|error| Error::Build(format!("{location}: {error}")))?;
     }
     job.run(api, build.settings).await
 }
 
-/// Returns a name for the file too.
+/// Parses the Dockerfile, and also returns its name for error messages.
 fn read(file: &Path, build: &Build) -> Result<(String, Dockerfile)> {
     let (label, text) = match file.to_str() {
         Some("-") if build.settings.account.password_stdin => {
@@ -58,8 +58,8 @@ fn read(file: &Path, build: &Build) -> Result<(String, Dockerfile)> {
     }
 }
 
-fn add(job: &mut Job, context: &Context, action: Action, place: &str) -> Result<()> {
-    let mut origin = Origin { place: place.to_owned(), written: None };
+fn add(job: &mut Job, context: &Context, action: Action, location: &str) -> Result<()> {
+    let mut origin = Origin { location: location.to_owned(), written: None };
     let (kind, args) = match action {
         Action::Run { command, written } => {
             origin.written = Some(format!("RUN {written}"));
@@ -69,7 +69,7 @@ fn add(job: &mut Job, context: &Context, action: Action, place: &str) -> Result<
         Action::Workdir(path) => ("WORKDIR", vec![path]),
         Action::User(user) => ("USER", vec![user]),
         Action::Copy(source, target) => {
-            for Selection { source, upload, unpacked } in select(context, source, place)? {
+            for Selection { source, upload, unpacked } in select(context, source, location)? {
                 let slash = if unpacked && !target.path.ends_with('/') { "/" } else { "" };
                 let archive = if let Upload::Archive(path) = &upload { path.file_name() } else { None };
                 let label = archive.map_or_else(|| source.clone(), |name| name.display().to_string());
@@ -91,7 +91,7 @@ fn step(kind: &str, args: Vec<String>) -> BuildStep {
     BuildStep { kind: kind.to_owned(), args: Some(args), ..BuildStep::default() }
 }
 
-fn select(context: &Context, source: Source, place: &str) -> Result<Vec<Selection>> {
+fn select(context: &Context, source: Source, location: &str) -> Result<Vec<Selection>> {
     match source {
         Source::Heredoc { name, text } => {
             let upload = Upload::Text { name: name.clone(), text, modified: jiff::Timestamp::now() };
@@ -100,7 +100,7 @@ fn select(context: &Context, source: Source, place: &str) -> Result<Vec<Selectio
         Source::Context { pattern, unpack } => {
             let selections = context.select(&pattern, unpack)?;
             if selections.is_empty() {
-                eprintln!("note: {place}: nothing matches {pattern}");
+                eprintln!("note: {location}: nothing matches {pattern}");
             }
             Ok(selections)
         }

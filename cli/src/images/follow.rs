@@ -1,4 +1,4 @@
-//! Takes a build to the node, and follows it to its end.
+//! Sends a build to the node, and prints its progress until it ends.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -21,17 +21,18 @@ pub struct Job {
     pub name: String,
     pub tags: Vec<String>,
     pub recipe: Recipe,
-    /// Each with its label.
+    /// The files to upload, each with the label that the progress bar shows.
     uploads: Vec<(String, Hashes, Upload)>,
-    /// One for each step.
+    /// The origin of each step, in the order of the recipe's steps.
     origins: Vec<Origin>,
 }
 
-/// A step as the user knows it.
+/// Where a step is in the Dockerfile, and how the user wrote it.
 #[derive(Clone)]
 pub struct Origin {
-    pub place: String,
-    /// To show in place of the node's echo of the step, where that differs: a RUN is wrapped, and an ADD names no archive.
+    pub location: String,
+    /// The text to show instead of the step as the node logs it. The two differ because the client wraps a RUN command,
+    /// and because an ADD step does not carry its archive's name.
     pub written: Option<String>,
 }
 
@@ -41,7 +42,7 @@ impl Job {
         self.origins.push(origin);
     }
 
-    /// Returns the hashes by which the recipe names it.
+    /// Adds an upload to the job, and returns the hashes by which the recipe refers to it.
     pub fn attach(&mut self, label: &str, upload: Upload) -> Result<Hashes> {
         let hashes = upload.hashes()?;
         self.uploads.push((label.to_owned(), hashes.clone(), upload));
@@ -50,7 +51,7 @@ impl Job {
 
     pub async fn run(mut self, api: &Api, settings: Settings) -> Result<()> {
         (self.recipe.start_cmd, self.recipe.ready_cmd) = (settings.start_cmd, settings.ready_cmd);
-        // The node gives a bare name the default tag only if there is no other.
+        // The node adds the default tag to a name without a tag only if the build has no other tags.
         if !self.name.contains(':') {
             self.tags.push(DEFAULT_TAG.to_owned());
         }
@@ -79,7 +80,8 @@ impl Job {
         let (mut step, mut echo) = (String::new(), None);
         loop {
             let status = api.build_status(build, offset).await?;
-            // The layers belong between the base's log and the rest of it. An error is printed once, at the end.
+            // The layers' progress is shown after the base image's log entries and before the rest. Errors are skipped
+            // here, because the caller prints the failure once at the end.
             let mut entries = status.log_entries.iter().filter(|entry| entry.level != BuildLogLevel::Error).peekable();
             while let Some(entry) = entries.next_if(|entry| entry.step == "base") {
                 display.line(&entry.message);
@@ -122,8 +124,8 @@ impl Job {
         let Some(BuildFailure { message, step, .. }) = reason else {
             return Error::Build("the build failed".to_owned());
         };
-        let place = self.origin(&step).map(|origin| format!("{}: ", origin.place)).unwrap_or_default();
-        Error::Build(place + as_written(message, echo).trim_end())
+        let location = self.origin(&step).map(|origin| format!("{}: ", origin.location)).unwrap_or_default();
+        Error::Build(location + as_written(message, echo).trim_end())
     }
 }
 

@@ -8,14 +8,14 @@ use aenv_oci::{Credentials, Reference};
 
 use super::arguments::Account;
 
-/// Marks an image where a template or a path could stand.
+/// This prefix marks an image in an argument that could also be a template or a path.
 pub const IMAGE_SCHEME: &str = "docker://";
 
 pub fn reference(image: &str) -> Result<Reference> {
     Ok(image.strip_prefix(IMAGE_SCHEME).unwrap_or(image).parse()?)
 }
 
-/// What Docker's config file has for the image's registry.
+/// Returns the credentials that Docker's config file has for the image's registry.
 pub fn saved(image: &str) -> Result<Option<Registry>> {
     let reference = reference(image)?;
     let Some(config) = aenv_oci::default_docker_config() else { return Ok(None) };

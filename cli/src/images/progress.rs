@@ -1,4 +1,4 @@
-//! Progress on standard error: bars on a terminal, and elsewhere a line for each change of phase.
+//! Shows progress on standard error. A terminal gets bars, and any other output gets a line for each change of phase.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -12,13 +12,14 @@ const BAR: &str = "{prefix:12} {msg:11} [{bar:24}] {bytes}/{total_bytes}";
 #[derive(Default)]
 pub struct Display {
     all: MultiProgress,
-    /// Each with its phase. A bar goes when its work is done, so an image of many layers fits the screen.
+    /// Each item's phase and bar. A bar is removed when its work is done, so that an image of many layers fits the
+    /// screen.
     bars: HashMap<String, (String, ProgressBar)>,
 }
 
 impl Display {
     pub fn line(&self, text: &str) {
-        // A reader that has had enough of the log does not fail the build.
+        // The error is ignored, so that a reader that closes the pipe does not fail the build.
         let _ = self.all.suspend(|| writeln!(io::stderr(), "{text}"));
     }
 
@@ -40,7 +41,7 @@ impl Display {
             state.set_pos(done);
         });
         let bar = bar.clone();
-        // The log tells when the upload to the store is over.
+        // The build log already reports the end of the upload to the store.
         let worth_a_line = if over { name != "store" } else { self.all.is_hidden() && phase != "waiting" };
         if changed && worth_a_line {
             self.line(&format!("{name:12} {phase:11} {}", bytes(total)));
@@ -49,7 +50,7 @@ impl Display {
     }
 }
 
-/// For a call that tells nothing until it is done. It shows only on a terminal.
+/// Shows a spinner during a call that reports no progress. The spinner appears only on a terminal.
 pub async fn spin<T>(message: String, work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
     if let Ok(quick) = tokio::time::timeout(Duration::from_secs(1), &mut work).await {

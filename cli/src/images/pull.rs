@@ -1,4 +1,4 @@
-//! `aenv pull`: a build with no steps.
+//! `aenv pull` runs a build that has no steps.
 
 use std::path::Path;
 
@@ -37,7 +37,8 @@ pub async fn run(api: &Api, Pull { source, name, image, settings }: Pull) -> Res
     job.run(api, settings).await
 }
 
-/// A mistyped path is not looked up in a registry, and a folder that happens to have an image's name does not hide it.
+/// Returns whether `source` is a local path. A mistyped path must not be looked up in a registry, and an ordinary
+/// folder that happens to have an image's name must not hide that image.
 fn is_local(source: &str) -> bool {
     let path = Path::new(source);
     let named_like_an_archive = !source.contains(':') && ARCHIVE_ENDINGS.iter().any(|end| source.ends_with(end));
@@ -45,7 +46,7 @@ fn is_local(source: &str) -> bool {
 }
 
 fn layout(folder: &Path, image: Option<&str>) -> Result<Upload> {
-    // Refuses any other folder before all of it is sent.
+    // Opening the image rejects a folder that is not an OCI layout before the client uploads all of it.
     aenv_oci::Image::open(folder, image)?;
     Ok(Context::whole(folder)?.select(".", false)?.pop().expect("a folder selects at least itself").upload)
 }

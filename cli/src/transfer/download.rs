@@ -1,4 +1,5 @@
-//! From a sandbox to this machine. All arrives under a hidden name, and gets its own only once it is whole.
+//! Copies from a sandbox to the local host. The data is written under a hidden name, and renamed only once it is
+//! complete.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -25,13 +26,13 @@ pub async fn download(files: &Files, source: &str, destination: &Path) -> Result
     }
 }
 
-/// The guest has no say in this.
+/// Chooses the local path from the user's arguments alone, so that the guest cannot influence it.
 fn target(source: &str, destination: &Path) -> Result<PathBuf> {
-    // Links that only the system makes, as for a shell's `>(command)`.
+    // These links are safe to follow, because only the system makes them, for example for a shell's `>(command)`.
     if destination == Path::new("/dev/stdout") || destination.parent() == Some(Path::new("/dev/fd")) {
         return Ok(destination.to_owned());
     }
-    // With a slash at its end, the name of a link stands for what that leads to.
+    // A link's name with a trailing slash refers to the link's target.
     let is_there = destination.symlink_metadata().is_ok_and(|found| found.is_dir());
     let is_folder = is_there || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
     let target = match name_of(source) {
@@ -39,7 +40,8 @@ fn target(source: &str, destination: &Path) -> Result<PathBuf> {
         None if is_there => destination.canonicalize()?,
         _ => std::path::absolute(destination)?,
     };
-    // An earlier download may have made it, so it is not followed. It may be the user's, so it is not replaced.
+    // A link is not followed, because an earlier download may have made it. It is not replaced either, because it may
+    // be the user's.
     if target.is_symlink() { Err(Error::Link(target)) } else { Ok(target) }
 }
 
@@ -57,22 +59,22 @@ async fn content(files: &Files, entry: &Entry, mut out: impl AsyncWrite + Unpin)
 
 async fn file(files: &Files, entry: &Entry, target: &Path) -> Result<()> {
     let failed = local("write", target);
-    let naming = |error| if let Error::Io(source) = error { failed(source) } else { error };
+    let with_path = |error| if let Error::Io(source) = error { failed(source) } else { error };
     // A device or a pipe is written to, not replaced. Opening a folder fails, before anything is fetched.
     if target.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         let out = tokio::fs::OpenOptions::new().write(true).open(target).await.map_err(&failed)?;
-        return content(files, entry, out).await.map_err(naming);
+        return content(files, entry, out).await.map_err(with_path);
     }
     let mode = Permissions::from_mode(entry.mode & 0o777);
     let partial = tempfile::Builder::new().prefix(PARTIAL).permissions(mode).tempfile_in(parent(target));
     let (out, partial) = partial.map_err(&failed)?.into_parts();
     let mut out = tokio::fs::File::from_std(out);
-    content(files, entry, &mut out).await.map_err(naming)?;
+    content(files, entry, &mut out).await.map_err(with_path)?;
     out.sync_data().await.map_err(&failed)?;
     partial.persist(target).map_err(|error| failed(error.error))
 }
 
-/// As root, with whose rights the file service reads too.
+/// Runs `tar` in the guest as root, because the file service also reads as root.
 async fn archive(files: &Files, entry: &Entry, out: impl AsyncWrite + Unpin) -> Result<()> {
     let process = files.envd.start(helper(Some("0"), &["tar", "-c", "-f", "-", "-C", &entry.path, "."])).await?;
     let pid = process.pid;
@@ -99,7 +101,7 @@ async fn folder(files: &Files, entry: &Entry, target: &Path) -> Result<()> {
     let unpacking = tokio::task::spawn_blocking(move || unpack(reader, partial.path()).map(|()| partial));
     let fetched = archive(files, entry, writer).await;
     let mut partial = match (fetched, unpacking.await.expect("unpacking does not panic")) {
-        // The pipe breaks when unpacking has given up.
+        // The pipe breaks when unpacking has failed, so the unpacking error is the real cause.
         (Ok(()) | Err(Error::Io(_)), Err(source)) => return Err(failed(source)),
         (fetched, unpacked) => fetched.and(unpacked.map_err(&failed))?,
     };

@@ -1,7 +1,8 @@
-//! Unpacks a tar that a guest made, and so may hold anything.
+//! Unpacks a tar that a guest made, and that may therefore be malicious.
 //!
-//! Nothing is written outside the folder: names only descend, no link is followed on the way to one, and every entry is
-//! created anew, so none replaces or writes through an earlier one.
+//! This module writes nothing outside the destination folder. It rejects names with `..` or a leading slash, and
+//! follows no symbolic link in a path. It creates every entry as a new file, so no entry replaces or writes through an
+//! earlier one.
 
 use std::cell::Cell;
 use std::fs::{self, DirBuilder, OpenOptions};
@@ -12,16 +13,17 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use tar::{Archive, Entry, EntryType};
 
-/// The parser holds long names and extended headers in memory, at whatever size they claim.
+/// The limit on an entry's headers. The parser holds long names and extended headers in memory, at whatever size they
+/// claim.
 const MAX_HEADERS: u64 = 1 << 20;
 
-/// Fails once it has given out what it was allowed.
-struct Rationed<'a, R> {
+/// A reader that fails once it has returned more than `allowed` bytes.
+struct LimitedReader<'a, R> {
     inner: R,
     allowed: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         let left = self.allowed.get().checked_sub(count as u64);
@@ -33,7 +35,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 /// `root` is an empty folder that nothing else writes to.
 pub fn unpack(reader: impl Read, root: &Path) -> io::Result<()> {
     let (root, allowed) = (root.canonicalize()?, Cell::new(MAX_HEADERS));
-    let mut archive = Archive::new(Rationed { inner: reader, allowed: &allowed });
+    let mut archive = Archive::new(LimitedReader { inner: reader, allowed: &allowed });
     for entry in archive.entries()? {
         let mut entry = entry?;
         let name = entry.path()?.into_owned();
@@ -48,7 +50,7 @@ pub fn unpack(reader: impl Read, root: &Path) -> io::Result<()> {
     }
 }
 
-fn place(root: &Path, name: &Path) -> io::Result<PathBuf> {
+fn safe_path(root: &Path, name: &Path) -> io::Result<PathBuf> {
     let mut path = root.to_owned();
     for component in name.components() {
         match component {
@@ -64,14 +66,14 @@ fn place(root: &Path, name: &Path) -> io::Result<PathBuf> {
 }
 
 fn create(entry: &mut Entry<impl Read>, root: &Path, name: &Path) -> io::Result<()> {
-    let (path, mode) = (place(root, name)?, entry.header().mode()? & 0o777);
+    let (path, mode) = (safe_path(root, name)?, entry.header().mode()? & 0o777);
     let link = entry.link_name()?.unwrap_or_default().into_owned();
     match entry.header().entry_type() {
         EntryType::Directory if path == root => Ok(()),
         EntryType::Directory => DirBuilder::new().mode(mode | 0o700).create(path),
         EntryType::Symlink => symlink(link, path),
-        // Of a symbolic link, this links the link.
-        EntryType::Link => fs::hard_link(place(root, &link)?, path),
+        // If the target is a symbolic link, this links to the link itself and does not follow it.
+        EntryType::Link => fs::hard_link(safe_path(root, &link)?, path),
         EntryType::Regular => {
             let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
             if io::copy(entry, &mut file)? != entry.size() {

@@ -1,4 +1,4 @@
-//! From this machine into a sandbox.
+//! Copies from the local host into a sandbox.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -35,7 +35,7 @@ pub async fn upload(files: &Files, source: &str, destination: &str) -> Result<()
         return folder(files, path, &target).await;
     }
     files.write(&target, Body::wrap_stream(ReaderStream::with_capacity(file, CHUNK))).await?;
-    // The file service knows no modes.
+    // The file service cannot set a mode, so `chmod` does that.
     let (written, mode) = (files.stat(&target).await?, found.mode() & 0o777);
     if found.is_file() && written.mode != mode {
         let chmod = helper(files.user.as_deref(), &["chmod", &format!("{mode:o}"), &written.path]);
@@ -66,12 +66,12 @@ async fn folder(files: &Files, source: &Path, target: &str) -> Result<()> {
     };
     let feeding = async {
         let fed: Result<()> = feeding.await;
-        // Also after a failure, or tar would wait for ever. It may have ended already.
+        // The input is closed after a failure too, or tar would wait forever. The call fails if tar has already ended.
         let _ = files.envd.close_stdin(pid).await;
         fed
     };
     match tokio::join!(feeding, drain("tar", process, sink())) {
-        // Input is refused once tar has gone, and then its status tells how it went.
+        // The guest refuses input once tar has exited, and in that case tar's status is the better error.
         (Ok(()), unpacked) | (Err(Error::Refused { .. }), unpacked @ Err(_)) => unpacked,
         (failed, _) => failed,
     }
