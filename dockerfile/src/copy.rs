@@ -4,7 +4,7 @@ use super::expand::Scope;
 use super::lines::{self, Instruction};
 use super::{Action, Problem, Source, Target, unsupported};
 
-/// A step has one source, so there is an action for each.
+/// Returns one action for each source, because a build step has only one source.
 pub fn actions(copy: &Instruction, scope: &Scope, escape: char) -> Result<Vec<Action>, Problem> {
     let mut target = Target::default();
     for (name, value) in &copy.flags {
@@ -15,7 +15,7 @@ pub fn actions(copy: &Instruction, scope: &Scope, escape: char) -> Result<Vec<Ac
                 let mode = u32::from_str_radix(&scope.known(value, escape)?, 8).ok().filter(|mode| *mode <= 0o7777);
                 target.mode = format!("{:04o}", mode.ok_or(Problem::Expected("an octal mode, like --chmod=755"))?);
             }
-            // It changes how Docker caches the layer, not what is copied.
+            // `--link` changes how Docker caches the layer, but not what it copies.
             "link" => {}
             "from" => return refuse("build that image with Docker, and `aenv pull` it"),
             _ => return refuse("only --chown, --chmod and --link are"),

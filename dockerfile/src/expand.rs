@@ -1,4 +1,4 @@
-//! Docker's quotes, escapes and `$` forms.
+//! Expands Docker's quotes, escapes and `$` forms.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::Peekable;
@@ -9,7 +9,7 @@ use super::value::Value;
 use crate::pattern;
 
 const MAX_NESTING: usize = 32;
-/// Longest first, where one begins another.
+/// An operator must come before any shorter one that is its prefix.
 const OPERATORS: [&str; 12] = [":-", ":+", ":?", "-", "+", "?", "##", "#", "%%", "%", "//", "/"];
 
 #[derive(Default)]
@@ -17,19 +17,19 @@ pub struct Scope {
     /// The ARGs that have a value.
     pub args: BTreeMap<String, Value>,
     pub args_without_value: BTreeSet<String>,
-    /// What ENV has set to a value that is known here.
+    /// The variables that ENV has set to a value that is known without the base image.
     pub env: BTreeMap<String, String>,
     /// Before FROM, a variable that the Dockerfile has not set is unset. After it, the image may have set it.
     pub has_image: bool,
 }
 
 impl Scope {
-    /// For text that the node expands further.
+    /// Expands text that may still refer to the image's variables, which the node fills in later.
     pub fn value(&self, text: &str, escape: char) -> Result<Value, Problem> {
         Reader { scope: self, text: text.chars().peekable(), escape, quotes: true, local: false, depth: 0 }.until(None)
     }
 
-    /// For text that is needed here.
+    /// Expands text whose whole value must be known now, without the image's variables.
     pub fn known(&self, text: &str, escape: char) -> Result<String, Problem> {
         let text = text.chars().peekable();
         Reader { scope: self, text, escape, quotes: true, local: true, depth: 0 }.until(None)?.known()
@@ -46,7 +46,7 @@ struct Reader<'a> {
     text: Peekable<Chars<'a>>,
     escape: char,
     quotes: bool,
-    /// An ARG without a value counts as unset, though the image might have a variable of its name.
+    /// An ARG without a value counts as unset, though the image might have a variable of the same name.
     local: bool,
     depth: usize,
 }

@@ -16,15 +16,15 @@ use std::collections::BTreeMap;
 
 use crate::pattern::BadPattern;
 
-/// In FROM, this marks a template of the node. Anything else there is an image.
+/// In FROM, this prefix marks a template of the node. Any other name is an image.
 pub const TEMPLATE_SCHEME: &str = "template://";
 
 #[derive(Debug, PartialEq)]
 pub struct Dockerfile {
     pub base: Base,
-    /// Each with its line. Values are in the node's notation wherever the node expands them.
+    /// The steps, each with its line number. Values that the node expands are in the node's notation.
     pub steps: Vec<(usize, Action)>,
-    /// What has no effect.
+    /// Notes for the user about the parts of the Dockerfile that have no effect.
     pub notes: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ pub enum Base {
 pub enum Action {
     Run {
         command: String,
-        /// As in the Dockerfile, without its shell, its ARGs and its here-documents' bodies.
+        /// The command as the user wrote it, without its shell, its ARGs and the bodies of its here-documents.
         written: String,
     },
     Env(Vec<(String, String)>),
@@ -63,9 +63,9 @@ pub enum Source {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Target {
     pub path: String,
-    /// Empty for root.
+    /// The owner of the copied files. An empty string means root.
     pub owner: String,
-    /// In octal. Empty keeps the source's.
+    /// The mode in octal. An empty string keeps the source's mode.
     pub mode: String,
 }
 

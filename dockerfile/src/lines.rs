@@ -1,4 +1,4 @@
-//! Cuts a Dockerfile into instructions: directives, comments, continued lines and here-documents.
+//! Splits a Dockerfile into instructions, and handles directives, comments, continued lines and here-documents.
 //!
 //! The `parse-dockerfile` crate sees a here-document only at the start of a RUN, and so misreads `RUN cat <<EOF`.
 
@@ -6,7 +6,7 @@ use super::{Problem, Refusal};
 
 pub struct Instruction {
     pub line: usize,
-    /// In upper case.
+    /// The keyword in upper case.
     pub keyword: String,
     /// The leading `--name=value` words, without their dashes.
     pub flags: Vec<(String, String)>,
@@ -15,14 +15,14 @@ pub struct Instruction {
 }
 
 pub struct Heredoc {
-    /// As it stands in the instruction, such as `<<-"EOF"`.
+    /// The marker as it is written in the instruction, such as `<<-"EOF"`.
     pub marker: String,
     pub name: String,
     pub quoted: bool,
     pub body: String,
 }
 
-/// Returns the escape character too. `text` has no BOM.
+/// Returns the escape character and the instructions. `text` must not start with a byte order mark.
 pub fn split(text: &str) -> Result<(char, Vec<Instruction>), Refusal> {
     let lines: Vec<&str> = text.lines().collect();
     let escape = escape_directive(&lines)?;
@@ -80,7 +80,7 @@ fn instruction(line: usize, text: &str, escape: char) -> Instruction {
     Instruction { line, keyword: keyword.to_ascii_uppercase(), flags, rest: rest.to_owned(), heredocs: Vec::new() }
 }
 
-/// Returns how many of the `following` lines they take.
+/// Reads the instruction's here-documents, and returns how many of the `following` lines they take.
 fn read_heredocs(instruction: &mut Instruction, following: &[&str]) -> Result<usize, Problem> {
     let (words, mut taken) = (words(&instruction.rest, '\\'), 0);
     for (at, word) in words.iter().enumerate() {
@@ -123,7 +123,8 @@ pub fn words(text: &str, escape: char) -> Vec<&str> {
     text.split(separates).filter(|word| !word.is_empty()).collect()
 }
 
-/// Text that is no JSON array of strings is in the shell form, like `[ -f x ] && y`.
+/// Parses the exec form. Text that is not a JSON array of strings, like `[ -f x ] && y`, is in the shell form and gives
+/// `None`.
 pub fn json(text: &str) -> Option<Vec<String>> {
     serde_json::from_str(text).ok()
 }

@@ -1,4 +1,4 @@
-//! Docker's patterns, in the notation of the `glob` crate.
+//! Translates Docker's patterns into the notation of the `glob` crate.
 
 use glob::{MatchOptions, Pattern};
 
@@ -13,12 +13,12 @@ pub fn is_pattern(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
-/// One in which `**` is no more than `*`.
+/// Compiles a pattern in which `**` means the same as `*`.
 pub fn of_text(text: &str) -> Result<Pattern, BadPattern> {
     Pattern::new(&translate(text)).map_err(|_| BadPattern(text.to_owned()))
 }
 
-/// One in which `**` stands for any number of folders.
+/// Compiles a pattern in which `**` matches any number of folders.
 pub fn of_path(path: &str) -> Result<Pattern, BadPattern> {
     let component = |text: &str| match text {
         "**" => text.to_owned(),

@@ -1,11 +1,12 @@
-//! Makes one shell command of a RUN.
+//! Converts a RUN instruction into one shell command.
 
 use super::expand::Scope;
 use super::lines::{self, Instruction};
 use super::value::quote;
 use super::{Problem, unsupported};
 
-/// The node runs it with bash, whose `echo` for one differs from that of the `shell` that the Dockerfile expects.
+/// Wraps the command so that it runs in the `shell` that the Dockerfile expects. The node itself runs steps with bash,
+/// which behaves differently, for example in `echo`.
 pub fn command(run: &Instruction, scope: &Scope, shell: &[String]) -> Result<String, Problem> {
     for (name, value) in &run.flags {
         let remedy = match (name.as_str(), value.as_str()) {
@@ -27,7 +28,7 @@ pub fn command(run: &Instruction, scope: &Scope, shell: &[String]) -> Result<Str
             in_shell(heredocs.iter().fold(run.rest.clone(), |text, one| text + "\n" + &one.body + &one.name))?
         }
     };
-    // An export lasts for this command, where an ENV step would stay in the template.
+    // ARGs are exported for this command only, because an ENV step would keep them in the template.
     let args = scope.args.iter().filter(|(name, _)| is_shell_name(name));
     let args: Vec<String> = args.map(|(name, value)| format!("{name}={}", value.for_shell())).collect();
     Ok(if args.is_empty() { command } else { format!("export {}; {command}", args.join(" ")) })

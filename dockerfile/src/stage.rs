@@ -11,14 +11,14 @@ use super::{Action, Base, Dockerfile, Problem, TEMPLATE_SCHEME, copy, run, unsup
 
 const PLATFORM_ARGS: [(&str, &str); 4] =
     [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
-/// These reach RUN with no ARG, in either case.
+/// As in Docker, these build arguments reach RUN without an ARG instruction, in upper or lower case.
 const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 
 pub struct Stage<'a> {
     escape: char,
     build_args: &'a BTreeMap<String, String>,
     unused: BTreeSet<&'a str>,
-    /// The ARGs from before FROM, which an ARG after it can take up.
+    /// The ARGs from before FROM. An ARG of the same name after FROM inherits the value.
     global_args: BTreeMap<String, Value>,
     scope: Scope,
     shell: Vec<String>,
@@ -76,7 +76,7 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    /// `None` if there was no FROM.
+    /// Returns `None` if the Dockerfile had no FROM.
     pub fn finish(self) -> Option<Dockerfile> {
         let mut notes = Vec::new();
         if !self.ignored.is_empty() {

@@ -4,7 +4,7 @@ fn with_args(text: &str, args: &[(&str, &str)]) -> Result<Dockerfile, Refusal> {
     parse(text, &args.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect())
 }
 
-/// `text` starts on line 2.
+/// Parses `text`, which starts on line 2 of the Dockerfile.
 fn actions(text: &str) -> Vec<Action> {
     with_args(&format!("FROM x\n{text}"), &[]).unwrap().steps.into_iter().map(|(_, action)| action).collect()
 }
@@ -23,7 +23,7 @@ fn copy(pattern: &str, path: &str) -> Action {
     Action::Copy(source, Target { path: path.to_owned(), ..Target::default() })
 }
 
-/// What the last step prints in a real shell, in an image whose only variable is `FROM_IMAGE`.
+/// Returns what the last step prints in a real shell, in an image whose only variable is `FROM_IMAGE`.
 fn printed(text: &str) -> String {
     let Some(Action::Run { command, .. }) = actions(text).pop() else { panic!("the last step is no RUN") };
     let done = std::process::Command::new("bash").env("FROM_IMAGE", "a  b").args(["-c", &command]).output().unwrap();

@@ -8,7 +8,7 @@ pub struct Value(Vec<Part>);
 #[derive(Clone)]
 enum Part {
     Text(String),
-    /// With `:-` or `:+` and its operand, if it has one.
+    /// A variable's name, with its `:-` or `:+` operator and the operand if it has one.
     Variable(String, Option<(&'static str, Value)>),
 }
 
@@ -56,7 +56,7 @@ impl Value {
         text.collect()
     }
 
-    /// In the node's notation, whose only escape is `\$`.
+    /// Formats the value in the node's notation, whose only escape is `\$`.
     pub fn for_node(&self) -> Result<String, Problem> {
         let mut written = String::new();
         for part in &self.0 {
@@ -75,7 +75,7 @@ impl Value {
         Ok(written)
     }
 
-    /// As the right side of a shell's assignment.
+    /// Formats the value as the right side of a shell assignment.
     pub fn for_shell(&self) -> String {
         let written = self.0.iter().map(|part| match part {
             Part::Text(text) => quote(text),

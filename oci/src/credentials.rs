@@ -92,8 +92,8 @@ pub fn default_docker_config() -> Option<PathBuf> {
     Some(chosen.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json"))
 }
 
-/// Asks the registry's entry in `credHelpers`, or else `credsStore`, and then looks in `auths`. A missing file gives
-/// `None`. Blocking.
+/// Looks up a registry's login as Docker does. It asks the helper in `credHelpers`, or else the one in `credsStore`,
+/// and then looks in `auths`. A missing file gives `None`. This call blocks.
 pub fn docker_credentials(config: &Path, registry: &str) -> Result<Option<Credentials>> {
     look_up(config, registry, "docker-credential-")
 }
@@ -108,7 +108,7 @@ pub(crate) fn look_up(path: &Path, registry: &str, helper_prefix: &str) -> Resul
     if without_bom(&text).trim_ascii().is_empty() {
         return Ok(None);
     }
-    // The parser's own message may quote a secret.
+    // The error omits the parser's own message, because that may quote a secret.
     let config: DockerConfig = serde_json::from_slice(without_bom(&text)).map_err(|error| {
         unreadable(format!("it is not Docker's JSON at line {}, column {}", error.line(), error.column()))
     })?;
@@ -149,7 +149,7 @@ pub(crate) fn decode(auth: &str) -> Option<Credentials> {
 }
 
 fn ask(program: &str, server: &str) -> io::Result<Option<Credentials>> {
-    // The name is far smaller than a pipe, so it can be written before the helper runs.
+    // The name is far smaller than a pipe's buffer, so writing it before the helper runs cannot block.
     let (input, mut writer) = io::pipe()?;
     writer.write_all(server.as_bytes())?;
     drop(writer);

@@ -115,7 +115,8 @@ impl Descriptor {
 }
 
 impl Platform {
-    /// Images that were assembled from bare layers state no platform.
+    /// Returns whether the platform is supported. An image that was assembled from bare layers states none, and is
+    /// accepted.
     pub fn fits(&self) -> bool {
         matches!(self.os.as_str(), "linux" | "") && matches!(self.architecture.as_str(), "amd64" | "x86_64" | "")
     }

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::span::Span;
 
 /// A layer that expands to at most this size is accepted at any compression ratio.
-const HARMLESS_BYTES: u64 = 1 << 30;
+const RATIO_EXEMPT_BYTES: u64 = 1 << 30;
 const MAX_RATIO: u64 = 100;
 const MAX_TAR_BYTES: u64 = 256 << 30;
 const BUFFER_BYTES: usize = 256 << 10;
@@ -68,7 +68,7 @@ fn looks_like_a_file_header(block: &[u8]) -> bool {
 }
 
 pub(crate) fn expansion_limit(size: u64) -> u64 {
-    size.saturating_mul(MAX_RATIO).clamp(HARMLESS_BYTES, MAX_TAR_BYTES)
+    size.saturating_mul(MAX_RATIO).clamp(RATIO_EXEMPT_BYTES, MAX_TAR_BYTES)
 }
 
 impl Fetched {

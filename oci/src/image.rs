@@ -24,7 +24,6 @@ pub struct Config {
 }
 
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct Image {
     /// The digest of the linux/amd64 manifest, or of the config if there is no manifest.
     pub digest: Digest,

@@ -12,7 +12,7 @@ use crate::registry::Download;
 use crate::span::Span;
 use crate::{Digest, Fetched, Repository};
 
-/// How much is hashed between two reports of progress, and between two chances to stop.
+/// The number of bytes that are hashed between two progress reports, and between two checks for cancellation.
 const STEP_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]

@@ -7,7 +7,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why an operation failed. `name` is a layer's name or a file's path.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// The host or a [`Source`](crate::Source) failed. A retry may succeed.
     #[error("I/O on {name} failed: {source}; check the health and free space of the storage behind it")]

@@ -4,7 +4,7 @@
 /// The keys in a node. They fill two cache lines, which CPUs fetch as a pair.
 const FAN: usize = 32;
 const SECTOR_BITS: u32 = 9;
-/// Fills the last node of each level, and is above every key that is looked for.
+/// This value pads the last node of each level. It is greater than every key that is searched for.
 const BEYOND: i32 = i32::MAX;
 
 /// Keys in ascending order. Above the leaves, each key is the last key of a child.
@@ -12,7 +12,7 @@ const BEYOND: i32 = i32::MAX;
 #[repr(C, align(128))]
 struct Node([i32; FAN]);
 
-/// A way to search. One that needs certain instructions is made only by [`Method::all`].
+/// An implementation of the search. Only [`Method::all`] creates one that needs special CPU instructions.
 #[derive(Clone, Copy)]
 pub struct Method {
     #[allow(dead_code, reason = "for the benchmark")]
@@ -70,7 +70,7 @@ impl Index {
     #[allow(unsafe_code)]
     pub fn passed(&self, offset: u64) -> usize {
         let key = (offset >> self.shift).min(BEYOND as u64 - 1) as i32;
-        // SAFETY: the functions only need their instructions, which `Method::all` has seen the CPU to have.
+        // SAFETY: the functions only need their CPU instructions, which `Method::all` has detected.
         unsafe { (self.method.search)(self, key) }
     }
 
@@ -102,7 +102,7 @@ mod x86 {
             // SAFETY: the sizes are equal, and any bits are a vector.
             let [a, b, c, d] = unsafe { std::mem::transmute::<Node, [__m256i; 4]>(*node) };
             let pair = |low, high| _mm256_packs_epi32(_mm256_cmpgt_epi32(low, key), _mm256_cmpgt_epi32(high, key));
-            // Packing shuffles the answers, which a count does not mind.
+            // Packing reorders the comparison results, which does not change their count.
             _mm256_movemask_epi8(_mm256_packs_epi16(pair(a, b), pair(c, d))).count_ones() as usize
         })
     }

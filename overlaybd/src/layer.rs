@@ -30,7 +30,7 @@ impl Layer {
             let file = unwrap(Arc::clone(&source))?;
             Ok((lsmt::load(&*file, source.size())?, file))
         };
-        let ((size, mappings), file) = load().named(&name).inspect_err(|error| blame(&*source, error))?;
+        let ((size, mappings), file) = load().named(&name).inspect_err(|error| report_damage(&*source, error))?;
         Ok(Self { name, file, size, mappings })
     }
 
@@ -68,7 +68,7 @@ impl Layer {
     }
 
     pub(crate) fn read_file(&self, buf: &mut [u8], position: u64) -> Result<()> {
-        self.file.read_exact_at(buf, position).named(&self.name).inspect_err(|error| blame(&*self.file, error))
+        self.file.read_exact_at(buf, position).named(&self.name).inspect_err(|error| report_damage(&*self.file, error))
     }
 
     pub(crate) fn file(&self) -> &dyn Source {
@@ -76,7 +76,7 @@ impl Layer {
     }
 }
 
-fn blame(source: &dyn Source, error: &Error) {
+fn report_damage(source: &dyn Source, error: &Error) {
     if matches!(error, Error::Damaged { .. }) {
         source.distrust();
     }

@@ -19,7 +19,7 @@ pub struct LayerWriter<W: Write> {
     limit: u64,
     written: u64,
     mappings: Vec<Mapping>,
-    /// After a failed write nobody knows how long the output is, so no index could describe it.
+    /// After a failed write the output's length is unknown, so no index could describe it.
     failed: bool,
 }
 

@@ -11,7 +11,8 @@ use rustix::fs::{Advice, fadvise};
 
 use crate::bounds;
 
-/// Has the kernel move all of a request's bytes to or from a position in a file, and keeps no hold on that file.
+/// A callback that has the kernel transfer all of a request's bytes to or from a position in a file. It must keep no
+/// reference to that file.
 pub trait Mover: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()> {}
 
 impl<F: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()>> Mover for F {}
@@ -21,9 +22,10 @@ pub trait Source: Send + Sync {
     /// The length in bytes, which never changes.
     fn size(&self) -> u64;
 
-    /// Fills `buf` from `offset`. After an error the contents of `buf` mean nothing.
+    /// Fills `buf` from `offset`. After an error the contents of `buf` are unspecified.
     ///
-    /// A source that has sent for the bytes and will not wait for them fails with [`io::ErrorKind::WouldBlock`].
+    /// A source that has started to fetch the bytes and will not wait for them fails with
+    /// [`io::ErrorKind::WouldBlock`].
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()>;
 
     /// Says that all of this range, which lies inside the source, is about to be read.
@@ -120,7 +122,7 @@ impl Source for FileSource {
             let page = rustix::param::page_size() as u64;
             let start = range.start - range.start % page;
             let len = NonZeroU64::new(range.end.next_multiple_of(page) - start);
-            // Refused advice costs memory, which is no reason to fail a good read.
+            // If the kernel refuses the advice, the pages only stay cached, so the read still succeeds.
             let _ = fadvise(&self.file, start, len, Advice::DontNeed);
         }
         Ok(())

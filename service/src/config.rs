@@ -1,6 +1,8 @@
-//! The settings file. The key `cpu_count` stands for the variable `AENV_CPU_COUNT`, and gives its flag another default.
+//! Reads the settings file. The key `cpu_count` corresponds to the variable `AENV_CPU_COUNT`, and replaces the default
+//! of its flag.
 //!
-//! Both services read the one file. Each checks the values of its own keys, and that every key is known to either.
+//! Both services read the same file. Each checks the values of its own keys, and checks that every key belongs to one
+//! of the two.
 
 use std::collections::BTreeMap;
 use std::error::Error as _;
@@ -11,14 +13,13 @@ use clap::{Arg, ArgAction, Command, Parser};
 use toml::{Spanned, Value};
 
 pub const DEFAULT_PATH: &str = "/etc/aenv/aenv.toml";
-/// `EX_CONFIG`, after which systemd does not try again.
+/// The exit status `EX_CONFIG`, after which systemd does not restart the service.
 pub const EXIT_STATUS: u8 = 78;
-/// The file as it is installed. It has each key, as a comment that gives the default.
+/// The settings file as it is installed. It lists each key in a comment that gives the default.
 const SAMPLE: &str = include_str!("../aenv.toml");
 const SIMILAR: f64 = 0.75;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("cannot read {0}: {1}")]
     Read(PathBuf, io::Error),
@@ -26,7 +27,7 @@ pub enum Error {
     Line { path: PathBuf, line: usize, problem: String },
 }
 
-/// Parses the command line, with the defaults of the file. One that was not named may be missing.
+/// Parses the command line, taking defaults from the settings file. The file may be missing unless the user named it.
 pub fn parse<Arguments: Parser>(named: Option<&Path>) -> Result<Arguments, Error> {
     let path = named.unwrap_or(Path::new(DEFAULT_PATH));
     let text = match std::fs::read_to_string(path) {
@@ -38,11 +39,11 @@ pub fn parse<Arguments: Parser>(named: Option<&Path>) -> Result<Arguments, Error
     Ok(Arguments::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit()))
 }
 
-/// The keys of `command` that the installed file lacks, or gives another default than the program has.
+/// Returns the keys of `command` that the installed file omits, or whose default there differs from the program's.
 pub fn misdescribed(command: &Command) -> Vec<String> {
     let is_described = |key: &str, flag: &Arg| {
         let value = known().find(|(name, _)| *name == key).and_then(|(_, value)| value.parse::<Value>().ok());
-        let words = value.and_then(|value| words_for(flag, &value).ok());
+        let words = value.and_then(|value| arguments_for(flag, &value).ok());
         words.is_some_and(|words| flag.get_default_values().iter().all(|default| *default == *words.concat()))
     };
     flags(command).into_iter().filter(|(key, flag)| !is_described(key, flag)).map(|(key, _)| key).collect()
@@ -61,7 +62,7 @@ fn flags(command: &Command) -> BTreeMap<String, &Arg> {
     all.filter_map(|flag| Some((key_of(flag)?, flag))).collect()
 }
 
-/// An error has its line.
+/// Makes the file's values the defaults of `command`. An error includes its line number.
 fn with_defaults(command: Command, text: &str) -> Result<Command, (usize, String)> {
     let line_at = |offset| 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
     let entries: BTreeMap<Spanned<String>, Value> = toml::from_str(text)
@@ -74,7 +75,7 @@ fn with_defaults(command: Command, text: &str) -> Result<Command, (usize, String
             return Err((line, unknown(&key, &value)));
         };
         if let Some(flag) = own.get(&key) {
-            let words = words_for(flag, &value)
+            let words = arguments_for(flag, &value)
                 .map_err(|problem| (line, format!("{problem}. For example: {key} = {example}")))?;
             defaults.insert(key, words);
         }
@@ -100,8 +101,9 @@ fn nearest<'a>(word: &str, among: impl Iterator<Item = &'a str>) -> Option<&'a s
     among.filter(|name| score(name) >= SIMILAR).max_by(|a, b| score(a).total_cmp(&score(b)))
 }
 
-/// What would follow the flag on a command line, checked as it would be there. An empty string stands for no value.
-fn words_for(flag: &Arg, value: &Value) -> Result<Vec<String>, String> {
+/// Converts a value to the arguments that would follow its flag on a command line, and validates them in the same way.
+/// An empty string means no value.
+fn arguments_for(flag: &Arg, value: &Value) -> Result<Vec<String>, String> {
     let word = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),
         Value::Integer(number) => Ok(number.to_string()),

@@ -1,4 +1,5 @@
-//! Checks that the top-level folders of a crate import each other in one direction. Each service has a test that calls it.
+//! Checks that the top-level folders of a crate import each other in one direction. Each service has a test that calls
+//! it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -34,8 +35,8 @@ pub fn violations(src: impl AsRef<Path>, order: &[&[&str]]) -> Vec<String> {
     found
 }
 
-/// The first segment of each path in `line` that starts at the crate's root, in a module that is `depth` below it.
-/// A group such as `crate::{a, b}` gives an empty one, which no order has.
+/// Returns the first segment of each path in `line` that starts at the crate's root. `depth` says how far below the
+/// root the module is. A group such as `crate::{a, b}` gives an empty segment, which matches no row of the order.
 fn named_from_the_root(line: &str, depth: usize) -> Vec<&str> {
     let upwards = format!("use {}", "super::".repeat(depth));
     let relative = line.strip_prefix("pub ").unwrap_or(line).strip_prefix(&upwards);

@@ -1,4 +1,4 @@
-//! Where a service's log goes, and in which form.
+//! Sets up the destination and the format of a service's log.
 
 use std::io;
 
@@ -13,7 +13,6 @@ use crate::Common;
 pub type Observer = Box<dyn Layer<Registry> + Send + Sync>;
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Format {
     /// The journal under systemd, else text.
     Auto,
@@ -24,12 +23,13 @@ pub enum Format {
     Journal,
 }
 
-/// The details of libraries may hold headers, and so keys.
+/// Returns whether a span or event comes from aenv's own crates. Detailed logs of libraries may contain HTTP headers,
+/// and therefore API keys.
 fn is_ours(what: &Metadata) -> bool {
     ["aenv", "uvm_ublk_daemon"].iter().any(|name| what.target().starts_with(name))
 }
 
-/// Spans pass at any level, as they carry the ids of warnings too.
+/// Spans pass the filter at any level, because warnings also need the ids that spans carry.
 fn passes(what: &Metadata, level: LevelFilter) -> bool {
     if what.is_span() {
         is_ours(what)

@@ -1,19 +1,19 @@
-//! Readiness and the watchdog. Without systemd these do nothing.
+//! Notifies systemd of readiness, and feeds its watchdog. Without systemd, this module does nothing.
 
 use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-const SIGNS_PER_PERIOD: u32 = 4;
+const KEEPALIVES_PER_PERIOD: u32 = 4;
 
-/// Says that the service is ready, and then that it is alive, each time that `probe` returns.
+/// Tells systemd that the service is ready, and then sends a watchdog keepalive each time that `probe` returns.
 pub async fn supervise<Probe: Future>(probe: impl Fn() -> Probe) {
     tell(NotifyState::Ready);
     let mut micros = 0;
     while sd_notify::watchdog_enabled(false, &mut micros) {
         probe().await;
         tell(NotifyState::Watchdog);
-        tokio::time::sleep(Duration::from_micros(micros) / SIGNS_PER_PERIOD).await;
+        tokio::time::sleep(Duration::from_micros(micros) / KEEPALIVES_PER_PERIOD).await;
     }
 }
 

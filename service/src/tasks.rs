@@ -1,4 +1,4 @@
-//! Supervised tasks. Each way to start one says what its panic, or its end, takes down.
+//! Supervised tasks. Each function that starts a task defines what happens when the task panics or ends.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, resume_unwind};
@@ -7,8 +7,8 @@ use futures_util::FutureExt;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-/// Starts a loop that the process cannot do without, such as the one that renews a lease. If it panics or returns, the
-/// process exits, so that its service manager starts a whole one again. Guests outlive that.
+/// Starts a loop that the process cannot do without, such as the one that renews a lease. If the loop panics or
+/// returns, the process exits, so that the service manager restarts it. Guests keep running during the restart.
 pub fn spawn_essential(name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
     tokio::spawn(async move {
         let cause = catch_panic(task).await.err().unwrap_or_else(|| "it has returned".to_owned());
@@ -31,12 +31,13 @@ pub fn spawn_owned<T: Send + 'static>(task: impl Future<Output = T> + Send + 'st
     AbortOnDropHandle::new(tokio::spawn(task))
 }
 
-/// Runs work that must not be left half done, so it goes on if the caller stops waiting. A panic continues in the caller.
+/// Runs work that must not be left half done, so it continues if the caller stops waiting. A panic continues in the
+/// caller.
 pub async fn run_to_completion<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> T {
     joined(tokio::spawn(task.in_current_span()).await).await
 }
 
-/// Runs work that blocks on a thread for that purpose. A panic continues in the caller.
+/// Runs blocking work on the runtime's blocking thread pool. A panic continues in the caller.
 pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(tokio::task::spawn_blocking(work).await).await
 }
@@ -50,7 +51,7 @@ async fn joined<T>(outcome: Result<T, tokio::task::JoinError>) -> T {
     match outcome.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(value) => value,
         Err(Ok(panic)) => resume_unwind(panic),
-        // Only a runtime that is shutting down cancels the task, and the caller is about to go with it.
+        // Only a runtime that is shutting down cancels the task, and that runtime is about to drop the caller too.
         Err(Err(_)) => std::future::pending().await,
     }
 }

@@ -1,4 +1,4 @@
-//! Checking that a blob is whole, and that the store keeps its promise about conditional writes.
+//! Checks that a blob is complete, and that the store honours conditional writes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +31,8 @@ impl Store {
     }
 
     /// Fails if this node could not share the store with others. A store that is down, or has not answered within
-    /// `limit`, passes for now: [`Store::create_record`] does not rely on it unchecked.
+    /// `limit`, passes for now. That is safe, because [`Store::create_record`] runs the check before it relies on the
+    /// store.
     pub async fn check_fit(&self, limit: Duration) -> Result<()> {
         let store = self.clone();
         let check = tokio::spawn(async move { store.check_conditional_writes().await });

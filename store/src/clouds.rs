@@ -30,7 +30,7 @@ pub enum Cloud {
     Azure,
 }
 
-/// Where a variable's value ends up. object_store panics on one that fits no URL or header.
+/// How the client uses a variable's value. object_store panics on a value that is not valid in a URL or a header.
 #[derive(Clone, Copy)]
 enum Use {
     Endpoint,

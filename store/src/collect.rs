@@ -1,4 +1,4 @@
-//! The collector's half of the collection protocol.
+//! The collector's side of the garbage collection protocol.
 
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
@@ -10,7 +10,7 @@ use crate::recipe::{PIECES, blob_of, piece_name};
 use crate::{Error, Result, Store, random_name};
 
 const COLLECTION_LIMIT: Duration = Duration::from_secs(12 * 3600);
-const ANNOUNCEMENT_LIFE: Duration = Duration::from_secs(48 * 3600);
+const ANNOUNCEMENT_TTL: Duration = Duration::from_secs(48 * 3600);
 
 #[derive(Clone, Debug, Default)]
 pub struct Collection {
@@ -57,8 +57,9 @@ impl Garbage {
 }
 
 impl Store {
-    /// Deletes the blobs that no record or pin names, and the pieces that no other blob has. Safe beside uploads and
-    /// other collections on any node. Deletes nothing if a record, a pin or a live recipe cannot be read.
+    /// Deletes the blobs that no record or pin names, and the pieces that no other blob uses. It is safe to run during
+    /// uploads and other collections on any node. It deletes nothing if it cannot read a record, a pin or a live
+    /// recipe.
     pub async fn collect(&self, collection: Collection) -> Result<Collected> {
         if !collection.dry_run && (collection.own_pins.is_some() || !collection.ignored_records.is_empty()) {
             return Err(Error::Invalid("only a dry run can ignore records or pins".to_owned()));
@@ -69,7 +70,7 @@ impl Store {
         let mut garbage = Garbage { recipes: marks.pass().await?, pieces };
         let all_bytes = garbage.bytes();
         garbage.spare(&marks);
-        // Safety does not need this. It keeps uploads from having to start over.
+        // This step is not needed for safety. It only keeps uploads from having to start over.
         let oldest_upload = marks.oldest_upload();
         garbage.pieces.retain(|entry| {
             entry.age(now) >= collection.min_age && oldest_upload.is_none_or(|began| entry.modified < began)
@@ -84,7 +85,7 @@ impl Store {
                 self.delete_in_time(&garbage.pieces, started).await?;
             }
             let announcements = self.objects.list(COLLECTIONS).await?.into_iter();
-            let expired = announcements.filter(|entry| entry.age(now) > ANNOUNCEMENT_LIFE).map(|entry| entry.name);
+            let expired = announcements.filter(|entry| entry.age(now) > ANNOUNCEMENT_TTL).map(|entry| entry.name);
             let expired = Vec::from_iter(expired.chain(marks.expired_pins));
             self.objects.delete(&expired).await?;
             self.objects.sweep(now).await?;

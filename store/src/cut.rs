@@ -13,7 +13,7 @@ const SMALLEST: usize = 512 << 10;
 const LARGEST: usize = 8 << 20;
 const LARGE: usize = 16 << 20;
 /// One block in this many ends a piece, which with [`SMALLEST`] makes 2 MiB on average.
-const ODDS: u64 = 384;
+const DIVISOR: u64 = 384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cut {
@@ -28,13 +28,15 @@ impl Cut {
         match self {
             Self::Large => piece.len() >= LARGE,
             Self::ByContent if piece.len() < SMALLEST => false,
-            Self::ByContent => piece.len() >= LARGEST || fingerprint(&piece[piece.len() - BLOCK..]) % ODDS == ODDS - 1,
+            Self::ByContent => {
+                piece.len() >= LARGEST || fingerprint(&piece[piece.len() - BLOCK..]) % DIVISOR == DIVISOR - 1
+            }
         }
     }
 }
 
-/// Samples the block, to be cheap enough for an async thread. Zeros give 0, so they make the largest pieces.
-/// Any change here keeps old blobs readable, but stops new ones from sharing their pieces.
+/// Hashes only a sample of the block, so that it is cheap enough for an async thread. Zeros give 0, so they make the
+/// largest pieces. After a change here, old blobs stay readable, but new ones no longer share their pieces.
 fn fingerprint(block: &[u8]) -> u64 {
     block.as_chunks::<8>().0.iter().step_by(17).fold(0, |hash, word| {
         let mixed = (hash ^ u64::from_le_bytes(*word)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -42,7 +44,7 @@ fn fingerprint(block: &[u8]) -> u64 {
     })
 }
 
-/// A blob on its way to the store.
+/// A blob that is being uploaded.
 #[derive(Clone, Copy)]
 pub struct Blob<'a> {
     pub id: &'a str,

@@ -1,4 +1,4 @@
-//! The version and the checks around every object but a piece.
+//! The header and the checksum that wrap every object except a piece.
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;

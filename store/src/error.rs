@@ -2,7 +2,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a call failed. `object` is a name below `v1/`.
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// A location, a key, an id or a range is not acceptable.
     #[error("{0}")]

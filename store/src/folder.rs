@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 use crate::Error;
 use crate::objects::{Entry, TEMPORARY};
 
-/// Pieces leave this much free, so that records, pins and collections still fit.
+/// Uploads of pieces leave this much space free, so that records, pins and garbage collections still have space.
 const RESERVE_MIB: u64 = 256;
 
 pub struct Folder {
@@ -45,7 +45,8 @@ impl Folder {
         self.identity.get_or_init(|| bytes);
     }
 
-    /// Without this, a bare mount point would read as an empty store and take writes.
+    /// Checks that the store is present. Otherwise an unmounted mount point would look like an empty store and accept
+    /// writes.
     pub fn check_present(&self) -> io::Result<()> {
         let present = match self.identity.get() {
             Some(identity) => found(fs::read(self.root.join(crate::IDENTITY)))?.is_some_and(|bytes| *identity == bytes),
@@ -54,7 +55,7 @@ impl Folder {
         if present { Ok(()) } else { Err(io::Error::other("its folder is gone or was replaced; mount it again")) }
     }
 
-    pub fn check_room(&self) -> io::Result<()> {
+    pub fn check_space(&self) -> io::Result<()> {
         self.check_present()?;
         let space = rustix::fs::statvfs(&self.root)?;
         // Some FUSE file systems report no size at all.
@@ -87,7 +88,7 @@ impl Folder {
         };
         let mut names = BTreeSet::new();
         for entry in entries.into_iter().flatten() {
-            // No object starts with a dot, but the leftovers of NFS and of file managers do.
+            // No object's name starts with a dot, but the temporary files of NFS and of file managers do.
             names.extend(entry?.file_name().into_string().ok().filter(|name| !name.starts_with('.')));
         }
         Ok(names)
@@ -118,9 +119,10 @@ impl Folder {
         self.root.join(name).ancestors().skip(1).take_while(|folder| folder.starts_with(&self.root)).try_for_each(sync)
     }
 
-    /// A temporary file that shares `source`'s blocks, if the file system can do that and it has `size` bytes.
+    /// Returns a temporary file that shares `source`'s blocks, if the file system supports reflinks and `source` has
+    /// `size` bytes.
     pub fn reflink(&self, source: &File, size: u64) -> io::Result<Option<NamedTempFile>> {
-        self.check_room()?;
+        self.check_space()?;
         let folder = self.root.join(TEMPORARY);
         fs::create_dir_all(&folder)?;
         // The file gets the same mode as other objects, for nodes that run as another user.
@@ -140,7 +142,8 @@ impl Folder {
     }
 }
 
-/// The error for a denied access, if the folder at `location` is another account's. NFS compares uids by number.
+/// Returns the error for a denied access, if the folder at `location` belongs to another account. NFS compares uids by
+/// number.
 pub fn other_owner(location: &str) -> Option<Error> {
     let identity = Path::new(location).join("v1").join(crate::IDENTITY);
     let owner = identity.ancestors().find_map(|path| fs::metadata(path).ok())?.uid();

@@ -61,7 +61,7 @@ pub async fn in_background<T: Send + 'static>(work: impl FnOnce() -> io::Result<
     let thread = std::thread::Builder::new().name("store-pack".to_owned());
     thread
         .spawn(move || {
-            // Linux keeps niceness for each thread. This fails only for a thread that is nicer already.
+            // Linux keeps a nice value for each thread. The call fails only if the thread's priority is already lower.
             _ = rustix::process::setpriority_process(None, NICENESS);
             _ = sender.send(work());
         })

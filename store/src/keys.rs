@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 
 pub const RECORDS: &str = "records";
-/// S3 allows 1024 bytes, which the store's prefix shares.
+/// S3 allows 1024 bytes in a name, and the store's prefix takes some of them.
 const MAX_NAME: usize = 800;
 /// A file name has at most 255 bytes, so a longer part continues in a subfolder.
 const MAX_PART: usize = 200;

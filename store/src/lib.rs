@@ -80,8 +80,8 @@ struct Identity {
 
 impl Store {
     /// Opens `s3://bucket/prefix` with the `AWS_*` variables, `gs://bucket/prefix` with `GOOGLE_*`,
-    /// `az://container/prefix` with `AZURE_*`, or a folder given as `file:///path` or a plain path.
-    /// No request is made, but a missing folder is. `node` is 32 hex digits that name this node for good.
+    /// `az://container/prefix` with `AZURE_*`, or a folder given as `file:///path` or a plain path. This sends no
+    /// request, but it creates a missing folder. `node` is this node's permanent id of 32 hex digits.
     pub fn open(location: &str, node: &str) -> Result<Self> {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
@@ -114,7 +114,7 @@ impl Store {
         self.objects.location()
     }
 
-    /// A random name for the store, made by whoever asks first.
+    /// Returns the store's random id, which the first caller creates.
     pub async fn identity(&self) -> Result<String> {
         let bytes = match self.objects.get(IDENTITY).await? {
             Some(bytes) => bytes,

@@ -13,7 +13,8 @@ const S3_PAGE: usize = 1000;
 const LEFTOVER_AGE: Duration = Duration::from_secs(24 * 3600);
 
 impl Objects {
-    /// The objects at any depth below `folder`. Those written or deleted meanwhile may or may not be among them.
+    /// Lists the objects at any depth below `folder`. Objects that are written or deleted meanwhile may or may not
+    /// appear.
     pub async fn list(&self, folder: &str) -> Result<Vec<Entry>> {
         self.list_objects(folder, false).await
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use crate::envelope::{self, Digest};
 use crate::keys::{self, RECORDS};
 use crate::objects::Entry;
-use crate::pins::{PIN_LIFE, PINS, Pin};
+use crate::pins::{PIN_TTL, PINS, Pin};
 use crate::recipe::{self, BLOBS, SPARES};
 use crate::upload::UPLOAD_LIMIT;
 use crate::{Collection, Error, Result, Store, concurrently};
@@ -20,7 +20,7 @@ pub struct Marks<'a> {
     collection: &'a Collection,
     now: Timestamp,
     read: HashSet<Entry>,
-    /// When the latest upload of each blob began, as far as pins say.
+    /// The start time of each blob's latest upload, according to the pins.
     uploads: HashMap<String, Timestamp>,
     pub blobs: HashSet<String>,
     pub pieces: HashSet<Digest>,
@@ -47,7 +47,8 @@ impl<'a> Marks<'a> {
         let (mut recipes, spares) = tokio::try_join!(store.objects.list(BLOBS), store.objects.list(SPARES))?;
         recipes.extend(spares);
 
-        // A blob passes from a pin to a record and back. If no pin changed around a listing, none slipped through.
+        // A blob's reference can move from a pin to a record and back. If the pins are the same before and after the
+        // records are listed, the pass cannot have missed a blob.
         let mut pins = self.read_pins().await?;
         for _ in 0..RECORD_LISTINGS {
             self.read_records().await?;
@@ -78,7 +79,7 @@ impl<'a> Marks<'a> {
         Ok(recipes)
     }
 
-    /// When the oldest upload began that has not written a recipe since.
+    /// Returns the start time of the oldest upload that has not yet written its recipe.
     pub fn oldest_upload(&self) -> Option<Timestamp> {
         self.uploads.values().min().copied()
     }
@@ -106,7 +107,7 @@ impl<'a> Marks<'a> {
                 let replaced = self.collection.own_pins.is_some()
                     && entry.name.starts_with(&own)
                     && !store.pins.is_marker(&entry.name);
-                if entry.age(self.now) > PIN_LIFE {
+                if entry.age(self.now) > PIN_TTL {
                     self.expired_pins.insert(entry.name);
                 } else if !replaced && !self.read.contains(&entry) {
                     unread.push(entry);

@@ -123,8 +123,8 @@ impl Objects {
         self.write(name, bytes, PutMode::Overwrite).await?.map_err(|error| self.failed(&error))
     }
 
-    /// Writes the object unless it exists, and returns what the store then holds. A caller that compares this with its
-    /// own unique `bytes` also recognises its own write after a lost answer.
+    /// Writes the object unless it exists, and returns what the store then holds. A caller can compare that with its
+    /// own unique `bytes` to recognise its own write, even if the response to the write was lost.
     pub async fn create(&self, name: &str, bytes: Bytes) -> Result<Bytes> {
         for attempt in 0..5 {
             match self.write(name, bytes.clone(), PutMode::Create).await? {

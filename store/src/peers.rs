@@ -93,7 +93,8 @@ impl State {
 }
 
 impl Store {
-    /// From now on reads ask `peers` first, and what this node reads itself stays in `cache_bytes` of memory for them.
+    /// Turns on sharing with peers. Reads then ask `peers` first, and this node caches up to `cache_bytes` of what it
+    /// reads from the store, to serve its peers.
     pub fn share(&self, peers: Arc<dyn Peers>, cache_bytes: usize) {
         let state = State { cached: LruCache::new_unbounded(), bytes: 0, pending: HashMap::new() };
         let _ = self.sharing.set(Sharing { peers, limit: cache_bytes, state: Arc::new(state.into()) });

@@ -1,4 +1,5 @@
-//! Pins, by which a node keeps blobs that may be in no record. No lock that `pin` needs is held across a request.
+//! Pins, with which a node protects blobs that no record may name yet. No lock that `pin` needs is held across a
+//! request.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, SystemTime};
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Result, Store, envelope, random_name};
 
 pub const PINS: &str = "pins";
-pub const PIN_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+pub const PIN_TTL: Duration = Duration::from_secs(7 * 24 * 3600);
 const RENEW_AFTER: Duration = Duration::from_secs(3600);
 /// How long `pin` relies on an earlier write that `repin` has not renewed.
 const TRUST_FOR: Duration = Duration::from_secs(24 * 3600);
@@ -29,7 +30,7 @@ pub struct Pins {
 
 #[derive(Default)]
 struct State {
-    /// Blobs in a stored pin that no `repin` is about to drop, and when that was written.
+    /// The blobs in a stored pin that no `repin` is about to drop, each with the time at which that pin was written.
     pinned: HashMap<String, SystemTime>,
     /// The blobs of the calls under way, each with the number of those calls.
     held: HashMap<String, usize>,
@@ -45,7 +46,7 @@ struct State {
 }
 
 /// Keeps `repin` from dropping the blobs of a call.
-pub struct Hold<'a> {
+pub struct PinGuard<'a> {
     pins: &'a Pins,
     ids: Vec<String>,
     markers: Vec<String>,
@@ -53,12 +54,12 @@ pub struct Hold<'a> {
 }
 
 impl Pins {
-    pub fn hold(&self, ids: &[String]) -> Hold<'_> {
+    pub fn hold(&self, ids: &[String]) -> PinGuard<'_> {
         let mut state = self.state.lock();
         for id in ids {
             *state.held.entry(id.clone()).or_default() += 1;
         }
-        Hold { pins: self, ids: ids.to_vec(), markers: Vec::new(), has_stale_pins: false }
+        PinGuard { pins: self, ids: ids.to_vec(), markers: Vec::new(), has_stale_pins: false }
     }
 
     pub fn is_marker(&self, name: &str) -> bool {
@@ -66,7 +67,7 @@ impl Pins {
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for PinGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.pins.state.lock();
         for id in self.ids.drain(..) {
@@ -93,8 +94,8 @@ impl State {
 }
 
 impl Store {
-    /// Keeps these blobs from being collected, with one small write. Those that this node has pinned already cost
-    /// nothing. A blob is safe only if a record or a pin still named it when this returned.
+    /// Protects these blobs from garbage collection with one small write. Blobs that this node has already pinned cost
+    /// nothing. A blob is safe only if a record or a pin still named it when this call returned.
     pub async fn pin(&self, ids: &[String]) -> Result<()> {
         let mut hold = self.pins.hold(ids);
         let (name, blobs) = {
@@ -112,9 +113,9 @@ impl Store {
         Ok(())
     }
 
-    /// Replaces all of this node's pins, those of its earlier runs too, with what `needed` returns, plus uploads under
-    /// way. `needed` is called after every `pin` that it may undo has returned. Writes only if that differs from what
-    /// is pinned, or is an hour old.
+    /// Replaces all of this node's pins, including those of its earlier runs, with the blobs that `needed` returns and
+    /// those of running uploads. It calls `needed` only after every `pin` that it may undo has returned. It writes only
+    /// if the set of blobs has changed or the stored pin is an hour old.
     pub async fn repin(&self, needed: impl FnOnce() -> HashSet<String> + Send) -> Result<()> {
         let _alone = self.pins.one_repin.lock().await;
         self.pins.state.lock().released.clear();
@@ -134,7 +135,8 @@ impl Store {
         let mut old = Vec::from_iter(listed.into_iter().map(|entry| entry.name));
         let name = {
             let mut state = self.pins.state.lock();
-            // Calls up to here may rely on a listed pin. Later ones find their blobs in the new pin or write their own.
+            // Calls that began before this point may rely on a listed pin. Later calls find their blobs in the new pin
+            // or write their own.
             state.add_calls(&mut blobs);
             state.pinned.retain(|id, _| blobs.contains(id));
             state.serial = old.iter().filter_map(|name| serial(name)).fold(state.serial, u64::max);
@@ -147,7 +149,7 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) async fn pin_upload(&self, hold: &mut Hold<'_>) -> Result<()> {
+    pub(crate) async fn pin_upload(&self, hold: &mut PinGuard<'_>) -> Result<()> {
         let name = {
             let mut state = self.pins.state.lock();
             let name = state.next_name(&self.node);

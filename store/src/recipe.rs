@@ -1,4 +1,4 @@
-//! Which pieces make up a blob, and which frames make up each piece.
+//! A recipe lists the pieces that make up a blob, and the frames that make up each piece.
 
 use std::ops::Range;
 

@@ -59,7 +59,7 @@ impl State {
 }
 
 impl Store {
-    /// Brings a blob's recipe into memory, with one request for all who wait.
+    /// Loads a blob's recipe into the cache. Concurrent callers share one request.
     pub async fn load_recipe(&self, id: &str) -> Result<()> {
         self.recipe(id).await.map(drop)
     }

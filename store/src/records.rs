@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::keys::{self, RECORDS};
 use crate::{Result, Store, concurrently, envelope, random_name};
 
-const CLAIM_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+const CLAIM_TTL: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -44,8 +44,8 @@ impl Store {
         self.objects.put(&keys::object_name(key)?, record.encode()).await
     }
 
-    /// Atomically writes the record unless it exists, and returns whether it did. After an error, it may have. A store
-    /// that would let several writers win gives an error.
+    /// Atomically writes the record unless it exists, and returns whether it did. After an error, the record may or may
+    /// not have been written. This fails on a store that would let several writers win.
     pub async fn create_record(&self, key: &str, record: &Record) -> Result<bool> {
         self.check_conditional_writes().await?;
         let bytes = record.encode();
@@ -61,7 +61,7 @@ impl Store {
         self.objects.delete(&[keys::object_name(key)?]).await
     }
 
-    /// The records at any depth below `folder`, which may end in a slash, with their whole keys and in their order.
+    /// Lists the records at any depth below `folder`, which may end in a slash. The keys are complete and sorted.
     pub async fn list_records(&self, folder: &str) -> Result<Vec<Listed>> {
         let folder = match folder.strip_suffix('/').unwrap_or(folder) {
             "" => RECORDS.to_owned(),
@@ -75,9 +75,11 @@ impl Store {
         Ok(listed)
     }
 
-    /// Deletes (or, in a dry run, only lists) the records under `cache/` older than `keep_cache` that name a blob
-    /// which no record outside `cache/` names, and those older than 7 days under `rosters/`, `heirs/`, `making/` and,
-    /// if their like under `sandboxes/` has gone, `claims/`. Those under `images/` go after `keep_cache`. Gives their keys.
+    /// Deletes expired records and returns their keys. A dry run only returns the keys.
+    ///
+    /// A record under `cache/` expires after `keep_cache` if it names a blob that no record outside `cache/` names. A
+    /// record under `images/` always expires after `keep_cache`. Records under `rosters/`, `heirs/` and `making/`
+    /// expire after 7 days. So does one under `claims/`, if the matching record under `sandboxes/` is gone.
     pub async fn expire(&self, keep_cache: Duration, dry_run: bool) -> Result<Vec<String>> {
         let now = self.objects.now().await?;
         let (mut expired, mut old_cache, mut others) = (Vec::new(), Vec::new(), Vec::new());
@@ -86,7 +88,7 @@ impl Store {
                 [_, "cache", _, ..] if entry.age(now) >= keep_cache => old_cache.push(entry.name),
                 [_, "images", _] if entry.age(now) >= keep_cache => expired.push(entry.name),
                 [_, "cache" | "images", _, ..] => {}
-                [_, "claims" | "rosters" | "heirs" | "making", _, ..] if entry.age(now) >= CLAIM_LIFE => {
+                [_, "claims" | "rosters" | "heirs" | "making", _, ..] if entry.age(now) >= CLAIM_TTL => {
                     expired.push(entry.name)
                 }
                 _ => others.push(entry.name),

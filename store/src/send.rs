@@ -17,7 +17,7 @@ use crate::{Error, Result, Store};
 pub const SLOTS: usize = 8;
 
 impl Store {
-    /// Stores a range of the blob under names that are not announced.
+    /// Stores a range of the blob under names that no collector has announced for deletion.
     pub(crate) async fn send(&self, blob: Blob<'_>, range: Range<u64>, announced: &Announced) -> Result<Vec<Piece>> {
         if !range.is_empty()
             && range == (0..blob.source.size())
@@ -54,7 +54,7 @@ impl Store {
         let (stored, frames) = in_background(move || frames::encode(&bytes)).await?;
         let piece = Piece { name: name(&frames, announced), raw, frames };
         if !self.has_piece(&piece).await? {
-            self.objects.in_folder(Folder::check_room).await?;
+            self.objects.in_folder(Folder::check_space).await?;
             self.objects.put(&piece.object(), stored).await?;
         }
         Ok(piece)

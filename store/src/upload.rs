@@ -1,4 +1,4 @@
-//! The uploader's half of the collection protocol.
+//! The uploader's side of the garbage collection protocol.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -8,7 +8,8 @@ use crate::cut::{Blob, Cut};
 use crate::recipe::{self, Recipe, SPARES};
 use crate::{BlobSource, Error, Result, Store, concurrently, random_name};
 
-/// This is well short of an announcement's life, so that no announcement comes and goes unseen during an upload.
+/// This limit is well below an announcement's lifetime, so that no announcement can appear and expire unseen during an
+/// upload.
 pub const UPLOAD_LIMIT: Duration = Duration::from_secs(24 * 3600);
 const ROUNDS: usize = 8;
 
@@ -33,8 +34,8 @@ struct Pending<'a> {
 }
 
 impl Store {
-    /// Pins `id`, then stores it. Safe to repeat; sends only pieces that the store lacks. Returns when the blob is
-    /// whole and durable.
+    /// Pins the blob `id` and then stores it. The call is safe to repeat, and sends only the pieces that the store
+    /// lacks. It returns when the blob is complete and durable.
     pub async fn upload(&self, id: &str, source: Arc<dyn BlobSource>, cut: Cut) -> Result<()> {
         self.upload_all(&[Upload { id: id.to_owned(), source, cut }]).await
     }
@@ -50,7 +51,7 @@ impl Store {
         let looks = concurrently(uploads.iter().zip(objects).map(|(upload, object)| self.look_for(upload, object)));
         let ((), mut announced, found) = tokio::try_join!(self.pin_upload(&mut hold), self.announced(), looks)?;
 
-        let mut pending = self.without_whole_ones(found, &mut announced).await?;
+        let mut pending = self.without_finished(found, &mut announced).await?;
         for round in 0..ROUNDS {
             if pending.is_empty() {
                 break;
@@ -90,8 +91,8 @@ impl Store {
         Ok(Pending { blob: Blob { id, source: &**source, cut: *cut }, object, earlier, replacing, written: None })
     }
 
-    /// Leaves out the blobs that an earlier upload has finished. They must be pinned by now.
-    async fn without_whole_ones<'a>(
+    /// Leaves out the blobs that an earlier upload has finished. The caller must already have pinned them.
+    async fn without_finished<'a>(
         &self,
         all: Vec<Pending<'a>>,
         announced: &mut Announced,
@@ -104,7 +105,7 @@ impl Store {
             }
         }
         if !whole.is_empty() {
-            // Only a listing made after the pin shows every collector that can have missed it.
+            // Only a listing that is made after the pin shows every collector that may have missed the pin.
             *announced = self.announced().await?;
         }
         for (blob, recipe) in whole {
@@ -121,7 +122,8 @@ impl Store {
         Ok(!concurrently(recipe.pieces.iter().map(|piece| self.has_piece(piece))).await?.contains(&false))
     }
 
-    /// Stores the blob's pieces, or again those that a collector has announced since, and then a recipe.
+    /// Stores the blob's pieces and then a recipe. On a later round, it stores only the pieces that a collector has
+    /// announced since.
     async fn write(&self, pending: &mut Pending<'_>, announced: &Announced) -> Result<()> {
         let (blob, mut pieces) = (pending.blob, Vec::new());
         match pending.written.take() {

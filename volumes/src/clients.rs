@@ -1,4 +1,4 @@
-//! Who uses the volumes.
+//! Tracks the clients that use the volumes.
 //!
 //! A client is a guest with one unbroken history. The node names it, keeps the name across a pause, and gives a new one
 //! at a fork or a rollback. Locks, stored replies and open files are kept under that name.
@@ -16,7 +16,7 @@ use crate::agents::Sessions;
 use crate::tree::Tree;
 use crate::{Error, Result, Volume, Volumes, agents, nfs};
 
-/// How long a paused or stopped client's locks are safe from others, so that a short pause loses no lock.
+/// A paused or stopped client keeps its locks for at least this long, so that a short pause loses no lock.
 pub const LOCK_GRACE: Duration = Duration::from_secs(10);
 
 /// A volume that a client may use.

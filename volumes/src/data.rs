@@ -1,5 +1,6 @@
-//! The content of files. The database has a file's size. After a crash, its data file may be longer, and the excess is
-//! cut off before anybody sees it. A shorter one has lost data, which is reported instead of read as zeros.
+//! The content of files. The database records each file's size. After a crash, the data file may be longer, and the
+//! server truncates it before anybody reads it. A shorter data file has lost data, and a read of the missing part fails
+//! instead of returning zeros.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -31,7 +32,7 @@ impl Tree<'_> {
         caller.require_data(READ, inode)?;
         let mut data = vec![0; inode.size.saturating_sub(offset).min(count.into()) as usize];
         if !data.is_empty() {
-            // What was synced stays readable, even if a power cut has taken what came after it.
+            // Data that was synced stays readable, even if a power cut has lost the data after it.
             let path = self.volume.data_path(inode.number);
             match File::open(&path).and_then(|file| file.read_exact_at(&mut data, offset)) {
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
@@ -49,7 +50,7 @@ impl Tree<'_> {
             return Ok(());
         }
         let size = inode.size.max(offset.saturating_add(data.len() as u64));
-        self.require_room(size - inode.size)?;
+        self.require_space(size - inode.size)?;
         self.open(inode)?.write_all_at(data, offset)?;
         self.volume.note_written(inode.number);
         inode.size = size;
@@ -64,7 +65,7 @@ impl Tree<'_> {
         caller.require_change(change, inode)?;
         if let Some(size) = change.size {
             if size > inode.size {
-                self.require_room(size - inode.size)?;
+                self.require_space(size - inode.size)?;
                 self.open(inode)?.set_len(size)?;
                 self.volume.note_written(inode.number);
             } else if size < inode.size {

@@ -7,7 +7,8 @@ use crate::{Error, Result};
 pub const ROOT: u64 = 1;
 pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_PATH_BYTES: usize = 4096;
-/// The owner of what the API makes: the first ordinary account of an image, and so most sandboxes' default user.
+/// The owner of files that the API creates. It is an image's first ordinary account, and so most sandboxes' default
+/// user.
 pub const DEFAULT_OWNER: u32 = 1000;
 
 pub const READ: u32 = 4;
@@ -79,7 +80,8 @@ impl Inode {
         }
     }
 
-    /// Guests keep what they have cached while this time stays the same, so it rises even if the clock does not.
+    /// Guests keep their cached data while the change time stays the same, so it must increase even if the clock does
+    /// not.
     pub(crate) fn mark_changed(&mut self) {
         self.ctime = now().max(self.ctime + 1);
     }
@@ -140,8 +142,9 @@ impl Caller {
         self.may(wanted, inode).then_some(()).ok_or(Error::Denied)
     }
 
-    /// NFS has no open files, so an owner passes whatever the mode: git writes to files that it made read-only.
-    /// And to run a program, a guest must read it.
+    /// Checks access to a file's data. NFS has no open files, so the owner passes whatever the mode is: git writes to
+    /// files that it has made read-only. Execute permission allows reading, because a guest must read a program to run
+    /// it.
     pub fn require_data(&self, wanted: u32, inode: &Inode) -> Result<()> {
         inode.require_file()?;
         let allowed = self.owns(inode) || self.may(wanted, inode) || (wanted == READ && self.may(EXECUTE, inode));

@@ -104,7 +104,8 @@ impl Drop for Hold {
 }
 
 impl Volumes {
-    /// Opens all volumes. `clients` have outlived the former server. The state of any other client is cleared.
+    /// Opens all volumes. `clients` names the clients that have outlived the previous server. The state of any other
+    /// client is cleared.
     pub fn open(dir: &Path, max_bytes_each: u64, clients: impl IntoIterator<Item = String>) -> Result<Arc<Self>> {
         let clients = Arc::new(Clients::new(clients));
         // SQLite's integers are signed, and a query adds two sizes.

@@ -14,23 +14,23 @@ const MAX_HELD: usize = 65_536;
 
 /// In WAL mode, SQLite's connections share memory by mapping the file `<database>-shm`, and each holds a shared lock on
 /// this byte of it. Two guests share no memory and would corrupt the database, so between them that lock is exclusive.
-/// SQLite then takes the database for busy, and tries again.
+/// SQLite then considers the database busy, and tries again.
 const SQLITE_INDEX_IN_USE: Lock = Lock { kind: LockKind::Fcntl, exclusive: false, first: 128, last: 128 };
 
-struct Held {
+struct HeldLock {
     client: String,
     lock: Lock,
 }
 
 impl Tree<'_> {
     /// The other mounts' locks that conflict with one of `wanted`.
-    fn conflicts(&self, mount: &Mount, inode: u64, wanted: &[Lock]) -> Result<Vec<Held>> {
+    fn conflicts(&self, mount: &Mount, inode: u64, wanted: &[Lock]) -> Result<Vec<HeldLock>> {
         let sql = "SELECT client, flock, exclusive, first, last FROM locks
                    WHERE number = ? AND (client, mount) != (?, ?)";
         let mut held = self.rows(sql, params![inode, mount.client, mount.number], |row| {
             let kind = if row.get(1)? { LockKind::Flock } else { LockKind::Fcntl };
             let lock = Lock { kind, exclusive: row.get(2)?, first: row.get(3)?, last: row.get(4)? };
-            Ok(Held { client: row.get(0)?, lock })
+            Ok(HeldLock { client: row.get(0)?, lock })
         })?;
         if held.iter().any(|held| held.lock == SQLITE_INDEX_IN_USE) && self.is_sqlite_index(inode)? {
             held.iter_mut().for_each(|held| held.lock.exclusive |= held.lock == SQLITE_INDEX_IN_USE);
@@ -44,7 +44,7 @@ impl Tree<'_> {
         Ok(self.row(sql, [inode], |_| Ok(()))?.is_some())
     }
 
-    fn first_enforced(&self, conflicts: &[Held]) -> Option<Lock> {
+    fn first_enforced(&self, conflicts: &[HeldLock]) -> Option<Lock> {
         conflicts.iter().find(|held| self.volume.clients.keeps_locks(&held.client)).map(|held| held.lock)
     }
 
@@ -66,7 +66,7 @@ impl Tree<'_> {
         if let Some(lock) = self.first_enforced(&conflicts) {
             return Ok(Some(lock));
         }
-        for Held { client, .. } in conflicts {
+        for HeldLock { client, .. } in conflicts {
             self.execute("DELETE FROM locks WHERE client = ? AND number = ?", params![client, inode])?;
         }
         self.unlock(mount, inode)?;
@@ -87,7 +87,8 @@ impl Tree<'_> {
         self.execute(sql, params![mount.client, mount.number, inode])
     }
 
-    /// Keeps the mount's locks on the files that it believes it has locked, and returns those on which it has none.
+    /// Keeps the mount's locks on the files that it believes it has locked, and returns the files whose locks it has
+    /// lost.
     pub fn confirm_locks(&self, mount: &Mount, believed: &[u64]) -> Result<Vec<u64>> {
         let sql = "SELECT DISTINCT number FROM locks WHERE client = ? AND mount = ?";
         let mut lost: BTreeSet<u64> = believed.iter().copied().collect();

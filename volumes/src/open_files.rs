@@ -1,7 +1,7 @@
-//! Files that guests have open, which outlive their last name as on a local disk.
+//! Tracks the files that guests have open. As on a local disk, an open file outlives its last name.
 //!
-//! The list is in memory, so that opening a file writes nothing, and a guest gives it anew to the next server. Only for
-//! a file without a name, an orphan, does the database say who has it open.
+//! The list is in memory, so that opening a file writes nothing. After a restart of the server, each guest sends its
+//! list again. The database records who has a file open only for an orphan, which is a file without a name.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -11,7 +11,7 @@ use crate::{Error, Result, Volume};
 
 /// This is the same limit as on Linux.
 const MAX_LINKS_FOLLOWED: u32 = 40;
-/// A listing is one answer, made in memory.
+/// The number of entries is limited, because the server builds a listing in memory as one response.
 const MAX_LISTED_ENTRIES: usize = 100_000;
 const MAX_LISTED_BYTES: usize = 32 << 20;
 

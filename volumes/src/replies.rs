@@ -1,6 +1,6 @@
-//! The replies to changes, kept for clients that did not get them and ask again.
+//! The reply cache, which stores the replies to changes for clients that did not receive them and ask again.
 //!
-//! A reply is stored in the transaction that makes its change, so the two outlive a killed server together or not at all.
+//! A reply is stored in the transaction that makes its change, so either both survive a killed server or neither does.
 
 use rusqlite::params;
 

@@ -120,11 +120,12 @@ impl<'a> Tree<'a> {
     }
 
     pub fn insert(&self, inode: &Inode) -> Result<u64> {
-        self.require_room(inode.size)?;
+        self.require_space(inode.size)?;
         insert(self.database, inode)
     }
 
-    /// Saves an inode. Its creator has evidently had the answer, so this also ends an [`ExclusiveCreate`].
+    /// Saves an inode. A further change shows that its creator has received the reply, so this also ends an
+    /// [`ExclusiveCreate`].
     pub fn save(&self, inode: &Inode) -> Result<()> {
         let Inode { number, mode, uid, gid, links, size, atime, mtime, ctime, .. } = inode;
         self.execute(
@@ -159,7 +160,7 @@ impl<'a> Tree<'a> {
         usage.ok_or(Error::Database(rusqlite::Error::QueryReturnedNoRows))
     }
 
-    pub fn require_room(&self, more: u64) -> Result<()> {
+    pub fn require_space(&self, more: u64) -> Result<()> {
         let limit = self.volume.max_bytes;
         if more > 0 && more > limit.saturating_sub(self.usage()?.0 + self.volume.arriving.load(Ordering::Relaxed)) {
             return Err(Error::Full { limit, unit: "bytes" });

@@ -46,7 +46,7 @@ impl Volume {
         changes.tree = true;
         if !changes.has_thread {
             let volume = self.clone();
-            // If it fails, the next change tries again.
+            // If the thread cannot be started, the next change tries again.
             let spawned = std::thread::Builder::new().name("volume-sync".into()).spawn(move || volume.keep_syncing());
             changes.has_thread = spawned.is_ok();
         }

@@ -1,4 +1,4 @@
-//! A file that arrives in pieces, and takes its name only when it is whole.
+//! An upload of a file, which arrives in parts and gets its name only when it is complete.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -58,7 +58,7 @@ impl Volume {
                 place => replaceable(tree, place?, force)?,
             };
             let credit = former.filter(|former| former.links == 1).map_or(0, |former| former.size);
-            tree.require_room(expected.saturating_sub(credit))?;
+            tree.require_space(expected.saturating_sub(credit))?;
             Ok((NamedTempFile::new_in(self.uploads())?, credit))
         })?;
         Ok(Upload {
@@ -86,7 +86,7 @@ impl Upload {
         self.size += data.len() as u64;
         let more = self.size.saturating_sub(self.credit) - self.reservation.bytes;
         self.reservation.volume.with(|tree| {
-            tree.require_room(more)?;
+            tree.require_space(more)?;
             tree.volume.arriving.fetch_add(more, Ordering::Relaxed);
             self.reservation.bytes += more;
             Ok(())

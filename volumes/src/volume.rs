@@ -1,7 +1,8 @@
-//! One volume: its database, its lock, and the order in which things reach the disk.
+//! One volume: its database, its lock, and the order in which its changes reach the disk.
 //!
-//! Whatever has been answered survives the server. Against the loss of the host, a data file grows before the database
-//! says so, and shrinks or goes only once the database that says so is synced.
+//! Every change that the server has acknowledged survives a crash of the server. To survive a crash of the host, a data
+//! file grows before the database records the new size. It shrinks or is deleted only after the database change has
+//! been synced.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,7 +20,7 @@ use crate::tree::{self, Tree};
 use crate::unsynced::Unsynced;
 use crate::{Error, Result, VolumeInfo, sync};
 
-/// A volume is made in the first format, and brought up to this one when it is opened.
+/// The current format. A volume is created in the first format, and migrated to this one when it is opened.
 const FORMAT: u32 = 2;
 const DATABASE: &str = "tree.db";
 const JOURNAL: &str = "tree.db-wal";
@@ -27,7 +28,8 @@ const DATA: &str = "data";
 const UPLOADS: &str = "uploads";
 
 enum State {
-    /// A volume is closed until its first use, so an idle one costs no descriptors and a damaged one stops no other.
+    /// A volume is closed until its first use, so an idle one holds no file descriptors and a damaged one affects no
+    /// other.
     Closed,
     Open(Connection),
     Deleted,
@@ -83,7 +85,7 @@ impl Volume {
             return Err(Error::LaterFormat { path, found });
         }
         database.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL")?;
-        // The write makes the journal, whose name must be on the disk before a sync of it means anything.
+        // This write creates the journal file. Syncing the journal is useless until its directory entry is on the disk.
         database.execute_batch("PRAGMA synchronous = NORMAL; UPDATE usage SET bytes = bytes")?;
         sync(&self.folder)?;
         database.set_prepared_statement_cache_capacity(64);

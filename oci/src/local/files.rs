@@ -48,7 +48,7 @@ impl Seek for Headers<'_> {
     }
 }
 
-/// The result is only ever a key among the members, so no name leads out of the archive.
+/// Normalizes a member's name. The result is used only to look up members, so no name can lead out of the archive.
 fn normalise(name: &str) -> String {
     let mut parts = Vec::new();
     for part in name.split('/') {
@@ -125,7 +125,8 @@ impl Files {
         format!("{} in {}", printable(name), self.name)
     }
 
-    /// In a folder, `name` must not come from the image, unless through `blob_name`.
+    /// Opens a file or a member. For a folder, a name from the image must first pass through `blob_name`, so that it
+    /// cannot lead out of the folder.
     pub fn open(&self, name: &str) -> Result<Span> {
         let Some(members) = &self.members else { return open_file(&self.path.join(name)) };
         let mut member = members.get(&normalise(name));

@@ -35,7 +35,7 @@ struct DockerSaveEntry {
 
 impl Image {
     /// Opens a folder in the OCI layout or an uncompressed tar: an OCI archive or the output of `docker save`. Layers
-    /// stay where they are and are checked when fetched. `name` picks among several images. Blocking.
+    /// stay where they are and are checked when fetched. `name` picks among several images. This call blocks.
     pub fn open(path: &Path, name: Option<&str>) -> Result<Self> {
         let files = Arc::new(Files::new(path)?);
         if files.has(INDEX) {

@@ -1,4 +1,4 @@
-//! Answers to a registry's challenges.
+//! Responds to a registry's authentication challenges.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -55,7 +55,8 @@ fn basic(credentials: &Credentials) -> Option<HeaderValue> {
 }
 
 impl Repository {
-    /// Sends the request with what the registry accepted last, and once more if it is challenged.
+    /// Sends the request with the authorization that the registry last accepted, and sends it once more if the registry
+    /// answers with a challenge.
     pub(super) async fn send(&self, scope: Scope, request: &Request) -> Result<Response> {
         if !self.is_registry(&request.url) {
             return self.follow(request, None).await;
@@ -86,7 +87,8 @@ impl Repository {
         let mut slot = self.session.grants.0[scope as usize].lock().await;
         if let Some(old) = slot.take_if(|grant| grant.renew_at.is_some_and(|time| time <= Instant::now())) {
             *slot = match self.answer(scope, old.challenge.clone()).await {
-                // A token is renewed before it expires, so the old one may outlast the outage.
+                // The client renews a token before it expires, so the old token may stay valid until the outage is
+                // over.
                 Err(error) if error.kind() == ErrorKind::Unavailable => {
                     Some(Grant { renew_at: Some(Instant::now() + RENEWAL_PAUSE), ..old })
                 }

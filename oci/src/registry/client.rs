@@ -42,7 +42,7 @@ struct Pools {
 /// The repository's URL, and the login that is used for it.
 type SessionKey = (Url, Option<Login>);
 
-/// What has been learnt about one repository with one set of credentials.
+/// The state that the client caches for one repository and one set of credentials.
 #[derive(Default)]
 pub(super) struct Session {
     pub grants: Grants,
@@ -83,8 +83,8 @@ fn is_loopback(url: &Url) -> bool {
 }
 
 impl Client {
-    /// Loopback registries and those in `plain_http` (`host` or `host:port`, as references write them) are spoken to
-    /// in plain HTTP, and all others in HTTPS. Only HTTPS goes through a proxy that the environment names.
+    /// Makes a client. It uses plain HTTP for loopback registries and for those in `plain_http` (`host` or `host:port`,
+    /// as references write them), and HTTPS for all others. Only HTTPS goes through a proxy that the environment names.
     pub fn new(plain_http: Vec<String>) -> Result<Self> {
         let shared =
             Shared { plain_http: registries(&plain_http)?, pools: Pools::default(), sessions: Mutex::default() };

@@ -1,4 +1,5 @@
-//! Keeps a client away from closed addresses, whether a reference, a redirect or a token service leads there.
+//! Keeps a client from connecting to closed (forbidden) addresses, whether a reference, a redirect or a token service
+//! leads there.
 
 use std::env;
 use std::net::{IpAddr, SocketAddr};

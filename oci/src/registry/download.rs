@@ -11,7 +11,7 @@ use super::retry::Backoff;
 use crate::error::{Error, Result, check_size};
 use crate::{Digest, Repository};
 
-/// How far a range read will read past what it does not want, if the server ignores `Range`.
+/// If the server ignores `Range`, a range read discards at most this many bytes to reach its start.
 const MAX_SKIPPED_BYTES: u64 = 8 << 20;
 const MAX_LOCATIONS: usize = 1024;
 
@@ -74,7 +74,7 @@ impl<'a> Download<'a> {
                 Err(error) => self.backoff.after(error).await?,
             }
         }
-        // Seeing the body end frees the connection, and shows a blob that goes on past its size.
+        // Reading the body to its end frees the connection, and detects a blob that is longer than its stated size.
         if let Some(mut transfer) = self.transfer.take()
             && matches!(self.repository.chunk(&mut transfer.response).await, Ok(Some(_)))
             && self.whole

@@ -16,7 +16,7 @@ use crate::{AwsKey, Credentials, Repository};
 const MEDIA_TYPE: &str = "application/x-amz-json-1.1";
 const ACTION: &str = "AmazonEC2ContainerRegistry_V20150921.GetAuthorizationToken";
 const NO_PARAMETERS: &str = "{}";
-const LONGEST_LIFE: Duration = Duration::from_secs(12 * 3600);
+const MAX_LIFETIME: Duration = Duration::from_secs(12 * 3600);
 
 #[derive(Deserialize, Default)]
 #[serde(rename_all = "camelCase", default)]
@@ -39,7 +39,7 @@ impl Authorization {
     fn life(&self) -> Duration {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let left = self.expires_at.and_then(|end| Duration::try_from_secs_f64((end - now).max(0.0)).ok());
-        left.unwrap_or(LONGEST_LIFE).min(LONGEST_LIFE)
+        left.unwrap_or(MAX_LIFETIME).min(MAX_LIFETIME)
     }
 }
 

@@ -1,5 +1,5 @@
-//! One request, with its redirects and time limits. The library's own read timeout would also end a long upload that
-//! is moving, and its own redirects would hide where a blob lies.
+//! Sends one request, with its redirects and time limits. The HTTP library's own read timeout would also end a long
+//! upload that is making progress, and its own redirects would hide a blob's location.
 
 use std::error::Error as _;
 use std::path::PathBuf;
@@ -73,7 +73,7 @@ impl Repository {
         let mut url = request.url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let own = url.origin() == request.url.origin();
-            // A POST's body may be a secret.
+            // A POST is not redirected to another origin, because its body may be a secret.
             if !own && request.method == Method::POST {
                 return Err(self.protocol(format!("redirects a POST to another host, {}", url.authority())));
             }

@@ -13,11 +13,11 @@ use crate::error::Result;
 use crate::image::Origin;
 use crate::{Digest, ErrorKind, Image, Repository};
 
-/// A larger document is fetched each time.
+/// The cache keeps documents up to this size. A larger one is fetched each time.
 const MAX_KEPT_BYTES: usize = 1 << 20;
 
-/// What a registry last answered for one reference: its index, manifest and config. It must serve only whoever asked,
-/// since it was their login that the registry accepted.
+/// A registry's last answer for one reference: its index, manifest and config. It must be reused only for the same
+/// caller, because the registry accepted only that caller's login.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastAnswer {
     /// The reference's digest, or `None` if the reference is known to have moved or gone since.
@@ -65,7 +65,8 @@ impl Repository {
         self.look_up(&mut LastAnswer::default()).await
     }
 
-    /// Like [`Self::image`], but fetches only what `last` lacks, and brings that up to date even if it fails.
+    /// Like [`Self::image`], but fetches only the documents that `last` lacks. It updates `last` even if the lookup
+    /// fails.
     pub async fn look_up(&self, last: &mut LastAnswer) -> Result<Image> {
         for mirror in &self.mirrors {
             match self.look_up_at(mirror, last).await {

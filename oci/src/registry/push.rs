@@ -27,7 +27,8 @@ impl Repository {
         self.upload(blob, |request| request.file(OCTET_STREAM, file)).await
     }
 
-    /// Writes config and manifest under the reference's tag, for overlaybd layers (bottom first) that are there already.
+    /// Writes the config and the manifest under the reference's tag. The overlaybd layers, listed bottom first, must
+    /// already be in the registry.
     pub async fn put_overlaybd_image(&self, config: &Config, layers: &[(Digest, u64)]) -> Result<Digest> {
         let (Some(tag), None) = (self.reference.tag(), self.reference.digest()) else {
             return Err(Error::format(&self.reference, "a push needs a tag and no digest"));

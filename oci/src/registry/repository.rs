@@ -48,8 +48,8 @@ impl Repository {
         &self.mirrors
     }
 
-    /// Asks for the right to push even where it only reads. Quay makes a new repository when that right is asked for,
-    /// and refuses all requests until then.
+    /// Makes every request ask for push access, even one that only reads. Quay creates a repository when a client asks
+    /// for that access, and refuses all requests until then.
     pub fn for_push(self) -> Self {
         Self { reading_scope: Scope::Push, mirrors: Vec::new(), ..self }
     }

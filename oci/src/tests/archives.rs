@@ -2,7 +2,7 @@ use super::*;
 use crate::Fetched;
 use crate::fetched::expansion_limit;
 
-/// The file is gone by the time the image is used.
+/// Opens an image from a temporary file, which is deleted before the image is used.
 fn open(archive: &[u8], name: Option<&str>) -> Result<Image> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, archive).unwrap();
@@ -148,7 +148,7 @@ async fn a_layout_opens_without_its_layers_being_read() {
 fn a_bomb_is_refused_as_soon_as_it_shows() {
     let frame = zstd::encode_all(&vec![0; 4 << 20][..], 1).unwrap();
     assert_eq!(measure(&frame.repeat(256)).unwrap(), 1 << 30);
-    // Reading on to the end would fail in another way.
+    // The data ends in garbage, so a reader that did not stop early would fail with a different error.
     let bomb = [frame.repeat(257), b"not a frame".to_vec()].concat();
     assert_fails(measure(&bomb), ErrorKind::Invalid, &["the upload", "decompression bomb"]);
     assert_eq!([1 << 30, 3 << 30, u64::MAX].map(expansion_limit), [100 << 30, 256 << 30, 256 << 30]);

@@ -105,7 +105,7 @@ async fn an_identity_token_is_exchanged_by_post() {
     assert!(form.contains("grant_type=refresh_token&refresh_token=a%26b&"), "{form}");
 }
 
-/// Takes ann's password, and then points to `other` for everything.
+/// Starts a registry that accepts ann's password, and then redirects everything to `other`.
 async fn pointing_to(other: &Mock) -> Mock {
     let other = other.address.clone();
     Mock::start(move |seen| match seen.header("authorization") {
@@ -154,7 +154,7 @@ async fn a_redirect_loop_ends() {
 
 #[tokio::test]
 async fn a_push_asks_for_its_right_from_the_first_request() {
-    // As Quay does for a repository that is yet to be made.
+    // The mock behaves as Quay does for a repository that does not exist yet.
     let tokens = Mock::start(|seen| reply(200, json!({"token": seen.target.contains("push").to_string()}).to_string()));
     let realm = tokens.await.address;
     let answer = move |seen: &Seen| {

@@ -1,4 +1,4 @@
-//! Against Debian's `docker-registry`, with skopeo as the other client.
+//! Tests against Debian's `docker-registry`, with skopeo as the other client.
 
 use std::process::{Child, Stdio};
 use std::time::Duration;

@@ -9,14 +9,15 @@ use super::mock::{Mock, Reply, Seen, hasty_client, reply};
 use super::*;
 use crate::{AwsKey, Login, Repository};
 
-/// The passwords count up. `life` is in seconds.
+/// Replies with a numbered password that is valid for `life` seconds.
 fn password(seen: &Seen, life: f64) -> Reply {
     let (token, now) = (STANDARD.encode(format!("AWS:{}", seen.number)), SystemTime::UNIX_EPOCH.elapsed().unwrap());
     let data = json!({"authorizationToken": token, "expiresAt": now.as_secs_f64() + life});
     reply(200, json!({"authorizationData": [data]}).to_string())
 }
 
-/// Its registry takes the passwords from the returned number on. The API is closed to it, but is the operator's choice.
+/// The registry accepts the passwords from the returned number on. The API's address is closed to the client, but the
+/// client must still reach it because the operator chose it.
 async fn repository(api: &Mock) -> (Repository, Arc<AtomicUsize>) {
     let oldest_valid = Arc::new(AtomicUsize::new(0));
     let oldest = oldest_valid.clone();

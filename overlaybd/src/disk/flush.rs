@@ -12,7 +12,8 @@ use super::log::{self, Log};
 use crate::Result;
 use crate::error::Named;
 
-/// What this process has synced. It starts at nothing, because a killed predecessor may have left anything unsynced.
+/// What this process has synced. It starts empty, because a previous process that was killed may have left anything
+/// unsynced.
 #[derive(Default)]
 pub(super) struct Synced {
     /// How many top layers existed at the last flush. Their names are durable, and all but the last are final.
@@ -64,18 +65,18 @@ impl Disk {
     }
 
     fn must_sync(&self, outcome: io::Result<()>, name: &str) -> Result<()> {
-        outcome.inspect_err(|_| self.give_up(&mut self.log.lock())).named(name)
+        outcome.inspect_err(|_| self.mark_failed(&mut self.log.lock())).named(name)
     }
 
-    /// Replaces the log with the fewest records that say the same, so that writing and discarding a range for ever
-    /// cannot fill the host. Both logs are fully committed, so it does not matter which one a crash leaves.
+    /// Compacts the log into the fewest equivalent records, so that endless writes and discards of a range cannot fill
+    /// the host's disk. Both logs are fully committed, so it does not matter which one a crash leaves.
     pub(super) fn shorten_log(&self) -> Result<()> {
         let mut synced = self.synced.lock();
         let live = self.view.read().record_count();
         if !self.log.lock().is_overgrown(live) {
             return Ok(());
         }
-        // The bulk of the data goes out while other writers still run.
+        // The first flush syncs most of the data while other writers can still run.
         self.flush_with(&mut synced)?;
         let _no_writers = self.writers.write();
         self.flush_with(&mut synced)?;

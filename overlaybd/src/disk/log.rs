@@ -1,9 +1,9 @@
-//! The log that says which ranges of the top are in use and where one top ends and the next begins.
+//! The log that records which ranges of the top layer are in use, and where each top layer was sealed.
 //!
 //! A header sector is followed by 32-byte records, each with its own number and checksum. The header counts the
 //! *committed* records: those that reached storage, along with their data, before the count did. They must all be
-//! intact. Later records may have reached storage ahead of their data, so they are believed only while the epoch
-//! in the header is still the host's.
+//! intact. Later records may have reached storage ahead of their data, so they are trusted only while the epoch in the
+//! header is still the host's.
 
 use std::io;
 use std::ops::Range;
@@ -181,7 +181,7 @@ impl Log {
         self.write_header()
     }
 
-    /// After an error the record may be in the file all the same: call [`drop_tail`](Self::drop_tail).
+    /// Appends a record. After an error the record may still be in the file, so call [`drop_tail`](Self::drop_tail).
     pub fn append(&mut self, record: &Record) -> Result<()> {
         self.file.write(&record.encode(self.records), position(self.records)).named(&self.name)?;
         self.records += 1;
@@ -198,8 +198,8 @@ impl Log {
         self.write_header().inspect_err(|_| self.committed = before)
     }
 
-    /// Makes the next opening treat what is not committed as it would after a power cut.
-    pub fn disown(&mut self) {
+    /// Makes the next open discard the uncommitted records, as it would after a power cut.
+    pub fn invalidate_epoch(&mut self) {
         self.epoch = NO_EPOCH;
         if self.write_header().is_err() {
             // The storage is failing, and the caller already reports that. Truncating the log is the only other way to
@@ -223,10 +223,10 @@ impl Log {
         self.file.write(&self.header(), 0).named(&self.name)
     }
 
-    /// Whether the log is worth rewriting as the `live` records that say the same.
+    /// Returns whether the log is worth compacting into its `live` records.
     ///
-    /// Rewriting costs a flush, so the allowance of 1/64 of the disk lets a guest fill it in 4 KiB writes without
-    /// one. The cap keeps a replay under a second.
+    /// Compacting costs a flush, so the allowance of 1/64 of the disk lets a guest fill the disk in 4 KiB writes
+    /// without one. The cap keeps a replay under a second.
     pub fn is_overgrown(&self, live: usize) -> bool {
         let allowance = (self.disk_size / 64).clamp(1 << 10, 32 << 20) / RECORD as u64;
         self.records > allowance + 2 * live as u64

@@ -1,11 +1,12 @@
 //! A writable disk over a read-only stack.
 //!
-//! Its directory holds one sparse data file per top ([`top`]) and one log ([`log`]). A write goes to the sector's
-//! fixed place in the newest top and then, if the top did not hold that range yet, appends a record. [`flush`]
-//! gives the order of syncs and [`recover`] what a restart believes.
+//! A *top* is one of the disk's own layers: the writable layer, or an earlier one that has been sealed. The disk's
+//! directory holds one sparse data file per top ([`top`]) and one log ([`log`]). A write goes to the sector's fixed
+//! place in the newest top and then, if the top did not hold that range yet, appends a record. [`flush`] describes the
+//! order of syncs, and [`recover`] describes what a restart trusts.
 //!
-//! Locks nest in the order of the fields of [`Disk`]. Readers take only the first and the last, and never across
-//! I/O, so a read that waits for a remote layer holds up nobody.
+//! Locks nest in the order of the fields of [`Disk`]. Readers take only the first and the last, and never across I/O,
+//! so a read that waits for a remote layer blocks no other request.
 
 mod extents;
 mod flush;
@@ -154,7 +155,7 @@ impl Disk {
         }
         let (place, end) = self.view.read().locate(range.clone());
         let is_read = match place {
-            Location::Top(top) if end == range.end => top.lend(offset, mover).map(|()| true)?,
+            Location::Top(top) if end == range.end => top.transfer(offset, mover).map(|()| true)?,
             Location::Lower if end == range.end => self.lower().read_with(range, mover)?,
             _ => false,
         };
@@ -164,7 +165,7 @@ impl Disk {
     /// Stores what `mover` writes.
     pub fn write_with(&self, offset: u64, len: u64, mover: impl Mover) -> Result<()> {
         let range = bounds::sectors(offset, len, self.size)?;
-        self.change(&range, Content::Data, |top| top.lend(offset, mover))
+        self.change(&range, Content::Data, |top| top.transfer(offset, mover))
     }
 
     /// Makes a range read as zeros, whatever lies below, and gives its space in the top back to the host.
@@ -224,16 +225,17 @@ impl Disk {
     fn append(&self, log: &mut Log, record: &Record) -> Result<()> {
         self.health.check()?;
         log.append(record).inspect_err(|_| {
-            // A replay would apply a record that the view never did, over writes acknowledged since.
+            // The record must be removed. Otherwise a replay would apply it, although the view never did, and overwrite
+            // later acknowledged writes.
             if log.drop_tail().is_err() {
-                self.give_up(log);
+                self.mark_failed(log);
             }
         })
     }
 
-    fn give_up(&self, log: &mut Log) {
+    fn mark_failed(&self, log: &mut Log) {
         self.health.mark_lost();
-        log.disown();
+        log.invalidate_epoch();
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 const BOOT_ID_PATH: &str = "/proc/sys/kernel/random/boot_id";
 
-/// Names one lifetime of the page cache. While it is unchanged, unsynced writes are all there and in order.
+/// Identifies one lifetime of the page cache. While it is unchanged, all unsynced writes are intact and in order.
 pub(super) type Epoch = [u8; 24];
 
 pub(super) trait Directory: Send + Sync {
@@ -69,7 +69,8 @@ impl HostDirectory {
         let handle = File::open(path).named(&name)?;
         let mut epoch = Epoch::default();
         put(&mut epoch, 0, boot_id().named(BOOT_ID_PATH)?.to_le_bytes());
-        // An image of the file system, taken without a sync and mounted elsewhere, is a power cut within one boot.
+        // The epoch includes the device, because an unsynced image of the file system that is mounted elsewhere has
+        // lost writes just as after a power cut.
         put(&mut epoch, 16, handle.metadata().named(&name)?.dev().to_le_bytes());
         match handle.try_lock() {
             Ok(()) => Ok(Self { path: path.to_owned(), name, handle, epoch }),

@@ -14,10 +14,10 @@ use crate::error::{Named, damaged, require};
 use crate::lsmt::{self, FRAME, Mapping};
 use crate::{Error, Layer, Mover, Result, Source};
 
-/// Shared by a disk and the layers it has sealed.
+/// Whether a sync has failed. A disk shares this with the layers that it has sealed.
 ///
-/// After a failed sync the kernel may forget the pages it could not write and serve holes in their place, and a
-/// second sync reports success. So the first failure stops all I/O for good.
+/// After a failed sync the kernel may forget the pages it could not write and serve holes in their place, and a second
+/// sync reports success. The first failure therefore stops all I/O permanently.
 pub(super) struct Health {
     disk_name: String,
     lost: AtomicBool,
@@ -92,7 +92,7 @@ impl Top {
         self.file.write(data, FRAME + offset).named(&self.name)
     }
 
-    pub fn lend(&self, offset: u64, mover: impl Mover) -> Result<()> {
+    pub fn transfer(&self, offset: u64, mover: impl Mover) -> Result<()> {
         self.file.descriptor().and_then(|file| mover(file, FRAME + offset)).named(&self.name)
     }
 

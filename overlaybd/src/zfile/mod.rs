@@ -41,7 +41,6 @@ const BLOCK_CRC_SEED: u32 = 100_007;
 
 /// How the blocks of a ZFile are compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Codec {
     /// LZ4 is faster to read, and is upstream's default.
     Lz4 = 1,

@@ -15,7 +15,7 @@ pub struct ZFileWriter<W: Write> {
     block: Vec<u8>,
     stored: Vec<u8>,
     table: Vec<u8>,
-    /// After a failed write nobody knows how long the output is, so no table could describe it.
+    /// After a failed write the output's length is unknown, so no table could describe it.
     failed: bool,
 }
 

@@ -102,7 +102,7 @@ pub async fn anything_unreadable_stops_it(place: &Place) {
     assert_eq!((collected.blobs, collected.pieces), (1, 1));
 }
 
-/// Few contents and few ids, so that uploads keep meeting garbage that is theirs to reuse.
+/// The test uses few contents and few ids, so that uploads often find garbage that they can reuse.
 pub async fn uploads_survive_restless_collectors(place: &Place) {
     let (done, found_garbage) = (AtomicBool::new(false), AtomicBool::new(false));
     let reader = place.node(0);

@@ -7,7 +7,7 @@ use futures_util::future::{BoxFuture, try_join_all};
 
 use crate::support::*;
 
-/// The node that is asked, and what becomes of its bytes on the way.
+/// The peer that is asked, and a function that alters its bytes in transit.
 struct Through(Option<Store>, fn(&mut Vec<u8>));
 
 impl Peers for Through {

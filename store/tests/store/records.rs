@@ -35,7 +35,7 @@ pub async fn any_key_survives(place: &Place) {
 
 pub async fn one_creator_wins(place: &Place) {
     let nodes = Vec::from_iter((0..4).map(|number| place.node(number)));
-    // SeaweedFS can keep the losers waiting for seconds, hence so few.
+    // The test has few rounds, because SeaweedFS can keep the losing writers waiting for seconds.
     for round in 0..8 {
         let key = &format!("claims/{round}");
         let creates = (0..).zip(&nodes).map(async |(number, node)| node.create_record(key, &record(&[number])).await);

@@ -9,7 +9,7 @@ use crate::support::*;
 
 const MOUNT_POINT: &str = "AENV_STORE_TEST_XFS";
 
-/// Runs itself again in a mount namespace of its own, whose end also frees the loop device.
+/// The test runs itself again in a new mount namespace. The end of that namespace also frees the loop device.
 #[tokio::test]
 #[ignore = "needs root, mkfs.xfs and a loop device"]
 async fn on_xfs() {

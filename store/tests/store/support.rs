@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 pub const MIB: usize = 1 << 20;
 
-/// An empty store, and a way to its objects that bypasses the crate.
+/// An empty store, with direct access to its objects that bypasses the crate.
 pub struct Place {
     pub location: String,
     pub variables: Vec<(String, String)>,

@@ -32,7 +32,7 @@ impl Server {
         let log = File::create(folder.path().join("log")).unwrap();
         let mut command = Command::new(program);
         command.current_dir(folder.path()).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
-        // Given keys in its environment, it would use those too.
+        // The environment is cleared, because SeaweedFS would also use any keys that it found there.
         command.env_clear().env("HOME", folder.path()).env("TMPDIR", folder.path()).kill_on_drop(true);
         command.args(["server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]);
         command.args(["-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"]);

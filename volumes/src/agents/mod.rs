@@ -18,7 +18,7 @@ use crate::replies::ReplyKey;
 use crate::tree::Tree;
 use crate::{Error, Result, Volume};
 
-/// What the server knows of a running guest's agent. Zero stands for none.
+/// The current connections and sessions of a running guest's agent. An id of zero means that there is none.
 #[derive(Default)]
 pub struct Sessions {
     /// The id of the newest connection with each number.
@@ -77,8 +77,8 @@ impl Connection {
         Some(Self { guest, number, id })
     }
 
-    /// Returns the reply and its data, or `None` on a connection that another has replaced. The call has been sent
-    /// again on the new one, and the next reply may already have overwritten its stored reply.
+    /// Returns the reply and its data, or `None` if a newer connection has replaced this one. In that case the agent
+    /// has resent the call on the new connection, and a later reply may already have overwritten the stored one.
     fn answer(&self, call: &Call, data: &[u8]) -> Option<(Reply, Vec<u8>)> {
         let mut read = Vec::new();
         match self.perform(call, data, &mut read) {
@@ -138,7 +138,7 @@ impl Connection {
         })
     }
 
-    /// Makes a change, unless this is a repeat of the call that made it.
+    /// Makes a change, unless this call is a retransmission of one that already made it.
     fn once(&self, tree: &Tree, call: &Call, change: impl FnOnce() -> Result<Reply>) -> Result<Reply> {
         let call = encode(&(call.number, &call.request))?;
         let reply_key = ReplyKey { client: &self.guest.client, slot: self.number.into(), call: &call };

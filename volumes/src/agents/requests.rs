@@ -166,8 +166,8 @@ fn make(tree: &Tree, place: Location, NewInode { mode, uid, gid }: NewInode, tar
     tree.create(ROOT, place, inode)
 }
 
-/// Creates a file whose name the guest's kernel did not find. If another guest has made that file since, the kernel has
-/// checked nothing about it. Where the outcome is unclear, `Stale` makes the kernel look again.
+/// Creates a file whose name the guest's kernel did not find. If another guest has created the file since, the kernel
+/// has not checked its permissions. Where the outcome is unclear, `Stale` makes the kernel look the name up again.
 fn create(tree: &Tree, place: Location, new: NewInode, flags: i32) -> Result<Inode> {
     let mut file = match tree.lookup(ROOT, place)? {
         Some(file) if flags & libc::O_EXCL == 0 => file,

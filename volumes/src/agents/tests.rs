@@ -38,7 +38,7 @@ fn append(inode: u64) -> Request {
 }
 
 impl Agent {
-    /// It has yet to join.
+    /// Makes an agent that has connected but has not joined yet.
     fn arrive(volumes: &Arc<Volumes>, client: &str, writable: bool) -> Self {
         let id = volumes.find("", "shared").unwrap().id;
         let guest = volumes.admit(client, vec![Grant { volume: id.clone(), writable }]);
@@ -198,7 +198,7 @@ fn a_stopped_holder_gives_way_like_a_paused_one_and_is_told() {
     assert!(holder.lock(wanted, &[WHOLE]) && holder.lock(spare, &[WHOLE]));
     volumes.set_stopped("a", true);
     volumes.clients.let_grace_pass();
-    // The time counts from the first stop.
+    // The grace period counts from the first stop.
     volumes.set_stopped("a", true);
     assert!(other.lock(wanted, &[WHOLE]));
 
@@ -217,7 +217,8 @@ fn a_guests_changes_are_synced_when_it_asks_and_unasked() {
     agent.send(1, append(inode), b"data");
     assert_eq!((agent.ask(Request::SyncAll), agent.volume.unsynced()), (Reply::Done, (vec![], false)));
 
-    // A link to itself cannot be opened, so its sync fails. That shows that it was tried, and the next `fsync` is told.
+    // A link to itself cannot be opened, so its sync fails. The next `fsync` reports that, which proves that the sync
+    // was tried.
     let (path, moved) = (agent.volume.data_path(inode), agent.volume.data_path(0));
     fs::rename(&path, &moved).unwrap();
     std::os::unix::fs::symlink(&path, &path).unwrap();
@@ -364,7 +365,7 @@ fn a_volume_is_not_deleted_while_it_is_held_or_mounted() {
     assert!(volumes.hold(&id).is_none());
 }
 
-/// Agents in snapshots send these very bytes.
+/// Agents in existing snapshots send exactly these bytes.
 #[tokio::test]
 async fn the_wire_format_stays_and_an_overlong_frame_ends_the_connection() {
     let (_dir, volumes) = fresh();

@@ -1,6 +1,6 @@
-//! The arguments of NFS calls. A call is read whole before any of it is done.
+//! Parses the arguments of NFS calls. The server parses a whole call before it performs any part of it.
 
-use super::xdr::{Garbage, Parsed, Reader};
+use super::xdr::{Malformed, Parsed, Reader};
 use crate::inode::{Change, Kind, Time};
 
 pub const HANDLE_FORMAT: u8 = 1;
@@ -79,7 +79,7 @@ impl<'a> Call<'a> {
             6 => Action::Read { offset: input.u64()?, count: input.u32()? },
             7 => {
                 let (offset, count, stability, data) = (input.u64()?, input.u32()?, input.u32()?, input.bytes()?);
-                Action::Write { offset, stable: stability != 0, data: data.get(..count as usize).ok_or(Garbage)? }
+                Action::Write { offset, stable: stability != 0, data: data.get(..count as usize).ok_or(Malformed)? }
             }
             8..=11 => {
                 let (name, (what, change)) = (input.bytes()?, input.new_file(procedure)?);
@@ -107,7 +107,7 @@ impl<'a> Call<'a> {
 impl<'a> Reader<'a> {
     /// Parses a handle. A handle in another format names no volume.
     fn handle(&mut self) -> Parsed<Handle<'a>> {
-        let bytes = Some(self.bytes()?).filter(|bytes| bytes.len() <= MAX_HANDLE_BYTES).ok_or(Garbage)?;
+        let bytes = Some(self.bytes()?).filter(|bytes| bytes.len() <= MAX_HANDLE_BYTES).ok_or(Malformed)?;
         Ok(match bytes.strip_prefix(&[HANDLE_FORMAT]).and_then(<[u8]>::split_first_chunk) {
             Some((inode, volume)) => Handle { volume, inode: u64::from_be_bytes(*inode) },
             None => Handle { volume: b"", inode: 0 },
@@ -123,7 +123,7 @@ impl<'a> Reader<'a> {
             0 => Ok(None),
             1 => Ok(Some(Time::Now)),
             2 => Ok(Some(Time::At(self.time()?))),
-            _ => Err(Garbage),
+            _ => Err(Malformed),
         }
     }
 
@@ -145,7 +145,7 @@ impl<'a> Reader<'a> {
                 0 => (New::Unchecked, self.change()?),
                 1 => (New::Plain(Kind::File), self.change()?),
                 2 => (New::Exclusive(self.u64()? as i64), Change::default()),
-                _ => return Err(Garbage),
+                _ => return Err(Malformed),
             },
             9 => (New::Plain(Kind::Directory), self.change()?),
             10 => {

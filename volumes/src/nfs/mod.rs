@@ -1,7 +1,7 @@
 //! NFS 3 and its mount protocol (RFC 1813), for the guests in snapshots that the first release took.
 //!
-//! A handle is a volume's id and an inode's number. So a guest goes on after a restart of the server, a pause or a fork
-//! by connecting again.
+//! A file handle consists of a volume's id and an inode's number. A guest therefore only has to reconnect after a
+//! restart of the server, a pause or a fork.
 
 mod calls;
 mod procedures;

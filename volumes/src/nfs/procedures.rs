@@ -17,7 +17,7 @@ const FILE_SYNC: u32 = 2;
 /// The file system has hard links, symbolic links, the same limits throughout, and times that can be set.
 const PROPERTIES: u32 = 0x1b;
 const MAX_LISTING_BYTES: u32 = 64 << 10;
-/// Linux numbers its calls in order, and has far fewer than this under way.
+/// The size of a client's reply cache. Linux numbers its calls in order, and has far fewer than this in flight.
 const REPLY_SLOTS: u32 = 1024;
 /// How much of a call's arguments is kept to recognise a repeat of it.
 const REPLY_KEY_BYTES: usize = 256;
@@ -25,7 +25,7 @@ const REPLY_KEY_BYTES: usize = 256;
 const CHANGING_RIGHTS: u32 = 0x1c;
 
 impl Connection {
-    /// `sent` is the call's number and its arguments as they came.
+    /// Performs a call. `sent` holds the call's number and its arguments as they were received.
     pub(super) fn perform<'w>(
         &self,
         caller: &Caller,
@@ -141,10 +141,11 @@ impl Connection {
             Action::Limits => {
                 let transfers = [MAX_TRANSFER_BYTES, MAX_TRANSFER_BYTES, BLOCK_BYTES];
                 out.after(volume, &inode).words(&transfers).words(&transfers).u32(MAX_LISTING_BYTES);
-                // The longest file, and times exact to a nanosecond.
+                // The reply gives the maximum file size, and a time resolution of one nanosecond.
                 out.u64(i64::MAX as u64).words(&[0, 1, PROPERTIES])
             }
-            // Long names are refused, only root gives files away, and case matters and is kept.
+            // Long names are refused, only root may change a file's owner, and names are case-sensitive and keep their
+            // case.
             Action::PathLimits => {
                 out.after(volume, &inode).words(&[MAX_ENTRIES as u32, MAX_NAME_BYTES as u32, 1, 1, 0, 1])
             }
@@ -193,8 +194,9 @@ impl Connection {
         Ok(Some(inode))
     }
 
-    /// Linux makes a verifier from its clock and a process id, which can be equal in the children of a fork. So a call
-    /// does not count as a repeat of one that came on another connection that is still open.
+    /// Returns whether an exclusive create is a retransmission. Linux makes a verifier from its clock and a process id,
+    /// which can be equal in the children of a fork. A call therefore does not count as a repeat of one that came on
+    /// another connection that is still open.
     fn repeats(&self, claim: Option<ExclusiveCreate>, verifier: i64) -> bool {
         let is_rival = |connection| connection != self.id && self.server().connections.lock().contains(&connection);
         claim.is_some_and(|claim| claim.verifier == verifier && !is_rival(claim.connection))
@@ -221,7 +223,7 @@ fn list(
 ) -> Result<u32> {
     caller.require_directory(READ, directory)?;
     let (volume, may_look) = (tree.volume, caller.may(EXECUTE, directory));
-    // Two words end the reply.
+    // The limit leaves space for the two words that end the reply.
     let end = (out.0.len() + max_bytes.min(MAX_LISTING_BYTES) as usize).saturating_sub(8);
     // Cookies never go out of date, so their verifier is always the same.
     let first = out.after(volume, directory).u64(0).0.len();

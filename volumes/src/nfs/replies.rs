@@ -10,7 +10,7 @@ pub const NOT_SUPPORTED: u32 = 10_004;
 pub const TOO_SMALL: u32 = 10_005;
 pub const BLOCK_BYTES: u32 = 4096;
 
-/// NFS has Linux's numbers for most errors.
+/// Converts a Linux error number to an NFS status. Most errors have the same number in both.
 pub fn status_of(error: i32) -> u32 {
     match error {
         libc::ENAMETOOLONG => 63,
@@ -47,7 +47,8 @@ impl Writer {
     }
 
     pub fn attributes(&mut self, volume: &Volume, inode: &Inode) -> &mut Self {
-        // A client takes two exports with the same number for one file system. Ids are random hexadecimal.
+        // A client treats two exports with the same number as one file system. Volume ids are random hexadecimal, so
+        // their first 16 digits make a distinct number.
         let file_system = volume.info().id.get(..16).and_then(|id| u64::from_str_radix(id, 16).ok()).unwrap_or(0);
         self.words(&[inode.kind as u32, inode.mode, inode.links, inode.uid, inode.gid]);
         self.u64(inode.size).u64(inode.size.next_multiple_of(BLOCK_BYTES.into())).words(&[0, 0]);

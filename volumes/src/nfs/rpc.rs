@@ -1,7 +1,7 @@
 //! ONC RPC (RFC 5531), and the mount protocol.
 
 use super::calls::Call;
-use super::xdr::{Garbage, Parsed, Reader, Writer};
+use super::xdr::{Malformed, Parsed, Reader, Writer};
 use super::{Connection, LAST_FRAGMENT};
 use crate::inode::{Caller, ROOT};
 
@@ -50,7 +50,7 @@ impl Connection {
         let number = input.u32()?;
         out.words(&[number, REPLY]);
         if input.u32()? != CALL {
-            return Err(Garbage);
+            return Err(Malformed);
         }
         if input.u32()? != RPC_VERSION {
             out.words(&[DENIED, RPC_MISMATCH, RPC_VERSION, RPC_VERSION]);
@@ -71,13 +71,13 @@ impl Connection {
             (NFS, _) => match Call::read(procedure, input) {
                 Ok(Some(call)) => self.perform(&caller, &call, (number, arguments), out.u32(SUCCESS)),
                 Ok(None) => out.u32(NO_PROCEDURE),
-                Err(Garbage) => out.u32(GARBAGE_ARGUMENTS),
+                Err(Malformed) => out.u32(GARBAGE_ARGUMENTS),
             },
             (MOUNT, MNT) => {
                 match input.bytes().map(|path| self.guest.volume(path.strip_prefix(b"/").unwrap_or_default())) {
                     Ok(Ok(volume)) => out.words(&[SUCCESS, 0]).handle(&volume, ROOT).words(&[1, AUTH_UNIX]),
                     Ok(Err(_)) => out.words(&[SUCCESS, MNT_DENIED]),
-                    Err(Garbage) => out.u32(GARBAGE_ARGUMENTS),
+                    Err(Malformed) => out.u32(GARBAGE_ARGUMENTS),
                 }
             }
             (MOUNT, DUMP) => out.u32(SUCCESS).bool(false),
@@ -102,10 +102,10 @@ fn read_caller(flavor: u32, body: &mut Reader) -> Parsed<Caller> {
             let (_stamp, _machine) = (body.u32()?, body.bytes()?);
             let (uid, gid, count) = (body.u32()?, body.u32()?, body.u32()?);
             if count > MAX_GROUPS {
-                return Err(Garbage);
+                return Err(Malformed);
             }
             Ok(Caller { uid, gid, groups: (0..count).map(|_| body.u32()).collect::<Parsed<_>>()? })
         }
-        _ => Err(Garbage),
+        _ => Err(Malformed),
     }
 }

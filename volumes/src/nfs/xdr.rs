@@ -2,15 +2,15 @@
 
 /// The call ends too soon, or has a value that its type does not allow.
 #[derive(Debug)]
-pub struct Garbage;
+pub struct Malformed;
 
-pub type Parsed<T> = Result<T, Garbage>;
+pub type Parsed<T> = Result<T, Malformed>;
 
 pub struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
     fn array<const N: usize>(&mut self) -> Parsed<[u8; N]> {
-        let (bytes, rest) = self.0.split_first_chunk().ok_or(Garbage)?;
+        let (bytes, rest) = self.0.split_first_chunk().ok_or(Malformed)?;
         self.0 = rest;
         Ok(*bytes)
     }
@@ -25,7 +25,7 @@ impl<'a> Reader<'a> {
 
     pub fn bytes(&mut self) -> Parsed<&'a [u8]> {
         let length = self.u32()? as usize;
-        let (padded, rest) = self.0.split_at_checked(length.next_multiple_of(4)).ok_or(Garbage)?;
+        let (padded, rest) = self.0.split_at_checked(length.next_multiple_of(4)).ok_or(Malformed)?;
         self.0 = rest;
         Ok(&padded[..length])
     }
@@ -34,7 +34,7 @@ impl<'a> Reader<'a> {
         match self.u32()? {
             0 => Ok(None),
             1 => read(self).map(Some),
-            _ => Err(Garbage),
+            _ => Err(Malformed),
         }
     }
 }

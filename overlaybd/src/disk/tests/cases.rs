@@ -1,4 +1,4 @@
-//! Particular promises that the random model does not reach or cannot count.
+//! Tests of specific guarantees that the random model does not reach or cannot count.
 
 use std::sync::Arc;
 

@@ -48,11 +48,12 @@ impl World {
         }
     }
 
-    /// One process: it opens the disk and works until it crashes or has taken `steps`. Says if the fault struck.
+    /// Simulates one process, which opens the disk and works until it crashes or has taken `steps`. Returns whether the
+    /// fault occurred.
     fn live(&mut self, plan: Option<(Fault, u64)>, steps: usize) -> bool {
         self.sim.host().plan = plan;
         if let Some(disk) = self.open() {
-            // Some lives seldom flush or seal, so that the log grows until it is rewritten.
+            // Some processes seldom flush or seal, so that the log grows until it is rewritten.
             let calm = self.rng.random_bool(0.5);
             for _ in 0..steps {
                 let failed = self
@@ -118,7 +119,7 @@ impl World {
         Some(disk)
     }
 
-    /// Reads the whole disk, checks it, and holds the disk to what it answered.
+    /// Reads and checks the whole disk. From then on, the model accepts only the values that were read.
     fn observe(&mut self, disk: &Disk) -> Vec<u64> {
         let image = read_stamps(disk, 0..SECTORS);
         for (sector, (allowed, &stamp)) in self.current.iter_mut().zip(&image).enumerate() {

@@ -114,7 +114,7 @@ impl Host {
         self.unsynced_names.push(relink);
     }
 
-    /// Clears the way for a new process, after a power cut if that is what struck.
+    /// Prepares for a new process, and first applies the power cut if that was the fault.
     pub fn restart(&mut self) {
         if self.crashed.take() != Some(Fault::PowerCut) {
             return;
@@ -186,7 +186,7 @@ impl Sim {
         self.host.lock()
     }
 
-    /// Runs a call that either happens whole or, if struck, not at all.
+    /// Runs a call that either completes or, if the fault hits it, has no effect.
     fn atomically<T>(&self, call: impl FnOnce(&mut Host) -> T) -> io::Result<T> {
         let mut host = self.host();
         outcome(host.strikes()?)?;
