@@ -45,7 +45,7 @@ impl Accounts {
         let name = if name.is_empty() { "0" } else { name };
         let uid = parse_id(name);
         let by_name = self.users().find(|(user, _)| user.name == name);
-        // An image that says `USER 1000` does not mean the account that was added to it.
+        // An image that says `USER 1000` does not mean the account that the agent has added with that uid.
         let by_uid = || self.users().find(|(user, added)| Some(user.uid) == uid && !added);
         let listed = by_name.or_else(by_uid).map(|(user, _)| user);
         let unlisted = || Some(User { name: name.into(), uid: uid?, gid: 0, groups: Vec::new(), home: "/".into() });

@@ -21,8 +21,8 @@ type Action = Box<dyn FnOnce() + Send>;
 pub struct AckTracker(Arc<Mutex<Option<Action>>>);
 
 impl AckTracker {
-    /// Call it just before yielding a part of the body. `action` is dropped if the connection ends first, or in favour
-    /// of that of a later part.
+    /// Runs `action` once the peer has acknowledged the next part of the body. Call it just before yielding that part.
+    /// The action is dropped if the connection ends first, or if a later part's action replaces it.
     pub fn on_ack(&self, action: impl FnOnce() + Send + 'static) {
         *lock(&self.0) = Some(Box::new(action));
     }

@@ -1,4 +1,4 @@
-//! Adds to an image what E2B's SDKs presume and container runtimes supply: the account `user`, and local host names.
+//! Adds to an image what E2B's SDKs expect and container runtimes supply: the account `user`, and local host names.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -119,7 +119,7 @@ fn add_account(etc: &Path, name: &str, comment: &str) -> Result<Option<(u32, u32
         }
     };
     passwd.append(&format!("{name}:x:{uid}:{gid}:{comment}:/home/{name}:/bin/bash"))?;
-    // PAM turns away an account that the shadow file does not list, even where no password is asked for.
+    // PAM rejects an account that the shadow file does not list, even where no password is asked for.
     if etc.join("shadow").exists() {
         Table::read(etc.join("shadow"))?.append(&format!("{name}:*:::::::"))?;
     }

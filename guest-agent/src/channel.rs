@@ -38,13 +38,14 @@ impl Channel {
     pub fn read_now(&self, buffer: &mut Vec<u8>) -> io::Result<()> {
         buffer.clear();
         match rustix::io::read(self.fd(), rustix::buffer::spare_capacity(buffer)) {
-            // This is how a terminal says that its last user has gone.
+            // A terminal returns `EIO` once the last process has closed its other end.
             Ok(_) | Err(rustix::io::Errno::IO) => Ok(()),
             Err(errno) => Err(errno.into()),
         }
     }
 
-    /// Reads on in the background, for a pipe that descendants may still hold. Closing it would kill them with SIGPIPE.
+    /// Reads and discards the output in the background. Descendants may still hold the pipe, and closing it would kill
+    /// them with SIGPIPE.
     pub fn discard(self: Arc<Self>) {
         tokio::spawn(async move {
             let mut chunk = Vec::with_capacity(CHUNK_BYTES);

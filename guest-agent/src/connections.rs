@@ -1,6 +1,7 @@
-//! The order in which connections arrived, on all ports together.
+//! Tracks the order in which connections arrived, on all ports together.
 //!
-//! A restored guest holds connections whose peers are gone. Nothing would ever arrive to tell it so.
+//! A restored guest holds connections whose peers are gone. No packet would ever tell it so, and the agent must close
+//! them itself.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,7 +44,8 @@ impl Connection {
             _ = oldest_alive.wait_for(|oldest| *oldest > self.serial), if self.from_host => {}
             _ = work(&mut stream) => return,
         }
-        // After an orderly close the kernel would keep the socket, and retransmit to nobody.
+        // The connection is reset, because after an orderly close the kernel would keep the socket and retransmit to a
+        // peer that is gone.
         let _ = rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO));
     }
 }

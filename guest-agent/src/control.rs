@@ -113,7 +113,7 @@ async fn image(
     State((sandbox, systemd)): State<(Arc<Sandbox>, Arc<Systemd>)>,
     body: Bytes,
 ) -> Result<StatusCode, ControlError> {
-    // A guest that was on standby gets this for a build's step, which runs with no init, as under Docker.
+    // A guest from a standby snapshot gets this call for a build's step. As under Docker, a step runs without an init.
     let systemd = (!system::boots_to_standby()).then_some(systemd);
     take_image(&sandbox, parse_image(&body)?, systemd).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -13,7 +13,8 @@ use crate::paths;
 
 pub const ROOT_DISK: &str = "/dev/vda";
 
-/// Both kinds of background work would touch every block group of a disk that is fetched on demand.
+/// The options turn off ext4's background initialization and prefetching. Both would touch every block group of a disk
+/// that is fetched on demand.
 const OPTIONS: &str = "nodiscard,noinit_itable,no_prefetch_block_bitmaps";
 /// `mke2fs` may leave the end of a device unused, up to one block group.
 const GROUP_BYTES: u64 = 128 << 20;
@@ -47,7 +48,7 @@ impl Superblock {
     }
 }
 
-/// Mounts a read-only device read-only. On any other, the file system grows to fill it.
+/// Mounts a device, read-only if the device is. On a writable device, it also grows the file system to fill it.
 pub fn mount(device: &str, target: &Path, flags: MountFlags, extra_options: &str) -> io::Result<()> {
     let mut file = File::open(device)?;
     let superblock = Superblock::read(&file)?;
@@ -80,8 +81,9 @@ pub fn mount(device: &str, target: &Path, flags: MountFlags, extra_options: &str
     }
 }
 
-/// Under `noinit_itable` the kernel zeroes all new inode tables on the spot. Otherwise it leaves them to a thread, which
-/// rests for this multiple of each table's time, and which the second remount ends.
+/// Grows the file system. Under `noinit_itable` the kernel would zero all new inode tables at once, so this remounts
+/// without that option. The kernel then leaves them to a thread, which sleeps for the given multiple of each table's
+/// time, and which the second remount stops.
 fn grow(target: &Path, flags: MountFlags, mut blocks: u64) -> io::Result<()> {
     mount_remount(target, flags, "init_itable=100000")?;
     let grown = control(target, EXT4_IOC_RESIZE_FS, &mut blocks);

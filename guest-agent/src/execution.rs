@@ -100,8 +100,8 @@ impl ExecContext {
         resolved
     }
 
-    /// Opens a resolved path. `/proc/self` leads nowhere for the agent, which is outside the workload's PID namespace,
-    /// so the workload's first process stands in for it.
+    /// Opens a resolved path. `/proc/self` does not resolve for the agent, which is outside the workload's PID
+    /// namespace, so this uses the workload's first process instead.
     pub fn open(&self, path: &Path, options: &OpenOptions) -> io::Result<File> {
         options.open(path).or_else(|error| {
             let target = paths::resolve(Path::new("/"), path).unwrap_or_else(|_| path.into());

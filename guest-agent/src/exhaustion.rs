@@ -18,7 +18,7 @@ use crate::error::{Context, OsError};
 use crate::sandbox::lock;
 use crate::{uplink, workload};
 
-/// A read that offers less than a whole record fails.
+/// The buffer must hold a whole record of the kernel's log, or the read fails.
 const RECORD_BYTES: usize = 8192;
 const KEPT_KILLS: usize = 256;
 const MAX_ANCESTORS: usize = 256;
@@ -67,8 +67,8 @@ impl Leader {
         Self { pid, session, started }
     }
 
-    /// Describes the last OOM kill of this process or a descendant. The kernel logs one before its victim can exit. A
-    /// victim that could not be traced counts only if `saw_a_kill`, which is what its exit status says.
+    /// Describes the last OOM kill of this process or a descendant. The kernel logs a kill before its victim can exit.
+    /// A victim that could not be traced counts only if `saw_a_kill`, which the caller derives from the exit status.
     pub fn oom_kill(&self, saw_a_kill: bool) -> Option<String> {
         let mut kills = lock(&KILLS);
         catch_up(&mut kills);
@@ -87,7 +87,7 @@ fn catch_up(kills: &mut VecDeque<Kill>) {
                 let Some((victim, name)) = str::from_utf8(&record[..length]).ok().and_then(parse) else { continue };
                 let kill = Kill::of(victim, name);
                 note(true, &kill.description, &[]);
-                // The log has it even if the node is away.
+                // A failure is ignored, because the guest's log has the report even if the node is unreachable.
                 let _ = uplink::within(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)))
                     .and_then(|socket| socket.send_to(kill.description.as_bytes(), OUT_OF_MEMORY_ADDRESS));
                 if kills.len() == KEPT_KILLS {
@@ -104,7 +104,7 @@ fn catch_up(kills: &mut VecDeque<Kill>) {
 
 /// Returns the victim and its name. Kills within a container's own limit begin with other words, and are left out.
 fn parse(record: &str) -> Option<(Pid, &str)> {
-    // The kernel's own errors have priority 3. What a process writes to the log never has.
+    // The kernel's own errors have priority 3. A message that a process writes to the log never has that value.
     let message = record.strip_prefix("3,")?.split_once(';')?.1;
     let (pid, rest) = message.strip_prefix("Out of memory: Killed process ")?.split_once(' ')?;
     Some((Pid::from_raw(pid.parse().ok().filter(|pid| *pid > 0)?)?, rest.split_once(" total-vm:")?.0))
@@ -112,7 +112,7 @@ fn parse(record: &str) -> Option<(Pid, &str)> {
 
 impl Kill {
     fn of(victim: Pid, name: &str) -> Self {
-        // These two need no memory, and so cannot be held up.
+        // These two calls need no memory, so the shortage cannot delay them.
         let pid = workload::pid_inside(victim);
         let own_session = rustix::process::getsid(Some(victim)).ok().and_then(workload::pid_inside);
         let stat = |pid: i32| procfs::process::Process::new(pid).and_then(|process| process.stat()).ok();
@@ -125,18 +125,18 @@ impl Kill {
     }
 }
 
-/// Logs that the root disk has no inodes or no room left, once each time that happens. Programs report both as "No
+/// Logs that the root disk has run out of inodes or of space, once each time that happens. Programs report both as "No
 /// space left on device".
 pub fn check_disk() {
-    static LACKED_INODES: AtomicBool = AtomicBool::new(false);
-    static LACKED_ROOM: AtomicBool = AtomicBool::new(false);
+    static OUT_OF_INODES: AtomicBool = AtomicBool::new(false);
+    static OUT_OF_SPACE: AtomicBool = AtomicBool::new(false);
     let Ok(disk) = rustix::fs::statvfs("/") else { return };
     let is_news = |lacked: &AtomicBool, lacks: bool| !lacked.swap(lacks, Ordering::Relaxed) && lacks;
-    if is_news(&LACKED_INODES, disk.f_ffree == 0) {
+    if is_news(&OUT_OF_INODES, disk.f_ffree == 0) {
         let inodes = disk.f_files;
         note(true, &format!("out of inodes: the disk holds at most {inodes} files; ask for more with diskSizeMB"), &[]);
     }
-    if is_news(&LACKED_ROOM, disk.f_bavail == 0) {
+    if is_news(&OUT_OF_SPACE, disk.f_bavail == 0) {
         note(true, "out of disk space: the root disk is full; ask for more with diskSizeMB", &[]);
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 /// Fails with the name of a field that `T` lacks, at any depth, unless that is null or empty.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
     let (mut reader, mut unknown) = (serde_json::Deserializer::from_slice(json), Vec::new());
-    // An option on the way to a field shows as `?`.
+    // In the path of a field, each enclosing `Option` appears as `?`.
     let parsed = serde_ignored::deserialize(&mut reader, |path| unknown.push(path.to_string().replace("?.", "")))?;
     reader.end()?;
     if unknown.is_empty() {

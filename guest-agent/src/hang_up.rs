@@ -31,8 +31,8 @@ type SocketId = [u8; ID.end - ID.start];
 
 pub fn outside_connections() -> Result<(), OsError> {
     let translated = translated_peers();
-    // The guest's own address is the only one that leads outside, so without NAT no other namespace has a way.
-    // The workload can unmount or cover /proc, which must not keep it from being resumed.
+    // Only the guest's own address leads outside, so other namespaces can have outside connections only through NAT.
+    // The workload can unmount or cover /proc, and that must not make its resume fail.
     if !translated.is_empty()
         && let Err(error) = reset_in_other_namespaces(&translated)
     {
@@ -120,7 +120,7 @@ fn reset_where(is_gone: impl Fn(SocketAddrV4) -> bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Only IPv4 leaves the guest, though sockets of either family speak it.
+/// Only IPv4 leaves the guest, but IPv6 sockets can carry IPv4 connections too.
 fn peer(family: i32, id: &SocketId) -> Option<SocketAddrV4> {
     let address = match family {
         libc::AF_INET => id[PEER].first_chunk::<4>().copied().map(Ipv4Addr::from),

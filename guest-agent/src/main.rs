@@ -55,14 +55,14 @@ use crate::systemd::Systemd;
 
 /// Threads that warm-up started are part of the snapshot. Retiring them would wake an idle guest and slow the next
 /// request.
-const IDLE_THREAD_LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
+const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 fn main() -> ExitCode {
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("serve") if init::is_agent() => uplink::inherit().and_then(|()| run(serve())),
         Some("build") if init::is_builder() => uplink::inherit().and_then(|()| run(builder::serve())),
         Some(workload::INIT_ROLE) if init::is_workload_init() => workload::run_init(),
-        // The kernel hands init the words of its command line that it does not know, so arguments prove nothing.
+        // This check comes first, because the kernel passes unknown words of its command line to init as arguments.
         _ if init::is_first_process() => init::run(),
         _ => {
             eprintln!(
@@ -84,13 +84,14 @@ fn main() -> ExitCode {
 fn run<T>(role: impl Future<Output = Result<T, OsError>>) -> Result<T, OsError> {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .thread_keep_alive(IDLE_THREAD_LIFE)
+        .thread_keep_alive(THREAD_KEEP_ALIVE)
         .build()
         .context("start the runtime")?
         .block_on(role)
 }
 
-/// Lets a transfer's buffers be used again. By default each would go back to the kernel, and be faulted in anew.
+/// Makes the allocator keep freed buffers for reuse. By default it would return each to the kernel, and the next
+/// transfer would fault it in again.
 fn keep_freed_buffers() {
     for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 6 << 20)] {
         // SAFETY: this takes two numbers, and the runtime has started no other thread yet.
@@ -114,7 +115,7 @@ async fn serve() -> Result<(), OsError> {
         tokio::spawn(bind(port, Peers::Any)?.serve_http(router));
     }
     let tunnel = bind(TUNNEL_PORT, Peers::Host)?;
-    // This port is bound last, because an answer from it promises that the others listen.
+    // This port is bound last, because the host takes an answer on it to mean that all ports are listening.
     let control = bind(CONTROL_PORT, Peers::Host)?;
 
     tokio::spawn(tunnel::serve(tunnel));

@@ -1,4 +1,4 @@
-//! Paths through links that may lead nowhere yet.
+//! Resolves paths through symbolic links whose targets may not exist yet.
 
 use std::ffi::OsString;
 use std::fs;
@@ -44,7 +44,7 @@ fn parts(path: &Path) -> impl DoubleEndedIterator<Item = OsString> {
     named.map(|part| part.as_os_str().to_owned())
 }
 
-/// Makes `path` lead to a folder, and returns where that is. The folders that it makes go to `owner`.
+/// Creates the folder that `path` resolves to, and returns the resolved path. `owner` owns the folders that it creates.
 pub fn make_folder(path: impl AsRef<Path>, owner: Option<(u32, u32)>) -> io::Result<PathBuf> {
     let folder = resolve(Path::new("/"), path.as_ref())?;
     let missing: Vec<&Path> = folder.ancestors().take_while(|ancestor| !ancestor.is_dir()).collect();

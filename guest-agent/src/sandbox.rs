@@ -20,9 +20,11 @@ pub struct Settings {
     sandbox_variables: Variables,
     pub access_token: Option<String>,
     pub open_interpreter: bool,
-    /// Rises each time the guest is restored as a new sandbox or by a rollback, and not when it resumes.
+    /// A counter that increases each time the guest is restored as a new sandbox or by a rollback, but not when it
+    /// resumes.
     pub branch: u64,
-    /// Rises with every change, so that a process kept in a snapshot can tell when it must catch up.
+    /// A counter that increases with every change, so that a process from a snapshot can tell that its settings are out
+    /// of date.
     pub generation: u64,
 }
 
@@ -90,7 +92,8 @@ impl Sandbox {
     }
 }
 
-/// A panic costs one request. Every critical section leaves its data whole, so the others carry on.
+/// Locks a mutex and ignores poisoning. Every critical section leaves its data consistent, so a panic fails only its
+/// own request.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -20,7 +20,8 @@ use crate::connections::{Connection, Connections};
 use crate::error::{Context, OsError};
 use crate::uplink;
 
-/// Each command is a connection, and a burst of them arrives faster than they start. Those beyond the queue may be reset.
+/// The listen queue is long, because each command is a connection and a burst arrives faster than commands start. The
+/// kernel may reset connections that do not fit.
 const BACKLOG: u32 = 4096;
 /// Accepting fails while memory or descriptors are short, and retrying at once would starve whoever frees them.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);

@@ -26,7 +26,7 @@ const SCRIPTS: [(&str, &str); 8] = [
     ("/.aenv/stand-ins/ss", include_str!("../shell/ss.sh")),
 ];
 
-/// Writes into the initramfs, so it comes before the root disk is entered.
+/// Call this before entering the root disk, because it writes into the initramfs.
 pub fn install_scripts() -> Result<(), OsError> {
     fs::create_dir_all(STAND_INS).context(format_args!("create {STAND_INS}"))?;
     for (path, text) in SCRIPTS {
@@ -40,7 +40,7 @@ pub fn image_has_bash() -> bool {
     Path::new(BASH).exists()
 }
 
-/// The stock ready commands also call `grep` and `sleep`, which are among the applets.
+/// Adds the applets to `PATH`, because E2B's standard ready commands also call `grep` and `sleep`.
 pub fn add_ready_tools(environment: &mut Variables) {
     extend_path(environment, STAND_INS);
     extend_path(environment, APPLETS);

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Context, OsError};
 
-/// A trim also drops the template's cache, which costs the host nothing and saves time. The growth must be worth that.
+/// The agent trims only once the cache has grown by this much. A trim also drops the template's cached pages, which
+/// cost the host nothing and speed the guest up.
 const MIN_GROWTH_KIB: u64 = 32 << 10;
 
 static BASELINE_KIB: AtomicU64 = AtomicU64::new(0);

@@ -1,4 +1,5 @@
-//! Makes the image's programs trust the authority with which the node signs the connections that it intercepts.
+//! Makes the image's programs trust the certificate authority with which the node signs the connections that it
+//! intercepts.
 
 use std::fs;
 use std::io::{self, ErrorKind};

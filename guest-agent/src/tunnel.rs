@@ -31,7 +31,8 @@ async fn relay(host: &mut TcpStream) -> io::Result<()> {
     host.write_u8(TUNNEL_OPEN).await?;
     let copied = copy_bidirectional_with_sizes(host, &mut server, BUFFER_BYTES, BUFFER_BYTES).await;
     if copied.is_err() {
-        // An orderly close would let a reply that was cut short pass for a whole one.
+        // The connection is reset, because after an orderly close the client could mistake a truncated reply for a
+        // complete one.
         rustix::net::sockopt::set_socket_linger(host, Some(std::time::Duration::ZERO))?;
     }
     copied.map(drop)

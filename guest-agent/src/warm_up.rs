@@ -55,7 +55,8 @@ pub async fn envd(settings: Arc<Settings>) -> Result<(), WarmUpError> {
     let client = Client(settings.access_token.as_deref().unwrap_or_default());
     // Login scripts written for another shell are left for a user's first command to run.
     let arguments: &[&str] = if has_bash { &["-l", "-c", "true"] } else { &["-c", "true"] };
-    // The first round loads things and the second takes the paths that find them loaded. The answers do not matter.
+    // The first round loads code and data, and the second runs the paths that find them loaded. The responses do not
+    // matter.
     for _ in 0..2 {
         client.bash(arguments).await?;
         client.send(ENVD_PORT, Request::post("/filesystem.Filesystem/Stat"), JSON, r#"{"path":"/"}"#).await?;

@@ -63,7 +63,7 @@ pub fn spawn(command: &mut Command) -> io::Result<Child> {
     let Some(namespaces) = NAMESPACES.get() else { return command.spawn() };
     start_children_in(&namespaces.workload)?;
     let child = command.spawn();
-    // Until it is back, this thread cannot start another thread.
+    // This thread cannot start another thread until it has switched back to the agent's namespace.
     start_children_in(&namespaces.agent)?;
     child
 }
@@ -93,7 +93,8 @@ pub fn signal(pid: u32, signal: Signal) {
     }
 }
 
-/// The socket to the first process. A byte on it asks for systemd. It then closes, or carries the reason why not.
+/// The socket to the namespace's first process. Sending a byte asks that process to become systemd. The socket then
+/// closes, or returns the reason for a failure.
 pub struct Handover(UnixStream);
 
 impl Handover {
@@ -115,7 +116,8 @@ pub fn run_init() -> Result<(), OsError> {
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         rustix::process::setsid()?;
         rustix::thread::set_name(c"init")?;
-        // Rust has handlers for these two, which would let them through.
+        // Rust installs handlers for these two signals, and the kernel delivers a signal to a first process that has a
+        // handler.
         set_disposition(libc::SIGSEGV, libc::SIG_DFL);
         set_disposition(libc::SIGBUS, libc::SIG_DFL);
         // The kernel then reaps orphans by itself.

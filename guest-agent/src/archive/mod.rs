@@ -61,7 +61,8 @@ fn os_string(bytes: &[u8]) -> OsString {
     OsStr::from_bytes(bytes).to_owned()
 }
 
-/// A body for blocking code. It lends out the connection's own buffers, since copying is slow under emulation.
+/// A request body that blocking code can read. It exposes the connection's own buffers, since copying is slow under
+/// emulation.
 pub struct Received {
     stream: BodyDataStream,
     chunk: Bytes,
@@ -73,8 +74,8 @@ impl Received {
         Self { stream: body.into_data_stream(), chunk: Bytes::new(), runtime: Handle::current() }
     }
 
-    /// Reads the rest of the body, such as padding. Even after a failure, the host gets the reason only if it can
-    /// finish sending.
+    /// Reads the rest of the body, such as padding. This is needed after a failure too, because the host reads the
+    /// error only once it has finished sending.
     pub fn drain(mut self) -> io::Result<()> {
         while !self.fill_buf()?.is_empty() {
             self.chunk.clear();

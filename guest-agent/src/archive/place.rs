@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use super::{Entry, Kind, Reader};
 use crate::paths::{is_absent, is_folder};
 
-/// These describe the machine that packed the archive.
+/// These attributes are skipped, because they describe the host that packed the archive.
 const FOREIGN_XATTRS: [&str; 2] = ["security.selinux", "system.nfs4_acl"];
 const MAX_XATTR_LIST_BYTES: usize = 64 << 10;
 
@@ -23,7 +23,7 @@ pub struct Location<'a> {
     pub path: &'a Path,
     /// The same place, as a name in an open folder.
     pub at: (BorrowedFd<'a>, &'a OsStr),
-    /// New files here get an ACL from their folder.
+    /// Whether new files in this folder inherit an ACL from it.
     pub inherits_acl: bool,
 }
 
@@ -32,8 +32,8 @@ impl<'a> Location<'a> {
         Self { path, at: (CWD, path.as_os_str()), inherits_acl: false }
     }
 
-    /// Fails with `AlreadyExists`, having read nothing, if the name is taken. A hard link's target is used as it stands.
-    /// The caller sets a folder's times, once it has filled it.
+    /// Creates the entry. If the name is taken, it fails with `AlreadyExists` before it reads any content. It does not
+    /// resolve a hard link's target. The caller sets a folder's times once it has filled the folder.
     pub fn create(&self, entry: &Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
         let ((folder, name), mode) = (self.at, Mode::from_raw_mode(entry.mode & 0o777));
         match &entry.kind {
@@ -47,7 +47,7 @@ impl<'a> Location<'a> {
                 rustix::fs::mkdirat(folder, name, mode)?;
                 return self.describe(entry, self.inherits_acl);
             }
-            // The inode has its attributes already.
+            // A hard link shares an inode whose attributes are already set.
             Kind::HardLink(target) => return Ok(rustix::fs::linkat(CWD, target, folder, name, AtFlags::empty())?),
             Kind::Symlink(target) => rustix::fs::symlinkat(target, folder, name)?,
             Kind::Node(kind, device) => rustix::fs::mknodat(folder, name, *kind, mode, *device)?,

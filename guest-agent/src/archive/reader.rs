@@ -1,6 +1,7 @@
-//! Reads a tar stream as Go's reader does, which is what container tools unpack with.
+//! Reads a tar stream as Go's reader does, because container tools unpack with that reader.
 //!
-//! The `tar` crate knows no PAX sparse files, and takes a newline in an attribute's value for the end of its record.
+//! The `tar` crate does not support PAX sparse files, and mistakes a newline in an attribute's value for the end of its
+//! record.
 
 use std::fs::File;
 use std::io::{self, BufRead, ErrorKind, Seek, SeekFrom, Write};

@@ -15,7 +15,8 @@ pub struct Map {
 }
 
 impl Map {
-    /// Reads the part of the map that follows the header, and takes it from `stored` where it counts as content.
+    /// Reads the part of the map that follows the header. In formats that count the map as file content, it subtracts
+    /// the map's size from `stored`.
     pub fn read(
         header: &Header,
         records: &Records,

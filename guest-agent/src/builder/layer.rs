@@ -60,7 +60,8 @@ impl Layer<'_> {
                 return Err(invalid("the root must be a folder"));
             }
             self.folder_times.insert(self.root.to_owned(), entry.times.clone());
-            // A tar of a fresh temporary folder says 0700, and Docker lets everyone in all the same.
+            // A tar of a fresh temporary folder gives the root the mode 0700, but Docker still lets every user enter
+            // it.
             entry.mode |= 0o755;
             return Location::new(self.root).update_folder(entry);
         };
@@ -108,7 +109,7 @@ impl Layer<'_> {
         if let Some(parent) = self.parent.as_ref().filter(|parent| parent.listed == listed.as_os_str()) {
             return Ok(parent.clone());
         }
-        // A folder with times is a real one, so no link lies on the way to it.
+        // A folder with recorded times is a real folder, so its path contains no symbolic link.
         let mut path = self.root.join(listed);
         if !self.folder_times.contains_key(&path) {
             path = paths::resolve(self.root, listed)?;

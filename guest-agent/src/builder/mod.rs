@@ -27,7 +27,8 @@ use crate::server::{Peers, Port};
 use crate::system::run_tool;
 
 const MOUNT_POINT: &str = "/newroot";
-/// A disk whose conversion fails is thrown away, so a journal would only slow the work and swell each layer.
+/// The disk is mounted without a journal. A disk whose conversion fails is discarded, so a journal would only slow the
+/// work and enlarge each layer.
 const MOUNT_OPTIONS: &str = "noload,dioread_lock";
 
 /// The blocking work itself holds this lock, because it outlives a request that the host abandons.
@@ -56,7 +57,8 @@ async fn on_disk<T: Send + 'static>(
     Ok(done.await?)
 }
 
-/// A new disk reads as zeros. Saying so keeps the inode tables and the journal out of the image's first layer.
+/// Formats the disk, and tells mke2fs that it already reads as zeros. That keeps the inode tables and the journal out
+/// of the image's first layer.
 fn format() -> Result<(), OsError> {
     let extended = "assume_storage_prezeroed=1,nodiscard";
     run_tool("/sbin/mke2fs", &["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-E", extended, ROOT_DISK])
@@ -83,7 +85,7 @@ fn apply_to_disk(archive: impl BufRead) -> Result<LayerOutcome, OsError> {
     outcome.and_then(|outcome| unmounted.map(|()| outcome))
 }
 
-/// ext4 also says "no space" of limits that no larger disk lifts, such as that on a file's attributes.
+/// ext4 also reports "no space" for limits that a larger disk would not lift, such as the limit on a file's attributes.
 fn outcome_of(applied: Result<(), OsError>, root: &Path) -> Result<LayerOutcome, OsError> {
     let room = rustix::fs::statvfs(root).context("measure the root disk")?;
     let is_full = room.f_ffree == 0 || room.f_bavail * 100 < room.f_blocks * FULL_BELOW_PERCENT;

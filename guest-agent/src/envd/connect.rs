@@ -121,7 +121,7 @@ pub struct Timing {
     keepalive: Duration,
 }
 
-/// Never completes when there is no deadline.
+/// Waits until the deadline. It never completes if there is none.
 pub async fn expiry(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline).await,
@@ -180,7 +180,8 @@ impl EventStream {
             () = sleep(self.timing.keepalive) => Frames::More(self.keepalive.clone()),
         };
         match frames {
-            // Whichever came first, a process killed for its timeout must be reported as timed out and not as killed.
+            // The timeout and the kill race, but a process that was killed for its timeout must always be reported as
+            // timed out.
             Frames::Last(_) if is_late() => Frames::failure(&ApiError::Deadline),
             frames => frames,
         }

@@ -1,4 +1,4 @@
-//! Every way in which an envd request fails, and the three forms in which clients expect to hear of it.
+//! The errors of envd requests, and the three formats in which clients expect them.
 
 use std::io::ErrorKind;
 use std::ops::RangeInclusive;
@@ -19,7 +19,7 @@ pub enum ApiError {
     BadToken,
     #[error("the signature does not match this path, user and operation")]
     BadSignature,
-    /// Clients compare this text.
+    /// Clients match on this error's text, so it must not change.
     #[error("signature is already expired")]
     ExpiredSignature,
     #[error(transparent)]
@@ -101,7 +101,7 @@ impl ApiError {
             Self::Os(error) => match error.source.kind() {
                 ErrorKind::NotFound | ErrorKind::NotADirectory => NOT_FOUND,
                 ErrorKind::InvalidInput | ErrorKind::InvalidFilename | ErrorKind::IsADirectory => INVALID,
-                // A gzip upload that stops short.
+                // This error comes from a truncated gzip upload.
                 ErrorKind::UnexpectedEof => INVALID,
                 _ => INTERNAL,
             },

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::error::{Context, OsError};
 
-/// It is safe to repeat, and then writes nothing.
+/// Adds the files that a container runtime provides. It is safe to repeat, and then writes nothing.
 pub fn add(hostname: &str) -> Result<(), OsError> {
     // mke2fs creates this folder. It stays if it holds anything.
     let _ = fs::remove_dir("/lost+found");
@@ -18,7 +18,7 @@ pub fn add(hostname: &str) -> Result<(), OsError> {
     if lacks("/.dockerenv") {
         File::create("/.dockerenv").context("create /.dockerenv")?;
     }
-    // An image's file names the machine that built it.
+    // The image's own file holds the name of the host that built it.
     if !fs::read("/etc/hostname").is_ok_and(|name| name.trim_ascii() == hostname.as_bytes()) {
         fs::write("/etc/hostname", format!("{hostname}\n")).context("write /etc/hostname")?;
     }

@@ -1,4 +1,4 @@
-//! The device nodes that udev would make or open up.
+//! Creates the device nodes, and sets their permissions, as udev would.
 
 use std::fs::{self, Permissions};
 use std::io;

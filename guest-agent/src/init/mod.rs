@@ -1,6 +1,6 @@
-//! PID 1: sets the guest up, starts the agent proper, then only reaps. The workload has its own PID 1.
+//! PID 1 sets the guest up, starts the agent itself, and then only reaps orphans. The workload has its own PID 1.
 //!
-//! The servers live in a child so that waiting for any orphan here never steals an exit status from them.
+//! The servers run in a child process, so that waiting for any orphan here never takes an exit status that they need.
 
 mod container_files;
 mod devices;
@@ -67,7 +67,7 @@ pub fn is_agent() -> bool {
     std::os::unix::process::parent_id() == 1 && is_installed_agent()
 }
 
-/// A builder formats a disk, so the same holds for it.
+/// A builder formats a disk, so only a guest's init may start one.
 pub fn is_builder() -> bool {
     std::os::unix::process::parent_id() == 1 && in_initramfs()
 }
@@ -123,7 +123,8 @@ fn enter_image() -> Result<(), OsError> {
     for (setting, value) in LARGE_HOST_SETTINGS {
         fs::write(format!("/proc/sys/{setting}"), value).context(format_args!("set {setting}"))?;
     }
-    // An image may have a file where these want a folder, or no room left. It runs commands all the same.
+    // These additions can fail, if the image has a file where they need a folder or has no space left. The guest can
+    // still run commands then.
     let additions = [
         mounts::temporary_folders(),
         mounts::kernel_modules(),
@@ -153,7 +154,7 @@ fn start_agent(role: &str) -> Result<Pid, OsError> {
     rustix::process::setrlimit(Resource::Nofile, limit).context("raise the limit on open files")?;
     let unlimited = Rlimit { current: None, maximum: None };
     rustix::process::setrlimit(Resource::Nproc, unlimited).context("lift the limit on processes")?;
-    // The agent inherits this, and gives it up in each of its own children.
+    // The agent inherits this exemption, and resets it in each of its own children.
     fs::write("/proc/self/oom_score_adj", "-1000").context("exempt the agent from the OOM killer")?;
     let agent = Command::new(AGENT).arg(role).env_clear().stdin(uplink::for_child()?).spawn();
     agent.map(|agent| Pid::from_child(&agent)).context(format_args!("start {AGENT}"))

@@ -77,7 +77,7 @@ fn turn_ipv6_off(device: &str) -> Result<(), OsError> {
 pub struct ResolvConf(OwnedFd);
 
 impl ResolvConf {
-    /// Writes into the initramfs, so it comes before the root disk is entered.
+    /// Call this before entering the root disk, because it writes into the initramfs.
     pub fn new() -> Result<Self, OsError> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         fs::write(RESOLV_CONF, format!("nameserver {DNS_ADDRESS}\n"))
@@ -85,7 +85,7 @@ impl ResolvConf {
             .context("make a resolv.conf")
     }
 
-    /// Unlike `mount`, this call covers a link itself, wherever that leads.
+    /// Unlike `mount`, this system call mounts over a symbolic link itself and does not follow it.
     pub fn mount(self) -> Result<(), OsError> {
         if Path::new(RESOLV_CONF).symlink_metadata().is_err() {
             File::create(RESOLV_CONF).context(format_args!("create {RESOLV_CONF}"))?;

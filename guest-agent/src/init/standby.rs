@@ -1,4 +1,4 @@
-//! A guest that has touched no disk, and waits to be given a role.
+//! A guest in standby has touched no disk, and waits for the host to give it a role.
 
 use std::fs;
 use std::sync::Arc;
@@ -20,10 +20,11 @@ use crate::error::{Context, OsError};
 use crate::server::{self, Peers, Port};
 use crate::system;
 
-/// The free memory that a woken guest uses first. Reaching the rest would mean touching all of it.
+/// How much free memory the agent zeroes. A woken guest uses this part first, and zeroing the rest would mean touching
+/// all of it.
 const SCRUBBED_BYTES: u64 = 48 << 20;
 
-struct Woken {
+struct WakeRequest {
     role: Role,
     port_closed: oneshot::Sender<()>,
     answered: CancellationToken,
@@ -36,7 +37,7 @@ pub async fn wait() -> Result<Role, OsError> {
     scrub_freed_memory()?;
 
     let port = Port::bind(CONTROL_PORT, Peers::Host, Arc::default())?;
-    let (sender, mut wakes) = mpsc::unbounded_channel::<Woken>();
+    let (sender, mut wakes) = mpsc::unbounded_channel::<WakeRequest>();
     let woken = loop {
         let (stream, connection) = tokio::select! {
             Some(woken) = wakes.recv() => break woken,
@@ -52,7 +53,7 @@ pub async fn wait() -> Result<Role, OsError> {
             server::serve_connection(stream, connection, router).await;
         });
     };
-    // The host goes on to poll the port, and must not take this listener's answer for the role's.
+    // The port is closed first, because the host polls it next and must not mistake this listener for the new role's.
     drop(port);
     let _ = woken.port_closed.send(());
     woken.answered.cancelled().await;
@@ -60,7 +61,7 @@ pub async fn wait() -> Result<Role, OsError> {
 }
 
 async fn wake(
-    State((wakes, answered)): State<(mpsc::UnboundedSender<Woken>, CancellationToken)>,
+    State((wakes, answered)): State<(mpsc::UnboundedSender<WakeRequest>, CancellationToken)>,
     Extension(connection): Extension<Connection>,
     body: Bytes,
 ) -> Result<impl IntoResponse, ControlError> {
@@ -69,12 +70,13 @@ async fn wake(
     system::reseed(wake.entropy)?;
     connection.end_older();
     let (port_closed, closed) = oneshot::channel();
-    let _ = wakes.send(Woken { role: wake.role, port_closed, answered });
+    let _ = wakes.send(WakeRequest { role: wake.role, port_closed, answered });
     let _ = closed.await;
     Ok((StatusCode::NO_CONTENT, [(header::CONNECTION, "close")]))
 }
 
-/// The kernel hands out the pages that it freed last, and zeroes them. Zeros are neither stored nor fetched.
+/// Zeroes the most recently freed pages, which the kernel allocates first. A snapshot neither stores nor fetches pages
+/// of zeros.
 fn scrub_freed_memory() -> Result<(), OsError> {
     let memory = rustix::system::sysinfo();
     let length = SCRUBBED_BYTES.min(memory.freeram * u64::from(memory.mem_unit) / 2) as usize;

@@ -18,7 +18,7 @@ use crate::sandbox::{Sandbox, Settings};
 use crate::system::random_id;
 
 pub const MAX_QUEUED_CELLS: usize = 256;
-/// Code may swallow an interrupt, or be between two states in which it takes one.
+/// The agent repeats an interrupt at this interval, because code may swallow one or be briefly unable to receive it.
 const INTERRUPT_INTERVAL: Duration = Duration::from_secs(5);
 const STATE_LOST: &str =
     "aenv: the kernel died after the previous cell, so this cell runs in a new one with no state\n";
@@ -43,7 +43,7 @@ struct Job {
     client: mpsc::Sender<Line>,
 }
 
-/// A command overtakes queued cells, and ends the one that is running.
+/// A command takes precedence over queued cells, and ends the cell that is running.
 enum Command {
     Restart(oneshot::Sender<Result<(), StartError>>),
     Stop(oneshot::Sender<()>),

@@ -73,7 +73,8 @@ impl Kernel {
     }
 
     async fn launch(sandbox: &Sandbox, language: Arc<Language>, cwd: &Path) -> Result<Self, String> {
-        // What a slow client has not taken waits in the kernel, where the OOM killer can reach it.
+        // The channel is small, so output for a slow client waits in the Jupyter kernel, whose memory the OOM killer
+        // can reclaim.
         let (sender, published) = mpsc::channel(1);
         let (settings, chosen, cwd) = (sandbox.settings(), language.clone(), cwd.to_owned());
         let branch = settings.branch;
@@ -107,8 +108,8 @@ impl Kernel {
         Ok(kernel)
     }
 
-    /// A publisher discards messages until it has taken in the subscription, and older kernels do not say when that
-    /// is. So they are asked until something comes back.
+    /// A publisher discards messages until it has processed the subscription, and older kernels do not report when that
+    /// is. The agent therefore sends requests until a message comes back.
     async fn await_readiness(&mut self, settings: &Settings) -> Result<(), KernelExit> {
         while let Link::Jupyter(_) = self.link {
             self.request("kernel_info_request", json!({}), json!({})).await?;
@@ -121,7 +122,8 @@ impl Kernel {
             Runner::Installed(_) => self.request("kernel_info_request", json!({}), json!({})).await?,
             _ => match self.submit(&Cell { code: probe.into(), ..Cell::default() }, settings).await? {
                 Ok(progress) => progress,
-                // The first cell will meet the same fault, and has a client to tell.
+                // The error is ignored here, because the first cell will hit the same fault and can report it to a
+                // client.
                 Err(_) => return Ok(()),
             },
         };
@@ -229,7 +231,7 @@ impl Kernel {
         let message = tokio::select! {
             biased;
             message = self.published.recv() => message,
-            // The socket alone would not tell, because the kernel's forks hold it open.
+            // The socket alone would not show the exit, because the kernel's child processes hold it open.
             () = self.process.exit() => timeout(EXIT_GRACE, self.published.recv()).await.ok().flatten(),
         };
         match message {
@@ -242,7 +244,8 @@ impl Kernel {
         self.process.has_exited()
     }
 
-    /// A signal reaches the whole group, as a terminal's Ctrl-C does: a kernel inside `os.system` ignores it itself.
+    /// Interrupts the running cell. The signal goes to the whole process group, as a terminal's Ctrl-C does, because a
+    /// kernel inside `os.system` ignores it.
     pub async fn interrupt(&mut self, ignored: u32) {
         self.requests += 1;
         let signal = match &mut self.link {

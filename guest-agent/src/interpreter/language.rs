@@ -13,7 +13,7 @@ const TYPESCRIPT: &str = "typescript";
 
 /// The languages that the agent has a kernel for, and the programs that it needs.
 const BUILT_IN: [(&str, Runner, &[&str]); 4] = [
-    // A missing ipykernel is found out by starting it.
+    // Python lists no programs, because the agent detects a missing ipykernel by starting it.
     (PYTHON, Runner::Python, &[]),
     (JAVASCRIPT, Runner::Node, &["node"]),
     (TYPESCRIPT, Runner::Node, &["node", "esbuild"]),

@@ -102,7 +102,7 @@ impl Link {
         }
         let variables = folder.write("variables", &(Dialect::Shell.code(changes) + reseeding))?;
         let cell = folder.write("cell", code)?;
-        // An interrupt drops the rest of a line, so the cell's end is reported from the next.
+        // An interrupt makes bash drop the rest of a line, so the next line reports the cell's end.
         let run = format!("builtin . {variables}; builtin . {cell} </dev/null >&251 2>&252\n__aenv_done $? {id}\n");
         Ok(std::mem::take(&mut self.preamble) + &run)
     }
@@ -170,7 +170,7 @@ async fn forward(
                 }
                 line = Vec::new();
                 events.set_limit(MAX_MESSAGE_BYTES);
-                // What was written before the event goes before it.
+                // Output that was written before the event is delivered before it.
                 let is_last = ended || reported.iter().any(|message| matches!(message.content, Content::Idle));
                 messages.extend(stdout.drain(is_last).into_iter().chain(stderr.drain(is_last)).chain(reported));
             }
@@ -199,7 +199,7 @@ fn translate(line: &[u8]) -> Vec<Message> {
     vec![Message::orphan(content.unwrap_or_else(unreadable))]
 }
 
-/// As in Jupyter, JSON is itself, text is a string, and all else stays in base64.
+/// Decodes a result file. As in Jupyter, JSON stays JSON, text becomes a string, and everything else stays in base64.
 fn file(media_type: String, base64: &str) -> Result<Content, axum::BoxError> {
     let value = if media_type.ends_with("json") {
         // A line of the response must not hold the file's own line ends.

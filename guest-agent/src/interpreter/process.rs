@@ -95,7 +95,7 @@ impl Process {
         }
     }
 
-    /// Waits for the kernel to exit, and takes its workers with it.
+    /// Waits for the kernel to exit, and then kills the rest of its process group.
     pub async fn exit(&mut self) {
         let _ = self.child.wait().await;
         self.signal_group(Signal::KILL);

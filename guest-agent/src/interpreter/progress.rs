@@ -11,7 +11,7 @@ pub struct Progress {
     pub idle: bool,
     pub concluded: bool,
     raised: bool,
-    /// What the reply said, which may overtake the error that it repeats.
+    /// The failure from the kernel's reply, which may arrive before the error message that it repeats.
     failure: Option<Failure>,
 }
 

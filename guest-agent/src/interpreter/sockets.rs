@@ -92,7 +92,7 @@ impl Starting {
 
         let (replies, shell) = tokio::io::split(self.dial(process, shell, "DEALER").await?);
         if self.launcher.is_some() {
-            // The launcher publishes what matters of each reply.
+            // The replies are discarded, because the launcher also publishes the relevant part of each.
             process.readers.spawn(discard(replies));
         } else {
             process.readers.spawn(forward(replies, sender, |content| matches!(content, Content::Outcome(_))));

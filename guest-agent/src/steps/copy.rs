@@ -54,7 +54,8 @@ struct CopyOperation {
     matched: bool,
     /// Where each entry went, for the hard links to it.
     placed: HashMap<PathBuf, PathBuf>,
-    /// The image's links are followed, as /bin to /usr/bin must be. Those that came with the upload are not.
+    /// The symbolic links that came with the upload, which the copy never follows. It does follow the image's own
+    /// links, such as /bin to /usr/bin.
     links: HashSet<PathBuf>,
     folder_times: Vec<(PathBuf, Timestamps)>,
 }
@@ -67,9 +68,9 @@ impl CopyOperation {
         let is_match = below.as_os_str().is_empty();
         let first = !std::mem::replace(&mut self.matched, true);
         if !first && !self.into_folder {
-            self.make_room_for_more()?;
+            self.convert_to_folder()?;
         }
-        // What a matched folder holds is copied, and the folder is not.
+        // As in Docker, a matched folder's contents are copied, but not the folder itself.
         if !is_match || entry.kind == Kind::Folder {
             if first {
                 paths::make_folder(&self.destination, Some(self.owner))?;
@@ -108,8 +109,9 @@ impl CopyOperation {
         Ok(())
     }
 
-    /// The first match took the destination's name. With a second, that is a folder for both, as on E2B.
-    fn make_room_for_more(&mut self) -> io::Result<()> {
+    /// Handles a second match. The first one took the destination's name, so the destination now becomes a folder for
+    /// both, as on E2B.
+    fn convert_to_folder(&mut self) -> io::Result<()> {
         let Some((listed, placed)) = self.placed.iter_mut().next().filter(|_| !self.was_there) else {
             return Err(invalid("several files match, and the destination is a file; name a folder"));
         };

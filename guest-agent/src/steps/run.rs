@@ -63,7 +63,8 @@ impl Running {
             if !text.is_empty() {
                 let _ = events.send(RunEvent::Output(text)).await;
             }
-            // With the host gone nothing else here waits, and a chatty process would keep the only thread to itself.
+            // Once the host has disconnected, nothing else here waits, so a process with much output would monopolize
+            // the runtime's only thread.
             tokio::task::yield_now().await;
         };
         let (mut pipe_open, mut dies_with_host) = (true, self.kind != RunKind::Start);

@@ -22,7 +22,8 @@ pub fn reset_root() -> Result<(), OsError> {
     reset().context("open / to all users")
 }
 
-/// A writable drive is there to be written to, so the default user gets each whose image names no other owner than root.
+/// Gives each writable drive to the default user, so that it can write there. A drive whose image names an owner other
+/// than root keeps that owner.
 pub fn give_drives_to(user: &str, mounts: &[Option<String>]) -> Result<(), OsError> {
     // The warm-up reports a user who does not exist.
     let Ok(user) = Accounts::read()?.user(user) else { return Ok(()) };

@@ -21,7 +21,7 @@ const SWITCH: &str = "AENV_SYSTEMD";
 /// This is longer than the 90 seconds after which systemd gives up on a unit.
 const BOOT_WAIT: Duration = Duration::from_secs(120);
 const BOOT_POLL: Duration = Duration::from_millis(20);
-/// systemd takes all processes in the root group for its own, and leaves other groups alone.
+/// The agent's cgroup. systemd takes over all processes in the root cgroup, and leaves other cgroups alone.
 const AGENT_GROUP: &str = "/sys/fs/cgroup/aenv";
 /// Where the new `/run` is filled.
 const DRAFT: &str = "/dev/.run";
@@ -75,12 +75,13 @@ fn is_wanted(image_variables: &Variables) -> Result<bool, OsError> {
     }
 }
 
-/// Many packages pull systemd in. Only an image that is meant to boot has the link.
+/// Many packages install systemd as a dependency. Only an image that is meant to boot also links its init to systemd.
 fn is_image_init() -> bool {
     fs::canonicalize(IMAGE_INIT).is_ok_and(|program| program.ends_with("systemd"))
 }
 
-/// On the disk, one boot's sockets and pid files would mislead the next. Packages need the folders that they left there.
+/// Moves `/run` to a tmpfs, because on the disk one boot's sockets and pid files would mislead the next. The folders
+/// are kept, since packages need them.
 fn move_run_to_memory() -> Result<(), OsError> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     fs::create_dir(DRAFT)

@@ -1,4 +1,4 @@
-//! What systemd is told in `/run`, so that the image's own files stay as they are.
+//! Configures systemd through files in `/run`, so that the image's own files stay unchanged.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -55,32 +55,32 @@ const MASKED_UNITS: &[&str] = &[
     "systemd-tmpfiles-clean.timer",
 ];
 
-/// These make units for the disks and consoles of another machine.
+/// These generators make units for the disks and consoles of the host that built the image.
 const MASKED_GENERATORS: [&str; 5] = ["cryptsetup", "fstab", "getty", "gpt-auto", "ssh"];
 
 pub fn write() -> io::Result<()> {
     for unit in MASKED_UNITS {
-        symlink("/dev/null", vacate(&format!("systemd/system/{unit}"))?)?;
+        symlink("/dev/null", prepare_path(&format!("systemd/system/{unit}"))?)?;
     }
     for generator in MASKED_GENERATORS {
-        symlink("/dev/null", vacate(&format!("systemd/system-generators/systemd-{generator}-generator"))?)?;
+        symlink("/dev/null", prepare_path(&format!("systemd/system-generators/systemd-{generator}-generator"))?)?;
     }
     // Ubuntu's tmp.conf empties /tmp at each boot.
-    symlink("/dev/null", vacate("tmpfiles.d/tmp.conf")?)?;
+    symlink("/dev/null", prepare_path("tmpfiles.d/tmp.conf")?)?;
     // Without udev no device ever counts as plugged in.
     let manager = "[Manager]\nShowStatus=no\nDefaultDeviceTimeoutSec=1\nCtrlAltDelBurstAction=none\n";
-    fs::write(vacate("systemd/system.conf.d/aenv.conf")?, manager)?;
+    fs::write(prepare_path("systemd/system.conf.d/aenv.conf")?, manager)?;
     // Otherwise the end of any `su` would remove that user's shared memory from the commands that use it.
-    fs::write(vacate("systemd/logind.conf.d/aenv.conf")?, "[Login]\nRemoveIPC=no\n")?;
+    fs::write(prepare_path("systemd/logind.conf.d/aenv.conf")?, "[Login]\nRemoveIPC=no\n")?;
 
     let unit = "Description=Tell the sandbox's agent that the boot is done\nAfter=default.target multi-user.target";
     let text = format!("[Unit]\nDefaultDependencies=no\n{unit}\n\n[Service]\nExecStart={BUSYBOX} touch {BOOTED}\n");
-    fs::write(vacate("systemd/system/aenv-booted.service")?, text)?;
-    symlink("../aenv-booted.service", vacate("systemd/system/sysinit.target.wants/aenv-booted.service")?)
+    fs::write(prepare_path("systemd/system/aenv-booted.service")?, text)?;
+    symlink("../aenv-booted.service", prepare_path("systemd/system/sysinit.target.wants/aenv-booted.service")?)
 }
 
-/// Makes room for a new file in `/run`.
-fn vacate(file: &str) -> io::Result<PathBuf> {
+/// Prepares a path in `/run` for a new file, by creating its folder and removing any old file.
+fn prepare_path(file: &str) -> io::Result<PathBuf> {
     let path = Path::new("/run").join(file);
     fs::create_dir_all(path.parent().unwrap_or(&path))?;
     if path.symlink_metadata().is_ok() {

@@ -77,7 +77,7 @@ impl Mount {
         }
         let thread = processes::in_workload(writer.thread);
         let appends = thread.and_then(processes::asks_to_append).unwrap_or(opened_to_append);
-        // The agent's own uploads do not look at what `close` returns.
+        // The agent's own uploads are never buffered, because they do not check what `close` returns.
         if may_wait && !appends && thread.is_some() && self.buffer(writer, offset, data) {
             return Ok(());
         }
@@ -88,8 +88,9 @@ impl Mount {
         Ok(())
     }
 
-    /// Takes a write without the cost of asking whether its system call appends. That makes no difference where the
-    /// same thread's unsent writes are making the file longer: they overwrite what others append meanwhile.
+    /// Buffers a write without the cost of checking whether its system call appends. The check makes no difference
+    /// while the same thread's unsent writes are extending the file, because those overwrite whatever others append
+    /// meanwhile.
     fn extend(&self, writer: Writer, offset: u64, data: &[u8]) -> bool {
         let mut current = lock(&self.write_buffer.burst);
         let fits = |burst: &&mut Burst| {
@@ -179,7 +180,7 @@ impl Mount {
         lock(&self.write_buffer.failures).get(&file).copied().map_or(Ok(()), Err)
     }
 
-    /// Sends buffered writes even if no other call comes. One thread at a time stays here.
+    /// Sends buffered writes even if no other call comes. Only one thread at a time waits here.
     pub fn flush_buffered_soon(&self) {
         while lock(&self.write_buffer.unsent).is_some() && !self.write_buffer.has_sender.swap(true, Ordering::SeqCst) {
             std::thread::sleep(MAX_DELAY);

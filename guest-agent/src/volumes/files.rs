@@ -13,9 +13,10 @@ use super::fuse::{self, Message};
 use super::mapped::Originals;
 use super::mount::{Mount, Requester};
 
-/// How long the report of a closed file waits for another call to travel with.
+/// How long the agent delays the report of a closed file, in the hope of sending it with another call.
 const REPORT_DELAY: Duration = Duration::from_millis(200);
-/// For this long after a stale handle, lookups hold the files that they find open. They hold each for as long.
+/// For this long after a stale handle, lookups keep the files that they find open. Each file also stays open for this
+/// long.
 const KEEP_FOUND: Duration = Duration::from_secs(2);
 /// The limit on remembered versions of files that are not open. A forgotten file is read anew.
 const MAX_VERSIONS: usize = 16_384;
@@ -36,7 +37,7 @@ pub struct Files {
     pub originals: Originals,
 }
 
-/// What the kernel has cached of a file is no older than this.
+/// A version of a file. The kernel's cached pages of the file are no older than it.
 #[derive(Clone, Copy)]
 struct Version {
     ctime: i64,
@@ -166,7 +167,7 @@ impl Mount {
         Ok((attributes, handle, flags))
     }
 
-    /// Reports closed files to the server even if no other call comes. One thread at a time stays here.
+    /// Reports closed files to the server even if no other call comes. Only one thread at a time waits here.
     pub fn report_closed_files(&self) {
         {
             let files = &mut self.state().files;
@@ -187,7 +188,7 @@ impl Mount {
             let is_due = !files.closed.is_empty();
             drop(state);
             if is_due && self.call(Request::Nothing).is_err() {
-                // Joining again tells the server the same.
+                // Joining a new session also tells the server which files are closed.
                 let mut state = self.state();
                 (state.session, state.files.closed) = (0, Vec::new());
             }

@@ -234,8 +234,8 @@ impl Message {
         start.words(&[MAX_TRANSFER_BYTES, time_granularity, max_pages, (features >> 32) as u32]).words(&[0; 7])
     }
 
-    /// `fuse_entry_out`. The name is not cached. With `briefly` the attributes are, until the second next clock tick,
-    /// which saves asking again in the same system call.
+    /// Returns a `fuse_entry_out`. The kernel does not cache the name. With `briefly`, it caches the attributes for up
+    /// to two clock ticks, which saves a second request in the same system call.
     pub fn entry(of: &Attributes, briefly: bool) -> Self {
         Self(Vec::with_capacity(144)).longs(&[of.inode, 0, 0, 0]).words(&[0, briefly.into()]).with(of)
     }

@@ -3,7 +3,7 @@
 use aenv_proto::volume::{Lock, LockKind};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Held {
+pub struct HeldLock {
     pub lock: Lock,
     /// The kernel's name for a process, or for an open file.
     pub owner: u64,
@@ -15,15 +15,15 @@ pub struct Held {
 }
 
 #[derive(Clone, Default)]
-pub struct LockTable(pub Vec<Held>);
+pub struct LockTable(pub Vec<HeldLock>);
 
 impl LockTable {
-    pub fn blocker(&self, wanted: &Held) -> Option<Held> {
+    pub fn blocker(&self, wanted: &HeldLock) -> Option<HeldLock> {
         self.0.iter().find(|held| held.owner != wanted.owner && held.lock.excludes(&wanted.lock)).copied()
     }
 
     /// Returns the locks that the owner of `range` has within it.
-    pub fn under<'t>(&'t self, range: &'t Held) -> impl Iterator<Item = &'t Held> {
+    pub fn under<'t>(&'t self, range: &'t HeldLock) -> impl Iterator<Item = &'t HeldLock> {
         self.0.iter().filter(|held| held.owner == range.owner && held.lock.overlaps(&range.lock))
     }
 
@@ -37,24 +37,24 @@ impl LockTable {
     }
 
     /// Cuts the range out of its owner's locks.
-    pub fn unlock(&mut self, range: &Held) {
+    pub fn unlock(&mut self, range: &HeldLock) {
         let (Lock { first, last, .. }, mut rests) = (range.lock, Vec::new());
         for held in self.0.extract_if(.., |held| held.owner == range.owner && held.lock.overlaps(&range.lock)) {
             if held.lock.first < first {
-                rests.push(Held { lock: Lock { last: first - 1, ..held.lock }, ..held });
+                rests.push(HeldLock { lock: Lock { last: first - 1, ..held.lock }, ..held });
             }
             if held.lock.last > last {
-                rests.push(Held { lock: Lock { first: last + 1, ..held.lock }, ..held });
+                rests.push(HeldLock { lock: Lock { first: last + 1, ..held.lock }, ..held });
             }
         }
         self.0.append(&mut rests);
     }
 
     /// Adds a lock. It replaces what its owner had in that range, and merges with neighbours of the same kind.
-    pub fn lock(&mut self, mut new: Held) {
+    pub fn lock(&mut self, mut new: HeldLock) {
         self.unlock(&new);
-        let Held { owner, lock, .. } = new;
-        let is_neighbour = |held: &mut Held| {
+        let HeldLock { owner, lock, .. } = new;
+        let is_neighbour = |held: &mut HeldLock| {
             (held.owner, held.lock.kind, held.lock.exclusive) == (owner, LockKind::Fcntl, lock.exclusive)
                 && (held.lock.last + 1 == lock.first || lock.last + 1 == held.lock.first)
         };
@@ -69,8 +69,9 @@ impl LockTable {
 mod tests {
     use super::*;
 
-    fn held(owner: u64, exclusive: bool, first: u64, last: u64) -> Held {
-        Held { lock: Lock { kind: LockKind::Fcntl, exclusive, first, last }, owner, handle: 0, pid: 0, is_lost: false }
+    fn held(owner: u64, exclusive: bool, first: u64, last: u64) -> HeldLock {
+        let lock = Lock { kind: LockKind::Fcntl, exclusive, first, last };
+        HeldLock { lock, owner, handle: 0, pid: 0, is_lost: false }
     }
 
     fn ranges(table: &LockTable) -> Vec<(u64, u64, bool)> {
@@ -98,7 +99,7 @@ mod tests {
         let table = LockTable(vec![shared, exclusive]);
         assert_eq!(table.blocker(&held(2, true, 9, 9)), Some(shared));
         assert_eq!(table.blocker(&held(2, false, 0, 10)), Some(exclusive));
-        let flock = Held { lock: Lock { kind: LockKind::Flock, ..exclusive.lock }, owner: 2, ..exclusive };
+        let flock = HeldLock { lock: Lock { kind: LockKind::Flock, ..exclusive.lock }, owner: 2, ..exclusive };
         for free in [held(2, false, 0, 9), held(2, true, 20, 20), held(1, true, 0, 99), flock] {
             assert_eq!(table.blocker(&free), None);
         }

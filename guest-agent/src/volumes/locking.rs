@@ -1,8 +1,8 @@
-//! Taking, waiting for and losing locks.
+//! Acquires, waits for and releases file locks, and handles their loss.
 //!
-//! The agent settles them between this guest's processes, and tells the server all that the guest has on a file. A lock
-//! enters the table after the server has granted it, and leaves before the server hears, so the table never claims more
-//! than the server has.
+//! The agent arbitrates between this guest's processes, and tells the server all locks that the guest has on a file. A
+//! lock enters the table after the server has granted it, and leaves the table before the server is told. The table
+//! therefore never claims more than the server has.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::PoisonError;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use aenv_proto::volume::{Lock, LockKind, OpenFile, Reply, Request};
 use rustix::io::{Errno, Result};
 
-use super::lock_table::{Held, LockTable};
+use super::lock_table::{HeldLock, LockTable};
 use super::mount::{Mount, Requester};
 use super::processes;
 use crate::sandbox::lock;
@@ -31,11 +31,12 @@ pub struct Locks {
     /// An inode has an entry here for as long as its table has a lost lock.
     losses: HashMap<u64, Loss>,
     /// The inode and the lock that each request waits for.
-    waiting: HashMap<u64, (u64, Held)>,
+    waiting: HashMap<u64, (u64, HeldLock)>,
     interrupted: BTreeSet<u64>,
 }
 
-/// Open files and processes that came later never relied on the lock.
+/// The loss of a lock. It does not affect files that were opened, or processes that were started, later, because they
+/// never relied on the lock.
 #[derive(Clone, Copy)]
 struct Loss {
     newest_handle: u64,
@@ -69,13 +70,13 @@ impl Locks {
         }
     }
 
-    fn blocker(&self, inode: u64, wanted: &Held) -> Option<Held> {
+    fn blocker(&self, inode: u64, wanted: &HeldLock) -> Option<HeldLock> {
         self.tables.get(&inode)?.blocker(wanted)
     }
 
     /// Returns whether `blocker`'s owner waits, directly or not, for `wanted`'s. As in the kernel, only `fcntl` locks
     /// are checked.
-    fn would_deadlock(&self, wanted: &Held, mut blocker: Held) -> bool {
+    fn would_deadlock(&self, wanted: &HeldLock, mut blocker: HeldLock) -> bool {
         let waits = || self.waiting.values().filter(|(_, other)| other.lock.kind == LockKind::Fcntl);
         for _ in waits() {
             let mut own = waits().filter(|(_, other)| other.owner == blocker.owner);
@@ -90,8 +91,9 @@ impl Locks {
 }
 
 impl Mount {
-    /// Whoever has lost a lock gets an error, rather than go on as if it had the file to itself. The locked file can no
-    /// longer be used. An exclusive lock may guard other files too, so its holders can change nothing on the volume.
+    /// Fails a request of a process that has lost a lock, so that it does not continue as if it still had exclusive
+    /// access. The locked file can no longer be used. An exclusive lock may guard other files too, so its holders can
+    /// change nothing on the volume.
     pub fn check_lost_locks(&self, Requester { file, writer }: Requester) -> Result<()> {
         let state = self.state();
         let Locks { tables, losses, .. } = &state.locks;
@@ -110,7 +112,7 @@ impl Mount {
     }
 
     /// Returns a conflicting lock, with its process if that is in this guest.
-    pub fn test_lock(&self, inode: u64, wanted: Held) -> Result<Option<(Lock, u32)>> {
+    pub fn test_lock(&self, inode: u64, wanted: HeldLock) -> Result<Option<(Lock, u32)>> {
         if let Some(held) = self.state().locks.blocker(inode, &wanted) {
             return Ok(Some((held.lock, held.pid)));
         }
@@ -118,8 +120,8 @@ impl Mount {
         Ok(if let Reply::Blocked(lock) = reply { Some((lock, 0)) } else { None })
     }
 
-    pub fn lock(&self, request: u64, inode: u64, wanted: Held, may_wait: bool) -> Result<()> {
-        let own: Vec<Held> = self.state().locks.table(inode).under(&wanted).copied().collect();
+    pub fn lock(&self, request: u64, inode: u64, wanted: HeldLock, may_wait: bool) -> Result<()> {
+        let own: Vec<HeldLock> = self.state().locks.table(inode).under(&wanted).copied().collect();
         if own.iter().any(|held| held.lock.exclusive) && !wanted.lock.exclusive {
             self.write_mapped_pages();
         } else if wanted.lock.kind == LockKind::Flock && own.iter().any(|held| held.lock != wanted.lock) {
@@ -130,12 +132,12 @@ impl Mount {
         let outcome = self.wait_for_lock(request, inode, wanted, may_wait);
         self.state().locks.waiting.remove(&request);
         outcome?;
-        // If this fails, the next use of a page does too.
+        // The error is ignored, because the next use of a page fails in the same way.
         let _ = self.drop_outdated_pages();
         Ok(())
     }
 
-    fn wait_for_lock(&self, request: u64, inode: u64, wanted: Held, may_wait: bool) -> Result<()> {
+    fn wait_for_lock(&self, request: u64, inode: u64, wanted: HeldLock, may_wait: bool) -> Result<()> {
         let (began, mut retry) = (Instant::now(), FIRST_RETRY);
         while !self.try_lock(inode, wanted)? {
             let state = self.state();
@@ -159,7 +161,7 @@ impl Mount {
         Ok(())
     }
 
-    fn try_lock(&self, inode: u64, wanted: Held) -> Result<bool> {
+    fn try_lock(&self, inode: u64, wanted: HeldLock) -> Result<bool> {
         let _one_at_a_time = lock(&self.changing_locks);
         let request = || {
             let mut table = self.state().locks.table(inode);
@@ -188,14 +190,14 @@ impl Mount {
         }
     }
 
-    pub fn unlock(&self, inode: u64, range: Held) -> Result<()> {
-        let is_within = |held: &Held| held.owner == range.owner && held.lock.overlaps(&range.lock);
+    pub fn unlock(&self, inode: u64, range: HeldLock) -> Result<()> {
+        let is_within = |held: &HeldLock| held.owner == range.owner && held.lock.overlaps(&range.lock);
         self.release_locks(inode, is_within, |table| table.unlock(&range))
     }
 
     /// Any `close` ends that process's `fcntl` locks on the file.
     pub fn unlock_process(&self, inode: u64, owner: u64) -> Result<()> {
-        let is_its = |held: &Held| held.owner == owner && held.lock.kind == LockKind::Fcntl;
+        let is_its = |held: &HeldLock| held.owner == owner && held.lock.kind == LockKind::Fcntl;
         self.release_locks(inode, is_its, |table| table.0.retain(|held| !is_its(held)))
     }
 
@@ -208,7 +210,7 @@ impl Mount {
     fn release_locks(
         &self,
         inode: u64,
-        touches: impl Fn(&Held) -> bool,
+        touches: impl Fn(&HeldLock) -> bool,
         remove: impl FnOnce(&mut LockTable),
     ) -> Result<()> {
         let touched = || self.state().locks.table(inode).0.into_iter().filter(&touches).collect::<Vec<_>>();

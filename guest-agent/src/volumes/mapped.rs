@@ -1,11 +1,11 @@
-//! Pages of files that are mapped for writing.
+//! Tracks the pages of files that are mapped for writing.
 //!
-//! The kernel writes a dirty page back whole, which would undo what another guest has written to its other bytes. So the
-//! agent keeps each page as the kernel got it, and sends only the bytes that differ.
+//! The kernel writes a dirty page back whole, which would undo what another guest has written to its other bytes. The
+//! agent therefore keeps a copy of each page as the kernel read it, and sends only the bytes that differ.
 //!
-//! The kernel does not tell which pages it has let go. So when the copies take too much memory, the agent has it drop
-//! those pages, and keeps the copies for one more round. That outlasts the write-backs that were already under way, which
-//! the kernel limits to a far smaller share of memory.
+//! The kernel does not report which pages it has evicted. When the copies take too much memory, the agent ends a
+//! *round*: it makes the kernel drop those pages, and keeps their copies for one more round. That outlasts the
+//! write-backs that were already under way, which the kernel limits to a far smaller share of memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

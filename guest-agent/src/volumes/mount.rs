@@ -114,7 +114,8 @@ impl Mount {
         answer
     }
 
-    /// Calls `request` for each session in which it tries. That session's losses are known by then.
+    /// Sends a call, and rebuilds it with `request` for each session in which it tries. By then, the mount knows which
+    /// locks it has lost in that session.
     pub fn call_with(&self, data: &[u8], request: impl FnMut() -> Result<Request>) -> Result<Answer> {
         self.flush_buffered();
         self.exchange(data, request)
@@ -122,7 +123,8 @@ impl Mount {
 
     /// Like [`Self::call_with`], but ahead of any buffered writes.
     pub fn exchange(&self, data: &[u8], mut request: impl FnMut() -> Result<Request>) -> Result<Answer> {
-        // The server knows a repeat by its number and its connection's, so both stay the same.
+        // The server recognizes a retransmission by the numbers of the call and of its connection, so both must stay
+        // the same.
         self.connections.with(|connection| {
             let mut call = self.draft(Request::Nothing);
             loop {

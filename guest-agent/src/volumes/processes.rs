@@ -1,4 +1,4 @@
-//! The processes behind requests.
+//! Inspects the processes that make FUSE requests.
 
 use std::time::{Duration, Instant};
 
@@ -75,7 +75,7 @@ pub fn relies_on(thread: u32, device: DeviceNumber, inodes: &[(u64, Duration)]) 
 
 fn open_inodes(pid: i32, device: DeviceNumber) -> impl Iterator<Item = u64> {
     let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    // This asks no file system for anything.
+    // These flags make `statx` use cached attributes, so it sends no request to any file system.
     let files = descriptors.flat_map(|fd| rustix::fs::statx(CWD, fd.path(), AtFlags::STATX_DONT_SYNC, StatxFlags::INO));
     files.filter(move |file| (file.stx_dev_major, file.stx_dev_minor) == device).map(|file| file.stx_ino)
 }

@@ -1,11 +1,11 @@
-//! Turns each of the kernel's requests into a call to the node. Both number inodes alike.
+//! Converts each of the kernel's requests into a call to the node. The kernel and the node use the same inode numbers.
 
 use aenv_proto::volume::{Change, Lock, LockKind, Name, NewInode, OpenFile, Reply, Request, Time};
 use rustix::io::{Errno, Result};
 
 use super::coalescing::Writer;
 use super::fuse::{self, Fields, Header, Message, PAGE_BYTES};
-use super::lock_table::Held;
+use super::lock_table::HeldLock;
 use super::mount::{Mount, Requester};
 
 const GETATTR_HAS_HANDLE: u32 = 1;
@@ -152,7 +152,7 @@ impl Mount {
         let ([handle, owner, first, last], [sort, pid, flags]) = (fields.longs()?, fields.words()?);
         let kind = if flags & LOCK_IS_FLOCK == 0 { LockKind::Fcntl } else { LockKind::Flock };
         let lock = Lock { kind, exclusive: sort.cast_signed() == libc::F_WRLCK, first, last };
-        let wanted = Held { lock, owner, handle, pid, is_lost: false };
+        let wanted = HeldLock { lock, owner, handle, pid, is_lost: false };
         if opcode == fuse::GETLK {
             let (lock, sort, pid) = match self.test_lock(inode, wanted)? {
                 Some((lock, pid)) => (lock, if lock.exclusive { libc::F_WRLCK } else { libc::F_RDLCK }, pid),

@@ -143,7 +143,7 @@ fn serve(device: &Arc<Device>) {
 fn sync_changed() {
     let changed = std::mem::take(&mut *lock(&CHANGED));
     for mount in changed.iter().filter_map(Weak::upgrade) {
-        // `sync` has no way to fail.
+        // The error is ignored, because `sync` cannot report one.
         let _ = mount.call(Request::SyncAll);
     }
 }

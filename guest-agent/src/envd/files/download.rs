@@ -71,12 +71,13 @@ fn respond(context: &ExecContext, path: &Path, range: Option<&str>) -> Result<Re
     })
 }
 
-/// With the length declared, a file that shrinks meanwhile breaks the connection instead of arriving short.
+/// The response declares its length, so a file that shrinks meanwhile breaks the connection instead of arriving
+/// truncated.
 fn exactly(file: File, length: u64) -> impl IntoResponse {
     ([(header::CONTENT_LENGTH, length.to_string())], Body::from_stream(chunks(file, length)))
 }
 
-/// tokio's files would copy each byte once more, which costs a third of the speed.
+/// This avoids tokio's file type, which would copy each byte once more and so cost a third of the speed.
 fn chunks(file: File, most: u64) -> impl Stream<Item = io::Result<Vec<u8>>> {
     stream::try_unfold((file, most), |(file, left)| {
         let size = left.min(CHUNK_BYTES) as usize;
@@ -89,7 +90,8 @@ fn chunks(file: File, most: u64) -> impl Stream<Item = io::Result<Vec<u8>>> {
     })
 }
 
-/// `None` ignores the header, as HTTP allows for several ranges or a malformed one. An empty range cannot be served.
+/// Parses a `Range` header. `None` means that the caller ignores it, which HTTP allows for several ranges or a
+/// malformed one. An empty result means that the range cannot be satisfied.
 fn parse_range(header: &str, size: u64) -> Option<Range<u64>> {
     match header.strip_prefix("bytes=")?.trim().split_once('-')? {
         ("", suffix) => Some(size.saturating_sub(suffix.parse().ok()?)..size),

@@ -62,7 +62,7 @@ pub fn replace(file: &File, labels: &Labels) -> io::Result<()> {
     Ok(())
 }
 
-/// The kernel allocates as much as it is offered, so the large buffer is the second try.
+/// Tries a small buffer first, because the kernel allocates as much memory as the buffer's size.
 fn fetch(call: impl Fn(&mut Vec<u8>) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
     let with_room = |bytes| {
         let mut buffer = Vec::with_capacity(bytes);

@@ -95,7 +95,8 @@ pub fn remove(context: &ExecContext, request: AtPath) -> Result<Empty, ApiError>
     Ok(Empty {})
 }
 
-/// Elsewhere an empty path means the working directory. Here it is a mistake that would destroy it.
+/// Resolves a path that must not be empty. Elsewhere an empty path means the working directory, but here it would
+/// destroy that directory by mistake.
 fn named(context: &ExecContext, path: &str) -> Result<PathBuf, ApiError> {
     if path.is_empty() { Err(ApiError::malformed("the path is empty")) } else { Ok(context.resolve(path)) }
 }

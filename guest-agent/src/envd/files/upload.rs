@@ -49,7 +49,8 @@ struct Written {
 pub async fn upload(State(envd): Shared, uri: Uri, headers: HeaderMap, body: Body) -> Response {
     let mut body = body.into_data_stream();
     let written = receive(&envd, &uri, &headers, &mut body).await;
-    // Closing on a client that is still sending would show it a reset in place of the answer.
+    // The agent reads the rest of the body, because a client that is still sending would get a reset instead of the
+    // response.
     while let Some(Ok(_)) = body.next().await {}
     written.map_or_else(ApiError::into_plain, |written| Json(written).into_response())
 }

@@ -1,4 +1,4 @@
-//! Turns inotify's records for one directory, or a whole tree, into envd's events. All of it blocks.
+//! Converts inotify's records for one directory, or a whole tree, into envd's events. All calls in this module block.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -125,7 +125,7 @@ impl WatchedTree {
         if queued == 0 {
             return Ok(());
         }
-        // The reader gives up a few bytes to alignment.
+        // The buffer has a few extra bytes, because the reader aligns its start.
         let mut buffer = vec![MaybeUninit::uninit(); queued + align_of::<u64>()];
         let mut records = inotify::Reader::new(&inotify, &mut buffer);
         loop {
@@ -175,8 +175,8 @@ impl WatchedTree {
         Ok(())
     }
 
-    /// A new folder can fill before its watch is in place. With `is_new`, what it holds is reported as just made,
-    /// which may repeat an event but never misses a file.
+    /// Watches a folder and its subfolders. A new folder can fill before its watch is in place, so with `is_new` its
+    /// contents are reported as just created. That may repeat an event, but never misses a file.
     fn watch_from(&mut self, top: PathBuf, is_new: bool) -> Result<(), ApiError> {
         let mut unwatched = vec![top];
         while let Some(folder) = unwatched.pop() {

@@ -2,8 +2,8 @@
 //!
 //! Without job control both share the shell's process group, and the kernel records no difference. POSIX has the shell
 //! mark such a job in two ways: it ignores SIGINT and SIGQUIT, and its input is `/dev/null`, opened anew for reading. A
-//! job can lose either mark, and foreground work can take one on. So one mark counts only if the script has an `&`, and
-//! so does having been left behind for a newer job.
+//! job can lose either mark, and foreground work can acquire one. A single mark therefore counts only if the script has
+//! an `&`. The same holds for the sign that the shell has moved on to a newer job.
 
 /// What `/proc` says of a process.
 #[derive(Clone, Default)]

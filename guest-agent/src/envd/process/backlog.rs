@@ -1,8 +1,8 @@
-//! The output of a process that its clients have yet to get. Adding to it never waits for one of them.
+//! Buffers the output of a process that its clients have not yet received. Adding output never waits for a client.
 //!
-//! It is a row of records, each a source, a length and that many bytes. A position counts the bytes of all records
-//! before it, and an offset only their output. Readers take it at their own pace. A new one begins at the offset that
-//! it names, or else after the last record that reached any other.
+//! The backlog is a sequence of records, each with a source, a length and that many bytes. A *position* counts all
+//! bytes of the records before it, and an *offset* counts only their output. Each reader reads at its own pace. A new
+//! reader begins at the offset that it names, or else after the last record that any other reader received.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -25,9 +25,9 @@ const SEGMENT_BYTES: usize = 256 << 10;
 const MEMORY_BYTES: u64 = 8 << 20;
 /// The limit on segments on disk, over all processes. They also take no more than half of the free space.
 pub const DISK_BYTES: u64 = 1 << 30;
-/// What is kept for a reader that may come.
+/// The backlog keeps this much output for a reader that may connect later.
 pub const UNREAD_BYTES: u64 = 16 << 20;
-/// What is kept for a client that has promised to acknowledge its output.
+/// The backlog keeps this much output for a client that has promised to acknowledge it.
 pub const UNACKNOWLEDGED_BYTES: u64 = 256 << 20;
 
 static IN_MEMORY: AtomicU64 = AtomicU64::new(0);
@@ -92,7 +92,7 @@ fn spill(bytes: &[u8]) -> io::Result<File> {
     file.write_all(bytes).map(|()| file)
 }
 
-/// A set in which a position can be several times.
+/// A multiset of positions.
 #[derive(Default)]
 struct Positions(BTreeMap<u64, usize>);
 
@@ -146,7 +146,7 @@ impl State {
     }
 
     fn trim(&mut self) {
-        // A reader that has been overtaken needs nothing any more.
+        // A reader whose next output has already been dropped no longer holds any output back.
         let slowest = self.readers.0.range(self.start()..).next().map_or(u64::MAX, |(position, _)| *position);
         let (had, kept) = match self.acknowledged {
             Some(offset) => (self.boundary_before(offset).unwrap_or_default().0, UNACKNOWLEDGED_BYTES),
@@ -212,10 +212,11 @@ impl Backlog {
                     let Segment { offset, length, .. } = *state.segments[index];
                     state.segments[index] = Segment::new(start, offset, length, Store::Disk(file));
                 }
-                // A few bytes stay, so that a full disk and another command's flood do not cost a quiet command its
-                // output.
+                // A small backlog is kept, so that a quiet command does not lose its output when another command has
+                // filled the disk.
                 Err(_) if state.end - state.start() < SEGMENT_BYTES as u64 / 8 => {}
-                // This overtakes only the slowest reader, and frees all that was kept for it alone.
+                // Dropping the oldest segment affects only the slowest reader, and frees all that was kept for it
+                // alone.
                 Err(_) => drop(state.segments.pop_front()),
             }
         });
@@ -264,7 +265,7 @@ pub struct Skipped {
 pub enum Piece {
     Output(Source, Bytes, Delivery),
     Ending(Frames),
-    /// The backlog had no room for what this reader was to get next.
+    /// The backlog was full, and has dropped the output that this reader was to get next.
     Overtaken,
 }
 

@@ -56,7 +56,8 @@ pub fn launch(context: &ExecContext, request: &Start) -> Result<Launched, ApiErr
     let (child, leader) =
         context.spawn(program, streams).context(format_args!("start {:?}", config.cmd)).map_err(|error| {
             match error.source.kind() {
-                // As `not_found`, a missing program would read as a missing process or sandbox.
+                // This is not reported as `not_found`, because clients would take that for a missing process or
+                // sandbox.
                 ErrorKind::NotFound | ErrorKind::PermissionDenied | ErrorKind::ArgumentListTooLong => {
                     ApiError::NotStartable(error)
                 }
@@ -69,7 +70,7 @@ pub fn launch(context: &ExecContext, request: &Start) -> Result<Launched, ApiErr
 fn working_directory(context: &ExecContext, requested: &str) -> Result<PathBuf, ApiError> {
     match context.resolve(requested) {
         folder if folder.is_dir() => Ok(folder),
-        // System accounts often have no home, and nobody asked for that one.
+        // The command starts in `/`, because system accounts often have no home and the client named no folder.
         _ if requested.is_empty() && context.settings.workdir().is_none() => Ok("/".into()),
         missing => Err(ApiError::BadCwd(missing)),
     }

@@ -73,7 +73,7 @@ async fn start(envd: &Envd, mut call: Call, acks: AckTracker) -> Result<EventStr
     let table = envd.processes.clone();
     // All of this is one piece of blocking work, so a client that leaves halfway cannot strand an untracked process.
     let started = Caller::from_headers(&envd.sandbox, &call.headers)?.act(move |context| {
-        table.check_room()?;
+        table.check_capacity()?;
         let launched = launch::launch(&context, &request)?;
         table.adopt(request, launched, timing.deadline, read_options)
     });
@@ -128,7 +128,7 @@ async fn stream_input(table: &Table, mut call: Call) -> Result<Empty, ApiError> 
 async fn send_signal(table: &Arc<Table>, mut call: Call) -> Result<Empty, ApiError> {
     let request: SendSignal = call.read_unary().await?;
     let (table, signal) = (table.clone(), request.signal()?);
-    // A task of its own, so that a client that leaves cannot leave the processes stopped but alive.
+    // This runs as a separate task, so that a client's disconnect cannot leave the processes stopped but alive.
     let signalled = tokio::spawn(async move { table.signal(&request.process, signal).await }).await;
     signalled.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))?;
     Ok(Empty {})

@@ -39,7 +39,7 @@ pub struct Process {
     leader: Leader,
     timeout_kills_group: bool,
     killed: AtomicBool,
-    /// Once the leader has gone, its streams end though descendants hold them open.
+    /// After this is cancelled, the streams end with the leader's exit even if descendants hold them open.
     cut_short: CancellationToken,
     reaped: CancellationToken,
 }

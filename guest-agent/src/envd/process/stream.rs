@@ -20,7 +20,7 @@ fn frames(event: Event) -> Frames {
 }
 
 impl Skipped {
-    /// What a client is told when its stream does not begin where the output does.
+    /// Returns the notice that a client gets when its stream does not start at the beginning of the output.
     fn notice(&self) -> Option<String> {
         let kept = UNREAD_BYTES >> 20;
         match self {

@@ -22,7 +22,8 @@ use crate::sandbox::lock;
 
 const MAX_PROCESSES: usize = 4096;
 const MAX_READERS: usize = 256;
-/// A client that has lost its stream may take a while to notice.
+/// How long the output of an ended process stays available. A client that has lost its stream may take a while to
+/// notice.
 const ENDING_KEPT_FOR: Duration = Duration::from_secs(900);
 const MAX_ENDINGS: usize = 1024;
 
@@ -96,7 +97,7 @@ impl Selector {
 }
 
 impl Table {
-    pub fn check_room(&self) -> Result<(), ApiError> {
+    pub fn check_capacity(&self) -> Result<(), ApiError> {
         match lock(&self.0).open.len() < MAX_PROCESSES {
             true => Ok(()),
             false => Err(ApiError::Limit { limit: MAX_PROCESSES, what: "running commands", remedy: "kill some" }),

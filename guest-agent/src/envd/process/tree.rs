@@ -1,4 +1,4 @@
-//! Ends a command's foreground work, and finds what lives on. All of it blocks, as it reads `/proc`.
+//! Kills a command's foreground work, and finds the processes that survive. All calls block, because they read `/proc`.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -78,8 +78,8 @@ pub struct Remaining {
     pub pipes: Vec<OwnedFd>,
 }
 
-/// Kills the leader of `session`, if it `runs`, and its descendants, but for background jobs and, if they are spared,
-/// those that listen on a port. `script` is what the leader was started with.
+/// Kills the leader of `session`, if it still `runs`, and its descendants. It spares background jobs and, with
+/// `spare_listeners`, processes that listen on a port. `script` is what the leader was started with.
 pub fn end_foreground(session: u32, runs: bool, script: &str, spare_listeners: bool) -> Remaining {
     let mut spared = Vec::new();
     let choose = |parent: &ProcEntry, children: &[ProcEntry]| {
@@ -108,8 +108,8 @@ pub fn end_foreground(session: u32, runs: bool, script: &str, spare_listeners: b
     remaining
 }
 
-/// Stops `root` and its descendants from the top down, so that none starts another unseen, and returns their pids.
-/// `spare` names the children that are left alone, with theirs.
+/// Stops `root` and its descendants from the top down, so that none can start a child unnoticed, and returns their
+/// pids. `spare` selects the children that are left running, together with their descendants.
 fn stop_tree(root: u32, mut spare: impl FnMut(&ProcEntry, &[ProcEntry]) -> Vec<u32>) -> Vec<u32> {
     let (mut stopped, mut pending) = (Vec::new(), vec![root]);
     while let Some(pid) = pending.pop() {
