@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cluster.site import Member, Site
+from cluster.harness import Cluster, Member
 from s3 import Bucket, S3Node, seaweedfs
 
 PREFIX, TEMPLATE, PAIRS = "bench", "large", 2000
@@ -24,8 +24,8 @@ def cold_bytes(nodes: list[Member]) -> int:
     return sum(exchange.fetched for node in nodes for exchange in node.relay.log)
 
 
-def added(site: Site, method: str, path: str, headers: dict[str, str], body: bytes | None = None) -> None:
-    addresses = [f"{site.nodes[0].host.address}:8000", site.gateways[0].address]
+def added(cluster: Cluster, method: str, path: str, headers: dict[str, str], body: bytes | None = None) -> None:
+    addresses = [f"{cluster.nodes[0].host.address}:8000", cluster.gateways[0].address]
     connections = [http.client.HTTPConnection(address) for address in addresses]
 
     def timed(connection: http.client.HTTPConnection) -> float:
@@ -41,19 +41,19 @@ def added(site: Site, method: str, path: str, headers: dict[str, str], body: byt
 
 
 def measure(bucket: Bucket, count: int) -> int:
-    with Site(bucket, PREFIX) as site:
-        nodes = [site.add_node() for _ in range(count)]
-        site.add_gateway()
-        site.await_ready()
+    with Cluster(bucket, PREFIX) as cluster:
+        nodes = [cluster.add_node() for _ in range(count)]
+        cluster.add_gateway()
+        cluster.await_ready()
         # Until the gateway has told each of the others.
         time.sleep(2)
         fetched = cold_bytes(nodes)
         if count == 1:
             [sandbox] = nodes[0].running()
-            added(site, "GET", f"/sandboxes/{sandbox}", {"X-API-Key": site.key})
-            added(site, "GET", "/v2/sandboxes", {"X-API-Key": site.key})
-            added(site, "POST", f"/sandboxes/{sandbox}/timeout", {"X-API-Key": site.key}, b'{"timeout": 900}')
-            added(site, "GET", "/health", {"E2b-Sandbox-Id": sandbox})
+            added(cluster, "GET", f"/sandboxes/{sandbox}", {"X-API-Key": cluster.key})
+            added(cluster, "GET", "/v2/sandboxes", {"X-API-Key": cluster.key})
+            added(cluster, "POST", f"/sandboxes/{sandbox}/timeout", {"X-API-Key": cluster.key}, b'{"timeout": 900}')
+            added(cluster, "GET", "/health", {"E2b-Sandbox-Id": sandbox})
         return fetched
 
 

@@ -1,4 +1,4 @@
-"""What shares the node with a burst of rewards: quiet streams, a WebSocket, and guests that exhaust what they have."""
+"""Other workloads that run during a burst of rewards: idle streams, a WebSocket, and guests that exhaust resources."""
 
 import asyncio
 import itertools
@@ -18,7 +18,7 @@ NEARLY_FILL = "fallocate -l $(($(df -B1 --output=avail / | tail -1) - (32 << 20)
 
 @asynccontextmanager
 async def quiet_commands() -> AsyncIterator[None]:
-    """They are open on one TLS connection. The first has its stream cut."""
+    """The streams share one TLS connection. The test cuts the stream of the first one."""
     url = os.environ["E2B_SANDBOX_URL"].replace("http:", "https:")
     async with await AsyncSandbox.create(timeout=2 * AMPLE, sandbox_url=url, request_timeout=AMPLE) as sandbox:
         options = {"background": True, "stdin": True, "timeout": 0}

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from node_host import on_node
 
 FULL = os.environ.get("AENV_ACCEPT_FORM") == "full"
-# Seconds that nothing should take, even under emulation.
+# A time limit in seconds that no operation should reach, even under emulation.
 AMPLE = 1800
 # The test node opens this port of its loopback to guests, as trainer.internal.
 TRAINER_PORT = 18001
@@ -21,7 +21,7 @@ def count(name: str, quick: int, full: int) -> int:
 
 
 def restart_node(*settings: str) -> None:
-    """Both processes go, and all guests are paused. `settings` are like NAME=VALUE, and last until the next restart."""
+    """Restarts both services, which pauses all guests. `settings` are NAME=VALUE, and last until the next restart."""
     on_node("node.sh", "stop")
     on_node("env", *settings, "node.sh", "start")
 

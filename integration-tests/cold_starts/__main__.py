@@ -59,7 +59,7 @@ def main() -> None:
         if "start" in parts:
             starts.measure(testbed, image, options.rounds)
         if "cache" in parts:
-            # A store of its own, as a kept one would grow by these images with each run.
+            # This run gets a new store, because a reused one would grow by these images with each run.
             testbed.bucket = stack.enter_context(seaweedfs(scratch / "pressure"))
             pressure.measure(testbed, options.cache_mb)
 

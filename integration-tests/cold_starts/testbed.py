@@ -54,7 +54,7 @@ class Testbed:
 
     @contextmanager
     def measuring(self, relay: Relay, title: str = "") -> Iterator[tuple[Cost, list[Exchange]]]:
-        """The cost is filled in when the `with` ends. What has a title can have its requests shown."""
+        """Yields a cost that is filled in when the `with` ends. With a title, its requests can also be shown."""
         cost = Cost()
         with relay.recording() as log, self.before_registry.recording() as pulls:
             began = time.monotonic()

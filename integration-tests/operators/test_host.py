@@ -18,9 +18,10 @@ INSTALL = "/media/lab/first/install.sh --firecracker /media/lab/firecracker"
 DOCKER_RUN = (
     "docker run -d --name aenv --privileged -v /dev:/dev -v aenv:/var/lib/aenv -p 8000:8000 --stop-timeout 1200"
 )
-# The lab takes half an hour over the default templates. With `few`, and in the container, `base` is an image with no programs.
+# The lab takes half an hour to build the default templates. With `few`, and in the container, `base` is an image with
+# no programs.
 IS_SHORT = os.environ.get("AENV_LAB_TESTS") == "few"
-LIFE = 7200
+TIMEOUT = 7200
 
 
 def host(script, status=0):
@@ -55,7 +56,7 @@ class Episode:
     """A sandbox with a process that counts in its memory and on its disk."""
 
     def __init__(self):
-        self.sandbox, self.count = e2b.Sandbox.create(timeout=LIFE, request_timeout=600), 0
+        self.sandbox, self.count = e2b.Sandbox.create(timeout=TIMEOUT, request_timeout=600), 0
         counter = "while read -r _; do echo $((++count)) >>count; sync count; done"
         process = self.sandbox.commands.run(counter, background=True, stdin=True, timeout=0)
         self.pid = process.pid
@@ -74,7 +75,7 @@ class Episode:
 
     def resumes(self):
         assert self.sandbox.get_info().state == "paused"
-        self.sandbox.connect(timeout=LIFE, request_timeout=600)
+        self.sandbox.connect(timeout=TIMEOUT, request_timeout=600)
         self.goes_on()
 
 

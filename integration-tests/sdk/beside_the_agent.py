@@ -1,4 +1,4 @@
-"""How root in a guest can still get at its agent, which no signal of the workload reaches."""
+"""Lets root in a guest reach the agent, although no signal from the workload can."""
 
 
 def beside_the_agent(command: str) -> str:

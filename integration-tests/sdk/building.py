@@ -7,7 +7,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from e2b import BuildInfo, Sandbox, Template
-from states import Owner, call
+from states import Tracker, call
 from waiting import wait_until
 
 # A first create waits for a conversion, and maybe for a boot.
@@ -25,12 +25,12 @@ class Built:
 
     @property
     def cached(self) -> list[str]:
-        """The steps that did not run."""
+        """Returns the steps that did not run."""
         return [found[1] for line in self.log if (found := re.match(r"\[\d+/\d+\] CACHED (.*)", line))]
 
 
 class Builder:
-    """Deletes, on leaving, the templates that it named."""
+    """On exit, it deletes the templates that it named."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
@@ -77,22 +77,22 @@ def push(source: str, image: str, status: int = 200, **body: Any) -> dict[str, A
     return call("POST", f"/templates/{quote(source, safe='')}/push", status, {"image": image, **body})
 
 
-def start_image(owner: Owner, image: str, **options: Any) -> Sandbox:
-    return owner.create(f"docker://{image}", request_timeout=CREATE_SECONDS, **options)
+def start_image(tracker: Tracker, image: str, **options: Any) -> Sandbox:
+    return tracker.create(f"docker://{image}", request_timeout=CREATE_SECONDS, **options)
 
 
-def create(owner: Owner, **body: Any) -> Sandbox:
-    """With the fields that no SDK sends."""
-    created = call("POST", "/v2/sandboxes", 201, {"timeout": 1800, "metadata": owner.metadata, **body})
+def create(tracker: Tracker, **body: Any) -> Sandbox:
+    """Creates a sandbox through the raw API, for the fields that no SDK sends."""
+    created = call("POST", "/v2/sandboxes", 201, {"timeout": 1800, "metadata": tracker.metadata, **body})
     return Sandbox.connect(created["sandboxID"])
 
 
-def refusal(owner: Owner, status: int, **body: Any) -> str:
-    """The message of a create that has to fail, and to leave no sandbox."""
-    before = owner.listed()
-    metadata = {**owner.metadata, **body.pop("metadata", {})}
+def refusal(tracker: Tracker, status: int, **body: Any) -> str:
+    """Returns the error message of a create that must fail, and checks that it left no sandbox."""
+    before = tracker.listed()
+    metadata = {**tracker.metadata, **body.pop("metadata", {})}
     message = call("POST", "/v2/sandboxes", status, {"metadata": metadata, **body})["message"]
-    assert owner.listed() == before
+    assert tracker.listed() == before
     return message
 
 

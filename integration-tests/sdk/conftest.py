@@ -15,7 +15,7 @@ import images
 import node_host
 from building import Builder
 from servers import Registry
-from states import Owner
+from states import Tracker
 
 pytest_plugins = ["outcomes"]
 
@@ -75,9 +75,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 
 @pytest.fixture
-def owner() -> Iterator[Owner]:
-    with Owner() as owner:
-        yield owner
+def tracker() -> Iterator[Tracker]:
+    with Tracker() as tracker:
+        yield tracker
 
 
 @pytest.fixture(scope="session")

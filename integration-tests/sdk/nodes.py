@@ -46,7 +46,7 @@ def _test_node() -> dict[str, str]:
 class Node:
     """Runs for the length of a `with`. `settings` are variables, such as AENV_STORE, and `data` is a tar of a home."""
 
-    # What its services are started through.
+    # The command prefix through which the node's services are started.
     launcher: tuple[str, ...] = ()
 
     def __init__(self, data: Path | None = None, **settings: str) -> None:
@@ -67,7 +67,7 @@ class Node:
             "AENV_MEMORY_MB": "256",
             **self._settings,
         }
-        # It acts when its input ends, so the node goes even if this process is killed.
+        # The cleanup process acts when its input ends, so the node is removed even if this process is killed.
         self._janitor = subprocess.Popen(
             ["sh", "-c", 'read -r _; "$AENV_NODE_SCRIPT" kill && rm -rf --one-file-system "$AENV_HOME"'],
             env=self._environment,
@@ -103,7 +103,7 @@ class Node:
         self._script("stop")
 
     def die(self) -> None:
-        """With all its guests, as if it had lost power."""
+        """Kills the node with all its guests, as if it had lost power."""
         self.kill("aenv-server")
         self._script("kill")
 

@@ -81,7 +81,7 @@ class Relay:
 
     @contextmanager
     def hanging(self, under: str = "") -> Iterator[None]:
-        """Holds the requests whose target contains `under` until the `with` ends."""
+        """Delays the requests whose target contains `under` until the `with` ends."""
         with self._ruled(lambda exchange: "hold" if under in exchange.target else "pass"):
             yield
 
@@ -137,7 +137,7 @@ class Relay:
                 time.sleep(self.delay_seconds)
                 if not self._admits(exchange):
                     return
-                # The head goes on unchanged, as it is signed.
+                # The request's head is forwarded unchanged, because it is signed.
                 server.socket.sendall(head)
                 exchange.sent = client.pass_body(headers, server)
                 head, (_, status, *_), headers = server.head()
@@ -173,7 +173,7 @@ class _Peer:
         return line
 
     def head(self) -> tuple[bytes, list[str], http.client.HTTPMessage]:
-        """As it came, the words of its first line, and its headers."""
+        """Returns the raw head, the words of its first line, and its headers."""
         first = self._line()
         rest = b"".join(iter(self._line, b"\r\n")) + b"\r\n"
         return first + rest, first.decode().split(), http.client.parse_headers(io.BytesIO(rest))

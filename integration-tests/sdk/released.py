@@ -28,7 +28,7 @@ class ReleasedNode(BaseNode):
         super().start()
 
     def upgrade(self) -> None:
-        """As an operator does it: the guests run on."""
+        """Upgrades as an operator would, while the guests keep running."""
         for service in ("aenv-server", "uvm-ublk-daemon"):
             self.kill(service)
         for name in ("bin", "guest"):

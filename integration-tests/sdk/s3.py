@@ -30,7 +30,7 @@ class Bucket:
     port: int
 
     def settings(self, prefix: str) -> dict[str, str]:
-        """Those of a node whose store is here."""
+        """Returns the settings of a node that uses this bucket as its store."""
         return {
             "AENV_STORE": f"s3://{BUCKET}/{prefix}",
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
@@ -69,7 +69,7 @@ class Bucket:
             return self.send(connection, method, key, query, body).read()
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        """Of the objects whose keys begin with `prefix`."""
+        """Returns the sizes of the objects whose keys begin with `prefix`."""
         sizes: dict[str, int] = {}
         query = {"list-type": "2", "prefix": prefix}
         while True:
@@ -142,7 +142,7 @@ def seaweedfs(folder: Path) -> Iterator[Bucket]:
             yield bucket
         finally:
             server.kill()
-            # No option moves these.
+            # SeaweedFS has no option to change these.
             for part in PARTS:
                 Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink(missing_ok=True)
 

@@ -119,7 +119,7 @@ class Registry:
         return self._folder / "data/docker/registry/v2/blobs/sha256" / hexadecimal[:2] / hexadecimal / "data"
 
     def served(self, reference: str | None = None) -> list[Served]:
-        """What others than this object have asked for so far, in the repository of `reference` or in all."""
+        """Returns the requests of other clients so far, for the repository of `reference` or for all."""
         prefix = f"/v2/{self._split(reference)[0]}/" if reference else "/"
         return [
             Served(method, path, int(status), int(size))

@@ -8,7 +8,8 @@ from urllib.parse import quote
 from e2b import Sandbox, SandboxQuery
 from raw import Answer, request
 
-LIFE = 1800
+# The timeout of test sandboxes, in seconds.
+TIMEOUT = 1800
 IN_MEMORY, ON_DISK = "/dev/shm/mark", "/home/user/mark"
 
 
@@ -43,21 +44,21 @@ def traffic(sandbox_id: str, token: str, path: str = "/envs") -> Answer:
     return request("GET", path, headers={"E2b-Sandbox-Id": sandbox_id, "X-Access-Token": token})
 
 
-class Owner:
-    """Ends, on leaving, the sandboxes made through it, their forks and their snapshots."""
+class Tracker:
+    """Tracks the sandboxes made through it. On exit, it deletes them, their forks and their snapshots."""
 
     def __init__(self) -> None:
-        # Forks inherit this, so even those of a call that failed are found.
+        # Forks inherit this metadata, so the cleanup finds even the children of a call that failed.
         self.metadata = {"owner": uuid.uuid4().hex}
         self._ids: set[str] = set()
 
     def create(self, template: str | None = None, sdk: type[Sandbox] = Sandbox, **options: Any) -> Any:
         metadata = {**self.metadata, **options.pop("metadata", {})}
-        sandbox = sdk.create(template, **{"timeout": LIFE, **options}, metadata=metadata)
+        sandbox = sdk.create(template, **{"timeout": TIMEOUT, **options}, metadata=metadata)
         self._ids.add(sandbox.sandbox_id)
         return sandbox
 
-    def fork(self, parent: Sandbox, count: int = 1, timeout: int = LIFE) -> list[Any]:
+    def fork(self, parent: Sandbox, count: int = 1, timeout: int = TIMEOUT) -> list[Any]:
         children = parent.fork(timeout=timeout, count=count, request_timeout=600)
         assert [type(child) for child in children] == [type(parent)] * count, children
         self._ids.update(child.sandbox_id for child in children)
@@ -116,14 +117,14 @@ def first_command(sandbox: Sandbox) -> str:
     before = time.time()
     printed = sandbox.commands.run("echo $EPOCHREALTIME $E2B_SANDBOX_ID; cat /proc/sys/kernel/random/uuid").stdout
     clock, sandbox_id, drawn = printed.split()
-    # The margin is for the lab, whose clock is not this one and whose guests are slow to hear the time.
+    # The margin is for the lab, which has its own clock and whose guests get the time late.
     assert before - 5 < float(clock) < time.time() + 5
     assert sandbox_id == sandbox.sandbox_id
     return drawn
 
 
 def value(interpreter: Any, code: str, **options: Any) -> Any:
-    """The list that a cell ends with."""
+    """Runs a cell, and returns the list that it ends with."""
     execution = interpreter.run_code(code, timeout=600, **options)
     assert execution.error is None, execution.error
     return execution.results[0].json

@@ -11,7 +11,7 @@ from building import Builder, Built, lines, outcome, status_of, trigger
 from e2b import BuildException, Sandbox, Template, wait_for_port
 from raw import request
 from serving import route
-from states import Owner, detail
+from states import Tracker, detail
 from waiting import wait_until
 
 DRAW = "cat /proc/sys/kernel/random/uuid"
@@ -26,7 +26,7 @@ def write(root: Path, files: dict[str, str]) -> Path:
 
 
 def test_a_build_copies_runs_and_leaves_its_server_running(
-    builder: Builder, owner: Owner, busybox_image: str, tmp_path: Path
+    builder: Builder, tracker: Tracker, busybox_image: str, tmp_path: Path
 ) -> None:
     text = uuid.uuid4().hex
     template = (
@@ -36,7 +36,7 @@ def test_a_build_copies_runs_and_leaves_its_server_running(
         .run_cmd("tr a-z A-Z < /www/page > /www/upper")
         .set_start_cmd("sleep 1; exec httpd -f -p 8080 -h /www", wait_for_port(8080))
     )
-    sbx = owner.create(builder.build(template).name)
+    sbx = tracker.create(builder.build(template).name)
     headers = {**route(sbx, 8080), "X-Access-Token": detail(sbx)["envdAccessToken"]}
     assert request("GET", "/upper", headers=headers).body.decode() == text.upper()
 
@@ -70,9 +70,9 @@ def stepped(busybox_image: str, tmp_path_factory: pytest.TempPathFactory) -> Ite
             "test -s /dev/shm/drawn",
         )
     )
-    with Builder() as builder, Owner() as owner:
+    with Builder() as builder, Tracker() as tracker:
         built = builder.build(template)
-        yield built, owner.create(built.name)
+        yield built, tracker.create(built.name)
 
 
 @pytest.mark.machine_only
@@ -108,10 +108,12 @@ def test_copy_takes_files_folders_and_patterns(stepped: tuple[Built, Sandbox]) -
 
 
 @pytest.mark.machine_only
-def test_the_start_command_ran_once_and_no_step_outlives_itself(stepped: tuple[Built, Sandbox], owner: Owner) -> None:
+def test_the_start_command_ran_once_and_no_step_outlives_itself(
+    stepped: tuple[Built, Sandbox], tracker: Tracker
+) -> None:
     built, sbx = stepped
     assert sbx.files.read("/dev/shm/start") == "app /srv/copied app\n"
-    assert sbx.files.read("/dev/shm/drawn") == owner.create(built.name).files.read("/dev/shm/drawn")
+    assert sbx.files.read("/dev/shm/drawn") == tracker.create(built.name).files.read("/dev/shm/drawn")
     processes = lines(sbx, "ps -o args")
     assert "tail -f /dev/null" in processes and "sleep 9999" not in processes
 
@@ -128,7 +130,9 @@ def test_the_log_has_each_step_and_its_output_in_order(stepped: tuple[Built, San
 
 
 @pytest.mark.machine_only
-def test_a_dockerfile_with_a_bom_and_crlf(builder: Builder, owner: Owner, busybox_image: str, tmp_path: Path) -> None:
+def test_a_dockerfile_with_a_bom_and_crlf(
+    builder: Builder, tracker: Tracker, busybox_image: str, tmp_path: Path
+) -> None:
     dockerfile = f"""\ufeffFROM {busybox_image}
 ARG VERSION=1.0
 ENV GREETING="hello  there" APP=/opt/app-$VERSION
@@ -140,7 +144,7 @@ RUN ["sh", "-c", "echo exec form > exec"]
 USER 1000
 """
     write(tmp_path, {"src/run.sh": "#!/bin/sh\necho script\n", "Dockerfile": dockerfile.replace("\n", "\r\n")})
-    sbx = owner.create(builder.build(Template(tmp_path).from_dockerfile(str(tmp_path / "Dockerfile"))).name)
+    sbx = tracker.create(builder.build(Template(tmp_path).from_dockerfile(str(tmp_path / "Dockerfile"))).name)
     assert lines(sbx, "whoami", "pwd", "stat -c '%U:%G %a' run.sh", "cat greeting ran exec") == [
         *("app", "/opt/app-1.0", "app:extra 750"),
         *("hello  there", "script", "exec form"),
@@ -149,10 +153,10 @@ USER 1000
 
 @pytest.mark.machine_only
 def test_a_dockerfile_without_a_user_gets_the_one_that_the_sdk_presumes(
-    builder: Builder, owner: Owner, busybox_image: str, tmp_path: Path
+    builder: Builder, tracker: Tracker, busybox_image: str, tmp_path: Path
 ) -> None:
     write(tmp_path, {".hidden": "", "secret": "", "sub/kept": "", ".dockerignore": "secret\n.dockerignore\n"})
-    sbx = owner.create(builder.build(Template(tmp_path).from_dockerfile(f"FROM {busybox_image}\nCOPY . /app")).name)
+    sbx = tracker.create(builder.build(Template(tmp_path).from_dockerfile(f"FROM {busybox_image}\nCOPY . /app")).name)
     assert lines(sbx, "whoami", "pwd", "touch writable", "find /app -type f | sort") == [
         *("user", "/home/user"),
         *("/app/.hidden", "/app/sub/kept"),
@@ -161,7 +165,7 @@ def test_a_dockerfile_without_a_user_gets_the_one_that_the_sdk_presumes(
 
 @pytest.mark.machine_only
 def test_steps_are_cached_up_to_the_first_change(
-    builder: Builder, owner: Owner, busybox_image: str, tmp_path: Path
+    builder: Builder, tracker: Tracker, busybox_image: str, tmp_path: Path
 ) -> None:
     first, last = f"{DRAW} > /first # {uuid.uuid4().hex}", f"{DRAW} > /last"
 
@@ -169,7 +173,7 @@ def test_steps_are_cached_up_to_the_first_change(
         template = Template(write(tmp_path, {"input": f"{text}\n"})).from_image(busybox_image)
         template = template.run_cmd(first).copy("input", "/")
         built = builder.build((template.skip_cache() if skip_last else template).run_cmd(last), **options)
-        with owner.create(built.name) as sbx:
+        with tracker.create(built.name) as sbx:
             *drawn, copied = lines(sbx, "cat /first /last /input")
         assert copied == text
         return [step.split()[0] for step in built.cached], drawn
@@ -186,14 +190,14 @@ def test_steps_are_cached_up_to_the_first_change(
 
 
 @pytest.mark.machine_only
-def test_a_step_sees_only_the_disk_of_the_one_before(builder: Builder, owner: Owner, busybox_image: str) -> None:
+def test_a_step_sees_only_the_disk_of_the_one_before(builder: Builder, tracker: Tracker, busybox_image: str) -> None:
     template = (
         Template()
         .from_image(busybox_image)
         .run_cmd(["touch /dev/shm/left", "hostname left", "mkdir /m", f"mount -t tmpfs {uuid.uuid4().hex} /m"])
         .run_cmd("(ls /dev/shm; hostname) > /m/seen")
     )
-    assert "left" not in owner.create(builder.build(template).name).files.read("/m/seen")
+    assert "left" not in tracker.create(builder.build(template).name).files.read("/m/seen")
 
 
 @pytest.mark.machine_only

@@ -13,12 +13,12 @@ from e2b import Sandbox
 from guest_writer import BLOCK, FILE_BYTES, HEAP_BYTES, PORT, digest, pattern
 from raw import request
 from serving import route
-from states import Owner, delete_snapshot, detail, post, roll_back
+from states import Tracker, delete_snapshot, detail, post, roll_back
 
-LIFE = 24 * 3600
+TIMEOUT = 24 * 3600
 MAX_SANDBOXES, MAX_SNAPSHOTS = 4, 24
 FILES = ["tmpfs-0", "tmpfs-1", "buffered-0", "buffered-1", "buffered-2", "direct-0", "direct-1"]
-# Dealt whole before it is shuffled again, so that even a short chain has every operation.
+# The test runs the whole list before it shuffles it again, so that even a short chain has every operation.
 DECK = [
     *["snapshot"] * 4,
     *["pause", "fork", "rollback"] * 2,
@@ -72,9 +72,9 @@ class Member:
 
 
 class Chain:
-    def __init__(self, owner: Owner, seed: int) -> None:
-        self.owner, self.random = owner, random.Random(seed)
-        first = Member(owner.create(timeout=LIFE), State())
+    def __init__(self, tracker: Tracker, seed: int) -> None:
+        self.tracker, self.random = tracker, random.Random(seed)
+        first = Member(tracker.create(timeout=TIMEOUT), State())
         first.sandbox.files.write("/opt/writer.py", Path(guest_writer.__file__).read_text(), user="root")
         first.settle()
         self.members, self.snapshots = [first], dict[str, State]()
@@ -101,7 +101,7 @@ class Chain:
 
     def wake(self, member: Member) -> None:
         if member.paused:
-            member.sandbox.connect(timeout=LIFE, request_timeout=600)
+            member.sandbox.connect(timeout=TIMEOUT, request_timeout=600)
             self.arrive(member)
 
     def scribble(self, member: Member) -> None:
@@ -170,7 +170,7 @@ class Chain:
     def fork(self, member: Member) -> None:
         self.scribble(member)
         count = self.random.randint(1, 2) if member.state.has_memory else 1
-        children = [Member(child, member.state) for child in self.owner.fork(member.sandbox, count, LIFE)]
+        children = [Member(child, member.state) for child in self.tracker.fork(member.sandbox, count, TIMEOUT)]
         self.go_on(member)
         for child in children:
             print("  gave", child.sandbox.sandbox_id)
@@ -180,13 +180,13 @@ class Chain:
     def rollback(self, member: Member) -> None:
         snapshot = self.pick_snapshot(member)
         self.scribble(member)
-        roll_back(member.sandbox, snapshot, timeout=LIFE)
+        roll_back(member.sandbox, snapshot, timeout=TIMEOUT)
         member.state = self.snapshots[snapshot]
         self.arrive(member)
 
     def create(self, member: Member) -> None:
         snapshot = self.pick_snapshot(member)
-        copy = Member(self.owner.create(snapshot, timeout=LIFE, request_timeout=600), self.snapshots[snapshot])
+        copy = Member(self.tracker.create(snapshot, timeout=TIMEOUT, request_timeout=600), self.snapshots[snapshot])
         print("  gave", copy.sandbox.sandbox_id)
         self.arrive(copy)
         self.members.append(copy)
@@ -205,8 +205,8 @@ class Chain:
         self.members.remove(member)
 
 
-def test_every_state_in_a_random_chain_holds_what_was_written(owner: Owner) -> None:
+def test_every_state_in_a_random_chain_holds_what_was_written(tracker: Tracker) -> None:
     seed = int(os.environ.get("AENV_SEED") or random.getrandbits(32))
     steps = int(os.environ.get("AENV_CHAIN_STEPS") or 2 * len(DECK))
     print(f"AENV_SEED={seed} AENV_CHAIN_STEPS={steps}")
-    Chain(owner, seed).run(steps)
+    Chain(tracker, seed).run(steps)

@@ -21,10 +21,10 @@ import pytest
 from guest_writer import BLOCK, FILE_BYTES, HEAP_BYTES, PORT, digest, pattern
 from node_host import DAEMON, SERVER, restart, vm_resources
 from raw import Answer, request
-from states import Owner, call
+from states import Tracker, call
 from waiting import PATIENCE_SECONDS, wait_until
 
-LIFE = 24 * 3600
+TIMEOUT = 24 * 3600
 MAX_SANDBOXES, MAX_SNAPSHOTS = 3, 8
 PLACES = ["heap", "tmpfs-0", "buffered-0", "buffered-1", "direct-0"]
 # In the lab, few operations would end between kills that came as fast.
@@ -59,15 +59,15 @@ class Member:
 
     def ask(self, *calls: str) -> list[str]:
         """Resumes it if need be, and leaves its ring turning. Doing this twice is like doing it once."""
-        self.post("connect", 200, 201, timeout=LIFE)
+        self.post("connect", 200, 201, timeout=TIMEOUT)
         route = {"E2b-Sandbox-Id": self.id, "E2b-Sandbox-Port": str(PORT)}
         return insist("GET", "/".join(["/stop", *calls, "start"]), 200, headers=route).body.decode().splitlines()[1:-1]
 
 
 class Chaos:
-    def __init__(self, owner: Owner, seed: int) -> None:
-        self.owner, self.random = owner, random.Random(seed)
-        first = owner.create(timeout=LIFE)
+    def __init__(self, tracker: Tracker, seed: int) -> None:
+        self.tracker, self.random = tracker, random.Random(seed)
+        first = tracker.create(timeout=TIMEOUT)
         first.files.write("/opt/writer.py", Path(guest_writer.__file__).read_text(), user="root")
         writer = first.commands.run("exec python3 -IS /opt/writer.py", background=True, user="root", timeout=0)
         next(iter(writer))
@@ -116,25 +116,25 @@ class Chaos:
 
     def rollback(self, member: Member) -> None:
         snapshot = self.random.choice(list(self.snapshots))
-        member.post("rollback", 200, snapshotID=snapshot, timeout=LIFE)
+        member.post("rollback", 200, snapshotID=snapshot, timeout=TIMEOUT)
         member.contents = self.snapshots[snapshot]
 
     def fork(self, member: Member) -> None:
-        [child] = member.post("fork", 201, timeout=LIFE).json()
+        [child] = member.post("fork", 201, timeout=TIMEOUT).json()
         if "sandbox" in child:
             self.members.append(Member(child["sandbox"]["sandboxID"], member.contents))
         self.kill_unclaimed()
 
     def create(self, _: Member) -> None:
         snapshot = self.random.choice(list(self.snapshots))
-        body = {"templateID": snapshot, "timeout": LIFE, "metadata": self.owner.metadata}
+        body = {"templateID": snapshot, "timeout": TIMEOUT, "metadata": self.tracker.metadata}
         created = insist("POST", "/v2/sandboxes", 201, body=body).json()
         self.members.append(Member(created["sandboxID"], self.snapshots[snapshot]))
         self.kill_unclaimed()
 
     def kill_unclaimed(self) -> None:
-        """Those that were made by a call whose answer was lost."""
-        listed = insist("GET", f"/v2/sandboxes?metadata=owner%3D{self.owner.metadata['owner']}", 200).json()
+        """Kills the sandboxes that were made by a call whose response was lost."""
+        listed = insist("GET", f"/v2/sandboxes?metadata=owner%3D{self.tracker.metadata['owner']}", 200).json()
         for unclaimed in {one["sandboxID"] for one in listed} - {member.id for member in self.members}:
             self.kill(unclaimed)
 
@@ -158,11 +158,11 @@ def kill_services(count: int, seed: int, is_over: Callable[[], bool]) -> None:
 
 
 @pytest.mark.slow_in_lab
-def test_nothing_is_lost_wrong_or_left_when_services_are_killed_at_random(owner: Owner) -> None:
+def test_nothing_is_lost_wrong_or_left_when_services_are_killed_at_random(tracker: Tracker) -> None:
     seed, kills = int(os.environ.get("AENV_SEED") or random.getrandbits(32)), int(os.environ.get("AENV_KILLS") or 12)
     print(f"AENV_SEED={seed} AENV_KILLS={kills}")
     parts, snapshots = vm_resources(), {one["snapshotID"] for one in call("GET", "/snapshots", 200)}
-    chaos, done, over = Chaos(owner, seed), Counter[str](), threading.Event()
+    chaos, done, over = Chaos(tracker, seed), Counter[str](), threading.Event()
     with ThreadPoolExecutor(1) as thread:
         killing = thread.submit(kill_services, kills, seed, over.is_set)
         try:
@@ -176,12 +176,12 @@ def test_nothing_is_lost_wrong_or_left_when_services_are_killed_at_random(owner:
         chaos.check(member)
         chaos.kill(member.id)
     for snapshot, contents in chaos.snapshots.items():
-        copy = Member(owner.create(snapshot, timeout=LIFE).sandbox_id, contents)
+        copy = Member(tracker.create(snapshot, timeout=TIMEOUT).sandbox_id, contents)
         chaos.check(copy)
         chaos.kill(copy.id)
     # Only a gateway needs the name.
     assert call("POST", "/node/fsck", 200, {})["problems"] == []
     while left := {one["snapshotID"] for one in call("GET", "/snapshots", 200)} - snapshots:
         chaos.delete(left.pop())
-    assert call("GET", f"/sandboxes/failed?metadata=owner%3D{owner.metadata['owner']}", 200) == []
+    assert call("GET", f"/sandboxes/failed?metadata=owner%3D{tracker.metadata['owner']}", 200) == []
     wait_until(lambda: vm_resources() <= parts)

@@ -148,8 +148,8 @@ def test_start_reads_a_script_from_a_pipe():
     assert output("start", input=b"echo $((6 * 7))\n") == "42\n"
 
 
-def test_connect_resumes_a_sandbox_and_pauses_it_again(owner):
-    sbx = owner.create()
+def test_connect_resumes_a_sandbox_and_pauses_it_again(tracker):
+    sbx = tracker.create()
     output("pause", sbx.sandbox_id)
     done = aenv("connect", "-u", "root", sbx.sandbox_id, input=b"id -u; exit 3\n")
     assert (done.returncode, done.stdout) == (3, b"0\n") and b"Resumed" in done.stderr

@@ -16,7 +16,7 @@ from e2b import (
     TimeoutException,
 )
 from raw import request
-from states import Owner, call, detail
+from states import Tracker, call, detail
 from waiting import PATIENCE_SECONDS, wait_until
 
 MAY_BE_MISSING = "aenv: earlier output went to another stream and is not repeated, so some may be missing\n"
@@ -156,7 +156,7 @@ def test_a_new_stream_has_what_the_lost_one_missed(sbx: Sandbox, folder: str) ->
     script = f"echo seen; read -r _; seq 200000; echo also >&2; touch {folder}/done; exit 5"
     handle = sbx.commands.run(script, background=True, stdin=True, timeout=0)
     assert next(iter(handle))[0] == "seen\n"
-    # This cuts every stream, and the guest hears of it only after it has run on.
+    # This cuts every stream, and the guest notices only after it has resumed.
     sbx.pause()
     sbx.connect(timeout=1800)
     sbx.commands.send_stdin(handle.pid, "\n")
@@ -183,8 +183,8 @@ def test_a_reader_that_stands_still_holds_up_nobody_and_loses_nothing(sbx: Sandb
 
 
 @pytest.mark.machine_only
-def test_output_that_finds_no_room_is_reported_as_lost(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_output_that_finds_no_room_is_reported_as_lost(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     sandbox.commands.run("fallocate -l $(($(df -B1 --output=avail / | tail -1) - 20000000)) filler")
     stuck = sandbox.commands.run("head -c 60M /dev/zero; echo end; touch done", background=True, timeout=0)
     wait_until(lambda: sandbox.files.exists("done"))
@@ -209,8 +209,8 @@ def test_a_kill_ends_the_group_and_a_timeout_spares_a_job(sbx: Sandbox) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_command_that_exhausts_the_memory_is_told_so(owner: Owner) -> None:
-    sandbox = owner.create(memory_mb=256, request_timeout=PATIENCE_SECONDS)
+def test_a_command_that_exhausts_the_memory_is_told_so(tracker: Tracker) -> None:
+    sandbox = tracker.create(memory_mb=256, request_timeout=PATIENCE_SECONDS)
     for script, code in [("tail /dev/zero", -1), ("tail /dev/zero; exit $?", 137)]:
         with pytest.raises(CommandExitException) as failed:
             sandbox.commands.run(script, timeout=0)
@@ -228,8 +228,8 @@ def warnings_of(sandbox: Sandbox) -> list[str]:
 
 
 @pytest.mark.machine_only
-def test_only_the_command_that_lost_a_process_is_blamed_and_the_log_has_it_at_once(owner: Owner) -> None:
-    sandbox = owner.create(memory_mb=256, request_timeout=PATIENCE_SECONDS)
+def test_only_the_command_that_lost_a_process_is_blamed_and_the_log_has_it_at_once(tracker: Tracker) -> None:
+    sandbox = tracker.create(memory_mb=256, request_timeout=PATIENCE_SECONDS)
     bystanders = [
         sandbox.commands.run(f"read -r; exit {code}", background=True, stdin=True, timeout=0) for code in (3, 137)
     ]
@@ -250,8 +250,8 @@ def test_only_the_command_that_lost_a_process_is_blamed_and_the_log_has_it_at_on
 
 
 @pytest.mark.machine_only
-def test_the_log_says_when_the_inodes_have_run_out(owner: Owner, busybox_image: str) -> None:
-    sandbox = owner.create(
+def test_the_log_says_when_the_inodes_have_run_out(tracker: Tracker, busybox_image: str) -> None:
+    sandbox = tracker.create(
         metadata={"aenv.image": busybox_image, "aenv.diskSizeMB": "64"}, request_timeout=PATIENCE_SECONDS
     )
     lines(sandbox, "mkdir /many; cd /many; seq $(($(stat -fc %d /) + 1)) | xargs touch || true")
@@ -260,8 +260,8 @@ def test_the_log_says_when_the_inodes_have_run_out(owner: Owner, busybox_image: 
 
 
 @pytest.mark.machine_only
-def test_a_profile_sets_variables_and_changes_no_result(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_a_profile_sets_variables_and_changes_no_result(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     sandbox.files.write(
         "/etc/profile.d/own.sh", "export GIVEN=yes; echo welcome; cd /usr; set -eu; umask 077", user="root"
     )

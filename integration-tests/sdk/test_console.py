@@ -66,14 +66,14 @@ def test_it_shows_nothing_without_the_key(page):
     look(page, "sign-in")
 
 
-def test_sandboxes_are_filtered_acted_on_and_drawn_as_a_tree(page, owner):
+def test_sandboxes_are_filtered_acted_on_and_drawn_as_a_tree(page, tracker):
     odd = MARKUP.replace("&", "")
-    sandbox, other = owner.create(metadata={"note": MARKUP, "é": odd}), owner.create()
+    sandbox, other = tracker.create(metadata={"note": MARKUP, "é": odd}), tracker.create()
     rows, row = page.locator("tbody tr"), page.locator("tr", has_text=sandbox.sandbox_id)
-    filter_by(page, "Metadata", f"owner={owner.metadata['owner']}")
+    filter_by(page, "Metadata", f"owner={tracker.metadata['owner']}")
     expect(rows).to_have_count(2)
     expect(row).to_contain_text(f"note={MARKUP}")
-    filter_by(page, "Metadata", f"owner={owner.metadata['owner']} & é={odd}")
+    filter_by(page, "Metadata", f"owner={tracker.metadata['owner']} & é={odd}")
     expect(rows).to_have_count(1)
 
     row.get_by_role("button", name="Fork").click()
@@ -119,8 +119,8 @@ def test_a_build_log_is_text(page, builder):
     look(page, "build")
 
 
-def test_the_terminal_runs_a_shell_and_a_pager_and_ends_with_its_view(page, owner):
-    sandbox, screen = owner.create(), page.locator(".screen")
+def test_the_terminal_runs_a_shell_and_a_pager_and_ends_with_its_view(page, tracker):
+    sandbox, screen = tracker.create(), page.locator(".screen")
     sandbox.files.write("text", f"\x1b]0;title\x07\x1b[31mred\x1b[0m 漢é {MARKUP}\nwrong\r\x1b[Kright\n")
     page.locator("tr", has_text=sandbox.sandbox_id).get_by_role("button", name="Terminal").click()
     expect(screen).to_contain_text("user@sandbox")

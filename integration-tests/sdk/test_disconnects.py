@@ -1,4 +1,4 @@
-"""What a client is told when its sandbox goes away under a request, and what a stranger is not."""
+"""What a client is told when its sandbox goes away during a request, and what an unauthorized client is not."""
 
 import json
 import struct
@@ -11,7 +11,7 @@ import pytest
 import raw
 from raw import request
 from serving import route
-from states import LIFE, Owner, detail, is_gone, roll_back
+from states import TIMEOUT, Tracker, detail, is_gone, roll_back
 from teams import Team, admitted
 from waiting import wait_until
 
@@ -27,8 +27,8 @@ def error_of(sandbox: e2b.Sandbox, cut: Callable[[], object], kind: type[Excepti
     return str(raised.value)
 
 
-def test_a_commands_error_says_what_became_of_its_sandbox(owner: Owner) -> None:
-    sandbox, gone = owner.create(), e2b.SandboxNotRunningException
+def test_a_commands_error_says_what_became_of_its_sandbox(tracker: Tracker) -> None:
+    sandbox, gone = tracker.create(), e2b.SandboxNotRunningException
     snapshot = sandbox.create_snapshot().snapshot_id
     paused = error_of(sandbox, sandbox.pause, gone)
     assert "was paused" in paused and "command lives on" in paused
@@ -38,17 +38,17 @@ def test_a_commands_error_says_what_became_of_its_sandbox(owner: Owner) -> None:
     expired = error_of(sandbox, lambda: sandbox.set_timeout(0), gone)
     assert "timeout expired" in expired
 
-    sandbox = owner.create()
+    sandbox = tracker.create()
     dropped = error_of(sandbox, lambda: sandbox.pause(mode="filesystem"), gone)
     assert "without its memory" in dropped and "lives on" not in dropped
-    sandbox = owner.create()
+    sandbox = tracker.create()
     killed = error_of(sandbox, sandbox.kill, gone)
     assert "a client killed it" in killed and E2B_PHRASE in killed
     assert not any(E2B_PHRASE in other for other in (paused, rolled_back, expired, dropped))
 
 
-def test_a_stream_that_is_cut_in_full_flow_ends_with_whole_frames_and_the_cause(owner: Owner) -> None:
-    sandbox, connection = owner.create(), raw.connect()
+def test_a_stream_that_is_cut_in_full_flow_ends_with_whole_frames_and_the_cause(tracker: Tracker) -> None:
+    sandbox, connection = tracker.create(), raw.connect()
     start = json.dumps({"process": {"cmd": "/usr/bin/yes"}}).encode()
     headers = {**route(sandbox, 49983), "X-Access-Token": detail(sandbox)["envdAccessToken"]}
     headers["Content-Type"] = "application/connect+json"
@@ -66,8 +66,8 @@ def test_a_stream_that_is_cut_in_full_flow_ends_with_whole_frames_and_the_cause(
     assert (flags, end["error"]["code"], end["metadata"]) == (2, "unavailable", {"aenv-cut": ["paused"]})
 
 
-def test_a_request_that_a_rollback_cuts_says_so(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_a_request_that_a_rollback_cuts_says_so(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     snapshot = sandbox.create_snapshot().snapshot_id
     silent = (
         "import socket; s = socket.create_server(('', 3000)); open('up', 'w'); c = s.accept(); open('in', 'w'); input()"
@@ -81,8 +81,8 @@ def test_a_request_that_a_rollback_cuts_says_so(owner: Owner) -> None:
     assert waiting.result().status == 502 and "was rolled back" in waiting.result().json()["message"]
 
 
-def test_a_cell_that_is_cut_raises_and_its_error_handler_hears_why(owner: Owner) -> None:
-    sandbox, errors = owner.create(sdk=e2b_code_interpreter.Sandbox), []
+def test_a_cell_that_is_cut_raises_and_its_error_handler_hears_why(tracker: Tracker) -> None:
+    sandbox, errors = tracker.create(sdk=e2b_code_interpreter.Sandbox), []
     with pytest.raises(e2b.TimeoutException):
         code = "import time; print('began', flush=True); time.sleep(10000)"
         sandbox.run_code(code, timeout=600, on_stdout=lambda _: sandbox.pause(), on_error=errors.append)
@@ -92,7 +92,7 @@ def test_a_cell_that_is_cut_raises_and_its_error_handler_hears_why(owner: Owner)
 def test_only_a_key_or_the_token_learns_why_a_sandbox_failed() -> None:
     own, other = Team(), Team()
     with admitted(own, other):
-        sandbox = own.sdk.Sandbox.create(timeout=LIFE)
+        sandbox = own.sdk.Sandbox.create(timeout=TIMEOUT)
         token, public = detail(sandbox)["envdAccessToken"], route(sandbox, 3000)
         with pytest.raises(e2b.SandboxNotRunningException, match=r"(?s)it failed.*swordfish"):
             sandbox.commands.run("echo swordfish >/dev/console; sleep 1; echo c >/proc/sysrq-trigger", user="root")

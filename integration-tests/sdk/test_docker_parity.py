@@ -1,11 +1,11 @@
-"""A sandbox gives what Docker gave for the same image and script, but for the differences of docs/reference/docker-differences.md."""
+"""A sandbox behaves as Docker did for the same image and script, except for docs/reference/docker-differences.md."""
 
 import re
 import tomllib
 
 import pytest
 from docker_parity import GROUPS, HERE, in_sandbox, observe, recorded
-from states import Owner
+from states import Tracker
 
 DIFFERENCES = tomllib.loads((HERE / "differences.toml").read_text())
 
@@ -17,12 +17,12 @@ DIFFERENCES = tomllib.loads((HERE / "differences.toml").read_text())
         for group in GROUPS
     ],
 )
-def test_scripts_do_what_they_did_under_docker(owner: Owner, group: str) -> None:
+def test_scripts_do_what_they_did_under_docker(tracker: Tracker, group: str) -> None:
     expected = recorded()["results"][group]
     for name, difference in DIFFERENCES.get(group, {}).items():
         assert all(expected[name].get(part, "") != value for part, value in difference.items()), name
         expected[name] = {part: value for part, value in (expected[name] | difference).items() if value not in ("", [])}
-    seen = observe(group, in_sandbox(owner.create()))
+    seen = observe(group, in_sandbox(tracker.create()))
     assert list(seen) == list(expected), "run integration-tests/record-docker.sh"
     assert {name: (seen[name], expected[name]) for name in seen if seen[name] != expected[name]} == {}
 

@@ -8,7 +8,7 @@ from building import CREATE_SECONDS, Builder, create, lines, push, refusal
 from e2b import Sandbox, Template, wait_for_file
 from images import file, folder, scratch
 from servers import Registry
-from states import Owner, roll_back
+from states import Tracker, roll_back
 
 Drives = list[dict[str, Any]]
 NOTE = "/mnt/work space/note"
@@ -26,8 +26,8 @@ def drives(registry: Registry) -> Drives:
 
 
 @pytest.fixture
-def sbx(owner: Owner, busybox_image: str, drives: Drives) -> Sandbox:
-    return create(owner, image=busybox_image, drives=drives)
+def sbx(tracker: Tracker, busybox_image: str, drives: Drives) -> Sandbox:
+    return create(tracker, image=busybox_image, drives=drives)
 
 
 def on_drives(sandbox: Sandbox) -> list[str]:
@@ -35,13 +35,13 @@ def on_drives(sandbox: Sandbox) -> list[str]:
     return lines(sandbox, "sync", "echo 3 > /proc/sys/vm/drop_caches", f"cat /data/name '{NOTE}'", user="root")
 
 
-def test_drives_follow_a_snapshot_and_a_fork(owner: Owner, sbx: Sandbox) -> None:
+def test_drives_follow_a_snapshot_and_a_fork(tracker: Tracker, sbx: Sandbox) -> None:
     lines(sbx, f"echo synced > '{NOTE}'", "sync", f"echo unsynced >> '{NOTE}'", "! touch /data/new")
     snapshot = sbx.create_snapshot().snapshot_id
-    [child] = owner.fork(sbx)
+    [child] = tracker.fork(sbx)
     child.files.write(NOTE, "child\n")
     assert on_drives(child) == ["data", "child"]
-    assert on_drives(sbx) == on_drives(owner.create(snapshot)) == ["data", "synced", "unsynced"]
+    assert on_drives(sbx) == on_drives(tracker.create(snapshot)) == ["data", "synced", "unsynced"]
 
 
 @pytest.mark.machine_only
@@ -71,13 +71,13 @@ def test_root_cannot_write_to_a_read_only_drive(sbx: Sandbox) -> None:
 
 @pytest.mark.machine_only
 def test_a_writable_drive_is_private_and_has_its_size(
-    owner: Owner, sbx: Sandbox, busybox_image: str, drives: Drives
+    tracker: Tracker, sbx: Sandbox, busybox_image: str, drives: Drives
 ) -> None:
     sbx.files.write(NOTE, "changed\n")
     fill = ["fallocate -l 150M own/fits", "fallocate -l 150M own/more || echo full"]
     assert lines(sbx, *fill, cwd="/mnt/work space", user="app") == ["full"]
     assert on_drives(sbx) == ["data", "changed"]
-    assert on_drives(create(owner, image=busybox_image, drives=drives)) == ["data", "work"]
+    assert on_drives(create(tracker, image=busybox_image, drives=drives)) == ["data", "work"]
 
 
 @pytest.mark.machine_only
@@ -96,13 +96,13 @@ def test_drives_follow_a_pause_a_rollback_and_a_boot(sbx: Sandbox) -> None:
 
 @pytest.mark.machine_only
 def test_a_template_takes_drives_from_metadata_and_keeps_its_start_command(
-    builder: Builder, owner: Owner, busybox_image: str, drives: Drives
+    builder: Builder, tracker: Tracker, busybox_image: str, drives: Drives
 ) -> None:
     template = Template().from_image(busybox_image).set_envs({"KEPT": "yes"})
     built = builder.build(template.set_start_cmd("touch /dev/shm/up; exec sleep 9999", wait_for_file("/dev/shm/up")))
     login = {"imageRegistry": {"type": "registry", "username": "someone", "password": "not for listings"}}
     metadata = {"aenv.drives": json.dumps([{**drive, **login} for drive in drives])}
-    sbx = owner.create(built.name, metadata=metadata, request_timeout=CREATE_SECONDS)
+    sbx = tracker.create(built.name, metadata=metadata, request_timeout=CREATE_SECONDS)
     assert json.loads(sbx.get_info().metadata["aenv.drives"]) == drives
     assert on_drives(sbx) == ["data", "work"]
     assert lines(sbx, "echo $KEPT", "ls /dev/shm", "ps | grep -c '[s]leep 999[9]'") == ["yes", "up", "1"]
@@ -110,16 +110,16 @@ def test_a_template_takes_drives_from_metadata_and_keeps_its_start_command(
 
 @pytest.mark.machine_only
 def test_a_drive_needs_no_size_and_may_be_a_pushed_image(
-    builder: Builder, owner: Owner, registry: Registry, busybox_image: str, drives: Drives
+    builder: Builder, tracker: Tracker, registry: Registry, busybox_image: str, drives: Drives
 ) -> None:
     pushed = push(builder.build(Template().from_image(busybox_image)).name, registry.reference())["image"]
     wanted = [{"image": drives[0]["image"], "mountPath": "/data"}, {"image": pushed, "mountPath": "/pushed"}]
-    sbx = create(owner, templateID="base", drives=wanted)
+    sbx = create(tracker, templateID="base", drives=wanted)
     assert lines(sbx, "/pushed/bin/busybox cat /data/name") == ["data"]
 
 
 @pytest.mark.machine_only
-def test_bad_drives_are_refused(owner: Owner, busybox_image: str) -> None:
+def test_bad_drives_are_refused(tracker: Tracker, busybox_image: str) -> None:
     drive = {"image": busybox_image}
     for bad, status, words in [
         ([drive] * 9, 400, "8"),
@@ -130,8 +130,8 @@ def test_bad_drives_are_refused(owner: Owner, busybox_image: str) -> None:
         ([drive, {**drive, "sizeMB": 0}], 400, "drive 2"),
         ([{"image": busybox_image.replace(":latest", ":absent")}], 404, "absent"),
     ]:
-        assert words in refusal(owner, status, image=busybox_image, drives=bad)
-    assert "aenv.drives" in refusal(owner, 400, templateID="base", metadata={"aenv.drives": "[{"})
-    snapshot = create(owner, image=busybox_image).create_snapshot().snapshot_id
+        assert words in refusal(tracker, status, image=busybox_image, drives=bad)
+    assert "aenv.drives" in refusal(tracker, 400, templateID="base", metadata={"aenv.drives": "[{"})
+    snapshot = create(tracker, image=busybox_image).create_snapshot().snapshot_id
     for change in ({"drives": [drive]}, {"memoryMB": 512}):
-        assert "snapshot" in refusal(owner, 400, templateID=snapshot, **change)
+        assert "snapshot" in refusal(tracker, 400, templateID=snapshot, **change)

@@ -32,7 +32,7 @@ def afresh(sbx, net):
 
 
 def get(sandbox, *requests):
-    """For each, the address that has answered, or how curl has failed."""
+    """Returns, for each request, the address that answered or how curl failed."""
     script = "; ".join(f'curl -s -m 100 {request} || printf "exit $?"; echo' for request in requests)
     return [line for line in sandbox.commands.run(script, timeout=0).stdout.splitlines() if line]
 
@@ -92,10 +92,10 @@ def test_an_opened_service_is_reached_on_its_port_unless_the_sandbox_denies_it(s
     assert get(sbx, trainer, OPENED) == [NO_NAME, REFUSED]
 
 
-def test_without_internet_access_not_even_a_name_gets_out(owner, net):
-    sandbox = owner.create(allow_internet_access=False)
+def test_without_internet_access_not_even_a_name_gets_out(tracker, net):
+    sandbox = tracker.create(allow_internet_access=False)
     assert detail(sandbox)["allowInternetAccess"] is False
-    (child,) = owner.fork(sandbox)
+    (child,) = tracker.fork(sandbox)
     child.pause()
     child.connect()
     assert get(child, PUBLIC, "api.example.test") == [REFUSED, NO_NAME]
@@ -104,8 +104,8 @@ def test_without_internet_access_not_even_a_name_gets_out(owner, net):
     assert (net.requests, net.queries) == ([], [])
 
 
-def test_a_forged_address_gains_nothing(owner, net):
-    sandbox = owner.create(network={"deny_out": [PUBLIC]})
+def test_a_forged_address_gains_nothing(tracker, net):
+    sandbox = tracker.create(network={"deny_out": [PUBLIC]})
     sandbox.commands.run(f"ip address add {OTHER}/32 dev lo; ip address add {HOST}/32 dev lo", user="root")
     forged = [f"-m 2 --interface {source} {target}" for source in (OTHER, HOST) for target in (PUBLIC, PRIVATE)]
     assert all(outcome.startswith("exit") for outcome in get(sandbox, *forged))
@@ -185,10 +185,10 @@ def rules(host, **headers):
     return {"rules": {host: [{"transform": {"headers": headers}}]}}
 
 
-def test_a_secret_reaches_its_host_and_not_the_guest(owner, net):
+def test_a_secret_reaches_its_host_and_not_the_guest(tracker, net):
     secret = Secret.create(f"key-{uuid.uuid4().hex}", "first value")
     network = rules("api.example.test", Authorization=f"Bearer {Secret.fill(secret)}")
-    sandbox = owner.create(network=network)
+    sandbox = tracker.create(network=network)
     assert get(sandbox, "-H 'Authorization: own' https://api.example.test") == [PUBLIC]
     Secret.update(secret.name, "second value")
     assert get(sandbox, f"--resolve api.example.test:443:{OTHER} https://api.example.test") == [PUBLIC]
@@ -210,7 +210,7 @@ def test_a_secret_reaches_its_host_and_not_the_guest(owner, net):
     assert get(sandbox, f"{status} https://api.example.test") == ["502"]
     assert net.requests == []
     with pytest.raises(SandboxException, match="stands for no secret"):
-        owner.create(network=network)
+        tracker.create(network=network)
 
 
 def test_an_upstream_that_is_not_trusted_or_is_denied_gets_no_header(sbx, net):
@@ -229,11 +229,11 @@ def test_a_rule_applies_on_the_port_of_an_opened_service(sbx, net):
     assert [request["x-key"] for request in net.requests] == ["k"]
 
 
-def test_a_build_step_has_the_network(owner):
+def test_a_build_step_has_the_network(tracker):
     name = f"fetching-{uuid.uuid4().hex}"
     Template.build(Template().from_template("base").run_cmd("curl -fs api.example.test >/tmp/got"), name)
     try:
-        assert owner.create(name).files.read("/tmp/got") == PUBLIC
+        assert tracker.create(name).files.read("/tmp/got") == PUBLIC
     finally:
         call("DELETE", f"/templates/{name}", 204)
 

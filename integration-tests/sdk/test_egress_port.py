@@ -1,4 +1,4 @@
-"""The way out of a guest, on every VMM. The policy is the subject of test_egress.py, which the lab cannot run."""
+"""A guest's egress works on every VMM. The policy is the subject of test_egress.py, which the lab cannot run."""
 
 import pytest
 from e2b import CommandExitException, Sandbox

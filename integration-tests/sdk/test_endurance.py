@@ -1,11 +1,11 @@
-"""Many lifecycles, AENV_LIFECYCLES of them, leave the services and the disk as a few do."""
+"""Many lifecycles, AENV_LIFECYCLES of them, leave no more behind in the services and on the disk than a few do."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from node_host import DAEMON, SERVER, on_node, vm_resources
-from states import LIFE, call, delete_snapshot
+from states import TIMEOUT, call, delete_snapshot
 from waiting import wait_until
 
 ROUNDS, AT_ONCE = 10, 3
@@ -13,12 +13,12 @@ ROUNDS, AT_ONCE = 10, 3
 
 def lifecycle(number: int) -> None:
     """One in ten also goes through a snapshot, a rollback, a pause and a resume."""
-    path = "/sandboxes/" + call("POST", "/v2/sandboxes", 201, {"templateID": "base", "timeout": LIFE})["sandboxID"]
+    path = "/sandboxes/" + call("POST", "/v2/sandboxes", 201, {"templateID": "base", "timeout": TIMEOUT})["sandboxID"]
     if number % 10 == 0:
         snapshot = call("POST", f"{path}/snapshots", 201, {})["snapshotID"]
         call("POST", f"{path}/rollback", 200, {"snapshotID": snapshot})
         call("POST", f"{path}/pause", 204, {})
-        call("POST", f"{path}/connect", 201, {"timeout": LIFE})
+        call("POST", f"{path}/connect", 201, {"timeout": TIMEOUT})
         assert delete_snapshot(snapshot) == 204
     call("DELETE", path, 204)
 

@@ -10,7 +10,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, settings
 from node_host import on_node
 from servers import Registry
-from states import LIFE
+from states import TIMEOUT
 from teams import Team, admitted
 
 pytestmark = pytest.mark.machine_only
@@ -40,7 +40,8 @@ def kept_local(value: Any, registry: str, field: str = "") -> Any:
 
 def a_sandbox(team: Team) -> str:
     found = team.call("GET", "/v2/sandboxes", 200)
-    return (found or [team.call("POST", "/v2/sandboxes", 201, {"templateID": "base", "timeout": LIFE})])[0]["sandboxID"]
+    body = {"templateID": "base", "timeout": TIMEOUT}
+    return (found or [team.call("POST", "/v2/sandboxes", 201, body)])[0]["sandboxID"]
 
 
 @schema.parametrize()

@@ -22,7 +22,7 @@ import httpx
 import pytest
 from e2b import Sandbox
 from raw import request
-from states import LIFE, Owner, delete_snapshot, detail, mark, mark_of
+from states import TIMEOUT, Tracker, delete_snapshot, detail, mark, mark_of
 from teams import Team, admitted
 from waiting import wait_until
 
@@ -154,18 +154,18 @@ def test_a_team_reaches_and_hears_of_only_its_own(sbx: Sandbox) -> None:
         assert next(events)["sandboxId"] == own["sandboxId"]
 
 
-def test_a_life_from_create_to_kill_and_its_events(owner: Owner) -> None:
-    with Call("WatchEvents", {"metadata": owner.metadata}).half_close() as events:
+def test_a_life_from_create_to_kill_and_its_events(tracker: Tracker) -> None:
+    with Call("WatchEvents", {"metadata": tracker.metadata}).half_close() as events:
         assert next(events)["kind"] == "KIND_WATCHING"
-        metadata = {**owner.metadata, "a &=%25 b": "é+/?#"}
-        made = rpc("Create", template="base", metadata=metadata, env={"GIVEN": "yes"}, timeout_seconds=LIFE)
+        metadata = {**tracker.metadata, "a &=%25 b": "é+/?#"}
+        made = rpc("Create", template="base", metadata=metadata, env={"GIVEN": "yes"}, timeout_seconds=TIMEOUT)
         it = {"sandbox_id": made["sandboxId"]}
         assert (made["state"], made["metadata"], made["alias"]) == ("STATE_RUNNING", metadata, "base")
         assert rpc("Get", **it) == made
         sandbox = Sandbox.connect(made["sandboxId"])
         assert made["envdAccessToken"] == detail(sandbox)["envdAccessToken"]
         assert sandbox.commands.run("echo $GIVEN").stdout == "yes\n"
-        rpc("SetTimeout", **it, timeout_seconds=2 * LIFE)
+        rpc("SetTimeout", **it, timeout_seconds=2 * TIMEOUT)
         assert rpc("Get", **it)["endAt"] > made["endAt"]
 
         mark(sandbox, "first")
@@ -191,7 +191,7 @@ def test_a_life_from_create_to_kill_and_its_events(owner: Owner) -> None:
         rpc("DeleteSnapshot", snapshot_id=name)
         assert rpc("ListSnapshots", **it) == {}
         rpc("SetTimeout", sandbox_id=child_id, timeout_seconds=0)
-        wait_until(lambda: child_id not in owner.listed())
+        wait_until(lambda: child_id not in tracker.listed())
         rpc("Kill", **it)
         with pytest.raises(Failed, match="^NotFound: sandbox .* was not found"):
             rpc("Get", **it)
@@ -205,8 +205,8 @@ def test_a_life_from_create_to_kill_and_its_events(owner: Owner) -> None:
     assert kinds == {made["sandboxId"]: expected, child_id: ["CREATED", "TIMED_OUT"]}
 
 
-def test_a_batch_gives_a_result_for_each_and_lists_in_pages(owner: Owner) -> None:
-    requests = [{"template": template, "metadata": owner.metadata} for template in ("no-such-template", "base")]
+def test_a_batch_gives_a_result_for_each_and_lists_in_pages(tracker: Tracker) -> None:
+    requests = [{"template": template, "metadata": tracker.metadata} for template in ("no-such-template", "base")]
     results = stream("BatchCreate", {"requests": requests, "copies": 2})
     assert (
         sorted((result.get("index", 0), "sandbox" in result) for result in results)
@@ -215,14 +215,19 @@ def test_a_batch_gives_a_result_for_each_and_lists_in_pages(owner: Owner) -> Non
     over_http = request("POST", "/v2/sandboxes", {"templateID": "no-such-template"}).json()["message"]
     assert [result["error"] for result in results if "error" in result] == [{"code": 5, "message": over_http}] * 2
 
-    query = {"metadata": owner.metadata, "page_size": 1, "oldest_first": True, "started_after": "2001-01-01T00:00:00Z"}
+    query = {
+        "metadata": tracker.metadata,
+        "page_size": 1,
+        "oldest_first": True,
+        "started_after": "2001-01-01T00:00:00Z",
+    }
     first = rpc("List", **query)
     second = rpc("List", **query, page_token=first["nextPageToken"])
     assert "nextPageToken" not in second
     (older,), (newer,) = first["sandboxes"], second["sandboxes"]
     made = {result["sandbox"]["sandboxId"] for result in results if "sandbox" in result}
-    assert {older["sandboxId"], newer["sandboxId"]} == made == owner.listed()
-    assert rpc("List", metadata=owner.metadata)["sandboxes"] == [newer, older]
+    assert {older["sandboxId"], newer["sandboxId"]} == made == tracker.listed()
+    assert rpc("List", metadata=tracker.metadata)["sandboxes"] == [newer, older]
 
 
 @pytest.mark.parametrize(
@@ -311,7 +316,7 @@ def test_a_caller_that_leaves_takes_its_command_along(sbx: Sandbox) -> None:
     wait_until(lambda: not is_running(sbx, pid))
 
 
-def test_a_repeated_call_with_an_idempotency_key_makes_nothing_twice(owner: Owner) -> None:
+def test_a_repeated_call_with_an_idempotency_key_makes_nothing_twice(tracker: Tracker) -> None:
     def twice(method: str, **message: Any) -> str:
         command = grpcurl("-rpc-header", f"idempotency-key: {uuid.uuid4()}", "-d", json.dumps(message), address())
         first, second = (subprocess.check_output([*command, f"{SERVICE}/{method}"], text=True) for _ in range(2))
@@ -319,11 +324,11 @@ def test_a_repeated_call_with_an_idempotency_key_makes_nothing_twice(owner: Owne
         assert ids[0] and ids[0] == ids[1]
         return first
 
-    create, job = {"template": "base", "metadata": owner.metadata}, {"job": uuid.uuid4().hex}
+    create, job = {"template": "base", "metadata": tracker.metadata}, {"job": uuid.uuid4().hex}
     it = json.loads(twice("Create", **create))["sandboxId"]
     twice("BatchCreate", requests=[create], copies=2)
     [child] = json.loads(twice("Fork", sandbox_id=it, metadata=job))["children"]
-    assert child["sandbox"]["metadata"] == owner.metadata | job and len(owner.listed()) == 4
+    assert child["sandbox"]["metadata"] == tracker.metadata | job and len(tracker.listed()) == 4
     twice("CreateSnapshot", sandbox_id=it, metadata=job)
     assert [one["metadata"] for one in rpc("ListSnapshots", metadata=job)["snapshots"]] == [job]
 
@@ -380,8 +385,8 @@ def test_files_travel_in_chunks(sbx: Sandbox, folder: str) -> None:
             stream(method, *messages)
 
 
-def test_streams_that_a_pause_cuts_fail_and_the_command_lives_on(owner: Owner) -> None:
-    sandbox = owner.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+def test_streams_that_a_pause_cuts_fail_and_the_command_lives_on(tracker: Tracker) -> None:
+    sandbox = tracker.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
     it = {"sandbox_id": sandbox.sandbox_id}
     sandbox.commands.run("truncate -s 1G huge")
     with (

@@ -13,7 +13,7 @@ from building import Builder
 from e2b import Sandbox
 from raw import request
 from servers import Registry
-from states import LIFE, Owner, call, detail
+from states import TIMEOUT, Tracker, call, detail
 from teams import Team, admitted
 from test_grpc import MIB, Failed, joined, needs_grpcurl, rpc, stream  # noqa: F401
 from waiting import wait_until
@@ -91,7 +91,9 @@ def test_the_content_of_a_volume(new_volume: dict[str, str]) -> None:
     assert stream(VOLUMES + "ListDirectory", {**it, "path": "/"}) == []
 
 
-def test_a_sandbox_with_settings_and_sessions(new_volume: dict[str, str], secret: dict[str, Any], owner: Owner) -> None:
+def test_a_sandbox_with_settings_and_sessions(
+    new_volume: dict[str, str], secret: dict[str, Any], tracker: Tracker
+) -> None:
     stream(VOLUMES + "Upload", {"file": {"volume_id": new_volume["volumeId"], "path": "/note"}, "data": b"shared"})
     rules = [{"domain": "example.com", "headers": {"Authorization": secret["placeholder"]}}]
     mounts = [{"name": new_volume["name"], "path": "/data", "readOnly": True}]
@@ -99,8 +101,8 @@ def test_a_sandbox_with_settings_and_sessions(new_volume: dict[str, str], secret
     made = rpc(
         "Create",
         template="base",
-        metadata=owner.metadata,
-        timeout_seconds=LIFE,
+        metadata=tracker.metadata,
+        timeout_seconds=TIMEOUT,
         allow_internet_access=False,
         header_rules=rules,
         ingress=ingress,
@@ -124,9 +126,9 @@ def test_a_sandbox_with_settings_and_sessions(new_volume: dict[str, str], secret
 
     rpc("Pause", **it, wait_for="DURABILITY_DISK", require_healthy_guest=True)
     assert rpc("Get", **it)["pause"]["durability"] in ("DURABILITY_DISK", "DURABILITY_STORE")
-    connected = rpc("Connect", **it, session=True, timeout_seconds=LIFE)
+    connected = rpc("Connect", **it, session=True, timeout_seconds=TIMEOUT)
     assert (connected["resumed"], connected["sandbox"]["state"]) == (True, "STATE_RUNNING")
-    rpc("RenewSession", **it, session_id=connected["sessionId"], timeout_seconds=LIFE)
+    rpc("RenewSession", **it, session_id=connected["sessionId"], timeout_seconds=TIMEOUT)
     rpc("CloseSession", **it, session_id=connected["sessionId"])
     assert rpc("Get", **it)["state"] == "STATE_PAUSED"
 
@@ -174,7 +176,7 @@ def ended(build: dict[str, str]) -> dict[str, Any]:
 
 
 def test_a_template_is_built_tagged_pushed_and_used(
-    builder: Builder, owner: Owner, registry: Registry, busybox_image: str
+    builder: Builder, tracker: Tracker, registry: Registry, busybox_image: str
 ) -> None:
     with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
         member = tarfile.TarInfo("note")
@@ -213,7 +215,7 @@ def test_a_template_is_built_tagged_pushed_and_used(
 
     parts = {"template": f"{name}:v1", "drives": [{"image": busybox_image, "mount_path": "/drive"}]}
     assert int(rpc(TEMPLATES + "Warm", **parts)["bytes"]) > 0
-    sandbox_id = rpc("Create", **parts, metadata=owner.metadata)["sandboxId"]
+    sandbox_id = rpc("Create", **parts, metadata=tracker.metadata)["sandboxId"]
     shown = output(sandbox_id, "cat ran note; stat -c ' %a' note; ls /drive/bin/busybox; ! touch /drive/new")
     assert shown == f"b\n{text} 640\n/drive/bin/busybox\n"
     rpc("Kill", sandbox_id=sandbox_id)

@@ -12,7 +12,7 @@ from building import CREATE_SECONDS, Builder, lines, start_image
 from e2b import Sandbox, Template
 from images import Image, file, folder, layer, symlink
 from servers import Registry
-from states import Owner, is_gone, post
+from states import Tracker, is_gone, post
 from waiting import wait_until
 
 pytestmark = pytest.mark.machine_only
@@ -31,12 +31,12 @@ def test_any_user_has_the_devices_and_the_ports(sbx: Sandbox) -> None:
     ) == ["tun ", "0", NAME_SERVER, "198.19.255.1"]
 
 
-def test_a_systemd_that_is_not_the_images_init_stays_off(owner: Owner, registry: Registry) -> None:
+def test_a_systemd_that_is_not_the_images_init_stays_off(tracker: Tracker, registry: Registry) -> None:
     pulled_in = layer(
         file("lib/systemd/systemd", "#!/bin/sh\n", 0o755),
         symlink("etc/resolv.conf", "../run/systemd/resolve/stub-resolv.conf"),
     )
-    sandbox = start_image(owner, registry.push(images.busybox().plus(pulled_in)))
+    sandbox = start_image(tracker, registry.push(images.busybox().plus(pulled_in)))
     assert lines(sandbox, "cat /proc/1/comm /etc/resolv.conf") == ["init", NAME_SERVER]
 
 
@@ -65,8 +65,8 @@ def template(systemd_image: str) -> Iterator[str]:
 
 @pytest.fixture(scope="module")
 def booted(template: str) -> Iterator[Sandbox]:
-    with Owner() as owner:
-        yield owner.create(template)
+    with Tracker() as tracker:
+        yield tracker.create(template)
 
 
 @pytest.mark.full
@@ -134,19 +134,19 @@ def test_tmux_outlives_its_command(booted: Sandbox) -> None:
 
 
 @pytest.mark.full
-def test_a_boot_from_disk_starts_the_units_again(owner: Owner, template: str) -> None:
-    snapshot = post(owner.create(template), "snapshots", 201, memory=False)["snapshotID"]
-    sandbox = owner.create(snapshot, request_timeout=CREATE_SECONDS)
+def test_a_boot_from_disk_starts_the_units_again(tracker: Tracker, template: str) -> None:
+    snapshot = post(tracker.create(template), "snapshots", 201, memory=False)["snapshotID"]
+    sandbox = tracker.create(snapshot, request_timeout=CREATE_SECONDS)
     assert lines(sandbox, "cat /boots", "systemctl is-active docker") == ["sandbox", "sandbox", "active"]
 
 
 @pytest.mark.full
-def test_a_poweroff_ends_the_sandbox_and_a_signal_does_not(owner: Owner, template: str) -> None:
-    sandbox = owner.create(template)
+def test_a_poweroff_ends_the_sandbox_and_a_signal_does_not(tracker: Tracker, template: str) -> None:
+    sandbox = tracker.create(template)
     signals = "for _ in {1..9}; do kill -INT 1; done", "kill -TERM 1", "kill -KILL 1 -1", "sleep 5"
     lines(sandbox, *signals)
     assert lines(sandbox, "cat /proc/1/comm") == ["systemd"]
-    sandbox = owner.create(template)
+    sandbox = tracker.create(template)
     # The answer may or may not get out first.
     with suppress(Exception):
         sandbox.commands.run("poweroff", background=True)
@@ -155,11 +155,11 @@ def test_a_poweroff_ends_the_sandbox_and_a_signal_does_not(owner: Owner, templat
 
 @pytest.mark.full
 def test_a_variable_turns_systemd_off_and_docker_runs_without_it(
-    owner: Owner, builder: Builder, systemd_image: str
+    tracker: Tracker, builder: Builder, systemd_image: str
 ) -> None:
     recipe = Template().from_image(systemd_image).set_envs({"AENV_SYSTEMD": "0"}).set_user("root")
     assert lines(
-        owner.create(builder.build(recipe, memory_mb=1024).name),
+        tracker.create(builder.build(recipe, memory_mb=1024).name),
         "cat /proc/1/comm",
         "dockerd >/var/log/dockerd 2>&1 &",
         "until docker import /busybox.tar busybox >/dev/null 2>&1; do kill -0 $!; sleep 2; done",

@@ -9,7 +9,7 @@ import pytest
 from beside_the_agent import beside_the_agent
 from node_host import SERVER, on_node, vm_resources
 from raw import request
-from states import LIFE, Owner, call, mark, mark_of, post
+from states import TIMEOUT, Tracker, call, mark, mark_of, post
 from waiting import wait_until
 
 pytestmark = pytest.mark.machine_only
@@ -21,8 +21,8 @@ def server_kib() -> int:
 
 
 @pytest.mark.parametrize("manner", ["garbage", "endless", pytest.param("silence", marks=pytest.mark.full)])
-def test_a_replaced_agent_hurts_only_its_sandbox(owner: Owner, sbx: e2b.Sandbox, manner: str) -> None:
-    parts, before, sandbox = vm_resources(), server_kib(), owner.create()
+def test_a_replaced_agent_hurts_only_its_sandbox(tracker: Tracker, sbx: e2b.Sandbox, manner: str) -> None:
+    parts, before, sandbox = vm_resources(), server_kib(), tracker.create()
     sandbox.files.write("/tmp/impostor.py", Path(__file__).with_name("guest_impostor.py").read_text())
     with pytest.raises(Exception):  # noqa: B017
         script = beside_the_agent(f"/usr/bin/python3 -IS /tmp/impostor.py {manner}")
@@ -43,15 +43,15 @@ def test_a_replaced_agent_hurts_only_its_sandbox(owner: Owner, sbx: e2b.Sandbox,
         assert answer.status in (200, 409, 503) and len(answer.body) < 1 << 17, (action, answer.status, answer.body)
     post(sandbox, "snapshots", 201)
     post(sandbox, "pause", 204)
-    assert "agent" in post(sandbox, "connect", 504 if manner == "silence" else 502, timeout=LIFE)["message"]
+    assert "agent" in post(sandbox, "connect", 504 if manner == "silence" else 502, timeout=TIMEOUT)["message"]
     mark(sbx, manner)
     assert mark_of(sbx) == manner and server_kib() < before + (64 << 10)
     call("DELETE", path, 204)
     wait_until(lambda: vm_resources() <= parts)
 
 
-def test_a_guest_writes_no_more_than_its_disk_holds(owner: Owner, busybox_image: str) -> None:
-    sandbox = owner.create(metadata={"aenv.image": busybox_image, "aenv.diskSizeMB": "64"})
+def test_a_guest_writes_no_more_than_its_disk_holds(tracker: Tracker, busybox_image: str) -> None:
+    sandbox = tracker.create(metadata={"aenv.image": busybox_image, "aenv.diskSizeMB": "64"})
     with pytest.raises(e2b.CommandExitException, match="No space left"):
         sandbox.commands.run("dd if=/dev/zero of=/large bs=1M conv=fsync", timeout=0)
     tops = f'"$AENV_HOME"/daemon/tops/{sandbox.sandbox_id}*'

@@ -56,9 +56,9 @@ def test_get_host_works_over_http_2(sbx, authority):
     assert (version, headers["host"], headers["cookie"]) == ("2", host, "a=1; b=2")
 
 
-def test_a_sandbox_that_is_not_public_wants_its_token(owner):
+def test_a_sandbox_that_is_not_public_wants_its_token(tracker):
     network = {"allow_public_traffic": False, "mask_request_host": "app:${PORT}", "expose_localhost_ports": False}
-    sandbox = owner.create(network=network, lifecycle={"on_timeout": "pause", "auto_resume": True})
+    sandbox = tracker.create(network=network, lifecycle={"on_timeout": "pause", "auto_resume": True})
     serve(sandbox, "0.0.0.0", 8080)
     serve(sandbox, "127.0.0.1", 8081)
 
@@ -75,12 +75,12 @@ def test_a_sandbox_that_is_not_public_wants_its_token(owner):
     assert "Host" in seen["names"]
     assert get(8081, sandbox.traffic_access_token).status == 502
     assert request("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", {"allowPublicTraffic": True}).status == 400
-    (child,) = owner.fork(sandbox)
+    (child,) = tracker.fork(sandbox)
     assert child.traffic_access_token not in (None, sandbox.traffic_access_token)
 
 
-def test_an_https_port_is_spoken_to_in_tls(owner):
-    sandbox = owner.create(network={"https_ports": [8443]})
+def test_an_https_port_is_spoken_to_in_tls(tracker):
+    sandbox = tracker.create(network={"https_ports": [8443]})
     key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own -keyout k -out c"
     server = sandbox.commands.run(
         f"{key} 2>/dev/null; openssl s_server -www -accept 8443 -key k -cert c", background=True

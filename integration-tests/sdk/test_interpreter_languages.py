@@ -8,7 +8,7 @@ import e2b
 import pytest
 from e2b_code_interpreter import Sandbox
 from raw import request
-from states import Owner, call
+from states import Tracker, call
 from test_interpreter import SLOW, failure, run
 
 pytestmark = pytest.mark.machine_only
@@ -208,24 +208,26 @@ DRAWS = {
 }
 
 
-def test_siblings_draw_their_own_numbers_unless_a_cell_gave_a_seed(owner: Owner) -> None:
+def test_siblings_draw_their_own_numbers_unless_a_cell_gave_a_seed(tracker: Tracker) -> None:
     def draw(sandbox: Sandbox, language: str, **options: Any) -> list[str]:
         done = run(sandbox, DRAWS[language], **SLOW, **(options or {"language": language}))
         return (done.text or "".join(done.logs.stdout)).split()
 
-    parent = owner.create(sdk=Sandbox)
+    parent = tracker.create(sdk=Sandbox)
     seeded = parent.create_code_context(language="bash", **SLOW)
     run(parent, "RANDOM=7", context=seeded, **SLOW)
     for language in DRAWS:
         draw(parent, language)
-    first, second = owner.fork(parent, 2)
+    first, second = tracker.fork(parent, 2)
     for language in DRAWS:
         pairs = list(zip(draw(first, language), draw(second, language), strict=True))
         assert pairs and all(one != other for one, other in pairs), pairs
     assert draw(first, "bash", context=seeded) == draw(second, "bash", context=seeded)
 
 
-def test_code_runs_only_with_the_token_unless_the_client_cannot_send_one(interpreter: Sandbox, owner: Owner) -> None:
+def test_code_runs_only_with_the_token_unless_the_client_cannot_send_one(
+    interpreter: Sandbox, tracker: Tracker
+) -> None:
     def execute(sandbox_id: str, **headers: str) -> int:
         route = {"E2b-Sandbox-Id": sandbox_id, "E2b-Sandbox-Port": "49999", **headers}
         return request("POST", "/execute", {"code": "true", "language": "bash"}, route).status
@@ -237,6 +239,6 @@ def test_code_runs_only_with_the_token_unless_the_client_cannot_send_one(interpr
     assert interpreter.commands.run(from_inside).stdout == "401"
     for fields, status in [({}, 200), ({"secure": False}, 200), ({"secure": True}, 401)]:
         made = call(
-            "POST", "/sandboxes", 201, {"templateID": "base", "timeout": 600, "metadata": owner.metadata, **fields}
+            "POST", "/sandboxes", 201, {"templateID": "base", "timeout": 600, "metadata": tracker.metadata, **fields}
         )
         assert execute(made["sandboxID"]) == status

@@ -3,7 +3,7 @@
 import uuid
 
 import pytest
-from states import Owner, call, delete_snapshot, detail, mark, post, roll_back
+from states import Tracker, call, delete_snapshot, detail, mark, post, roll_back
 
 pytestmark = pytest.mark.machine_only
 
@@ -21,8 +21,8 @@ def children(nodes: dict[str, dict], parent: str) -> list[str]:
     return [node["id"] for node in nodes.values() if node["parentID"] == parent]
 
 
-def test_a_sandbox_hangs_under_the_last_state_that_it_shares(owner: Owner) -> None:
-    sbx, name = owner.create(), uuid.uuid4().hex
+def test_a_sandbox_hangs_under_the_last_state_that_it_shares(tracker: Tracker) -> None:
+    sbx, name = tracker.create(), uuid.uuid4().hex
     assert detail(sbx)["parentID"] == "base"
     first = post(sbx, "snapshots", 201, name=name)
     second = post(sbx, "snapshots", 201, memory=False)
@@ -34,7 +34,7 @@ def test_a_sandbox_hangs_under_the_last_state_that_it_shares(owner: Owner) -> No
         assert nodes[snapshot["snapshotID"]].items() >= {**shared, "deleted": False}.items()
 
     roll_back(sbx, name)
-    copy = owner.create(name)
+    copy = tracker.create(name)
     assert detail(sbx)["parentID"] == detail(copy)["parentID"] == first["snapshotID"]
     nodes = lineage(name)
     assert children(nodes, first["snapshotID"]) == [sbx.sandbox_id, second["snapshotID"], copy.sandbox_id]
@@ -43,11 +43,11 @@ def test_a_sandbox_hangs_under_the_last_state_that_it_shares(owner: Owner) -> No
     assert "code-interpreter-v1" in lineage().keys() - lineage("base").keys()
 
 
-def test_a_fork_is_one_node_that_lasts_as_long_as_its_family(owner: Owner) -> None:
-    parent = owner.create()
+def test_a_fork_is_one_node_that_lasts_as_long_as_its_family(tracker: Tracker) -> None:
+    parent = tracker.create()
     root = parent.create_snapshot().snapshot_id
-    one, other = owner.fork(parent, 2)
-    [grandchild] = owner.fork(one)
+    one, other = tracker.fork(parent, 2)
+    [grandchild] = tracker.fork(one)
     nodes = lineage(root)
     [fork] = children(nodes, root)
     inner = detail(grandchild)["parentID"]
@@ -63,8 +63,8 @@ def test_a_fork_is_one_node_that_lasts_as_long_as_its_family(owner: Owner) -> No
     assert list(lineage(root)) == ["base", root]
 
 
-def test_a_deleted_snapshot_stays_only_while_something_descends_from_it(owner: Owner) -> None:
-    sbx = owner.create()
+def test_a_deleted_snapshot_stays_only_while_something_descends_from_it(tracker: Tracker) -> None:
+    sbx = tracker.create()
     first, second = (sbx.create_snapshot(uuid.uuid4().hex).snapshot_id for _ in range(2))
     sbx.kill()
     delete_snapshot(first)
@@ -75,12 +75,12 @@ def test_a_deleted_snapshot_stays_only_while_something_descends_from_it(owner: O
     call("GET", f"/lineage?id={first}", 404)
 
 
-def test_a_sandbox_counts_what_its_pauses_stored_until_a_snapshot_takes_that_over(owner: Owner) -> None:
+def test_a_sandbox_counts_what_its_pauses_stored_until_a_snapshot_takes_that_over(tracker: Tracker) -> None:
     def own() -> tuple[str, int]:
         node = lineage(sbx.sandbox_id)[sbx.sandbox_id]
         return node["state"], node["addedBytes"]
 
-    sbx, written = owner.create(), 4 << 20
+    sbx, written = tracker.create(), 4 << 20
     assert own() == ("running", 0)
     mark(sbx, "x" * written)
     sbx.pause()

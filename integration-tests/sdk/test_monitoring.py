@@ -1,4 +1,4 @@
-"""What an operator sees of a node, and how one is set up: metrics, readiness, logs, traces, `aenv top` and the settings file."""
+"""A node's metrics, readiness, logs, traces, `aenv top` and settings file."""
 
 import json
 import os
@@ -35,8 +35,8 @@ def total(samples, name, **labels):
     return sum(one.value for one in samples if one.name == f"aenv_{name}" and labels.items() <= one.labels.items())
 
 
-def test_metrics_follow_what_is_done_and_feed_the_dashboard(owner):
-    before, sandbox = scrape(), owner.create()
+def test_metrics_follow_what_is_done_and_feed_the_dashboard(tracker):
+    before, sandbox = scrape(), tracker.create()
     sandbox.commands.run("head -c 32M /dev/zero >/dev/shm/data")
     running = scrape()
     sandbox.pause()
@@ -76,8 +76,8 @@ def test_only_the_operator_scrapes_and_a_team_sees_its_own_load(sbx):
         assert team.call("GET", "/node/load", 200)["running"] == []
 
 
-def test_top_shows_the_busiest_first_and_gives_the_terminal_back(sbx, owner):
-    busy = owner.create()
+def test_top_shows_the_busiest_first_and_gives_the_terminal_back(sbx, tracker):
+    busy = tracker.create()
     busy.commands.run("while :; do :; done", background=True)
     lines = subprocess.check_output(["aenv", "top"], text=True).splitlines()
     rows = [line.split() for line in lines[lines.index("") + 2 :]]
@@ -110,7 +110,7 @@ def test_a_bad_settings_file_stops_the_start(tmp_path, program, line, hint):
     assert done.returncode == 78 and "aenv.toml, line 2: " in done.stderr and hint in done.stderr
 
 
-def test_a_request_is_found_by_its_id_in_logs_and_traces(owner):
+def test_a_request_is_found_by_its_id_in_logs_and_traces(tracker):
     spans, trace = [], "4bf92f3577b34da6a3ce929d0e0e4736"
 
     class Collector(BaseHTTPRequestHandler):
@@ -128,7 +128,7 @@ def test_a_request_is_found_by_its_id_in_logs_and_traces(owner):
         try:
             headers = {"X-API-Key": os.environ["E2B_API_KEY"], "X-Request-Id": "step-7"}
             headers["traceparent"] = f"00-{trace}-00f067aa0ba902b7-01"
-            answer = request("POST", "/v2/sandboxes", {"templateID": "base", "metadata": owner.metadata}, headers)
+            answer = request("POST", "/v2/sandboxes", {"templateID": "base", "metadata": tracker.metadata}, headers)
             assert answer.headers["X-Request-Id"] == "step-7"
             assert re.fullmatch(
                 "[0-9a-f]{16}", request("GET", "/health", headers={"X-Request-Id": "a b"}).headers["X-Request-Id"]

@@ -10,15 +10,15 @@ from building import lines
 from e2b import Sandbox, SandboxException, Volume
 from node_host import SERVER, share_port
 from raw import request
-from states import Owner, call, detail, roll_back
+from states import Tracker, call, detail, roll_back
 from waiting import PATIENCE_SECONDS, wait_until
 
 NFS_OPTIONS = "vers=3,proto=tcp,nolock,port=2049,mountport=2049,mountproto=tcp,addr=198.19.255.49"
 
 
-def test_guests_and_the_api_see_one_tree(volume: Volume, owner: Owner) -> None:
+def test_guests_and_the_api_see_one_tree(volume: Volume, tracker: Tracker) -> None:
     volume.write_file("/given", "from the API\n")
-    first, second = (owner.create(volume_mounts={path: volume}) for path in ("/mnt/data", "/home/user/data"))
+    first, second = (tracker.create(volume_mounts={path: volume}) for path in ("/mnt/data", "/home/user/data"))
     assert first.get_info().volume_mounts == [{"name": volume.name, "path": "/mnt/data"}]
     made = "cd /mnt/data; mkdir made; head -c 3M /dev/urandom >made/big; ln -s made/big link; sha256sum <link"
     given, digest = lines(first, "cat /mnt/data/given", made)
@@ -33,31 +33,31 @@ def test_guests_and_the_api_see_one_tree(volume: Volume, owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_mount_follows_its_sandbox_and_no_snapshot(volume: Volume, owner: Owner, restart) -> None:
+def test_a_mount_follows_its_sandbox_and_no_snapshot(volume: Volume, tracker: Tracker, restart) -> None:
     def append(sandbox: Sandbox, word: str) -> None:
         lines(sandbox, f"echo {word} >>/data/log")
 
-    sandbox = owner.create(volume_mounts={"/data": volume})
+    sandbox = tracker.create(volume_mounts={"/data": volume})
     snapshot = sandbox.create_snapshot().snapshot_id
     sandbox.pause()
     append(sandbox.connect(), "resumed")
-    append(owner.fork(sandbox)[0], "forked")
+    append(tracker.fork(sandbox)[0], "forked")
     roll_back(sandbox, snapshot)
     append(sandbox, "back")
     restart(SERVER)
     append(sandbox, "restarted")
     assert volume.read_file("/log").split() == ["resumed", "forked", "back", "restarted"]
 
-    stranger = owner.create(snapshot)
+    stranger = tracker.create(snapshot)
     mount = f"mount -i -t nfs -o {NFS_OPTIONS} 198.19.255.49:/{volume.volume_id} /data 2>/dev/null || echo refused"
     assert lines(stranger, "ls /data", mount, user="root") == ["refused"]
 
 
 @pytest.mark.machine_only
-def test_the_node_keeps_a_read_only_mount_unchanged(volume: Volume, owner: Owner) -> None:
+def test_the_node_keeps_a_read_only_mount_unchanged(volume: Volume, tracker: Tracker) -> None:
     volume.write_file("/given", "text")
     mounts = [{"name": volume.name, "path": "/data", "readOnly": True}]
-    body = {"templateID": "base", "timeout": 600, "metadata": owner.metadata, "volumeMounts": mounts}
+    body = {"templateID": "base", "timeout": 600, "metadata": tracker.metadata, "volumeMounts": mounts}
     sandbox = Sandbox.connect(call("POST", "/sandboxes", 201, body)["sandboxID"])
     assert detail(sandbox)["volumeMounts"] == mounts
     changes = "for change in 'touch new' 'truncate -s0 given' 'rm given' 'chmod 0 given'; do $change 2>&1 || :; done"
@@ -87,7 +87,7 @@ def test_a_volume_cannot_be_deleted_under_a_create() -> None:
 
 
 @pytest.mark.machine_only
-def test_a_bad_mount_is_refused(volume: Volume, owner: Owner) -> None:
+def test_a_bad_mount_is_refused(volume: Volume, tracker: Tracker) -> None:
     for path, name, words in [
         ("/data", "unknown", "was not found"),
         ("data", volume.name, "must be absolute"),
@@ -95,17 +95,17 @@ def test_a_bad_mount_is_refused(volume: Volume, owner: Owner) -> None:
         ("/etc/passwd", volume.name, "cannot mount"),
     ]:
         with pytest.raises(SandboxException, match=f"400.*{words}"):
-            owner.create(volume_mounts={path: name})
-    assert not owner.listed()
+            tracker.create(volume_mounts={path: name})
+    assert not tracker.listed()
 
 
 @pytest.mark.machine_only
-def test_a_create_from_a_snapshot_rearranges_nested_mounts(volume: Volume, owner: Owner) -> None:
+def test_a_create_from_a_snapshot_rearranges_nested_mounts(volume: Volume, tracker: Tracker) -> None:
     volume.write_file("/file", "text\n")
-    parent = owner.create(volume_mounts={"/a": volume, "/a/inner": volume, "/b": volume, "/c": volume})
+    parent = tracker.create(volume_mounts={"/a": volume, "/a/inner": volume, "/b": volume, "/c": volume})
     busy = "(cd /a/inner; exec 9>lock; flock 9; while cat file; do :; done; touch /tmp/refused) >/dev/null 2>&1 &"
     lines(parent, busy, "until ! flock -n /b/lock true; do sleep 0.1; done", "umount /c", user="root")
-    child = owner.create(parent.create_snapshot().snapshot_id, volume_mounts={"/a/inner": volume, "/c": volume})
+    child = tracker.create(parent.create_snapshot().snapshot_id, volume_mounts={"/a/inner": volume, "/c": volume})
     wait_until(lambda: child.files.exists("/tmp/refused"))
     mounted = "awk '/fuse.aenv/ { print $2 }' /proc/mounts"
     assert lines(child, mounted, "cat /a/inner/file /c/file") == ["/a/inner", "/c", "text", "text"]

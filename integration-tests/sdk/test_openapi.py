@@ -7,7 +7,7 @@ import openapi_spec_validator
 import pytest
 from jsonschema import Draft202012Validator
 from raw import request
-from states import LIFE, Owner
+from states import TIMEOUT, Tracker
 
 pytestmark = pytest.mark.machine_only
 METHODS = ("get", "post", "put", "patch", "delete")
@@ -41,7 +41,7 @@ def test_the_node_has_each_operation_and_guards_it_as_described(document: dict[s
         assert (b"X-API-Key header is missing" in request(*call, headers={}).body) == needs_key, call
 
 
-def test_real_requests_and_answers_fit_their_schemas(document: dict[str, Any], owner: Owner) -> None:
+def test_real_requests_and_answers_fit_their_schemas(document: dict[str, Any], tracker: Tracker) -> None:
     def fit(value: Any, described: dict[str, Any]) -> None:
         schema = described["content"]["application/json"]["schema"]
         Draft202012Validator({**schema, "components": document["components"]}).validate(value)
@@ -59,14 +59,14 @@ def test_real_requests_and_answers_fit_their_schemas(document: dict[str, Any], o
             return answer.json()
         return None
 
-    it = call("post", "/v2/sandboxes", body={"templateID": "base", "timeout": LIFE, "metadata": owner.metadata})
+    it = call("post", "/v2/sandboxes", body={"templateID": "base", "timeout": TIMEOUT, "metadata": tracker.metadata})
     it = it["sandboxID"]
     call("get", "/sandboxes/{id}", it)
     for path in ("/sandboxes/{id}/metrics", "/sandboxes/{id}/logs", "/v2/sandboxes/{id}/logs"):
         assert call("get", path, it)
     assert it in call("get", "/sandboxes/metrics", query=f"?sandbox_ids={it}")["sandboxes"]
     snapshot = call("post", "/sandboxes/{id}/snapshots", it, body={})["snapshotID"]
-    call("post", "/sandboxes/{id}/fork", it, body={"count": 1, "timeout": LIFE})
+    call("post", "/sandboxes/{id}/fork", it, body={"count": 1, "timeout": TIMEOUT})
     call("post", "/sandboxes/{id}/pause", it, body={"waitFor": "captured"})
     assert call("get", "/sandboxes/{id}", it)["pauseMode"] == "full"
     assert call("get", "/snapshots/{id}", snapshot)

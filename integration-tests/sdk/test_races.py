@@ -12,8 +12,8 @@ from e2b import Sandbox, ServiceBusyException
 from raw import Answer, request
 from states import (
     IN_MEMORY,
-    LIFE,
-    Owner,
+    TIMEOUT,
+    Tracker,
     call,
     delete_snapshot,
     detail,
@@ -45,8 +45,8 @@ EVERYTHING = ["pause", "connect", "resume", "timeout", "snapshots", "fork", "rol
 class Contest:
     """A sandbox whose mark is the same in every state that a race can leave it in."""
 
-    def __init__(self, owner: Owner, **options: object) -> None:
-        self.owner, self.sandbox = owner, owner.create(**options)
+    def __init__(self, tracker: Tracker, **options: object) -> None:
+        self.tracker, self.sandbox = tracker, tracker.create(**options)
         mark(self.sandbox, "kept")
         self.token = detail(self.sandbox)["envdAccessToken"]
         self.snapshot = self.sandbox.create_snapshot().snapshot_id
@@ -59,7 +59,7 @@ class Contest:
             return request("DELETE", f"/templates/{self.snapshot}")
         if action != "traffic":
             bodies = {"pause": {}, "snapshots": {}, "rollback": {"snapshotID": self.snapshot}}
-            return request("POST", f"{path}/{action}", bodies.get(action, {"timeout": LIFE}))
+            return request("POST", f"{path}/{action}", bodies.get(action, {"timeout": TIMEOUT}))
         try:
             return traffic(self.sandbox.sandbox_id, self.token, f"/files?path={IN_MEMORY}")
         except (ConnectionError, http.client.IncompleteRead):
@@ -90,10 +90,10 @@ class Contest:
                     children.add(answer.json()[0]["sandbox"]["sandboxID"])
                 case "snapshots", 201:
                     snapshots.add(answer.json()["snapshotID"])
-        assert self.owner.listed() - {self.sandbox.sandbox_id} == children
+        assert self.tracker.listed() - {self.sandbox.sandbox_id} == children
         assert {one.snapshot_id for one in self.sandbox.list_snapshots().next_items()} == snapshots
         for snapshot in snapshots - {self.snapshot}:
-            children.add(self.owner.create(snapshot).sandbox_id)
+            children.add(self.tracker.create(snapshot).sandbox_id)
             delete_snapshot(snapshot)
         for child in children:
             with Sandbox.connect(child) as sandbox:
@@ -113,8 +113,8 @@ def statuses(answers: list[Answer]) -> list[int]:
 @pytest.mark.parametrize(
     "spread", [0.05, *(pytest.param(spread, marks=pytest.mark.machine_only) for spread in (0, 0.5))]
 )
-def test_everything_at_once(owner: Owner, spread: float) -> None:
-    contest = Contest(owner)
+def test_everything_at_once(tracker: Tracker, spread: float) -> None:
+    contest = Contest(tracker)
     contest.judge(EVERYTHING, contest.race(EVERYTHING, spread))
     contest.assert_whole()
 
@@ -122,8 +122,8 @@ def test_everything_at_once(owner: Owner, spread: float) -> None:
 @pytest.mark.parametrize(
     "spread", [0.5, *(pytest.param(spread, marks=pytest.mark.machine_only) for spread in (0, 0.05, 0.2))]
 )
-def test_a_kill_overtakes_everything(owner: Owner, spread: float) -> None:
-    contest, actions = Contest(owner), ["kill", *EVERYTHING]
+def test_a_kill_overtakes_everything(tracker: Tracker, spread: float) -> None:
+    contest, actions = Contest(tracker), ["kill", *EVERYTHING]
     answers = contest.race(actions, spread)
     assert answers[0].status == 204
     contest.judge(actions, answers, may_end=True)
@@ -132,8 +132,8 @@ def test_a_kill_overtakes_everything(owner: Owner, spread: float) -> None:
 
 
 @pytest.mark.machine_only
-def test_of_equal_calls_exactly_one_takes_effect(owner: Owner) -> None:
-    contest = Contest(owner)
+def test_of_equal_calls_exactly_one_takes_effect(tracker: Tracker) -> None:
+    contest = Contest(tracker)
     for action, expected in [
         ("pause", [204, 409, 409, 409]),
         ("connect", [200, 200, 200, 201]),
@@ -145,8 +145,8 @@ def test_of_equal_calls_exactly_one_takes_effect(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_burst_of_traffic_is_all_served_by_one_resume(owner: Owner) -> None:
-    contest = Contest(owner, lifecycle={"on_timeout": "pause", "auto_resume": True})
+def test_a_burst_of_traffic_is_all_served_by_one_resume(tracker: Tracker) -> None:
+    contest = Contest(tracker, lifecycle={"on_timeout": "pause", "auto_resume": True})
     contest.sandbox.pause()
     assert [(answer.status, answer.body) for answer in contest.race(["traffic"] * 8, 0.1)] == [(200, b"kept")] * 8
 
@@ -159,8 +159,8 @@ def test_a_burst_of_traffic_is_all_served_by_one_resume(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_traffic_waits_for_a_rollback(owner: Owner) -> None:
-    contest = Contest(owner)
+def test_traffic_waits_for_a_rollback(tracker: Tracker) -> None:
+    contest = Contest(tracker)
     with ThreadPoolExecutor(1) as pool:
         rollback, answers = pool.submit(contest.send, "rollback"), []
         while not rollback.done():
@@ -174,8 +174,8 @@ def test_traffic_waits_for_a_rollback(owner: Owner) -> None:
 
 @pytest.mark.machine_only
 @pytest.mark.parametrize("on_timeout", ["kill", "pause"])
-def test_expiry_in_the_midst_of_everything(owner: Owner, on_timeout: str) -> None:
-    contest = Contest(owner, lifecycle={"on_timeout": on_timeout})
+def test_expiry_in_the_midst_of_everything(tracker: Tracker, on_timeout: str) -> None:
+    contest = Contest(tracker, lifecycle={"on_timeout": on_timeout})
     actions = ["snapshots", "fork", "rollback", "traffic", "traffic"]
     contest.sandbox.set_timeout(1)
     time.sleep(0.8)
@@ -183,14 +183,14 @@ def test_expiry_in_the_midst_of_everything(owner: Owner, on_timeout: str) -> Non
     if on_timeout == "kill":
         wait_until(lambda: is_gone(contest.sandbox))
     else:
-        contest.sandbox.connect(timeout=LIFE)
+        contest.sandbox.connect(timeout=TIMEOUT)
         assert mark_of(contest.sandbox) == "kept"
 
 
 @pytest.mark.machine_only
-def test_a_pause_or_extension_that_beats_expiry_holds(owner: Owner) -> None:
+def test_a_pause_or_extension_that_beats_expiry_holds(tracker: Tracker) -> None:
     for action in ("pause", "timeout", "connect"):
-        contest = Contest(owner)
+        contest = Contest(tracker)
         contest.sandbox.set_timeout(1)
         time.sleep(random.uniform(0.95, 1.01))
         status = contest.send(action).status
@@ -203,8 +203,8 @@ def test_a_pause_or_extension_that_beats_expiry_holds(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_snapshot_may_be_deleted_under_a_rollback(owner: Owner) -> None:
-    contest = Contest(owner)
+def test_a_snapshot_may_be_deleted_under_a_rollback(tracker: Tracker) -> None:
+    contest = Contest(tracker)
     rollback, deletion = contest.race(["rollback", "delete snapshot"], 0.05)
     assert rollback.status in {200, 404} and deletion.status == 204
     call("GET", f"/snapshots/{contest.snapshot}", 404)
@@ -213,8 +213,8 @@ def test_a_snapshot_may_be_deleted_under_a_rollback(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     mark(sandbox, "kept")
     sandbox.commands.run(f"sync; (sleep 1; {STOP_THE_AGENT}) >/dev/null 2>&1 &", user="root")
     time.sleep(3)
@@ -223,7 +223,7 @@ def test_a_guest_whose_agent_hangs_can_be_paused_booted_and_killed(owner: Owner)
     assert detail(sandbox)["state"] == "running"
     hung = post(sandbox, "snapshots", 201)["snapshotID"]
     post(sandbox, "pause", 204)
-    post(sandbox, "resume", 201, memory=False, timeout=LIFE)
+    post(sandbox, "resume", 201, memory=False, timeout=TIMEOUT)
     assert mark_after_boot(sandbox) == "kept"
 
     # The rollback waits for an agent that never answers, until the kill overtakes it.

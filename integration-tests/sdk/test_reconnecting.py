@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 from e2b import Sandbox
 from node_host import SERVER
-from states import LIFE, Owner, roll_back
+from states import TIMEOUT, Tracker, roll_back
 from test_commands import MAY_BE_MISSING, is_alive, numbers
 from test_grpc import Call, Failed, joined, needs_grpcurl, stream  # noqa: F401
 from waiting import wait_until
@@ -36,12 +36,14 @@ def aenv_exec(sandbox: Sandbox, script: str) -> Iterator[subprocess.Popen[bytes]
             cli.kill()
 
 
-def test_exec_passes_each_byte_once_through_a_pause_and_a_restart(owner: Owner, restart: Callable[[str], None]) -> None:
-    sandbox, data = owner.create(), numbers(1, 3_000_000).encode()
+def test_exec_passes_each_byte_once_through_a_pause_and_a_restart(
+    tracker: Tracker, restart: Callable[[str], None]
+) -> None:
+    sandbox, data = tracker.create(), numbers(1, 3_000_000).encode()
 
     def pause() -> None:
         sandbox.pause()
-        sandbox.connect(timeout=LIFE)
+        sandbox.connect(timeout=TIMEOUT)
 
     with ThreadPoolExecutor() as pool, aenv_exec(sandbox, "cat; kill -TERM $$") as cli:
         pool.submit(lambda: (cli.stdin.write(data), cli.stdin.close()))
@@ -55,16 +57,16 @@ def test_exec_passes_each_byte_once_through_a_pause_and_a_restart(owner: Owner, 
     assert (len(received), hashlib.sha256(received).digest()) == (len(data), hashlib.sha256(data).digest())
 
 
-def test_exec_does_not_join_two_histories(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_exec_does_not_join_two_histories(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     with aenv_exec(sandbox, "echo started; sleep 1000") as cli:
         assert cli.stdout.readline() == b"started\n"
         roll_back(sandbox, sandbox.create_snapshot().snapshot_id)
         assert cli.wait() == 1 and b"rollback" in cli.stderr.read()
 
 
-def test_grpc_goes_on_from_an_offset_after_a_hang_up_and_a_pause(owner: Owner) -> None:
-    sandbox, script = owner.create(), "seq 200000; until [ -e go ]; do sleep 0.1; done; echo end; exit 3"
+def test_grpc_goes_on_from_an_offset_after_a_hang_up_and_a_pause(tracker: Tracker) -> None:
+    sandbox, script = tracker.create(), "seq 200000; until [ -e go ]; do sleep 0.1; done; echo end; exit 3"
     target = {"sandbox_id": sandbox.sandbox_id}
     with Call("Run", {**target, "shell": script, "resumable": True}) as call:
         target["pid"] = next(call.half_close())["pid"]
@@ -75,7 +77,7 @@ def test_grpc_goes_on_from_an_offset_after_a_hang_up_and_a_pause(owner: Owner) -
         with pytest.raises(Failed, match="Aborted"):
             for answer in call:
                 received += joined([answer], "stdout")
-    sandbox.connect(timeout=LIFE)
+    sandbox.connect(timeout=TIMEOUT)
     sandbox.files.write("go", "")
     rest = stream("Attach", {**target, "offset": len(received)})
     assert (received + joined(rest, "stdout")).decode() == numbers(1, 200_000) + "end\n"

@@ -1,4 +1,4 @@
-"""Hosted registries and teams: whose login serves, what a pull costs, and where the server may connect."""
+"""Hosted registries and teams: whose login is used, what a pull costs, and where the server may connect."""
 
 import os
 import uuid
@@ -12,7 +12,7 @@ from images import busybox, digest_of, file, layer
 from node_host import SERVER
 from registry_proxies import AWS_KEY, Reply, Request, basic_auth, ecr, like_quay, reverse_proxy, serving
 from servers import Registry
-from states import Owner
+from states import Tracker
 from teams import Team, admitted
 
 pytestmark = pytest.mark.machine_only
@@ -30,7 +30,7 @@ def teams() -> Iterator[tuple[Team, Team]]:
 
 @dataclass(frozen=True)
 class Lazy:
-    """An image in overlaybd format with BALLAST, of which a start reads little. A node reads it anew at each address."""
+    """An overlaybd image with BALLAST, of which a start reads little. A node reads it anew at each address."""
 
     template: str
     name: str
@@ -74,14 +74,14 @@ def test_a_revoked_login_ends_no_sandbox_of_another_team(teams, registry: Regist
 
 
 def test_an_ecr_password_is_renewed_under_a_running_sandbox(
-    builder: Builder, owner: Owner, registry: Registry, lazy: Lazy
+    builder: Builder, tracker: Tracker, registry: Registry, lazy: Lazy
 ) -> None:
     logins: set[str] = set()
     with ecr(logins), reverse_proxy(registry, basic_auth(logins)) as address:
         image, wrong = f"{address}/{lazy.name}", {**AWS_KEY, "type": "aws", "awsSecretAccessKey": "another-key"}
-        message = refusal(owner, 400, image=image, imageRegistry=wrong)
+        message = refusal(tracker, 400, image=image, imageRegistry=wrong)
         assert "InvalidSignatureException" in message and "another-key" not in message
-        sandbox = owner.create(builder.build(Template().from_aws_registry(image, *AWS_KEY.values())).name)
+        sandbox = tracker.create(builder.build(Template().from_aws_registry(image, *AWS_KEY.values())).name)
         logins.clear()
         assert_reads_ballast(sandbox, registry, lazy)
 
@@ -94,7 +94,7 @@ def test_a_push_makes_a_new_repository_on_quay(registry: Registry, lazy: Lazy) -
 
 
 def test_a_restarted_node_pulls_nothing_again_and_outlasts_throttling(
-    teams, owner: Owner, registry: Registry, busybox_image: str, restart
+    teams, tracker: Tracker, registry: Registry, busybox_image: str, restart
 ) -> None:
     asked: list[str] = []
     throttled: list[Reply] = []
@@ -105,30 +105,30 @@ def test_a_restarted_node_pulls_nothing_again_and_outlasts_throttling(
 
     with reverse_proxy(registry, guard) as address:
         image = busybox_image.replace(registry.address, address)
-        start_image(owner, image)
+        start_image(tracker, image)
         asked.clear()
         restart(SERVER)
-        start_image(owner, image)
+        start_image(tracker, image)
         assert asked == ["HEAD"]
 
         throttled.append((429, {"Retry-After": "3600"}, b""))
         restart(SERVER)
-        start_image(owner, image)
+        start_image(tracker, image)
         # That answer was given to the operator, and with no login.
         start(teams[0], image, 503)
-        refusal(owner, 503, image=image, imageRegistry={"type": "registry", "username": "a", "password": "b"})
+        refusal(tracker, 503, image=image, imageRegistry={"type": "registry", "username": "a", "password": "b"})
 
 
-def test_a_mirror_stands_in_for_its_registry(owner: Owner, registry: Registry) -> None:
+def test_a_mirror_stands_in_for_its_registry(tracker: Tracker, registry: Registry) -> None:
     name, asked = uuid.uuid4().hex, []
     registry.push(busybox(), name=f"mirrored/{name}")
     with serving(lambda request: asked.append(request.path) or (404, {}, b""), MIRRORED_PORT) as address:
-        assert start_image(owner, f"{address}/{name}").files.exists("/bin/busybox")
-        refusal(owner, 404, image=f"{address}/other")
+        assert start_image(tracker, f"{address}/{name}").files.exists("/bin/busybox")
+        refusal(tracker, 404, image=f"{address}/other")
     assert asked == ["/v2/other/manifests/latest"]
 
 
-def test_a_team_reaches_no_private_host_that_is_not_listed(teams, owner: Owner, registry: Registry) -> None:
+def test_a_team_reaches_no_private_host_that_is_not_listed(teams, tracker: Tracker, registry: Registry) -> None:
     team, asked = teams[0], []
     with serving(lambda request: asked.append(request) or (404, {}, b"")) as address:
         # The test node lists 127.0.0.1, and not this name for it.
@@ -145,4 +145,4 @@ def test_a_team_reaches_no_private_host_that_is_not_listed(teams, owner: Owner, 
         with pytest.raises(BuildException, match="private_registries"):
             team.sdk.Template.build(Template().from_image(image), "probe")
         assert asked == []
-        refusal(owner, 404, image=image)
+        refusal(tracker, 404, image=image)

@@ -13,7 +13,7 @@ import raw
 from e2b import Sandbox
 from node_host import SERVER
 from raw import Answer, request
-from states import LIFE, Owner, call, mark, mark_of, post
+from states import TIMEOUT, Tracker, call, mark, mark_of, post
 from teams import Team, admitted
 
 pytestmark = pytest.mark.machine_only
@@ -24,11 +24,11 @@ def keyed(sandbox: Sandbox, action: str, key: str, **body: Any) -> Answer:
     return request("POST", f"/sandboxes/{sandbox.sandbox_id}/{action}", body, headers)
 
 
-def test_a_key_makes_one_fork_and_one_snapshot(owner: Owner, restart: Callable[[str], None]) -> None:
-    parent, fork_key, snapshot_key = owner.create(), uuid.uuid4().hex, uuid.uuid4().hex
+def test_a_key_makes_one_fork_and_one_snapshot(tracker: Tracker, restart: Callable[[str], None]) -> None:
+    parent, fork_key, snapshot_key = tracker.create(), uuid.uuid4().hex, uuid.uuid4().hex
 
     def fork(count: int = 2) -> Answer:
-        return keyed(parent, "fork", fork_key, count=count, timeout=LIFE)
+        return keyed(parent, "fork", fork_key, count=count, timeout=TIMEOUT)
 
     def snapshot() -> str:
         return keyed(parent, "snapshots", snapshot_key).json()["snapshotID"]
@@ -39,7 +39,7 @@ def test_a_key_makes_one_fork_and_one_snapshot(owner: Owner, restart: Callable[[
     [children] = {answer.body for answer in [fork(), *(one.result() for one in forks)]}
     [taken] = {snapshot(), *(one.result() for one in snapshots)}
     first, second = json.loads(children)
-    assert owner.listed() == {parent.sandbox_id, first["sandbox"]["sandboxID"], second["sandbox"]["sandboxID"]}
+    assert tracker.listed() == {parent.sandbox_id, first["sandbox"]["sandboxID"], second["sandbox"]["sandboxID"]}
     assert [one["snapshotID"] for one in call("GET", f"/snapshots?sandboxID={parent.sandbox_id}", 200)] == [taken]
 
     assert fork(count=3).status == keyed(parent, "snapshots", snapshot_key, memory=False).status == 409
@@ -56,8 +56,8 @@ def test_a_refusal_says_when_to_try_again() -> None:
     assert refused.status == 429 and int(refused.headers["Retry-After"]) >= 1
 
 
-def test_a_reclaim_can_follow_one_whose_caller_hung_up(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_a_reclaim_can_follow_one_whose_caller_hung_up(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     mark(sandbox, "kept")
     for attempt in range(5):
         connection = raw.connect()

@@ -42,8 +42,8 @@ def test_the_log_has_each_start_and_end(sbx: Sandbox) -> None:
     assert (ended["message"], ended["fields"]["exit_code"]) == ("process ended", "3")
 
 
-def test_metrics_follow_the_guest_and_resume_nothing(owner):
-    sandbox = owner.create()
+def test_metrics_follow_the_guest_and_resume_nothing(tracker):
+    sandbox = tracker.create()
     sandbox.commands.run("head -c 30M /dev/zero > /dev/shm/held; yes > /dev/null", background=True, timeout=0)
     sandbox.commands.run("until pgrep -x yes; do sleep 0.1; done")
     (sample,) = sandbox.get_metrics()
@@ -56,8 +56,8 @@ def test_metrics_follow_the_guest_and_resume_nothing(owner):
     assert sandbox.get_metrics()[0] == sample and sandbox.get_info().state == "paused"
 
 
-def test_the_log_has_the_lifecycle_and_the_commands(owner):
-    sandbox = owner.create()
+def test_the_log_has_the_lifecycle_and_the_commands(tracker):
+    sandbox = tracker.create()
     sandbox.commands.run("true marked")
     sandbox.pause()
     sandbox.connect()
@@ -70,11 +70,11 @@ def test_the_log_has_the_lifecycle_and_the_commands(owner):
     assert json.loads(call("GET", f"{path}?limit=1", 200)["logs"][0]["line"])["level"] == "info"
 
 
-def test_creates_with_one_key_make_one_sandbox(owner):
+def test_creates_with_one_key_make_one_sandbox(tracker):
     headers = {"X-API-Key": os.environ["E2B_API_KEY"], "Idempotency-Key": uuid.uuid4().hex}
-    body = {"templateID": "base", "metadata": owner.metadata}
+    body = {"templateID": "base", "metadata": tracker.metadata}
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda _: request("POST", "/v2/sandboxes", body, headers), range(4)))
     answers.append(request("POST", "/v2/sandboxes", body, headers))
-    assert {(answer.status, answer.json()["sandboxID"]) for answer in answers} == {(201, *owner.listed())}
+    assert {(answer.status, answer.json()["sandboxID"]) for answer in answers} == {(201, *tracker.listed())}
     assert request("POST", "/v2/sandboxes", {**body, "timeout": 9}, headers).status == 409

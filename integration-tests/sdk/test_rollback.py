@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import e2b
 import pytest
 from states import (
-    Owner,
+    Tracker,
     assert_echoes,
     delete_snapshot,
     detail,
@@ -22,8 +22,8 @@ from states import (
 )
 
 
-def test_a_rollback_restores_the_state_and_keeps_the_identity(owner: Owner) -> None:
-    sbx = owner.create()
+def test_a_rollback_restores_the_state_and_keeps_the_identity(tracker: Tracker) -> None:
+    sbx = tracker.create()
     spoil_clock(sbx)
     echo = start_echo(sbx)
     mark(sbx, "early")
@@ -52,24 +52,24 @@ def test_a_rollback_restores_the_state_and_keeps_the_identity(owner: Owner) -> N
 
 
 @pytest.mark.machine_only
-def test_another_sandboxs_snapshot_brings_its_state_and_nothing_else(owner: Owner) -> None:
-    other, name = owner.create(envs={"WHOSE": "theirs", "ONLY": "theirs"}, metadata={"n": "1"}), uuid.uuid4().hex
+def test_another_sandboxs_snapshot_brings_its_state_and_nothing_else(tracker: Tracker) -> None:
+    other, name = tracker.create(envs={"WHOSE": "theirs", "ONLY": "theirs"}, metadata={"n": "1"}), uuid.uuid4().hex
     mark(other, "theirs")
     other.create_snapshot(name)
-    sbx = owner.create(envs={"WHOSE": "ours"})
+    sbx = tracker.create(envs={"WHOSE": "ours"})
     roll_back(sbx, name)
     assert traffic(sbx.sandbox_id, detail(other)["envdAccessToken"]).status == 401
     other.kill()
     assert delete_snapshot(name) == 204
 
     first_command(sbx)
-    assert (mark_of(sbx), detail(sbx)["metadata"]) == ("theirs", owner.metadata)
+    assert (mark_of(sbx), detail(sbx)["metadata"]) == ("theirs", tracker.metadata)
     assert sbx.commands.run('echo "$WHOSE ${ONLY-unset}"').stdout == "ours unset\n"
 
 
 @pytest.mark.machine_only
-def test_a_paused_sandbox_runs_after_a_rollback(owner: Owner) -> None:
-    sbx = owner.create()
+def test_a_paused_sandbox_runs_after_a_rollback(tracker: Tracker) -> None:
+    sbx = tracker.create()
     mark(sbx, "early")
     snapshot = sbx.create_snapshot().snapshot_id
     mark(sbx, "late")
@@ -81,8 +81,8 @@ def test_a_paused_sandbox_runs_after_a_rollback(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_rollback_to_a_disk_only_snapshot_boots(owner: Owner) -> None:
-    sbx = owner.create()
+def test_a_rollback_to_a_disk_only_snapshot_boots(tracker: Tracker) -> None:
+    sbx = tracker.create()
     mark(sbx, "early")
     snapshot = sbx.create_snapshot(mode="filesystem").snapshot_id
     mark(sbx, "late")
@@ -92,8 +92,8 @@ def test_a_rollback_to_a_disk_only_snapshot_boots(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_refused_rollback_leaves_the_sandbox_as_it_was(owner: Owner) -> None:
-    sbx = owner.create()
+def test_a_refused_rollback_leaves_the_sandbox_as_it_was(tracker: Tracker) -> None:
+    sbx = tracker.create()
     kept, deleted = (sbx.create_snapshot().snapshot_id for _ in range(2))
     delete_snapshot(deleted)
     echo = start_echo(sbx)

@@ -14,7 +14,7 @@ import pytest
 from building import lines
 from e2b import Sandbox, Volume
 from node_host import SERVER, on_node
-from states import Owner, roll_back
+from states import Tracker, roll_back
 from waiting import wait_until
 
 pytestmark = pytest.mark.machine_only
@@ -52,8 +52,8 @@ def shared() -> Iterator[Volume]:
 
 @pytest.fixture(scope="module")
 def pair(shared: Volume) -> Iterator[Pair]:
-    with Owner() as owner:
-        yield owner.create(volume_mounts={"/data": shared}), owner.create(volume_mounts={"/data": shared})
+    with Tracker() as tracker:
+        yield tracker.create(volume_mounts={"/data": shared}), tracker.create(volume_mounts={"/data": shared})
 
 
 class Folder:
@@ -345,9 +345,9 @@ def test_a_paused_holder_gives_way_and_then_gets_errors(pair: Pair, here: Folder
 
 
 def test_a_holder_that_is_stopped_for_memory_gives_way_and_then_gets_errors(
-    shared: Volume, pair: Pair, here: Folder, owner: Owner, restart
+    shared: Volume, pair: Pair, here: Folder, tracker: Tracker, restart
 ) -> None:
-    holder = owner.create(volume_mounts={"/data": shared})
+    holder = tracker.create(volume_mounts={"/data": shared})
     here.start(holder, python(HOLDER))
     # It keeps writing memory, as the restarted server's own first call to it can undo the first stop.
     growth = "until [ -e /tmp/go ]; do head -c 180M /dev/zero | tr '\\0' x >/dev/shm/ballast; done"
@@ -364,11 +364,11 @@ def test_a_holder_that_is_stopped_for_memory_gives_way_and_then_gets_errors(
 
 
 def test_a_lock_stays_with_the_parent_and_ends_with_a_rollback_or_a_kill(
-    shared: Volume, here: Folder, owner: Owner
+    shared: Volume, here: Folder, tracker: Tracker
 ) -> None:
-    parent = owner.create(volume_mounts={"/data": shared})
+    parent = tracker.create(volume_mounts={"/data": shared})
     here.start(parent, python(HOLDER))
-    snapshot, (child,) = parent.create_snapshot().snapshot_id, owner.fork(parent)
+    snapshot, (child,) = parent.create_snapshot().snapshot_id, tracker.fork(parent)
     assert [let_go_on(parent), let_go_on(child)] == [KEPT, LOST]
 
     def hold(sandbox: Sandbox) -> None:

@@ -10,7 +10,7 @@ import e2b_code_interpreter
 import pytest
 from e2b import Sandbox
 from states import (
-    Owner,
+    Tracker,
     assert_echoes,
     call,
     delete_snapshot,
@@ -34,8 +34,8 @@ def described(snapshot: str) -> dict:
     return call("GET", f"/snapshots/{quote(snapshot, safe='')}", 200)
 
 
-def test_a_snapshot_is_a_template_and_its_sandbox_goes_on(owner: Owner) -> None:
-    source = owner.create(envs={"KEPT": "source", "REPLACED": "source"}, metadata={"only": "source"})
+def test_a_snapshot_is_a_template_and_its_sandbox_goes_on(tracker: Tracker) -> None:
+    source = tracker.create(envs={"KEPT": "source", "REPLACED": "source"}, metadata={"only": "source"})
     spoil_clock(source)
     echo = start_echo(source)
     mark(source, "before")
@@ -46,7 +46,7 @@ def test_a_snapshot_is_a_template_and_its_sandbox_goes_on(owner: Owner) -> None:
     token = detail(source)["envdAccessToken"]
     source.kill()
 
-    copy = owner.create(snapshot, envs={"REPLACED": "copy"})
+    copy = tracker.create(snapshot, envs={"REPLACED": "copy"})
     assert Sandbox.delete_snapshot(snapshot)
     first_command(copy)
     assert mark_of(copy) == "before"
@@ -55,16 +55,16 @@ def test_a_snapshot_is_a_template_and_its_sandbox_goes_on(owner: Owner) -> None:
     variables = traffic(copy.sandbox_id, info["envdAccessToken"]).json()
     assert (variables["KEPT"], variables["REPLACED"]) == ("source", "copy")
     assert traffic(copy.sandbox_id, token).status == 401
-    assert (info["templateID"], info["metadata"]) == (snapshot.removesuffix(":default"), owner.metadata)
+    assert (info["templateID"], info["metadata"]) == (snapshot.removesuffix(":default"), tracker.metadata)
 
 
-def test_each_snapshot_stores_only_its_own_step(owner: Owner) -> None:
+def test_each_snapshot_stores_only_its_own_step(tracker: Tracker) -> None:
     def added(command: str | None) -> int:
         if command:
             sbx.commands.run(command, timeout=600)
         return post(sbx, "snapshots", 201)["addedBytes"]
 
-    sbx, step = owner.create(), 8 * MIB
+    sbx, step = tracker.create(), 8 * MIB
     added(f"head -c {step} /dev/urandom > /dev/shm/0")
     in_memory = [added(f"cp /dev/shm/0 /dev/shm/{n}") for n in range(1, 4)]
     on_disk = [added(f"dd if=/dev/shm/0 of={n} bs=256k oflag=direct") for n in range(3)]
@@ -73,7 +73,7 @@ def test_each_snapshot_stores_only_its_own_step(owner: Owner) -> None:
     assert 0 < added(None) < step / 2
 
 
-def test_the_clock_loses_nothing_over_many_snapshots(owner: Owner) -> None:
+def test_the_clock_loses_nothing_over_many_snapshots(tracker: Tracker) -> None:
     def clock_ahead() -> tuple[float, float]:
         """Bounds on the guest's clock less this one, from when files were written."""
         bounds = []
@@ -85,7 +85,7 @@ def test_the_clock_loses_nothing_over_many_snapshots(owner: Owner) -> None:
             bounds.append((seen - after, seen - before))
         return max(low for low, _ in bounds), min(high for _, high in bounds)
 
-    sbx = owner.create()
+    sbx = tracker.create()
     low, high = clock_ahead()
     started = time.monotonic()
     for _ in range(20):
@@ -97,8 +97,8 @@ def test_the_clock_loses_nothing_over_many_snapshots(owner: Owner) -> None:
     assert new_high > low - margin and new_low < high + margin
 
 
-def test_a_disk_only_snapshot_boots_and_that_guest_can_be_captured_whole(owner: Owner) -> None:
-    source = owner.create(envs={"GIVEN": "kept"})
+def test_a_disk_only_snapshot_boots_and_that_guest_can_be_captured_whole(tracker: Tracker) -> None:
+    source = tracker.create(envs={"GIVEN": "kept"})
     echo = start_echo(source)
     mark(source, "unsynced")
     snapshot = source.create_snapshot(mode="filesystem").snapshot_id
@@ -107,7 +107,7 @@ def test_a_disk_only_snapshot_boots_and_that_guest_can_be_captured_whole(owner: 
     assert echo.wait().stdout == "same stream\n"
     source.kill()
 
-    booted = owner.create(snapshot, request_timeout=600)
+    booted = tracker.create(snapshot, request_timeout=600)
     first_command(booted)
     assert (mark_after_boot(booted), booted.commands.list()) == ("unsynced", [])
     pid = start_echo(booted).pid
@@ -115,47 +115,47 @@ def test_a_disk_only_snapshot_boots_and_that_guest_can_be_captured_whole(owner: 
     whole = booted.create_snapshot(request_timeout=600).snapshot_id
     booted.kill()
 
-    copy = owner.create(whole)
+    copy = tracker.create(whole)
     assert mark_of(copy) == "booted"
     assert_echoes(copy, pid)
     assert copy.commands.run("echo $GIVEN $LANG $USER").stdout == "kept C.UTF-8 user\n"
 
 
 @pytest.mark.machine_only
-def test_the_interpreter_starts_on_first_use_after_a_boot(owner: Owner) -> None:
-    source = owner.create(sdk=e2b_code_interpreter.Sandbox)
+def test_the_interpreter_starts_on_first_use_after_a_boot(tracker: Tracker) -> None:
+    source = tracker.create(sdk=e2b_code_interpreter.Sandbox)
     value(source, "lost = [open('kept', 'w').write('abc')]; lost")
-    booted = owner.create(source.create_snapshot(mode="filesystem").snapshot_id, sdk=e2b_code_interpreter.Sandbox)
+    booted = tracker.create(source.create_snapshot(mode="filesystem").snapshot_id, sdk=e2b_code_interpreter.Sandbox)
     source.kill()
     # This kernel has not been warmed up, so the cell that seeds NumPy is also the one that imports it.
     code = "import numpy; numpy.random.seed(1); ['lost' in dir(), open('kept').read()]"
     assert value(booted, code) == [False, "abc"]
-    [child] = owner.fork(booted)
+    [child] = tracker.fork(booted)
     assert value(child, "[numpy.random.random()]") == [0.417022004702574]
 
 
 @pytest.mark.machine_only
-def test_a_paused_sandbox_gives_a_snapshot_and_stays_paused(owner: Owner) -> None:
-    source = owner.create()
+def test_a_paused_sandbox_gives_a_snapshot_and_stays_paused(tracker: Tracker) -> None:
+    source = tracker.create()
     mark(source, "paused")
     source.pause()
     snapshot = source.create_snapshot().snapshot_id
     assert detail(source)["state"] == "paused"
-    assert mark_of(owner.create(snapshot)) == "paused"
+    assert mark_of(tracker.create(snapshot)) == "paused"
     assert delete_snapshot(snapshot) == 204
     assert mark_of(source.connect()) == "paused"
 
 
 @pytest.mark.machine_only
-def test_a_snapshot_is_described_and_reaches_the_store(owner: Owner) -> None:
-    sbx = owner.create()
+def test_a_snapshot_is_described_and_reaches_the_store(tracker: Tracker) -> None:
+    sbx = tracker.create()
     first = post(sbx, "snapshots", 201, waitFor="store")
     assert re.fullmatch("[a-z0-9]{20}:default", first["snapshotID"])
     expected = {"names": [], "sandboxID": sbx.sandbox_id, "templateID": "base", "parentID": "base", "memory": True}
     assert first.items() >= {**expected, "durability": "store"}.items()
     assert described(first["snapshotID"]) == described(first["snapshotID"].removesuffix(":default")) == first
 
-    second = post(owner.create(first["snapshotID"].removesuffix(":default")), "snapshots", 201, waitFor="disk")
+    second = post(tracker.create(first["snapshotID"].removesuffix(":default")), "snapshots", 201, waitFor="disk")
     assert second["durability"] in ("disk", "store")
     assert (second["templateID"], second["parentID"]) == ("base", first["snapshotID"])
     assert second["createdAt"] > first["createdAt"]
@@ -163,8 +163,8 @@ def test_a_snapshot_is_described_and_reaches_the_store(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_name_moves_and_an_id_does_not(owner: Owner) -> None:
-    sbx, name = owner.create(), f"Team/{uuid.uuid4().hex}_v1.0-a"
+def test_a_name_moves_and_an_id_does_not(tracker: Tracker) -> None:
+    sbx, name = tracker.create(), f"Team/{uuid.uuid4().hex}_v1.0-a"
     mark(sbx, "old")
     old = sbx.create_snapshot(name)
     mark(sbx, "new")
@@ -174,22 +174,22 @@ def test_a_name_moves_and_an_id_does_not(owner: Owner) -> None:
     for wanted, found in [(name, [tagged, new]), (f"{name}:default", [new]), (f"{name}:v2", [tagged])]:
         assert Sandbox.list_snapshots(name=wanted).next_items() == found
 
-    by_name = owner.create(name)
+    by_name = tracker.create(name)
     assert mark_of(by_name) == "new"
-    assert owner.listed(template=new.snapshot_id) == {by_name.sandbox_id}
-    assert mark_of(owner.create(old.snapshot_id)) == "old"
+    assert tracker.listed(template=new.snapshot_id) == {by_name.sandbox_id}
+    assert mark_of(tracker.create(old.snapshot_id)) == "old"
 
     assert [Sandbox.delete_snapshot(name) for _ in range(2)] == [True, False]
     assert described(f"{name}:v2")["snapshotID"] == tagged.snapshot_id
     call("GET", f"/snapshots/{new.snapshot_id}", 404)
     for gone in (name, new.snapshot_id):
         with pytest.raises(e2b.SandboxException, match="404"):
-            owner.create(gone)
+            tracker.create(gone)
 
 
 @pytest.mark.machine_only
-def test_listing_filters_and_pages(owner: Owner) -> None:
-    sbx, other = owner.create(), owner.create()
+def test_listing_filters_and_pages(tracker: Tracker) -> None:
+    sbx, other = tracker.create(), tracker.create()
     taken = [sbx.create_snapshot() for _ in range(4)]
     newest = other.create_snapshot()
     paginator, pages = sbx.list_snapshots(limit=2), []
@@ -208,8 +208,8 @@ def test_listing_filters_and_pages(owner: Owner) -> None:
 
 
 @pytest.mark.machine_only
-def test_a_bad_request_takes_no_snapshot(owner: Owner) -> None:
-    sbx = owner.create()
+def test_a_bad_request_takes_no_snapshot(tracker: Tracker) -> None:
+    sbx = tracker.create()
     taken = sbx.create_snapshot(uuid.uuid4().hex * 4)
     for name in ["x" * 129, "-a", ".a", "/a", "a b", "é", "a\n", "a:", ":a", "a:b:c", 7]:
         assert "name" in post(sbx, "snapshots", 400, name=name)["message"]

@@ -1,4 +1,4 @@
-"""All of a request is acted on, or the request is refused with the name of what is not."""
+"""The node acts on every field of a request, or refuses the request and names the unsupported field."""
 
 import re
 import uuid
@@ -8,7 +8,7 @@ import pytest
 from building import Builder
 from e2b import Sandbox, Template
 from raw import request
-from states import LIFE, Owner, call, detail, post
+from states import TIMEOUT, Tracker, call, detail, post
 from test_cli import aenv
 from test_openapi import operations
 
@@ -69,11 +69,11 @@ def test_what_is_null_or_empty_asks_for_nothing() -> None:
     call("POST", BUILD, 404, {"steps": [step]})
 
 
-def test_a_fork_and_a_snapshot_take_metadata_and_a_fork_variables(owner: Owner) -> None:
-    parent, job = owner.create(metadata={"role": "parent"}, envs={"A": "parent", "B": "parent"}), uuid.uuid4().hex
-    [child] = post(parent, "fork", 201, timeout=LIFE, metadata={"role": "child"}, envVars={"B": "child"})
+def test_a_fork_and_a_snapshot_take_metadata_and_a_fork_variables(tracker: Tracker) -> None:
+    parent, job = tracker.create(metadata={"role": "parent"}, envs={"A": "parent", "B": "parent"}), uuid.uuid4().hex
+    [child] = post(parent, "fork", 201, timeout=TIMEOUT, metadata={"role": "child"}, envVars={"B": "child"})
     child = Sandbox.connect(child["sandbox"]["sandboxID"])
-    assert detail(child)["metadata"] == {**owner.metadata, "role": "child"}
+    assert detail(child)["metadata"] == {**tracker.metadata, "role": "child"}
     assert [one.commands.run("echo $A $B").stdout for one in (parent, child)] == ["parent parent\n", "parent child\n"]
     for body, name in [({"envVars": {"A=B": ""}}, "envVars"), ({"metadata": {"aenv.cpuCount": "2"}}, "aenv.cpuCount")]:
         assert name in post(parent, "fork", 400, **body)["message"]
@@ -104,11 +104,11 @@ def test_an_empty_id_is_called_that() -> None:
     assert "empty id" in call("DELETE", "/sandboxes/", 400)["message"]
 
 
-def test_the_lineage_knows_a_template_by_all_that_a_create_does(owner: Owner, builder: Builder) -> None:
+def test_the_lineage_knows_a_template_by_all_that_a_create_does(tracker: Tracker, builder: Builder) -> None:
     name = builder.name()
     build = builder.build(Template().from_template("base"), f"{name}:v1").info
     assert [entry["id"] for entry in call("GET", f"/lineage?id={name}:v1", 200)] == [name]
-    sandbox = owner.create(f"{name}:v1")
+    sandbox = tracker.create(f"{name}:v1")
     for given in (name, f"{name}:v1", build.template_id, f"{name}:{build.build_id}"):
         assert [entry["id"] for entry in call("GET", f"/lineage?id={given}", 200)] == [name, sandbox.sandbox_id]
     call("GET", f"/lineage?id={name}:v2", 404)

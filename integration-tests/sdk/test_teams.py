@@ -10,12 +10,12 @@ import e2b
 import pytest
 from node_host import SERVER, on_node, restart
 from raw import request
-from states import LIFE, call, mark, mark_of
+from states import TIMEOUT, call, mark, mark_of
 from teams import Team, admitted, is_accepted, new_key, write_teams
 from waiting import wait_until
 
 pytestmark = pytest.mark.machine_only
-BASE = {"templateID": "base", "timeout": LIFE}
+BASE = {"templateID": "base", "timeout": TIMEOUT}
 
 
 @pytest.fixture
@@ -94,13 +94,14 @@ def test_teams_may_use_the_same_names(teams: tuple[Team, Team], tmp_path: Path) 
         log: list[str] = []
         team.sdk.Template.build(template, "same", on_build_logs=lambda entry, log=log: log.append(entry.message))
         assert not [line for line in log if "CACHED" in line or "Skipping upload" in line]
-        sandbox = team.sdk.Sandbox.create("same", timeout=LIFE)
+        sandbox = team.sdk.Sandbox.create("same", timeout=TIMEOUT)
         mark(sandbox, team.name)
         sandbox.create_snapshot("state")
         sandbox.kill()
         team.call("POST", "/volumes", 201, {"name": "same"})
         team.call("POST", "/secrets", 201, {"name": "same", "value": team.name})
-    assert [mark_of(team.sdk.Sandbox.create("state", timeout=LIFE)) for team in teams] == [team.name for team in teams]
+    found_marks = [mark_of(team.sdk.Sandbox.create("state", timeout=TIMEOUT)) for team in teams]
+    assert found_marks == [team.name for team in teams]
     teams[0].call("DELETE", "/templates/same", 204)
     assert [team.sdk.Template.exists("same") for team in teams] == [False, True]
 
@@ -130,7 +131,7 @@ def test_quotas_hold_in_a_burst_and_after_a_restart() -> None:
         team.call("POST", "/v3/templates", 202, {"name": f"{admitted_name}:again"})
         team.call("POST", f"{first}/pause", 204, {})
         assert "quota of paused" in team.call("POST", "/v2/sandboxes", 403, BASE)["message"]
-        team.call("POST", f"{first}/connect", 201, {"timeout": LIFE})
+        team.call("POST", f"{first}/connect", 201, {"timeout": TIMEOUT})
         team.call("DELETE", second, 204)
         assert "quota of memory_mb" in team.call("POST", "/v2/sandboxes", 403, {**BASE, "memoryMB": 8192})["message"]
         team.call("POST", "/v2/sandboxes", 201, BASE)

@@ -10,7 +10,7 @@ import pytest
 from building import Builder, Built, lines, outcome, status_of, trigger
 from e2b import BuildException, Sandbox, Template
 from raw import request
-from states import Owner, call
+from states import Tracker, call
 
 pytestmark = pytest.mark.machine_only
 
@@ -38,40 +38,41 @@ def all_pages(paginator: Any) -> list[Any]:
 @pytest.fixture(scope="module")
 def rebuilt(busybox_image: str) -> Iterator[tuple[Built, Built, Sandbox]]:
     """Two builds of one name, and a sandbox that was started between them."""
-    with Builder() as builder, Owner() as owner:
+    with Builder() as builder, Tracker() as tracker:
         name = builder.name("Team/v1.0_")
         old = builder.build(version(busybox_image, "old"), name, tags=["default", "v1"])
-        running = owner.create(name)
+        running = tracker.create(name)
         yield old, builder.build(version(busybox_image, "new"), name), running
 
 
 def test_a_rebuild_moves_the_name_and_leaves_running_sandboxes(
-    rebuilt: tuple[Built, Built, Sandbox], owner: Owner
+    rebuilt: tuple[Built, Built, Sandbox], tracker: Tracker
 ) -> None:
     old, new, running = rebuilt
     assert old.info.template_id == new.info.template_id and old.info.build_id != new.info.build_id
     assert lines(running, "echo 3 > /proc/sys/vm/drop_caches", "cat /version") == ["old"]
-    assert version_of(owner.fork(running)[0]) == "old"
-    assert version_of(owner.create(new.name)) == version_of(owner.create(new.info.template_id)) == "new"
+    assert version_of(tracker.fork(running)[0]) == "old"
+    assert version_of(tracker.create(new.name)) == version_of(tracker.create(new.info.template_id)) == "new"
 
 
-def test_tags_and_build_ids_choose_a_build(rebuilt: tuple[Built, Built, Sandbox], owner: Owner) -> None:
+def test_tags_and_build_ids_choose_a_build(rebuilt: tuple[Built, Built, Sandbox], tracker: Tracker) -> None:
     old, new, _ = rebuilt
     name, before = old.name, {"default": new.info.build_id, "v1": old.info.build_id}
     assert tags_of(name) == before
-    assert version_of(owner.create(f"{name}:v1")) == version_of(owner.create(f"{name}:{old.info.build_id}")) == "old"
+    assert version_of(tracker.create(f"{name}:v1")) == "old"
+    assert version_of(tracker.create(f"{name}:{old.info.build_id}")) == "old"
 
     assert Template.assign_tags(f"{name}:v1", ["stable", "spare"]).build_id == old.info.build_id
-    assert version_of(owner.create(f"{name}:stable")) == "old"
+    assert version_of(tracker.create(f"{name}:stable")) == "old"
     Template.assign_tags(f"{name}:{new.info.build_id}", "stable")
-    assert version_of(owner.create(f"{name}:stable")) == "new"
+    assert version_of(tracker.create(f"{name}:stable")) == "new"
     assert tags_of(name) == {**before, "stable": new.info.build_id, "spare": old.info.build_id}
 
     Template.remove_tags(name, "stable")
     assert Template.delete(f"{name}:spare")
     assert tags_of(name) == before
     with pytest.raises(e2b.SandboxException, match="404.*stable"):
-        owner.create(f"{name}:stable")
+        tracker.create(f"{name}:stable")
     with pytest.raises(e2b.TemplateException, match="404.*stable"):
         Template.assign_tags(f"{name}:stable", "other")
 
@@ -98,35 +99,35 @@ def test_templates_and_builds_are_listed_and_described(rebuilt: tuple[Built, Bui
 
 
 def test_a_name_exists_from_its_first_good_build_until_it_is_deleted(
-    builder: Builder, owner: Owner, busybox_image: str
+    builder: Builder, tracker: Tracker, busybox_image: str
 ) -> None:
     build = builder.request()
     assert status_of(build)["status"] == "waiting" and not Template.exists(build.name)
     with pytest.raises(e2b.SandboxException, match=build.name):
-        owner.create(build.name)
+        tracker.create(build.name)
     trigger(build, fromImage=busybox_image, steps=[{"type": "RUN", "args": ["echo old > /version"]}])
     assert outcome(build)["status"] == "ready" and Template.exists(build.name)
 
     with pytest.raises(BuildException, match="exit code 1"):
         builder.build(Template().from_image(busybox_image).run_cmd("false"), build.name)
     assert Template.exists(build.name)
-    sbx = owner.create(build.name)
+    sbx = tracker.create(build.name)
     snapshot = sbx.create_snapshot().snapshot_id
 
     assert [Template.delete(build.name) for _ in range(2)] == [True, False]
     assert not Template.exists(build.name)
     assert build.template_id not in [info.template_id for info in all_pages(Template.list())]
     with pytest.raises(e2b.SandboxException, match="404"):
-        owner.create(build.name)
-    for survivor in (sbx, owner.create(snapshot)):
+        tracker.create(build.name)
+    for survivor in (sbx, tracker.create(snapshot)):
         assert lines(survivor, "echo 3 > /proc/sys/vm/drop_caches", "cat /version") == ["old"]
 
 
-def test_a_template_builds_on_another_and_outlives_it(builder: Builder, owner: Owner, busybox_image: str) -> None:
+def test_a_template_builds_on_another_and_outlives_it(builder: Builder, tracker: Tracker, busybox_image: str) -> None:
     parent = builder.build(version(busybox_image, "old").set_envs({"A": "b"}).set_workdir("/tmp").set_user("app")).name
     child = builder.build(Template().from_template(parent).run_cmd("echo $A $(whoami) $(cat /version) > seen")).name
     Template.delete(parent)
-    assert lines(owner.create(child), "cat /tmp/seen", "echo $A $(whoami) $PWD") == ["b app old", "b app /tmp"]
+    assert lines(tracker.create(child), "cat /tmp/seen", "echo $A $(whoami) $PWD") == ["b app old", "b app /tmp"]
     with pytest.raises(BuildException, match=parent):
         builder.build(Template().from_template(parent))
 

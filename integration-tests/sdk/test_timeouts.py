@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import PtySize, Sandbox, TimeoutException
-from states import Owner
+from states import Tracker
 from waiting import wait_until
 
 pytestmark = pytest.mark.machine_only
@@ -69,8 +69,8 @@ def is_listed(sandbox: Sandbox, pid: int) -> bool:
     return pid in [process.pid for process in sandbox.commands.list()]
 
 
-def test_only_jobs_and_listeners_outlive_a_timeout_and_they_can_be_listed_and_killed(owner: Owner) -> None:
-    sandbox, scripts = owner.create(), SHELLS + LISTENERS
+def test_only_jobs_and_listeners_outlive_a_timeout_and_they_can_be_listed_and_killed(tracker: Tracker) -> None:
+    sandbox, scripts = tracker.create(), SHELLS + LISTENERS
     sandbox.files.write("serve.py", SERVE)
     started = set(re.findall(r"\b[78]\d{3}\b", " ".join(scripts))) - {"7101"}
     spared = {number for number in started if number >= "8000"}
@@ -91,8 +91,8 @@ def test_only_jobs_and_listeners_outlive_a_timeout_and_they_can_be_listed_and_ki
     assert sandbox.commands.run("ps -eo comm=").stdout.split() == ["init", "ps"]
 
 
-def test_a_kill_also_ends_work_that_has_a_group_or_a_session_of_its_own(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_a_kill_also_ends_work_that_has_a_group_or_a_session_of_its_own(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     script = "sleep 7001 & timeout 9999 sleep 7002 & setsid sleep 8001 & setsid -w timeout 9999 sleep 7003; true"
     handle = sandbox.commands.run(script, background=True, timeout=0)
     terminal = sandbox.pty.create(PtySize(24, 80), timeout=0)
@@ -116,8 +116,8 @@ while held:
 """
 
 
-def test_a_kill_signals_all_jobs_before_it_waits_for_any(owner: Owner) -> None:
-    sandbox = owner.create()
+def test_a_kill_signals_all_jobs_before_it_waits_for_any(tracker: Tracker) -> None:
+    sandbox = tracker.create()
     handle = sandbox.commands.run("for n in {7001..7020}; do sleep $n & done; wait", background=True, timeout=0)
     wait_until(lambda: len(sleeps(sandbox)) == 20)
     sandbox.files.write("/tmp/hold.py", HOLD_EXITS)

@@ -7,7 +7,7 @@ import pytest
 from building import lines
 from e2b import Volume
 from node_host import on_node
-from states import Owner, is_gone
+from states import Tracker, is_gone
 from waiting import wait_until
 
 # By `cachestat`, the pages of a folder's files that are dirty or being written.
@@ -23,11 +23,11 @@ print $pages
 """
 
 
-def test_sync_waits_for_the_nodes_disk_and_the_rest_follows_unasked(volume: Volume, owner: Owner) -> None:
+def test_sync_waits_for_the_nodes_disk_and_the_rest_follows_unasked(volume: Volume, tracker: Tracker) -> None:
     def unsynced_pages() -> str:
         return on_node("perl", "-e", UNSYNCED_PAGES, volume.volume_id)
 
-    sandbox = owner.create(volume_mounts={"/data": volume})
+    sandbox = tracker.create(volume_mounts={"/data": volume})
     # The agent's own write is the first.
     sandbox.files.write("/data/uploaded", "text")
     if unsynced_pages() == "unknown":
@@ -40,10 +40,10 @@ def test_sync_waits_for_the_nodes_disk_and_the_rest_follows_unasked(volume: Volu
     wait_until(lambda: unsynced_pages() == "0")
 
 
-def test_a_volume_keeps_what_was_written_before_a_sync_through_a_power_cut(volume: Volume, owner: Owner) -> None:
+def test_a_volume_keeps_what_was_written_before_a_sync_through_a_power_cut(volume: Volume, tracker: Tracker) -> None:
     if "AENV_CUT_POWER" not in os.environ:
         pytest.skip("NOT TESTED here: only the lab's power can be cut")
-    sandbox = owner.create(volume_mounts={"/data": volume})
+    sandbox = tracker.create(volume_mounts={"/data": volume})
     lines(sandbox, "cd /data; mkdir folder; seq 9999 >draft; mv draft folder/file; sync")
     subprocess.run([os.environ["AENV_CUT_POWER"]], check=True)
     wait_until(lambda: is_gone(sandbox))

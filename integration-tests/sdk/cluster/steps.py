@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import e2b
-from store.stock import Stocked
+from store.data_template import DataTemplate
 from waiting import wait_until
 
-from cluster.site import Gateway, Member, Site
+from cluster.harness import Cluster, Gateway, Member
 
-LIFE = 900
+TIMEOUT = 900
 
 
 def side_by_side(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -20,21 +20,20 @@ def side_by_side(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         return list(pool.map(work, items))
 
 
-def grpcurl(site: Site, gateway: Gateway, method: str, message: object) -> list[str]:
-    options = ["-plaintext", "-H", f"x-api-key: {site.key}", "-d", json.dumps(message)]
+def grpcurl(cluster: Cluster, gateway: Gateway, method: str, message: object) -> list[str]:
+    options = ["-plaintext", "-H", f"x-api-key: {cluster.key}", "-d", json.dumps(message)]
     return [os.environ["AENV_GRPCURL"], *options, gateway.address, f"aenv.v1.Sandboxes/{method}"]
 
 
-def marked(creator: Gateway | Member, template: Stocked, mark: str, **options: Any) -> e2b.Sandbox:
-    sandbox = creator.sdk.Sandbox.create(template.name, timeout=LIFE, **options)
+def marked(creator: Gateway | Member, template: DataTemplate, mark: str, **options: Any) -> e2b.Sandbox:
+    sandbox = creator.sdk.Sandbox.create(template.name, timeout=TIMEOUT, **options)
     sandbox.commands.run(f"echo {mark} >/dev/shm/mark")
     return sandbox
 
 
 def mark_of(gateway: Gateway, sandbox: e2b.Sandbox) -> str:
-    return (
-        gateway.sdk.Sandbox.connect(sandbox.sandbox_id, timeout=LIFE).commands.run("cat /dev/shm/mark").stdout.strip()
-    )
+    connected = gateway.sdk.Sandbox.connect(sandbox.sandbox_id, timeout=TIMEOUT)
+    return connected.commands.run("cat /dev/shm/mark").stdout.strip()
 
 
 def await_loss(gateway: Gateway, sandbox: e2b.Sandbox) -> None:

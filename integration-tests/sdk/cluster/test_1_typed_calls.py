@@ -7,19 +7,19 @@ import e2b
 import pytest
 from waiting import wait_until
 
-from cluster.steps import LIFE, post
+from cluster.steps import TIMEOUT, post
 
 pytestmark = pytest.mark.machine_only
 
 
-def test_a_gateway_says_of_a_sandbox_what_its_node_says(site, template):
-    first, second = site.gateways
+def test_a_gateway_says_of_a_sandbox_what_its_node_says(cluster, template):
+    first, second = cluster.gateways
     secret = first.call("POST", "/secrets", 201, {"name": "token", "value": "a", "metadata": {"for": "test"}})
-    sandbox = first.sdk.Sandbox.create(template.name, timeout=LIFE, metadata={"a&b": "c=%41 é"})
-    node, path = site.node_of(sandbox), f"/sandboxes/{sandbox.sandbox_id}"
+    sandbox = first.sdk.Sandbox.create(template.name, timeout=TIMEOUT, metadata={"a&b": "c=%41 é"})
+    node, path = cluster.node_of(sandbox), f"/sandboxes/{sandbox.sandbox_id}"
     second.call("PUT", f"{path}/network", 204, {"denyOut": ["192.0.2.0/24"]})
     second.call("PUT", f"{path}/paused-retention", 204, {"pausedRetentionSeconds": None})
-    post(second, sandbox, "timeout", 204, timeout=LIFE + 1)
+    post(second, sandbox, "timeout", 204, timeout=TIMEOUT + 1)
     post(second, sandbox, "refreshes", 204)
     detail = second.call("GET", path, 200)
     assert detail == {**node.call("GET", path, 200), "node": node.name}
@@ -33,8 +33,8 @@ def test_a_gateway_says_of_a_sandbox_what_its_node_says(site, template):
     assert list(newest["sandboxes"]) == [sandbox.sandbox_id]
 
     post(second, sandbox, "pause", 204)
-    post(first, sandbox, "connect", 201, timeout=LIFE)
-    post(second, sandbox, "connect", 200, timeout=LIFE)
+    post(first, sandbox, "connect", 201, timeout=TIMEOUT)
+    post(second, sandbox, "connect", 200, timeout=TIMEOUT)
     assert "surplus" in post(second, sandbox, "pause", 400, surplus=1)["message"]
 
     assert second.call("GET", "/secrets/token", 200) == secret
@@ -43,8 +43,8 @@ def test_a_gateway_says_of_a_sandbox_what_its_node_says(site, template):
     second.call("DELETE", "/secrets/token", 204)
 
 
-def test_a_gateway_says_of_a_template_what_a_node_says(site, template):
-    first, node, name = site.gateways[0], site.nodes[0], template.name
+def test_a_gateway_says_of_a_template_what_a_node_says(cluster, template):
+    first, node, name = cluster.gateways[0], cluster.nodes[0], template.name
     for path in (f"/templates/{name}", f"/v2/templates/{name}", f"/templates/aliases/{name}"):
         assert first.call("GET", path, 200) == node.call("GET", path, 200)
     for path in ("/templates", "/v2/templates"):
@@ -57,8 +57,8 @@ def test_a_gateway_says_of_a_template_what_a_node_says(site, template):
     assert "not whole" in first.call("PUT", "/uploads/token", 403)["message"]
 
 
-def test_the_files_of_a_volume_stream_through_a_gateway(site):
-    first, second = site.gateways
+def test_the_files_of_a_volume_stream_through_a_gateway(cluster):
+    first, second = cluster.gateways
     volume = first.call("POST", "/volumes", 201, {"name": "streamed"})
     content, token = f"/volumecontent/{volume['volumeID']}", {"Authorization": f"Bearer {volume['token']}"}
     second.call("POST", f"{content}/dir?path=/a%20b", 201, **token)

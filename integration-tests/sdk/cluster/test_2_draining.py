@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from waiting import wait_until
 
-from cluster.steps import LIFE, marked, post, side_by_side
+from cluster.steps import TIMEOUT, marked, post, side_by_side
 
 pytestmark = pytest.mark.machine_only
 
@@ -14,8 +14,8 @@ def states(gateway):
     return {one["sandboxID"]: one["state"] for one in gateway.call("GET", "/v2/sandboxes", 200)}
 
 
-def test_sandboxes_that_a_drain_cannot_move_are_named_and_go_on_when_there_is_room(site, template):
-    first, (node, other, closed) = site.gateways[0], site.nodes
+def test_sandboxes_that_a_drain_cannot_move_are_named_and_go_on_when_there_is_room(cluster, template):
+    first, (node, other, closed) = cluster.gateways[0], cluster.nodes
     sandboxes = side_by_side(lambda mark: marked(node, template, mark), "abc")
     fillers = side_by_side(lambda _: other.create(template.name), range(3))
     first.aenv("node", "drain", "--node", closed.name)
@@ -31,7 +31,7 @@ def test_sandboxes_that_a_drain_cannot_move_are_named_and_go_on_when_there_is_ro
 
     side_by_side(lambda filler: filler.kill(), fillers)
     wait_until(lambda: states(first)[waiting.sandbox_id] == "running")
-    resumed = first.sdk.Sandbox.connect(waiting.sandbox_id, timeout=LIFE)
+    resumed = first.sdk.Sandbox.connect(waiting.sandbox_id, timeout=TIMEOUT)
     assert resumed.commands.run("cat /dev/shm/mark").stdout.strip() == "abc"[sandboxes.index(waiting)]
     assert states(first)[kept.sandbox_id] == "paused"
     first.call("DELETE", f"/sandboxes/{kept.sandbox_id}", 204)
@@ -40,10 +40,10 @@ def test_sandboxes_that_a_drain_cannot_move_are_named_and_go_on_when_there_is_ro
     node.start()
 
 
-def test_a_command_of_the_cli_outlives_a_drain_and_what_it_woke_is_paused_again(site, template):
-    first = site.gateways[0]
+def test_a_command_of_the_cli_outlives_a_drain_and_what_it_woke_is_paused_again(cluster, template):
+    first = cluster.gateways[0]
     sandbox = marked(first, template, "asleep")
-    node = site.node_of(sandbox)
+    node = cluster.node_of(sandbox)
     sandbox.pause()
     script = "echo before; touch /tmp/begun; until [ -e /tmp/go ]; do sleep 0.2; done; echo after"
     with ThreadPoolExecutor() as pool:
@@ -56,27 +56,27 @@ def test_a_command_of_the_cli_outlives_a_drain_and_what_it_woke_is_paused_again(
     first.aenv("node", "reopen", "--node", node.name)
 
 
-def test_traffic_resumes_a_sandbox_elsewhere_when_its_node_takes_no_starts(site, template):
-    first = site.gateways[0]
+def test_traffic_resumes_a_sandbox_elsewhere_when_its_node_takes_no_starts(cluster, template):
+    first = cluster.gateways[0]
     sandbox = marked(first, template, "woken", lifecycle={"on_timeout": "pause", "auto_resume": True})
-    node = site.node_of(sandbox)
+    node = cluster.node_of(sandbox)
     sandbox.pause()
     first.call("POST", f"/node/drain?node={node.name}", 200, {"waitFor": "disk"})
     assert side_by_side(lambda _: sandbox.files.read("/dev/shm/mark"), range(4)) == ["woken\n"] * 4
-    assert site.node_of(sandbox) is not node
+    assert cluster.node_of(sandbox) is not node
     node.call("DELETE", "/node/drain", 204)
 
 
 @pytest.mark.full
-def test_a_gateway_that_dies_in_a_wide_fork_leaves_no_capture(site, template):
-    first, second = site.gateways
-    parent = marked(node := site.nodes[0], template, "parent")
-    others = [one.relay.hanging("/records/forks/") for one in site.nodes if one is not node]
+def test_a_gateway_that_dies_in_a_wide_fork_leaves_no_capture(cluster, template):
+    first, second = cluster.gateways
+    parent = marked(node := cluster.nodes[0], template, "parent")
+    others = [one.relay.hanging("/records/forks/") for one in cluster.nodes if one is not node]
     with others[0], others[1]:
         connection = first.begin("POST", f"/sandboxes/{parent.sandbox_id}/fork", {"count": 6})
-        wait_until(lambda: site.records("forks") != [])
+        wait_until(lambda: cluster.records("forks") != [])
         first.process.kill()
         connection.close()
-        wait_until(lambda: site.records("forks") == [])
+        wait_until(lambda: cluster.records("forks") == [])
     assert second.call("GET", "/snapshots", 200) == []
     first.start()

@@ -1,4 +1,4 @@
-"""Random operations through both gateways while nodes are drained in turn. No call may fail, and no state may be stale."""
+"""Random operations through both gateways while nodes are drained in turn. No call may fail or see a stale state."""
 
 import itertools
 import os
@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 pytestmark = pytest.mark.machine_only
-LIFE = 900
+TIMEOUT = 900
 STEPS = int(os.environ.get("AENV_CHURN_STEPS", "12"))
 
 
-def walk(site, template, choices):
+def walk(cluster, template, choices):
     def gateway():
-        return choices.choice(site.gateways)
+        return choices.choice(cluster.gateways)
 
     def connect(sandbox_id, through=None):
-        return (through or gateway()).sdk.Sandbox.connect(sandbox_id, timeout=LIFE)
+        return (through or gateway()).sdk.Sandbox.connect(sandbox_id, timeout=TIMEOUT)
 
     def post(action, status, **body):
         return gateway().call("POST", f"/sandboxes/{own}/{action}", status, body)
@@ -29,7 +29,7 @@ def walk(site, template, choices):
         gateway().call("DELETE", f"/sandboxes/{sandbox_id}", 204)
         gateway().call("GET", f"/sandboxes/{sandbox_id}", 404)
 
-    own, written = gateway().sdk.Sandbox.create(template.name, timeout=LIFE).sandbox_id, ""
+    own, written = gateway().sdk.Sandbox.create(template.name, timeout=TIMEOUT).sandbox_id, ""
     for step in range(STEPS):
         written += f"{step}\n"
         assert connect(own).commands.run(f"echo {step} >>/dev/shm/steps; cat /dev/shm/steps").stdout == written
@@ -38,9 +38,9 @@ def walk(site, template, choices):
                 post("pause", 204, waitFor=choices.choice(["captured", "store"]))
                 assert gateway().call("GET", f"/sandboxes/{own}", 200)["state"] == "paused"
                 with ThreadPoolExecutor() as pool:
-                    list(pool.map(lambda one: connect(own, one), site.gateways))
+                    list(pool.map(lambda one: connect(own, one), cluster.gateways))
             case "fork":
-                [child] = post("fork", 201, timeout=LIFE)
+                [child] = post("fork", 201, timeout=TIMEOUT)
                 assert "sandbox" in child, child
                 check_and_kill(child["sandbox"]["sandboxID"])
             case other:
@@ -56,12 +56,12 @@ def walk(site, template, choices):
     check_and_kill(own)
 
 
-def test_sandboxes_keep_their_state_while_nodes_are_drained_in_turn(site, template):
+def test_sandboxes_keep_their_state_while_nodes_are_drained_in_turn(cluster, template):
     print("AENV_SEED:", seed := int(os.environ.get("AENV_SEED") or secrets.randbits(32)))
     moved = 0
     with ThreadPoolExecutor() as pool:
-        walks = [pool.submit(walk, site, template, random.Random(seed + number)) for number in range(3)]
-        for gateway, node in zip(itertools.cycle(site.gateways), itertools.cycle(site.nodes)):
+        walks = [pool.submit(walk, cluster, template, random.Random(seed + number)) for number in range(3)]
+        for gateway, node in zip(itertools.cycle(cluster.gateways), itertools.cycle(cluster.nodes)):
             drained = gateway.call("POST", f"/node/drain?node={node.name}", 200)
             gateway.call("DELETE", f"/node/drain?node={node.name}", 204)
             assert (drained["paused"], drained["failed"]) == ([], {})
@@ -71,4 +71,4 @@ def test_sandboxes_keep_their_state_while_nodes_are_drained_in_turn(site, templa
             time.sleep(0.5)
         for one in walks:
             one.result()
-    assert moved and [node.vmm_count() for node in site.nodes] == [0] * 3
+    assert moved and [node.vmm_count() for node in cluster.nodes] == [0] * 3

@@ -10,8 +10,8 @@ import pytest
 from s3 import Bucket, S3Node, seaweedfs
 from servers import Registry
 
-pytest.register_assert_rewrite("store.stock")
-from store.stock import PREFIX, Stocked, stock
+pytest.register_assert_rewrite("store.data_template")
+from store.data_template import PREFIX, DataTemplate, build_template
 
 EmptyNode = Callable[..., S3Node]
 
@@ -41,17 +41,17 @@ def builder(_builder: S3Node) -> Iterator[S3Node]:
 
 
 @pytest.fixture(scope="package")
-def templates(_builder: S3Node, registry: Registry) -> list[Stocked]:
+def templates(_builder: S3Node, registry: Registry) -> list[DataTemplate]:
     # Seeded, as the bytes decide where the store cuts its pieces, and so how many of them a copy shares.
-    def one(seed: int) -> Stocked:
-        return stock(_builder, registry, f"stock-{seed}", seed, large=20, medium=6, small=1)
+    def one(seed: int) -> DataTemplate:
+        return build_template(_builder, registry, f"stock-{seed}", seed, large=20, medium=6, small=1)
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(one, range(3)))
 
 
 @pytest.fixture
-def template(templates: list[Stocked]) -> Stocked:
+def template(templates: list[DataTemplate]) -> DataTemplate:
     return templates[0]
 
 

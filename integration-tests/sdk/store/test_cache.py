@@ -7,17 +7,17 @@ from nodes import MIB
 from waiting import wait_until
 
 from store.conftest import EmptyNode
-from store.stock import SMALL_CACHE_MB, Stocked, checksum, durability, snapshot, write_random
+from store.data_template import SMALL_CACHE_MB, DataTemplate, checksum, durability, snapshot, write_random
 
 pytestmark = pytest.mark.machine_only
 LIMIT = SMALL_CACHE_MB * MIB
 
 
-def test_images_of_five_times_the_cache_read_back_right(templates: list[Stocked], empty_node: EmptyNode) -> None:
+def test_images_of_five_times_the_cache_read_back_right(templates: list[DataTemplate], empty_node: EmptyNode) -> None:
     assert sum(template.size for template in templates) >= 5 * LIMIT
     node = empty_node(AENV_CACHE_MB=str(SMALL_CACHE_MB))
 
-    def run(template: Stocked) -> None:
+    def run(template: DataTemplate) -> None:
         sandbox = node.create(template.name)
         # By its second turn, the first file has been evicted.
         template.check(sandbox, "/small", "/large", "/medium", "/small")
@@ -29,7 +29,7 @@ def test_images_of_five_times_the_cache_read_back_right(templates: list[Stocked]
     assert 0 < cache["usedBytes"] <= cache["limitBytes"] == LIMIT
 
 
-def test_data_that_the_store_has_not_taken_is_never_evicted(template: Stocked, empty_node: EmptyNode) -> None:
+def test_data_that_the_store_has_not_taken_is_never_evicted(template: DataTemplate, empty_node: EmptyNode) -> None:
     node = empty_node(AENV_CACHE_MB=str(SMALL_CACHE_MB))
     source, reader = node.create(template.name), node.create(template.name)
     written = write_random(source, "/written", SMALL_CACHE_MB + 2)
@@ -49,12 +49,12 @@ def test_data_that_the_store_has_not_taken_is_never_evicted(template: Stocked, e
     assert checksum(empty_node().create(taken), "/written") == written
 
 
-def test_many_readers_of_a_cold_file_fetch_it_once(template: Stocked, empty_node: EmptyNode) -> None:
+def test_many_readers_of_a_cold_file_fetch_it_once(template: DataTemplate, empty_node: EmptyNode) -> None:
     node = empty_node()
     with ThreadPoolExecutor(4) as pool:
         sandboxes = list(pool.map(node.create, [template.name] * 4))
         list(pool.map(lambda sandbox: template.check(sandbox, "/small"), sandboxes))
-        # So slow that all the readers catch up with each fetch.
+        # The store is so slow that all the readers wait for the same fetch.
         node.relay.delay_seconds = 0.1
         with node.relay.recording() as log:
             list(pool.map(lambda sandbox: template.check(sandbox, "/medium"), sandboxes))

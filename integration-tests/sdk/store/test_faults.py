@@ -13,13 +13,13 @@ from s3 import Bucket, S3Node
 from waiting import wait_until
 
 from store.conftest import EmptyNode
-from store.stock import Stocked, cause_of_end, md5, of_pieces, snapshot
+from store.data_template import DataTemplate, cause_of_end, md5, of_pieces, snapshot
 
 pytestmark = pytest.mark.machine_only
 
 
 @pytest.fixture(scope="module")
-def piece(bucket: Bucket, templates: list[Stocked]) -> tuple[str, int]:
+def piece(bucket: Bucket, templates: list[DataTemplate]) -> tuple[str, int]:
     return templates[0].piece(bucket, "/large")
 
 
@@ -47,7 +47,7 @@ def cause_of_failed_read(node: S3Node, sandbox: e2b.Sandbox) -> str:
 
 @pytest.mark.parametrize("outage", ["down", "hanging"])
 def test_in_an_outage_cached_data_is_served_and_other_reads_wait(
-    templates: list[Stocked], empty_node: EmptyNode, pool: ThreadPoolExecutor, outage: str
+    templates: list[DataTemplate], empty_node: EmptyNode, pool: ThreadPoolExecutor, outage: str
 ) -> None:
     node, (cached, cold, _) = empty_node(), templates
     warmed = node.call("POST", f"/templates/{cached.name}/warm", 200)
@@ -63,7 +63,7 @@ def test_in_an_outage_cached_data_is_served_and_other_reads_wait(
 
 
 def test_in_an_outage_cold_starts_hold_up_no_cached_one(
-    builder: S3Node, templates: list[Stocked], empty_node: EmptyNode, pool: ThreadPoolExecutor
+    builder: S3Node, templates: list[DataTemplate], empty_node: EmptyNode, pool: ThreadPoolExecutor
 ) -> None:
     source = builder.create(templates[0].name)
     source.files.write("/dev/shm/own", os.urandom(MIB))
@@ -72,7 +72,7 @@ def test_in_an_outage_cold_starts_hold_up_no_cached_one(
     assert node.sdk.Template.exists(cold)
 
     with node.relay.recording() as log, node.relay.hanging():
-        # More than may start at once.
+        # These are more creates than the node lets start at once.
         starts = [pool.submit(node.create, cold) for _ in range(2 * (os.cpu_count() or 1) + 1)]
         wait_until(lambda: log)
         # Another node's snapshot, too, needs no answer once it is known.
@@ -81,7 +81,7 @@ def test_in_an_outage_cold_starts_hold_up_no_cached_one(
     assert all(start.result().is_running() for start in starts)
 
 
-def test_a_read_that_waits_too_long_ends_its_sandbox(template: Stocked, empty_node: EmptyNode) -> None:
+def test_a_read_that_waits_too_long_ends_its_sandbox(template: DataTemplate, empty_node: EmptyNode) -> None:
     node = empty_node(AENV_FETCH_TIMEOUT="4")
     assert node.call("GET", "/node", 200)["cache"]["waitSeconds"] == 4
     sandbox = node.create(template.name)
@@ -93,7 +93,7 @@ def test_a_read_that_waits_too_long_ends_its_sandbox(template: Stocked, empty_no
 
 
 def test_a_sandbox_whose_read_waits_can_be_killed(
-    template: Stocked, piece: tuple[str, int], empty_node: EmptyNode
+    template: DataTemplate, piece: tuple[str, int], empty_node: EmptyNode
 ) -> None:
     node = empty_node(AENV_FETCH_TIMEOUT="3600")
     sandbox = node.create(template.name)
@@ -107,7 +107,7 @@ def test_a_sandbox_whose_read_waits_can_be_killed(
 
 @pytest.mark.parametrize("damage", ["corrupt", "truncated"])
 def test_a_damaged_piece_ends_its_reader_with_the_cause(
-    bucket: Bucket, template: Stocked, piece: tuple[str, int], empty_node: EmptyNode, damage: str
+    bucket: Bucket, template: DataTemplate, piece: tuple[str, int], empty_node: EmptyNode, damage: str
 ) -> None:
     node, (key, place) = empty_node(), piece
     whole = bucket.call("GET", key)
@@ -124,7 +124,7 @@ def test_a_damaged_piece_ends_its_reader_with_the_cause(
 
 @pytest.mark.parametrize("service", [SERVER, DAEMON])
 def test_a_cold_read_outlives_a_service(
-    template: Stocked, piece: tuple[str, int], empty_node: EmptyNode, service: str
+    template: DataTemplate, piece: tuple[str, int], empty_node: EmptyNode, service: str
 ) -> None:
     node = empty_node()
     sandbox = node.create(template.name)

@@ -14,7 +14,7 @@ from s3 import Bucket
 pytestmark = pytest.mark.machine_only
 
 
-class CarelessBucket(http.server.BaseHTTPRequestHandler):
+class OverwritingBucket(http.server.BaseHTTPRequestHandler):
     """Just enough of S3 for a node to start. It overwrites an object whatever If-None-Match says."""
 
     def answer(self, status: int, body: bytes = b"") -> None:
@@ -44,16 +44,16 @@ class CarelessBucket(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def careless_bucket() -> Iterator[Bucket]:
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), CarelessBucket) as server:
+def overwriting_bucket() -> Iterator[Bucket]:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), OverwritingBucket) as server:
         server.objects = {}
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield Bucket(server.server_port)
         server.shutdown()
 
 
-def test_a_store_that_ignores_conditions_is_refused_outside_a_cluster_too(careless_bucket: Bucket) -> None:
-    with pytest.raises(AssertionError, match="If-None-Match"), Node(**careless_bucket.settings("careless")):
+def test_a_store_that_ignores_conditions_is_refused_outside_a_cluster_too(overwriting_bucket: Bucket) -> None:
+    with pytest.raises(AssertionError, match="If-None-Match"), Node(**overwriting_bucket.settings("careless")):
         pass
 
 

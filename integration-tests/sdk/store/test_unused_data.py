@@ -12,15 +12,15 @@ from servers import Registry
 from waiting import wait_until
 
 from store.conftest import EmptyNode
-from store.stock import PIECES, PREFIX, Stocked, checksum, md5, snapshot, stock
+from store.data_template import PIECES, PREFIX, DataTemplate, build_template, checksum, md5, snapshot
 
 pytestmark = pytest.mark.machine_only
 
 
 @pytest.fixture(scope="module")
-def removable(_builder: S3Node, registry: Registry) -> list[Stocked]:
+def removable(_builder: S3Node, registry: Registry) -> list[DataTemplate]:
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda n: stock(_builder, registry, f"removable-{n}", data=8), range(2)))
+        return list(pool.map(lambda n: build_template(_builder, registry, f"removable-{n}", data=8), range(2)))
 
 
 def collect(node: Node, dry_run: bool = False) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def collect(node: Node, dry_run: bool = False) -> dict[str, Any]:
 
 
 def test_a_removed_template_is_freed_but_not_by_a_dry_run(
-    bucket: Bucket, builder: S3Node, removable: list[Stocked], template: Stocked, empty_node: EmptyNode
+    bucket: Bucket, builder: S3Node, removable: list[DataTemplate], template: DataTemplate, empty_node: EmptyNode
 ) -> None:
     removed = removable[0]
     key, _ = removed.piece(bucket, "/data")
@@ -53,7 +53,7 @@ def test_a_removed_template_is_freed_but_not_by_a_dry_run(
 
 
 def test_what_a_running_sandbox_needs_is_kept(
-    bucket: Bucket, builder: S3Node, removable: list[Stocked], empty_node: EmptyNode
+    bucket: Bucket, builder: S3Node, removable: list[DataTemplate], empty_node: EmptyNode
 ) -> None:
     removed, node = removable[1], empty_node()
     key, _ = removed.piece(bucket, "/data")
@@ -69,7 +69,9 @@ def test_what_a_running_sandbox_needs_is_kept(
     wait_until(lambda: collect(node) and collect(builder) and key not in bucket.sizes(PIECES))
 
 
-def test_collections_beside_uploads_lose_nothing(builder: S3Node, template: Stocked, empty_node: EmptyNode) -> None:
+def test_collections_beside_uploads_lose_nothing(
+    builder: S3Node, template: DataTemplate, empty_node: EmptyNode
+) -> None:
     collector, over = empty_node(), threading.Event()
 
     def keep_collecting(node: Node) -> int:

@@ -9,12 +9,12 @@ from s3 import Bucket, S3Node
 from waiting import wait_until
 
 from store.conftest import EmptyNode
-from store.stock import PIECES, PREFIX, Stocked, checksum, durability, of_pieces, snapshot, write_random
+from store.data_template import PIECES, PREFIX, DataTemplate, checksum, durability, of_pieces, snapshot, write_random
 
 pytestmark = pytest.mark.machine_only
 
 
-def test_uploads_are_compressed_and_deduplicated(builder: S3Node, template: Stocked) -> None:
+def test_uploads_are_compressed_and_deduplicated(builder: S3Node, template: DataTemplate) -> None:
     def uploaded() -> int:
         with builder.relay.recording() as log:
             snapshot(builder, sandbox, memory=False)
@@ -29,7 +29,9 @@ def test_uploads_are_compressed_and_deduplicated(builder: S3Node, template: Stoc
     assert 0 < uploaded() < len(template.files["/large"]) / 2
 
 
-def test_an_upload_goes_on_after_the_server_is_killed(bucket: Bucket, template: Stocked, empty_node: EmptyNode) -> None:
+def test_an_upload_goes_on_after_the_server_is_killed(
+    bucket: Bucket, template: DataTemplate, empty_node: EmptyNode
+) -> None:
     node, other = empty_node(), empty_node()
     sandbox = node.create(template.name)
     written = write_random(sandbox, "/written", 20)
@@ -56,7 +58,7 @@ def test_an_upload_goes_on_after_the_server_is_killed(bucket: Bucket, template: 
     assert checksum(other.create("interrupted"), "/written") == written
 
 
-def test_the_blobs_of_a_snapshot_share_a_pin_and_two_listings(builder: S3Node, template: Stocked) -> None:
+def test_the_blobs_of_a_snapshot_share_a_pin_and_two_listings(builder: S3Node, template: DataTemplate) -> None:
     sandbox = builder.create(template.name)
     sandbox.commands.run("echo a step >/step; sync", timeout=0)
     with builder.relay.recording() as log:

@@ -54,7 +54,7 @@ class Host:
 
     @contextmanager
     def partitioned(self, *addresses: str) -> Iterator[None]:
-        """From those, or from all."""
+        """Cuts this host off from those addresses, or from all if none is given."""
         among = f"ip saddr {{ {', '.join(addresses)} }}" if addresses else ""
         chains = [("input", f"iif eth0 {among}"), ("output", f"oif eth0 {among.replace('saddr', 'daddr')}")]
         rules = "".join(
@@ -93,7 +93,7 @@ class Gateway:
         return e2b.E2B(api_url=self.url, sandbox_url=self.url, api_key=key, request_timeout=PATIENCE_SECONDS, retries=0)
 
     def start(self) -> None:
-        """With no state."""
+        """Starts with an empty state folder."""
         state = tempfile.mkdtemp(dir=self.log.parent)
         run("chown", "nobody", state)
         user = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", "--pdeathsig=KILL"]
@@ -145,7 +145,7 @@ class Gateway:
         return done.stdout
 
 
-class Site:
+class Cluster:
     """Runs for the length of a `with`, with no node or gateway at first."""
 
     def __init__(self, bucket: Bucket, prefix: str) -> None:
@@ -190,7 +190,7 @@ class Site:
         return node
 
     def end_pod(self, node: Member) -> str:
-        """As a kubelet does it, which goes on if the hook fails. Returns the hook's complaints."""
+        """Ends a pod as a kubelet does, even if its hook fails. Returns the hook's error output."""
         self.kubernetes.kubectl("delete", "pod", node.name, "--wait=false")
         [container] = self.kubernetes.get(NODE)["spec"]["template"]["spec"]["containers"]
         variables = {**self._variables(NODE), "PATH": os.environ["PATH"], "HOME": str(node.home)}

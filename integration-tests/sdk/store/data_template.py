@@ -1,4 +1,4 @@
-"""Images of known data, and the checks that a guest has read it right."""
+"""Templates that hold known data, and the checks that a guest has read that data correctly."""
 
 import hashlib
 import random
@@ -22,7 +22,7 @@ def md5(data: bytes) -> str:
 
 
 @dataclass(frozen=True)
-class Stocked:
+class DataTemplate:
     """A template of busybox and some files of random bytes, which nothing reads as it starts."""
 
     name: str
@@ -38,7 +38,7 @@ class Stocked:
             assert checksum(sandbox, path) == md5(self.files[path])
 
     def piece(self, bucket: Bucket, path: str) -> tuple[str, int]:
-        """The object that holds the middle of a file, and the place in it. Random bytes are stored as they are."""
+        """Returns the key of the object that holds a file's middle, and the offset. Random data is not compressed."""
         data = self.files[path]
         # One sample might lie across a boundary.
         samples = [data[start : start + 32] for start in (len(data) // 2, len(data) // 2 + 1000)]
@@ -49,21 +49,23 @@ class Stocked:
         raise AssertionError(f"no piece in the store holds the middle of {path}")
 
 
-def stock(node: Node, registry: Registry, name: str, seed: int | None = None, **mebibytes: int) -> Stocked:
+def build_template(
+    node: Node, registry: Registry, name: str, seed: int | None = None, **mebibytes: int
+) -> DataTemplate:
     chance = random.Random(seed)
     files = {f"/{path}": chance.randbytes(size * MIB) for path, size in mebibytes.items()}
     layer = images.layer(*(images.file(path[1:], data) for path, data in files.items()), compression=None)
     node.build(name, registry.push(images.busybox().plus(layer)))
-    return Stocked(name, files)
+    return DataTemplate(name, files)
 
 
 def checksum(sandbox: e2b.Sandbox, path: str) -> str:
-    """Of what is on the disk, whatever the guest has cached."""
+    """Returns the checksum of a file as it is on the disk, bypassing the guest's page cache."""
     return sandbox.commands.run(f"dd if={path} bs=1M iflag=direct 2>/dev/null | md5sum", timeout=0).stdout.split()[0]
 
 
 def write_random(sandbox: e2b.Sandbox, path: str, mebibytes: int) -> str:
-    """Returns its checksum. The data is on the disk, and not in the guest's memory as well."""
+    """Writes a file of random bytes past the guest's page cache, and returns its checksum."""
     command = f"dd if=/dev/urandom of={path} bs=1M count={mebibytes} iflag=fullblock oflag=direct conv=fsync"
     sandbox.commands.run(command, timeout=0)
     return checksum(sandbox, path)
