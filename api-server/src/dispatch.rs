@@ -11,13 +11,13 @@ use hyper::body::Incoming;
 use crate::proxy::Proxy;
 use crate::transport::listener::{Handler, call, is_grpc};
 
-pub struct Front {
+pub struct Dispatcher {
     pub proxy: Proxy,
     pub api: Router,
     pub grpc: Router,
 }
 
-impl Front {
+impl Dispatcher {
     /// `control` answers what is neither for a guest nor gRPC.
     pub fn route<'a>(
         &'a self,
@@ -32,7 +32,7 @@ impl Front {
     }
 }
 
-impl Handler for Front {
+impl Handler for Dispatcher {
     fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
         self.route(request, |request| call(&self.api, request).boxed())
     }

@@ -186,7 +186,7 @@ impl Directory {
     pub fn find(&self, id: &str) -> Option<(NodeIndex, &SandboxSummary)> {
         self.copies(id).max_by_key(|(index, sandbox)| {
             let node = self.node(*index);
-            let is_at_home = sandbox.is_pinned && node.keys.contains(&Key::home(&sandbox.team));
+            let is_at_home = sandbox.needs_home_node && node.keys.contains(&Key::home(&sandbox.team));
             (
                 !node.status.lacks_lease,
                 !sandbox.is_paused,

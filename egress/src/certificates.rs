@@ -1,4 +1,4 @@
-//! The certificates with which a gateway poses as the hosts that have rules.
+//! The certificates with which a router poses as the hosts that have rules.
 
 use std::collections::HashMap;
 use std::io;

@@ -36,7 +36,7 @@ const ALWAYS: [Ipv4Net; 12] = [
 const GLOBAL_UNICAST: Ipv6Net = block_v6(0x2000, 0, 3);
 /// Teredo and 6to4, which lead to IPv4 addresses of any kind.
 const TUNNELS: [Ipv6Net; 2] = [block_v6(0x2001, 0, 32), block_v6(0x2002, 0, 16)];
-/// The last 32 bits are the IPv4 address that a gateway connects to.
+/// The last 32 bits are the IPv4 address that a NAT64 gateway connects to.
 const NAT64: Ipv6Net = block_v6(0x64, 0xff9b, 96);
 
 #[derive(Debug, thiserror::Error)]

@@ -44,7 +44,7 @@ pub struct Context {
     pub volume_connections: Semaphore,
     pub limiter: RateLimiter,
     pub tun: Tun,
-    /// This is cancelled when the gateway stops, which ends all of its tasks.
+    /// This is cancelled when the router stops, which ends all of its tasks.
     pub ended: CancellationToken,
 }
 

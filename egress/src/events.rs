@@ -1,11 +1,11 @@
-//! What a gateway reports about its guest's traffic.
+//! What a router reports about its guest's traffic.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use crate::resolver::LookupError;
 
-/// Receives the events of one gateway. A guest can cause them at any rate, so a sink must not block, and must bound
+/// Receives the events of one router. A guest can cause them at any rate, so a sink must not block, and must bound
 /// what it keeps.
 pub trait EventSink: Send + Sync {
     fn record(&self, event: Event);
@@ -16,14 +16,14 @@ pub trait EventSink: Send + Sync {
 pub enum Event {
     /// A name was resolved for the guest, or was not.
     Lookup { name: String, outcome: Result<Vec<Ipv4Addr>, LookupError> },
-    /// A TCP connection was refused or has ended. One that is cut off with its gateway gives no event.
+    /// A TCP connection was refused or has ended. One that is cut off with its router gives no event.
     Connection {
         destination: SocketAddrV4,
-        /// The host that the guest named, if the policy made the gateway read it.
+        /// The host that the guest named, if the policy made the router read it.
         host: Option<String>,
         outcome: Result<(), TrafficError>,
     },
-    /// The gateway answered an HTTP request itself, instead of passing it on.
+    /// The router answered an HTTP request itself, instead of passing it on.
     RequestRefused { host: String, status: u16, reason: String },
     /// A UDP datagram was not sent.
     DatagramRefused { destination: SocketAddrV4, cause: TrafficError },

@@ -1,10 +1,10 @@
 //! Carries a guest's traffic to the outside, as far as its policy allows.
 //!
-//! A slot's default route leads into a tun device, which a [`Gateway`] reads. For each connection that is allowed it
+//! A slot's default route leads into a tun device, which a [`Router`] reads. For each connection that is allowed it
 //! opens an ordinary socket on the host. So no packet of a guest's ever reaches a real network, nothing here needs a
 //! privilege, and the host's routes and firewall stay as they are.
 //!
-//! A gateway gets addresses from a [`Resolver`], opens sockets through an [`Upstream`], and reports to an [`EventSink`].
+//! A router gets addresses from a [`Resolver`], opens sockets through an [`Upstream`], and reports to an [`EventSink`].
 //! Each has a default for a real node, and tests replace all three.
 
 mod authority;
@@ -16,7 +16,7 @@ mod dns;
 mod events;
 mod exchange;
 mod fragments;
-mod gateway;
+mod router;
 mod http;
 mod intercept;
 mod names;
@@ -39,7 +39,7 @@ pub use self::authority::{Authority, with_defaults};
 pub use self::closed::{AddressRange, Closed, InvalidRange};
 pub use self::context::{Access, VolumeServer};
 pub use self::events::{Event, EventSink, TrafficError};
-pub use self::gateway::Gateway;
+pub use self::router::Router;
 pub use self::outside::{Outside, Provider};
 pub use self::policy::{Domain, Headers, InvalidPolicy, Policy, Target};
 pub use self::reports::Reports;
@@ -50,7 +50,7 @@ pub use self::upstream::Upstream;
 #[test]
 fn modules_import_in_one_direction() {
     let order: &[&[&str]] = &[
-        &["gateway"],
+        &["router"],
         &["connection", "udp"],
         &["dns", "intercept", "tcp"],
         &["context", "exchange", "preamble"],

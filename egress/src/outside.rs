@@ -1,4 +1,4 @@
-//! The settings and services that all gateways of a node share.
+//! The settings and services that all routers of a node share.
 
 use std::io;
 use std::num::NonZeroU64;
@@ -10,14 +10,14 @@ use crate::resolver::{HostResolver, Resolver};
 use crate::services::Services;
 use crate::upstream::{HostNetwork, Upstream};
 
-/// What gateways need of their node.
+/// What routers need of their node.
 pub trait Provider: Send + Sync {
     /// Returns a header's value, with the owner's secrets in place of their placeholders. An error's text is shown to
     /// the guest.
     fn fill(&self, owner: &str, template: &str) -> Result<String, String>;
 }
 
-/// What all gateways of a node share.
+/// What all routers of a node share.
 pub struct Outside {
     pub(crate) services: Services,
     pub(crate) certificates: Certificates,

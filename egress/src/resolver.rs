@@ -14,7 +14,7 @@ pub enum LookupError {
     Failed,
 }
 
-/// A gateway asks this only for names that the policy allows, and leaves closed addresses out of the result.
+/// A router asks this only for names that the policy allows, and leaves closed addresses out of the result.
 pub trait Resolver: Send + Sync {
     /// Returns the addresses of a host name. It may block, as it runs on a thread for that purpose.
     fn look_up(&self, name: &str) -> Result<Vec<Ipv4Addr>, LookupError>;

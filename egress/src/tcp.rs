@@ -191,7 +191,7 @@ pub struct NewConnection {
 }
 
 impl NewConnection {
-    /// Runs `carry` until it ends, the guest reuses the connection's ports, or the gateway stops.
+    /// Runs `carry` until it ends, the guest reuses the connection's ports, or the router stops.
     pub async fn run<Carrying: Future<Output = ()>>(self, carry: impl FnOnce(HeldSyn) -> Carrying) {
         let Self { syn, cancelled, permit: _permit } = self;
         let (flows, port) = (syn.flows.clone(), syn.port);

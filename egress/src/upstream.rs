@@ -1,4 +1,4 @@
-//! How a gateway reaches the servers that its guest may reach.
+//! How a router reaches the servers that its guest may reach.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
@@ -26,9 +26,9 @@ static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
         .into()
 });
 
-/// Opens the sockets that face servers. A gateway passes it only addresses that it has checked.
+/// Opens the sockets that face servers. A router passes it only addresses that it has checked.
 pub trait Upstream: Send + Sync {
-    /// The gateway limits how long this may take.
+    /// The router limits how long this may take.
     fn connect_tcp(&self, address: SocketAddrV4) -> BoxFuture<'_, io::Result<TcpStream>>;
 
     /// Returns a socket that is connected to `address`. This must not block.

@@ -23,7 +23,7 @@ pub const TUN: &str = "tun0";
 /// Asks for an unconnected, non-blocking TCP socket that lives in the VM's network namespace.
 pub const DIAL_GUEST: u8 = b'g';
 /// Asks for the slot's [`TUN`] device, non-blocking and with a `virtio_net_hdr` before each packet.
-pub const DIAL_OUTLET: u8 = b'o';
+pub const DIAL_EGRESS: u8 = b'o';
 /// Asks for a connection to the VMM's API.
 pub const DIAL_VMM: u8 = b'v';
 /// Asks for a stored blob's file, open for reading, to make a reflink from.

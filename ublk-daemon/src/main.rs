@@ -128,7 +128,7 @@ fn serve(settings: Settings) -> Result<()> {
     runtime.block_on(rpc::run(manager.clone(), listening))?;
     // The host may be about to shut down.
     manager.context.store.store_all();
-    manager.drain();
+    manager.finish_requests();
     // Dropping the manager would take the guests' devices down with it.
     std::process::exit(0)
 }

@@ -160,7 +160,7 @@ impl Forks {
         };
         // A child that finds no room is left for the parent's node to refuse.
         let place = |_| {
-            let start = (!parent.is_pinned).then(|| self.scheduler.place(&placement)).flatten();
+            let start = (!parent.needs_home_node).then(|| self.scheduler.place(&placement)).flatten();
             start.unwrap_or_else(|| self.scheduler.place_on(placement.origin, own.clone()))
         };
         let mut starts = Vec::from_iter((0..admission.count).map(place));
@@ -186,7 +186,7 @@ impl Forks {
             }
             // All children must start from the same capture. So a refused one is tried elsewhere only if that capture is
             // in the store, or if no child has started yet.
-            let may_retry = !parent.is_pinned && (prepared.is_some() || children.iter().all(is_refused));
+            let may_retry = !parent.needs_home_node && (prepared.is_some() || children.iter().all(is_refused));
             starts = Vec::new();
             children.retain(|child| {
                 let retry = (may_retry && is_refused(child)).then(|| self.scheduler.place(&placement)).flatten();

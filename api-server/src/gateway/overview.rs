@@ -65,7 +65,7 @@ fn add_node(sum: &mut api::Node, node: api::Node) {
     sum.draining &= node.draining;
     sum.pool.size += node.pool.size;
     sum.pool.sandboxes += node.pool.sandboxes;
-    sum.pool.shells += node.pool.shells;
+    sum.pool.prepared_vms += node.pool.prepared_vms;
     sum.memory.available_mb += node.memory.available_mb;
     sum.memory.promised_mb += node.memory.promised_mb;
     sum.memory.held_sandboxes += node.memory.held_sandboxes;

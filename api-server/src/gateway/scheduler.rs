@@ -82,7 +82,7 @@ impl Scheduler {
     pub async fn place_to_wake(&self, paused: &SandboxSummary, own: NodeClient) -> PendingStart {
         let (origin, fingerprint) = (Key::of(&[&paused.id]), Some(own.fingerprint.clone()));
         let request = PlacementRequest { fingerprint, tried: vec![own.index], ..PlacementRequest::new(origin) };
-        let stays = paused.is_pinned || self.0.read().directory.node(own.index).has_room();
+        let stays = paused.needs_home_node || self.0.read().directory.node(own.index).has_room();
         if !stays
             && let Some(start) = self.place(&request)
             && own.rpc().publish_pause(SandboxId { id: paused.id.clone() }).await.is_ok()

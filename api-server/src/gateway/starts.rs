@@ -35,7 +35,7 @@ pub struct Starts {
 }
 
 /// Whether the sandbox would use volumes or secrets, and so has to run on its team's home node.
-fn is_pinned(body: &NewSandbox) -> bool {
+fn needs_home_node(body: &NewSandbox) -> bool {
     let rules = body.network.iter().flat_map(|network| &network.rules).flat_map(|rules| rules.values()).flatten();
     let headers = rules.filter_map(|rule| rule.transform.as_ref()?.headers.as_ref());
     body.volume_mounts.as_ref().is_some_and(|mounts| !mounts.is_empty())
@@ -84,7 +84,7 @@ impl Starts {
         let image = body.image.as_ref().or_else(|| body.metadata.as_ref()?.get(&*self.image_metadata_key));
         let name = untagged(image.or(body.template_id.as_ref()).map_or("", String::as_str));
         let origin = Key::origin(team.as_str(), name);
-        let home = if is_pinned(body) { Some(self.cluster.home_node(Key::home(team.as_str())).await?) } else { None };
+        let home = if needs_home_node(body) { Some(self.cluster.home_node(Key::home(team.as_str())).await?) } else { None };
         let source = &Source::find(&self.cluster, team, name).await?;
         let _admission = self.admit_create(caller, body, source, home.as_ref()).await?;
         if let Some(home) = home {
@@ -169,7 +169,7 @@ impl Starts {
         let Some(paused) = sandbox.filter(|sandbox| sandbox.is_paused) else {
             return self.cluster.call_sandbox(caller, id, operation).await.map(Some);
         };
-        if paused.is_pinned {
+        if paused.needs_home_node {
             node = self.cluster.home_node(Key::home(&paused.team)).await?;
         }
         let (_admission, origin) = (self.admit_resume(caller, &paused).await?, Key::of(&[id]));
@@ -177,7 +177,7 @@ impl Starts {
         let outcome = node.call(caller, operation).await;
         drop(start);
         let outcome = match outcome {
-            Err(refusal) if may_try_elsewhere(&refusal) && !paused.is_pinned => {
+            Err(refusal) if may_try_elsewhere(&refusal) && !paused.needs_home_node => {
                 match node.rpc().publish_pause(SandboxId { id: id.to_owned() }).await.into_reply() {
                     Err(error) if error.status == StatusCode::NOT_FOUND => return Ok(None),
                     Err(_) => return Err(refusal),
@@ -226,7 +226,7 @@ mod tests {
             (with_header("plain".to_owned()), false),
             (with_header(format!("Bearer {PLACEHOLDER_START}a}}")), true),
         ] {
-            assert_eq!(is_pinned(&serde_json::from_value(body.clone()).unwrap()), expected, "{body}");
+            assert_eq!(needs_home_node(&serde_json::from_value(body.clone()).unwrap()), expected, "{body}");
         }
     }
 }

@@ -85,7 +85,7 @@ pub async fn get(client: Client, pb::NodeRequest { node }: pb::NodeRequest) -> A
         disks,
         disks_reason,
         templates,
-        pool: api::PoolStatus { size, sandboxes, shells },
+        pool: api::PoolStatus { size, sandboxes, prepared_vms },
         memory: memory_status,
         store: api::StoreStatus { location, pending_records, requests, fetched_bytes, uploaded_bytes },
         cache: api::CacheStatus { limit_bytes, used_bytes, hits, misses, wait_seconds },
@@ -103,7 +103,7 @@ pub async fn get(client: Client, pb::NodeRequest { node }: pb::NodeRequest) -> A
         disks,
         disks_reason,
         templates: templates.into_iter().map(built_in_template).collect(),
-        pool: Some(Pool { size: size as u64, sandboxes: sandboxes as u64, prepared_vms: shells as u64 }),
+        pool: Some(Pool { size: size as u64, sandboxes: sandboxes as u64, prepared_vms: prepared_vms as u64 }),
         memory: Some(memory(memory_status)),
         store: Some(Store {
             location,

@@ -58,7 +58,7 @@ impl Nodes for Local {
             disks: platform.disks.to_owned(),
             disks_reason: platform.disks_reason.to_owned(),
             templates: self.node.templates.built_in_states().into_iter().map(template_view).collect(),
-            pool: api::PoolStatus { size: pool.size, sandboxes: pool.sandboxes, shells: pool.shells },
+            pool: api::PoolStatus { size: pool.size, sandboxes: pool.sandboxes, prepared_vms: pool.prepared_vms },
             memory: api::MemoryStatus {
                 room: match memory.pressure {
                     MemoryPressure::Low => MemoryRoom::Plenty,

@@ -25,7 +25,7 @@ const GATEWAYS_ASKED: usize = 2;
 const MOVE_LIMIT: Duration = Duration::from_secs(120);
 
 /// Whether the sandbox needs volumes or secrets, which are only on its team's home node.
-pub fn is_pinned(info: &SandboxInfo) -> bool {
+pub fn needs_home_node(info: &SandboxInfo) -> bool {
     let mut headers = info.policy.rules.values().flatten().flatten();
     !info.volumes.is_empty() || headers.any(|(_, template)| template.contains(PLACEHOLDER_START))
 }
@@ -120,7 +120,7 @@ impl Member {
 
     async fn resume_elsewhere(&self, sandbox: &Sandbox, evicted: Evicted) -> Result<(), String> {
         let info = sandbox.info();
-        if is_pinned(&info) {
+        if needs_home_node(&info) {
             return Err("it needs volumes or secrets that only this node has".to_owned());
         }
         sandbox.share().await.map_err(|error| error.to_string())?;
@@ -142,7 +142,7 @@ impl Member {
             let mut refused = HashSet::new();
             for info in waiting {
                 let kind =
-                    (info.evicted.clone().map(|evicted| evicted.fingerprint), info.team.clone(), is_pinned(&info));
+                    (info.evicted.clone().map(|evicted| evicted.fingerprint), info.team.clone(), needs_home_node(&info));
                 if !refused.contains(&kind) && !self.resume_anywhere(&info.id).await {
                     refused.insert(kind);
                 }
@@ -167,7 +167,7 @@ impl Member {
 
     /// Whether the volumes and secrets that the sandbox needs, if any, are here.
     fn has_volumes_and_secrets(&self, info: &SandboxInfo) -> bool {
-        !is_pinned(info)
+        !needs_home_node(info)
             || self.node.secrets.owners().contains(&info.team)
             || !self.node.volumes.server.list(info.team.as_str()).is_empty()
     }

@@ -20,18 +20,18 @@ use hyper::body::Incoming;
 use super::{Member, service};
 use crate::control::OnlySandbox;
 use crate::control::error::Unfit;
-use crate::dispatch::Front;
+use crate::dispatch::Dispatcher;
 use crate::transport::listener::{Handler, call};
 
 struct Port {
     member: Arc<Member>,
-    front: Arc<Front>,
+    dispatcher: Arc<Dispatcher>,
     service: Router,
 }
 
 impl Member {
-    pub fn port(self: Arc<Self>, front: Arc<Front>) -> Arc<dyn Handler> {
-        Arc::new(Port { service: service::router(self.clone()), member: self, front })
+    pub fn port(self: Arc<Self>, dispatcher: Arc<Dispatcher>) -> Arc<dyn Handler> {
+        Arc::new(Port { service: service::router(self.clone()), member: self, dispatcher })
     }
 }
 
@@ -50,7 +50,7 @@ impl Port {
         let (reads_a_sandbox, may_change_keys) =
             (is_reading && path.starts_with("/sandboxes/"), !is_reading && !path.contains("/sandboxes"));
         let start = origin.map(|_| self.member.begin_starts(1));
-        let mut response = call(&self.front.api, request).await;
+        let mut response = call(&self.dispatcher.api, request).await;
         drop(start);
         if let Some(origin) = origin.filter(|_| response.status().is_success()) {
             self.member.advertised.lock().add_origin(origin);
@@ -78,7 +78,7 @@ impl Port {
     }
 
     fn route(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
-        self.front.route(request, |request| self.control(request).boxed())
+        self.dispatcher.route(request, |request| self.control(request).boxed())
     }
 }
 

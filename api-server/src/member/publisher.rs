@@ -142,7 +142,7 @@ pub fn summary(info: &SandboxInfo) -> SandboxSummary {
         is_moving: false,
         is_evicted: info.evicted.is_some(),
         wakes_on_traffic: info.lifecycle.auto_resume && info.paused_with_memory() == Some(true),
-        is_pinned: super::drain::is_pinned(info),
+        needs_home_node: super::drain::needs_home_node(info),
         access_token: info.access_token.clone(),
         request: info.idempotency_key().map(|key| Key::request(info.team.as_str(), key)),
     }

@@ -24,7 +24,7 @@ use self::settings::settings;
 use crate::arguments::{Arguments, Mode};
 use crate::auth::{self, KeyError, Keys};
 use crate::control::validate::Rules;
-use crate::dispatch::Front;
+use crate::dispatch::Dispatcher;
 use crate::gateway::Gateway;
 use crate::grpc;
 use crate::local::{Evacuate, Local};
@@ -179,14 +179,14 @@ async fn node(
     let evacuate = member.as_ref().map(|(member, ..)| member.clone() as Arc<dyn Evacuate>);
     let plane = Arc::new(Local::new(node.clone(), info, rules, meters.clone(), evacuate));
     let grpc = grpc::router(grpc::Backend::Node(node), keys.clone(), meters.clone(), plane.clone());
-    let front = Arc::new(Front { proxy, grpc, api: rest::router(plane, keys, meters) });
+    let dispatcher = Arc::new(Dispatcher { proxy, grpc, api: rest::router(plane, keys, meters) });
     if let Some((member, secret, socket)) = member {
-        let handler = member.port(front.clone());
+        let handler = member.port(dispatcher.clone());
         let listener = Listener { tls: secret.acceptor, plain: Plain::Nobody, handler };
         spawn_essential("serve the cluster's port", async move { match listener.serve(socket).await {} });
     }
     spawn_background("notify systemd", async move { systemd::supervise(|| watched.monitor.check_catalog()).await });
-    Ok(front)
+    Ok(dispatcher)
 }
 
 async fn drain(arguments: &Arguments) -> Result<(), StartError> {

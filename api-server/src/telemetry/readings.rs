@@ -47,9 +47,9 @@ pub async fn add(registry: &mut Registry, node: &Node) {
         "pool_machines",
         "VMs that are prepared ahead of creates",
         "kind",
-        &[("sandbox", pool.sandboxes), ("shell", pool.shells)],
+        &[("sandbox", pool.sandboxes), ("shell", pool.prepared_vms)],
     );
-    let takes = [("sandbox", pool.sandboxes_taken), ("shell", pool.shells_taken), ("none", pool.misses)];
+    let takes = [("sandbox", pool.sandboxes_taken), ("shell", pool.prepared_vms_taken), ("none", pool.misses)];
     readings.counters("pool_takes", "What creates and forks have found in the pools", "kind", &takes);
     readings.gauge("memory_promised_bytes", "The sizes of all running guests", memory.promised_mib << 20);
     readings.gauge("memory_available_bytes", "What the host has left", memory.available_mib << 20);

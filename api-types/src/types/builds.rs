@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::common::display_as_json;
+use super::common::{MAX_CPUS, MAX_SIZE_MB, MIN_DISK_MB, MIN_MEMORY_MB, display_as_json};
 use super::{CommaSeparated, Durability, MAX_PAGE_SIZE, NodeChoice, Registry, Seconds, Time};
 
 pub const MAX_BUILD_LOG_PAGE: usize = 1000;
@@ -17,13 +17,13 @@ pub struct NewBuild {
     #[schemars(skip)]
     pub alias: Option<String>,
     pub tags: Option<Vec<String>>,
-    #[schemars(range(min = 1, max = 32))]
+    #[schemars(range(min = 1, max = MAX_CPUS))]
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
-    #[schemars(range(min = 256, max = 1_048_576))]
+    #[schemars(range(min = MIN_MEMORY_MB, max = MAX_SIZE_MB))]
     pub memory_mb: Option<u32>,
     #[serde(rename = "diskSizeMB")]
-    #[schemars(range(min = 64, max = 1_048_576))]
+    #[schemars(range(min = MIN_DISK_MB, max = MAX_SIZE_MB))]
     pub disk_size_mb: Option<u32>,
     pub min_free_disk_mb: Option<u32>,
     /// The server refuses this and `max_memory_mb`, and says why.

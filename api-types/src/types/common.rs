@@ -19,6 +19,12 @@ use crate::client::ESCAPED;
 pub const DEFAULT_TAG: &str = ":default";
 pub const MAX_PAGE_SIZE: usize = 100;
 
+// The bounds of a VM's size, as the OpenAPI document states them. The orchestrator enforces them.
+pub(super) const MAX_CPUS: u32 = 32;
+pub(super) const MIN_MEMORY_MB: u32 = 256;
+pub(super) const MIN_DISK_MB: u32 = 64;
+pub(super) const MAX_SIZE_MB: u32 = 1 << 20;
+
 pub type Strings = BTreeMap<String, String>;
 
 /// Removes the default tag from the name or id of a template or a snapshot.

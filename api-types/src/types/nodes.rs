@@ -57,7 +57,8 @@ pub struct PoolStatus {
     pub size: usize,
     pub sandboxes: usize,
     /// VMs that are prepared, but hold no guest yet.
-    pub shells: usize,
+    #[serde(rename = "shells")]
+    pub prepared_vms: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

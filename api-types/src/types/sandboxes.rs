@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Number;
 
-use super::common::display_as_json;
+use super::common::{MAX_CPUS, MAX_SIZE_MB, MIN_DISK_MB, MIN_MEMORY_MB, display_as_json};
 use super::{
     CommaSeparated, Drive, Durability, MAX_PAGE_SIZE, MetadataFilter, Network, RecoveredFrom, Registry, Seconds,
     Strings, Time, VolumeMount,
@@ -24,13 +24,13 @@ pub struct NewSandbox {
     /// An OCI reference. It wins over templateID.
     pub image: Option<String>,
     pub image_registry: Option<Registry>,
-    #[schemars(range(min = 1, max = 32))]
+    #[schemars(range(min = 1, max = MAX_CPUS))]
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
-    #[schemars(range(min = 256, max = 1_048_576))]
+    #[schemars(range(min = MIN_MEMORY_MB, max = MAX_SIZE_MB))]
     pub memory_mb: Option<u32>,
     #[serde(rename = "diskSizeMB")]
-    #[schemars(range(min = 64, max = 1_048_576))]
+    #[schemars(range(min = MIN_DISK_MB, max = MAX_SIZE_MB))]
     pub disk_size_mb: Option<u32>,
     pub drives: Option<Vec<Drive>>,
     pub timeout: Option<Seconds>,
@@ -107,6 +107,7 @@ pub struct SandboxFilter {
     pub order: Option<Order>,
 }
 
+// This repeats the fields of `SandboxFilter`, because a flattened struct would hide unknown parameters from `strict`.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxQuery {

@@ -15,10 +15,10 @@ use crate::{LIFE_SECONDS, idle_node};
 const GAP: Duration = Duration::from_millis(5100);
 
 /// Waits until the pools have at least so many. Returns the ids of all VMs.
-async fn filled(node: &TestNode, sandboxes: usize, shells: usize) -> Result<BTreeSet<String>> {
+async fn filled(node: &TestNode, sandboxes: usize, prepared_vms: usize) -> Result<BTreeSet<String>> {
     eventually(async || {
         let pool = node.api.node().await?.pool;
-        ensure!(pool.sandboxes >= sandboxes && pool.shells >= shells, "{}", serde_json::json!(pool));
+        ensure!(pool.sandboxes >= sandboxes && pool.prepared_vms >= prepared_vms, "{}", serde_json::json!(pool));
         Ok(entries(&node.vms_dir()).iter().flat_map(|path| path.file_name()?.to_str()).map(str::to_owned).collect())
     })
     .await

@@ -110,7 +110,7 @@ impl Ownership for Claims {
 
     /// A pause that was never sent needs no answer from the store.
     async fn claim(&self, pause: String) -> Result<Option<Claim>> {
-        let (_lock, own_id) = (self.records.hold(&pause).await, &self.remote.node);
+        let (_lock, own_id) = (self.records.lock(&pause).await, &self.remote.node);
         match self.records.publish_state(&pause) {
             None => return Ok(None),
             Some(PublishState::Unsent) => return Ok(Some(Claim { pause, is_in_store: false, _lock })),
@@ -143,7 +143,7 @@ impl Ownership for Claims {
         if is_known_taken && self.lease.is_some() {
             // The node that has recovered the sandbox waits until it is gone here, and must then find any record that
             // was on its way.
-            drop(self.records.hold(&pause).await);
+            drop(self.records.lock(&pause).await);
         }
         let withdrawn = if is_ours { self.records.retract(&pause).await } else { self.records.forget(&pause).await };
         withdrawn.unwrap_or_else(|error| tracing::warn!("{pause} stays in the store: {error}"));

@@ -22,7 +22,7 @@ impl ClusterService {
         let (mut ids, mut stored) = (Vec::new(), 0);
         for id in self.lineage.snapshots_above(info.position.parent.as_deref()) {
             stored += usize::from(
-                self.records.publish_state(&snapshot_key(&id)).is_none_or(|stage| stage == PublishState::Sent),
+                self.records.publish_state(&snapshot_key(&id)).is_none_or(|state| state == PublishState::Sent),
             );
             ids.push(id);
             if stored == STORED_SNAPSHOTS {

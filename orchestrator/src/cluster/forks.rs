@@ -49,7 +49,7 @@ impl ClusterService {
         let cluster = self.clone();
         let share = async move {
             let origin = cluster.sandboxes.prepare_fork(&parent).await?;
-            let checkpoint = Checkpoint::clone(origin.checkpoint.as_ref().expect("a fork is a step"));
+            let checkpoint = Checkpoint::clone(origin.checkpoint.as_ref().expect("a fork has a checkpoint"));
             let put = PutOptions {
                 manifest_ref: Some(origin.manifest_ref.clone()),
                 checkpoint: Some(checkpoint.id.clone()),

@@ -25,7 +25,7 @@ pub struct LeaseRecord {
     pub stored: BTreeMap<String, Team>,
     /// The teams whose volumes and secrets it has.
     pub homes: BTreeSet<String>,
-    /// Their ids.
+    /// The ids of its volumes.
     pub volumes: BTreeSet<String>,
 }
 
@@ -37,7 +37,7 @@ pub fn takeovers(node: &str) -> String {
     format!("takeovers/{node}")
 }
 
-/// Whoever creates this record has the sandbox. It is about one stay on that node, and is never deleted.
+/// Whoever creates this record has the sandbox. It is about one incarnation of the sandbox, and is never deleted.
 pub fn takeover_key(node: &str, info: &SandboxInfo) -> String {
     format!("{}/{}-{}", takeovers(node), info.id, info.incarnation)
 }

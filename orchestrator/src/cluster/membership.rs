@@ -57,7 +57,8 @@ impl ClusterService {
         });
     }
 
-    /// The reclaimer releases these sandboxes once the lease is valid again.
+    /// Holds each guest that another node could recover while the lease is not valid. The reclaimer releases those
+    /// guests once it is valid again.
     async fn keep_fencing(&self, lease: &Lease) {
         loop {
             tokio::time::sleep(POLL).await;

@@ -44,7 +44,7 @@ impl ClusterService {
     /// Makes the sandbox a paused one of this node, if the store has a pause of it that no node has claimed.
     pub(super) async fn import_pause(&self, id: &str) -> Result<Option<Arc<Sandbox>>> {
         let folder = format!("{SANDBOXES}/{id}");
-        let _one_at_a_time = self.records.hold(&folder).await;
+        let _one_at_a_time = self.records.lock(&folder).await;
         if let Ok(sandbox) = self.sandboxes.get(id) {
             return Ok(Some(sandbox));
         }
@@ -81,7 +81,7 @@ impl ClusterService {
 
     /// Deletes the pause if this node has resumed it. Any other stays in the store for whoever asks for the sandbox.
     pub(crate) async fn let_go_of_pause(&self, key: &str) -> Result<()> {
-        let _no_import = self.records.hold(key.rsplit_once('/').map_or(key, |(folder, _)| folder)).await;
+        let _no_import = self.records.lock(key.rsplit_once('/').map_or(key, |(folder, _)| folder)).await;
         match self.claims.claimant(key).await? {
             _ if self.needed_pauses().contains(key) => Ok(()),
             Some(node) if node == self.node_id() => self.records.delete(key).await,

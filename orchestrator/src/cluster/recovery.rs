@@ -15,10 +15,10 @@ use crate::storage::{Origin, SharedRecord};
 
 const POLL: Duration = Duration::from_secs(1);
 
-/// The state that it has gone back to.
+/// The state that a recovered sandbox has gone back to.
 #[derive(Debug, Clone)]
 pub struct Recovered {
-    /// `None` for its last pause.
+    /// This is `None` if the state is the sandbox's last pause.
     pub snapshot: Option<String>,
     pub taken_at: Timestamp,
 }
@@ -26,15 +26,15 @@ pub struct Recovered {
 type Fallback = (Origin, LineagePosition, Recovered);
 
 impl ClusterService {
-    /// Makes it a paused sandbox of this node, under its id and with its tokens. Of all callers, one succeeds.
+    /// Makes a lost sandbox a paused one of this node, under its id and with its tokens. Of all callers, one succeeds.
     pub async fn recover(self: &Arc<Self>, team: &Team, id: &str) -> Result<Recovered> {
-        let (node, team, id) = (self.clone(), team.clone(), id.to_owned());
-        run_to_completion(async move { node.take_over(&team, &id).await }).await
+        let (cluster, team, id) = (self.clone(), team.clone(), id.to_owned());
+        run_to_completion(async move { cluster.take_over(&team, &id).await }).await
     }
 
     async fn take_over(self: &Arc<Self>, team: &Team, id: &str) -> Result<Recovered> {
         // Half way through, the sandbox is neither lost nor here.
-        let _one_at_a_time = self.records.hold(&format!("recoveries/{id}")).await;
+        let _one_at_a_time = self.records.lock(&format!("recoveries/{id}")).await;
         self.forget_survey().await;
         let lost = self.survey().await?.and_then(|survey| survey.lost.get(id).cloned());
         let lost = lost.map(|(dead, info)| {
@@ -55,7 +55,7 @@ impl ClusterService {
         }
         self.sandboxes.vms.require_volumes(&info)?;
         let (origin, position, recovered) = self.last_state(&dead, &info, &snapshots).await?;
-        // The dead node's last write may yet arrive, and pause_key its pause to all.
+        // The dead node's last write may yet arrive, and offer its pause to all nodes.
         if let Some(pause_key) = info.pause_record() {
             self.claims.claim_for(&pause_key, &dead).await?;
             if self.claims.claimant(&pause_key).await?.as_ref() != Some(&dead) {
@@ -98,7 +98,7 @@ impl ClusterService {
         Ok(recovered)
     }
 
-    /// The newest state in the store that it descends from, with its place in the lineage.
+    /// The newest state in the store that the sandbox descends from, with its place in the lineage.
     async fn last_state(&self, dead: &str, info: &SandboxInfo, snapshots: &[String]) -> Result<Fallback> {
         if let Some(pause_key) = info.pause_record()
             && self.claims.claimant(&pause_key).await?.as_deref() == Some(dead)

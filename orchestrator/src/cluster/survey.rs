@@ -74,15 +74,13 @@ fn failure(dead: &DeadMember, info: &SandboxInfo) -> Failure {
 impl ClusterService {
     /// The ids of the nodes whose leases have not run out. The pauses of the others have an heir by then.
     pub async fn live_nodes(self: &Arc<Self>) -> Result<Vec<String>> {
-        let Some(survey) = self.survey().await? else { return Ok(Vec::new()) };
-        let (node, dead) = (self.clone(), survey.dead.clone());
-        run_to_completion(async move { node.settle(&dead).await }).await;
+        let Some(survey) = self.inherit_from_dead_nodes().await? else { return Ok(Vec::new()) };
         // Any node must be able to say what was lost before a gateway asks.
         let is_news = |dead: &&Arc<DeadMember>| dead.noticed.is_some_and(|time| time.elapsed() < 2 * TRUSTED_FOR);
         Ok(survey.alive.iter().chain(survey.dead.iter().filter(is_news).map(|dead| &dead.id)).cloned().collect())
     }
 
-    /// The id of a dead node whose lease record is like that.
+    /// Returns the id of a dead node whose lease record passes that test.
     pub async fn dead_node(&self, is_wanted: impl Fn(&LeaseRecord) -> bool) -> Result<Option<String>> {
         let survey = self.survey().await?;
         Ok(survey
@@ -92,7 +90,7 @@ impl ClusterService {
             .map(|dead| dead.id.clone()))
     }
 
-    /// But for those that were drained and have taken nothing with them.
+    /// Lists the dead nodes, except those that were drained and left nothing behind.
     pub async fn dead_nodes(&self) -> Result<Vec<DeadNode>> {
         let survey = self.survey().await?;
         let dead = survey.iter().flat_map(|survey| &survey.dead).filter(|dead| !dead.has_retired());
@@ -206,8 +204,16 @@ impl ClusterService {
     pub(super) async fn keep_inheriting(self: &Arc<Self>, lease: &Lease) {
         loop {
             tokio::time::sleep(lease.life / 4).await;
-            let _ = self.live_nodes().await;
+            let _ = self.inherit_from_dead_nodes().await;
         }
+    }
+
+    /// Returns the survey that it has acted on.
+    async fn inherit_from_dead_nodes(self: &Arc<Self>) -> Result<Option<Arc<Survey>>> {
+        let Some(survey) = self.survey().await? else { return Ok(None) };
+        let (cluster, dead) = (self.clone(), survey.dead.clone());
+        run_to_completion(async move { cluster.settle(&dead).await }).await;
+        Ok(Some(survey))
     }
 
     async fn settle(self: &Arc<Self>, dead: &[Arc<DeadMember>]) {

@@ -1,4 +1,4 @@
-//! What is known about a sandbox. This is also its record in the catalog.
+//! What is known about a sandbox.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use super::recovery::{Evicted, LastPause};
 use super::request_key::RequestKey;
 use super::team::Team;
 
+/// A sandbox's record, in the catalog and in the store.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SandboxInfo {
     pub id: String,

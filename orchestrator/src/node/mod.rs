@@ -1,4 +1,4 @@
-//! A node, which only builds its services and starts their background tasks.
+//! A node. It builds its services, has them adopt what an earlier server left, and starts their background tasks.
 
 mod collect;
 mod fsck;

@@ -130,7 +130,7 @@ impl Monitor {
 
     /// Measures the node's load, with the sandboxes that the team may see.
     pub async fn load(&self, team: &Team) -> Result<NodeLoad> {
-        let loads = self.context.daemon.rpc().measure_vms(Empty {}).await?.into_inner().machines;
+        let loads = self.context.daemon.rpc().measure_vms(Empty {}).await?.into_inner().vms;
         let of = |sandbox: &Arc<Sandbox>| {
             let info = Some(sandbox.info()).filter(|info| team.sees(&info.team))?;
             let RecordedState::Running { vm } = &info.state else { return None };

@@ -57,7 +57,7 @@ impl SandboxService {
         (new.template, origin) = stage!("template", self.origin(&new))?;
         let service = self.clone();
         let started =
-            unless_abandoned(async move |abandoned| vec![service.start(&origin, Start::SHARED, new, &abandoned).await])
+            unless_abandoned(async move |abandoned| vec![service.start(&origin, Start::Shared, new, &abandoned).await])
                 .await;
         started.into_iter().next().unwrap_or(Err(Error::Stopped))
     }
@@ -133,7 +133,7 @@ impl SandboxService {
             .await
             .ok_or(Error::Stopped)?;
         let permit = self.shared.admission.admit(&new.team, origin.manifest_ref.intact_manifest()?.size)?;
-        let mut pooled = self.pool.take(&origin.manifest_ref, start == Start::SHARED, asked);
+        let mut pooled = self.pool.take(&origin.manifest_ref, start == Start::Shared, asked);
         let (vm, info) = loop {
             let was_restored = pooled.as_ref().is_some_and(|pooled| pooled.restored.is_some());
             let next = pooled.take().unwrap_or_else(|| PooledVm { vm: self.pool.new_vm(), restored: None });

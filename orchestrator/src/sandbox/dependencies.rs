@@ -117,8 +117,8 @@ pub trait Records: Send + Sync {
     async fn sync(&self) -> Result<()>;
 
     /// Returns when the data of a capture would survive a power cut.
-    async fn store(&self, manifest: &ManifestRef) -> Result<()>;
-    fn store_soon(&self, manifest: &ManifestRef);
+    async fn persist(&self, manifest: &ManifestRef) -> Result<()>;
+    fn persist_soon(&self, manifest: &ManifestRef);
     fn collect_garbage_soon(&self);
 
     fn pin_checkpoint(&self, id: &str) -> Option<Pinned<Checkpoint>>;

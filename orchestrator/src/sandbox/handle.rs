@@ -25,19 +25,19 @@ pub struct Sandbox {
     commands: mpsc::Sender<(Command, Span)>,
     status: watch::Receiver<Status>,
     pub(super) interrupt: Interrupt,
-    node: Arc<Dependencies>,
+    shared: Arc<Dependencies>,
     history: Mutex<VecDeque<(Timestamp, EventKind, String)>>,
     last_request: Mutex<Instant>,
 }
 
 impl Sandbox {
     pub(super) fn new(
-        node: Arc<Dependencies>,
+        shared: Arc<Dependencies>,
         commands: mpsc::Sender<(Command, Span)>,
         status: watch::Receiver<Status>,
         interrupt: Interrupt,
     ) -> Self {
-        Self { commands, status, interrupt, node, history: Mutex::default(), last_request: Instant::now().into() }
+        Self { commands, status, interrupt, shared, history: Mutex::default(), last_request: Instant::now().into() }
     }
 
     pub fn info(&self) -> Arc<SandboxInfo> {
@@ -123,7 +123,7 @@ impl Sandbox {
 
     /// Returns false if another node has resumed or killed the paused sandbox, which has then ended here.
     pub async fn is_still_here(&self) -> bool {
-        let is_shared = self.info().pause_record().is_some_and(|key| self.node.ownership.may_be_known_elsewhere(&key));
+        let is_shared = self.info().pause_record().is_some_and(|key| self.shared.ownership.may_be_known_elsewhere(&key));
         if is_shared && self.ask(Command::RereadPause).await.is_err() && self.interrupt.reason().is_some() {
             self.until_gone().await;
             return false;
@@ -191,7 +191,7 @@ impl Sandbox {
     }
 
     pub(super) fn announce(&self, kind: EventKind, detail: impl Into<String>) {
-        let (time, detail) = (self.node.clock.now(), detail.into());
+        let (time, detail) = (self.shared.clock.now(), detail.into());
         {
             let mut history = self.history.lock();
             if history.len() == KEPT_EVENTS {
@@ -199,7 +199,7 @@ impl Sandbox {
             }
             history.push_back((time, kind, detail.clone()));
         }
-        let _ = self.node.events.send(Arc::new(Event { time, sandbox: self.info(), kind, detail }));
+        let _ = self.shared.events.send(Arc::new(Event { time, sandbox: self.info(), kind, detail }));
     }
 
     /// Sends a command, and waits for its answer. Once it is sent, it runs even if the caller stops waiting.
@@ -220,11 +220,11 @@ impl Sandbox {
     async fn await_durability(&self, manifest: &ManifestRef, key: &str, pause: Pause) -> Result<()> {
         let done = || "the sandbox is paused".to_owned();
         if pause.wait_for_disk {
-            let stored = self.node.records.store(manifest).await;
+            let stored = self.shared.records.persist(manifest).await;
             stored.map_err(|cause| Error::NotOnDisk { done: done(), cause: cause.into() })?;
         }
         if pause.wait_for_store {
-            let published = self.node.ownership.publish_pause(key).await;
+            let published = self.shared.ownership.publish_pause(key).await;
             published.map_err(|cause| Error::NotInStore { done: done(), cause: cause.into() })?;
         }
         Ok(())
@@ -251,6 +251,6 @@ impl Sandbox {
     }
 
     fn not_found(&self) -> Error {
-        self.node.records.not_found(&self.info().id)
+        self.shared.records.not_found(&self.info().id)
     }
 }

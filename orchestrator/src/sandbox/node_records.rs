@@ -34,12 +34,12 @@ impl Records for NodeRecords {
         self.catalog.sync().await
     }
 
-    async fn store(&self, manifest: &ManifestRef) -> Result<()> {
-        self.storage.store(manifest).await
+    async fn persist(&self, manifest: &ManifestRef) -> Result<()> {
+        self.storage.persist(manifest).await
     }
 
-    fn store_soon(&self, manifest: &ManifestRef) {
-        self.storage.store_later(manifest);
+    fn persist_soon(&self, manifest: &ManifestRef) {
+        self.storage.persist_soon(manifest);
     }
 
     fn collect_garbage_soon(&self) {

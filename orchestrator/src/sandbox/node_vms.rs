@@ -92,7 +92,7 @@ impl SandboxVm for Vm {
     }
 
     async fn load_beside(&self, former: &Self, manifest: &ManifestRef) -> Result<()> {
-        self.succeed(former, manifest).await
+        Vm::load_beside(self, former, manifest).await
     }
 
     async fn take_network_of(&mut self, former: &mut Self) -> bool {

@@ -105,7 +105,7 @@ impl SandboxService {
         };
         let done = format!("snapshot {} was taken", snapshot.checkpoint.id);
         if wait_for_disk {
-            let stored = self.shared.records.store(&origin.manifest_ref).await;
+            let stored = self.shared.records.persist(&origin.manifest_ref).await;
             stored.map_err(|cause| Error::NotOnDisk { done: done.clone(), cause: cause.into() })?;
             snapshot.durability = Some(Durability::Disk);
         }
@@ -142,7 +142,7 @@ impl SandboxService {
         let _ = former_vm.await;
         self.reclaims.fetch_add(1, Ordering::Relaxed);
         // The new layer can leave the page cache only once it is on disk.
-        self.shared.records.store(&manifest).await?;
+        self.shared.records.persist(&manifest).await?;
         let ids = Vec::from_iter(manifest.manifest().memory.iter().filter_map(|memory| memory.layers.last().cloned()));
         let (mut daemon, blobs) = (self.vms.context.daemon.rpc(), Blobs { ids });
         daemon.evict_blobs(blobs.clone()).await?;

@@ -120,7 +120,7 @@ impl SnapshotService {
     fn unsent_records(&self, CheckpointInfo { checkpoint, name, .. }: &CheckpointInfo) -> Vec<String> {
         let keys =
             [snapshot_key(&checkpoint.id)].into_iter().chain(name.iter().map(|name| name_key(&checkpoint.team, name)));
-        keys.filter(|key| self.records.publish_state(key).is_some_and(|stage| stage != PublishState::Sent)).collect()
+        keys.filter(|key| self.records.publish_state(key).is_some_and(|state| state != PublishState::Sent)).collect()
     }
 
     /// Harms nothing that was made from it.
@@ -267,8 +267,8 @@ impl SnapshotService {
     /// Finishes what a crash between the lineage and the shared records has left.
     pub(crate) async fn reconcile(&self) -> Result<()> {
         for info in self.lineage.checkpoints().iter().filter(|info| info.durability.is_some()) {
-            let stage = self.records.publish_state(&snapshot_key(&info.checkpoint.id));
-            if stage.is_none() || stage == Some(PublishState::Unsent) && info.name.is_some() {
+            let state = self.records.publish_state(&snapshot_key(&info.checkpoint.id));
+            if state.is_none() || state == Some(PublishState::Unsent) && info.name.is_some() {
                 self.share(info).await?;
             }
         }

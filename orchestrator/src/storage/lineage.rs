@@ -30,6 +30,7 @@ pub struct CheckpointInfo {
 #[derive(Clone)]
 pub(crate) struct Origin {
     pub manifest_ref: ManifestRef,
+    /// The template or image at the root of the lineage.
     pub root: String,
     pub checkpoint: Option<Pinned<Checkpoint>>,
     pub env: BTreeMap<String, String>,
@@ -142,7 +143,7 @@ impl Lineage {
 
     /// `origin` must have its checkpoint. A snapshot's manifest must be recorded. A name that is taken moves.
     pub async fn add(&self, origin: &Origin, name: Option<String>) -> Result<CheckpointInfo> {
-        let checkpoint = origin.checkpoint.clone().expect("only a template has no step");
+        let checkpoint = origin.checkpoint.clone().expect("only a template has no checkpoint");
         let content =
             (checkpoint.kind == CheckpointKind::Snapshot).then(|| (origin.manifest_ref.clone(), origin.env.clone()));
         let (manifest, env) = content

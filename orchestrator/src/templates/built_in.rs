@@ -113,7 +113,7 @@ impl TemplateService {
         let size = VmSize { disk_mib: disk.size_for(None, builder.size.disk_mib)?, ..builder.size };
         let outline = Manifest { disk_layers: disk.layers(), ..Manifest::new(size, settings) };
         let manifest_ref = worker.snapshot(&Plan::new(outline), false).await?;
-        builder.context.storage.store(&manifest_ref).await?;
+        builder.context.storage.persist(&manifest_ref).await?;
 
         // The same snapshot is the same build, at every start and on every node.
         let hash = Sha256::digest(serde_json::to_vec(&(name, &manifest_ref.manifest().memory))?);

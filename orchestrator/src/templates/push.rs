@@ -81,7 +81,7 @@ impl TemplateService {
     async fn push(&self, disk: &ManifestRef, target: &ImageName) -> Result<Pushed> {
         let context = &self.builder.context;
         let repository = context.remote.registries.repository(target).await?.for_push();
-        context.storage.store(disk).await?;
+        context.storage.persist(disk).await?;
         let (manifest, mut layers, mut uploaded_bytes) = (disk.intact_manifest()?, Vec::new(), 0);
         for id in &manifest.disk_layers {
             let pulled = context.remote.blob(id).and_then(|blob| Some((blob.registry?.1, blob.bytes)));

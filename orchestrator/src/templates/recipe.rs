@@ -214,7 +214,7 @@ impl TemplateService {
         let plan =
             Plan::new(Manifest { disk_layers: disk.layers(), ..Manifest::new(size, settings) }).starting(startup, &id);
         let manifest_ref = worker.snapshot(&plan, force).await?;
-        self.builder.context.storage.store(&manifest_ref).await?;
+        self.builder.context.storage.persist(&manifest_ref).await?;
 
         // Another node may not have known of this build when it named a snapshot.
         self.require_no_stored_snapshot(&request.team, &request.name, &request.tags).await?;

@@ -125,7 +125,7 @@ impl TemplateService {
         }
         let manifest_ref =
             self.make_start(&build.team, Root::Template(built.into()), Sizes::default(), Vec::new()).await?;
-        self.builder.context.storage.store(&manifest_ref).await?;
+        self.builder.context.storage.persist(&manifest_ref).await?;
         // The data is uploaded first, so that the record follows the last check at once. What fails here is sent with
         // the record.
         let _ = self.records.upload(&manifest_ref).await;

@@ -1,9 +1,9 @@
-//! Joins a VM's network slot to the outside, for as long as its link lasts.
+//! Joins a VM's network slot to the outside, until the guest's connections are cut.
 
 use std::sync::Arc;
 
-use aenv_egress::{Access, Gateway, Policy, Reports};
-use aenv_proto::daemon::{DIAL_GUEST, DIAL_OUTLET};
+use aenv_egress::{Access, Router, Policy, Reports};
+use aenv_proto::daemon::{DIAL_GUEST, DIAL_EGRESS};
 use aenv_service::tasks::spawn_background;
 use tokio::net::TcpSocket;
 use tokio::sync::watch;
@@ -39,19 +39,19 @@ impl EgressPort {
     }
 
     /// Makes the guest's packets wait from now on, until the port opens.
-    pub async fn prepare(connector: &GuestConnector) -> Result<Gateway> {
-        let (tun, socket) = (connector.dial(DIAL_OUTLET).await?, connector.dial(DIAL_GUEST).await?);
-        Gateway::new(tun, TcpSocket::from_std_stream(socket.into())).map_err(Error::io("open a guest's way out"))
+    pub async fn prepare(connector: &GuestConnector) -> Result<Router> {
+        let (tun, socket) = (connector.dial(DIAL_EGRESS).await?, connector.dial(DIAL_GUEST).await?);
+        Router::new(tun, TcpSocket::from_std_stream(socket.into())).map_err(Error::io("open a guest's way out"))
     }
 
-    pub fn open(&self, gateway: Gateway) {
+    pub fn open(&self, router: Router) {
         let access = Access {
             owner: self.team.to_string(),
             out_of_memory: self.out_of_memory.clone(),
             policy: self.policy.subscribe(),
             volumes: self.volumes.server.clone(),
         };
-        let running = gateway.run(self.context.outside.clone(), access);
+        let running = router.run(self.context.outside.clone(), access);
         let connector = self.connector.clone();
         spawn_background("a guest's egress", async move {
             if let Some(Err(error)) = connector.until_disconnected(running).await {
@@ -82,9 +82,9 @@ impl EgressPort {
     pub fn reopen(&self) {
         let egress = self.clone();
         let reopening = async move {
-            let gateway = loop {
+            let router = loop {
                 match Self::prepare(&egress.connector).await {
-                    Ok(gateway) => break gateway,
+                    Ok(router) => break router,
                     Err(error) => tracing::debug!("VM {} has no network yet: {error}", egress.connector.name()),
                 }
                 tokio::time::sleep(RETRY_INTERVAL).await;
@@ -92,7 +92,7 @@ impl EgressPort {
             let hang_up = async { Agent::connect(&egress.connector).await?.hang_up().await };
             // A guest that does not hear of it is told when it next sends.
             let _ = tokio::time::timeout(40 * RETRY_INTERVAL, hang_up).await;
-            egress.open(gateway);
+            egress.open(router);
         };
         let connector = self.connector.clone();
         spawn_background("a guest's egress", async move { connector.until_disconnected(reopening).await });

@@ -119,7 +119,7 @@ impl Daemon for Service {
 
     async fn measure_vms(&self, _: Request<Empty>) -> RpcResult<wire::Loads> {
         let load = |vm: &Arc<Vm>| Some((vm.id.to_string(), vm.domain.cgroup.load()?));
-        self.blocking(move |manager| Ok(wire::Loads { machines: manager.vms().iter().filter_map(load).collect() }))
+        self.blocking(move |manager| Ok(wire::Loads { vms: manager.vms().iter().filter_map(load).collect() }))
             .await
     }
 

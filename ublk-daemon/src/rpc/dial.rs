@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use aenv_proto::daemon::jail::API_SOCKET;
-use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_OUTLET, DIAL_VMM};
+use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_EGRESS, DIAL_VMM};
 use aenv_service::tasks;
 use rustix::fs::FileType;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
@@ -36,7 +36,7 @@ async fn open(manager: &VmManager, caller: &mut UnixStream) -> Result<OwnedFd> {
     let vm = |id| manager.vm(&VmId::parse(&String::from_utf8_lossy(id))?);
     match request.split_first() {
         Some((&DIAL_GUEST, id)) => vm(id)?.slot.socket(),
-        Some((&DIAL_OUTLET, id)) => {
+        Some((&DIAL_EGRESS, id)) => {
             // Opening the tun device waits for a lock that all network namespaces share.
             let vm = vm(id)?;
             tasks::run_blocking(move || vm.slot.open_tun()).await

@@ -15,7 +15,7 @@ use crate::error::{Context, Error, Result};
 use crate::ids::BlobId;
 use crate::settings::Folders;
 use crate::storage::cache::Key;
-use crate::storage::store::Store;
+use crate::storage::store::BlobStore;
 
 /// This is twice the largest delivery.
 const MAX_MESSAGE: u32 = 32 << 20;
@@ -27,7 +27,7 @@ const BATCH: usize = 256;
 
 /// Serves until the process exits. The service has its own runtime, as every thread of the main one may be waiting for
 /// a chunk.
-pub fn start(store: Arc<Store>, folders: &Folders, server_uid: u32) -> Result<()> {
+pub fn start(store: Arc<BlobStore>, folders: &Folders, server_uid: u32) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(THREADS)
         .max_blocking_threads(WRITERS)
@@ -54,7 +54,7 @@ pub fn start(store: Arc<Store>, folders: &Folders, server_uid: u32) -> Result<()
     Ok(())
 }
 
-struct Service(Arc<Store>);
+struct Service(Arc<BlobStore>);
 
 fn by_blob(mut keys: Vec<Key>) -> Chunks {
     keys.sort_unstable();
@@ -74,7 +74,7 @@ fn parse(chunks: Option<BlobChunks>) -> Result<(BlobId, Vec<u32>)> {
 impl Service {
     async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&BlobStore) -> Result<T> + Send + 'static,
     ) -> RpcResult<T> {
         let store = self.0.clone();
         blocking(move || work(&store)).await
@@ -96,7 +96,7 @@ impl Supply for Service {
     async fn deliver(&self, request: Request<wire::Delivery>) -> RpcResult<Empty> {
         let wire::Delivery { chunks, data } = request.into_inner();
         let (id, numbers) = parse(chunks)?;
-        let size = move |store: &Store, id: &BlobId| store.remote(id).map(|blob| blob.size());
+        let size = move |store: &BlobStore, id: &BlobId| store.remote(id).map(|blob| blob.size());
         self.blocking(move |store| store.cache.deliver(&id, size(store, &id), &numbers, &data).map(|()| Empty {})).await
     }
 
@@ -135,7 +135,7 @@ mod tests {
     #[tokio::test]
     async fn a_read_is_asked_for_on_the_socket_and_served_by_the_largest_delivery() {
         let (dir, id, data) = (tempfile::tempdir().unwrap(), BlobId::fresh(), noise(16 << 20));
-        let store = Arc::new(Store::for_test(dir.path()));
+        let store = Arc::new(BlobStore::for_test(dir.path()));
         store.mark_remote(&[(id.clone(), data.len() as u64)]).unwrap();
         let folders = Folders { state_dir: dir.path().into(), run_dir: dir.path().into() };
         start(store.clone(), &folders, rustix::process::geteuid().as_raw()).unwrap();

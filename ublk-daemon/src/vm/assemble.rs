@@ -10,7 +10,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::context::VmContext;
 use super::instance::Vm;
-use super::prepared::{Identity, PreparedVm};
+use super::prepared::{HostIdentity, PreparedVm};
 use super::record::{Record, Spec, Start};
 use crate::error::{Context, Error, Result};
 use crate::frontend::ublk::Device;
@@ -50,7 +50,7 @@ impl Vm {
     pub fn start(
         context: &VmContext,
         platform: &Platform,
-        identity: &Identity,
+        identity: &HostIdentity,
         spec: &Spec,
         prepared: PreparedVm,
     ) -> Result<Self> {

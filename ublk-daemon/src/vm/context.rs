@@ -11,12 +11,12 @@ use crate::frontend::fuse::Views;
 use crate::isolation::cgroup::Cgroup;
 use crate::settings::Folders;
 use crate::storage::cache::Cache;
-use crate::storage::store::Store;
+use crate::storage::store::BlobStore;
 
 pub struct VmContext {
     pub folders: Folders,
     pub cgroup: Cgroup,
-    pub store: Arc<Store>,
+    pub store: Arc<BlobStore>,
     pub views: Arc<Views>,
 }
 
@@ -31,7 +31,7 @@ pub fn open_context(folders: &Folders, cache_bytes: u64, fetch_timeout: Duration
     let context = VmContext {
         folders: folders.clone(),
         cgroup: Cgroup::of_node(&folders.node_name())?,
-        store: Store::open(&folders.store(), Cache::open(&folders.cache(), cache_bytes, fetch_timeout)?)?.into(),
+        store: BlobStore::open(&folders.store(), Cache::open(&folders.cache(), cache_bytes, fetch_timeout)?)?.into(),
         views: Arc::new(Views::new(folders.views())),
     };
     Ok((context, locks))

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::context::{VmContext, open_context};
 use super::instance::{self, Vm};
-use super::prepared::{Identity, PreparedVm};
+use super::prepared::{HostIdentity, PreparedVm};
 use super::record::Spec;
 use super::recovery::{adopt_all, clear, mount, sweep};
 use crate::error::{Error, Result};
@@ -46,7 +46,7 @@ struct Table {
 }
 
 struct Entry {
-    identity: Identity,
+    identity: HostIdentity,
     /// The blobs from which the VM is being started.
     blobs: Mutex<Vec<BlobId>>,
     /// This is locked while the VM starts, so that a destroy which overtakes the start waits for it.
@@ -55,7 +55,7 @@ struct Entry {
 }
 
 impl Table {
-    fn insert(&mut self, identity: Identity) -> Arc<Entry> {
+    fn insert(&mut self, identity: HostIdentity) -> Arc<Entry> {
         let (blobs, prepared, vm) = Default::default();
         let entry = Arc::new(Entry { identity, blobs, prepared, vm });
         self.uids.insert(entry.identity.uid);
@@ -89,7 +89,7 @@ impl VmManager {
         let workers = match fuse::adopt(&context.cgroup)? {
             Some(connection) => {
                 for vm in adopt_all(&context)? {
-                    let identity = Identity { id: vm.id.clone(), uid: vm.record().uid, domain: vm.domain.clone() };
+                    let identity = HostIdentity { id: vm.id.clone(), uid: vm.record().uid, domain: vm.domain.clone() };
                     let _ = table.insert(identity).vm.set(Arc::new(vm));
                 }
                 tracing::info!("adopted {} VMs", table.entries.len());
@@ -179,7 +179,7 @@ impl VmManager {
             .ok_or(Error::NoFreeUid)?;
         table.next_uid = offset + 1;
         let domain = FaultDomain::new(self.context.cgroup.child(id.as_str()));
-        let entry = table.insert(Identity { id: id.clone(), uid: self.first_uid + offset, domain });
+        let entry = table.insert(HostIdentity { id: id.clone(), uid: self.first_uid + offset, domain });
         let mut prepared = entry.prepared.lock();
         drop(table);
         work(&entry, &mut prepared).inspect_err(|_| self.table.lock().remove(id))
@@ -230,7 +230,7 @@ impl VmManager {
     }
 
     /// Answers the pending FUSE requests before a planned exit, because a kernel older than 6.9 cannot resend them.
-    pub fn drain(&self) {
-        self.workers.drain();
+    pub fn finish_requests(&self) {
+        self.workers.finish_requests();
     }
 }

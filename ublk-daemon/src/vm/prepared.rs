@@ -19,13 +19,13 @@ use crate::storage::fault_domain::FaultDomain;
 
 /// The id, uid and fault domain that a VM has on this host.
 #[derive(Clone)]
-pub struct Identity {
+pub struct HostIdentity {
     pub id: VmId,
     pub uid: u32,
     pub domain: Arc<FaultDomain>,
 }
 
-impl Identity {
+impl HostIdentity {
     pub fn jail(&self, context: &VmContext) -> Jail {
         Jail::at(&context.folders.vms(), &self.id, self.uid)
     }
@@ -57,11 +57,11 @@ impl PreparedVm {
     pub fn make(
         context: &VmContext,
         platform: &Platform,
-        identity: &Identity,
+        identity: &HostIdentity,
         spec: &Spec,
         joins: Option<&Slot>,
     ) -> Result<Self> {
-        let (Identity { id, uid, domain }, jail, mut devices) = (identity, identity.jail(context), Vec::new());
+        let (HostIdentity { id, uid, domain }, jail, mut devices) = (identity, identity.jail(context), Vec::new());
         context.views.add_domain(id, *uid, domain.clone());
         let drives: Vec<Arc<Drive>> =
             spec.disks.iter().map(|disk| Drive::empty(disk.bytes(), disk.read_only, domain.clone()).into()).collect();
@@ -93,7 +93,7 @@ impl PreparedVm {
 
     /// Starts Firecracker ahead of its snapshot. QEMU has to wait for the snapshot, since it maps the memory as it
     /// starts.
-    pub fn start_vmm_early(&mut self, platform: &Platform, identity: &Identity, spec: &Spec) -> Result<()> {
+    pub fn start_vmm_early(&mut self, platform: &Platform, identity: &HostIdentity, spec: &Spec) -> Result<()> {
         if platform.vmm == Vmm::Firecracker {
             self.jail.launch(
                 platform,

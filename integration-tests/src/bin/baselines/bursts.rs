@@ -73,7 +73,7 @@ async fn in_shell(node: &TestNode) -> Result<(Duration, Duration)> {
     let steps = async {
         node.api.kill(&node.api.create(BASE, HOUR).await?.id).await?;
         eventually(async || {
-            ensure!(node.api.node().await?.pool.shells > 0);
+            ensure!(node.api.node().await?.pool.prepared_vms > 0);
             Ok(())
         })
         .await?;

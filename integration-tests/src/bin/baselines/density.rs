@@ -38,7 +38,7 @@ fn of_vmms(node: &TestNode, sandboxes: &[Sandbox], name: &str) -> Result<f64> {
 }
 
 async fn cpu_seconds(node: &TestNode) -> Result<f64> {
-    let loads = node.daemon()?.measure_vms(Empty {}).await?.into_inner().machines;
+    let loads = node.daemon()?.measure_vms(Empty {}).await?.into_inner().vms;
     Ok(loads.values().map(|load| load.cpu_micros as f64 / 1e6).sum())
 }
 

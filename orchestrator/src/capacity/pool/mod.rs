@@ -63,7 +63,7 @@ pub(crate) struct WarmPool {
     start_queue: Arc<StartQueue>,
     size: usize,
     queues: Mutex<HashMap<Kind, Queue>>,
-    /// Starts that got a sandbox, a shell and nothing.
+    /// How many starts got a restored VM, a prepared VM, and nothing.
     takes: [AtomicU64; 3],
 }
 
@@ -71,10 +71,10 @@ pub(crate) struct WarmPool {
 pub struct PoolStatus {
     pub size: usize,
     pub sandboxes: usize,
-    pub shells: usize,
+    pub prepared_vms: usize,
     /// The counts cover the creates and forks since the server started.
     pub sandboxes_taken: u64,
-    pub shells_taken: u64,
+    pub prepared_vms_taken: u64,
     pub misses: u64,
 }
 
@@ -116,7 +116,7 @@ impl WarmPool {
         surplus
     }
 
-    /// At most `count`, from the line that is emptiest. Whole sandboxes come first, as they spare a shell too.
+    /// Returns up to `count` orders for the emptiest queue. Restored VMs come first, as each also spares a prepared one.
     fn next_orders(&self, count: usize) -> Vec<(Kind, Weak<ManifestEntry>)> {
         let queues = self.queues.lock();
         let room = self.size.saturating_sub(queues.values().map(|queue| queue.vms.len()).sum());
@@ -129,10 +129,10 @@ impl WarmPool {
     }
 
     pub fn status(&self) -> PoolStatus {
-        let [sandboxes_taken, shells_taken, misses] = self.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
-        let mut status = PoolStatus { size: self.size, sandboxes_taken, shells_taken, misses, ..PoolStatus::default() };
+        let [sandboxes_taken, prepared_vms_taken, misses] = self.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let mut status = PoolStatus { size: self.size, sandboxes_taken, prepared_vms_taken, misses, ..PoolStatus::default() };
         for (kind, queue) in &*self.queues.lock() {
-            *if matches!(kind, Kind::Restored(_)) { &mut status.sandboxes } else { &mut status.shells } +=
+            *if matches!(kind, Kind::Restored(_)) { &mut status.sandboxes } else { &mut status.prepared_vms } +=
                 queue.vms.len();
         }
         status

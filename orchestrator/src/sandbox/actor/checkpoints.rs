@@ -14,7 +14,7 @@ use crate::storage::{CheckpointInfo, ManifestRef, Origin};
 impl<V: Vms> SandboxActor<V> {
     #[instrument(target = OPERATION, name = "snapshot", skip_all, fields(sandbox_id = self.info.id))]
     pub(super) async fn snapshot(&mut self, new: NewSnapshot) -> Result<(Origin, CheckpointInfo)> {
-        let records = self.node.records.clone();
+        let records = self.shared.records.clone();
         // A repeat of a request may have queued behind the first.
         if let Some(taken) = records.snapshot_for(&self.info.team, new.request_key.as_ref())? {
             return Ok(taken);
@@ -24,7 +24,7 @@ impl<V: Vms> SandboxActor<V> {
             // The snapshot shares the data of the pause, and is reported as on disk whenever that is.
             records.sync().await?;
         }
-        records.store_soon(&origin.manifest_ref);
+        records.persist_soon(&origin.manifest_ref);
         if let Err(error) = records.share_snapshot(&snapshot).await {
             tracing::warn!("snapshot {} goes to the store only after the next start: {error}", snapshot.checkpoint.id);
         }
@@ -54,7 +54,7 @@ impl<V: Vms> SandboxActor<V> {
         let (root, env) = (info.position.root.clone(), info.env.clone());
         let origin = Origin { manifest_ref, root, checkpoint: Some(checkpoint), env };
         // This is the commit.
-        let added = self.node.records.add_checkpoint(&origin, new.name).await?;
+        let added = self.shared.records.add_checkpoint(&origin, new.name).await?;
 
         (self.parent, info.position) = (origin.checkpoint.clone(), origin.position());
         info.has_snapshot |= kind == CheckpointKind::Snapshot;

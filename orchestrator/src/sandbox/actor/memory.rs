@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use tracing::instrument;
 
 use super::{Reclaimed, SandboxActor, State};
-use crate::model::{Disconnect, Error, EventKind, OPERATION, RecordedState, Result, SandboxInfo};
+use crate::model::{Error, EventKind, OPERATION, RecordedState, Result, SandboxInfo};
 use crate::sandbox::dependencies::{SandboxVm, Vms};
 use crate::storage::ManifestRef;
 
@@ -57,7 +57,7 @@ impl<V: Vms> SandboxActor<V> {
         // A network slot has two taps, and the VM before the present one may still hold the other.
         self.handle.interrupt.token().run_until_cancelled(self.await_retired()).await.ok_or(Error::Stopped)?;
         self.state.run().ok_or(Error::Stopped)?.vm.connector().traffic().now_or_never();
-        self.hold_traffic();
+        self.delay_traffic();
         let outcome = self.load_copy_and_commit().await;
         let (info, manifest) = outcome.inspect_err(|_| {
             self.starting = None;
@@ -71,8 +71,7 @@ impl<V: Vms> SandboxActor<V> {
         (run.vcpus_are_stopped, run.clock_lag) = (true, None);
         self.take_effect(info).await;
         self.set_held(then_hold && has_network);
-        // The guest has taken its connections along, so this cuts none.
-        let former_vm = self.retire(former, Disconnect::RolledBack);
+        let former_vm = self.retire(former);
         self.resume_vcpus().await;
         Ok(Reclaimed { manifest, former_vm })
     }
@@ -100,6 +99,6 @@ impl<V: Vms> SandboxActor<V> {
     }
 
     fn must_stay_stopped(&self) -> bool {
-        self.node.ownership.is_fenced(&self.info) || self.is_taken()
+        self.shared.ownership.is_fenced(&self.info) || self.is_taken()
     }
 }

@@ -14,7 +14,8 @@
 //! them happen in some order, and the sandbox ends exactly once. Only an [`Interrupt`] overtakes them.
 //!
 //! Each operation prepares, then commits with one write of the sandbox's record, and only then changes the state. If it
-//! fails or the server dies before that write, the sandbox is as it was.
+//! fails or the server dies before that write, the sandbox is as it was. A snapshot or a fork changes no state, and
+//! commits by adding its checkpoint.
 
 mod checkpoints;
 mod command;
@@ -73,14 +74,14 @@ struct SandboxActor<V: Vms> {
     next_pause_attempt: Timestamp,
     handle: Arc<Sandbox>,
     vms: Arc<V>,
-    node: Arc<Dependencies>,
+    shared: Arc<Dependencies>,
     /// Handles take the closing of this channel to mean that all else is free, so it is the last field.
     status: watch::Sender<Status>,
 }
 
 /// Enters a sandbox in the index and starts its actor. `info` must be its record, and agree with `state`.
 pub fn spawn_actor<V: Vms>(
-    node: &Arc<Dependencies>,
+    shared: &Arc<Dependencies>,
     vms: &Arc<V>,
     info: SandboxInfo,
     state: State<V::Vm>,
@@ -89,13 +90,13 @@ pub fn spawn_actor<V: Vms>(
 ) -> Arc<Sandbox> {
     let (info, (commands, inbox)) = (Arc::new(info), mpsc::channel(INBOX_SIZE));
     let status = watch::Sender::new(Status { info: info.clone(), state: state.view(), is_changing: false });
-    let handle = Arc::new(Sandbox::new(node.clone(), commands, status.subscribe(), interrupt));
-    node.index.insert(&handle);
+    let handle = Arc::new(Sandbox::new(shared.clone(), commands, status.subscribe(), interrupt));
+    shared.index.insert(&handle);
     if is_new {
         handle.announce(EventKind::Created, &info.template);
     }
     let actor = SandboxActor {
-        parent: info.position.parent.as_ref().and_then(|id| node.records.pin_checkpoint(id)),
+        parent: info.position.parent.as_ref().and_then(|id| shared.records.pin_checkpoint(id)),
         state,
         info,
         starting: None,
@@ -103,7 +104,7 @@ pub fn spawn_actor<V: Vms>(
         next_pause_attempt: Timestamp::MIN,
         handle: handle.clone(),
         vms: vms.clone(),
-        node: node.clone(),
+        shared: shared.clone(),
         status,
     };
     spawn_background("a sandbox's actor", actor.run(inbox));
@@ -117,7 +118,7 @@ impl<V: Vms> SandboxActor<V> {
         let outcome = served.unwrap_or_else(|panic| Err(Error::Panicked(panic)));
         if let Err(panic) = catch_panic(self.end(outcome, inbox)).await {
             tracing::error!("the next server must clean up after sandbox {}: {panic}", self.info.id);
-            self.node.index.remove(&self.info.id);
+            self.shared.index.remove(&self.info.id);
             self.state = State::Ended;
             self.publish();
         }
@@ -210,12 +211,12 @@ impl<V: Vms> SandboxActor<V> {
     }
 
     async fn end(&mut self, outcome: Result<EndReason>, inbox: Inbox) {
-        let (node, info) = (self.node.clone(), self.info.clone());
+        let (shared, info) = (self.shared.clone(), self.info.clone());
         let id = &info.id;
         let reason = match outcome {
             Ok(reason) => reason,
             Err(cause) => {
-                node.records.add_failure(&info, cause.to_string()).await;
+                shared.records.add_failure(&info, cause.to_string()).await;
                 tracing::warn!(sandbox_id = id, "sandbox {id} ended because {}", cause.for_log());
                 EndReason::Failed(cause.to_string())
             }
@@ -223,7 +224,7 @@ impl<V: Vms> SandboxActor<V> {
         // Otherwise another node could resume the sandbox from the store. If the server dies after this, the next one
         // finds the sandbox gone.
         if let Some(pause) = info.pause_record()
-            && !node.ownership.withdraw(pause, self.is_taken()).await
+            && !shared.ownership.withdraw(pause, self.is_taken()).await
         {
             self.handle.relinquish();
         }
@@ -235,11 +236,11 @@ impl<V: Vms> SandboxActor<V> {
             EndReason::Failed(_) => {}
         }
         // The index comes first, because a client whose stream is cut asks at once whether the sandbox still runs.
-        node.index.remove(id);
+        shared.index.remove(id);
         let (event, detail, disconnect) = reason.into_news();
         self.handle.announce(event, detail);
         drop(inbox);
-        tokio::join!(self.free_resources(disconnect), node.ownership.note_end(&info, event));
+        tokio::join!(self.free_resources(disconnect), shared.ownership.note_end(&info, event));
     }
 
     async fn free_resources(&mut self, disconnect: Disconnect) {
@@ -250,14 +251,14 @@ impl<V: Vms> SandboxActor<V> {
         }
         self.vms.forget_volume_client(&self.info).await;
         // If the server dies between the record and the VM, the next one destroys the VM, as no sandbox has it.
-        if let Err(error) = self.node.records.delete(&self.info.id).await {
+        if let Err(error) = self.shared.records.delete(&self.info.id).await {
             tracing::warn!("the record of sandbox {} stays until the next start: {error}", self.info.id);
         }
         for vm in former.run().map(|run| &run.vm).into_iter().chain(&self.starting) {
             vm.destroy().await;
         }
         self.await_retired().await;
-        self.node.records.collect_garbage_soon();
+        self.shared.records.collect_garbage_soon();
     }
 
     /// A copy of the record, for an operation to change and commit.
@@ -276,7 +277,7 @@ impl<V: Vms> SandboxActor<V> {
 
     /// The commit. An operation that changes the state does so between this and [`Self::take_effect`].
     async fn save(&self, info: &SandboxInfo) -> Result<()> {
-        stage!("catalog", self.node.records.save(info))
+        stage!("catalog", self.shared.records.save(info))
     }
 
     /// Shows callers the record that was just saved, together with the present state.
@@ -284,10 +285,10 @@ impl<V: Vms> SandboxActor<V> {
         let former = std::mem::replace(&mut self.info, info.into());
         self.publish();
         if self.info.is_paused() != former.is_paused() || self.info.evicted != former.evicted {
-            self.node.index.insert(&self.handle);
+            self.shared.index.insert(&self.handle);
         }
         if let Some(pause) = former.last_pause.as_ref().filter(|_| self.info.last_pause != former.last_pause) {
-            self.node.ownership.delete_last_pause(pause).await;
+            self.shared.ownership.delete_last_pause(pause).await;
         }
     }
 
@@ -297,13 +298,12 @@ impl<V: Vms> SandboxActor<V> {
     }
 
     /// Makes traffic wait until the next [`Self::publish`].
-    fn hold_traffic(&self) {
+    fn delay_traffic(&self) {
         self.status.send_modify(|status| status.is_changing = true);
     }
 
-    /// Cuts the connections to a VM that the sandbox has left, and destroys it in the background.
-    fn retire(&self, vm: V::Vm, reason: Disconnect) -> JoinHandle<()> {
-        vm.connector().disconnect_for(reason);
+    /// Destroys a VM that the sandbox has left, in the background.
+    fn retire(&self, vm: V::Vm) -> JoinHandle<()> {
         self.retiring.spawn(async move { vm.destroy().await })
     }
 
@@ -324,7 +324,7 @@ impl<V: Vms> SandboxActor<V> {
     async fn ask_agent(&mut self, request: AgentRequest) -> Result<()> {
         self.release().await;
         let Some(run) = self.state.run() else { return Ok(()) };
-        match unless_fenced(&*self.node.ownership, &self.info, run.vm.ask_agent(request)).await? {
+        match unless_fenced(&*self.shared.ownership, &self.info, run.vm.ask_agent(request)).await? {
             Err(error) if !matches!(error, Error::DaemonAway(_)) => Err(Error::Unresponsive(error.into())),
             outcome => outcome,
         }
@@ -341,7 +341,7 @@ impl<V: Vms> SandboxActor<V> {
     }
 
     fn now(&self) -> Timestamp {
-        self.node.clock.now()
+        self.shared.clock.now()
     }
 }
 

@@ -4,7 +4,7 @@ use tracing::instrument;
 
 use super::{PausedState, SandboxActor, State};
 use crate::model::{Disconnect, Error, EventKind, Evicted, OPERATION, Result, SandboxInfo, pause_key, time_between};
-use crate::sandbox::dependencies::{AgentRequest, Vms};
+use crate::sandbox::dependencies::{AgentRequest, SandboxVm, Vms};
 use crate::sandbox::requests::Pause;
 use crate::storage::ManifestRef;
 
@@ -16,7 +16,7 @@ impl<V: Vms> SandboxActor<V> {
             return self.end_eviction(paused.clone()).await;
         }
         self.release().await;
-        self.hold_traffic();
+        self.delay_traffic();
         let (info, paused) = self.commit_pause(pause).await.inspect_err(|_| self.publish())?;
 
         let disconnect = match paused.has_memory {
@@ -30,9 +30,10 @@ impl<V: Vms> SandboxActor<V> {
         let vm = former.into_vm();
         self.take_effect(info).await;
         if let Some(vm) = vm {
-            self.retire(vm, disconnect);
+            vm.connector().disconnect_for(disconnect);
+            self.retire(vm);
         }
-        self.node.records.store_soon(&paused.manifest);
+        self.shared.records.persist_soon(&paused.manifest);
         tracing::info!("sandbox {} was paused", self.info.id);
         self.handle.announce(EventKind::Paused, "");
         Ok((paused.manifest, pause_key(&self.info.id, &paused.id)))
@@ -48,16 +49,16 @@ impl<V: Vms> SandboxActor<V> {
             self.ask_agent(AgentRequest::CheckHealth).await?;
         }
         let manifest = self.capture(pause.memory).await?;
-        let paused = PausedState { manifest, has_memory: pause.memory, id: self.node.ownership.new_pause_id() };
+        let paused = PausedState { manifest, has_memory: pause.memory, id: self.shared.ownership.new_pause_id() };
         let (mut info, now) = (SandboxInfo { state: paused.recorded(), evicted, ..self.draft() }, self.now());
         // The sessions of an evicted sandbox go on with it on its next node.
         info.sessions = info.sessions.filter(|_| pause.is_eviction);
         info.time_left = info.time_left.or(Some(time_between(now, info.ends_at)));
         info.ends_at = now;
         // The shared record comes first, so a paused sandbox without one is known to have gone to another node.
-        self.node.ownership.share_pause(&info, &paused.manifest).await?;
+        self.shared.ownership.share_pause(&info, &paused.manifest).await?;
         if let Err(error) = self.save(&info).await {
-            return self.node.ownership.forget_pause(&pause_key(&info.id, &paused.id)).await.and(Err(error));
+            return self.shared.ownership.forget_pause(&pause_key(&info.id, &paused.id)).await.and(Err(error));
         }
         Ok((info, paused))
     }
@@ -66,8 +67,8 @@ impl<V: Vms> SandboxActor<V> {
     async fn end_eviction(&mut self, paused: PausedState) -> Result<(ManifestRef, String)> {
         let key = pause_key(&self.info.id, &paused.id);
         self.change(|info| (info.evicted, info.sessions) = (None, None)).await?;
-        self.node.ownership.share_pause(&self.info, &paused.manifest).await?;
-        self.node.ownership.settle_pause(&key).await;
+        self.shared.ownership.share_pause(&self.info, &paused.manifest).await?;
+        self.shared.ownership.settle_pause(&key).await;
         Ok((paused.manifest, key))
     }
 
@@ -84,8 +85,8 @@ impl<V: Vms> SandboxActor<V> {
     /// Takes on what other nodes have changed of the pause, or ends the sandbox here if one of them has taken it.
     pub(super) async fn reread_pause(&mut self) -> Result<()> {
         let Some(key) = self.info.pause_record() else { return Ok(()) };
-        let shared = self.node.ownership.reread_pause(&key).await?.ok_or_else(|| self.relinquish())?;
-        let (retention, evicted) = (shared.lifecycle.paused_retention, shared.evicted);
+        let stored = self.shared.ownership.reread_pause(&key).await?.ok_or_else(|| self.relinquish())?;
+        let (retention, evicted) = (stored.lifecycle.paused_retention, stored.evicted);
         if (retention, &evicted) == (self.info.lifecycle.paused_retention, &self.info.evicted) {
             return Ok(());
         }

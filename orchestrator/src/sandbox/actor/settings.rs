@@ -36,7 +36,7 @@ impl<V: Vms> SandboxActor<V> {
     pub(super) async fn set_paused_retention(&mut self, retention: Option<Duration>) -> Result<()> {
         self.change(|info| info.lifecycle.paused_retention = retention).await?;
         match &self.state {
-            State::Paused(paused) => self.node.ownership.share_pause(&self.info, &paused.manifest).await,
+            State::Paused(paused) => self.shared.ownership.share_pause(&self.info, &paused.manifest).await,
             _ => Ok(()),
         }
     }

@@ -80,11 +80,11 @@ impl<V: Vms> SandboxActor<V> {
 
     /// A paused sandbox must first be this node's alone.
     async fn claim_and_restart(&mut self, mut restart: Restart) -> Result<()> {
-        let (ownership, info) = (self.node.ownership.clone(), &mut restart.info);
+        let (ownership, info) = (self.shared.ownership.clone(), &mut restart.info);
         self.vms.require_volumes(info)?;
         let Some(pause) = info.pause_record() else { return self.restart(restart).await };
         // A node without room must not claim the pause, as one that has room would then find no sandbox.
-        drop(self.node.admission.admit(&info.team, info.size)?);
+        drop(self.shared.admission.admit(&info.team, info.size)?);
         let claim = stage!("claim", ownership.claim(pause))?.ok_or_else(|| self.relinquish())?;
         let is_kept_for_recovery =
             claim.is_in_store && !restart.new_identity && ownership.is_in_cluster() && info.wants_recovery();
@@ -105,15 +105,15 @@ impl<V: Vms> SandboxActor<V> {
 
     /// Moves the sandbox to a new VM. The former VM, if there is one, runs until that has been committed.
     async fn restart(&mut self, mut restart: Restart) -> Result<()> {
-        let (node, vms) = (self.node.clone(), self.vms.clone());
+        let (shared, vms) = (self.shared.clone(), self.vms.clone());
         let turn = self.handle.interrupt.token().run_until_cancelled(vms.wait_to_start(&restart.manifest));
-        let _turn = unless_fenced(&*node.ownership, &restart.info, turn).await?.ok_or(Error::Stopped)?;
+        let _turn = unless_fenced(&*shared.ownership, &restart.info, turn).await?.ok_or(Error::Stopped)?;
         let permit =
-            self.info.is_paused().then(|| node.admission.admit(&self.info.team, self.info.size)).transpose()?;
+            self.info.is_paused().then(|| shared.admission.admit(&self.info.team, self.info.size)).transpose()?;
         if restart.new_identity || restart.start == Start::Boot || restart.manifest.manifest().memory.is_none() {
             restart.info.history = random_id();
         }
-        self.hold_traffic();
+        self.delay_traffic();
         let outcome = self.start_and_commit(&mut restart).await;
         if restart.info.history != self.info.history {
             // The guest of one of the two histories will never run again.
@@ -123,7 +123,7 @@ impl<V: Vms> SandboxActor<V> {
         outcome.inspect_err(|_| self.publish())?;
 
         // Without this sync, a power cut could bring the sandbox back paused, in a state that it has left.
-        let records = node.records.clone();
+        let records = shared.records.clone();
         spawn_background("syncing the catalog", async move { records.sync().await });
         tracing::info!("sandbox {} runs on VM {}", self.info.id, vm.id());
         let former = match (permit, self.state.run_mut()) {
@@ -136,7 +136,8 @@ impl<V: Vms> SandboxActor<V> {
         let was_held = self.state.set_held(false);
         self.take_effect(restart.info).await;
         if let Some(vm) = former {
-            self.retire(vm, Disconnect::RolledBack);
+            vm.connector().disconnect_for(Disconnect::RolledBack);
+            self.retire(vm);
         }
         if was_held {
             self.handle.announce(EventKind::Released, "");
@@ -146,12 +147,12 @@ impl<V: Vms> SandboxActor<V> {
 
     /// Leaves the VM in `starting`. After a failure that VM is gone.
     async fn start_and_commit(&mut self, restart: &mut Restart) -> Result<()> {
-        let (Restart { manifest, start, new_identity, info, timeout }, node) = (restart, self.node.clone());
+        let (Restart { manifest, start, new_identity, info, timeout }, shared) = (restart, self.shared.clone());
         let (vm, abort) = self.next_vm();
         let vm = self.starting.insert(vm);
         let started = {
             let mut starting = vm.start_as(info, manifest, *start, *new_identity);
-            match unless_fenced(&*node.ownership, info, &mut starting).await {
+            match unless_fenced(&*shared.ownership, info, &mut starting).await {
                 Ok(started) => started,
                 // A start is never dropped, because it must undo its own steps.
                 Err(_) => {
@@ -161,10 +162,10 @@ impl<V: Vms> SandboxActor<V> {
             }
         };
         info.protocol =
-            started.map_err(|error| if node.ownership.is_fenced(info) { Error::Unleased } else { error })?;
+            started.map_err(|error| if shared.ownership.is_fenced(info) { Error::Unleased } else { error })?;
         info.state = RecordedState::Running { vm: vm.id().to_owned() };
         if let Some(timeout) = *timeout {
-            info.continue_countdown(node.clock.now(), timeout);
+            info.continue_countdown(shared.clock.now(), timeout);
         }
         // Once its token is cancelled, a VM can no longer be stopped or captured.
         let is_abandoned = abort.is_cancelled() && self.handle.interrupt.reason().is_none();

@@ -59,7 +59,7 @@ impl SandboxService {
                 let Ok(loads) = reclaimer.service.vms.context.daemon.rpc().measure_vms(Empty {}).await else {
                     continue;
                 };
-                reclaimer.observe(loads.into_inner().machines, pressure);
+                reclaimer.observe(loads.into_inner().vms, pressure);
                 next_look = began + REST.max(began.elapsed() * REST_PER_WORK);
             }
             reclaimer.begin_actions(pressure);

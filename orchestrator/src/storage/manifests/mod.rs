@@ -20,8 +20,8 @@ use crate::daemon::Daemon;
 use crate::model::{Error, Manifest, Result};
 
 /// Lets the answer to a capture, and the request that follows it, have the CPU first.
-const STORE_DELAY: Duration = Duration::from_millis(250);
-const STORE_RETRY: Duration = Duration::from_secs(5);
+const PERSIST_DELAY: Duration = Duration::from_millis(250);
+const PERSIST_RETRY: Duration = Duration::from_secs(5);
 
 /// What a snapshot would survive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,11 +67,11 @@ impl ManifestEntry {
         *self.durability.lock()
     }
 
-    /// Never goes back.
-    pub fn reach(&self, stage: Durability) {
+    /// Raises the durability. It never falls again, unless data is lost.
+    pub fn reach(&self, reached: Durability) {
         let mut durability = self.durability.lock();
         if matches!(*durability, Durability::Captured | Durability::Disk) {
-            *durability = stage;
+            *durability = reached;
         }
     }
 
@@ -103,7 +103,7 @@ impl Drop for ManifestEntry {
 
 #[derive(Default)]
 struct Register {
-    manifest_ref: HashMap<String, Weak<ManifestEntry>>,
+    entries: HashMap<String, Weak<ManifestEntry>>,
     /// All that anybody has held since the last inventory, also those that compaction has replaced.
     manifests: Vec<Pinnable<Manifest>>,
 }
@@ -118,7 +118,7 @@ pub struct Storage {
     /// Held for writing from finding garbage until it is gone, as an adoption can make any blob needed again.
     adoptions: RwLock<()>,
     tidying: tokio::sync::Mutex<()>,
-    storing: Semaphore,
+    persisting: Semaphore,
     /// Layers whose merge failed, and when. One that is damaged or too large must not hold up all others.
     unmergeable: Mutex<HashMap<String, Instant>>,
     /// A stack is so deep that its merge cannot wait.
@@ -137,7 +137,7 @@ impl Storage {
     ) -> Result<(Arc<Self>, LoadedManifests)> {
         let rows: Vec<(String, Manifest)> = catalog.all(Table::Manifests).await?;
         let (register, captures, adoptions, tidying, unmergeable, changed) = Default::default();
-        let storing = Semaphore::new(1);
+        let persisting = Semaphore::new(1);
         let storage = Arc::new(Self {
             daemon,
             catalog,
@@ -146,7 +146,7 @@ impl Storage {
             captures,
             adoptions,
             tidying,
-            storing,
+            persisting,
             unmergeable,
             urgent: Notify::new(),
             changed,
@@ -185,7 +185,7 @@ impl Storage {
             .collect()
     }
 
-    /// Comes before any row that names it.
+    /// Writes the manifest's row. This must come before any other row that names the manifest.
     pub async fn record(&self, manifest_ref: &ManifestRef) -> Result<()> {
         let mut recorded = manifest_ref.recorded.lock().await;
         if !*recorded {
@@ -195,8 +195,8 @@ impl Storage {
         Ok(())
     }
 
-    /// Returns when it, and all that the catalog has been told, would survive a power cut.
-    pub async fn store(&self, manifest_ref: &ManifestRef) -> Result<()> {
+    /// Returns when the manifest's data, and all that the catalog has been told, would survive a power cut.
+    pub async fn persist(&self, manifest_ref: &ManifestRef) -> Result<()> {
         let manifest = manifest_ref.intact_manifest()?;
         self.daemon.rpc().store_blobs(Blobs { ids: manifest.blobs().cloned().collect() }).await?;
         self.catalog.sync().await?;
@@ -204,20 +204,20 @@ impl Storage {
         Ok(())
     }
 
-    /// Tries until that works, or nobody needs it any more.
-    pub fn store_later(self: &Arc<Self>, manifest_ref: &ManifestRef) {
+    /// Persists the manifest in the background. It tries until that works, or nobody needs the manifest any more.
+    pub fn persist_soon(self: &Arc<Self>, manifest_ref: &ManifestRef) {
         let (storage, manifest_ref) = (self.clone(), Arc::downgrade(manifest_ref));
-        spawn_background("storing a capture", async move {
-            tokio::time::sleep(STORE_DELAY).await;
+        spawn_background("writing a capture to disk", async move {
+            tokio::time::sleep(PERSIST_DELAY).await;
             loop {
-                let turn = storage.storing.acquire().await;
+                let turn = storage.persisting.acquire().await;
                 let Some(manifest_ref) = manifest_ref.upgrade() else { return };
-                match storage.store(&manifest_ref).await {
+                match storage.persist(&manifest_ref).await {
                     Ok(()) | Err(Error::Lost) => return,
                     Err(error) => tracing::warn!("a snapshot is not on disk yet: {error}"),
                 }
                 drop((turn, manifest_ref));
-                tokio::time::sleep(STORE_RETRY).await;
+                tokio::time::sleep(PERSIST_RETRY).await;
             }
         });
     }
@@ -237,7 +237,7 @@ impl Storage {
             recorded: recorded.into(),
             changed: self.changed.clone(),
         });
-        self.register.lock().manifest_ref.insert(manifest_ref.key.clone(), Arc::downgrade(&manifest_ref));
+        self.register.lock().entries.insert(manifest_ref.key.clone(), Arc::downgrade(&manifest_ref));
         manifest_ref
     }
 
@@ -248,7 +248,7 @@ impl Storage {
     }
 
     fn all_refs(&self) -> Vec<ManifestRef> {
-        self.register.lock().manifest_ref.values().filter_map(Weak::upgrade).collect()
+        self.register.lock().entries.values().filter_map(Weak::upgrade).collect()
     }
 
     /// What the daemon has. Whatever needs more than that and the store can give is marked as lost.

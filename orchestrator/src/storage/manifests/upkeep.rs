@@ -27,15 +27,15 @@ impl Storage {
     /// Deletes and merges blobs, and never returns. `also` runs before each round. All manifests that were loaded at
     /// the start must be claimed before this call.
     pub async fn keep_tidy<Also: Future<Output = Result<()>>>(self: &Arc<Self>, also: impl Fn() -> Also) {
-        self.all_refs().iter().for_each(|manifest_ref| self.store_later(manifest_ref));
+        self.all_refs().iter().for_each(|manifest_ref| self.persist_soon(manifest_ref));
         loop {
             let (rest, patience) = match self.tidy(also()).await {
                 Ok(()) => {
-                    let rest = REST_PER_MANIFEST * self.register.lock().manifest_ref.len() as u32;
+                    let rest = REST_PER_MANIFEST * self.register.lock().entries.len() as u32;
                     (rest.min(LONGEST_REST), IDLE_INTERVAL)
                 }
                 Err(error) => {
-                    tracing::warn!("cannot tidy the store: {error}");
+                    tracing::warn!("cannot tidy the node's blobs: {error}");
                     (DELAY, RETRY_INTERVAL)
                 }
             };
@@ -123,10 +123,10 @@ impl Storage {
     async fn forget_dropped(&self) -> Result<()> {
         let dropped =
             |(key, manifest_ref): (&String, &Weak<_>)| (manifest_ref.strong_count() == 0).then(|| key.clone());
-        let keys: Vec<String> = self.register.lock().manifest_ref.iter().filter_map(dropped).collect();
+        let keys: Vec<String> = self.register.lock().entries.iter().filter_map(dropped).collect();
         for key in keys {
             self.catalog.delete(Table::Manifests, &key).await?;
-            self.register.lock().manifest_ref.remove(&key);
+            self.register.lock().entries.remove(&key);
         }
         Ok(())
     }

@@ -38,12 +38,12 @@ impl SharedRecords {
         let _in_transit = match self.in_transit.try_lock(key) {
             Some(held) => held,
             None => {
-                drop(self.hold(key).await);
+                drop(self.lock(key).await);
                 // If whoever went first found nothing, or no store, the others do not take turns to learn the same.
                 if self.entry(key).is_none() && self.envelope(key).await?.is_none() {
                     return self.local(key);
                 }
-                self.hold(key).await
+                self.lock(key).await
             }
         };
         if is_current() {

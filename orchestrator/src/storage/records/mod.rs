@@ -215,7 +215,7 @@ impl SharedRecords {
     }
 
     /// Keeps a record from being sent or fetched.
-    pub async fn hold(&self, key: &str) -> KeyGuard {
+    pub async fn lock(&self, key: &str) -> KeyGuard {
         self.in_transit.lock(key).await
     }
 

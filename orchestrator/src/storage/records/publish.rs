@@ -74,7 +74,7 @@ impl SharedRecords {
     /// Returns the manifest whose data is now in the store.
     pub async fn upload(&self, manifest_ref: &ManifestRef) -> Result<Pinned<Manifest>> {
         // Compaction may replace it at any time. A layer that it makes is on disk from the start.
-        self.storage.store(manifest_ref).await?;
+        self.storage.persist(manifest_ref).await?;
         let manifest = manifest_ref.intact_manifest()?;
         self.remote.upload(&manifest, manifest_ref.is_template()).await?;
         Ok(manifest)
@@ -96,7 +96,7 @@ impl SharedRecords {
             {
                 guard.before_publishing(key).await?;
             }
-            let _in_transit = self.hold(key).await;
+            let _in_transit = self.lock(key).await;
             // A pause that another node has ended must not come back, as its claim may have been collected.
             let updates_a_pause = row.is_update && row.value.is_some() && key.starts_with(SANDBOXES);
             if updates_a_pause && self.remote.store.record(key).await?.is_none() {

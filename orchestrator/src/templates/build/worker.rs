@@ -119,7 +119,7 @@ impl<'a> BuildWorker<'a> {
             agent.wake(role).await?;
             Agent::after_boot(&vm.connector).await.map(drop)
         };
-        vm.start(&start, Start::SHARED, wake).await?;
+        vm.start(&start, Start::Shared, wake).await?;
         self.guest = Some(vm.clone());
         Ok(vm)
     }

@@ -102,6 +102,7 @@ impl Vm {
     /// `outline` gives all of the manifest but its data.
     pub async fn capture(&self, outline: &Manifest, memory: bool, stopped: &mut bool) -> Result<Capture> {
         let steps = async {
+            // Nothing is flushed here. The stage has that name in the released metrics.
             stage!("flush", self.context.daemon.rpc().prepare_capture(vm_id(&self.id)))?;
             let mut driver = self.take_driver().await?;
             *stopped = true;
@@ -187,8 +188,8 @@ impl Vm {
     }
 
     async fn take_driver(&self) -> Result<Driver> {
-        let manifest_ref = self.driver.lock().take();
-        match manifest_ref {
+        let kept = self.driver.lock().take();
+        match kept {
             Some(driver) => Ok(driver),
             None => Driver::connect(&self.context.daemon, &self.context.host, &self.id).await,
         }

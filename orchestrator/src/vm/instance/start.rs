@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aenv_egress::Gateway;
+use aenv_egress::Router;
 use aenv_proto::daemon::{self as wire, Snapshot, StartVmRequest, Started};
 use aenv_proto::guest::Prepare;
 
@@ -29,21 +29,22 @@ pub enum Start {
     /// The guest boots from the disk alone.
     Boot,
     /// The guest is restored with its memory, if the manifest has that, as one of so many that start from the same
-    /// state.
+    /// state. The fewer they are, the more memory each may copy instead of faulting it in.
     AsOneOf(u64),
+    /// The guest is restored from a state that is used again and again, such as a template. It copies no memory, and
+    /// may come from the warm pool.
+    Shared,
     /// The guest is restored with its memory, while the daemon notes what it reads.
     Traced,
 }
 
 impl Start {
     pub const ALONE: Self = Self::AsOneOf(1);
-    /// The start from a state that is meant to be used again and again.
-    pub const SHARED: Self = Self::AsOneOf(u64::MAX);
 }
 
 /// A guest whose packets wait for its egress port to open.
 pub struct Restored {
-    gateway: Gateway,
+    router: Router,
     had_volumes: bool,
 }
 
@@ -79,19 +80,19 @@ impl Vm {
         self.launch(request, BOOT_LIMIT + RESTORE_LIMIT, steps).await
     }
 
-    /// Restores a guest, or boots it, and gives it to `greet`, which is told
-    /// whether it was restored. It stays running if that succeeds.
-    pub async fn start<Greet: Future<Output = Result<()>>>(
+    /// Restores or boots a guest. `finish` then gets its agent, and is told whether it was restored. The guest stays
+    /// running if that succeeds.
+    pub async fn start<Finish: Future<Output = Result<()>>>(
         &self,
         manifest_ref: &ManifestRef,
         start: Start,
-        greet: impl FnOnce(Agent, bool) -> Greet,
+        finish: impl FnOnce(Agent, bool) -> Finish,
     ) -> Result<()> {
         let manifest = manifest_ref.intact_manifest()?;
         let (max_patch_bytes, memory) = match start {
             Start::Boot => (0, None),
             Start::AsOneOf(siblings) => (MAX_PATCH.min(PATCH_BUDGET / siblings), manifest.memory.clone()),
-            Start::Traced => (0, manifest.memory.clone()),
+            Start::Shared | Start::Traced => (0, manifest.memory.clone()),
         };
         let Some(memory) = memory else {
             let work = async |mut agent: Agent| {
@@ -99,7 +100,7 @@ impl Vm {
                 if let Some(egress) = &self.egress {
                     egress.equip(&mut agent, false).await?;
                 }
-                greet(agent, false).await
+                finish(agent, false).await
             };
             return self.boot(&manifest, false, work).await;
         };
@@ -108,11 +109,11 @@ impl Vm {
         let steps = async |started| {
             let restore = self.restore(&manifest, started);
             if self.egress.is_none() {
-                return greet(restore.await?, true).await;
+                return finish(restore.await?, true).await;
             }
-            let (mut agent, restored) = self.disconnect(restore, template).await?;
-            self.connect(&mut agent, restored).await?;
-            greet(agent, true).await
+            let (mut agent, restored) = self.restore_offline(restore, template).await?;
+            self.open_egress(&mut agent, restored).await?;
+            finish(agent, true).await
         };
         self.launch(request, RESTORE_LIMIT, steps).await
     }
@@ -131,7 +132,7 @@ impl Vm {
         let (manifest, template) = (manifest_ref.intact_manifest()?, manifest_ref.is_template());
         let request = StartVmRequest { template, ..self.restore_request(&manifest, memory_of(&manifest)?) };
         let steps = async |started| {
-            let (mut agent, restored) = self.disconnect(self.restore(&manifest, started), template).await?;
+            let (mut agent, restored) = self.restore_offline(self.restore(&manifest, started), template).await?;
             // A rehearsal, which faults in what the real one needs.
             agent.identify(&random_id(), BTreeMap::new()).await?;
             self.stop().await.map(|()| restored)
@@ -140,16 +141,16 @@ impl Vm {
     }
 
     /// The rest of a start, after [`Self::restore_ahead`].
-    pub async fn hand_over<Greet: Future<Output = Result<()>>>(
+    pub async fn hand_over<Finish: Future<Output = Result<()>>>(
         &self,
         restored: Restored,
-        greet: impl FnOnce(Agent, bool) -> Greet,
+        finish: impl FnOnce(Agent, bool) -> Finish,
     ) -> Result<()> {
         let steps = async {
             self.resume_vcpus().await?;
             let mut agent = stage!("guest", Agent::after_restore(&self.connector))?;
-            self.connect(&mut agent, restored).await?;
-            greet(agent, true).await
+            self.open_egress(&mut agent, restored).await?;
+            finish(agent, true).await
         };
         match self.while_alive(RESTORE_LIMIT, steps).await {
             Ok(()) => Ok(()),
@@ -158,7 +159,7 @@ impl Vm {
     }
 
     /// Loads a capture of `former` beside it in its slot, and leaves the guest stopped.
-    pub async fn succeed(&self, former: &Self, manifest_ref: &ManifestRef) -> Result<()> {
+    pub async fn load_beside(&self, former: &Self, manifest_ref: &ManifestRef) -> Result<()> {
         let (manifest, predecessor) = (manifest_ref.intact_manifest()?, Some(former.id.clone()));
         let request = StartVmRequest { predecessor, ..self.restore_request(&manifest, memory_of(&manifest)?) };
         let steps = async |Started { tap, .. }| {
@@ -179,20 +180,21 @@ impl Vm {
         stage!("guest", Agent::after_restore(&self.connector))
     }
 
-    async fn disconnect(
+    /// Runs the restore, and ends the connections that the guest had when it was captured.
+    async fn restore_offline(
         &self,
         restore: impl Future<Output = Result<Agent>>,
         template: bool,
     ) -> Result<(Agent, Restored)> {
-        let (mut agent, gateway) = tokio::try_join!(restore, EgressPort::prepare(&self.connector))?;
+        let (mut agent, router) = tokio::try_join!(restore, EgressPort::prepare(&self.connector))?;
         // This comes before the egress port opens, so that it ends no new connection. A template has no connections.
         let had_volumes = !template && agent.hang_up().await?;
-        Ok((agent, Restored { gateway, had_volumes }))
+        Ok((agent, Restored { router, had_volumes }))
     }
 
-    async fn connect(&self, agent: &mut Agent, Restored { gateway, had_volumes }: Restored) -> Result<()> {
+    async fn open_egress(&self, agent: &mut Agent, Restored { router, had_volumes }: Restored) -> Result<()> {
         let Some(egress) = &self.egress else { return Ok(()) };
-        egress.open(gateway);
+        egress.open(router);
         stage!("network", egress.equip(agent, had_volumes))
     }
 

@@ -24,7 +24,7 @@ use crate::ids::{BlobId, VmId};
 use crate::storage::drive::Drive;
 use crate::storage::fault_domain::FaultDomain;
 use crate::storage::memory::MemoryImage;
-use crate::storage::store::{Store, Trace};
+use crate::storage::store::{BlobStore, Trace};
 
 /// Nothing about a view ever changes.
 const VALID_FOR: Duration = Duration::from_secs(365 * 86_400);
@@ -82,7 +82,7 @@ impl Views {
     }
 
     /// Returns the view of a memory stack. The view and its cached pages remain after its last user has gone.
-    pub fn memory(&self, layers: &[BlobId], store: &Store) -> Result<(Arc<MemoryImage>, PathBuf)> {
+    pub fn memory(&self, layers: &[BlobId], store: &BlobStore) -> Result<(Arc<MemoryImage>, PathBuf)> {
         let node = memory_node(layers);
         let valid = |table: &HashMap<u64, View>| match table.get(&node) {
             Some(View::Memory(image)) if image.fault().is_none() => Some(image.clone()),
@@ -104,7 +104,7 @@ impl Views {
         &self,
         vm: &VmId,
         layers: &[BlobId],
-        store: &Store,
+        store: &BlobStore,
         trace: &Arc<Trace>,
     ) -> Result<(Arc<MemoryImage>, PathBuf)> {
         let node = traced_node(vm);

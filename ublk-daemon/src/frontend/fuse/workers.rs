@@ -71,7 +71,7 @@ impl Workers {
     }
 
     /// Answers the requests already taken, and takes no more. A read whose chunk does not come is left to the next daemon.
-    pub fn drain(&self) {
+    pub fn finish_requests(&self) {
         std::mem::forget(self.answering.write());
         let began = Instant::now();
         while Arc::strong_count(&self.connection) > 1 && began.elapsed() < DRAIN_LIMIT {

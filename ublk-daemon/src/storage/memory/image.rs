@@ -18,7 +18,7 @@ use crate::helper::Job;
 use crate::ids::BlobId;
 use crate::storage::cache::{Cancellation, OnMiss, ReadContext};
 use crate::storage::fault_domain::FaultDomain;
-use crate::storage::store::{Store, Trace};
+use crate::storage::store::{BlobStore, Trace};
 use crate::threads::contain_panic;
 
 /// A gap smaller than the image's size divided by this is preloaded too, which saves requests.
@@ -54,7 +54,7 @@ impl Drop for KernelReadsCancelled<'_> {
 }
 
 impl MemoryImage {
-    pub fn open(inode: u64, layers: &[BlobId], store: &Store, trace: Option<&Arc<Trace>>) -> Result<Self> {
+    pub fn open(inode: u64, layers: &[BlobId], store: &BlobStore, trace: Option<&Arc<Trace>>) -> Result<Self> {
         Ok(Self {
             inode,
             layers: layers.to_vec(),
@@ -69,7 +69,7 @@ impl MemoryImage {
     }
 
     /// Reopens the layers, so that files which the store has replaced are closed.
-    pub fn reopen(&self, store: &Store) -> Result<()> {
+    pub fn reopen(&self, store: &BlobStore) -> Result<()> {
         let stack = match self.is_template() {
             true => store.uncached_stack(&self.layers)?,
             false => store.traced_stack(&self.layers, self.trace.as_ref())?,
@@ -150,7 +150,7 @@ impl MemoryImage {
 
     /// Marks the image as a template's and, the first time, fills the page cache of its `view` with the local data. KVM
     /// turns a fault that has to wait for a read into a private copy of the page, which siblings cannot share.
-    pub fn preload(&self, view: &Path, store: &Store) -> Result<()> {
+    pub fn preload(&self, view: &Path, store: &BlobStore) -> Result<()> {
         let mut done = self.preload.lock();
         if !*done {
             self.template.store(true, Ordering::Relaxed);

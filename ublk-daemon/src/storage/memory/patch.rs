@@ -14,7 +14,7 @@ use crate::error::{Context, Result};
 use crate::helper::Job;
 use crate::ids::BlobId;
 use crate::isolation::cgroup::Cgroup;
-use crate::storage::store::Store;
+use crate::storage::store::BlobStore;
 
 const MAX_RUN_PAGES: usize = 64;
 
@@ -54,7 +54,7 @@ impl Patch {
     pub fn plan<'a>(
         layers: &'a [BlobId],
         limit: u64,
-        store: &Store,
+        store: &BlobStore,
         is_cached: impl Fn(&[BlobId]) -> bool,
     ) -> Result<(&'a [BlobId], Option<Self>)> {
         let (mut mapped, mut pages, mut above) = (layers.len(), PageSet::default(), Vec::new());
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn the_nearest_cached_view_within_the_limit_is_patched_into_the_whole_stack() {
         let dir = tempfile::tempdir().unwrap();
-        let store = Store::for_test(dir.path());
+        let store = BlobStore::for_test(dir.path());
         let layer = |(pages, value): (Range<u64>, u8)| {
             let (offset, len) = (pages.start * PAGE, (pages.end - pages.start) * PAGE);
             let staged = store.stage(|out| {

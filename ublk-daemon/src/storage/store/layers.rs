@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use overlaybd::{Layer, Stack};
 
-use super::{Store, Trace};
+use super::{BlobStore, Trace};
 use crate::error::Result;
 use crate::ids::BlobId;
 use crate::storage::cache::PageCache;
 
 const RECENT_STACKS: usize = 64;
 
-impl Store {
+impl BlobStore {
     pub fn layer(&self, id: &BlobId) -> Result<Arc<Layer>> {
         if let Some(layer) = self.index.lock().entries.get(id).and_then(|entry| entry.open.upgrade()) {
             return Ok(layer);

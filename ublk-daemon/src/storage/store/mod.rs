@@ -97,7 +97,7 @@ impl Index {
     }
 }
 
-pub struct Store {
+pub struct BlobStore {
     pub cache: Arc<Cache>,
     stored: PathBuf,
     staged: PathBuf,
@@ -108,7 +108,7 @@ pub struct Store {
     marking: Mutex<()>,
 }
 
-impl Store {
+impl BlobStore {
     pub fn open(dir: &Path, cache: Cache) -> Result<Self> {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").context(|| "read the boot id")?;
         Self::open_in_boot(dir, boot.trim(), cache).context(|| format!("open {}", dir.display()))

@@ -8,7 +8,7 @@ use aenv_proto::daemon::CHUNK_BYTES;
 use overlaybd::Source;
 use tempfile::NamedTempFile;
 
-use super::{Entry, Location, Store};
+use super::{Entry, Location, BlobStore};
 use crate::error::{Context, Error, Result};
 use crate::ids::BlobId;
 use crate::storage::cache::{self, PageCache};
@@ -23,7 +23,7 @@ pub(super) fn size_in(marker: &Path) -> io::Result<Option<u64>> {
     Ok(String::from_utf8_lossy(&fs::read(marker)?).trim().parse().ok().filter(|size| *size <= MAX_BYTES))
 }
 
-impl Store {
+impl BlobStore {
     /// Marks these blobs, given with their sizes, as remote. It is safe to repeat.
     pub fn mark_remote(&self, blobs: &[(BlobId, u64)]) -> Result<()> {
         let mut due = Vec::new();

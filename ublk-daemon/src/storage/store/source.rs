@@ -10,7 +10,7 @@ use aenv_proto::daemon::{BlobChunks, BlobData, Chunks, MAX_READ_BYTES};
 use overlaybd::{Checked, FileSource, Source};
 use parking_lot::{Mutex, RwLock};
 
-use super::{Location, SUMS, Store};
+use super::{Location, SUMS, BlobStore};
 use crate::error::{Error, Result};
 use crate::ids::BlobId;
 use crate::storage::cache::{self, Cache, PageCache};
@@ -109,7 +109,7 @@ impl Source for Traced {
     }
 }
 
-impl Store {
+impl BlobStore {
     pub(super) fn source(&self, id: &BlobId, page_cache: PageCache) -> Result<(Location, Arc<dyn Source>)> {
         self.open_source(id, page_cache).map_err(|source| Error::Stored { blob: id.clone(), source })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use overlaybd::Layer;
 
-use super::{Entry, Location, Store};
+use super::{Entry, Location, BlobStore};
 use crate::error::{Context, Result};
 use crate::ids::BlobId;
 
@@ -16,12 +16,12 @@ pub(super) const WRITE_BUFFER: usize = 256 << 10;
 /// A new blob that cannot be found or deleted until [`Staged::keep`] is called. Dropping it before that removes its
 /// file.
 pub struct Staged<'a> {
-    store: &'a Store,
+    store: &'a BlobStore,
     id: BlobId,
     entry: Option<Entry>,
 }
 
-impl Store {
+impl BlobStore {
     pub fn stage(&self, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Staged<'_>> {
         let action = || format!("write to {}", self.staged.display());
         let mut staged = Staged { store: self, id: BlobId::fresh(), entry: Some(Entry::new(Location::Staged, 0)) };

@@ -11,11 +11,11 @@ use overlaybd::ChecksumWriter;
 use tempfile::NamedTempFile;
 
 use super::stage::WRITE_BUFFER;
-use super::{Entry, Location, SUMS, Store};
+use super::{Entry, Location, SUMS, BlobStore};
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::ids::BlobId;
 
-impl Store {
+impl BlobStore {
     /// Makes these blobs durable, and calls `moved` for each that was not stored before.
     pub fn store(&self, blobs: &[BlobId], mut moved: impl FnMut(&BlobId)) -> Result<()> {
         for id in blobs {

@@ -251,11 +251,11 @@ impl Records for FakeNode {
         Ok(())
     }
 
-    async fn store(&self, _: &ManifestRef) -> Result<()> {
+    async fn persist(&self, _: &ManifestRef) -> Result<()> {
         Ok(())
     }
 
-    fn store_soon(&self, _: &ManifestRef) {}
+    fn persist_soon(&self, _: &ManifestRef) {}
 
     fn collect_garbage_soon(&self) {}
 

@@ -9,6 +9,7 @@ use aenv_egress::Policy;
 use aenv_service::tasks::spawn_owned;
 use futures_util::future::join_all;
 use rand::prelude::*;
+use strum::VariantArray;
 use tokio::sync::broadcast;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -27,7 +28,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 const MINUTE: Duration = Duration::from_secs(60);
 const ENDINGS: [EventKind; 4] = [EventKind::Killed, EventKind::TimedOut, EventKind::Failed, EventKind::Moved];
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, VariantArray)]
 enum Operation {
     SetTimeout,
     SetPolicy,
@@ -45,27 +46,6 @@ enum Operation {
     Release,
     Reclaim,
 }
-
-const OPERATIONS: [Operation; 15] = {
-    use Operation::*;
-    [
-        SetTimeout,
-        SetPolicy,
-        SetRetention,
-        Pause,
-        PauseWithoutMemory,
-        Evict,
-        Resume,
-        Connect,
-        OpenSession,
-        Snapshot,
-        Fork,
-        Rollback,
-        Hold,
-        Release,
-        Reclaim,
-    ]
-};
 
 /// One sandbox, which begins running with an hour left.
 #[derive(Clone)]
@@ -180,7 +160,7 @@ async fn cases() -> Vec<(&'static [Operation], Operation, usize)> {
     for before in
         [&[][..], &[Operation::Hold], &[Operation::Pause], &[Operation::Evict], &[Operation::Pause, Operation::Resume]]
     {
-        for operation in OPERATIONS {
+        for &operation in Operation::VARIANTS {
             let fixture = Fixture::after(before).await;
             let earlier = fixture.node.world.lock().steps.len();
             let _ = fixture.perform(operation).await;
@@ -249,7 +229,7 @@ async fn shuffled_commands_with_failures_keep_the_sandbox_consistent() {
     for seed in 0..300 {
         let (fixture, mut rng) = (Fixture::new(seed, OnTimeout::Pause { memory: true }), SmallRng::seed_from_u64(seed));
         for round in 0..8 {
-            let mut operations = OPERATIONS;
+            let mut operations = Operation::VARIANTS.to_vec();
             operations.shuffle(&mut rng);
             (0..rng.random_range(0..4)).for_each(|_| fixture.fail_step(rng.random_range(0..20), Fault::Error));
             let mut callers = Vec::new();
@@ -335,7 +315,7 @@ async fn a_pause_that_another_node_has_claimed_is_neither_resumed_nor_killed_her
 
 #[tokio::test(start_paused = true)]
 async fn no_operation_lets_a_fenced_guest_run() {
-    for operation in OPERATIONS {
+    for &operation in Operation::VARIANTS {
         let fixture = Fixture::after(&[Operation::Hold]).await;
         fixture.node.world.lock().is_fenced = true;
         let _ = fixture.perform(operation).await;

@@ -9,7 +9,7 @@ use crate::isolation::cgroup::Cgroup;
 use crate::storage::cache::tests::{deliver, noise};
 use crate::storage::drive::Drive;
 use crate::storage::memory::MemoryImage;
-use crate::storage::store::Store;
+use crate::storage::store::BlobStore;
 
 const SIZE: usize = 1 << 20;
 /// Offsets in a chunk that is cached, and in one that is not.
@@ -19,7 +19,7 @@ const REMOTE: u64 = 5 << 16;
 /// Two VMs, with uids 1 and 2, on one remote layer. A socket stands in for the kernel.
 struct Fixture {
     dir: tempfile::TempDir,
-    store: Store,
+    store: BlobStore,
     views: Views,
     domains: [Arc<FaultDomain>; 2],
     image: Arc<MemoryImage>,
@@ -31,7 +31,7 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let (dir, id) = (tempfile::tempdir().unwrap(), BlobId::fresh());
-        let (store, views) = (Store::for_test(dir.path()), Views::new(dir.path().to_owned()));
+        let (store, views) = (BlobStore::for_test(dir.path()), Views::new(dir.path().to_owned()));
         let mut layer = LayerWriter::new(Vec::new(), SIZE as u64).unwrap();
         layer.write(0, &noise(SIZE)).unwrap();
         let file = layer.finish().unwrap();

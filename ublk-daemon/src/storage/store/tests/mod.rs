@@ -4,22 +4,22 @@ use overlaybd::Disk;
 
 use super::*;
 
-impl Store {
+impl BlobStore {
     pub fn for_test(dir: &Path) -> Self {
         open_in_boot(dir, "boot")
     }
 }
 
-fn open_in_boot(dir: &Path, boot: &str) -> Store {
-    Store::open_in_boot(dir, boot, Cache::open(&dir.join("cache"), 16 << 20, cache::tests::NEVER).unwrap()).unwrap()
+fn open_in_boot(dir: &Path, boot: &str) -> BlobStore {
+    BlobStore::open_in_boot(dir, boot, Cache::open(&dir.join("cache"), 16 << 20, cache::tests::NEVER).unwrap()).unwrap()
 }
 
-fn stage(store: &Store, data: &[u8]) -> BlobId {
+fn stage(store: &BlobStore, data: &[u8]) -> BlobId {
     store.stage(|out| out.write_all(data).context(|| "write")).unwrap().keep()
 }
 
 /// A layer that sets these sectors to their values, or discards them for a 0.
-fn seal(store: &Store, dir: &Path, sectors: &[(u64, u8)]) -> BlobId {
+fn seal(store: &BlobStore, dir: &Path, sectors: &[(u64, u8)]) -> BlobId {
     let top = tempfile::tempdir_in(dir).unwrap();
     let disk = Disk::create(store.stack(&[]).unwrap(), top.path(), 1 << 30).unwrap();
     for &(sector, value) in sectors {
@@ -31,13 +31,13 @@ fn seal(store: &Store, dir: &Path, sectors: &[(u64, u8)]) -> BlobId {
     store.stage_top(&disk.snapshot_runtime().unwrap()).unwrap().keep()
 }
 
-fn first_sectors(store: &Store, layers: &[BlobId]) -> Vec<u8> {
+fn first_sectors(store: &BlobStore, layers: &[BlobId]) -> Vec<u8> {
     let mut data = [9; 2048];
     store.stack(layers).unwrap().read_at(&mut data, 0).unwrap();
     data.into_iter().step_by(512).collect()
 }
 
-fn files(store: &Store) -> (usize, usize) {
+fn files(store: &BlobStore) -> (usize, usize) {
     (fs::read_dir(&store.staged).unwrap().count(), fs::read_dir(&store.stored).unwrap().count())
 }
 
@@ -63,7 +63,7 @@ fn a_staged_blob_outlives_its_daemon_and_only_a_stored_one_its_boot() {
 #[test]
 fn damage_is_an_error_that_names_the_blob() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::for_test(dir.path());
+    let store = BlobStore::for_test(dir.path());
     let id = stage(&store, b"device state");
     store.store_all();
     fs::write(store.path(&id, Location::Stored), b"device stale").unwrap();
@@ -74,7 +74,7 @@ fn damage_is_an_error_that_names_the_blob() {
 #[test]
 fn what_fails_is_dropped_or_is_deleted_leaves_no_file() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::for_test(dir.path());
+    let store = BlobStore::for_test(dir.path());
     assert!(store.stage(|_| Err(Error::NoFreeUid)).is_err());
     drop(store.stage(|_| Ok(())).unwrap());
     let stored = stage(&store, b"stored");
@@ -88,7 +88,7 @@ fn what_fails_is_dropped_or_is_deleted_leaves_no_file() {
 #[test]
 fn a_merged_layer_hides_what_its_parts_hid() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::for_test(dir.path());
+    let store = BlobStore::for_test(dir.path());
     let layers = [&[(0, 1), (1, 1), (2, 1), (3, 1)][..], &[(1, 2), (2, 2)], &[(2, 3), (3, 0)]];
     let layers = layers.map(|sectors| seal(&store, dir.path(), sectors));
     let (merged, _) = store.merge(&layers[1..]).unwrap();
@@ -99,7 +99,7 @@ fn a_merged_layer_hides_what_its_parts_hid() {
 #[test]
 fn the_names_of_blobs_on_disk_do_not_change() {
     let dir = tempfile::tempdir().unwrap();
-    let store = Store::for_test(dir.path());
+    let store = BlobStore::for_test(dir.path());
     let (state, top) = (stage(&store, b"state"), seal(&store, dir.path(), &[(0, 1)]));
     let read = |name: String| fs::read(dir.path().join(name));
     assert_eq!(read(format!("staged/boot/{state}")).unwrap(), b"state");

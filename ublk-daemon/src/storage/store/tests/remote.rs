@@ -16,7 +16,7 @@ fn layer_file(offset: usize, data: &[u8]) -> Vec<u8> {
     layer.finish().unwrap()
 }
 
-fn mark(store: &Store, file: &[u8]) -> BlobId {
+fn mark(store: &BlobStore, file: &[u8]) -> BlobId {
     let id = BlobId::fresh();
     store.mark_remote(&[(id.clone(), file.len() as u64)]).unwrap();
     id
@@ -25,7 +25,7 @@ fn mark(store: &Store, file: &[u8]) -> BlobId {
 #[test]
 fn open_layers_move_to_the_cache_under_their_readers_and_let_go_of_the_file() {
     let (dir, data) = (tempfile::tempdir().unwrap(), noise(20 * CHUNK));
-    let (store, file, done) = (Store::for_test(dir.path()), layer_file(0, &data), AtomicBool::new(false));
+    let (store, file, done) = (BlobStore::for_test(dir.path()), layer_file(0, &data), AtomicBool::new(false));
     let ids = [stage(&store, &file)];
     store.store_all();
     let stacks = [store.stack(&ids).unwrap(), store.uncached_stack(&ids).unwrap()];
@@ -75,7 +75,7 @@ fn a_marker_outlives_the_boot_and_wins_over_files_and_goes_with_its_chunks() {
 #[test]
 fn a_stack_asks_for_all_its_layers_at_once_and_can_be_traced_and_merged() {
     let (dir, data) = (tempfile::tempdir().unwrap(), noise(40 * CHUNK));
-    let store = Store::for_test(dir.path());
+    let store = BlobStore::for_test(dir.path());
     let files = [0, 20 * CHUNK].map(|offset| layer_file(offset, &data[offset..][..20 * CHUNK]));
     let (ids, mut fetches) = (files.each_ref().map(|file| mark(&store, file)), store.cache.subscribe());
     ReadContext::default().run(OnMiss::Fetch, || store.stack(&ids)).unwrap_err();
@@ -102,7 +102,7 @@ fn a_stack_asks_for_all_its_layers_at_once_and_can_be_traced_and_merged() {
 #[test]
 fn chunks_of_a_layer_that_fails_its_own_checksum_are_fetched_anew() {
     let (dir, data) = (tempfile::tempdir().unwrap(), noise(4 * CHUNK));
-    let store = Store::for_test(dir.path());
+    let store = BlobStore::for_test(dir.path());
     let mut writer = ZFileWriter::new(Vec::new(), Codec::Lz4, 4096).unwrap();
     io::Write::write_all(&mut writer, &layer_file(0, &data)).unwrap();
     let good = writer.finish().unwrap();

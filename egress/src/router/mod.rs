@@ -1,4 +1,4 @@
-//! One guest's gateway, which reads its packets from the slot's tun device and hands each to its protocol.
+//! One guest's router, which reads its packets from the slot's tun device and hands each to its protocol.
 
 #[cfg(test)]
 mod tests;
@@ -22,14 +22,14 @@ use crate::tcp;
 use crate::tun::Tun;
 use crate::udp;
 
-/// The guest's packets wait in the device until the gateway is run.
-pub struct Gateway {
+/// The guest's packets wait in the device until the router is run.
+pub struct Router {
     tun: Tun,
     listener: TcpListener,
     events: Arc<dyn EventSink>,
 }
 
-impl Gateway {
+impl Router {
     /// `tun` is non-blocking and has the slot's default route. `socket` is a new one in that slot.
     pub fn new(tun: OwnedFd, socket: TcpSocket) -> io::Result<Self> {
         Ok(Self { tun: Tun::new(tun)?, listener: tcp::listen(socket)?, events: Arc::new(DebugLog) })

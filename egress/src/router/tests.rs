@@ -27,7 +27,7 @@ const SERVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
 /// The fake upstream refuses connections to this port.
 const REFUSING_PORT: u16 = 81;
 
-/// Stands in for all that surrounds a gateway, and notes what it is asked for.
+/// Stands in for all that surrounds a router, and notes what it is asked for.
 struct Fake {
     tcp: TcpListener,
     udp: UdpSocket,
@@ -97,7 +97,7 @@ impl Handshake for FakeHandshake {
     }
 }
 
-/// A running gateway, whose tun device is one end of a socket pair.
+/// A running router, whose tun device is one end of a socket pair.
 struct Fixture {
     fake: Arc<Fake>,
     events: mpsc::UnboundedReceiver<Event>,
@@ -134,7 +134,7 @@ impl Fixture {
         let context = Context::new(outside.clone(), access.clone(), fake.clone(), tun().0);
         let ((tun, link), listener) = (tun(), TcpListener::bind("127.0.0.1:0").await.unwrap());
         tokio::spawn(
-            Gateway { tun, listener, events: Arc::new(DebugLog) }.with_events(fake.clone()).run(outside, access),
+            Router { tun, listener, events: Arc::new(DebugLog) }.with_events(fake.clone()).run(outside, access),
         );
         Self { fake, events, policy, link, context }
     }
