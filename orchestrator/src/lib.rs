@@ -49,7 +49,7 @@ pub use storage::{CheckpointInfo, Durability, ImageName, RegistrySettings};
 pub use templates::{
     Action, Base, BuildInfo, BuildLog, BuildReport, BuildStatus, BuildStep, BuildUser, CopyStep, Files, Level,
     LogEntry, NewBuild, NewDrive, Phase, Progress, Pushed, Recipe, Sizes, Startup, Tag, TemplateInfo, TemplateService,
-    TemplateState, template_id,
+    TemplateState, likely_template_id, template_id,
 };
 pub use vm::{DiskRate, GuestConnector, GuestStream};
 

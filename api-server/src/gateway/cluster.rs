@@ -9,7 +9,7 @@ use aenv_cluster::Key;
 use aenv_cluster::in_flight::{InFlight, RequestGuard};
 use aenv_cluster::rpc::IntoReply;
 use aenv_cluster::wire::SandboxSummary;
-use aenv_orchestrator::template_id;
+use aenv_orchestrator::likely_template_id;
 use axum::http::StatusCode;
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::broadcast;
@@ -108,9 +108,7 @@ impl Cluster {
 
     /// The node that took a snapshot, or that builds a template. Any other node knows only what has reached the store.
     pub async fn node_for_name(&self, team: &str, name: &str) -> Answer<NodeClient> {
-        let base = base_name(name);
-        let is_an_id = base.len() == template_id("").len() && base.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let builds = Key::builds(team, &if is_an_id { base.to_owned() } else { template_id(base) });
+        let builds = Key::builds(team, &likely_template_id(base_name(name)));
         self.wait_for(|view| {
             let holder = view.reachable_holder(Key::snapshot(untagged(name))).or_else(|| view.reachable_holder(builds));
             holder.map_or_else(|| view.nearest(builds), Ok)

@@ -101,7 +101,7 @@ impl Builds for Local {
         let present = self.node.templates.files.has(&target.team, &target.template, &target.hash)?;
         Ok(api::UploadLink {
             present,
-            url: format!("{}/uploads/{}", caller.base_url()?, self.upload_links.issue(target)),
+            url: format!("{}/uploads/{}", caller.base_url()?, self.upload_links.issue(&target)),
         })
     }
 

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::InspectReader;
 
-use super::names::ids_for;
+use super::names::likely_template_id;
 use crate::model::{Error, Result, Team};
 
 const MAX_BYTES: u64 = 64 << 30;
@@ -88,7 +88,7 @@ impl Files {
         let newest = self.0.join(team.scope_hash(hash));
         Ok(Paths {
             exact: newest.with_extension("exact"),
-            of_template: newest.with_extension(&ids_for(template)[0]),
+            of_template: newest.with_extension(likely_template_id(template)),
             newest,
         })
     }

@@ -30,7 +30,7 @@ pub use self::files::Files;
 use self::jobs::Job;
 pub use self::jobs::{BuildReport, BuildStatus, NewBuild};
 use self::names::{DEFAULT_TAG, Name, build_key, folder, ids_for, tag_key};
-pub use self::names::{check_name, template_id};
+pub use self::names::{check_name, likely_template_id, template_id};
 pub use self::push::Pushed;
 pub use self::recipe::{Base, BuildUser, Recipe};
 pub use self::start::{NewDrive, Sizes};

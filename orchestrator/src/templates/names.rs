@@ -41,10 +41,18 @@ pub fn template_id(name: &str) -> String {
     hex::encode(&Sha256::digest(name)[..ID_BYTES])
 }
 
-/// What something that is a name or an id can stand for.
+fn looks_like_an_id(given: &str) -> bool {
+    given.len() == 2 * ID_BYTES && given.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Returns the id that a template's name or id most likely stands for.
+pub fn likely_template_id(given: &str) -> String {
+    if looks_like_an_id(given) { given.to_owned() } else { template_id(given) }
+}
+
+/// Lists every id that a template's name or id can stand for, the likely one first.
 pub fn ids_for(given: &str) -> Vec<String> {
-    let is_an_id = given.len() == 2 * ID_BYTES && given.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_an_id.then(|| given.to_owned()).into_iter().chain([template_id(given)]).collect()
+    looks_like_an_id(given).then(|| given.to_owned()).into_iter().chain([template_id(given)]).collect()
 }
 
 pub fn is_build_id(tag: &str) -> bool {
