@@ -15,3 +15,8 @@ pub use self::caller::{Caller, Credential, OnlySandbox};
 pub use self::error::{Answer, ApiError};
 pub use self::plane::*;
 pub use self::transfers::*;
+
+/// The limit of a request's body as JSON. The checks in [`validate`] count on it.
+pub const MAX_BODY_BYTES: usize = 1 << 20;
+/// The headers that go with a call from gRPC to the control plane, and from a gateway to its node.
+pub const CALL_HEADERS: [&str; 4] = [aenv_api_types::API_KEY_HEADER, "x-request-id", "traceparent", "tracestate"];

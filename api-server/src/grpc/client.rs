@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_api_types::{API_KEY_HEADER, IDEMPOTENCY_HEADER, Spec};
+use aenv_api_types::{IDEMPOTENCY_HEADER, RawRequest, Spec};
 use aenv_orchestrator::Team;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use sha2::{Digest, Sha256};
@@ -10,13 +10,8 @@ use tonic::Status;
 use tracing::Instrument;
 
 use super::{Answer, status};
-use crate::control::{self, Callable, Caller, ControlPlane, Credential};
+use crate::control::{self, CALL_HEADERS, Callable, Caller, ControlPlane, Credential, MAX_BODY_BYTES, validate};
 use crate::telemetry::{Meters, Observation};
-
-/// The metadata that means something to the control plane. A gateway passes it on to its nodes.
-const FORWARDED_METADATA: [&str; 5] = [API_KEY_HEADER, IDEMPOTENCY_HEADER, "x-request-id", "traceparent", "tracestate"];
-/// The limit of a body in the HTTP API, which the checks of the control plane count on.
-const MAX_BODY_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Client {
@@ -31,7 +26,7 @@ impl Client {
     pub fn new(plane: Arc<dyn ControlPlane>, meters: Meters, team: Team, metadata: &HeaderMap) -> Self {
         // The control plane builds upload links from the host. They are used in this process, so any host will do.
         let mut headers = HeaderMap::from_iter([(header::HOST, HeaderValue::from_static("localhost"))]);
-        for name in FORWARDED_METADATA {
+        for name in CALL_HEADERS.into_iter().chain([IDEMPOTENCY_HEADER]) {
             if let Some(value) = metadata.get(name) {
                 headers.insert(name, value.clone());
             }
@@ -46,7 +41,8 @@ impl Client {
     /// Returns the client for one sandbox of a batch, which needs an idempotency key of its own.
     pub fn for_batch_member(&self, request: usize, copy: usize) -> Self {
         let mut headers = self.caller.headers.clone();
-        if let Some(key) = headers.get_mut(IDEMPOTENCY_HEADER) {
+        // A key that is not valid stays as it is, so that each create refuses it.
+        if let Some(key) = headers.get_mut(IDEMPOTENCY_HEADER).filter(|key| validate::is_valid_key(key.as_bytes())) {
             // The hash leaves room for the suffix.
             let own = format!("{}-{request}-{copy}", hex::encode(Sha256::digest(&*key)));
             *key = own.try_into().expect("it is plain ASCII");
@@ -55,7 +51,8 @@ impl Client {
     }
 
     pub async fn call<O: Callable>(&self, operation: O) -> Answer<O::Response> {
-        if operation.encode().body.len() > MAX_BODY_BYTES {
+        let RawRequest { path_values, query, body } = operation.encode();
+        if path_values.iter().map(String::len).sum::<usize>() + query.len() + body.len() > MAX_BODY_BYTES {
             return Err(Status::invalid_argument("the request is larger than the limit of 1 MiB as JSON"));
         }
         self.observed(O::SPEC, |plane, caller| async move { control::call(&*plane, &caller, operation).await }).await

@@ -26,7 +26,7 @@ pub fn of_http(status: u16, message: &str) -> Status {
         410 => Code::DataLoss,
         429 | 507 => Code::ResourceExhausted,
         502 | 503 => Code::Unavailable,
-        504 => Code::DeadlineExceeded,
+        408 | 504 => Code::DeadlineExceeded,
         _ => Code::Internal,
     };
     bounded(code, message)

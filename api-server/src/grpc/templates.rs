@@ -7,9 +7,7 @@ use aenv_proto::public::warm_request::Source;
 use super::client::Client;
 use super::fields::{self, given, missing, required, time};
 use super::{Answer, builds};
-
-/// It marks an image where the control plane expects a template.
-const IMAGE_SCHEME: &str = "docker://";
+use crate::control::validate::IMAGE_SCHEME;
 
 fn id(pb::TemplateRequest { template }: pb::TemplateRequest) -> Answer<String> {
     required("template", template)

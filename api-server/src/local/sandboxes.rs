@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api_types::{self as api, Order, Page, SandboxState, Seconds, untagged};
-use aenv_orchestrator::{Label, NewSandbox, SandboxInfo, Search, Team};
+use aenv_orchestrator::{Ingress, Label, NewSandbox, SandboxInfo, Search, Team};
 
 use super::Local;
 use crate::control::paging::{PageRequest, Position};
@@ -138,7 +138,9 @@ impl Sandboxes for Local {
         let sandbox = self.visible_sandbox(caller, &request.id).await?;
         let sets_ingress = validate::sets_ingress(&request.body);
         let (policy, ingress) = validate::network(request.body)?;
-        if sets_ingress && ingress != sandbox.info().ingress {
+        // The route of the create decides about the interpreter, and no network setting does.
+        let present = Ingress { open_interpreter: ingress.open_interpreter, ..sandbox.info().ingress.clone() };
+        if sets_ingress && ingress != present {
             return Err(ApiError::bad_request(
                 "allowPublicTraffic, exposeLocalhostPorts, maskRequestHost and httpsPorts can be set only at a create",
             ));

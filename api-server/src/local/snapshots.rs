@@ -1,7 +1,5 @@
 //! Forks, snapshots and rolls back sandboxes.
 
-use std::collections::BTreeMap;
-
 use aenv_api_types::{self as api, Page, Seconds, untagged};
 use aenv_orchestrator::CheckpointInfo;
 use http::StatusCode;
@@ -26,7 +24,7 @@ impl Snapshots for Local {
     async fn fork_sandbox(&self, caller: &Caller, request: api::ForkSandbox) -> Answer<Vec<api::ForkOutcome>> {
         let parent = self.visible_sandbox(caller, &request.id).await?;
         let new = validate::new_fork(caller, request, &self.rules.image_metadata_key)?;
-        validate::check_metadata(parent.info().metadata.iter().chain(&new.metadata).collect::<BTreeMap<_, _>>())?;
+        validate::check_child_metadata(&parent.info(), &new)?;
         Ok(views::fork_outcomes(self.node.sandboxes.fork(&parent, new).await?, &self.info.domain))
     }
 
@@ -44,8 +42,7 @@ impl Snapshots for Local {
         Ok(self.view(&sandbox))
     }
 
-    async fn recover_sandbox(&self, caller: &Caller, request: api::RecoverSandbox) -> Answer<api::Connected> {
-        self.visible_sandbox(caller, &request.id).await?;
+    async fn recover_sandbox(&self, _: &Caller, _: api::RecoverSandbox) -> Answer<api::Connected> {
         let message = "recovery is not supported by a node; send the call to a gateway of its cluster";
         Err(ApiError::new(StatusCode::NOT_IMPLEMENTED, message))
     }

@@ -9,10 +9,14 @@ use crate::control::{Answer, ApiError, Caller};
 
 const MAX_KEY_BYTES: usize = 255;
 
+pub fn is_valid_key(key: &[u8]) -> bool {
+    (1..=MAX_KEY_BYTES).contains(&key.len()) && key.is_ascii()
+}
+
 /// `asked` is all that a repeat must have in common with the first request.
 pub fn request_key(caller: &Caller, asked: impl Serialize) -> Answer<Option<RequestKey>> {
     let Some(key) = caller.idempotency_key.clone() else { return Ok(None) };
-    if !(1..=MAX_KEY_BYTES).contains(&key.len()) || !key.is_ascii() {
+    if !is_valid_key(key.as_bytes()) {
         return Err(ApiError::bad_request("Idempotency-Key must be 1 to 255 characters of ASCII"));
     }
     let mut asked = serde_json::to_value(asked).expect("a request can be written as JSON");

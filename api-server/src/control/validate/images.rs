@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 
 use crate::control::{Answer, ApiError};
 
-const IMAGE_SCHEME: &str = "docker://";
+/// This marks an image where a request expects a template.
+pub const IMAGE_SCHEME: &str = "docker://";
 const DRIVES_KEY: &str = "aenv.drives";
 const CPUS_KEY: &str = "aenv.cpuCount";
 const MEMORY_KEY: &str = "aenv.memoryMB";

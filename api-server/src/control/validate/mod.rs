@@ -7,7 +7,7 @@ mod network;
 mod sandboxes;
 
 pub use self::builds::{new_build, recipe};
-pub use self::idempotency::request_key;
-pub use self::images::image_name;
+pub use self::idempotency::{is_valid_key, request_key};
+pub use self::images::{IMAGE_SCHEME, image_name};
 pub use self::network::{network, sets_ingress};
-pub use self::sandboxes::{Rules, V1_TIMEOUT, V2_TIMEOUT, check_metadata, new_fork, new_snapshot, pause, resume};
+pub use self::sandboxes::{Rules, V1_TIMEOUT, V2_TIMEOUT, check_child_metadata, new_fork, new_snapshot, pause, resume};

@@ -1,11 +1,11 @@
 //! Checks the requests that create, fork, snapshot, pause and resume a sandbox.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Component, Path};
 use std::time::Duration;
 
 use aenv_api_types::{self as api, MAX_FORKS, Seconds, Strings, WaitFor, untagged};
-use aenv_orchestrator::{Lifecycle, NewFork, NewSandbox, NewSnapshot, OnTimeout, Pause, Resume, Team};
+use aenv_orchestrator::{Lifecycle, NewFork, NewSandbox, NewSnapshot, OnTimeout, Pause, Resume, SandboxInfo, Team};
 use aenv_proto::guest::VolumeMount;
 use aenv_proto::volume::MAX_MOUNTS;
 use serde_json::Number;
@@ -109,7 +109,12 @@ fn volume_mounts(wanted: Vec<api::VolumeMount>, find: impl Fn(&str) -> Option<St
     checked.collect()
 }
 
-pub fn check_metadata<'a>(metadata: impl IntoIterator<Item = (&'a String, &'a String)>) -> Answer<()> {
+/// A fork's children have their parent's metadata, with that of the fork on top.
+pub fn check_child_metadata(parent: &SandboxInfo, fork: &NewFork) -> Answer<()> {
+    check_metadata(BTreeMap::from_iter(parent.metadata.iter().chain(&fork.metadata)))
+}
+
+fn check_metadata<'a>(metadata: impl IntoIterator<Item = (&'a String, &'a String)>) -> Answer<()> {
     if metadata.into_iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
         return Err(ApiError::bad_request("metadata is larger than the limit of 64 KiB"));
     }
