@@ -1,9 +1,10 @@
 //! Calls an operation over HTTP, with any HTTP client: send [`request`] with a key, and hand the answer to [`response`].
 
 use http::{HeaderValue, StatusCode, header};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode_byte, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
+use crate::OPERATIONS;
 use crate::operation::{Operation, RawRequest, Spec};
 use crate::response::{RawResponse, ResponseBody};
 use crate::strict::InvalidRequest;
@@ -31,7 +32,7 @@ pub fn raw_request(spec: &Spec, raw: RawRequest) -> Result<http::Request<Vec<u8>
         if value.is_empty() {
             return Err(InvalidRequest::missing(name));
         }
-        uri = uri.replace(&format!("{{{name}}}"), &utf8_percent_encode(value, ESCAPED).to_string());
+        uri = uri.replace(&format!("{{{name}}}"), &encode_path_value(value));
     }
     if !raw.query.is_empty() {
         uri = format!("{uri}?{}", raw.query);
@@ -41,6 +42,14 @@ pub fn raw_request(spec: &Spec, raw: RawRequest) -> Result<http::Request<Vec<u8>
         request = request.header(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     }
     request.body(raw.body).map_err(|_| InvalidRequest("an id or a filter is over 64 KiB encoded".to_owned()))
+}
+
+/// A value that is also a fixed part of some path, such as `failed`, is escaped so that it cannot lead to that route.
+fn encode_path_value(value: &str) -> String {
+    match OPERATIONS.iter().any(|spec| spec.path.split('/').any(|part| part == value)) {
+        true => value.bytes().map(percent_encode_byte).collect(),
+        false => utf8_percent_encode(value, ESCAPED).to_string(),
+    }
 }
 
 pub fn response<O: Operation>(raw: RawResponse) -> Result<O::Response, CallError> {
@@ -82,6 +91,7 @@ mod tests {
 
         let sent = request(&CloseSession { id: "a/{session}".into(), session: "b c".into() }).unwrap();
         assert_eq!(sent.uri(), "/sandboxes/a%2F%7Bsession%7D/sessions/b%20c");
+        assert_eq!(request(&DeleteTemplate { id: "tags".into() }).unwrap().uri(), "/templates/%74%61%67%73");
         assert!(request(&KillSandbox { id: String::new() }).is_err());
     }
 

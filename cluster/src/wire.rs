@@ -16,6 +16,8 @@ mod generated {
 pub const CALL_HEADER: &str = "aenv-cluster-call";
 /// On a create: its [`crate::Key::origin`].
 pub const ORIGIN_HEADER: &str = "aenv-cluster-origin";
+/// On a create with an idempotency key: its [`crate::Key::request`].
+pub const REQUEST_HEADER: &str = "aenv-cluster-request";
 /// The sandbox that a request is for.
 pub const SANDBOX_HEADER: &str = "aenv-cluster-sandbox";
 /// How many milliseconds ago the gateway heard of [`Update::NamesChanged`], if lately.

@@ -32,6 +32,10 @@ pub struct Caller {
 #[derive(Clone)]
 pub struct OnlySandbox(pub String);
 
+/// The request extension that marks a call from a gateway.
+#[derive(Clone)]
+pub struct Forwarded;
+
 impl Caller {
     pub fn new(credential: Credential, headers: HeaderMap) -> Self {
         let key = headers.get(IDEMPOTENCY_HEADER).map(|key| String::from_utf8_lossy(key.as_bytes()).into_owned());

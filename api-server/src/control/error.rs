@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
-use aenv_api_types::client::CallError;
 use aenv_api_types::{ErrorBody, InvalidRequest};
 use aenv_orchestrator::Error;
 use aenv_orchestrator::ErrorKind;
@@ -90,17 +89,6 @@ impl From<Error> for ApiError {
     }
 }
 
-impl From<aenv_cluster::Error> for ApiError {
-    fn from(error: aenv_cluster::Error) -> Self {
-        // SDKs retry a 503, which is safe only if nothing was sent.
-        let is_unsent = matches!(error, aenv_cluster::Error::Unreachable(..));
-        Self::new(
-            if is_unsent { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::GATEWAY_TIMEOUT },
-            error.to_string(),
-        )
-    }
-}
-
 fn status_of(kind: ErrorKind) -> StatusCode {
     match kind {
         ErrorKind::Invalid => StatusCode::BAD_REQUEST,
@@ -141,16 +129,6 @@ impl From<aenv_volumes::Error> for ApiError {
 impl From<InvalidRequest> for ApiError {
     fn from(error: InvalidRequest) -> Self {
         Self::bad_request(error.0)
-    }
-}
-
-impl From<CallError> for ApiError {
-    fn from(error: CallError) -> Self {
-        match error {
-            CallError::Failed { status, message } => Self::new(status, message),
-            // The call may have taken effect, so SDKs must not repeat it.
-            CallError::Unreadable { .. } => Self::new(StatusCode::GATEWAY_TIMEOUT, error.to_string()),
-        }
     }
 }
 

@@ -11,7 +11,7 @@ mod transfers;
 pub mod validate;
 pub mod views;
 
-pub use self::caller::{Caller, Credential, OnlySandbox};
+pub use self::caller::{Caller, Credential, Forwarded, OnlySandbox};
 pub use self::error::{Answer, ApiError};
 pub use self::plane::*;
 pub use self::transfers::*;

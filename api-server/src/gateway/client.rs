@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api_types::{API_KEY_HEADER, IDEMPOTENCY_HEADER, Operation, RawResponse, ResponseBody, SortTimes, client};
+use aenv_api_types::{IDEMPOTENCY_HEADER, Operation, RawResponse, ResponseBody, SortTimes, client};
 use aenv_cluster::directory::NodeIndex;
 use aenv_cluster::rpc::{CallError, Client};
-use aenv_cluster::wire::{NAMES_CHANGED_HEADER, ORIGIN_HEADER, SANDBOX_HEADER, SORT_TIMES_HEADER, UNFIT_HEADER};
+use aenv_cluster::wire::{NAMES_CHANGED_HEADER, ORIGIN_HEADER, REQUEST_HEADER, SANDBOX_HEADER, SORT_TIMES_HEADER, UNFIT_HEADER};
 use aenv_cluster::{Channel, Key};
 use axum::body::{Body, to_bytes};
 use axum::http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
@@ -15,10 +15,8 @@ use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::control::{Answer, ApiError, Caller, Credential};
+use crate::control::{Answer, ApiError, CALL_HEADERS, Caller, Credential};
 
-/// The headers of a client's request that a node gets too.
-const FORWARDED_HEADERS: [&str; 4] = [API_KEY_HEADER, "host", "x-request-id", "traceparent"];
 /// By then, no node uses a name that it had looked up before.
 const NAMES_EXPIRE_AFTER: Duration = Duration::from_secs(65);
 
@@ -60,7 +58,7 @@ impl NodeClient {
     pub fn request<O: Operation>(&self, caller: &Caller, operation: &O) -> Answer<Request<Body>> {
         let mut request = client::request(operation)?.map(Body::from);
         let headers = request.headers_mut();
-        for name in FORWARDED_HEADERS {
+        for name in CALL_HEADERS.into_iter().chain(["host"]) {
             caller.headers.get(name).map(|value| headers.insert(name, value.clone()));
         }
         if let Credential::VolumeToken(token) = &caller.credential {
@@ -68,6 +66,9 @@ impl NodeClient {
         }
         if let Some(key) = caller.idempotency_key.as_ref().filter(|_| O::SPEC.is_idempotent) {
             headers.insert(IDEMPOTENCY_HEADER, header_value("Idempotency-Key", key)?);
+            if self.origin.is_some() {
+                headers.insert(REQUEST_HEADER, Key::request(caller.team()?.as_str(), key).0.into());
+            }
         }
         let ago = self.names_changed.elapsed();
         if ago < NAMES_EXPIRE_AFTER {
@@ -132,6 +133,12 @@ pub fn is_not_found<T>(outcome: &Answer<T>) -> bool {
 
 pub fn unavailable(message: impl Into<String>) -> ApiError {
     ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+}
+
+impl From<aenv_cluster::Error> for ApiError {
+    fn from(error: aenv_cluster::Error) -> Self {
+        CallError::from(error).into()
+    }
 }
 
 impl From<CallError> for ApiError {

@@ -179,7 +179,7 @@ impl Forks {
             } else {
                 let capture = match &prepared {
                     Some(prepared) => &prepared.capture,
-                    None => &prepared.insert(self.prepare_fork(parent).await?).capture,
+                    None => &prepared.insert(self.prepare_fork(parent, fork).await?).capture,
                 };
                 let shares = by_node.into_values().map(|starts| start_children(starts, capture, fork, &orphans));
                 children.extend(join_all(shares).await.concat());
@@ -199,12 +199,13 @@ impl Forks {
         Ok(children)
     }
 
-    async fn prepare_fork(&self, parent: &SandboxSummary) -> Answer<PreparedFork> {
+    async fn prepare_fork(&self, parent: &SandboxSummary, fork: &NewFork) -> Answer<PreparedFork> {
         let request = TeamResource { team: parent.team.clone(), id: parent.id.clone() };
         let (node, _, _guard) = self.cluster.locate_and_guard(&parent.id).await?;
         let mut stream = node.channel.streaming_rpc().prepare_fork(request).await.into_reply()?;
         let capture = stream.message().await.map_err(CallError::from)?;
         let capture = capture.ok_or_else(|| node.channel.disconnected("it sent no capture"))?;
+        validate::check_child_metadata(&from_json(&capture.parent_json)?, fork)?;
         Ok(PreparedFork { capture, _stream: stream })
     }
 }

@@ -24,13 +24,13 @@ impl Lineage {
         // This fails if the lineage would lack the sandboxes of a node that cannot be reached.
         self.listings.nodes_with_sandboxes(caller.team()?).await?;
         let nodes = self.cluster.reachable_nodes().await?;
-        let tree = self.whole_tree(caller, &nodes).await?;
+        let mut tree = self.whole_tree(caller, &nodes).await?;
         let Some(given) = &request.query.id else { return Ok(tree.whole().into_iter().cloned().collect()) };
-        let entry = match tree.find(given) {
-            Some(entry) => Some(entry),
-            None => self.id_of_name(caller, &nodes, given).await?.and_then(|id| tree.find(&id)),
+        let id = match tree.find(given) {
+            Some(entry) => Some(entry.id.clone()),
+            None => self.id_of_name(caller, &nodes, given, &mut tree).await?,
         };
-        Ok(entry.into_iter().flat_map(|entry| tree.around(entry)).cloned().collect())
+        Ok(id.and_then(|id| tree.find(&id)).into_iter().flat_map(|entry| tree.around(entry)).cloned().collect())
     }
 
     async fn whole_tree(&self, caller: &Caller, nodes: &[NodeClient]) -> Answer<Tree> {
@@ -54,7 +54,8 @@ impl Lineage {
         Ok(tree)
     }
 
-    async fn id_of_name(&self, caller: &Caller, nodes: &[NodeClient], name: &str) -> Answer<Option<String>> {
+    /// A template from which nothing has been made yet is added to the tree.
+    async fn id_of_name(&self, caller: &Caller, nodes: &[NodeClient], name: &str, tree: &mut Tree) -> Answer<Option<String>> {
         let snapshot = self.names.find_snapshot(caller, name).await;
         if !is_not_found(&snapshot) {
             return Ok(Some(snapshot?.snapshot_id));
@@ -62,7 +63,8 @@ impl Lineage {
         // Nodes know a template's other names, and say what is wrong with any other name.
         let answers = call_all(nodes, caller, &GetLineage { query: LineageQuery { id: Some(name.to_owned()) } }).await;
         let best = answers.into_iter().min_by_key(|answer| answer.as_ref().err().map(|error| error.status));
-        Ok(best.transpose()?.into_iter().flatten().next().map(|root| root.id))
+        let root = best.transpose()?.into_iter().flatten().next();
+        Ok(root.map(|root| tree.0.entry(root.id.clone()).or_insert(root).id.clone()))
     }
 }
 

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use aenv_cluster::Secret;
 use aenv_cluster::members::Members;
-use aenv_cluster::wire::{CALL_HEADER, NAMES_CHANGED_HEADER, ORIGIN_HEADER, SANDBOX_HEADER};
+use aenv_cluster::wire::{CALL_HEADER, NAMES_CHANGED_HEADER, ORIGIN_HEADER, REQUEST_HEADER, SANDBOX_HEADER};
 use aenv_service::tasks::spawn_essential;
 use axum::Router;
 use axum::body::Body;
@@ -117,7 +117,7 @@ impl Handler for Gateway {
     fn answer(&self, request: Request<Incoming>) -> BoxFuture<'_, Response> {
         let mut request = request.map(Body::new);
         // Nodes trust these headers, so no client may set them.
-        for name in [CALL_HEADER, ORIGIN_HEADER, NAMES_CHANGED_HEADER, SANDBOX_HEADER] {
+        for name in [CALL_HEADER, ORIGIN_HEADER, REQUEST_HEADER, NAMES_CHANGED_HEADER, SANDBOX_HEADER] {
             request.headers_mut().remove(name);
         }
         match self.traffic.target_of(&request) {

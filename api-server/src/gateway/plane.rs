@@ -44,6 +44,13 @@ where
 }
 
 impl ClusterPlane {
+    /// Makes a call that may resume a sandbox. A node finishes such a call when the caller hangs up, so the gateway does
+    /// too. Otherwise the resume would stop counting against the team's quota while it is still under way.
+    async fn resume<O: Operation>(&self, caller: &Caller, id: String, operation: O) -> Answer<O::Response> {
+        let (starts, caller) = (self.starts.clone(), caller.clone());
+        run_to_completion(async move { starts.resume(&caller, &id, &operation).await }).await
+    }
+
     /// Makes a call at the node that has the team's volumes and secrets.
     async fn call_home<O: Operation>(&self, caller: &Caller, operation: &O) -> Answer<O::Response> {
         self.cluster.home_node(Key::home(caller.team()?.as_str())).await?.call(caller, operation).await
@@ -79,8 +86,8 @@ implement!(Sandboxes (plane, caller, request) {
     list_sandboxes_v1: ListSandboxesV1 => plane.listings.sandboxes_v1(caller, request).await,
     get_sandbox: GetSandbox => plane.listings.sandbox(caller, &request).await,
     kill_sandbox: KillSandbox => plane.cluster.call_sandbox(caller, &request.id, &request).await,
-    connect_sandbox: ConnectSandbox => plane.starts.resume(caller, &request.id, &request).await,
-    connect_sandbox_v1: ConnectSandboxV1 => plane.starts.resume(caller, &request.id, &request).await,
+    connect_sandbox: ConnectSandbox => plane.resume(caller, request.id.clone(), request).await,
+    connect_sandbox_v1: ConnectSandboxV1 => plane.resume(caller, request.id.clone(), request).await,
     set_timeout: SetTimeout => plane.cluster.call_sandbox(caller, &request.id, &request).await,
     refresh_sandbox: RefreshSandbox => plane.cluster.call_sandbox(caller, &request.id, &request).await,
     set_network: SetNetwork => plane.cluster.call_sandbox(caller, &request.id, &request).await,
@@ -88,7 +95,7 @@ implement!(Sandboxes (plane, caller, request) {
 
 implement!(Pauses (plane, caller, request) {
     pause_sandbox: PauseSandbox => plane.cluster.call_sandbox(caller, &request.id, &request).await,
-    resume_sandbox: ResumeSandbox => plane.starts.resume(caller, &request.id, &request).await,
+    resume_sandbox: ResumeSandbox => plane.resume(caller, request.id.clone(), request).await,
     renew_session: RenewSession => plane.cluster.call_sandbox(caller, &request.id, &request).await,
     close_session: CloseSession => plane.cluster.call_sandbox(caller, &request.id, &request).await,
     set_paused_retention: SetPausedRetention => plane.cluster.call_sandbox(caller, &request.id, &request).await,
@@ -101,11 +108,17 @@ implement!(Snapshots (plane, caller, request) {
         finish_if_keyed(caller, |caller| async move { forks.fork(&caller, &request).await }).await
     },
     create_snapshot: CreateSnapshot => {
-        let names = plane.names.clone();
-        finish_if_keyed(caller, |caller| async move { names.create_snapshot(&caller, request).await }).await
+        let (names, caller) = (plane.names.clone(), caller.clone());
+        run_to_completion(async move { names.create_snapshot(&caller, request).await }).await
     },
-    roll_back: RollBack => plane.starts.roll_back(caller, &request).await,
-    recover_sandbox: RecoverSandbox => plane.starts.recover(caller, request).await,
+    roll_back: RollBack => {
+        let (starts, caller) = (plane.starts.clone(), caller.clone());
+        run_to_completion(async move { starts.roll_back(&caller, &request).await }).await
+    },
+    recover_sandbox: RecoverSandbox => {
+        let (starts, caller) = (plane.starts.clone(), caller.clone());
+        run_to_completion(async move { starts.recover(&caller, request).await }).await
+    },
     list_snapshots: ListSnapshots => {
         let limit = PageRequest::new(request.query.limit, &request.query.next_token)?.limit;
         plane.listings.stored(caller, &request, limit).await
@@ -128,7 +141,7 @@ implement!(Templates (plane, caller, request) {
     remove_tags: RemoveTags => plane.names.call(caller, &request.body.name, &request).await,
     list_tags: ListTags => plane.names.call(caller, &request.id, &request).await,
     push_template: PushTemplate => plane.names.call(caller, &request.id, &request).await,
-    warm_template: WarmTemplate => plane.names.call(caller, &request.id, &request).await,
+    warm_template: WarmTemplate => plane.starts.warm(caller, &request).await,
 });
 
 implement!(Builds (plane, caller, request) {
@@ -175,7 +188,7 @@ implement!(VolumeContent (plane, caller, request) {
 implement!(Nodes (plane, caller, request) {
     get_node: GetNode => plane.overview.describe(caller, request.query).await,
     get_node_load: GetNodeLoad => plane.overview.load(caller, request.query).await,
-    get_size: GetSize => plane.cluster.any_node().await?.call(caller, &request).await,
+    get_size: GetSize => plane.starts.size(caller, &request.body).await,
     list_nodes: ListNodes => Ok(plane.overview.nodes()),
     drain_node: DrainNode => {
         let drain = DrainNode { query: NodeChoice::default(), body: request.body };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aenv_api_types::{
     ConnectSandbox, Connected, GetSize, NewSandbox, Operation, RecoverSandbox, RecoveredFrom, ResumeOptions, RollBack,
-    Sandbox, Time, untagged,
+    Sandbox, Time, WarmTemplate, Warmed, untagged,
 };
 use aenv_cluster::Key;
 use aenv_cluster::rpc::IntoReply;
@@ -20,6 +20,7 @@ use super::quotas::{Admission, Quotas};
 use super::reservation::Reservation;
 use super::scheduler::{Scheduler, adopt_paused};
 use super::view::owner_of;
+use crate::control::validate::IMAGE_SCHEME;
 use crate::control::{Answer, ApiError, Caller, views};
 
 /// How often a resume is tried while other nodes claim the paused sandbox.
@@ -40,6 +41,11 @@ fn needs_home_node(body: &NewSandbox) -> bool {
     let headers = rules.filter_map(|rule| rule.transform.as_ref()?.headers.as_ref());
     body.volume_mounts.as_ref().is_some_and(|mounts| !mounts.is_empty())
         || headers.flat_map(|headers| headers.values()).any(|value| value.contains(PLACEHOLDER_START))
+}
+
+/// An image has the same key with and without its scheme.
+fn origin_of(team: &Team, name: &str) -> Key {
+    Key::origin(team.as_str(), name.strip_prefix(IMAGE_SCHEME).unwrap_or(name))
 }
 
 /// What a start restores. If that is a recent snapshot, it may so far exist only on the node that took it.
@@ -81,12 +87,10 @@ impl Starts {
             return self.cluster.node_for(key).await?.call(caller, operation).await;
         }
 
-        let image = body.image.as_ref().or_else(|| body.metadata.as_ref()?.get(&*self.image_metadata_key));
-        let name = untagged(image.or(body.template_id.as_ref()).map_or("", String::as_str));
-        let origin = Key::origin(team.as_str(), name);
-        let home = if needs_home_node(body) { Some(self.cluster.home_node(Key::home(team.as_str())).await?) } else { None };
+        let name = self.source_name(body);
+        let (origin, home) = (origin_of(team, name), self.home_for(team, body).await?);
         let source = &Source::find(&self.cluster, team, name).await?;
-        let _admission = self.admit_create(caller, body, source, home.as_ref()).await?;
+        let _admission = self.admit_create(caller, body).await?;
         if let Some(home) = home {
             source.share_with(&home).await?;
             let _start = self.scheduler.place_on(origin, home.clone());
@@ -101,22 +105,48 @@ impl Starts {
         self.scheduler.try_nodes(placement, None, create).await
     }
 
-    async fn admit_create(
-        &self,
-        caller: &Caller,
-        body: &NewSandbox,
-        source: &Source<'_>,
-        home: Option<&NodeClient>,
-    ) -> Answer<Admission> {
-        let (team, mut load) = (source.team, [1, 0, 0]);
+    /// Asks a node that could make this sandbox how large it would be.
+    pub async fn size(&self, caller: &Caller, body: &NewSandbox) -> Answer<<GetSize as Operation>::Response> {
+        let team = caller.team()?;
+        let source = Source::find(&self.cluster, team, self.source_name(body)).await?;
+        let node = match self.home_for(team, body).await?.or(source.holder.clone()) {
+            Some(node) => node,
+            None => self.cluster.node_for(origin_of(team, source.name)).await?,
+        };
+        source.share_with(&node).await?;
+        node.call(caller, &GetSize { body: body.clone() }).await
+    }
+
+    /// Warms one node, which the scheduler then prefers for creates from that template or image.
+    pub async fn warm(&self, caller: &Caller, request: &WarmTemplate) -> Answer<Warmed> {
+        let team = caller.team()?;
+        let origin = origin_of(team, untagged(&request.id));
+        let node = match request.id.starts_with(IMAGE_SCHEME) {
+            true => self.cluster.node_for(origin).await?,
+            false => self.cluster.node_for_name(team.as_str(), &request.id).await?,
+        };
+        node.for_origin(origin).call(caller, request).await
+    }
+
+    /// The image, template or snapshot that a create starts from.
+    fn source_name<'a>(&self, body: &'a NewSandbox) -> &'a str {
+        let image = body.image.as_ref().or_else(|| body.metadata.as_ref()?.get(&*self.image_metadata_key));
+        untagged(image.or(body.template_id.as_ref()).map_or("", String::as_str))
+    }
+
+    /// Returns the team's home node if the sandbox has to run there.
+    async fn home_for(&self, team: &Team, body: &NewSandbox) -> Answer<Option<NodeClient>> {
+        match needs_home_node(body) {
+            true => self.cluster.home_node(Key::home(team.as_str())).await.map(Some),
+            false => Ok(None),
+        }
+    }
+
+    async fn admit_create(&self, caller: &Caller, body: &NewSandbox) -> Answer<Admission> {
+        let (team, mut load) = (caller.team()?, [1, 0, 0]);
         self.quotas.check_paused(team)?;
         if self.quotas.limits_size(team) {
-            let node = match home.or(source.holder.as_ref()) {
-                Some(node) => node.clone(),
-                None => self.cluster.node_for(Key::origin(team.as_str(), source.name)).await?,
-            };
-            source.share_with(&node).await?;
-            let size = node.call(caller, &GetSize { body: body.clone() }).await?;
+            let size = self.size(caller, body).await?;
             load = [1, size.cpu_count.into(), size.memory_mb.into()];
         }
         self.quotas.admit(team, load, 1).await?.require_all()
@@ -218,7 +248,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_volumes_and_secrets_pin_a_sandbox() {
+    fn only_volumes_and_secrets_need_the_home_node() {
         let with_header = |value| json!({"network": {"rules": {"a.test": [{"transform": {"headers": {"k": value}}}]}}});
         for (body, expected) in [
             (json!({"volumeMounts": []}), false),

@@ -1,6 +1,7 @@
 //! Forwarding requests for guests to their nodes: HTTP, WebSockets, and gRPC's commands and files.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_cluster::Key;
 use aenv_cluster::wire::SandboxSummary;
@@ -16,21 +17,25 @@ use axum::response::{IntoResponse, Response};
 use bytes::BytesMut;
 use futures_util::{StreamExt, stream};
 use prost::Message;
+use tokio_util::sync::CancellationToken;
 
 use super::client::NodeClient;
 use super::cluster::{Cluster, POLL};
 use super::quotas::Quotas;
 use super::reservation::Reservation;
 use super::scheduler::Scheduler;
+use super::view::owner_of;
 use crate::auth::Keys;
 use crate::control::{Answer, ApiError};
 use crate::grpc::status;
 use crate::proxy::route::{self, Target};
-use crate::proxy::{OPEN_CORS, join, without_port};
+use crate::proxy::{OPEN_CORS, Sender, failed_resume, join, require_token, without_port};
 
 const SERVICE: &str = "/aenv.v1.Sandboxes/";
 /// A node has the same limit for a gRPC message.
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
+/// How long a resume for traffic keeps its reservations, if neither its end nor the node's answer is seen.
+const WAKE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Traffic {
     pub cluster: Arc<Cluster>,
@@ -107,55 +112,71 @@ impl Traffic {
     }
 
     pub async fn forward_http(&self, target: Answer<Target>, request: Request) -> Response {
-        let exchange = async { self.forward(&target?.id, request).await };
+        let exchange = async {
+            let Target { id, port } = target?;
+            let may_wake = |request: &Request, sandbox: &SandboxSummary| {
+                let token = sandbox.traffic_token.as_ref();
+                token.is_none_or(|token| require_token(request, port, &sandbox.access_token, token).is_ok())
+            };
+            self.forward(&id, request, may_wake).await
+        };
         exchange.await.unwrap_or_else(|error| (OPEN_CORS, error).into_response())
     }
 
     /// A call whose first message names no sandbox goes to any node, which refuses it.
     pub async fn forward_grpc(&self, request: Request) -> Response {
         let exchange = async {
-            self.keys.team_of(request.headers())?;
+            let team = self.keys.team_of(request.headers())?;
             let (head, body) = request.into_parts();
             let (id, body) = peek_sandbox(head.uri.path(), body).await?;
-            self.forward(&id.unwrap_or_default(), Request::from_parts(head, body)).await
+            let may_wake = |_: &Request, sandbox: &SandboxSummary| team.sees(&owner_of(sandbox));
+            self.forward(&id.unwrap_or_default(), Request::from_parts(head, body), may_wake).await
         };
         exchange
             .await
             .unwrap_or_else(|error: ApiError| status::of_http(error.status.as_u16(), &error.message).into_http())
     }
 
-    async fn forward(&self, id: &str, request: Request) -> Answer<Response> {
-        let is_asleep = |sandbox: &SandboxSummary| sandbox.is_paused && sandbox.wakes_on_traffic;
+    /// A request that may not wake its sandbox takes no quota and moves nothing. The sandbox's node refuses it.
+    async fn forward(
+        &self,
+        id: &str,
+        request: Request,
+        may_wake: impl Fn(&Request, &SandboxSummary) -> bool,
+    ) -> Answer<Response> {
+        let wakes = |request: &Request, sandbox: &SandboxSummary| {
+            sandbox.is_paused && sandbox.wakes_on_traffic && may_wake(request, sandbox)
+        };
         let mut lock = None;
         let (node, asleep, _guard) = loop {
             match self.cluster.locate_and_guard(id).await? {
-                (_, Some(sandbox), guard) if is_asleep(&sandbox) && lock.is_none() => {
+                (_, Some(sandbox), guard) if wakes(&request, &sandbox) && lock.is_none() => {
                     drop(guard);
                     // Without the lock, two requests could wake the sandbox on two nodes, and the second would fail.
                     lock = Some(Reservation::lock(&self.cluster, Key::of(&["wake", id])).await?);
                 }
-                (node, sandbox, guard) => break (node, sandbox.filter(is_asleep), guard),
+                (node, sandbox, guard) => break (node, sandbox.filter(|sandbox| wakes(&request, sandbox)), guard),
             }
         };
         let Some(asleep) = asleep else {
             drop(lock);
             return forward_to_node(node, request).await;
         };
-        // The node resumes the sandbox, as only the node can tell whether this request may.
-        let admission = self.quotas.admit_resume(&asleep).await?;
+        let is_trusted = Sender::of(request.headers(), &self.keys).is_trusted(&owner_of(&asleep), &asleep.access_token);
+        let admission = self.quotas.admit_resume(&asleep).await.map_err(|cause| failed_resume(cause, is_trusted))?;
         let start = self.scheduler.place_to_wake(&asleep, node).await;
         let node = start.node.clone().for_sandbox(id);
-        let release_when_running = async {
-            while self.cluster.read().directory.find(id).is_some_and(|(_, sandbox)| sandbox.is_paused) {
+        // The node finishes the resume even if the client hangs up, so the reservations outlive this request.
+        let (cluster, answered) = (self.cluster.clone(), CancellationToken::new());
+        let reserve = answered.clone().run_until_cancelled_owned(async move {
+            let _reservations = (lock, admission, start);
+            while cluster.read().directory.find(&asleep.id).is_some_and(|(_, sandbox)| sandbox.is_paused) {
                 tokio::time::sleep(POLL).await;
             }
-            drop((lock, admission, start));
-            std::future::pending().await
-        };
-        tokio::select! {
-            response = forward_to_node(node, request) => response,
-            never = release_when_running => never,
-        }
+        });
+        spawn_background("wait for a sandbox to wake", tokio::time::timeout(WAKE_LIMIT, reserve));
+        // The node resumes the sandbox when the request arrives.
+        forward_to_node(node, request).await.inspect(|_| answered.cancel())
     }
 }
 

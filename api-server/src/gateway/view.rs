@@ -32,7 +32,7 @@ pub fn name_of(node: &Node) -> &str {
 }
 
 pub fn owner_of(sandbox: &SandboxSummary) -> Team {
-    Team::named(&sandbox.team).unwrap_or(Team::Operator)
+    sandbox.team.clone().into()
 }
 
 impl ClusterView {

@@ -16,6 +16,8 @@ pub struct Advertised {
     origins: LruCache<Key, u64>,
     snapshots: Vec<String>,
     failures: LruCache<Key, ()>,
+    /// The idempotency keys of the creates that are under way. A key is here once for each request with it.
+    requests: Vec<Key>,
     /// The bytes that the cache has fetched for reads.
     fetched_bytes: u64,
     pub has_changed: bool,
@@ -23,19 +25,29 @@ pub struct Advertised {
 
 impl Advertised {
     pub fn of(node: &Node) -> Self {
-        let (mut steps, mut failed) =
+        let (mut checkpoints, mut failed) =
             (node.snapshots.checkpoints(&Team::Operator), node.sandboxes.failed(&Team::Operator));
-        steps.sort_by_key(|info| info.checkpoint.created_at);
+        checkpoints.sort_by_key(|info| info.checkpoint.created_at);
         failed.sort_by_key(|failure| failure.failed_at);
-        let snapshots = steps.into_iter().map(|info| info.checkpoint.id.clone()).collect();
+        let snapshots = checkpoints.into_iter().map(|info| info.checkpoint.id.clone()).collect();
         let (origins, failures) = (LruCache::new(MAX_ORIGINS), LruCache::new(MAX_RECENT));
-        let mut advertised = Self { origins, snapshots, failures, fetched_bytes: 0, has_changed: true };
+        let mut advertised = Self { origins, snapshots, failures, requests: Vec::new(), fetched_bytes: 0, has_changed: true };
         failed.iter().for_each(|failure| advertised.add_failure(&failure.id));
         advertised
     }
 
     pub fn add_origin(&mut self, origin: Key) {
         self.has_changed |= self.origins.insert(origin, self.fetched_bytes).is_none();
+    }
+
+    pub fn begin_request(&mut self, key: Key) {
+        self.requests.push(key);
+        self.has_changed = true;
+    }
+
+    pub fn end_request(&mut self, key: Key) {
+        self.requests.iter().position(|own| *own == key).map(|index| self.requests.swap_remove(index));
+        self.has_changed = true;
     }
 
     pub fn add_snapshot(&mut self, snapshot: &str) {
@@ -72,6 +84,7 @@ impl Advertised {
         self.has_changed = false;
         let mut keys = HashSet::from_iter(self.origins.iter().map(|(key, _)| *key));
         keys.extend(self.failures.iter().map(|(key, ())| *key));
+        keys.extend(&self.requests);
         keys.extend(self.snapshots.iter().map(|id| Key::snapshot(id)));
         keys.extend(node.templates.recent_builds().iter().map(|(team, id)| Key::builds(team.as_str(), id)));
         keys.extend(node.secrets.owners().iter().map(|team| Key::home(team.as_str())));

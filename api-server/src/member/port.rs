@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use aenv_api_types::SortTimes;
 use aenv_cluster::wire::{
-    CALL_HEADER, NAMES_CHANGED_HEADER, ORIGIN_HEADER, SANDBOX_HEADER, SORT_TIMES_HEADER, UNFIT_HEADER,
+    CALL_HEADER, NAMES_CHANGED_HEADER, ORIGIN_HEADER, REQUEST_HEADER, SANDBOX_HEADER, SORT_TIMES_HEADER, UNFIT_HEADER,
 };
 use aenv_cluster::{Key, version};
+use aenv_service::tasks::run_to_completion;
 use axum::Router;
 use axum::body::Body;
 use axum::http::{HeaderValue, Method, Request, StatusCode};
@@ -18,7 +19,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::{Member, service};
-use crate::control::OnlySandbox;
+use crate::control::{Forwarded, OnlySandbox};
 use crate::control::error::Unfit;
 use crate::dispatch::Dispatcher;
 use crate::transport::listener::{Handler, call};
@@ -41,16 +42,20 @@ fn number(request: &Request<Body>, header: &str) -> Option<u64> {
 
 impl Port {
     /// Answers a call that a gateway has forwarded. By the time of the answer, all gateways know what it has changed.
-    async fn control(&self, request: Request<Body>) -> Response {
+    async fn control(&self, mut request: Request<Body>) -> Response {
+        request.extensions_mut().insert(Forwarded);
         let renamed = number(&request, NAMES_CHANGED_HEADER)
             .and_then(|ago| Instant::now().checked_sub(Duration::from_millis(ago)));
         renamed.inspect(|time| self.member.node.cluster.expire_names(*time));
         let (origin, path) = (number(&request, ORIGIN_HEADER).map(Key), request.uri().path());
         let is_reading = request.method() == Method::GET;
-        let (reads_a_sandbox, may_change_keys) =
-            (is_reading && path.starts_with("/sandboxes/"), !is_reading && !path.contains("/sandboxes"));
+        let reads_a_sandbox = is_reading && path.starts_with("/sandboxes/");
+        let may_change_keys = !is_reading && !path.trim_start_matches("/v2").starts_with("/sandboxes");
         let start = origin.map(|_| self.member.begin_starts(1));
-        let mut response = call(&self.dispatcher.api, request).await;
+        let mut response = match number(&request, REQUEST_HEADER) {
+            Some(key) => self.create_with_key(Key(key), request).await,
+            None => call(&self.dispatcher.api, request).await,
+        };
         drop(start);
         if let Some(origin) = origin.filter(|_| response.status().is_success()) {
             self.member.advertised.lock().add_origin(origin);
@@ -69,6 +74,19 @@ impl Port {
             response.headers_mut().insert(UNFIT_HEADER, HeaderValue::from_static("1"));
         }
         response
+    }
+
+    /// Such a create goes on if its gateway dies. The node advertises the key meanwhile, so that a repeat through another
+    /// gateway comes here too, and does not make a second sandbox elsewhere.
+    async fn create_with_key(&self, key: Key, request: Request<Body>) -> Response {
+        let (member, dispatcher) = (self.member.clone(), self.dispatcher.clone());
+        run_to_completion(async move {
+            member.advertised.lock().begin_request(key);
+            let (_, response) = tokio::join!(member.publisher.sync(), call(&dispatcher.api, request));
+            member.advertised.lock().end_request(key);
+            response
+        })
+        .await
     }
 
     async fn cluster_call(&self, request: Request<Incoming>) -> Response {

@@ -144,6 +144,7 @@ pub fn summary(info: &SandboxInfo) -> SandboxSummary {
         wakes_on_traffic: info.lifecycle.auto_resume && info.paused_with_memory() == Some(true),
         needs_home_node: super::drain::needs_home_node(info),
         access_token: info.access_token.clone(),
+        traffic_token: info.ingress.needs_token.then(|| info.traffic_token.clone()),
         request: info.idempotency_key().map(|key| Key::request(info.team.as_str(), key)),
     }
 }

@@ -28,7 +28,8 @@ use subtle::ConstantTimeEq;
 use self::connector::Connector;
 use self::route::Target;
 pub use self::route::without_port;
-use self::sender::{Sender, describe};
+use self::sender::describe;
+pub use self::sender::{Sender, failed_resume};
 use crate::auth::Keys;
 use crate::control::error::{ApiError, abridged};
 
@@ -95,23 +96,18 @@ impl Proxy {
         };
         let info = sandbox.info();
         let is_trusted = sender.is_trusted(&info.team, &info.access_token);
+        // This comes before a resume, which no stranger may cause.
+        if info.ingress.needs_token {
+            require_token(&request, target.port, &info.access_token, &info.traffic_token)?;
+        }
         if target.port != ENVD_PORT {
-            apply_ingress(&info, target.port, request.headers_mut())?;
-        } else if info.ingress.needs_token && !route::is_authorised(&request, &info) {
-            return Err(ApiError::new(
-                StatusCode::UNAUTHORIZED,
-                "the sandbox is not public, and wants its X-Access-Token",
-            ));
+            rewrite_headers(&info, target.port, request.headers_mut())?;
         }
         check_for_older_agents(&info, target.port, &request)?;
         let connector = sandbox.connector().await.map_err(|error| match error {
             Error::UnknownSandbox { .. } => not_found(),
             Error::Paused(_) => bad_gateway(error),
-            _ if is_trusted => error.into(),
-            _ => ApiError::new(
-                ApiError::from(error).status,
-                "the sandbox is paused and could not be resumed; a request with its X-Access-Token gets the cause",
-            ),
+            _ => failed_resume(error.into(), is_trusted),
         })?;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         // The authority only keys the pool of connections: the guest gets the client's own Host header.
@@ -150,15 +146,22 @@ impl Proxy {
     }
 }
 
-/// Checks the traffic token and masks the host. This comes before a resume, which no stranger may cause.
-fn apply_ingress(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Result<(), ApiError> {
-    let offered = headers.remove(TRAFFIC_TOKEN_HEADER);
-    let is_right = offered.as_ref().is_some_and(|token| token.as_bytes().ct_eq(info.traffic_token.as_bytes()).into());
-    if info.ingress.needs_token && !is_right {
-        let problem = if offered.is_some() { "invalid" } else { "missing" };
-        let message = format!("the sandbox is not public, and the header {TRAFFIC_TOKEN_HEADER} is {problem}");
-        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
-    }
+/// Checks a request for a sandbox that is not public. The agent's port wants the access token, and any other port the
+/// traffic token.
+pub fn require_token<B>(request: &Request<B>, port: u16, access_token: &str, traffic_token: &str) -> Result<(), ApiError> {
+    let (status, problem) = match request.headers().get(TRAFFIC_TOKEN_HEADER) {
+        _ if port == ENVD_PORT && route::is_authorised(request, access_token) => return Ok(()),
+        _ if port == ENVD_PORT => (StatusCode::UNAUTHORIZED, "wants its X-Access-Token".to_owned()),
+        Some(offered) if offered.as_bytes().ct_eq(traffic_token.as_bytes()).into() => return Ok(()),
+        Some(_) => (StatusCode::FORBIDDEN, format!("the header {TRAFFIC_TOKEN_HEADER} is invalid")),
+        None => (StatusCode::FORBIDDEN, format!("the header {TRAFFIC_TOKEN_HEADER} is missing")),
+    };
+    Err(ApiError::new(status, format!("the sandbox is not public, and {problem}")))
+}
+
+/// Removes the traffic token, and masks the host.
+fn rewrite_headers(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Result<(), ApiError> {
+    headers.remove(TRAFFIC_TOKEN_HEADER);
     if let Some(mask) = &info.ingress.host_mask {
         let masked = HeaderValue::try_from(mask.replace(PORT_PLACEHOLDER, &port.to_string())).map_err(bad_gateway)?;
         if let Some(host) = headers.insert(header::HOST, masked) {
@@ -171,7 +174,7 @@ fn apply_ingress(info: &SandboxInfo, port: u16, headers: &mut HeaderMap) -> Resu
 /// Refuses what the agent in an older snapshot would let pass unchecked.
 fn check_for_older_agents<B>(info: &SandboxInfo, port: u16, request: &Request<B>) -> Result<(), ApiError> {
     let runs_code = port == INTERPRETER_PORT && request.uri().path() == "/execute";
-    if runs_code && !info.ingress.open_interpreter && !route::is_authorised(request, info) {
+    if runs_code && !info.ingress.open_interpreter && !route::is_authorised(request, &info.access_token) {
         return Err(ApiError::new(StatusCode::UNAUTHORIZED, "running code needs the sandbox's X-Access-Token"));
     }
     let skips_bytes = port == ENVD_PORT && request.headers().get(OFFSET_HEADER).is_some_and(|offset| offset != "0");

@@ -1,6 +1,6 @@
 //! The three ways in which a request names a sandbox.
 
-use aenv_orchestrator::{Node, SandboxInfo};
+use aenv_orchestrator::Node;
 use aenv_proto::guest::ENVD_PORT;
 use axum::extract::Query;
 use axum::http::{HeaderMap, Method, Request, StatusCode, header};
@@ -77,8 +77,8 @@ pub fn by_signature<B>(request: &Request<B>, node: &Node) -> Option<Result<Targe
     Some(signer.map(|info| Target { id: info.id.clone(), port: ENVD_PORT }).ok_or_else(unknown))
 }
 
-/// Whether it has the sandbox's access token, or a signature by that.
-pub fn is_authorised<B>(request: &Request<B>, SandboxInfo { access_token, .. }: &SandboxInfo) -> bool {
+/// Whether the request has the sandbox's access token, or a signature by that.
+pub fn is_authorised<B>(request: &Request<B>, access_token: &str) -> bool {
     request.headers().get("x-access-token").is_some_and(|token| token.as_bytes().ct_eq(access_token.as_bytes()).into())
         || signature(request).is_some_and(|is_by| is_by(access_token))
 }

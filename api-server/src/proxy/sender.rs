@@ -6,6 +6,7 @@ use axum::http::{HeaderMap, HeaderValue};
 use subtle::ConstantTimeEq;
 
 use crate::auth::Keys;
+use crate::control::ApiError;
 
 /// These are the words of E2B's proxy. SDKs take "was not found" for a sandbox that does not run, and all else for one that does.
 const NOT_FOUND: &str = "The sandbox was not found";
@@ -50,6 +51,12 @@ impl Sender {
             None => NOT_FOUND.to_owned(),
         }
     }
+}
+
+/// The cause may name the team and its quota, so only a trusted sender gets it.
+pub fn failed_resume(cause: ApiError, is_trusted: bool) -> ApiError {
+    let message = "the sandbox is paused and could not be resumed; a request with its X-Access-Token gets the cause";
+    if is_trusted { cause } else { ApiError::new(cause.status, message) }
 }
 
 pub fn describe(reason: &Disconnect, is_trusted: bool) -> String {

@@ -8,10 +8,9 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use http_body_util::BodyExt;
 
 use crate::auth::Keys;
-use crate::control::{Answer, ApiError, Caller, Credential, OnlySandbox};
+use crate::control::{Answer, ApiError, Caller, Credential, Forwarded, MAX_BODY_BYTES, OnlySandbox};
 use crate::transport::listener::Encrypted;
 
-const MAX_BODY_BYTES: usize = 1 << 20;
 /// A client that is still sending when the connection closes sees a reset instead of our answer.
 const MAX_DRAINED_BYTES: usize = 64 << 20;
 
@@ -54,8 +53,10 @@ pub async fn read_head(keys: &Keys, spec: &Spec, mut head: Parts) -> Answer<(Cal
 
 pub async fn read(keys: &Keys, spec: &Spec, request: Request) -> Answer<(Caller, RawRequest)> {
     let (head, body) = request.into_parts();
+    // A gateway has applied the limit to what its client sent. It then writes out every field, which takes more room.
+    let limit = if head.extensions.get::<Forwarded>().is_some() { MAX_DRAINED_BYTES } else { MAX_BODY_BYTES };
     let (caller, raw) = read_head(keys, spec, head).await?;
-    Ok((caller, RawRequest { body: read_body(body).await?, ..raw }))
+    Ok((caller, RawRequest { body: read_body(body, limit).await?, ..raw }))
 }
 
 pub async fn decode<O: Operation>(keys: &Keys, request: Request) -> Answer<(Caller, O)> {
@@ -63,7 +64,7 @@ pub async fn decode<O: Operation>(keys: &Keys, request: Request) -> Answer<(Call
     Ok((caller, O::decode(raw)?))
 }
 
-pub async fn read_body(mut body: Body) -> Answer<Vec<u8>> {
+async fn read_body(mut body: Body, limit: usize) -> Answer<Vec<u8>> {
     let (mut bytes, mut length) = (Vec::new(), 0);
     while length <= MAX_DRAINED_BYTES
         && let Some(frame) = body.frame().await
@@ -71,11 +72,11 @@ pub async fn read_body(mut body: Body) -> Answer<Vec<u8>> {
         let frame = frame.map_err(|error| ApiError::bad_request(format!("cannot read the body: {error}")))?;
         let data = frame.into_data().unwrap_or_default();
         length += data.len();
-        if length <= MAX_BODY_BYTES {
+        if length <= limit {
             bytes.extend_from_slice(&data);
         }
     }
-    if length > MAX_BODY_BYTES {
+    if length > limit {
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than the limit of 1 MiB"));
     }
     Ok(bytes)
