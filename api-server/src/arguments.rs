@@ -165,5 +165,5 @@ fn http_url(text: &str) -> Result<String, &'static str> {
 
 #[test]
 fn the_settings_file_has_every_key_with_its_default() {
-    assert_eq!(aenv_service::config::misdescribed(&<Arguments as clap::CommandFactory>::command()), [""; 0]);
+    assert_eq!(aenv_service::config::sample_mismatches(&<Arguments as clap::CommandFactory>::command()), [""; 0]);
 }

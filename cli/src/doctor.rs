@@ -6,7 +6,7 @@ use std::path::Path;
 use aenv_api_types::DefaultTemplateState;
 use aenv_cli::api::Api;
 use aenv_cli::credentials::Credentials;
-use aenv_host::{Lack, Program};
+use aenv_host::{Program, UnmetRequirement};
 use serde::Serialize;
 
 #[derive(Serialize, Clone, Copy, PartialEq)]
@@ -26,7 +26,7 @@ struct Check {
     fix: Option<&'static str>,
 }
 
-fn check(name: &str, if_unmet: Verdict, outcome: Result<String, Lack>) -> Check {
+fn check(name: &str, if_unmet: Verdict, outcome: Result<String, UnmetRequirement>) -> Check {
     match outcome {
         Ok(found) => Check { name: name.to_owned(), verdict: Verdict::Ok, found, fix: None },
         Err(unmet) => Check { name: name.to_owned(), verdict: if_unmet, found: unmet.found, fix: Some(unmet.remedy) },
@@ -59,15 +59,17 @@ async fn node_checks() -> Vec<Check> {
     let (node, api) = match asking.await {
         Ok(answer) => answer,
         Err(error) => {
-            let unmet = Lack { found: error.to_string(), remedy: "start a node, and sign in with `aenv auth`" };
+            let unmet =
+                UnmetRequirement { found: error.to_string(), remedy: "start a node, and sign in with `aenv auth`" };
             return vec![check("node", Verdict::Fail, Err(unmet))];
         }
     };
     let vmm = format!("{} {}, because {}", node.vmm, node.vmm_version, node.vmm_reason);
     let vmm = match node.emulated {
-        true => {
-            Err(Lack { found: format!("emulating on {vmm}"), remedy: "for speed and isolation, use a host with KVM" })
-        }
+        true => Err(UnmetRequirement {
+            found: format!("emulating on {vmm}"),
+            remedy: "for speed and isolation, use a host with KVM",
+        }),
         false => Ok(vmm),
     };
     let mut checks = vec![
@@ -82,7 +84,8 @@ async fn node_checks() -> Vec<Check> {
                 (Verdict::Fail, "remove the cause, then restart aenv-server")
             }
         };
-        let outcome = template.detail.map_or(Ok(template.status.to_string()), |found| Err(Lack { found, remedy }));
+        let outcome =
+            template.detail.map_or(Ok(template.status.to_string()), |found| Err(UnmetRequirement { found, remedy }));
         checks.push(check(&format!("template {}", template.name), verdict, outcome));
     }
     checks

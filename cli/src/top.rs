@@ -67,12 +67,12 @@ fn view(before: &Sample, Sample { at, node, load }: &Sample, order: Order) -> Ve
     let summary = [
         format!("aenv {version} on {vmm} and {disks}{}", notes.concat()),
         format!(
-            "Sandboxes  {} running, {} of them held; {} paused. Pools: {} sandboxes, {} shells",
+            "Sandboxes  {} running, {} of them held; {} paused. Pools: {} sandboxes, {} prepared VMs",
             rows.len(),
             memory.held_sandboxes,
             load.paused,
             pool.sandboxes,
-            pool.shells
+            pool.prepared_vms
         ),
         format!("CPU        {:.0}% of {}00%", rows.iter().fold(0.0, |sum, (cpu, _)| sum + cpu), load.cpu_count),
         format!(

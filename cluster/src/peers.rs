@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_store::Wanted;
+use aenv_store::FrameRequest;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -57,7 +57,7 @@ impl Peers {
 
 impl Peer {
     /// Returns `None` if the peer could not read the frames. An error says for how long the peer is to be skipped, and why.
-    async fn read_frames(&self, wanted: &Wanted) -> Result<Option<Vec<Bytes>>, (Duration, String)> {
+    async fn read_frames(&self, wanted: &FrameRequest) -> Result<Option<Vec<Bytes>>, (Duration, String)> {
         let wanted_json = serde_json::to_vec(wanted).expect("the request is plain data").into();
         let mut client = self.channel.rpc().max_decoding_message_size(wanted.size() + FIELD_HEADER_BYTES);
         let data = match client.read_frames(ReadFramesRequest { wanted_json }).await.into_reply() {
@@ -70,7 +70,7 @@ impl Peer {
 }
 
 impl aenv_store::Peers for Peers {
-    fn fetch<'a>(&'a self, wanted: &'a Wanted) -> BoxFuture<'a, Option<Vec<Bytes>>> {
+    fn fetch<'a>(&'a self, wanted: &'a FrameRequest) -> BoxFuture<'a, Option<Vec<Bytes>>> {
         async move {
             let peer = self.nearest(Key::of_digest(wanted.piece()))?;
             let outcome = tokio::time::timeout(ANSWER_LIMIT, peer.read_frames(wanted)).await;
@@ -117,7 +117,7 @@ mod tests {
         peers.set(vec![wire::Peer { id: "other".to_owned(), address: address.await }]);
         let piece = (0..=255).map(|byte| [byte; 32]).find(|piece| peers.nearest(Key::of_digest(piece)).is_some());
         let frame = json!({"place": 0..FRAME.len(), "digest": blake3::hash(FRAME.as_bytes()).as_bytes()});
-        let wanted: Wanted = serde_json::from_value(json!({"piece": piece, "frames": [frame]})).unwrap();
+        let wanted: FrameRequest = serde_json::from_value(json!({"piece": piece, "frames": [frame]})).unwrap();
         ([peers.fetch(&wanted).await, peers.fetch(&wanted).await], asked.load(Ordering::Relaxed))
     }
 

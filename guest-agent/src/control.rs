@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_proto::guest::{Identity, PROTOCOL_HEADER, Prepare, Protocol, Trust};
+use aenv_proto::guest::{Identity, ImageSettings, PROTOCOL_HEADER, Protocol, Trust};
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -119,7 +119,7 @@ async fn image(
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn take_image(sandbox: &Sandbox, image: Prepare, systemd: Option<Arc<Systemd>>) -> Result<(), OsError> {
+async fn take_image(sandbox: &Sandbox, image: ImageSettings, systemd: Option<Arc<Systemd>>) -> Result<(), OsError> {
     let (mounts, variables) = (image.mounts.clone(), image.env.clone());
     blocking(move || {
         let boot = systemd.map_or(Ok(None), |systemd| systemd.prepare(&variables))?;
@@ -137,8 +137,8 @@ async fn exercise(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, Con
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn parse_image(body: &[u8]) -> Result<Prepare, ControlError> {
-    let image: Prepare = serde_json::from_slice(body)?;
+fn parse_image(body: &[u8]) -> Result<ImageSettings, ControlError> {
+    let image: ImageSettings = serde_json::from_slice(body)?;
     check_variables(&image.env)?;
     Ok(image)
 }

@@ -91,7 +91,7 @@ fn grow(target: &Path, flags: MountFlags, mut blocks: u64) -> io::Result<()> {
     grown
 }
 
-/// Mounts the drives that [`aenv_proto::guest::Prepare`] lists. A drive that is already mounted costs no write.
+/// Mounts the drives that [`aenv_proto::guest::ImageSettings`] lists. A drive that is already mounted costs no write.
 pub fn mount_drives(mounts: &[Option<String>]) -> Result<(), OsError> {
     let mut drives: Vec<(&Path, char)> =
         mounts.iter().zip('b'..='z').filter_map(|(path, letter)| Some((Path::new(path.as_ref()?), letter))).collect();

@@ -171,7 +171,7 @@ fn after_fork(user: &User, has_terminal: bool, cgroup: Option<File>) -> impl FnM
 
 #[cfg(test)]
 mod tests {
-    use aenv_proto::guest::Prepare;
+    use aenv_proto::guest::ImageSettings;
 
     use super::*;
     use crate::sandbox::Sandbox;
@@ -179,7 +179,7 @@ mod tests {
     #[test]
     fn only_the_empty_path_means_the_working_directory() {
         let sandbox = Sandbox::default();
-        sandbox.set_image(Prepare { workdir: Some("/app".into()), ..Prepare::default() });
+        sandbox.set_image(ImageSettings { workdir: Some("/app".into()), ..ImageSettings::default() });
         let mut context = ExecContext::as_root(sandbox.settings()).unwrap();
         context.user.home = "/home/ann".into();
         for (path, expected) in [

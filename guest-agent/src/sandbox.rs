@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use aenv_proto::guest::{Identity, Prepare};
+use aenv_proto::guest::{Identity, ImageSettings};
 
 use crate::accounts::User;
 use crate::init::HOSTNAME;
@@ -16,7 +16,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 #[derive(Clone, Default)]
 pub struct Settings {
     trust_variables: Variables,
-    image: Prepare,
+    image: ImageSettings,
     sandbox_variables: Variables,
     pub access_token: Option<String>,
     pub open_interpreter: bool,
@@ -67,7 +67,7 @@ impl Sandbox {
         lock(&self.0).clone()
     }
 
-    pub fn set_image(&self, image: Prepare) {
+    pub fn set_image(&self, image: ImageSettings) {
         self.change(|settings| settings.image = image);
     }
 

@@ -7,14 +7,14 @@ use std::time::Duration;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VcpuExit};
 
-use crate::{Lack, unmet};
+use crate::{UnmetRequirement, unmet};
 
 const REMEDY: &str = "use bare metal or a VM with nested virtualization, and load kvm_intel or kvm_amd";
 /// The limit is generous, because the host may be loaded and its own CPU may be emulated.
 const TRIAL_LIMIT: Duration = Duration::from_secs(10);
 
 /// Checks KVM by running a guest of one instruction.
-pub fn kvm() -> Result<(), Lack> {
+pub fn kvm() -> Result<(), UnmetRequirement> {
     // PVM would pass the trial, and then fail a stock kernel some seconds into its boot.
     if Path::new("/sys/module/kvm_pvm").exists() {
         return Err(unmet("/dev/kvm is backed by PVM, which cannot run a stock guest kernel", REMEDY));

@@ -19,13 +19,13 @@ pub const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 /// A requirement that the host does not meet.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{found} ({remedy})")]
-pub struct Lack {
+pub struct UnmetRequirement {
     pub found: String,
     pub remedy: &'static str,
 }
 
-fn unmet(found: impl Into<String>, remedy: &'static str) -> Lack {
-    Lack { found: found.into(), remedy }
+fn unmet(found: impl Into<String>, remedy: &'static str) -> UnmetRequirement {
+    UnmetRequirement { found: found.into(), remedy }
 }
 
 /// A VMM that answered `--version`.
@@ -55,7 +55,7 @@ impl std::fmt::Display for Version {
     }
 }
 
-fn program(path: PathBuf, oldest: Version, remedy: &'static str) -> Result<Program, Lack> {
+fn program(path: PathBuf, oldest: Version, remedy: &'static str) -> Result<Program, UnmetRequirement> {
     let output = Command::new(&path)
         .arg("--version")
         .output()
@@ -68,7 +68,7 @@ fn program(path: PathBuf, oldest: Version, remedy: &'static str) -> Result<Progr
 }
 
 /// Finds Firecracker in `dir`, and checks that its jailer is there too.
-pub fn firecracker(dir: &Path) -> Result<Program, Lack> {
+pub fn firecracker(dir: &Path) -> Result<Program, UnmetRequirement> {
     let remedy =
         "run `aenv prepare --only firecracker`, or set AENV_FIRECRACKER_DIR to a folder with firecracker and jailer";
     let firecracker = program(dir.join("firecracker"), Version(1, 16, 0), remedy)?;
@@ -77,12 +77,12 @@ pub fn firecracker(dir: &Path) -> Result<Program, Lack> {
 }
 
 /// Finds the distribution's QEMU. This does not search `PATH`, because QEMU's jail holds only the host's `/usr`.
-pub fn qemu() -> Result<Program, Lack> {
+pub fn qemu() -> Result<Program, UnmetRequirement> {
     program("/usr/bin/qemu-system-x86_64".into(), Version(7, 2, 0), "install the package qemu-system-x86")
 }
 
 /// Returns the running kernel's version, and fails if it is too old.
-pub fn kernel() -> Result<Version, Lack> {
+pub fn kernel() -> Result<Version, UnmetRequirement> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     Version::find(&release)
         .filter(|version| *version >= Version(5, 15, 0))
@@ -91,7 +91,7 @@ pub fn kernel() -> Result<Version, Lack> {
 
 /// Checks that a device can be opened. A permission error passes for an ordinary user, because it proves that the
 /// device exists and the daemon runs as root.
-fn device(path: &str, remedy: &'static str) -> Result<(), Lack> {
+fn device(path: &str, remedy: &'static str) -> Result<(), UnmetRequirement> {
     match OpenOptions::new().read(true).write(true).open(path) {
         Ok(_) => Ok(()),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !rustix::process::geteuid().is_root() => {
@@ -101,15 +101,15 @@ fn device(path: &str, remedy: &'static str) -> Result<(), Lack> {
     }
 }
 
-pub fn fuse() -> Result<(), Lack> {
+pub fn fuse() -> Result<(), UnmetRequirement> {
     device("/dev/fuse", "run `modprobe fuse`; in a container, pass --privileged")
 }
 
-pub fn tun() -> Result<(), Lack> {
+pub fn tun() -> Result<(), UnmetRequirement> {
     device("/dev/net/tun", "run `modprobe tun`; in a container, pass --privileged")
 }
 
-pub fn ublk() -> Result<(), Lack> {
+pub fn ublk() -> Result<(), UnmetRequirement> {
     let remedy = "run `modprobe ublk_drv ublks_max=4096` on Linux 6.8 or later";
     let version = kernel()?;
     if version < Version(6, 8, 0) {
@@ -123,7 +123,7 @@ pub fn ublk() -> Result<(), Lack> {
 }
 
 /// Returns the mount point of the cgroup v2 hierarchy, which may be mounted alone or beside those of cgroup v1.
-pub fn cgroup_root() -> Result<PathBuf, Lack> {
+pub fn cgroup_root() -> Result<PathBuf, UnmetRequirement> {
     const CGROUP2_MAGIC: rustix::fs::FsWord = 0x6367_7270;
     ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
         .into_iter()
@@ -133,7 +133,7 @@ pub fn cgroup_root() -> Result<PathBuf, Lack> {
 }
 
 /// Checks that the kernel can resend the FUSE requests that a killed daemon had already read.
-pub fn recovery() -> Result<(), Lack> {
+pub fn recovery() -> Result<(), UnmetRequirement> {
     let version = kernel()?;
     if version >= Version(6, 9, 0) {
         return Ok(());
@@ -143,7 +143,7 @@ pub fn recovery() -> Result<(), Lack> {
 }
 
 /// Checks that a node's cgroup gets all of [`CONTROLLERS`].
-pub fn controllers() -> Result<(), Lack> {
+pub fn controllers() -> Result<(), UnmetRequirement> {
     let enabled = fs::read_to_string(cgroup_root()?.join("cgroup.subtree_control")).unwrap_or_default();
     let mut missing = CONTROLLERS.to_vec();
     missing.retain(|name| !enabled.split_whitespace().any(|one| one == *name));
@@ -157,7 +157,7 @@ pub fn controllers() -> Result<(), Lack> {
 }
 
 /// Returns the number that follows `name` at the start of a line, in a kernel file such as `/proc/meminfo`.
-pub fn figure(report: &str, name: &str) -> Option<u64> {
+pub fn parse_stat(report: &str, name: &str) -> Option<u64> {
     let mut lines = report.lines().map(str::split_whitespace);
     lines.find_map(|mut words| (words.next() == Some(name)).then(|| words.next()?.parse().ok()))?
 }

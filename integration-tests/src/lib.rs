@@ -245,7 +245,7 @@ impl Process {
 }
 
 pub fn mib_in(report: &Path, name: &str) -> Result<f64> {
-    let kib = aenv_host::figure(&fs::read_to_string(report)?, &format!("{name}:"));
+    let kib = aenv_host::parse_stat(&fs::read_to_string(report)?, &format!("{name}:"));
     Ok(kib.with_context(|| format!("{} has no {name}", report.display()))? as f64 / 1024.0)
 }
 

@@ -43,7 +43,7 @@ pub use disk::Disk;
 pub use error::{Error, Result};
 pub use layer::Layer;
 pub use layer_writer::LayerWriter;
-pub use source::{FileSource, Mover, Source};
+pub use source::{FileSource, Source, Transfer};
 pub use stack::Stack;
 pub use tar_wrapper::TarWriter;
 pub use zfile::{Codec, ZFileWriter};

@@ -13,9 +13,9 @@ use crate::bounds;
 
 /// A callback that has the kernel transfer all of a request's bytes to or from a position in a file. It must keep no
 /// reference to that file.
-pub trait Mover: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()> {}
+pub trait Transfer: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()> {}
 
-impl<F: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()>> Mover for F {}
+impl<F: FnOnce(BorrowedFd<'_>, u64) -> io::Result<()>> Transfer for F {}
 
 /// Immutable bytes that can be read at any offset, from many threads.
 pub trait Source: Send + Sync {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::Named;
 use crate::index::{Index, Method};
 use crate::lsmt::Mapping;
-use crate::{Error, Layer, Mover, Result, bounds, layer};
+use crate::{Error, Layer, Result, Transfer, bounds, layer};
 
 /// Upstream's limit: it numbers layers with one byte.
 const MAX_LAYERS: usize = 255;
@@ -115,12 +115,12 @@ impl Stack {
         self.runs[self.index.passed(offset)..].iter().skip_while(move |run| run.mapping.end <= offset)
     }
 
-    pub(crate) fn read_with(&self, range: Range<u64>, mover: impl Mover) -> Result<bool> {
+    pub(crate) fn read_with(&self, range: Range<u64>, transfer: impl Transfer) -> Result<bool> {
         let covers = |run: &&Run| run.mapping.start <= range.start && range.end <= run.mapping.end;
         let Some(run) = self.runs_from(range.start).next().filter(covers) else { return Ok(false) };
         let layer = &self.layers[usize::from(run.layer)];
         let Some(file) = layer.file().plain_file() else { return Ok(false) };
-        mover(file, run.position_of(range.start)).named(layer.name()).map(|()| true)
+        transfer(file, run.position_of(range.start)).named(layer.name()).map(|()| true)
     }
 
     /// Reads as if zeros followed the image, for a disk that is larger than its layers.

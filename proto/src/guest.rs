@@ -7,8 +7,8 @@
 //! |---|---|---|---|
 //! | `GET /health` | | any | Answers once every port is listening |
 //! | `POST /wake` | [`Wake`] | standby | Closes the port, which opens again once the guest has its role |
-//! | `POST /prepare` | [`Prepare`] | sandbox | Warms the guest up for its template's snapshot |
-//! | `POST /image` | [`Prepare`] | sandbox | Takes the image's settings, with no warm-up |
+//! | `POST /prepare` | [`ImageSettings`] | sandbox | Warms the guest up for its template's snapshot |
+//! | `POST /image` | [`ImageSettings`] | sandbox | Takes the image's settings, with no warm-up |
 //! | `POST /identity` | [`Identity`] | sandbox | Turns a restored snapshot into one particular sandbox |
 //! | `POST /resume` | [`Clock`] | sandbox | Sets the wall clock of a restored guest that stays the same sandbox |
 //! | `POST /clock` | [`Clock`] | sandbox | Sets the wall clock |
@@ -126,8 +126,10 @@ pub enum Role {
 }
 
 /// What a template's image says about its commands.
+///
+/// Manifests store it, and the cache keys of builds hash it. So a new field must be left out when it has its default.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Prepare {
+pub struct ImageSettings {
     pub env: BTreeMap<String, String>,
     /// A name or uid, with an optional `:group`. `None` means `user`.
     pub user: Option<String>,

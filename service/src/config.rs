@@ -40,7 +40,7 @@ pub fn parse<Arguments: Parser>(named: Option<&Path>) -> Result<Arguments, Error
 }
 
 /// Returns the keys of `command` that the installed file omits, or whose default there differs from the program's.
-pub fn misdescribed(command: &Command) -> Vec<String> {
+pub fn sample_mismatches(command: &Command) -> Vec<String> {
     let is_described = |key: &str, flag: &Arg| {
         let value = known().find(|(name, _)| *name == key).and_then(|(_, value)| value.parse::<Value>().ok());
         let words = value.and_then(|value| arguments_for(flag, &value).ok());

@@ -33,7 +33,7 @@ impl Store {
     /// Fails if this node could not share the store with others. A store that is down, or has not answered within
     /// `limit`, passes for now. That is safe, because [`Store::create_record`] runs the check before it relies on the
     /// store.
-    pub async fn check_fit(&self, limit: Duration) -> Result<()> {
+    pub async fn check_shareable(&self, limit: Duration) -> Result<()> {
         let store = self.clone();
         let check = tokio::spawn(async move { store.check_conditional_writes().await });
         match tokio::time::timeout(limit, check).await {

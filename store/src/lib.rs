@@ -44,7 +44,7 @@ pub use collect::{Collected, Collection};
 pub use cut::Cut;
 pub use error::{Error, Result};
 pub use objects::Counters;
-pub use peers::{Peers, Wanted};
+pub use peers::{FrameRequest, Peers};
 pub use records::{Listed, Record};
 pub use upload::Upload;
 

@@ -20,8 +20,8 @@ use crate::{Error, Result, Store};
 const OVERHEAD: usize = 160;
 
 pub trait Peers: Send + Sync {
-    /// Returns another node's [`Store::serve`] after [`Wanted::verified`], or `None` to have this node read the store.
-    fn fetch<'a>(&'a self, wanted: &'a Wanted) -> BoxFuture<'a, Option<Vec<Bytes>>>;
+    /// Returns another node's [`Store::serve`] after [`FrameRequest::verified`], or `None` to have this node read the store.
+    fn fetch<'a>(&'a self, wanted: &'a FrameRequest) -> BoxFuture<'a, Option<Vec<Bytes>>>;
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ struct Frame {
 
 /// Some frames of one piece, as they are stored.
 #[derive(Serialize, Deserialize)]
-pub struct Wanted {
+pub struct FrameRequest {
     piece: Digest,
     frames: Vec<Frame>,
 }
@@ -43,7 +43,7 @@ impl Frame {
     }
 }
 
-impl Wanted {
+impl FrameRequest {
     pub fn piece(&self) -> &[u8; 32] {
         &self.piece
     }
@@ -101,7 +101,7 @@ impl Store {
     }
 
     /// Serves frames from memory or the store, never from a further node. Concurrent callers share one request.
-    pub async fn serve(&self, wanted: &Wanted) -> Result<Vec<Bytes>> {
+    pub async fn serve(&self, wanted: &FrameRequest) -> Result<Vec<Bytes>> {
         let sharing = self.sharing.get().filter(|_| wanted.is_in_order());
         let sharing = sharing.ok_or_else(|| Error::Invalid("these frames cannot be served".to_owned()))?;
         let frames = {
@@ -148,7 +148,7 @@ impl Store {
     /// Returns the stored bytes from the first of these frames to the last, with zeros in the gaps.
     pub(crate) async fn through_peers(&self, sharing: &Sharing, piece: &Piece, numbers: &[usize]) -> Result<Bytes> {
         let frame = |number: &usize| Frame { place: piece.stored_range(*number), digest: piece.frames[*number].digest };
-        let wanted = Wanted { piece: piece.name, frames: numbers.iter().map(frame).collect() };
+        let wanted = FrameRequest { piece: piece.name, frames: numbers.iter().map(frame).collect() };
         let frames = match sharing.peers.fetch(&wanted).await {
             Some(frames) => frames,
             None => self.serve(&wanted).await?,

@@ -92,11 +92,7 @@ impl Store {
     }
 
     /// Leaves out the blobs that an earlier upload has finished. The caller must already have pinned them.
-    async fn without_finished<'a>(
-        &self,
-        all: Vec<Pending<'a>>,
-        announced: &mut Announced,
-    ) -> Result<Vec<Pending<'a>>> {
+    async fn without_finished<'a>(&self, all: Vec<Pending<'a>>, announced: &mut Announced) -> Result<Vec<Pending<'a>>> {
         let (mut pending, mut whole) = (Vec::new(), Vec::new());
         for mut blob in all {
             match blob.earlier.take() {

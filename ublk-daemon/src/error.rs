@@ -16,9 +16,9 @@ pub enum Error {
     #[error("there is no account named {0}; create it, or pass --server-user")]
     UnknownUser(String),
     #[error(transparent)]
-    Host(#[from] aenv_host::Lack),
+    Host(#[from] aenv_host::UnmetRequirement),
     #[error("{0}; or pass --allow-emulation, which is slow and no security boundary")]
-    NoKvm(aenv_host::Lack),
+    NoKvm(aenv_host::UnmetRequirement),
     #[error("cannot read {path}: {source}; `aenv prepare` makes the guest's files")]
     GuestFiles { path: PathBuf, source: io::Error },
     #[error("{what} must be {rule}")]

@@ -135,7 +135,7 @@ fn serve(settings: Settings) -> Result<()> {
 
 #[test]
 fn the_settings_file_has_every_key_with_its_default() {
-    assert_eq!(config::misdescribed(&<Arguments as clap::CommandFactory>::command()), [""; 0]);
+    assert_eq!(config::sample_mismatches(&<Arguments as clap::CommandFactory>::command()), [""; 0]);
 }
 
 #[test]

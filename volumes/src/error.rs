@@ -18,7 +18,7 @@ pub enum Error {
     #[error("volume {volume} is mounted in sandbox {sandbox}; kill that first")]
     Mounted { volume: String, sandbox: String },
     #[error("volume {0} is mounted in a sandbox that is starting; wait for it, and kill that first")]
-    Held(String),
+    InUse(String),
 
     #[error("no such file or directory")]
     NotFound,

@@ -81,7 +81,7 @@ pub struct Volumes {
     by_id: RwLock<HashMap<String, Arc<Volume>>>,
     /// This lock is held while a volume is made, so that no name is given twice.
     creating: Mutex<()>,
-    /// How many [`Hold`]s each volume has.
+    /// How many [`VolumeGuard`]s each volume has.
     holds: Mutex<HashMap<String, usize>>,
     clients: Arc<Clients>,
     workers: Arc<Semaphore>,
@@ -89,12 +89,12 @@ pub struct Volumes {
 }
 
 /// Keeps a volume from being deleted.
-pub struct Hold {
+pub struct VolumeGuard {
     volumes: Arc<Volumes>,
     id: String,
 }
 
-impl Drop for Hold {
+impl Drop for VolumeGuard {
     fn drop(&mut self) {
         let mut holds = self.volumes.holds.lock();
         if let Some(count) = holds.remove(&self.id).filter(|&count| count > 1) {
@@ -198,11 +198,11 @@ impl Volumes {
     }
 
     /// Keeps a volume from being deleted. Returns `None` if there is no such volume.
-    pub fn hold(self: &Arc<Self>, id: &str) -> Option<Hold> {
+    pub fn hold(self: &Arc<Self>, id: &str) -> Option<VolumeGuard> {
         let mut holds = self.holds.lock();
         self.by_id.read().get(id)?;
         *holds.entry(id.into()).or_default() += 1;
-        Some(Hold { volumes: self.clone(), id: id.into() })
+        Some(VolumeGuard { volumes: self.clone(), id: id.into() })
     }
 
     /// Deletes a volume, unless it is held or `user` names a sandbox that mounts it. No hold changes while `user` runs.
@@ -215,7 +215,7 @@ impl Volumes {
                 return Err(Error::Mounted { volume: id.into(), sandbox });
             }
             if holds.contains_key(id) {
-                return Err(Error::Held(id.into()));
+                return Err(Error::InUse(id.into()));
             }
             self.by_id.write().remove(id).ok_or_else(|| Error::UnknownVolume(id.into()))?
         };

@@ -115,7 +115,7 @@ impl From<aenv_volumes::Error> for ApiError {
             Error::NameTaken(_) | Error::TooManyVolumes | Error::Exists | Error::IsDirectory | Error::NotDirectory => {
                 StatusCode::CONFLICT
             }
-            Error::Mounted { .. } | Error::Held(_) => StatusCode::CONFLICT,
+            Error::Mounted { .. } | Error::InUse(_) => StatusCode::CONFLICT,
             _ if error.is_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ => {
                 tracing::error!("{error}");

@@ -7,7 +7,9 @@ use std::time::Duration;
 use aenv_api_types::{IDEMPOTENCY_HEADER, Operation, RawResponse, ResponseBody, SortTimes, client};
 use aenv_cluster::directory::NodeIndex;
 use aenv_cluster::rpc::{CallError, Client};
-use aenv_cluster::wire::{NAMES_CHANGED_HEADER, ORIGIN_HEADER, REQUEST_HEADER, SANDBOX_HEADER, SORT_TIMES_HEADER, UNFIT_HEADER};
+use aenv_cluster::wire::{
+    NAMES_CHANGED_HEADER, ORIGIN_HEADER, REQUEST_HEADER, SANDBOX_HEADER, SORT_TIMES_HEADER, UNFIT_HEADER,
+};
 use aenv_cluster::{Channel, Key};
 use axum::body::{Body, to_bytes};
 use axum::http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};

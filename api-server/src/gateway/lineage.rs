@@ -55,7 +55,13 @@ impl Lineage {
     }
 
     /// A template from which nothing has been made yet is added to the tree.
-    async fn id_of_name(&self, caller: &Caller, nodes: &[NodeClient], name: &str, tree: &mut Tree) -> Answer<Option<String>> {
+    async fn id_of_name(
+        &self,
+        caller: &Caller,
+        nodes: &[NodeClient],
+        name: &str,
+        tree: &mut Tree,
+    ) -> Answer<Option<String>> {
         let snapshot = self.names.find_snapshot(caller, name).await;
         if !is_not_found(&snapshot) {
             return Ok(Some(snapshot?.snapshot_id));

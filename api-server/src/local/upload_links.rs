@@ -46,7 +46,8 @@ impl UploadLinks {
         if code.parse::<blake3::Hash>().ok()? != self.code_of(claims) {
             return None;
         }
-        let [expires, template, hash, team] = Vec::from_iter(claims.splitn(4, '-').map(str::to_owned)).try_into().ok()?;
+        let [expires, template, hash, team] =
+            Vec::from_iter(claims.splitn(4, '-').map(str::to_owned)).try_into().ok()?;
         let is_valid = self.started.elapsed().as_secs() < expires.parse().ok()?;
         is_valid.then(|| UploadTarget { team: team.into(), template, hash })
     }

@@ -31,7 +31,8 @@ impl Advertised {
         failed.sort_by_key(|failure| failure.failed_at);
         let snapshots = checkpoints.into_iter().map(|info| info.checkpoint.id.clone()).collect();
         let (origins, failures) = (LruCache::new(MAX_ORIGINS), LruCache::new(MAX_RECENT));
-        let mut advertised = Self { origins, snapshots, failures, requests: Vec::new(), fetched_bytes: 0, has_changed: true };
+        let mut advertised =
+            Self { origins, snapshots, failures, requests: Vec::new(), fetched_bytes: 0, has_changed: true };
         failed.iter().for_each(|failure| advertised.add_failure(&failure.id));
         advertised
     }

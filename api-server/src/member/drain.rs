@@ -141,8 +141,11 @@ impl Member {
             waiting.rotate_left(first);
             let mut refused = HashSet::new();
             for info in waiting {
-                let kind =
-                    (info.evicted.clone().map(|evicted| evicted.fingerprint), info.team.clone(), needs_home_node(&info));
+                let kind = (
+                    info.evicted.clone().map(|evicted| evicted.fingerprint),
+                    info.team.clone(),
+                    needs_home_node(&info),
+                );
                 if !refused.contains(&kind) && !self.resume_anywhere(&info.id).await {
                     refused.insert(kind);
                 }

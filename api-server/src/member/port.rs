@@ -19,8 +19,8 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::{Member, service};
-use crate::control::{Forwarded, OnlySandbox};
 use crate::control::error::Unfit;
+use crate::control::{Forwarded, OnlySandbox};
 use crate::dispatch::Dispatcher;
 use crate::transport::listener::{Handler, call};
 

@@ -17,7 +17,7 @@ use aenv_cluster::wire::{
 use aenv_orchestrator::{
     BuildStatus, CheckpointInfo, DeadNode, Error, LeaseRecord, NewFork, RequestKey, Resume, SandboxInfo, Team,
 };
-use aenv_store::Wanted;
+use aenv_store::FrameRequest;
 use axum::Router;
 use axum::body::Bytes;
 use futures_util::stream::BoxStream;
@@ -135,7 +135,7 @@ impl node_server::Node for Service {
 
     async fn read_frames(&self, request: Request<ReadFramesRequest>) -> Reply<ReadFramesResponse> {
         reply(async {
-            let wanted: Wanted = from_json(&request.get_ref().wanted_json)?;
+            let wanted: FrameRequest = from_json(&request.get_ref().wanted_json)?;
             let frames = self.0.node.cluster.store().serve(&wanted).await.map_err(Error::Store)?;
             Ok(ReadFramesResponse { data: frames.concat().into() })
         })

@@ -148,7 +148,12 @@ impl Proxy {
 
 /// Checks a request for a sandbox that is not public. The agent's port wants the access token, and any other port the
 /// traffic token.
-pub fn require_token<B>(request: &Request<B>, port: u16, access_token: &str, traffic_token: &str) -> Result<(), ApiError> {
+pub fn require_token<B>(
+    request: &Request<B>,
+    port: u16,
+    access_token: &str,
+    traffic_token: &str,
+) -> Result<(), ApiError> {
     let (status, problem) = match request.headers().get(TRAFFIC_TOKEN_HEADER) {
         _ if port == ENVD_PORT && route::is_authorised(request, access_token) => return Ok(()),
         _ if port == ENVD_PORT => (StatusCode::UNAUTHORIZED, "wants its X-Access-Token".to_owned()),

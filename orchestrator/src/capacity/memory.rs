@@ -27,7 +27,7 @@ pub(crate) struct MemoryGauge {
 /// The host's total and available MiB.
 pub(crate) fn host_memory() -> (u64, u64) {
     let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let mib = |name| aenv_host::figure(&report, name).unwrap_or(u64::MAX) >> 10;
+    let mib = |name| aenv_host::parse_stat(&report, name).unwrap_or(u64::MAX) >> 10;
     (mib("MemTotal:"), mib("MemAvailable:"))
 }
 

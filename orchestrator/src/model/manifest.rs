@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use aenv_proto::guest::{Prepare, Protocol};
+use aenv_proto::guest::{ImageSettings, Protocol};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
@@ -32,7 +32,7 @@ pub struct Manifest {
     #[serde(rename = "shape")]
     pub size: VmSize,
     /// What a guest that boots from the disk must be told about its image.
-    pub image: Prepare,
+    pub image: ImageSettings,
     pub disk_layers: Vec<String>,
     pub memory: Option<Memory>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -77,7 +77,7 @@ pub struct Memory {
 
 impl Manifest {
     /// Returns the manifest of a VM with an empty disk.
-    pub fn new(size: VmSize, image: Prepare) -> Self {
+    pub fn new(size: VmSize, image: ImageSettings) -> Self {
         let (disk_layers, memory, drives, bundles) = Default::default();
         Self { size, image, disk_layers, memory, drives, bundles, protocol: Protocol::CURRENT }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aenv_egress::Policy;
-use aenv_proto::guest::{Prepare, Protocol, VolumeMount};
+use aenv_proto::guest::{ImageSettings, Protocol, VolumeMount};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -52,7 +52,7 @@ pub struct SandboxInfo {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) sessions: Option<Sessions>,
     pub(crate) env: BTreeMap<String, String>,
-    pub(crate) image: Prepare,
+    pub(crate) image: ImageSettings,
     /// The descriptions of the drives, without their data.
     #[serde(default)]
     pub(crate) drives: Vec<Drive>,

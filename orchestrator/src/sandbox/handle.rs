@@ -123,7 +123,8 @@ impl Sandbox {
 
     /// Returns false if another node has resumed or killed the paused sandbox, which has then ended here.
     pub async fn is_still_here(&self) -> bool {
-        let is_shared = self.info().pause_record().is_some_and(|key| self.shared.ownership.may_be_known_elsewhere(&key));
+        let is_shared =
+            self.info().pause_record().is_some_and(|key| self.shared.ownership.may_be_known_elsewhere(&key));
         if is_shared && self.ask(Command::RereadPause).await.is_err() && self.interrupt.reason().is_some() {
             self.until_gone().await;
             return false;

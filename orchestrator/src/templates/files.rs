@@ -62,8 +62,7 @@ impl Files {
         if hex::encode(digest.finalize()).eq_ignore_ascii_case(hash) {
             return partial.persist(paths.exact).map_err(|error| failed(error.error));
         }
-        let link =
-            tempfile::Builder::new().make_in(&self.0, |path| fs::hard_link(&partial, path)).map_err(failed)?;
+        let link = tempfile::Builder::new().make_in(&self.0, |path| fs::hard_link(&partial, path)).map_err(failed)?;
         link.persist(paths.of_template).map_err(|error| failed(error.error))?;
         partial.persist(paths.newest).map_err(|error| failed(error.error))
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aenv_oci::{Fetched, Image};
-use aenv_proto::guest::Prepare;
+use aenv_proto::guest::ImageSettings;
 use aenv_service::tasks::run_blocking;
 use jiff::Timestamp;
 use tempfile::NamedTempFile;
@@ -86,7 +86,7 @@ impl Recipe {
 }
 
 /// Returns the settings that `docker exec` would use for the image.
-pub(super) fn docker_settings(image: &Image) -> Prepare {
+pub(super) fn docker_settings(image: &Image) -> ImageSettings {
     let mut settings = settings_of(&image.config);
     settings.user.get_or_insert_with(|| "root".to_owned());
     settings.workdir.get_or_insert_with(|| "/".to_owned());
@@ -94,7 +94,7 @@ pub(super) fn docker_settings(image: &Image) -> Prepare {
 }
 
 /// Refuses the settings of an image that Docker would not start.
-pub(super) fn runnable(settings: Prepare) -> Result<Prepare> {
+pub(super) fn runnable(settings: ImageSettings) -> Result<ImageSettings> {
     if settings.workdir.as_ref().is_some_and(|workdir| !workdir.starts_with('/')) {
         let rule = "an absolute path, as Docker requires too; build a template on the image with a WORKDIR step";
         return Err(Error::Invalid { what: "the image's WorkingDir", rule });
@@ -164,12 +164,12 @@ impl TemplateService {
         (worker.build_log, worker.cancel) = (build_log.clone(), job.cancel.clone());
         let is_e2bs = self.build_user == BuildUser::AsE2b;
         let settings_for = |image: &Image| match docker_settings(image) {
-            settings if is_e2bs => Ok(Prepare { workdir: None, ..settings }),
+            settings if is_e2bs => Ok(ImageSettings { workdir: None, ..settings }),
             settings if steps.is_empty() => runnable(settings),
             // Docker builds on an image that it would not run.
             settings => {
                 let workdir = settings.workdir.map(|path| Path::new("/").join(path).to_string_lossy().into_owned());
-                Ok(Prepare { workdir, ..settings })
+                Ok(ImageSettings { workdir, ..settings })
             }
         };
         let (mut default_size, limit_mib) = (self.builder.size, request.sizes.disk_mib);

@@ -5,7 +5,7 @@ use std::io::{self, Cursor, Read};
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_proto::guest::{
-    CONTROL_PORT, Clock, CopyFiles, Identity, Lag, LayerOutcome, LogLine, Prepare, Protocol, Role, Run, RunEvent,
+    CONTROL_PORT, Clock, CopyFiles, Identity, ImageSettings, Lag, LayerOutcome, LogLine, Protocol, Role, Run, RunEvent,
     Trust, Usage, VolumeMount, Wake,
 };
 use futures_util::{StreamExt, TryStreamExt};
@@ -76,11 +76,11 @@ impl Agent {
         self.0.protocol
     }
 
-    pub async fn prepare(&mut self, prepare: &Prepare) -> Result<()> {
+    pub async fn prepare(&mut self, prepare: &ImageSettings) -> Result<()> {
         self.call(Method::POST, "/prepare", http::json(prepare)).await
     }
 
-    pub async fn set_image(&mut self, image: &Prepare) -> Result<()> {
+    pub async fn set_image(&mut self, image: &ImageSettings) -> Result<()> {
         self.call(Method::POST, "/image", http::json(image)).await
     }
 

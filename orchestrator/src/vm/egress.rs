@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_egress::{Access, Router, Policy, Reports};
-use aenv_proto::daemon::{DIAL_GUEST, DIAL_EGRESS};
+use aenv_egress::{Access, Policy, Reports, Router};
+use aenv_proto::daemon::{DIAL_EGRESS, DIAL_GUEST};
 use aenv_service::tasks::spawn_background;
 use tokio::net::TcpSocket;
 use tokio::sync::watch;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_egress::VolumeServer;
 use aenv_proto::guest::{Protocol, VolumeMount};
 use aenv_service::tasks::run_blocking;
-use aenv_volumes::{Grant, Hold, Volumes};
+use aenv_volumes::{Grant, VolumeGuard, Volumes};
 
 use crate::model::{Error, Result, SandboxInfo};
 
@@ -50,7 +50,7 @@ impl VolumeMounter {
     }
 
     /// Keeps these volumes from being deleted under a sandbox that is still starting, and that no deletion can find yet.
-    pub fn hold(&self, list: &[VolumeMount]) -> Result<Vec<Hold>> {
+    pub fn hold(&self, list: &[VolumeMount]) -> Result<Vec<VolumeGuard>> {
         list.iter()
             .map(|mount| self.0.hold(&mount.id).ok_or_else(|| Error::VolumeDeleted(mount.name.clone())))
             .collect()

@@ -31,7 +31,7 @@ use self::storage::{Directory, HostDirectory};
 use self::top::{Health, Top};
 use self::view::{Location, View};
 use crate::error::Named;
-use crate::{Error, Layer, Mover, Result, Stack, bounds};
+use crate::{Error, Layer, Result, Stack, Transfer, bounds};
 
 /// A writable disk of whole sectors: a top that takes the writes, any tops sealed earlier, and a lower stack.
 ///
@@ -148,24 +148,24 @@ impl Disk {
     }
 
     /// Reads without a buffer, if the range is contiguous in a file that has no checksums. Returns whether it did.
-    pub fn read_with(&self, offset: u64, len: u64, mover: impl Mover) -> Result<bool> {
+    pub fn read_with(&self, offset: u64, len: u64, transfer: impl Transfer) -> Result<bool> {
         let range = bounds::sectors(offset, len, self.size)?;
         if range.is_empty() {
             return Ok(false);
         }
         let (place, end) = self.view.read().locate(range.clone());
         let is_read = match place {
-            Location::Top(top) if end == range.end => top.transfer(offset, mover).map(|()| true)?,
-            Location::Lower if end == range.end => self.lower().read_with(range, mover)?,
+            Location::Top(top) if end == range.end => top.transfer(offset, transfer).map(|()| true)?,
+            Location::Lower if end == range.end => self.lower().read_with(range, transfer)?,
             _ => false,
         };
         self.health.check().map(|()| is_read)
     }
 
-    /// Stores what `mover` writes.
-    pub fn write_with(&self, offset: u64, len: u64, mover: impl Mover) -> Result<()> {
+    /// Stores what `transfer` writes.
+    pub fn write_with(&self, offset: u64, len: u64, transfer: impl Transfer) -> Result<()> {
         let range = bounds::sectors(offset, len, self.size)?;
-        self.change(&range, Content::Data, |top| top.transfer(offset, mover))
+        self.change(&range, Content::Data, |top| top.transfer(offset, transfer))
     }
 
     /// Makes a range read as zeros, whatever lies below, and gives its space in the top back to the host.

@@ -12,7 +12,7 @@ use super::log::{Content, Seal};
 use super::storage::{Directory, StoredFile};
 use crate::error::{Named, damaged, require};
 use crate::lsmt::{self, FRAME, Mapping};
-use crate::{Error, Layer, Mover, Result, Source};
+use crate::{Error, Layer, Result, Source, Transfer};
 
 /// Whether a sync has failed. A disk shares this with the layers that it has sealed.
 ///
@@ -92,8 +92,8 @@ impl Top {
         self.file.write(data, FRAME + offset).named(&self.name)
     }
 
-    pub fn transfer(&self, offset: u64, mover: impl Mover) -> Result<()> {
-        self.file.descriptor().and_then(|file| mover(file, FRAME + offset)).named(&self.name)
+    pub fn transfer(&self, offset: u64, transfer: impl Transfer) -> Result<()> {
+        self.file.descriptor().and_then(|file| transfer(file, FRAME + offset)).named(&self.name)
     }
 
     pub fn release(&self, range: &Range<u64>) -> Result<()> {

@@ -64,14 +64,14 @@ async fn refusals_are_transient_and_do_not_echo_the_request() {
 #[tokio::test]
 async fn no_record_is_created_in_a_store_that_ignores_conditions() {
     let store = store_that_answers("200 OK\r\netag: \"1\"", "<DeleteResult></DeleteResult>").await;
-    assert_fails(store.check_fit(Duration::MAX).await, false, &["If-None-Match"]);
+    assert_fails(store.check_shareable(Duration::MAX).await, false, &["If-None-Match"]);
     assert_fails(store.create_record("claims/a", &record(&[])).await, false, &["If-None-Match"]);
 }
 
 #[tokio::test]
 async fn a_store_that_is_down_is_checked_later() {
     let store = store_that_answers("503 Slow Down", "").await;
-    store.check_fit(Duration::MAX).await.unwrap();
+    store.check_shareable(Duration::MAX).await.unwrap();
     assert_fails(store.create_record("claims/a", &record(&[])).await, true, &["unavailable"]);
 }
 

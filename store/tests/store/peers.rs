@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use aenv_store::{Peers, Store, Wanted};
+use aenv_store::{FrameRequest, Peers, Store};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, try_join_all};
@@ -11,7 +11,7 @@ use crate::support::*;
 struct Through(Option<Store>, fn(&mut Vec<u8>));
 
 impl Peers for Through {
-    fn fetch<'a>(&'a self, wanted: &'a Wanted) -> BoxFuture<'a, Option<Vec<Bytes>>> {
+    fn fetch<'a>(&'a self, wanted: &'a FrameRequest) -> BoxFuture<'a, Option<Vec<Bytes>>> {
         async move {
             let mut bytes = self.0.as_ref()?.serve(wanted).await.ok()?.concat();
             self.1(&mut bytes);

@@ -76,7 +76,7 @@ impl Cgroup {
 
     pub fn has_met_oom_killer(&self) -> bool {
         let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
-        aenv_host::figure(&events, "oom_kill").is_some_and(|count| count != 0)
+        aenv_host::parse_stat(&events, "oom_kill").is_some_and(|count| count != 0)
     }
 
     /// Measures the process in this cgroup, if it is still there. This needs no controller.
@@ -89,9 +89,10 @@ impl Cgroup {
         let starved = pressure.split_whitespace().find_map(|word| word.strip_prefix("total=")?.parse().ok());
         Some(Load {
             starved_micros: starved.unwrap_or(0),
-            cpu_micros: aenv_host::figure(&read(self.0.join("cpu.stat"))?, "usage_usec")?,
-            private_bytes: (aenv_host::figure(&status, "RssAnon:")? + aenv_host::figure(&status, "RssShmem:")?) << 10,
-            peak_bytes: aenv_host::figure(&status, "VmHWM:")? << 10,
+            cpu_micros: aenv_host::parse_stat(&read(self.0.join("cpu.stat"))?, "usage_usec")?,
+            private_bytes: (aenv_host::parse_stat(&status, "RssAnon:")? + aenv_host::parse_stat(&status, "RssShmem:")?)
+                << 10,
+            peak_bytes: aenv_host::parse_stat(&status, "VmHWM:")? << 10,
         })
     }
 

@@ -119,8 +119,7 @@ impl Daemon for Service {
 
     async fn measure_vms(&self, _: Request<Empty>) -> RpcResult<wire::Loads> {
         let load = |vm: &Arc<Vm>| Some((vm.id.to_string(), vm.domain.cgroup.load()?));
-        self.blocking(move |manager| Ok(wire::Loads { vms: manager.vms().iter().filter_map(load).collect() }))
-            .await
+        self.blocking(move |manager| Ok(wire::Loads { vms: manager.vms().iter().filter_map(load).collect() })).await
     }
 
     async fn prepare_capture(&self, request: Request<wire::VmId>) -> RpcResult<Empty> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use aenv_proto::daemon::jail::API_SOCKET;
-use aenv_proto::daemon::{DIAL_BLOB, DIAL_GUEST, DIAL_EGRESS, DIAL_VMM};
+use aenv_proto::daemon::{DIAL_BLOB, DIAL_EGRESS, DIAL_GUEST, DIAL_VMM};
 use aenv_service::tasks;
 use rustix::fs::FileType;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use overlaybd::{Disk, Mover};
+use overlaybd::{Disk, Transfer};
 use parking_lot::{RwLock, RwLockWriteGuard};
 use rustix::io::Errno;
 
@@ -103,19 +103,19 @@ impl Drive {
     }
 
     /// Reads without a copy, and returns whether that was possible. See [`Disk::read_with`].
-    pub fn read_with(&self, offset: u64, length: u64, mover: impl Mover) -> Result<bool, Errno> {
+    pub fn read_with(&self, offset: u64, length: u64, transfer: impl Transfer) -> Result<bool, Errno> {
         self.require_disk()?;
-        contain_panic(|| self.disk().read_with(offset, length, mover)).map_err(|error| self.domain.fail(&error))
+        contain_panic(|| self.disk().read_with(offset, length, transfer)).map_err(|error| self.domain.fail(&error))
     }
 
-    /// Writes without a copy. If the host's disk is full, `mover` is called again later.
+    /// Writes without a copy. If the host's disk is full, `transfer` is called again later.
     pub fn write_with(
         &self,
         offset: u64,
         length: u64,
-        mut mover: impl FnMut(BorrowedFd<'_>, u64) -> io::Result<()>,
+        mut transfer: impl FnMut(BorrowedFd<'_>, u64) -> io::Result<()>,
     ) -> Result<(), Errno> {
-        self.change(|disk| disk.write_with(offset, length, &mut mover))
+        self.change(|disk| disk.write_with(offset, length, &mut transfer))
     }
 
     /// Ends the VM because a front end could not transfer a request's bytes.

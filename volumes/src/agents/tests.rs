@@ -358,7 +358,7 @@ fn a_volume_is_not_deleted_while_it_is_held_or_mounted() {
     let id = volumes.find("", "shared").unwrap().id;
     let [first, second] = [(); 2].map(|()| volumes.hold(&id).unwrap());
     drop(first);
-    assert!(matches!(volumes.delete(&id, || None), Err(Error::Held(_))));
+    assert!(matches!(volumes.delete(&id, || None), Err(Error::InUse(_))));
     drop(second);
     assert!(matches!(volumes.delete(&id, || Some("sandbox".into())), Err(Error::Mounted { .. })));
     volumes.delete(&id, || None).unwrap();

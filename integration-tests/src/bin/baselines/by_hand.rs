@@ -18,7 +18,8 @@ use aenv_integration_tests::{Record, TestNode, run};
 use aenv_proto::daemon::jail::{API_SOCKET, DISK, INITRD, KERNEL, MEMORY, STATE, TAP};
 use aenv_proto::daemon::{Empty, Host, Vmm};
 use aenv_proto::guest::{
-    AGENT_ADDRESS, AGENT_MAC, CONTROL_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, PREFIX_LENGTH, Prepare,
+    AGENT_ADDRESS, AGENT_MAC, CONTROL_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, ImageSettings,
+    PREFIX_LENGTH,
 };
 use anyhow::{Result, ensure};
 use overlaybd::{Layer, Stack};
@@ -225,7 +226,7 @@ impl ByHand {
         }
         // A plain guest is ready as it is. The interpreter's has to start its kernel.
         if interpreter {
-            let prepare = Prepare { interpreter, ..Prepare::default() };
+            let prepare = ImageSettings { interpreter, ..ImageSettings::default() };
             send(http_client().post(format!("http://{AGENT_ADDRESS}:{CONTROL_PORT}/prepare")).json(&prepare)).await?;
         }
         bench::command(&envd).await?;

@@ -154,7 +154,7 @@ pub async fn pressure(node: &TestNode, figures: &mut Figures) -> Result<()> {
     const LEFT_MIB: f64 = 1536.0;
     // Guests take far longer to fill memory than this does.
     let _ballast = std::hint::black_box(vec![1_u8; ((host("MemAvailable")? - LEFT_MIB) as usize) << 20]);
-    let kills = || Ok::<_, anyhow::Error>(aenv_host::figure(&std::fs::read_to_string("/proc/vmstat")?, "oom_kill"));
+    let kills = || Ok::<_, anyhow::Error>(aenv_host::parse_stat(&std::fs::read_to_string("/proc/vmstat")?, "oom_kill"));
     let (before, count) = (kills()?, (1.25 * LEFT_MIB / EACH_MIB).ceil() as usize);
     let sandboxes = try_join_all((0..count).map(|_| node.api.create(BASE, 3 * HOUR))).await?;
     let script = format!(

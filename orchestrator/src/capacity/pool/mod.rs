@@ -129,8 +129,10 @@ impl WarmPool {
     }
 
     pub fn status(&self) -> PoolStatus {
-        let [sandboxes_taken, prepared_vms_taken, misses] = self.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
-        let mut status = PoolStatus { size: self.size, sandboxes_taken, prepared_vms_taken, misses, ..PoolStatus::default() };
+        let [sandboxes_taken, prepared_vms_taken, misses] =
+            self.takes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let mut status =
+            PoolStatus { size: self.size, sandboxes_taken, prepared_vms_taken, misses, ..PoolStatus::default() };
         for (kind, queue) in &*self.queues.lock() {
             *if matches!(kind, Kind::Restored(_)) { &mut status.sandboxes } else { &mut status.prepared_vms } +=
                 queue.vms.len();

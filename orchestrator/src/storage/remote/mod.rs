@@ -76,7 +76,7 @@ impl RemoteStorage {
             true => tokio::time::timeout(IDENTITY_LIMIT, store.identity()).await.ok().and_then(|answer| answer.ok()),
             false => Some(store.identity().await?),
         };
-        store.check_fit(if is_known { RECHECK_LIMIT } else { Duration::MAX }).await?;
+        store.check_shareable(if is_known { RECHECK_LIMIT } else { Duration::MAX }).await?;
         if let Some(identity) = identity.filter(|identity| !is_known || facts.get("store") != Some(identity)) {
             if !blobs.is_empty() && facts.get("store") != Some(&identity) {
                 return Err(Error::OtherStore(facts.get("location").cloned().unwrap_or_default()));

@@ -3,7 +3,7 @@
 //! E2B makes one at once. Docker never does, so a Dockerfile may name an account before it adds it. Both kinds of
 //! template build if an account is made when a step first needs it, or else after the last step.
 
-use aenv_proto::guest::Prepare;
+use aenv_proto::guest::ImageSettings;
 
 use super::Action;
 
@@ -34,7 +34,7 @@ impl NamedAccounts {
     }
 
     /// Takes out those that must exist before this step.
-    pub fn needed_by(&mut self, action: &Action, settings: &Prepare) -> Vec<String> {
+    pub fn needed_by(&mut self, action: &Action, settings: &ImageSettings) -> Vec<String> {
         let is_needed = |name: &mut String| {
             let is = |spec: Option<&String>| spec.is_some_and(|spec| without_group(spec) == name);
             match action {
@@ -69,7 +69,8 @@ mod tests {
             let mut named = NamedAccounts::default();
             ["app:staff", "app", "root", "user", "1000:app"].into_iter().for_each(|spec| named.note(spec));
             let run = Action::Run { command: command.to_owned(), user: user.map(str::to_owned) };
-            let made = named.needed_by(&run, &Prepare { user: Some("app:staff".to_owned()), ..Prepare::default() });
+            let made = named
+                .needed_by(&run, &ImageSettings { user: Some("app:staff".to_owned()), ..ImageSettings::default() });
             assert_eq!([made.clone(), named.rest()].concat(), ["app"]);
             !made.is_empty()
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_oci::{Config, Image, Layer, Reference, Tar};
 use aenv_proto::daemon::Blobs;
-use aenv_proto::guest::{LayerOutcome, Prepare, Role};
+use aenv_proto::guest::{ImageSettings, LayerOutcome, Role};
 use aenv_service::tasks::{run_blocking, spawn_owned};
 use sha2::{Digest, Sha256};
 use tokio_util::task::AbortOnDropHandle;
@@ -45,10 +45,10 @@ impl Mounted {
 }
 
 /// What an image says about its commands.
-pub fn settings_of(config: &Config) -> Prepare {
+pub fn settings_of(config: &Config) -> ImageSettings {
     let Config { env, user, workdir, labels } = config.clone();
     let interpreter = labels.get(INTERPRETER_LABEL).is_some_and(|value| value == "true");
-    Prepare { env, user, workdir, interpreter, mounts: Vec::new() }
+    ImageSettings { env, user, workdir, interpreter, mounts: Vec::new() }
 }
 
 fn short(layer: &Layer) -> String {
@@ -181,7 +181,7 @@ impl BuildWorker<'_> {
 
     /// The disk grows for the layer's bytes and for its inodes. Only the guest learns for sure what those come to.
     async fn apply(&mut self, layer: &Layer, tar: &Tar, disk: &Disk, size: VmSize, limit_mib: u32) -> Result<Capture> {
-        let outline = |disk_mib| Manifest::new(VmSize { disk_mib, ..size }, Prepare::default());
+        let outline = |disk_mib| Manifest::new(VmSize { disk_mib, ..size }, ImageSettings::default());
         let expected_bytes = (disk.data_bytes + tar.bytes()).max(tar.estimated_files() * BYTES_PER_INODE);
         let mut disk_mib = room_for(expected_bytes, disk.size_mib(), limit_mib);
         loop {
@@ -216,7 +216,7 @@ impl BuildWorker<'_> {
             Claim::Cached(cached) => return Ok(cached),
             Claim::Missing(making) => making,
         };
-        let outline = Manifest::new(size, Prepare::default());
+        let outline = Manifest::new(size, ImageSettings::default());
         let vm = self.guest(&outline, Role::Builder).await?;
         vm.while_alive(LAYER_LIMIT, async { Agent::connect(&vm.connector).await?.format().await }).await?;
         self.builder.remember(key, vm.capture_disk(&outline).await?.manifest_ref, 0).await
@@ -263,7 +263,7 @@ impl BuildWorker<'_> {
         };
         let blobs: RemoteBlobs = image.layers.iter().map(remote).collect();
         let mut manifest =
-            Manifest { disk_layers: ids.clone(), ..Manifest::new(self.builder.size, Prepare::default()) };
+            Manifest { disk_layers: ids.clone(), ..Manifest::new(self.builder.size, ImageSettings::default()) };
         let _readable = context.storage.adopt(manifest.clone(), &blobs).await?;
         let bytes = context.daemon.rpc().measure_stack(Blobs { ids }).await?.into_inner().bytes;
         manifest.size.disk_mib = u32::try_from(bytes.div_ceil(1 << 20)).unwrap_or(u32::MAX);

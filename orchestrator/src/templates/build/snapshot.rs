@@ -143,7 +143,7 @@ impl BuildWorker<'_> {
 #[test]
 fn a_plan_keeps_its_bytes() {
     let size = crate::model::VmSize { cpu_count: 1, memory_mib: 2, disk_mib: 3 };
-    let plan = Plan::new(Manifest::new(size, aenv_proto::guest::Prepare::default()));
+    let plan = Plan::new(Manifest::new(size, aenv_proto::guest::ImageSettings::default()));
     let expected = concat!(
         r#"{"outline":{"shape":{"cpu_count":1,"memory_mib":2,"disk_mib":3},"#,
         r#""image":{"env":{},"user":null,"workdir":null,"interpreter":false},"#,

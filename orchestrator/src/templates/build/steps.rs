@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aenv_oci::Fetched;
-use aenv_proto::guest::{CopyFiles, Prepare, Role, Run, RunKind};
+use aenv_proto::guest::{CopyFiles, ImageSettings, Role, Run, RunKind};
 use aenv_service::tasks::run_blocking;
 use serde::Serialize;
 
@@ -77,7 +77,7 @@ impl fmt::Display for Action {
 
 impl Action {
     /// Changes the settings, and returns what is left to do to the disk.
-    fn apply(&self, settings: &mut Prepare) -> Result<Option<Self>> {
+    fn apply(&self, settings: &mut ImageSettings) -> Result<Option<Self>> {
         let mut variables = settings.env.clone();
         variables.entry("PATH".to_owned()).or_insert_with(|| DEFAULT_PATH.to_owned());
         let expand = |text: &String| expand(text, &variables);
@@ -125,7 +125,7 @@ impl BuildWorker<'_> {
     pub async fn run_steps(
         &mut self,
         mut disk: Disk,
-        settings: &mut Prepare,
+        settings: &mut ImageSettings,
         size: VmSize,
         steps: &[BuildStep],
         uploads: &Uploads,
@@ -189,7 +189,7 @@ impl BuildWorker<'_> {
         self.builder.remember(&key, captured.manifest_ref, disk.data_bytes + captured.added_bytes).await
     }
 
-    async fn carry_out(&self, vm: &Vm, settings: &Prepare, change: &Change, uploads: &Uploads) -> Result<()> {
+    async fn carry_out(&self, vm: &Vm, settings: &ImageSettings, change: &Change, uploads: &Uploads) -> Result<()> {
         let work = async {
             let mut agent = Agent::connect(&vm.connector).await?;
             agent.set_image(settings).await?;
@@ -237,7 +237,7 @@ mod tests {
 
     #[test]
     fn settings_build_on_those_before_them() {
-        let mut settings = Prepare::default();
+        let mut settings = ImageSettings::default();
         let env =
             |pairs: &[(&str, &str)]| Action::Env(pairs.iter().map(|(a, b)| (a.to_string(), b.to_string())).collect());
         let workdir = |path: &str| Action::Workdir(path.to_owned());

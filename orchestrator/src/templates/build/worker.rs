@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_egress::Policy;
-use aenv_proto::guest::{Prepare, Role};
+use aenv_proto::guest::{ImageSettings, Role};
 use aenv_service::tasks::spawn_background;
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
@@ -150,7 +150,8 @@ impl<'a> BuildWorker<'a> {
 
     async fn standby(&self, outline: &Manifest) -> Result<ManifestRef> {
         let (builder, host) = (self.builder, &self.builder.context.host);
-        let empty = Manifest { drives: outline.empty_drives(), ..Manifest::new(outline.size, Prepare::default()) };
+        let empty =
+            Manifest { drives: outline.empty_drives(), ..Manifest::new(outline.size, ImageSettings::default()) };
         let key = key("standby", (&host.fingerprint, &host.guest_fingerprint, &empty));
         let _making = (builder.making.lock(&key).await, Box::pin(builder.turn(&key)).await);
         if let Some(cached) = builder.cached(&key).await? {

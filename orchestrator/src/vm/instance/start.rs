@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aenv_egress::Router;
 use aenv_proto::daemon::{self as wire, Snapshot, StartVmRequest, Started};
-use aenv_proto::guest::Prepare;
+use aenv_proto::guest::ImageSettings;
 
 use super::{Vm, explain};
 use crate::daemon::vm_id;
@@ -120,7 +120,7 @@ impl Vm {
 
     /// Has the daemon make what a restore of that size, with no further drives, needs.
     pub async fn prepare(&self, size: VmSize) -> Result<()> {
-        let request = self.request(&Manifest::new(size, Prepare::default()));
+        let request = self.request(&Manifest::new(size, ImageSettings::default()));
         if let Err(status) = self.context.daemon.rpc().prepare_vm(request).await {
             return Err(explain(status.into(), self.destroy().await));
         }

@@ -8,7 +8,7 @@ use aenv_proto::daemon::CHUNK_BYTES;
 use overlaybd::Source;
 use tempfile::NamedTempFile;
 
-use super::{Entry, Location, BlobStore};
+use super::{BlobStore, Entry, Location};
 use crate::error::{Context, Error, Result};
 use crate::ids::BlobId;
 use crate::storage::cache::{self, PageCache};

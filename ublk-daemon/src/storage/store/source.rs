@@ -10,7 +10,7 @@ use aenv_proto::daemon::{BlobChunks, BlobData, Chunks, MAX_READ_BYTES};
 use overlaybd::{Checked, FileSource, Source};
 use parking_lot::{Mutex, RwLock};
 
-use super::{Location, SUMS, BlobStore};
+use super::{BlobStore, Location, SUMS};
 use crate::error::{Error, Result};
 use crate::ids::BlobId;
 use crate::storage::cache::{self, Cache, PageCache};

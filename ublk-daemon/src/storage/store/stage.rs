@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use overlaybd::Layer;
 
-use super::{Entry, Location, BlobStore};
+use super::{BlobStore, Entry, Location};
 use crate::error::{Context, Result};
 use crate::ids::BlobId;
 

@@ -11,7 +11,7 @@ use overlaybd::ChecksumWriter;
 use tempfile::NamedTempFile;
 
 use super::stage::WRITE_BUFFER;
-use super::{Entry, Location, SUMS, BlobStore};
+use super::{BlobStore, Entry, Location, SUMS};
 use crate::error::{Context, Error, Result, unless_absent};
 use crate::ids::BlobId;
 
