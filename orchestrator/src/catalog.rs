@@ -6,7 +6,9 @@ use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
+use std::thread::Builder;
 
+use aenv_service::threads::spawn_essential;
 use rusqlite::Connection;
 use rustix::fs::FallocateFlags;
 use serde::Serialize;
@@ -94,7 +96,8 @@ impl Catalog {
         database.pragma_update(None, "user_version", FORMAT)?;
 
         let (sender, jobs) = mpsc::channel::<Job>();
-        std::thread::spawn(move || jobs.into_iter().for_each(|job| job(&database)));
+        let serve = move || jobs.into_iter().for_each(|job| job(&database));
+        spawn_essential(Builder::new().name("catalog".to_owned()), serve).map_err(Error::io("start a thread"))?;
         let mut log = path.as_os_str().to_owned();
         log.push("-wal");
         // SQLite reuses this file. With room set aside in it, a snapshot can still be deleted to free a full disk.

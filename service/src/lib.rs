@@ -5,6 +5,7 @@ pub mod imports;
 pub mod logs;
 pub mod systemd;
 pub mod tasks;
+pub mod threads;
 
 use std::path::PathBuf;
 

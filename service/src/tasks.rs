@@ -56,7 +56,7 @@ async fn joined<T>(outcome: Result<T, tokio::task::JoinError>) -> T {
     }
 }
 
-fn message_of(panic: &dyn Any) -> &str {
+pub(crate) fn message_of(panic: &dyn Any) -> &str {
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("a panic without a message")
 }

@@ -11,7 +11,7 @@
 //! | `storage` | Blobs, the chunk cache, drives and memory images | Front ends |
 //! | `isolation` | Jails, cgroups, network slots and consoles | Layers |
 //! | `platform` | The choice of VMM and front end, and the fingerprints | VMs |
-//! | `helper`, `settings`, `threads`, `error`, `ids` | Plumbing for all of the above | |
+//! | `helper`, `settings`, `error`, `ids` | Plumbing for all of the above | |
 
 mod error;
 mod frontend;
@@ -23,7 +23,6 @@ mod platform;
 mod rpc;
 mod settings;
 mod storage;
-mod threads;
 mod vm;
 
 use std::process::ExitCode;
@@ -147,7 +146,7 @@ fn modules_import_in_one_direction() {
         &["storage"],
         &["isolation"],
         &["platform"],
-        &["helper", "settings", "threads"],
+        &["helper", "settings"],
         &["error"],
         &["ids"],
     ];

@@ -47,7 +47,8 @@ impl Volume {
         if !changes.has_thread {
             let volume = self.clone();
             // If the thread cannot be started, the next change tries again.
-            let spawned = std::thread::Builder::new().name("volume-sync".into()).spawn(move || volume.keep_syncing());
+            let thread = std::thread::Builder::new().name("volume-sync".into());
+            let spawned = aenv_service::threads::spawn_essential(thread, move || volume.keep_syncing());
             changes.has_thread = spawned.is_ok();
         }
     }

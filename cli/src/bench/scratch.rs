@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use aenv_api_types::{NewSnapshot, Snapshot};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Mutex;
-
-use aenv_api_types::{NewSnapshot, Snapshot};
 
 use super::{SETTLE, command};
 use crate::api::{Api, Sandbox};

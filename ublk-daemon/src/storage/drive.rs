@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use crate::error::is_lack_of_space;
 use crate::storage::cache::{OnMiss, ReadContext};
 use crate::storage::fault_domain::FaultDomain;
-use crate::threads::contain_panic;
+use crate::storage::panics::contain_panic;
 
 /// How long a write waits for room on a full host. After that, a sandbox that has ended misleads less than one that hangs.
 const SPACE_LIMIT: Duration = Duration::from_secs(60);

@@ -4,4 +4,5 @@ pub mod cache;
 pub mod drive;
 pub mod fault_domain;
 pub mod memory;
+mod panics;
 pub mod store;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use aenv_proto::daemon::{Blob, Blobs, Inventory, Vmm};
+use aenv_service::threads;
 
 use super::instance::Vm;
 use super::manager::VmManager;
@@ -14,7 +15,6 @@ use crate::error::{Context, Error, Result};
 use crate::frontend::page_cache;
 use crate::ids::BlobId;
 use crate::storage::cache::{OnMiss, ReadContext};
-use crate::threads;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// This gives about a tenth of a guest's share of a busy CPU, so the work yields to guests and is never starved.

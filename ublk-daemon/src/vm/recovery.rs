@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 use std::fs;
-
 use std::time::Duration;
 
 use aenv_proto::daemon::{DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET};
+use aenv_service::threads;
 use rustix::mount::MountFlags;
 
 use super::context::{VmContext, open_context};
@@ -16,7 +16,6 @@ use crate::frontend::ublk::{self, Device};
 use crate::ids::VmId;
 use crate::settings::Folders;
 use crate::storage::fault_domain::FaultDomain;
-use crate::threads;
 
 /// Removes every process, mount, device, udev rule and cgroup of the node. All snapshots stay on disk.
 pub fn teardown(folders: &Folders) -> Result<()> {

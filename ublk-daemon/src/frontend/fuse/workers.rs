@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use aenv_service::threads;
 use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode, OutHeader, WriteIn};
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
@@ -19,7 +20,6 @@ use rustix::io::Errno;
 
 use super::{Views, reads};
 use crate::error::{Context, Result};
-use crate::threads;
 
 /// The most that the kernel reads or writes in one request.
 const MAX_TRANSFER: usize = 1 << 20;

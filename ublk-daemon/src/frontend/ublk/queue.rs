@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
+use aenv_service::threads;
 use libublk_rs_sys as sys;
 use rustix::io::Errno;
 
@@ -15,7 +16,6 @@ use super::block_name;
 use super::control::Layout;
 use super::ring::{Request, Ring};
 use crate::storage::drive::Drive;
-use crate::threads;
 
 /// io_uring hands a buffered write to another thread, which costs more than copying a request below this size.
 const MIN_ZERO_COPY: u32 = 64 << 10;

@@ -18,8 +18,8 @@ use crate::helper::Job;
 use crate::ids::BlobId;
 use crate::storage::cache::{Cancellation, OnMiss, ReadContext};
 use crate::storage::fault_domain::FaultDomain;
+use crate::storage::panics::contain_panic;
 use crate::storage::store::{BlobStore, Trace};
-use crate::threads::contain_panic;
 
 /// A gap smaller than the image's size divided by this is preloaded too, which saves requests.
 const PRELOAD_GAP_DIVISOR: u64 = 4096;

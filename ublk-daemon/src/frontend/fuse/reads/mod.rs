@@ -5,6 +5,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use aenv_service::threads;
 use fuse_backend_rs::abi::fuse_abi::{InHeader, ReadIn};
 use rustix::io::Errno;
 
@@ -13,7 +14,6 @@ use super::views::View;
 use super::workers::reply;
 use crate::storage::cache::{OnMiss, ReadContext};
 use crate::storage::fault_domain::FaultDomain;
-use crate::threads;
 
 const STACK_BYTES: usize = 256 << 10;
 

@@ -1,14 +1,14 @@
-//! What a panic on one of the daemon's threads takes down. `aenv_service::tasks` does the same for async tasks.
+//! Supervised threads. [`crate::tasks`] does the same for async tasks.
 //!
-//! A thread that died silently would leave a guest waiting for ever. So a panic while a VM's data is read or written
-//! becomes an I/O error, which ends the VMs that depend on that data. Any other panic exits the daemon: guests outlive
-//! that, and the kernel sends their unanswered requests to the next daemon.
+//! A thread that died silently would leave a guest or a caller waiting for ever.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 
-/// Starts a thread whose panic exits the daemon. The thread may return.
+use crate::tasks::message_of;
+
+/// Starts a thread whose panic exits the process. The thread may return.
 pub fn spawn_essential(builder: Builder, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     builder.spawn(|| {
         if let Err(cause) = catch_panic(work) {
@@ -19,21 +19,9 @@ pub fn spawn_essential(builder: Builder, work: impl FnOnce() + Send + 'static) -
     })
 }
 
-/// Runs one request on a disk or a memory image, and turns a panic into an I/O error. Exiting would not help, as the
-/// next daemon would get the same request.
-pub fn contain_panic<T>(request: impl FnOnce() -> overlaybd::Result<T>) -> overlaybd::Result<T> {
-    catch_panic(request).unwrap_or_else(|cause| {
-        let source = io::Error::other(format!("the daemon has panicked: {cause}"));
-        Err(overlaybd::Error::Io { name: "a guest's request".to_owned(), source })
-    })
-}
-
 /// Turns a panic in `work` into its message.
 pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| match panic.downcast::<String>() {
-        Ok(message) => *message,
-        Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or("a panic without a message").to_owned(),
-    })
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| message_of(&*panic).to_owned())
 }
 
 #[cfg(test)]
