@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # release.sh [upgrade] [speed] [volumes]: builds the last release from this repository's history, and sets it beside today's code.
 #
-#   upgrade   the release stores sandboxes and snapshots with their memory, and today's node goes on with them
+#   upgrade   the release stores sandboxes and snapshots with their memory, and today's node or cluster goes on with them
 #   speed     times a command, a create and a snapshot on both, in turns
 #   volumes   does the same for work on a volume
 set -euo pipefail
@@ -26,7 +26,7 @@ once "$AENV_RELEASE" $RELEASE build_release
 python=(env -C "$tests/sdk" PYTHONPATH=. "$repo/target/test-env/bin/python" -B)
 for part; do
     case $part in
-    upgrade) "$tests/machine.sh" "${python[@]}" -m pytest -p no:cacheprovider -m full test_released{,_volumes}.py ;;
+    upgrade) "$tests/machine.sh" "${python[@]}" -m pytest -p no:cacheprovider -m full test_released{,_volumes,_cluster}.py ;;
     speed) "$tests/machine.sh" "${python[@]}" "$tests/against_release.py" ;;
     volumes) "$tests/machine.sh" "${python[@]}" "$tests/volume_speed.py" ;;
     esac

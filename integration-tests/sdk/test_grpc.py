@@ -327,6 +327,8 @@ def test_a_repeated_call_with_an_idempotency_key_makes_nothing_twice(tracker: Tr
     create, job = {"template": "base", "metadata": tracker.metadata}, {"job": uuid.uuid4().hex}
     it = json.loads(twice("Create", **create))["sandboxId"]
     twice("BatchCreate", requests=[create], copies=2)
+    batch = grpcurl("-rpc-header", f"idempotency-key: {'k' * 256}", "-d", json.dumps({"requests": [create]}), address())
+    assert "1 to 255 characters" in subprocess.check_output([*batch, f"{SERVICE}/BatchCreate"], text=True)
     [child] = json.loads(twice("Fork", sandbox_id=it, metadata=job))["children"]
     assert child["sandbox"]["metadata"] == tracker.metadata | job and len(tracker.listed()) == 4
     twice("CreateSnapshot", sandbox_id=it, metadata=job)

@@ -56,6 +56,14 @@ def test_get_host_works_over_http_2(sbx, authority):
     assert (version, headers["host"], headers["cookie"]) == ("2", host, "a=1; b=2")
 
 
+def test_the_network_settings_that_a_sandbox_reports_can_be_sent_back(tracker):
+    created = request("POST", "/sandboxes", {"templateID": "base", "timeout": 600, "metadata": tracker.metadata})
+    path = f"/sandboxes/{created.json()['sandboxID']}"
+    network = request("GET", path).json()["network"] | {"allowPublicTraffic": True, "denyOut": ["0.0.0.0/0"]}
+    assert request("PUT", f"{path}/network", network).status == 204
+    assert request("GET", path).json()["network"]["denyOut"] == ["0.0.0.0/0"]
+
+
 def test_a_sandbox_that_is_not_public_wants_its_token(tracker):
     network = {"allow_public_traffic": False, "mask_request_host": "app:${PORT}", "expose_localhost_ports": False}
     sandbox = tracker.create(network=network, lifecycle={"on_timeout": "pause", "auto_resume": True})

@@ -1,5 +1,9 @@
 """What the last release has stored, memory and agent included, works on today's node. `release.sh` runs these."""
 
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
 import e2b
 import pytest
 from released import ReleasedNode
@@ -13,11 +17,28 @@ def has_todays_agent(sandbox: e2b.Sandbox) -> bool:
     return sandbox.commands.run("echo $PPID").stdout == "0\n"
 
 
-def test_an_upgrade_keeps_every_state_and_renews_the_templates() -> None:
-    with ReleasedNode() as node:
+class EchoToken(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        self.wfile.write(f"HTTP/1.0 200 OK\r\n\r\n{self.headers['Token']}".encode())
+
+
+@pytest.fixture
+def service() -> Iterator[int]:
+    """Returns the port of a server that answers with the header `Token` of each request."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), EchoToken) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+def test_an_upgrade_keeps_every_state_and_renews_the_templates(service: int) -> None:
+    with ReleasedNode(AENV_OPEN=f"trainer.internal=127.0.0.1:{service}") as node:
         node.sdk.Template.build(e2b.Template().from_template("base").run_cmd("echo $SRANDOM >~/built"), "own")
         node.call("POST", "/volumes", 201, {"name": "data"})
-        running, paused = (node.sdk.Sandbox.create("own", timeout=3600, volume_mounts={"/data": "data"}) for _ in "ab")
+        node.call("POST", "/secrets", 201, {"name": "token", "value": "stored by the release"})
+        rules = {"trainer.internal": [{"transform": {"headers": {"Token": "${e2b.secrets.token}"}}}]}
+        options = {"timeout": 3600, "volume_mounts": {"/data": "data"}, "network": {"rules": rules}}
+        running, paused = (node.sdk.Sandbox.create("own", **options) for _ in "ab")
         built, echoes = running.files.read("built"), {}
         for sandbox in (running, paused):
             assert not has_todays_agent(sandbox)
@@ -29,6 +50,7 @@ def test_an_upgrade_keeps_every_state_and_renews_the_templates() -> None:
 
         node.upgrade()
 
+        assert mark_of(running) == running.sandbox_id
         paused.connect(timeout=3600)
         [child] = paused.fork(timeout=3600)
         restored = node.create(snapshot)
@@ -40,6 +62,8 @@ def test_an_upgrade_keeps_every_state_and_renews_the_templates() -> None:
             assert handle.wait().stdout == "alive\n"
             if sandbox is not restored:
                 assert sandbox.files.read("/data/log").split() == [running.sandbox_id, paused.sandbox_id]
+                sent = sandbox.commands.run(f"curl -sS http://trainer.internal:{service}/").stdout
+                assert sent == "stored by the release"
 
             # The node refuses what this agent would let pass.
             route = {"E2b-Sandbox-Id": sandbox.sandbox_id}

@@ -1,5 +1,6 @@
 """A gateway decodes each request and each answer, and encodes them again. Nothing may get lost on the way."""
 
+import json
 import os
 import urllib.request
 
@@ -75,3 +76,25 @@ def test_the_files_of_a_volume_stream_through_a_gateway(cluster):
     # The operator's key, which these calls also carry, is no token.
     second.call("GET", f"{content}/dir?path=/", 401)
     second.call("DELETE", f"/volumes/{volume['volumeID']}", 204)
+
+
+def test_a_gateway_has_the_limits_and_the_answers_of_a_node(cluster, template):
+    gateway, node = cluster.gateways[0], cluster.nodes[0]
+    body = {"templateID": "nosuch", "envVars": {f"V{number}": "x" * 120_000 for number in range(8)} | {"LAST": ""}}
+    body["envVars"]["LAST"] = "x" * ((1 << 20) - len(json.dumps(body)))
+    unused = f"/lineage?id={template.name}"
+    for server in (gateway, node):
+        server.call("POST", "/v2/sandboxes", 404, body)
+        server.call("POST", "/v2/sandboxes", 413, {**body, "timeout": 1})
+        assert [entry["id"] for entry in server.call("GET", unused, 200)] == [template.name]
+        assert "not found" in server.call("GET", "/sandboxes/%66ailed", 404)["message"]
+    node.call("POST", "/sandboxes/lost/recover", 501)
+
+    volume = gateway.call("POST", "/volumes", 201, {"name": "sized"})
+    with_volume = {"templateID": template.name, "volumeMounts": [{"name": "sized", "path": "/data"}]}
+    assert {gateway.call("POST", "/node/size", 200, with_volume)["cpuCount"] for _ in range(12)} == {1}
+    gateway.call("DELETE", f"/volumes/{volume['volumeID']}", 204)
+
+    parent = gateway.sdk.Sandbox.create(template.name, timeout=TIMEOUT, metadata={"parent": "x" * 60_000})
+    for count in (1, 5):
+        assert "64 KiB" in post(gateway, parent, "fork", 400, count=count, metadata={"child": "x" * 60_000})["message"]
