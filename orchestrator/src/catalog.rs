@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, StorageError};
 
 /// Covers the tables and the records in them.
 const FORMAT: u32 = 1;
@@ -86,7 +86,7 @@ impl Catalog {
         let database = Connection::open(path)?;
         let format = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if format > FORMAT {
-            return Err(Error::CatalogVersion(format));
+            return Err(StorageError::CatalogVersion(format).into());
         }
         database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
         for table in TABLES {
@@ -130,7 +130,7 @@ impl Catalog {
     pub async fn sync(&self) -> Result<()> {
         let log = self.log.clone();
         let synced = tokio::task::spawn_blocking(move || File::open(&*log)?.sync_data()).await;
-        synced.unwrap_or_else(|panic| Err(panic.into())).map_err(Error::CatalogSync)
+        synced.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| StorageError::CatalogSync(error).into())
     }
 
     pub async fn delete(&self, table: Table, key: &str) -> Result<()> {
@@ -231,7 +231,7 @@ mod tests {
         let path = dir.path().join("db");
         Connection::open(&path).unwrap().pragma_update(None, "user_version", FORMAT + 1).unwrap();
         let before = std::fs::read(&path).unwrap();
-        assert!(matches!(Catalog::open(&path), Err(Error::CatalogVersion(_))));
+        assert!(matches!(Catalog::open(&path), Err(Error::Storage(StorageError::CatalogVersion(_)))));
         assert_eq!(std::fs::read(&path).unwrap(), before);
     }
 }

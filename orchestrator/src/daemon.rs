@@ -16,7 +16,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::model::{Error, Result};
+use crate::model::{DaemonError, Error, Result};
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// Lets a whole answer to `ReadBlob` through at once.
@@ -37,7 +37,7 @@ impl Daemon {
     pub fn at(run_dir: &Path) -> Result<Self> {
         let channel = |socket| -> Result<Channel> {
             let endpoint = Endpoint::from_shared(format!("unix:{}", run_dir.join(socket).display()))
-                .map_err(|error| Error::DaemonAway(error.to_string()))?;
+                .map_err(|error| DaemonError::Unreachable(error.to_string()))?;
             Ok(endpoint
                 .initial_stream_window_size(WINDOW_BYTES)
                 .initial_connection_window_size(WINDOW_BYTES)
@@ -95,7 +95,7 @@ impl Daemon {
             socket.shutdown().await?;
             socket.async_io(Interest::READABLE, || receive(&socket)).await
         };
-        exchange.await.map_err(|error| Error::DaemonAway(error.to_string()))?
+        exchange.await.map_err(|error| DaemonError::Unreachable(error.to_string()))?
     }
 }
 
@@ -114,6 +114,6 @@ fn receive(socket: &UnixStream) -> io::Result<Result<OwnedFd>> {
         (None, []) => Err(io::ErrorKind::UnexpectedEof.into()),
         // The kernel drops the descriptor when this process has no room for it.
         (None, [0]) => Err(rustix::io::Errno::MFILE.into()),
-        (None, reason) => Ok(Err(Error::Daemon(String::from_utf8_lossy(reason).into_owned()))),
+        (None, reason) => Ok(Err(DaemonError::Failed(String::from_utf8_lossy(reason).into_owned()).into())),
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Catalog, Table};
-use crate::model::{Error, Result, Team, random_id};
+use crate::model::{Error, Result, SecretError, Team, random_id};
 
 const ID_PREFIX: &str = "sec_";
 pub const PLACEHOLDER_START: &str = "${e2b.";
@@ -70,7 +70,7 @@ impl Secrets {
         }
         let _changing = self.changing.lock().await;
         if self.find(team, &name).is_ok() {
-            return Err(Error::SecretExists(name));
+            return Err(SecretError::Exists(name).into());
         }
         if self.list(team).len() >= MAX_SECRETS {
             return Err(Error::Invalid { what: "the number of secrets", rule: "at most 10,000" });
@@ -121,7 +121,7 @@ impl Secrets {
             info.team == *team && (info.id == id_or_name || info.name.eq_ignore_ascii_case(id_or_name))
         };
         let found = self.by_id.read().values().map(|secret| &secret.info).find(is_it).cloned();
-        found.ok_or_else(|| Error::UnknownSecret(id_or_name.to_owned()))
+        found.ok_or_else(|| SecretError::NotFound(id_or_name.to_owned()).into())
     }
 
     /// One for each secret.
@@ -149,7 +149,7 @@ impl Secrets {
             let placeholder = &template[start..end];
             let mut own = secrets.values().filter(|secret| secret.info.team.as_str() == team);
             let secret = own.find(|secret| secret.info.placeholder.eq_ignore_ascii_case(placeholder));
-            let secret = secret.ok_or_else(|| Error::UnknownPlaceholder(placeholder.to_owned()))?;
+            let secret = secret.ok_or_else(|| SecretError::UnknownPlaceholder(placeholder.to_owned()))?;
             filled.extend([&template[..start], &secret.value]);
             template = &template[end..];
         }

@@ -4,8 +4,7 @@ use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
 use aenv_api_types::{ErrorBody, InvalidRequest};
-use aenv_orchestrator::Error;
-use aenv_orchestrator::ErrorKind;
+use aenv_orchestrator::{CapacityError, Error, ErrorKind, SandboxError, SnapshotError};
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 
 pub type Answer<T> = Result<T, ApiError>;
@@ -85,9 +84,25 @@ impl From<Error> for ApiError {
         if matches!(status, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::INSUFFICIENT_STORAGE) {
             tracing::error!("{}", error.for_log());
         }
-        Self { is_unfit: matches!(error.root(), Error::Unfit(_)), ..Self::new(status, error.to_string()) }
+        Self {
+            is_unfit: matches!(error.root(), Error::Snapshot(SnapshotError::Incompatible(_))),
+            ..Self::new(status, error.to_string())
+        }
     }
 }
+
+/// A gateway makes some of the same refusals as a node.
+macro_rules! through_node_error {
+    ($($subject:ty),*) => {$(
+        impl From<$subject> for ApiError {
+            fn from(error: $subject) -> Self {
+                Error::from(error).into()
+            }
+        }
+    )*};
+}
+
+through_node_error!(CapacityError, SandboxError, SnapshotError);
 
 fn status_of(kind: ErrorKind) -> StatusCode {
     match kind {
@@ -149,7 +164,7 @@ mod tests {
     #[test]
     fn a_client_is_told_when_to_repeat_a_refused_call_and_not_to_repeat_one_whose_outcome_is_unknown() {
         let headers = |error: ApiError| error.headers();
-        for refused in [Error::Full(1), Error::Draining] {
+        for refused in [CapacityError::NodeFull(1), CapacityError::Draining] {
             let headers = headers(refused.into());
             assert!(headers.contains_key(header::RETRY_AFTER) && !headers.contains_key(RETRY_HEADER));
         }

@@ -11,7 +11,7 @@ use aenv_cluster::schedule::{COLD_COST, PlacementRequest};
 use aenv_cluster::wire::{
     ForkCapture, IdempotencyKey, ListChildrenRequest, SandboxSummary, StartChildrenRequest, TeamResource,
 };
-use aenv_orchestrator::{Error, NewFork, RequestKey};
+use aenv_orchestrator::{Error, NewFork, RequestKey, SandboxError};
 use aenv_service::tasks::spawn_background;
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
@@ -115,7 +115,7 @@ impl Forks {
         if children.is_empty() {
             children = self.fork_anew(caller, request, &parent, &fork).await?;
         }
-        children.extend(failed(&Error::ChildGone.into(), fork.count.saturating_sub(children.len())));
+        children.extend(failed(&SandboxError::ChildGone.into(), fork.count.saturating_sub(children.len())));
         // The first answer and a repeat must have the same order, with the errors last.
         children.sort_by_cached_key(|child| id_of(child).ok_or(()));
         Ok(children)

@@ -10,7 +10,7 @@ use aenv_api_types::{
 use aenv_cluster::Key;
 use aenv_cluster::rpc::IntoReply;
 use aenv_cluster::wire::{SnapshotId, TeamResource};
-use aenv_orchestrator::Error;
+use aenv_orchestrator::{Error, SnapshotError};
 use aenv_service::tasks::run_to_completion;
 use futures_util::future::join_all;
 
@@ -57,7 +57,7 @@ impl Names {
             let template = TeamResource { team: team.to_string(), id: base_name(name).to_owned() };
             let node = self.cluster.node_for_name(team.as_str(), &template.id).await?;
             if node.rpc().template_exists(template).await.into_reply()?.exists {
-                return Err(Error::NameTaken(name.clone()).into());
+                return Err(SnapshotError::NameTaken(name.clone()).into());
             }
             // The name may have been another snapshot's, so all nodes must be able to find what it means now.
             request.body.wait_for = Some(WaitFor::Store);
@@ -73,7 +73,7 @@ impl Names {
         let node = self.cluster.node_for_name(team.as_str(), name).await?;
         let snapshot = TeamResource { team: team.to_string(), id: base_name(name).to_owned() };
         if node.rpc().snapshot_exists(snapshot).await.into_reply()?.exists {
-            return Err(Error::NameTaken(name.to_owned()).into());
+            return Err(SnapshotError::NameTaken(name.to_owned()).into());
         }
         let _quota_lock = self.quotas.admit_template(team, base_name(name)).await?;
         node.call(caller, request).await

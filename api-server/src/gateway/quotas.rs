@@ -8,7 +8,7 @@ use std::sync::Arc;
 use aenv_cluster::Key;
 use aenv_cluster::rpc::IntoReply;
 use aenv_cluster::wire::{ListSnapshotIdsRequest, Load, SandboxSummary, TeamName};
-use aenv_orchestrator::{Error, Team};
+use aenv_orchestrator::{CapacityError, Error, Team};
 use futures_util::future::try_join_all;
 
 use super::client::NodeClient;
@@ -53,7 +53,7 @@ impl Quotas {
         let limits = [("sandboxes", quota.sandboxes), ("cpus", quota.cpus), ("memory_mb", quota.memory_mb)];
         let limits = Vec::from_iter((0..3).zip(limits).filter_map(|(index, (what, most))| Some((index, what, most?))));
         if let Some(&(_, what, most)) = limits.iter().find(|(index, _, most)| each[*index] > *most) {
-            return Err(Error::OverQuota { team: team.clone(), what, most }.into());
+            return Err(CapacityError::OverQuota { team: team.clone(), what, most }.into());
         }
         if limits.is_empty() {
             return Ok(Admission { count, limit: None, _reservation: None });
@@ -69,7 +69,7 @@ impl Quotas {
             let (room, what, most) = limits.iter().map(room).min().expect("there is a limit");
             // A start that is ahead may be counted twice, or may fail, so a refusal waits until none is ahead.
             if room >= count || ahead == [0; 3] {
-                let limit = (room < count).then(|| Error::TeamFull { team: team.clone(), what, most });
+                let limit = (room < count).then(|| CapacityError::TeamFull { team: team.clone(), what, most }.into());
                 return Ok(Admission { count: room.min(count), limit, _reservation: Some(reservation) });
             }
         }
@@ -79,7 +79,7 @@ impl Quotas {
     pub fn check_paused(&self, team: &Team) -> Answer<()> {
         match self.keys.quota(team).paused {
             Some(most) if self.cluster.read().directory.usage_of(team.as_str()).paused >= most => {
-                Err(Error::OverQuota { team: team.clone(), what: "paused", most }.into())
+                Err(CapacityError::OverQuota { team: team.clone(), what: "paused", most }.into())
             }
             _ => Ok(()),
         }
@@ -102,7 +102,7 @@ impl Quotas {
             && self.count_snapshots(team, idempotency_key).await? + ahead >= most
         {
             if ahead == 0 {
-                return Err(Error::OverQuota { team: team.clone(), what: "snapshots", most }.into());
+                return Err(CapacityError::OverQuota { team: team.clone(), what: "snapshots", most }.into());
             }
         }
         Ok(Some(reservation))
@@ -132,7 +132,7 @@ impl Quotas {
         let lists = try_join_all(self.cluster.reachable_nodes().await?.into_iter().map(list)).await?;
         let names = HashSet::<String>::from_iter(lists.into_iter().flat_map(|list| list.names));
         if names.len() as u64 >= most && !names.contains(name) {
-            return Err(Error::OverQuota { team: team.clone(), what: "templates", most }.into());
+            return Err(CapacityError::OverQuota { team: team.clone(), what: "templates", most }.into());
         }
         Ok(Some(lock))
     }

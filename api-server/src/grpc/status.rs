@@ -1,6 +1,6 @@
 //! Errors as gRPC statuses.
 
-use aenv_orchestrator::Error;
+use aenv_orchestrator::{Error, VmError};
 use tonic::{Code, Status};
 
 use crate::control::ApiError;
@@ -33,7 +33,7 @@ pub fn of_http(status: u16, message: &str) -> Status {
 }
 
 pub fn of_node(error: Error) -> Status {
-    if matches!(error, Error::PortClosed(_) | Error::Connect { .. } | Error::Stopped) {
+    if matches!(error, Error::Vm(VmError::PortClosed(_) | VmError::Connect { .. } | VmError::Stopped)) {
         return bounded(Code::Unavailable, &format!("cannot reach the guest's agent: {error}"));
     }
     let error = ApiError::from(error);

@@ -3,7 +3,9 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use aenv_api_types::{LineageEntry, LineageKind, Time, untagged};
-use aenv_orchestrator::{CheckpointInfo, CheckpointKind, Error, LineagePosition, Node, SandboxInfo, Team};
+use aenv_orchestrator::{
+    CheckpointInfo, CheckpointKind, Error, LineagePosition, Node, SandboxInfo, Team, TemplateError,
+};
 use http::StatusCode;
 use jiff::Timestamp;
 
@@ -92,7 +94,9 @@ fn relatives(tree: &[LineageEntry], id: &str) -> HashSet<String> {
 async fn template_name(node: &Node, team: &Team, given: &str) -> Answer<Option<String>> {
     match node.templates.ready(team, given).await {
         Ok(id) => Ok(Some(node.templates.template(team, &id).await?.name)),
-        Err(Error::UnknownTemplate { .. } | Error::UnknownTag { .. } | Error::Invalid { .. }) => Ok(None),
+        Err(
+            Error::Template(TemplateError::NotFound { .. } | TemplateError::TagNotFound { .. }) | Error::Invalid { .. },
+        ) => Ok(None),
         Err(error) => Err(error.into()),
     }
 }

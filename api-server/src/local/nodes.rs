@@ -1,7 +1,7 @@
 //! Describes, drains and checks the node, and collects its store's garbage.
 
 use aenv_api_types::{self as api, DefaultTemplateState, DrainUntil, MemoryRoom, ProblemArea, Seconds};
-use aenv_orchestrator::{Area, Collect, Error, MemoryPressure, Problem, SandboxLoad, TemplateState};
+use aenv_orchestrator::{Area, CapacityError, Collect, Error, MemoryPressure, Problem, SandboxLoad, TemplateState};
 use http::StatusCode;
 
 use super::{Local, refuse_node_choice};
@@ -154,7 +154,7 @@ impl Nodes for Local {
         let has = |state: fn(&TemplateState) -> bool| self.node.templates.built_in_states().values().any(state);
         match self.node.monitor.check_daemon().await {
             Err(_) => not_ready("uvm-ublk-daemon does not answer"),
-            _ if self.node.admission.is_draining() => Err(Error::Draining.into()),
+            _ if self.node.admission.is_draining() => Err(CapacityError::Draining.into()),
             _ if has(|state| matches!(state, TemplateState::Failed { .. })) => {
                 not_ready("a default template has failed; `aenv doctor` says why")
             }

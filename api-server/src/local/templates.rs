@@ -1,7 +1,7 @@
 //! Lists, describes, tags, deletes, pushes and warms templates.
 
 use aenv_api_types::{self as api, Page, Time, untagged};
-use aenv_orchestrator::{BuildStatus, Error, Team, TemplateInfo};
+use aenv_orchestrator::{BuildStatus, Error, Team, TemplateError, TemplateInfo};
 
 use super::Local;
 use super::builds::{build_sizes, build_state, build_view};
@@ -72,7 +72,7 @@ impl Templates for Local {
         let (team, id) = (caller.team()?, &request.id);
         if self.node.snapshots.get_local(team, untagged(id)).is_err() {
             match self.node.templates.delete(team, id).await {
-                Err(Error::UnknownTemplate { .. }) => {}
+                Err(Error::Template(TemplateError::NotFound { .. })) => {}
                 outcome => return Ok(outcome?),
             }
         }
@@ -83,7 +83,7 @@ impl Templates for Local {
     async fn find_template(&self, caller: &Caller, request: api::FindTemplate) -> Answer<api::FoundTemplate> {
         let (team, name) = (caller.team()?, &request.name);
         let template_id = match self.node.templates.ready(team, name).await {
-            Err(Error::UnknownTemplate { .. }) => {
+            Err(Error::Template(TemplateError::NotFound { .. })) => {
                 self.node.snapshots.find(team, untagged(name)).await?.checkpoint.id.clone()
             }
             outcome => outcome?,

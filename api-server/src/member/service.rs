@@ -15,7 +15,8 @@ use aenv_cluster::wire::{
     Snapshots, StartChildrenRequest, TeamName, TeamResource, WatchRequest, WatchResponse,
 };
 use aenv_orchestrator::{
-    BuildStatus, CheckpointInfo, DeadNode, Error, LeaseRecord, NewFork, RequestKey, Resume, SandboxInfo, Team,
+    BuildStatus, CheckpointInfo, DeadNode, Error, LeaseRecord, NewFork, RequestKey, Resume, SandboxError, SandboxInfo,
+    Team, TemplateError,
 };
 use aenv_store::FrameRequest;
 use axum::Router;
@@ -178,7 +179,10 @@ impl node_server::Node for Service {
         let node = &self.0.node;
         let adopt = |id: String| async move {
             let is_accounted_for = node.sandboxes.get(&id).is_ok()
-                || matches!(node.cluster.find_sandbox(&id).await, Ok(_) | Err(Error::UnknownSandbox { .. }));
+                || matches!(
+                    node.cluster.find_sandbox(&id).await,
+                    Ok(_) | Err(Error::Sandbox(SandboxError::NotFound { .. }))
+                );
             is_accounted_for.then_some(id)
         };
         reply(async {
@@ -317,7 +321,7 @@ impl node_server::Node for Service {
         reply(async {
             let exists = match self.0.node.templates.template(&team(&wanted.team)?, &wanted.id).await {
                 Ok(template) => template.builds.iter().any(|build| !matches!(build.status, BuildStatus::Failed { .. })),
-                Err(Error::UnknownTemplate { .. }) => false,
+                Err(Error::Template(TemplateError::NotFound { .. })) => false,
                 Err(error) => return Err(error.into()),
             };
             Ok(Existence { exists })

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use aenv_orchestrator::{Error, GuestStream, Node};
+use aenv_orchestrator::{Error, GuestStream, Node, VmError};
 use aenv_proto::guest::GUEST_ADDRESS;
 use hyper::Uri;
 use hyper::rt::{Read, ReadBufCursor, Write};
@@ -39,7 +39,9 @@ impl tower::Service<Uri> for Connector {
                 return Ok(Guest(TokioIo::new(Either::Left(stream))));
             }
             let stream = unverified::CONNECTOR.connect(IpAddr::from(GUEST_ADDRESS).into(), stream).await;
-            Ok(Guest(TokioIo::new(Either::Right(stream.map_err(|source| Error::Connect { port, source })?.into()))))
+            Ok(Guest(TokioIo::new(Either::Right(
+                stream.map_err(|source| Error::Vm(VmError::Connect { port, source }))?.into(),
+            ))))
         })
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api_types::{API_KEY_HEADER, PORT_PLACEHOLDER};
-use aenv_orchestrator::{Error, Node, SandboxInfo};
+use aenv_orchestrator::{DaemonError, Error, Node, SandboxError, SandboxInfo};
 use aenv_proto::guest::{ENVD_PORT, INTERPRETER_PORT, OFFSET_HEADER, Protocol};
 use aenv_service::tasks::spawn_background;
 use axum::Json;
@@ -105,8 +105,8 @@ impl Proxy {
         }
         check_for_older_agents(&info, target.port, &request)?;
         let connector = sandbox.connector().await.map_err(|error| match error {
-            Error::UnknownSandbox { .. } => not_found(),
-            Error::Paused(_) => bad_gateway(error),
+            Error::Sandbox(SandboxError::NotFound { .. }) => not_found(),
+            Error::Sandbox(SandboxError::Paused(_)) => bad_gateway(error),
             _ => failed_resume(error.into(), is_trusted),
         })?;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
@@ -128,10 +128,12 @@ impl Proxy {
             }
             let cause = error.source().unwrap_or(&error);
             match cause.downcast_ref::<Error>() {
-                Some(Error::UnknownSandbox { .. }) => not_found(),
+                Some(Error::Sandbox(SandboxError::NotFound { .. })) => not_found(),
                 _ if self.node.sandboxes.get(&target.id).is_err() => not_found(),
                 // After a 502, `is_running()` would call a living sandbox dead.
-                Some(away @ Error::DaemonAway(_)) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, away.to_string()),
+                Some(away @ Error::Daemon(DaemonError::Unreachable(_))) => {
+                    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, away.to_string())
+                }
                 Some(ours) => bad_gateway(ours.for_log()),
                 None => bad_gateway(format!("port {} gave no HTTP answer: {cause}", target.port)),
             }

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::memory::MemoryGauge;
 use super::quota::QuotaReservations;
-use crate::model::{Error, Quota, Result, Team, VmSize};
+use crate::model::{CapacityError, Error, Quota, Result, Team, VmSize};
 
 pub struct Admission {
     permits: Arc<Semaphore>,
@@ -89,15 +89,16 @@ impl Admission {
     pub(crate) fn admit(&self, team: &Team, size: VmSize) -> Result<Permit> {
         self.check_size(team, Some(size.cpu_count), Some(size.memory_mib))?;
         // The permit comes first, so that either a drain is seen here or the drain sees this permit.
-        let of_the_node = self.permits.clone().try_acquire_owned().map_err(|_| Error::Full(self.max_sandboxes))?;
+        let of_the_node =
+            self.permits.clone().try_acquire_owned().map_err(|_| CapacityError::NodeFull(self.max_sandboxes))?;
         if self.is_draining() {
-            return Err(Error::Draining);
+            return Err(CapacityError::Draining.into());
         }
         self.memory.require_room()?;
         let mut used = self.used.lock();
         let sums = used.entry(team.clone()).or_default();
         match self.exceeded(team, *sums, usage_of(size)) {
-            Some((what, most)) => Err(Error::TeamFull { team: team.clone(), what, most }),
+            Some((what, most)) => Err(CapacityError::TeamFull { team: team.clone(), what, most }.into()),
             None => Ok(self.count(sums, team, usage_of(size), Some(of_the_node))),
         }
     }
@@ -112,7 +113,7 @@ impl Admission {
     pub(crate) fn check_size(&self, team: &Team, cpu_count: Option<u32>, memory_mib: Option<u32>) -> Result<()> {
         let usage = [1, cpu_count.unwrap_or(0).into(), memory_mib.unwrap_or(0).into()];
         match self.exceeded(team, Usage::default(), usage) {
-            Some((what, most)) => Err(Error::OverQuota { team: team.clone(), what, most }),
+            Some((what, most)) => Err(CapacityError::OverQuota { team: team.clone(), what, most }.into()),
             None => Ok(()),
         }
     }
@@ -164,12 +165,12 @@ mod tests {
             assert_eq!((admission.permits_in_use(), admission.used.lock()[&team]), (1, usage_of(size(3))));
             error
         };
-        assert!(matches!(refusal(5), Error::OverQuota { what: "cpus", .. }));
-        assert!(matches!(refusal(2), Error::TeamFull { what: "cpus", .. }));
+        assert!(matches!(refusal(5), Error::Capacity(CapacityError::OverQuota { what: "cpus", .. })));
+        assert!(matches!(refusal(2), Error::Capacity(CapacityError::TeamFull { what: "cpus", .. })));
         available.store(RESERVE_MIB - 1, Ordering::Relaxed);
-        assert!(matches!(refusal(1), Error::ShortOfMemory { .. }));
+        assert!(matches!(refusal(1), Error::Capacity(CapacityError::ShortOfMemory { .. })));
         admission.close();
-        assert!(matches!(refusal(1), Error::Draining));
+        assert!(matches!(refusal(1), Error::Capacity(CapacityError::Draining)));
     }
 
     #[test]
@@ -177,9 +178,9 @@ mod tests {
         let team = Team::named("a").unwrap();
         let (admission, _) = node(&team, Quota { sandboxes: Some(1), ..Quota::default() });
         let mut adopted = Vec::from_iter((0..7).map(|_| admission.admit_adopted(&team, size(1))));
-        assert!(matches!(admission.admit(&Team::Operator, size(1)), Err(Error::Full(5))));
+        assert!(matches!(admission.admit(&Team::Operator, size(1)), Err(Error::Capacity(CapacityError::NodeFull(5)))));
         adopted.truncate(1);
-        assert!(matches!(admission.admit(&team, size(1)), Err(Error::TeamFull { .. })));
+        assert!(matches!(admission.admit(&team, size(1)), Err(Error::Capacity(CapacityError::TeamFull { .. }))));
         adopted.clear();
         assert!(admission.admit(&team, size(1)).is_ok());
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::model::{Error, Result};
+use crate::model::{CapacityError, Error, Result};
 
 /// Reclaiming begins this part of the host's memory above the reserve, and at least one more reserve.
 const MARGIN_PART: u64 = 10;
@@ -55,6 +55,6 @@ impl MemoryGauge {
 
     pub fn require_room(&self) -> Result<()> {
         let ((_, available), reserve) = ((self.read)(), self.kept_free());
-        if available < reserve { Err(Error::ShortOfMemory { available, reserve }) } else { Ok(()) }
+        if available < reserve { Err(CapacityError::ShortOfMemory { available, reserve }.into()) } else { Ok(()) }
     }
 }

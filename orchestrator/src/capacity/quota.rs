@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::concurrency::KeyedLocks;
-use crate::model::{Error, Result, Team};
+use crate::model::{CapacityError, Error, Result, Team};
 
 #[derive(Default)]
 pub(crate) struct QuotaReservations {
@@ -45,7 +45,7 @@ impl QuotaReservations {
                 return Ok(Some(QuotaReservation(under_way)));
             }
             if ahead == 0 {
-                return Err(Error::OverQuota { team: team.clone(), what, most });
+                return Err(CapacityError::OverQuota { team: team.clone(), what, most }.into());
             }
             // One that is ahead may have been counted twice, or may fail.
             let _ = changes.changed().await;

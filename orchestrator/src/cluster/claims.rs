@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use serde_json::json;
 
 use super::lease::Lease;
-use crate::model::{Error, EventKind, LastPause, Result, SANDBOXES, SandboxInfo, claim_key, random_id};
+use crate::model::{ClusterError, Error, EventKind, LastPause, Result, SANDBOXES, SandboxInfo, claim_key, random_id};
 use crate::sandbox::{Claim, Ownership};
 use crate::storage::{ManifestRef, PublishState, PutOptions, RemoteStorage, SharedRecords, UPLOAD_DELAY};
 
@@ -124,7 +124,7 @@ impl Ownership for Claims {
                 self.claim_for(&pause, own_id).await? || self.claimant(&pause).await?.as_ref() == Some(own_id);
             Ok(is_ours && (!self.records.was_in_store(&pause) || self.remote.store.record(&pause).await?.is_some()))
         };
-        let is_granted = exchange.await.map_err(|cause: Error| Error::Unclaimed(cause.into()))?;
+        let is_granted = exchange.await.map_err(|cause: Error| ClusterError::Unclaimed(cause.into()))?;
         Ok(is_granted.then_some(Claim { pause, is_in_store: true, _lock }))
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use aenv_service::tasks::run_to_completion;
 
 use super::ClusterService;
-use crate::model::{Error, RecordedState, Result, SANDBOXES, SandboxInfo, Team, is_random_id, random_id};
+use crate::model::{Error, RecordedState, Result, SANDBOXES, SandboxError, SandboxInfo, Team, is_random_id, random_id};
 use crate::sandbox::{PausedState, Sandbox};
 use crate::storage::{PublishState, SharedRecord};
 
@@ -15,12 +15,12 @@ impl ClusterService {
     pub async fn find_sandbox_of(self: &Arc<Self>, team: &Team, id: &str) -> Result<Arc<Sandbox>> {
         match self.find_sandbox(id).await {
             Ok(sandbox) if team.sees(&sandbox.info().team) => Ok(sandbox),
-            Ok(_) | Err(Error::UnknownSandbox { .. }) => {
+            Ok(_) | Err(Error::Sandbox(SandboxError::NotFound { .. })) => {
                 let ended = match self.sandboxes.failures.cause(team, id) {
                     None => Box::pin(self.cause_of_loss(team, id)).await,
                     known => known,
                 };
-                Err(Error::UnknownSandbox { id: id.to_owned(), ended })
+                Err(SandboxError::NotFound { id: id.to_owned(), ended }.into())
             }
             Err(error) => Err(error),
         }
@@ -30,9 +30,11 @@ impl ClusterService {
     pub async fn find_sandbox(self: &Arc<Self>, id: &str) -> Result<Arc<Sandbox>> {
         let unknown = match self.sandboxes.get(id) {
             Ok(sandbox) if sandbox.is_still_here().await => return Ok(sandbox),
-            Err(failed @ Error::UnknownSandbox { ended: Some(_), .. }) if self.lease().is_none() => return Err(failed),
+            Err(failed @ Error::Sandbox(SandboxError::NotFound { ended: Some(_), .. })) if self.lease().is_none() => {
+                return Err(failed);
+            }
             Err(unknown) => unknown,
-            _ => Error::UnknownSandbox { id: id.to_owned(), ended: None },
+            _ => SandboxError::NotFound { id: id.to_owned(), ended: None }.into(),
         };
         if !is_random_id(id) {
             return Err(unknown);

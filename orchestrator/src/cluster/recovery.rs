@@ -9,7 +9,9 @@ use jiff::Timestamp;
 use super::ClusterService;
 use super::claims::naming;
 use super::lease_record::takeover_key;
-use crate::model::{Error, LineagePosition, Result, SANDBOXES, SandboxInfo, Team, claim_key, random_id};
+use crate::model::{
+    ClusterError, Error, LineagePosition, Result, SANDBOXES, SandboxInfo, SnapshotError, Team, claim_key, random_id,
+};
 use crate::sandbox::{Ownership, PausedState, Vms};
 use crate::storage::{Origin, SharedRecord};
 
@@ -48,10 +50,10 @@ impl ClusterService {
             Some((self.node_id().to_owned(), None, self.fallback_snapshots(&info), info))
         });
         let Some((dead, last_seen, snapshots, mut info)) = lost.filter(|(.., info)| team.sees(&info.team)) else {
-            return self.find_sandbox_of(team, id).await.and(Err(Error::NotLost(id.to_owned())));
+            return self.find_sandbox_of(team, id).await.and(Err(ClusterError::NotLost(id.to_owned()).into()));
         };
         if !info.wants_recovery() {
-            return Err(Error::OptedOut(info.id));
+            return Err(ClusterError::OptedOut(info.id).into());
         }
         self.sandboxes.vms.require_volumes(&info)?;
         let (origin, position, recovered) = self.last_state(&dead, &info, &snapshots).await?;
@@ -59,11 +61,11 @@ impl ClusterService {
         if let Some(pause_key) = info.pause_record() {
             self.claims.claim_for(&pause_key, &dead).await?;
             if self.claims.claimant(&pause_key).await?.as_ref() != Some(&dead) {
-                return Err(Error::NotLost(info.id));
+                return Err(ClusterError::NotLost(info.id).into());
             }
         }
         if !self.store().create_record(&takeover_key(&dead, &info), &naming(self.node_id())).await? {
-            return Err(Error::NotLost(info.id));
+            return Err(ClusterError::NotLost(info.id).into());
         }
         // There is no way back now.
         while let Some(last_seen) = last_seen {
@@ -71,7 +73,7 @@ impl ClusterService {
                 Ok(Handover::Released) => break,
                 Ok(Handover::HandedOn) => {
                     let _ = self.find_sandbox(id).await;
-                    return Err(Error::NotLost(info.id));
+                    return Err(ClusterError::NotLost(info.id).into());
                 }
                 Ok(Handover::NotYet) | Err(_) => tokio::time::sleep(POLL).await,
             }
@@ -117,7 +119,7 @@ impl ClusterService {
             };
             let (checkpoint, origin) = match found.await {
                 Ok((snapshot, (_, origin))) => (snapshot.checkpoint, origin),
-                Err(Error::UnknownSnapshot(_)) => continue,
+                Err(Error::Snapshot(SnapshotError::NotFound(_))) => continue,
                 Err(error) => return Err(error),
             };
             if pause.as_ref().is_some_and(|(last, _)| !last.precedes(&info.id, &checkpoint)) {
@@ -126,7 +128,7 @@ impl ClusterService {
             let position = origin.position();
             return Ok((origin, position, Recovered { snapshot: Some(id.clone()), taken_at: checkpoint.created_at }));
         }
-        pause.map(|(_, pause)| pause).ok_or_else(|| Error::Unrecoverable(info.id.clone()))
+        pause.map(|(_, pause)| pause).ok_or_else(|| ClusterError::Unrecoverable(info.id.clone()).into())
     }
 
     async fn stored_pause(&self, key: &str, taken_at: Timestamp) -> Result<Option<Fallback>> {

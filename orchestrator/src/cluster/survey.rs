@@ -12,7 +12,7 @@ use super::ClusterService;
 use super::claims::naming;
 use super::lease::Lease;
 use super::lease_record::{LEASES, LeaseRecord, lease_key, takeover_key, takeovers};
-use crate::model::{Error, Result, SandboxInfo, Team};
+use crate::model::{ClusterError, Error, Result, SandboxInfo, Team};
 use crate::sandbox::Failure;
 use crate::storage::parse;
 
@@ -127,7 +127,7 @@ impl ClusterService {
     pub(super) async fn survey(&self) -> Result<Option<Arc<Survey>>> {
         let Some(lease) = self.lease() else { return Ok(None) };
         if !lease.can_judge_others() {
-            return Err(Error::Unleased);
+            return Err(ClusterError::Unleased.into());
         }
         let mut last = self.surveys.last.lock().await;
         if last.as_ref().is_none_or(|survey| survey.taken.elapsed() > TRUSTED_FOR) {

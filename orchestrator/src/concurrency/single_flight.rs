@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, SnapshotError, VmError};
 
 type Flight<T> = Shared<BoxFuture<'static, std::result::Result<T, Arc<Error>>>>;
 
@@ -34,7 +34,7 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
                 flights.lock().remove(&key);
                 done.send(outcome).is_ok()
             });
-            outcome.map(|outcome| outcome.unwrap_or(Err(Error::Stopped)).map_err(Arc::new)).boxed().shared()
+            outcome.map(|outcome| outcome.unwrap_or(Err(VmError::Stopped.into())).map_err(Arc::new)).boxed().shared()
         };
         let flight = self.0.lock().entry(key).or_insert_with_key(begin).clone();
         flight.await.map_err(Error::Shared)
@@ -54,11 +54,15 @@ mod tests {
             let runs = runs.clone();
             flights.join("key".to_owned(), async move {
                 runs.fetch_add(1, Ordering::Relaxed);
-                Err(Error::Lost)
+                Err(SnapshotError::Lost.into())
             })
         };
         let (first, second) = tokio::join!(call(), call());
-        assert!([first, second].iter().all(|outcome| matches!(outcome.as_ref().unwrap_err().root(), Error::Lost)));
+        assert!(
+            [first, second]
+                .iter()
+                .all(|outcome| matches!(outcome.as_ref().unwrap_err().root(), Error::Snapshot(SnapshotError::Lost)))
+        );
         assert_eq!(runs.load(Ordering::Relaxed), 1);
         assert!(call().await.is_err());
         assert_eq!(runs.load(Ordering::Relaxed), 2);

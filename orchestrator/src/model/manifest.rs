@@ -5,7 +5,7 @@ use std::ops::Range;
 use aenv_proto::guest::{ImageSettings, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::error::{Error, Result};
+use super::errors::{Error, Result, SnapshotError};
 
 /// What a snapshot fixes about a VM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ impl VmSize {
     pub fn require(&self, cpu_count: Option<u32>, memory_mib: Option<u32>) -> Result<()> {
         let sizes = [("cpuCount", cpu_count, self.cpu_count), ("memoryMB", memory_mib, self.memory_mib)];
         match sizes.into_iter().find(|(_, wanted, available)| wanted.is_some_and(|wanted| wanted != *available)) {
-            Some((what, _, available)) => Err(Error::OtherSize { what, available }),
+            Some((what, _, available)) => Err(SnapshotError::OtherSize { what, available }.into()),
             None => Ok(()),
         }
     }

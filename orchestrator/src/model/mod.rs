@@ -2,8 +2,7 @@
 
 mod checkpoint;
 mod disconnect;
-mod error;
-mod error_kind;
+mod errors;
 mod events;
 mod ids;
 mod ingress;
@@ -19,8 +18,10 @@ mod team;
 
 pub use self::checkpoint::{Checkpoint, CheckpointKind, LineagePosition};
 pub use self::disconnect::Disconnect;
-pub use self::error::{Error, Result};
-pub use self::error_kind::ErrorKind;
+pub use self::errors::{
+    CapacityError, ClusterError, DaemonError, Error, ErrorKind, Result, SandboxError, SecretError, SnapshotError,
+    StorageError, TemplateError, VmError,
+};
 pub(crate) use self::events::BACKLOG;
 pub use self::events::{Event, EventKind};
 pub use self::ids::{is_random_id, random_id};

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Checkpoint;
-use super::error::{Error, Result};
+use super::errors::{Error, Result};
 use super::sandbox_info::SandboxInfo;
 
 /// The key in a sandbox's metadata by which it opts out of recovery. Stock SDKs have no other way to say so.

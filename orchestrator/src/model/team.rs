@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::error::{Error, Result};
+use super::errors::{CapacityError, Error, Result};
 
 const MAX_NAME_BYTES: usize = 63;
 /// No name or id that a client may choose has this.
@@ -111,7 +111,9 @@ impl Team {
         has: impl FnOnce() -> usize,
     ) -> Result<()> {
         match most {
-            Some(most) if has() as u64 >= most => Err(Error::OverQuota { team: self.clone(), what, most }),
+            Some(most) if has() as u64 >= most => {
+                Err(CapacityError::OverQuota { team: self.clone(), what, most }.into())
+            }
             _ => Ok(()),
         }
     }

@@ -6,7 +6,7 @@ use aenv_proto::daemon::{BlobRange, MAX_READ_BYTES};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::collect::Maintenance;
-use crate::model::{Error, Result};
+use crate::model::{DaemonError, Error, Result, SnapshotError};
 use crate::storage::{Durability, stored_blobs};
 
 const AT_ONCE: usize = 8;
@@ -56,7 +56,7 @@ impl Maintenance {
         for (key, manifest_ref) in self.records.holdings() {
             let manifest = manifest_ref.manifest();
             if manifest_ref.durability() == Durability::Lost {
-                checked.note(Area::Layers, Error::Lost, [key]);
+                checked.note(Area::Layers, SnapshotError::Lost.into(), [key]);
                 continue;
             }
             for id in manifest.blobs() {
@@ -74,7 +74,7 @@ impl Maintenance {
         checked.local_blobs = local.len();
         for (id, users) in local {
             match self.read_whole(&id).await {
-                Err(away @ Error::DaemonAway(_)) => return Err(away),
+                Err(away @ Error::Daemon(DaemonError::Unreachable(_))) => return Err(away),
                 Err(error) => checked.note(Area::Layers, error, users),
                 Ok(()) => {}
             }

@@ -30,7 +30,7 @@ use crate::catalog::{Catalog, Table};
 use crate::cluster::{Claims, ClusterService, Lease, Surveys};
 use crate::concurrency::{KeyedLocks, SingleFlight};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
-use crate::model::{BACKLOG, Error, RecordedState, Result, SandboxInfo};
+use crate::model::{BACKLOG, DaemonError, Error, RecordedState, Result, SandboxInfo};
 use crate::sandbox::{Dependencies, Failures, NodeRecords, NodeVms, SandboxIndex, SandboxService, SystemClock};
 use crate::secrets::{SecretHeaders, Secrets};
 use crate::snapshots::SnapshotService;
@@ -253,7 +253,7 @@ async fn describe(daemon: &Daemon) -> Result<Host> {
     let mut told = false;
     loop {
         match daemon.rpc().describe(Empty {}).await.map_err(Error::from) {
-            Err(error @ Error::DaemonAway(_)) if began.elapsed() < DAEMON_LIMIT => {
+            Err(error @ Error::Daemon(DaemonError::Unreachable(_))) if began.elapsed() < DAEMON_LIMIT => {
                 if !std::mem::replace(&mut told, true) {
                     tracing::info!("waiting, as {error}");
                 }

@@ -18,7 +18,9 @@ use super::index::Label;
 use super::requests::NewSandbox;
 use super::service::SandboxService;
 use crate::capacity::PooledVm;
-use crate::model::{Error, OPERATION, RecordedState, Result, SandboxInfo, Team, check_recoverable, stage};
+use crate::model::{
+    Error, OPERATION, RecordedState, Result, SandboxInfo, SnapshotError, Team, VmError, check_recoverable, stage,
+};
 use crate::snapshots::Named;
 use crate::storage::Origin;
 use crate::templates::{Sizes, template_id};
@@ -59,7 +61,7 @@ impl SandboxService {
         let started =
             unless_abandoned(async move |abandoned| vec![service.start(&origin, Start::Shared, new, &abandoned).await])
                 .await;
-        started.into_iter().next().unwrap_or(Err(Error::Stopped))
+        started.into_iter().next().unwrap_or(Err(VmError::Stopped.into()))
     }
 
     /// Makes what such a create would start from, and fetches all of it. Returns its size, and about how much of that was
@@ -108,7 +110,7 @@ impl SandboxService {
                 let size = origin.manifest_ref.manifest().size;
                 size.require(new.cpu_count, new.memory_mib)?;
                 if sizes.over(size) != size {
-                    return Err(Error::OtherSize { what: "diskSizeMB", available: size.disk_mib });
+                    return Err(SnapshotError::OtherSize { what: "diskSizeMB", available: size.disk_mib }.into());
                 }
                 if !new.drives.is_empty() {
                     return Err(Error::Invalid { what: "drives", rule: "left out for a snapshot, which has its own" });
@@ -131,7 +133,7 @@ impl SandboxService {
         let _turn = abandoned
             .run_until_cancelled(self.vms.start_queue.wait(&origin.manifest_ref))
             .await
-            .ok_or(Error::Stopped)?;
+            .ok_or(VmError::Stopped)?;
         let permit = self.shared.admission.admit(&new.team, origin.manifest_ref.intact_manifest()?.size)?;
         let mut pooled = self.pool.take(&origin.manifest_ref, start == Start::Shared, asked);
         let (vm, info) = loop {

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use super::index::Label;
 use super::requests::Pause;
 use super::service::SandboxService;
-use crate::model::Error;
+use crate::model::{Error, SandboxError};
 
 /// Each pause holds a copy of its guest's changed memory for a moment.
 const PAUSES_AT_ONCE: usize = 8;
@@ -49,7 +49,7 @@ impl SandboxService {
             for (outcome, id) in outcomes {
                 match outcome {
                     Ok(()) => drained.paused.push(id),
-                    Err(Error::Paused(_) | Error::UnknownSandbox { .. }) => {}
+                    Err(Error::Sandbox(SandboxError::Paused(_) | SandboxError::NotFound { .. })) => {}
                     Err(error) => drop(drained.failed.insert(id, error)),
                 }
             }
@@ -57,7 +57,11 @@ impl SandboxService {
         }
         let make_durable = |id: String| async move {
             let outcome = async { self.get(&id)?.make_pause_durable(to_store).await };
-            outcome.await.err().filter(|error| !matches!(error, Error::UnknownSandbox { .. })).map(|error| (id, error))
+            outcome
+                .await
+                .err()
+                .filter(|error| !matches!(error, Error::Sandbox(SandboxError::NotFound { .. })))
+                .map(|error| (id, error))
         };
         let ids = Vec::from_iter(self.all().iter().map(|info| info.id.clone()));
         let failures: Vec<_> = stream::iter(ids).map(make_durable).buffer_unordered(PAUSES_AT_ONCE).collect().await;

@@ -13,7 +13,7 @@ use super::handle::Sandbox;
 use super::index::Label;
 use super::requests::{NewFork, NewSandbox};
 use super::service::SandboxService;
-use crate::model::{Error, OPERATION, RequestKey, Result, SandboxInfo, Team};
+use crate::model::{Error, OPERATION, RequestKey, Result, SandboxError, SandboxInfo, Team};
 use crate::storage::Origin;
 use crate::vm::Start;
 
@@ -34,7 +34,7 @@ impl SandboxService {
             if children.is_empty() {
                 children = service.fork_anew(&parent, new).await?;
             } else {
-                children.resize_with(new.count.max(children.len()), || Err(Error::ChildGone));
+                children.resize_with(new.count.max(children.len()), || Err(SandboxError::ChildGone.into()));
             }
             // The first answer and a repeat then have the same order.
             children.sort_by_key(|child| child.as_ref().map(|child| child.info().id.clone()).map_err(drop));
@@ -87,7 +87,7 @@ impl SandboxService {
                 let child = child?;
                 match child.set_timeout(timeout).await {
                     // Somebody may have found the child in a listing, and paused it.
-                    Ok(()) | Err(Error::Paused(_)) => Ok(child),
+                    Ok(()) | Err(Error::Sandbox(SandboxError::Paused(_))) => Ok(child),
                     Err(error) => child.kill().await.and(Err(error)),
                 }
             };

@@ -13,7 +13,7 @@ use tracing::{Span, instrument};
 use super::actor::{Command, Interrupt, Interruption, Reply, StateView, Status};
 use super::dependencies::Dependencies;
 use super::requests::{Pause, Resume};
-use crate::model::{Error, Event, EventKind, OPERATION, Result, SandboxInfo};
+use crate::model::{Error, Event, EventKind, OPERATION, Result, SandboxInfo, VmError};
 use crate::storage::{Durability, ManifestRef};
 use crate::vm::{Agent, GuestConnector, GuestStream};
 
@@ -239,10 +239,10 @@ impl Sandbox {
             return Ok(None);
         };
         let asked = tokio::time::timeout(REPORT_LIMIT, async { call(Agent::connect(&connector).await?).await }).await;
-        match asked.unwrap_or(Err(Error::TooSlow(REPORT_LIMIT))) {
+        match asked.unwrap_or(Err(VmError::TooSlow(REPORT_LIMIT).into())) {
             Ok(answer) => Ok(Some(answer)),
             Err(_) if connector.is_disconnected() => Ok(None),
-            Err(error) => Err(Error::Unresponsive(error.into())),
+            Err(error) => Err(VmError::Unresponsive(error.into()).into()),
         }
     }
 

@@ -8,7 +8,7 @@ use super::dependencies::Records;
 use super::failures::Failures;
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::Pinned;
-use crate::model::{Checkpoint, CheckpointKind, Error, RequestKey, Result, SandboxInfo, Team};
+use crate::model::{Checkpoint, CheckpointKind, Error, RequestKey, Result, SandboxError, SandboxInfo, Team};
 use crate::snapshots::SnapshotService;
 use crate::storage::{CheckpointInfo, Lineage, ManifestRef, Origin, Storage};
 
@@ -71,6 +71,6 @@ impl Records for NodeRecords {
     }
 
     fn not_found(&self, id: &str) -> Error {
-        Error::UnknownSandbox { id: id.to_owned(), ended: self.failures.cause(&Team::Operator, id) }
+        SandboxError::NotFound { id: id.to_owned(), ended: self.failures.cause(&Team::Operator, id) }.into()
     }
 }

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::dependencies::{AgentRequest, SandboxVm, Vms};
 use crate::capacity::StartQueue;
-use crate::model::{Error, Manifest, Result, SandboxInfo, stage};
+use crate::model::{Error, Manifest, Result, SandboxInfo, VmError, stage};
 use crate::storage::ManifestRef;
 use crate::vm::{Agent, Capture, GuestConnector, Start, Vm, VmContext, explain};
 
@@ -151,8 +151,10 @@ impl SandboxVm for Vm {
 
     fn exit(&self) -> BoxFuture<'static, Error> {
         let (daemon, id) = (self.context.daemon.clone(), self.id.clone());
-        async move { daemon.wait(&id).await.map_or(Error::Vanished, |console| explain(Error::Stopped, console)) }
-            .boxed()
+        async move {
+            daemon.wait(&id).await.map_or(VmError::Vanished.into(), |console| explain(VmError::Stopped.into(), console))
+        }
+        .boxed()
     }
 
     async fn destroy(&self) {

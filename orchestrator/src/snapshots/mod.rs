@@ -10,7 +10,10 @@ use aenv_service::tasks::run_to_completion;
 use serde::{Deserialize, Serialize};
 
 use crate::capacity::{Admission, QuotaReservation};
-use crate::model::{Checkpoint, Error, NAMES, Result, SNAPSHOTS, Team, is_random_id, name_key, snapshot_key};
+use crate::model::{
+    Checkpoint, Error, NAMES, Result, SNAPSHOTS, SnapshotError, Team, TemplateError, is_random_id, name_key,
+    snapshot_key,
+};
 use crate::storage::{
     CheckpointInfo, Durability, ImageName, Lineage, ManifestRef, Origin, PublishState, PutOptions, RemoteStorage,
     SharedRecord, SharedRecords, UPLOAD_DELAY,
@@ -132,7 +135,7 @@ impl SnapshotService {
             if is_own {
                 service.lineage.delete(&checkpoint.id).await?;
             } else if service.records.local::<Shared>(&key)?.is_none() {
-                return Err(Error::UnknownSnapshot(checkpoint.id.clone()));
+                return Err(SnapshotError::NotFound(checkpoint.id.clone()).into());
             }
             service.records.retract(&key).await?;
             if let Some(name) = name.as_deref().map(|name| name_key(&checkpoint.team, name))
@@ -166,7 +169,7 @@ impl SnapshotService {
     /// Publishes the root disk of a template or a snapshot.
     pub async fn push(self: &Arc<Self>, team: &Team, name: &str, target: ImageName) -> Result<Pushed> {
         if !team.is_operator() && target.credentials.is_none() && self.remote.registries.has_logins() {
-            return Err(Error::NeedsLogin);
+            return Err(TemplateError::NeedsLogin.into());
         }
         let (templates, named) = (self.templates.clone(), self.resolve(team, name).await?);
         let push = async move {
@@ -190,7 +193,9 @@ impl SnapshotService {
             return Ok(Named::Template(built.into()));
         }
         match self.origin(team, name).await {
-            Err(Error::UnknownSnapshot(_)) => Ok(Named::Template(self.templates.require(team, name).await?.into())),
+            Err(Error::Snapshot(SnapshotError::NotFound(_))) => {
+                Ok(Named::Template(self.templates.require(team, name).await?.into()))
+            }
             found => found.map(|(id, origin)| Named::Snapshot(id, origin)),
         }
     }
@@ -212,7 +217,7 @@ impl SnapshotService {
         if let Some(name) = name {
             check_name(name)?;
             if self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.checkpoint.id == name) {
-                return Err(Error::NameTaken(name.to_owned()));
+                return Err(SnapshotError::NameTaken(name.to_owned()).into());
             }
         }
         let existing = || async {
@@ -279,7 +284,7 @@ impl SnapshotService {
     pub async fn follow_deletions(&self) -> Result<()> {
         for key in self.records.forget_deleted(SNAPSHOTS).await? {
             match self.lineage.delete(&key[SNAPSHOTS.len() + 1..]).await {
-                Err(Error::UnknownSnapshot(_)) => {}
+                Err(Error::Snapshot(SnapshotError::NotFound(_))) => {}
                 outcome => outcome?,
             }
         }
@@ -322,7 +327,7 @@ impl SnapshotService {
         {
             return Ok((value, manifest_ref));
         }
-        Err(Error::UnknownSnapshot(given.to_owned()))
+        Err(SnapshotError::NotFound(given.to_owned()).into())
     }
 }
 

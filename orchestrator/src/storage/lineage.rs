@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::manifests::{Durability, LoadedManifests, ManifestRef};
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::{Pinnable, Pinned};
-use crate::model::{Checkpoint, CheckpointKind, Error, LineagePosition, Result, Team};
+use crate::model::{Checkpoint, CheckpointKind, Error, LineagePosition, Result, SnapshotError, Team};
 
 /// The most checkpoints that travel with a record to another node.
 const SHARED_ANCESTORS: usize = 1024;
@@ -86,7 +86,7 @@ impl Tree {
         live(id_or_name)
             .or_else(|| live(self.ids_by_name.get(&team.scope(id_or_name))?))
             .filter(|entry| team.sees(&entry.checkpoint.team))
-            .ok_or_else(|| Error::UnknownSnapshot(id_or_name.to_owned()))
+            .ok_or_else(|| SnapshotError::NotFound(id_or_name.to_owned()).into())
     }
 
     fn name(&mut self, id: &str, team: &Team, name: String) {

@@ -14,7 +14,7 @@ use super::build::{BuildLog, BuildWorker, Mounted, Plan, Source, Startup, settin
 use super::names::{DEFAULT_TAG, folder, parts_of, tag_key};
 use super::recipe::runnable;
 use super::{Build, Built, Record, TemplateService, template_id};
-use crate::model::{Error, Manifest, Result, TEMPLATES, Team, VmSize};
+use crate::model::{Error, Manifest, Result, TEMPLATES, Team, TemplateError, VmSize};
 use crate::storage::{Durability, SharedRecord};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -95,9 +95,11 @@ impl TemplateService {
                 // The former build serves until the next one is ready, as for any template.
                 let former = self.local_build(&tag_key(&template_id(name), DEFAULT_TAG));
                 let former = former.filter(|former| former.manifest_ref.durability() != Durability::Lost);
-                former.map(Some).ok_or_else(|| Error::TemplateBuilding { name: name.clone(), step })
+                former.map(Some).ok_or_else(|| TemplateError::Building { name: name.clone(), step }.into())
             }
-            (_, TemplateState::Failed { cause }) => Err(Error::TemplateFailed { name: name.clone(), cause }),
+            (_, TemplateState::Failed { cause }) => {
+                Err(TemplateError::BuildFailed { name: name.clone(), cause }.into())
+            }
             _ => Ok(None),
         }
     }

@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::InspectReader;
 
 use super::names::likely_template_id;
-use crate::model::{Error, Result, Team};
+use crate::model::{Error, Result, StorageError, Team, TemplateError};
 
 const MAX_BYTES: u64 = 64 << 30;
 const KEPT_FOR: Duration = Duration::from_secs(86_400);
@@ -47,7 +47,7 @@ impl Files {
         let paths = self.paths(team, template, hash)?;
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::StorageFull => {
-                Error::DiskFull("the disk that holds uploads is full; free some of it".to_owned())
+                StorageError::DiskFull("the disk that holds uploads is full; free some of it".to_owned()).into()
             }
             _ => Error::io("save an upload")(error),
         };
@@ -72,7 +72,7 @@ impl Files {
         let Paths { exact, newest, of_template } = self.paths(team, template, hash)?;
         let own = File::open(&of_template).and_then(|file| fs::remove_file(of_template).map(|()| file));
         let found = [exact, newest].into_iter().find_map(|path| Some((touch(&path).ok()?, path)));
-        let (file, path) = found.ok_or_else(|| Error::NoFiles(hash.to_owned()))?;
+        let (file, path) = found.ok_or_else(|| TemplateError::NoFiles(hash.to_owned()))?;
         Ok((own.unwrap_or(file), path))
     }
 

@@ -13,7 +13,7 @@ use super::build::{BuildLog, Level};
 use super::names::{DEFAULT_TAG, Name, build_key, ids_for};
 use super::{BuildInfo, Recipe, Sizes, TemplateService, template_id};
 use crate::catalog::{Catalog, Table};
-use crate::model::{Error, Result, Team};
+use crate::model::{CapacityError, Error, Result, SnapshotError, Team, TemplateError};
 use crate::storage::{CheckpointInfo, PublishState};
 
 const MAX_UNFINISHED: usize = 4096;
@@ -114,7 +114,7 @@ impl TemplateService {
         let team = &request.team;
         self.admission.check_size(team, request.sizes.cpu_count, request.sizes.memory_mib)?;
         if self.lineage.checkpoints().iter().filter(|info| info.checkpoint.team == *team).any(is_it) {
-            return Err(Error::NameTaken(request.name));
+            return Err(SnapshotError::NameTaken(request.name).into());
         }
         let existing = || async {
             let mut own = self.list(team).await?;
@@ -137,7 +137,10 @@ impl TemplateService {
         (request.tags, request.name) = (self.checked_tags(&request.team, base, &tags)?, base.to_owned());
         request.sizes.check()?;
         if self.jobs.lock().values().filter(|job| job.row.lock().status.is_unfinished()).count() >= MAX_UNFINISHED {
-            return Err(Error::Busy(format!("this node has {MAX_UNFINISHED} unfinished builds; try again later")));
+            return Err(CapacityError::Busy(format!(
+                "this node has {MAX_UNFINISHED} unfinished builds; try again later"
+            ))
+            .into());
         }
         let (id, now) = (uuid::Uuid::new_v4().to_string(), Timestamp::now());
         let row = Row {
@@ -158,14 +161,14 @@ impl TemplateService {
 
     /// Returns at once. Starting a build again changes nothing, as clients repeat this call when its answer is lost.
     pub fn start_build(self: &Arc<Self>, team: &Team, template: &str, id: &str, mut recipe: Recipe) -> Result<()> {
-        let job = self.job(team, template, id).ok_or_else(|| Error::UnknownBuild(id.to_owned()))?;
+        let job = self.job(team, template, id).ok_or_else(|| TemplateError::BuildNotFound(id.to_owned()))?;
         recipe.locate_files(team, template, &self.files)?;
         {
             let status = &mut job.row.lock().status;
             match status {
                 BuildStatus::Waiting => *status = BuildStatus::Building,
                 BuildStatus::Building => return Ok(()),
-                _ => return Err(Error::BuildStarted(id.to_owned())),
+                _ => return Err(TemplateError::BuildStarted(id.to_owned()).into()),
             }
         }
         let (templates, id) = (self.clone(), id.to_owned());
@@ -208,7 +211,7 @@ impl TemplateService {
             Some(job) => (team.clone(), job.row().request.name, job.row().status, job.build_log.clone()),
             None => match self.find(team, &format!("{template}:{id}")).await?.filter(|built| built.build.id == id) {
                 Some(built) => (built.build.team, built.build.name, BuildStatus::Ready, Arc::default()),
-                None => return Err(Error::UnknownBuild(id.to_owned())),
+                None => return Err(TemplateError::BuildNotFound(id.to_owned()).into()),
             },
         };
         let template_id = template_id(&name);

@@ -37,7 +37,7 @@ pub use self::start::{NewDrive, Sizes};
 use crate::capacity::Admission;
 use crate::catalog::Catalog;
 use crate::concurrency::SingleFlight;
-use crate::model::{Error, Manifest, Result, TEMPLATES, Team, VmSize};
+use crate::model::{Error, Manifest, Result, TEMPLATES, Team, TemplateError, VmSize};
 use crate::storage::{Lineage, ManifestRef, PutOptions, SharedRecord, SharedRecords};
 
 /// How long a node may go on using a tag or a name that another has moved.
@@ -185,7 +185,7 @@ impl TemplateService {
                 return Ok(template);
             }
         }
-        Err(Error::UnknownTemplate { name: id_or_name.to_owned() })
+        Err(TemplateError::NotFound { name: id_or_name.to_owned() }.into())
     }
 
     /// The template's id, if a sandbox can start from `name:tag` or, for a name alone, from any of its tags.
@@ -194,7 +194,9 @@ impl TemplateService {
             Some(built) => Ok(template_id(&built.build.name)),
             None => {
                 let tagged = Some(self.template(team, name).await?).filter(|template| !template.tags.is_empty());
-                tagged.map(|template| template.id).ok_or_else(|| Error::UnknownTemplate { name: name.to_owned() })
+                tagged
+                    .map(|template| template.id)
+                    .ok_or_else(|| TemplateError::NotFound { name: name.to_owned() }.into())
             }
         }
     }
@@ -220,13 +222,13 @@ impl TemplateService {
 
     /// A template with all its builds, or one `name:tag`. Harms nothing that was made from them.
     pub async fn delete(&self, team: &Team, given: &str) -> Result<()> {
-        let unknown = || Error::UnknownTemplate { name: given.to_owned() };
+        let unknown = || TemplateError::NotFound { name: given.to_owned() }.into();
         let Name { base, tag } = Name::parse(given).map_err(|_| unknown())?;
         let template = self.template(team, base).await?;
         match tag {
             Some(tag) if template.tags.contains_key(tag) => return self.untag(team, base, &[tag.to_owned()]).await,
             Some(_) => return Err(unknown()),
-            None if template.built_in => return Err(Error::BuiltIn(template.name)),
+            None if template.built_in => return Err(TemplateError::BuiltIn(template.name).into()),
             None => self.cancel_jobs(team, &template.name).await?,
         }
         // Tags first, so that none points at a build that has gone.
@@ -288,9 +290,9 @@ impl TemplateService {
         let name = given.to_owned();
         match self.template(team, given.split_once(':').map_or(given, |(base, _)| base)).await {
             Ok(template) if !template.tags.is_empty() => {
-                Error::UnknownTag { name, tags: Vec::from_iter(template.tags.into_keys()).join(", ") }
+                TemplateError::TagNotFound { name, tags: Vec::from_iter(template.tags.into_keys()).join(", ") }.into()
             }
-            _ => Error::UnknownTemplate { name },
+            _ => TemplateError::NotFound { name }.into(),
         }
     }
 
@@ -339,7 +341,7 @@ impl TemplateService {
     fn checked_tags(&self, team: &Team, name: &str, tags: &[String]) -> Result<Vec<String>> {
         let tags = names::checked_tags(name, tags)?;
         if self.is_built_in(name) && (!team.is_operator() || tags.iter().any(|tag| tag == DEFAULT_TAG)) {
-            return Err(Error::BuiltIn(name.to_owned()));
+            return Err(TemplateError::BuiltIn(name.to_owned()).into());
         }
         Ok(tags)
     }

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::names::{build_key, parts_of};
 use super::start::Root;
 use super::{Build, Built, Sizes, Tag, TemplateService};
-use crate::model::{Error, Result, TEMPLATES};
+use crate::model::{Error, Result, TEMPLATES, TemplateError};
 use crate::storage::{ManifestRef, SharedRecord};
 
 /// Creates wait for a new snapshot until this long after its making began, which is half of what E2B's SDKs allow a
@@ -99,7 +99,7 @@ impl TemplateService {
             let outcome = templates.replace_snapshot(&build).await;
             let mut remakes = templates.remakes.0.lock();
             match outcome.as_ref().map_err(Error::root) {
-                Ok(_) | Err(Error::UnknownBuild(_)) => remakes.remove(&build.id),
+                Ok(_) | Err(Error::Template(TemplateError::BuildNotFound(_))) => remakes.remove(&build.id),
                 Err(error) => {
                     let (name, cause) = (build.team.scope(&build.name), error.for_log());
                     tracing::warn!("template {name} keeps its old guest agent for now; build it again: {cause}");
@@ -117,7 +117,7 @@ impl TemplateService {
             Some(SharedRecord { value: build, manifest_ref: Some(manifest_ref), .. }) => {
                 Ok(Built { build, manifest_ref })
             }
-            _ => Err(Error::UnknownBuild(build.id.clone())),
+            _ => Err(TemplateError::BuildNotFound(build.id.clone()).into()),
         };
         let built = reread().await?;
         if !self.is_outdated(&built) {

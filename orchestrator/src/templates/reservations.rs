@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::names::{DEFAULT_TAG, Name, folder};
 use super::{TemplateService, template_id};
 use crate::concurrency::KeyedLocks;
-use crate::model::{Error, Result, Team, name_key};
+use crate::model::{Error, Result, SnapshotError, Team, name_key};
 
 /// A folder for each template, with a record for each node that has an unfinished build of it.
 const UNFINISHED: &str = "making/templates";
@@ -47,7 +47,7 @@ impl TemplateService {
         }
         // The checks are in the order in which a build passes through these states.
         if self.is_building(team, base) || self.has(team, base) || self.is_on_another_node(team, base).await {
-            return Err(Error::NameTaken(name.to_owned()));
+            return Err(SnapshotError::NameTaken(name.to_owned()).into());
         }
         Ok(Some(reservation))
     }
@@ -71,7 +71,7 @@ impl TemplateService {
     pub(super) async fn require_no_snapshot(&self, team: &Team, name: &str, tags: &[String]) -> Result<()> {
         let is_it = |other: Reservation| other.0 == *team && other.1 == name;
         if self.reservations.snapshots.lock().iter().filter_map(Weak::upgrade).any(is_it) {
-            return Err(Error::NameTaken(name.to_owned()));
+            return Err(SnapshotError::NameTaken(name.to_owned()).into());
         }
         self.require_no_stored_snapshot(team, name, tags).await
     }
@@ -81,7 +81,7 @@ impl TemplateService {
         let check = async |name: String| {
             let key = name_key(team, &name);
             match timeout(STORE_LIMIT, self.records.get::<IgnoredAny>(&key, Duration::ZERO)).await {
-                Ok(Ok(Some(_))) => Err(Error::NameTaken(name)),
+                Ok(Ok(Some(_))) => Err(SnapshotError::NameTaken(name).into()),
                 _ => Ok(()),
             }
         };

@@ -17,7 +17,7 @@ use tokio_util::io::StreamReader;
 
 use super::connector::GuestConnector;
 use super::http::{self, Body, Connection, Refusal};
-use crate::model::{Error, Result, SandboxInfo};
+use crate::model::{Error, Result, SandboxInfo, VmError};
 
 const HOSTNAME: &str = "sandbox";
 /// A guest's clock is behind by as long as the request that set it was under way.
@@ -32,7 +32,7 @@ pub struct Agent(Connection);
 impl Agent {
     pub async fn connect(connector: &GuestConnector) -> Result<Self> {
         let connection = Connection::over(connector.connect(CONTROL_PORT).await?).await;
-        connection.map(Self).map_err(|error| Error::Agent { step: "connecting", cause: error.to_string() })
+        connection.map(Self).map_err(|error| VmError::Agent { step: "connecting", cause: error.to_string() }.into())
     }
 
     /// Waits until a booting guest's agent answers. The caller bounds the wait.
@@ -41,7 +41,7 @@ impl Agent {
             // A new attempt beats TCP's growing pauses between its own.
             match tokio::time::timeout(Duration::from_secs(1), Self::connect(connector)).await {
                 Ok(Ok(mut agent)) => return agent.check_health().await.map(|()| agent),
-                Ok(Err(Error::PortClosed(_) | Error::Connect { .. })) | Err(_) => {}
+                Ok(Err(Error::Vm(VmError::PortClosed(_) | VmError::Connect { .. }))) | Err(_) => {}
                 Ok(Err(error)) => return Err(error),
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -56,7 +56,7 @@ impl Agent {
             let attempt = connector.connect_as(Protocol::RELEASED, CONTROL_PORT);
             if let Ok(Ok(_)) = tokio::time::timeout(OUTDATED_POLL, attempt).await {
                 let cause = "it is that of an earlier release; put this release's vmlinux and initrd in guest_dir";
-                return Error::Agent { step: "connecting", cause: cause.to_owned() };
+                return VmError::Agent { step: "connecting", cause: cause.to_owned() }.into();
             }
         }
     }
@@ -65,7 +65,7 @@ impl Agent {
     pub async fn after_restore(connector: &GuestConnector) -> Result<Self> {
         loop {
             match Self::connect(connector).await {
-                Err(Error::Connect { source, .. }) if source.kind() == io::ErrorKind::TimedOut => {}
+                Err(Error::Vm(VmError::Connect { source, .. })) if source.kind() == io::ErrorKind::TimedOut => {}
                 outcome => return outcome,
             }
         }
@@ -243,8 +243,8 @@ impl Agent {
 
 fn failed(step: &'static str) -> impl FnOnce(io::Error) -> Error {
     move |error| match error.downcast() {
-        Ok(Refusal(cause)) => Error::Refused { step, cause },
-        Err(error) => Error::Agent { step, cause: error.to_string() },
+        Ok(Refusal(cause)) => VmError::Refused { step, cause }.into(),
+        Err(error) => VmError::Agent { step, cause: error.to_string() }.into(),
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::daemon::{Daemon, RETRY_INTERVAL};
-use crate::model::{Disconnect, Error, Result};
+use crate::model::{DaemonError, Disconnect, Error, Result, VmError};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 
@@ -109,18 +109,18 @@ impl GuestConnector {
     /// Connects to a port, supposing that the agent has this protocol level.
     pub(crate) async fn connect_as(&self, protocol: Protocol, port: u16) -> Result<GuestStream> {
         self.shared.traffic.notify_one();
-        let socket = self.cut.run_until_cancelled(self.socket()).await.ok_or(Error::Stopped)??;
+        let socket = self.cut.run_until_cancelled(self.socket()).await.ok_or(VmError::Stopped)??;
         let connecting = async {
             socket.set_nodelay(true)?;
             tokio::time::timeout(CONNECT_LIMIT, socket.connect(protocol.address_of(port).into())).await?
         };
-        match self.cut.run_until_cancelled(connecting).await.ok_or(Error::Stopped)? {
+        match self.cut.run_until_cancelled(connecting).await.ok_or(VmError::Stopped)? {
             Ok(stream) => {
                 let cut = || Box::pin(self.cut.clone().cancelled_owned());
                 Ok(GuestStream { stream, connector: self.clone(), read_cut: cut(), write_cut: cut() })
             }
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Err(Error::PortClosed(port)),
-            Err(source) => Err(Error::Connect { port, source }),
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Err(VmError::PortClosed(port).into()),
+            Err(source) => Err(VmError::Connect { port, source }.into()),
         }
     }
 
@@ -129,7 +129,7 @@ impl GuestConnector {
         let began = Instant::now();
         loop {
             match self.dial(DIAL_GUEST).await {
-                Err(Error::DaemonAway(_)) if began.elapsed() < CONNECT_LIMIT => {
+                Err(Error::Daemon(DaemonError::Unreachable(_))) if began.elapsed() < CONNECT_LIMIT => {
                     tokio::time::sleep(RETRY_INTERVAL).await
                 }
                 outcome => return Ok(TcpSocket::from_std_stream(outcome?.into())),
@@ -140,10 +140,10 @@ impl GuestConnector {
     /// Connects on behalf of a user: to any port but the agent's private ones, and perhaps on the guest's loopback.
     pub(crate) async fn connect_for_user(&self, port: u16, loopback: bool) -> Result<GuestStream> {
         if [CONTROL_PORT, TUNNEL_PORT].contains(&port) {
-            return Err(Error::PortClosed(port));
+            return Err(VmError::PortClosed(port).into());
         }
         match self.connect(port).await {
-            Err(Error::PortClosed(_)) if loopback => {}
+            Err(Error::Vm(VmError::PortClosed(_))) if loopback => {}
             outcome => return outcome,
         }
         let mut tunnel = self.connect(TUNNEL_PORT).await?;
@@ -153,7 +153,7 @@ impl GuestConnector {
         };
         match tokio::time::timeout(CONNECT_LIMIT, opening).await {
             Ok(Ok(TUNNEL_OPEN)) => Ok(tunnel),
-            _ => Err(Error::PortClosed(port)),
+            _ => Err(VmError::PortClosed(port).into()),
         }
     }
 }

@@ -7,7 +7,7 @@ use aenv_proto::guest::{Protocol, VolumeMount};
 use aenv_service::tasks::run_blocking;
 use aenv_volumes::{Grant, VolumeGuard, Volumes};
 
-use crate::model::{Error, Result, SandboxInfo};
+use crate::model::{Error, Result, SandboxError, SandboxInfo};
 
 /// The volumes of one VM. When the last clone is dropped, the volume server takes the sandbox for paused.
 #[derive(Clone, Default)]
@@ -46,13 +46,13 @@ impl VolumeMounter {
     /// Fails unless this node has all of these volumes.
     pub fn require(&self, list: &[VolumeMount]) -> Result<()> {
         let missing = list.iter().find(|mount| self.0.get(&mount.id).is_none());
-        missing.map_or(Ok(()), |mount| Err(Error::VolumeElsewhere(mount.name.clone())))
+        missing.map_or(Ok(()), |mount| Err(SandboxError::VolumeElsewhere(mount.name.clone()).into()))
     }
 
     /// Keeps these volumes from being deleted under a sandbox that is still starting, and that no deletion can find yet.
     pub fn hold(&self, list: &[VolumeMount]) -> Result<Vec<VolumeGuard>> {
         list.iter()
-            .map(|mount| self.0.hold(&mount.id).ok_or_else(|| Error::VolumeDeleted(mount.name.clone())))
+            .map(|mount| self.0.hold(&mount.id).ok_or_else(|| SandboxError::VolumeDeleted(mount.name.clone()).into()))
             .collect()
     }
 

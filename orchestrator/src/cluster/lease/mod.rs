@@ -17,7 +17,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 use super::lease_record::LeaseRecord;
-use crate::model::{Error, Result, SandboxInfo, pause_key};
+use crate::model::{Error, Result, SandboxInfo, VmError, pause_key};
 use crate::storage::PublishGuard;
 
 /// Between two looks at whether the lease record has changed.
@@ -104,7 +104,7 @@ impl Lease {
         let (waiter, outcome) = oneshot::channel();
         self.state.lock().waiters.push(waiter);
         self.wanted.notify_one();
-        outcome.await.map_err(|_| Error::Stopped)?.map_err(|error| match &*error {
+        outcome.await.map_err(|_| VmError::Stopped)?.map_err(|error| match &*error {
             Error::Store(error) => error.clone().into(),
             _ => Error::Shared(error),
         })
@@ -192,6 +192,6 @@ impl PublishGuard for Lease {
         self.renew().await?;
         let state = self.state.lock();
         let mut taken = state.renewed.iter().flat_map(|renewal| &renewal.taken);
-        if taken.any(|id| key.starts_with(&pause_key(id, ""))) { Err(Error::Stopped) } else { Ok(()) }
+        if taken.any(|id| key.starts_with(&pause_key(id, ""))) { Err(VmError::Stopped.into()) } else { Ok(()) }
     }
 }

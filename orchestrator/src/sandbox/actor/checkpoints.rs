@@ -6,7 +6,7 @@ use tracing::instrument;
 
 use super::{SandboxActor, State};
 use crate::concurrency::Pinned;
-use crate::model::{Checkpoint, CheckpointKind, Error, EventKind, OPERATION, Result, random_id};
+use crate::model::{Checkpoint, CheckpointKind, Error, EventKind, OPERATION, Result, VmError, random_id};
 use crate::sandbox::dependencies::{AgentRequest, SandboxVm, Vms};
 use crate::sandbox::requests::NewSnapshot;
 use crate::storage::{CheckpointInfo, ManifestRef, Origin};
@@ -76,7 +76,7 @@ impl<V: Vms> SandboxActor<V> {
         if let State::Paused(paused) = &self.state {
             return Ok(paused.manifest.clone());
         }
-        let run = self.state.run_mut().ok_or(Error::Stopped)?;
+        let run = self.state.run_mut().ok_or(VmError::Stopped)?;
         let capture = run.vm.capture(&self.info.outline(), memory, &mut run.vcpus_are_stopped).await?;
         self.vms.sync_volumes_soon(&self.info);
         // The operation's commit saves this, or else a later one.

@@ -6,7 +6,7 @@ use aenv_egress::Policy;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::model::{Error, Result, SandboxInfo};
+use crate::model::{Error, Result, SandboxError, SandboxInfo, SnapshotError};
 use crate::sandbox::requests::{NewSnapshot, Pause, Resume};
 use crate::storage::{CheckpointInfo, ManifestRef, Origin};
 
@@ -70,14 +70,14 @@ impl Command {
                 | Self::Wake(_)
                 | Self::Reclaim { .. },
                 Some(_),
-            ) => Err(Error::Paused(id())),
-            (Self::Resume(..), None) => Err(Error::Running(id())),
-            (Self::Snapshot(new, ..), Some(true)) if !new.memory => Err(Error::DiskNotSynced(id())),
-            (Self::RenewSession(..), _) if !info.has_sessions() => Err(Error::NoSessions),
+            ) => Err(SandboxError::Paused(id()).into()),
+            (Self::Resume(..), None) => Err(SandboxError::Running(id()).into()),
+            (Self::Snapshot(new, ..), Some(true)) if !new.memory => Err(SandboxError::DiskNotSynced(id()).into()),
+            (Self::RenewSession(..), _) if !info.has_sessions() => Err(SandboxError::NoSessions.into()),
             (Self::Rollback(origin, ..), _) => {
                 let manifest = origin.manifest_ref.manifest();
                 let fits = manifest.size == info.size && manifest.empty_drives() == info.drives;
-                if fits { Ok(()) } else { Err(Error::SnapshotOfOtherSize) }
+                if fits { Ok(()) } else { Err(SnapshotError::DoesNotFitSandbox.into()) }
             }
             _ => Ok(()),
         }

@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use tracing::instrument;
 
 use super::{Reclaimed, SandboxActor, State};
-use crate::model::{Error, EventKind, OPERATION, RecordedState, Result, SandboxInfo};
+use crate::model::{Error, EventKind, OPERATION, RecordedState, Result, SandboxInfo, VmError};
 use crate::sandbox::dependencies::{SandboxVm, Vms};
 use crate::storage::ManifestRef;
 
@@ -55,8 +55,8 @@ impl<V: Vms> SandboxActor<V> {
     #[instrument(target = OPERATION, name = "reclaim", skip_all, fields(sandbox_id = self.info.id))]
     pub(super) async fn reclaim(&mut self, then_hold: bool) -> Result<Reclaimed> {
         // A network slot has two taps, and the VM before the present one may still hold the other.
-        self.handle.interrupt.token().run_until_cancelled(self.await_retired()).await.ok_or(Error::Stopped)?;
-        self.state.run().ok_or(Error::Stopped)?.vm.connector().traffic().now_or_never();
+        self.handle.interrupt.token().run_until_cancelled(self.await_retired()).await.ok_or(VmError::Stopped)?;
+        self.state.run().ok_or(VmError::Stopped)?.vm.connector().traffic().now_or_never();
         self.delay_traffic();
         let outcome = self.load_copy_and_commit().await;
         let (info, manifest) = outcome.inspect_err(|_| {
@@ -64,7 +64,9 @@ impl<V: Vms> SandboxActor<V> {
             self.publish();
         })?;
 
-        let (Some(run), Some(vm)) = (self.state.run_mut(), &mut self.starting) else { return Err(Error::Stopped) };
+        let (Some(run), Some(vm)) = (self.state.run_mut(), &mut self.starting) else {
+            return Err(VmError::Stopped.into());
+        };
         // If packets do not reach the new VM yet, resuming its vCPUs tries again.
         let has_network = vm.take_network_of(&mut run.vm).await;
         let former = run.replace_vm(self.starting.take().expect("it was there a moment ago"));
@@ -81,7 +83,7 @@ impl<V: Vms> SandboxActor<V> {
         let manifest = self.capture(true).await?;
         let (vm, _) = self.next_vm();
         let info = SandboxInfo { state: RecordedState::Running { vm: vm.id().to_owned() }, ..self.draft() };
-        let former = &self.state.run().ok_or(Error::Stopped)?.vm;
+        let former = &self.state.run().ok_or(VmError::Stopped)?.vm;
         self.starting.insert(vm).load_beside(former, &manifest).await?;
         let saved = self.save(&info).await;
         if let (Err(_), Some(vm)) = (&saved, &self.starting) {

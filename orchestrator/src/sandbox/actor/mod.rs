@@ -48,7 +48,8 @@ use super::dependencies::{AgentRequest, Dependencies, Ownership, SandboxVm, Vms}
 use super::handle::Sandbox;
 use crate::concurrency::Pinned;
 use crate::model::{
-    Checkpoint, Disconnect, Error, EventKind, OnTimeout, Result, SandboxInfo, later, random_id, stage, time_between,
+    Checkpoint, ClusterError, DaemonError, Disconnect, Error, EventKind, OnTimeout, Result, SandboxInfo, VmError,
+    later, random_id, stage, time_between,
 };
 
 /// How many commands may wait before their callers have to.
@@ -325,7 +326,9 @@ impl<V: Vms> SandboxActor<V> {
         self.release().await;
         let Some(run) = self.state.run() else { return Ok(()) };
         match unless_fenced(&*self.shared.ownership, &self.info, run.vm.ask_agent(request)).await? {
-            Err(error) if !matches!(error, Error::DaemonAway(_)) => Err(Error::Unresponsive(error.into())),
+            Err(error) if !matches!(error, Error::Daemon(DaemonError::Unreachable(_))) => {
+                Err(VmError::Unresponsive(error.into()).into())
+            }
             outcome => outcome,
         }
     }
@@ -337,7 +340,7 @@ impl<V: Vms> SandboxActor<V> {
     /// Ends the sandbox here, and leaves its shared record to the node that has it now.
     fn relinquish(&self) -> Error {
         self.handle.relinquish();
-        Error::Stopped
+        VmError::Stopped.into()
     }
 
     fn now(&self) -> Timestamp {
@@ -354,7 +357,7 @@ async fn unless_fenced<T>(ownership: &dyn Ownership, info: &SandboxInfo, wait: i
     };
     tokio::select! {
         biased;
-        () = fenced, if ownership.is_in_cluster() => Err(Error::Unleased),
+        () = fenced, if ownership.is_in_cluster() => Err(ClusterError::Unleased.into()),
         outcome = wait => Ok(outcome),
     }
 }

@@ -3,7 +3,9 @@
 use tracing::instrument;
 
 use super::{PausedState, SandboxActor, State};
-use crate::model::{Disconnect, Error, EventKind, Evicted, OPERATION, Result, SandboxInfo, pause_key, time_between};
+use crate::model::{
+    Disconnect, Error, EventKind, Evicted, OPERATION, Result, SandboxInfo, VmError, pause_key, time_between,
+};
 use crate::sandbox::dependencies::{AgentRequest, SandboxVm, Vms};
 use crate::sandbox::requests::Pause;
 use crate::storage::ManifestRef;
@@ -76,7 +78,7 @@ impl<V: Vms> SandboxActor<V> {
     /// instead, and so loses nothing.
     pub(super) async fn pause_unasked(&mut self, memory: bool) -> Result<()> {
         let mut outcome = self.pause(Pause { memory, ..Pause::default() }).await;
-        if matches!(outcome, Err(Error::Unresponsive(_))) {
+        if matches!(outcome, Err(Error::Vm(VmError::Unresponsive(_)))) {
             outcome = self.pause(Pause::default()).await;
         }
         outcome.map(drop)

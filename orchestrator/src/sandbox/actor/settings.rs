@@ -6,7 +6,7 @@ use aenv_egress::Policy;
 use jiff::Timestamp;
 
 use super::{SandboxActor, State};
-use crate::model::{Error, Result, SandboxInfo, Sessions, later, random_id};
+use crate::model::{Error, Result, SandboxError, SandboxInfo, Sessions, later, random_id};
 use crate::sandbox::dependencies::{AgentRequest, SandboxVm, Vms};
 use crate::sandbox::requests::Resume;
 
@@ -71,7 +71,7 @@ impl<V: Vms> SandboxActor<V> {
 
     /// Opens or renews a session. If there is no timeout, it removes the session.
     pub(super) async fn set_session(&mut self, id: String, timeout: Option<Duration>) -> Result<()> {
-        let (mut sessions, now) = (self.info.sessions.clone().ok_or(Error::NoSessions)?, self.now());
+        let (mut sessions, now) = (self.info.sessions.clone().ok_or(SandboxError::NoSessions)?, self.now());
         sessions.ends.retain(|other, end| *other != id && *end > now);
         sessions.ends.extend(timeout.map(|timeout| (id, later(now, timeout))));
         if sessions.ends.len() > MAX_SESSIONS {

@@ -7,7 +7,8 @@ use tracing::instrument;
 
 use super::{Run, SandboxActor, State, unless_fenced};
 use crate::model::{
-    Disconnect, Error, EventKind, OPERATION, RecordedState, Result, SandboxInfo, Sessions, random_id, stage,
+    ClusterError, Disconnect, Error, EventKind, OPERATION, RecordedState, Result, SandboxError, SandboxInfo, Sessions,
+    VmError, random_id, stage,
 };
 use crate::sandbox::dependencies::{SandboxVm, Vms};
 use crate::sandbox::requests::Resume;
@@ -51,7 +52,7 @@ impl<V: Vms> SandboxActor<V> {
     #[instrument(target = OPERATION, name = "resume", skip_all, fields(sandbox_id = self.info.id))]
     pub(super) async fn resume(&mut self, resume: Resume, sessions: Option<Sessions>) -> Result<()> {
         let mut info = self.draft();
-        let State::Paused(paused) = &self.state else { return Err(Error::Running(info.id)) };
+        let State::Paused(paused) = &self.state else { return Err(SandboxError::Running(info.id).into()) };
         info.lifecycle.on_timeout = resume.on_timeout.unwrap_or(info.lifecycle.on_timeout);
         // After a recovery, or in a record of the first release, only the last timeout is known.
         info.time_left = (!resume.may_shorten).then(|| info.time_left.unwrap_or(info.timeout));
@@ -107,7 +108,7 @@ impl<V: Vms> SandboxActor<V> {
     async fn restart(&mut self, mut restart: Restart) -> Result<()> {
         let (shared, vms) = (self.shared.clone(), self.vms.clone());
         let turn = self.handle.interrupt.token().run_until_cancelled(vms.wait_to_start(&restart.manifest));
-        let _turn = unless_fenced(&*shared.ownership, &restart.info, turn).await?.ok_or(Error::Stopped)?;
+        let _turn = unless_fenced(&*shared.ownership, &restart.info, turn).await?.ok_or(VmError::Stopped)?;
         let permit =
             self.info.is_paused().then(|| shared.admission.admit(&self.info.team, self.info.size)).transpose()?;
         if restart.new_identity || restart.start == Start::Boot || restart.manifest.manifest().memory.is_none() {
@@ -161,15 +162,15 @@ impl<V: Vms> SandboxActor<V> {
                 }
             }
         };
-        info.protocol =
-            started.map_err(|error| if shared.ownership.is_fenced(info) { Error::Unleased } else { error })?;
+        info.protocol = started
+            .map_err(|error| if shared.ownership.is_fenced(info) { ClusterError::Unleased.into() } else { error })?;
         info.state = RecordedState::Running { vm: vm.id().to_owned() };
         if let Some(timeout) = *timeout {
             info.continue_countdown(shared.clock.now(), timeout);
         }
         // Once its token is cancelled, a VM can no longer be stopped or captured.
         let is_abandoned = abort.is_cancelled() && self.handle.interrupt.reason().is_none();
-        let saved = if is_abandoned { Err(Error::Unleased) } else { self.save(info).await };
+        let saved = if is_abandoned { Err(ClusterError::Unleased.into()) } else { self.save(info).await };
         if let (Err(_), Some(vm)) = (&saved, &self.starting) {
             vm.destroy().await;
         }

@@ -17,7 +17,7 @@ use super::remote::{RemoteBlobs, RemoteStorage};
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::{Pinnable, Pinned};
 use crate::daemon::Daemon;
-use crate::model::{Error, Manifest, Result};
+use crate::model::{Error, Manifest, Result, SnapshotError};
 
 /// Lets the answer to a capture, and the request that follows it, have the CPU first.
 const PERSIST_DELAY: Duration = Duration::from_millis(250);
@@ -60,7 +60,7 @@ impl ManifestEntry {
     }
 
     pub fn intact_manifest(&self) -> Result<Pinned<Manifest>> {
-        if self.durability() == Durability::Lost { Err(Error::Lost) } else { Ok(self.manifest()) }
+        if self.durability() == Durability::Lost { Err(SnapshotError::Lost.into()) } else { Ok(self.manifest()) }
     }
 
     pub fn durability(&self) -> Durability {
@@ -213,7 +213,7 @@ impl Storage {
                 let turn = storage.persisting.acquire().await;
                 let Some(manifest_ref) = manifest_ref.upgrade() else { return };
                 match storage.persist(&manifest_ref).await {
-                    Ok(()) | Err(Error::Lost) => return,
+                    Ok(()) | Err(Error::Snapshot(SnapshotError::Lost)) => return,
                     Err(error) => tracing::warn!("a snapshot is not on disk yet: {error}"),
                 }
                 drop((turn, manifest_ref));

@@ -8,7 +8,7 @@ use aenv_proto::daemon::{Blobs, Empty, Inventory};
 
 use super::{Durability, ManifestRef, Storage, compaction};
 use crate::catalog::Table;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, StorageError};
 
 /// A burst of changes is dealt with at once.
 const DELAY: Duration = Duration::from_secs(1);
@@ -154,7 +154,7 @@ impl Storage {
             match tokio::time::timeout(FETCH_LIMIT, self.remote.warm(run.clone())).await {
                 Ok(Ok(_) | Err(Error::Invalid { .. })) => {}
                 Ok(Err(error)) => return Err(error),
-                Err(_) => return Err(Error::StoreSilent(FETCH_LIMIT)),
+                Err(_) => return Err(StorageError::StoreSilent(FETCH_LIMIT).into()),
             }
             Ok(self.daemon.rpc().merge_layers(Blobs { ids: run.clone() }).await?.into_inner().id)
         };

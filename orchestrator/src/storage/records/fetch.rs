@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{Entry, PublishState, Row, SharedRecord, SharedRecords, StoredRecord, parse};
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, StorageError};
 use crate::storage::manifests::Durability;
 
 /// How long the store may take to answer where this node has a copy to go by.
@@ -54,11 +54,11 @@ impl SharedRecords {
             Some(_) => tokio::time::timeout(CHECK_LIMIT, self.envelope(key)).await,
             None => Ok(self.envelope(key).await),
         };
-        match envelope.unwrap_or(Err(Error::StoreSilent(CHECK_LIMIT))) {
+        match envelope.unwrap_or(Err(StorageError::StoreSilent(CHECK_LIMIT).into())) {
             Ok(None) => drop(self.forget_if(key, |row| row.stage == PublishState::Sent).await?),
             Ok(Some(envelope)) if Some(envelope.written) != known => Box::pin(self.adopt(key, envelope)).await?,
             Ok(Some(_)) => {}
-            Err(error @ (Error::Store(_) | Error::StoreSilent(_))) if known.is_some() => {
+            Err(error @ (Error::Store(_) | Error::Storage(StorageError::StoreSilent(_)))) if known.is_some() => {
                 tracing::debug!("going by the last copy of {key}: {error}");
             }
             Err(error) => return Err(error),

@@ -25,7 +25,7 @@ use super::manifests::{Durability, LoadedManifests, ManifestRef, Storage};
 use super::remote::{RemoteBlobs, RemoteStorage};
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::{KeyGuard, KeyedLocks, Pinned};
-use crate::model::{Checkpoint, Error, Manifest, Result};
+use crate::model::{Checkpoint, Error, Manifest, Result, StorageError};
 
 /// Most snapshots of a search, and most pauses between two turns, are gone before this has passed.
 pub const UPLOAD_DELAY: Duration = Duration::from_secs(5);
@@ -126,7 +126,8 @@ pub struct SharedRecords {
 }
 
 pub fn parse<T: DeserializeOwned>(key: &str, value: &Value) -> Result<T> {
-    T::deserialize(value).map_err(|error| Error::StoreRecord { key: key.to_owned(), cause: error.to_string() })
+    T::deserialize(value)
+        .map_err(|error| StorageError::StoreRecord { key: key.to_owned(), cause: error.to_string() }.into())
 }
 
 /// The blobs that a record needs from the store. Others stay in their registry.

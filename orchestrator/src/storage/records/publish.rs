@@ -9,7 +9,7 @@ use aenv_store::Record;
 
 use super::{Entry, PublishState, Row, SharedRecords, StoredRecord};
 use crate::concurrency::Pinned;
-use crate::model::{Error, Manifest, NAMES, Result, SANDBOXES, TEMPLATES};
+use crate::model::{Error, Manifest, NAMES, Result, SANDBOXES, SnapshotError, TEMPLATES};
 use crate::storage::manifests::{Durability, ManifestRef};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -60,7 +60,7 @@ impl SharedRecords {
                     records.entry(&key).is_some_and(|entry| entry.manifest_ref.is_some() || entry.row.after.is_some());
                 let turn = if has_data { records.uploads.acquire().await.ok() } else { None };
                 match records.send(&key).await {
-                    Ok(()) | Err(Error::Lost) => return,
+                    Ok(()) | Err(Error::Snapshot(SnapshotError::Lost)) => return,
                     Err(error) if pause == FIRST_PAUSE => tracing::warn!("{key} is not in the store yet: {error}"),
                     Err(_) => {}
                 }

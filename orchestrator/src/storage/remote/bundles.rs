@@ -19,7 +19,7 @@ use super::supply::{DELIVERY_CHUNKS, bytes_of, runs};
 use super::upload::read_blob;
 use crate::concurrency::Pinned;
 use crate::daemon::Daemon;
-use crate::model::{Bundle, Error, Manifest, Result};
+use crate::model::{Bundle, Error, Manifest, Result, SnapshotError, StorageError};
 use crate::storage::manifests::ManifestRef;
 
 /// Fewer chunks of a shared blob than this are not worth a request of their own.
@@ -104,7 +104,7 @@ impl RemoteStorage {
             return;
         }
         let outcome = tokio::time::timeout(PREFETCH_LIMIT, self.fetch_bundles(&manifest)).await;
-        if let Err(error) = outcome.unwrap_or(Err(Error::StoreSilent(PREFETCH_LIMIT))) {
+        if let Err(error) = outcome.unwrap_or(Err(StorageError::StoreSilent(PREFETCH_LIMIT).into())) {
             tracing::warn!("a start goes ahead without its recorded chunks: {error}");
         }
         *prefetched = Some(Instant::now());
@@ -144,7 +144,7 @@ impl RemoteStorage {
         let mut by_blob: HashMap<&String, Vec<(u32, &[u8])>> = HashMap::new();
         let copies = parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES as usize));
         for ((blob, number), copy) in wanted.into_iter().zip(copies) {
-            let range = bytes_of(&(number..number + 1), self.blob(blob).ok_or(Error::Lost)?.bytes);
+            let range = bytes_of(&(number..number + 1), self.blob(blob).ok_or(SnapshotError::Lost)?.bytes);
             by_blob.entry(blob).or_default().push((number, &copy[..(range.end - range.start) as usize]));
         }
         let mut deliveries = Vec::new();

@@ -21,7 +21,7 @@ pub use self::upload::DaemonBlob;
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::KeyedLocks;
 use crate::daemon::Daemon;
-use crate::model::{Error, Manifest, Result};
+use crate::model::{Error, Manifest, Result, StorageError};
 
 const IDENTITY_LIMIT: Duration = Duration::from_secs(2);
 /// How long a restart waits for the check of a store that it knows. Guests may be waiting for chunks meanwhile.
@@ -79,7 +79,7 @@ impl RemoteStorage {
         store.check_shareable(if is_known { RECHECK_LIMIT } else { Duration::MAX }).await?;
         if let Some(identity) = identity.filter(|identity| !is_known || facts.get("store") != Some(identity)) {
             if !blobs.is_empty() && facts.get("store") != Some(&identity) {
-                return Err(Error::OtherStore(facts.get("location").cloned().unwrap_or_default()));
+                return Err(StorageError::OtherStore(facts.get("location").cloned().unwrap_or_default()).into());
             }
             for (fact, value) in [("node", node.as_str()), ("store", &identity), ("location", location)] {
                 catalog.put(Table::Facts, fact, &value).await?;

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 
 use super::RemoteStorage;
 use crate::daemon::RETRY_INTERVAL;
-use crate::model::{Error, Manifest, Result};
+use crate::model::{DaemonError, Error, Manifest, Result, SnapshotError};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -34,7 +34,7 @@ fn is_transient(error: &Error) -> bool {
         Error::Store(error) => error.is_transient(),
         // An operator may yet mend the credentials.
         Error::Image(error) => matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Denied | ErrorKind::Io),
-        Error::DaemonAway(_) => true,
+        Error::Daemon(DaemonError::Unreachable(_)) => true,
         _ => false,
     }
 }
@@ -157,7 +157,7 @@ impl RemoteStorage {
     }
 
     async fn fetch(&self, chunks: BlobChunks) -> Result<()> {
-        let blob = self.blob(&chunks.id).ok_or(Error::Lost)?;
+        let blob = self.blob(&chunks.id).ok_or(SnapshotError::Lost)?;
         let ranges: Vec<_> = runs(&chunks.numbers).iter().map(|run| bytes_of(run, blob.bytes)).collect();
         let parts = match &blob.registry {
             Some((image, digest)) => {

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::worker::Claim;
 use super::{BuildLog, BuildWorker, CHECK_INTERVAL, Disk, Phase, Source, key, require_depth};
-use crate::model::{Error, Manifest, Result, VmSize};
+use crate::model::{Error, Manifest, Result, VmError, VmSize};
 use crate::storage::{RemoteBlob, RemoteBlobs};
 use crate::vm::{Agent, Capture};
 
@@ -161,8 +161,8 @@ impl BuildWorker<'_> {
             ));
             let tar = self.downloaded(downloads[number].take().expect("it was just started")).await?;
             let captured = self.apply(layer, &tar, &disk, size, limit_mib).await.map_err(|error| match error {
-                Error::Refused { step, cause } => {
-                    Error::Refused { step, cause: format!("layer {}: {cause}", layer.digest) }
+                Error::Vm(VmError::Refused { step, cause }) => {
+                    VmError::Refused { step, cause: format!("layer {}: {cause}", layer.digest) }.into()
                 }
                 _ => error,
             })?;
@@ -203,7 +203,7 @@ impl BuildWorker<'_> {
                     return Ok(captured);
                 }
                 LayerOutcome::DiskFull(cause) if disk_mib >= limit_mib => {
-                    return Err(Error::Refused { step: "/layer", cause });
+                    return Err(VmError::Refused { step: "/layer", cause }.into());
                 }
                 LayerOutcome::DiskFull(_) => disk_mib = limit_mib.min(disk_mib * 2),
             }
@@ -233,7 +233,7 @@ impl BuildWorker<'_> {
     }
 
     pub(super) async fn downloaded(&self, download: AbortOnDropHandle<Result<Tar>>) -> Result<Tar> {
-        self.cancel.run_until_cancelled(download).await.and_then(std::result::Result::ok).ok_or(Error::Stopped)?
+        self.cancel.run_until_cancelled(download).await.and_then(std::result::Result::ok).ok_or(VmError::Stopped)?
     }
 
     /// An image in overlaybd format is a disk already. Only its indexes are read now.

@@ -30,7 +30,7 @@ pub use self::steps::{Action, BuildStep, CopyStep, Uploads};
 pub use self::suppliers::Source;
 pub use self::worker::BuildWorker;
 use crate::concurrency::KeyedLocks;
-use crate::model::{Error, Result, VmSize};
+use crate::model::{Error, Result, TemplateError, VmSize};
 use crate::storage::{Durability, ManifestRef, PutOptions, SharedRecord, SharedRecords};
 use crate::vm::VmContext;
 
@@ -63,7 +63,7 @@ impl Disk {
     /// The size that was asked for, or else its own if that is more than `default`.
     pub fn size_for(&self, wanted: Option<u32>, default: u32) -> Result<u32> {
         match wanted {
-            Some(wanted) if wanted < self.size_mib() => Err(Error::DiskTooSmall(self.size_mib())),
+            Some(wanted) if wanted < self.size_mib() => Err(TemplateError::DiskTooSmall(self.size_mib()).into()),
             _ => Ok(wanted.unwrap_or(default.max(self.size_mib()))),
         }
     }

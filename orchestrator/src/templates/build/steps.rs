@@ -14,7 +14,7 @@ use super::accounts::NamedAccounts;
 use super::expand::expand;
 use super::worker::Claim;
 use super::{BuildWorker, Disk, key, require_depth};
-use crate::model::{Error, Manifest, Result, VmSize};
+use crate::model::{Error, Manifest, Result, TemplateError, VmError, VmSize};
 use crate::vm::{Agent, Vm};
 
 /// What `$PATH` means in an image that sets none.
@@ -202,7 +202,7 @@ impl BuildWorker<'_> {
                     self.require_success(&change.what, agent.run(&run, |text| self.build_log.output(&text)).await?)?;
                 }
                 Some(Action::Copy(CopyStep { files, source, destination, owner, keep_owners, mode, .. })) => {
-                    let upload = uploads.get(&files).cloned().ok_or(Error::NoFiles(files))?;
+                    let upload = uploads.get(&files).cloned().ok_or(TemplateError::NoFiles(files))?;
                     let tar =
                         run_blocking(move || upload.measure()).await?.reader().map_err(Error::io("read an upload"))?;
                     agent.copy(&CopyFiles { source, destination, owner, keep_owners, mode }, tar).await?;
@@ -221,13 +221,13 @@ impl BuildWorker<'_> {
 
     pub(super) fn in_time<T>(&self, what: &str, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match error {
-            Error::TooSlow(limit) => self.failure(what, format!("timed out after {limit:?}")),
+            Error::Vm(VmError::TooSlow(limit)) => self.failure(what, format!("timed out after {limit:?}")),
             _ => error,
         })
     }
 
     fn failure(&self, what: &str, outcome: String) -> Error {
-        Error::CommandFailed { what: what.to_owned(), outcome, output: self.build_log.tail() }
+        TemplateError::CommandFailed { what: what.to_owned(), outcome, output: self.build_log.tail() }.into()
     }
 }
 

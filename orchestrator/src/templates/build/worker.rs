@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::making::Making;
 use super::queue::Permit;
 use super::{BuildLog, Builder, Disk, Queue, key};
-use crate::model::{Error, Manifest, Result, Team, random_id};
+use crate::model::{Error, Manifest, Result, Team, VmError, random_id};
 use crate::storage::ManifestRef;
 use crate::vm::{Agent, Start, Vm, explain};
 
@@ -68,7 +68,7 @@ impl<'a> BuildWorker<'a> {
             }
             let Some(_on_this_node) = held.take().or_else(|| builder.making.try_lock(key)) else {
                 self.leave().await;
-                held = Some(cancel.run_until_cancelled(builder.making.lock(key)).await.ok_or(Error::Stopped)?);
+                held = Some(cancel.run_until_cancelled(builder.making.lock(key)).await.ok_or(VmError::Stopped)?);
                 continue;
             };
             match Box::pin(builder.try_turn(key)).await {
@@ -82,7 +82,7 @@ impl<'a> BuildWorker<'a> {
                         .say(format!("[{}] Waiting for another node that makes the same", self.build_log.step()));
                     self.leave().await;
                     let finished = Box::pin(builder.wait_for_other_node(key));
-                    cancel.run_until_cancelled(finished).await.ok_or(Error::Stopped)?;
+                    cancel.run_until_cancelled(finished).await.ok_or(VmError::Stopped)?;
                 }
             }
             held = Some(_on_this_node);
@@ -92,7 +92,7 @@ impl<'a> BuildWorker<'a> {
     pub(super) async fn take_permit(&mut self) -> Result<()> {
         if self.permit.is_none() {
             let permit = self.cancel.run_until_cancelled(self.queue.enter(&self.team)).await;
-            self.permit = Some(permit.ok_or(Error::Stopped)?);
+            self.permit = Some(permit.ok_or(VmError::Stopped)?);
         }
         Ok(())
     }
@@ -129,7 +129,7 @@ impl<'a> BuildWorker<'a> {
         let Some(vm) = self.guest.take_if(|_| outcome.is_err()) else { return outcome };
         let mut console = vm.destroy().await;
         outcome.map_err(|error| {
-            if !matches!(error, Error::Stopped | Error::Agent { .. }) {
+            if !matches!(error, Error::Vm(VmError::Stopped | VmError::Agent { .. })) {
                 console.tail.clear();
             }
             explain(error, console)

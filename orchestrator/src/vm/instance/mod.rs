@@ -18,7 +18,7 @@ use super::egress::EgressPort;
 use super::mounts::VolumeMounter;
 use super::vmm::{DiskRate, Driver};
 use crate::daemon::{Daemon, vm_id};
-use crate::model::{Drive, Error, Manifest, Memory, Result, Team, stage};
+use crate::model::{Drive, Error, Manifest, Memory, Result, Team, VmError, stage};
 use crate::storage::{ManifestRef, RemoteStorage, Storage};
 
 /// A capture takes as long as copying the memory that has changed.
@@ -114,7 +114,7 @@ impl Vm {
             let _capturing = self.context.storage.capturing().await;
             let captured = stage!("capture", driver.save(self.take_layers(true)));
             // It is the daemon that is more likely to fail.
-            if !matches!(captured, Err(Error::Vmm { .. })) {
+            if !matches!(captured, Err(Error::Vm(VmError::Vmm { .. }))) {
                 self.put_back(driver);
             }
             let mut captured = captured?;
@@ -165,14 +165,14 @@ impl Vm {
     /// Runs `steps` until they end, `limit` passes or the VM is no longer wanted.
     pub async fn within<T>(&self, limit: Duration, steps: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = self.abort.run_until_cancelled(tokio::time::timeout(limit, steps)).await;
-        outcome.ok_or(Error::Stopped)?.unwrap_or(Err(Error::TooSlow(limit)))
+        outcome.ok_or(VmError::Stopped)?.unwrap_or(Err(VmError::TooSlow(limit).into()))
     }
 
     /// Works like [`Self::within`], and also ends when the VMM exits.
     pub async fn while_alive<T>(&self, limit: Duration, steps: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             outcome = self.within(limit, steps) => outcome,
-            _ = self.context.daemon.wait(&self.id) => Err(Error::Stopped),
+            _ = self.context.daemon.wait(&self.id) => Err(VmError::Stopped.into()),
         }
     }
 
@@ -203,7 +203,7 @@ impl Vm {
 /// Adds what the daemon knows to an error. A storage error is the cause of whatever else was seen.
 pub fn explain(error: Error, console: Console) -> Error {
     if !console.storage_error.is_empty() {
-        return Error::Storage(console.storage_error);
+        return VmError::Storage(console.storage_error).into();
     }
     let printable = printable(&console.tail);
     let mut lines: Vec<&str> = printable.lines().filter(|line| !line.is_empty()).collect();
@@ -213,7 +213,7 @@ pub fn explain(error: Error, console: Console) -> Error {
     }
     match &lines[lines.len().saturating_sub(CONSOLE_LINES)..] {
         [] => error,
-        last => Error::WithConsole { cause: error.into(), console: last.join("\n") },
+        last => VmError::WithConsole { cause: error.into(), console: last.join("\n") }.into(),
     }
 }
 

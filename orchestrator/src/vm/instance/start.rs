@@ -9,7 +9,7 @@ use aenv_proto::guest::ImageSettings;
 
 use super::{Vm, explain};
 use crate::daemon::vm_id;
-use crate::model::{Drive, Error, Manifest, Memory, Result, VmSize, random_id, stage};
+use crate::model::{Drive, Error, Manifest, Memory, Result, VmError, VmSize, random_id, stage};
 use crate::storage::ManifestRef;
 use crate::vm::agent::Agent;
 use crate::vm::egress::EgressPort;
@@ -225,7 +225,7 @@ impl Vm {
             let started = stage!("machine", self.context.daemon.rpc().start_vm(request))?.into_inner();
             self.while_alive(limit, steps(started)).await
         };
-        match tokio::time::timeout(limit, attempt).await.unwrap_or(Err(Error::TooSlow(limit))) {
+        match tokio::time::timeout(limit, attempt).await.unwrap_or(Err(VmError::TooSlow(limit).into())) {
             Ok(made) => Ok(made),
             // The VM is destroyed even if the start call failed, because only its answer may have been lost.
             Err(error) => Err(explain(error, self.destroy().await)),

@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use self::firecracker::Firecracker;
 use self::qemu::Qemu;
 use crate::daemon::Daemon;
-use crate::model::{Error, Manifest, Result};
+use crate::model::{Error, Manifest, Result, VmError};
 
 pub enum Driver {
     Firecracker(Firecracker),
@@ -28,7 +28,7 @@ pub struct DiskRate {
 }
 
 fn failed(step: &str) -> impl FnOnce(io::Error) -> Error {
-    move |error| Error::Vmm { step: step.to_owned(), cause: error.to_string() }
+    move |error| VmError::Vmm { step: step.to_owned(), cause: error.to_string() }.into()
 }
 
 impl Driver {

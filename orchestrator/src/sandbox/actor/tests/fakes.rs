@@ -19,7 +19,8 @@ use tokio_util::sync::CancellationToken;
 use crate::concurrency::{KeyedLocks, Pinned};
 use crate::daemon::Daemon;
 use crate::model::{
-    Checkpoint, Error, EventKind, LastPause, Manifest, Memory, RequestKey, Result, SandboxInfo, Team, random_id,
+    Checkpoint, DaemonError, Error, EventKind, LastPause, Manifest, Memory, RequestKey, Result, SandboxError,
+    SandboxInfo, Team, VmError, random_id,
 };
 use crate::sandbox::dependencies::{AgentRequest, Claim, Clock, Ownership, Records, SandboxVm, Vms};
 use crate::storage::{CheckpointInfo, ManifestEntry, ManifestRef, Origin};
@@ -87,7 +88,7 @@ impl FakeNode {
         };
         match fault {
             None => Ok(()),
-            Some(Fault::Error) => Err(Error::Daemon(format!("{name} was made to fail"))),
+            Some(Fault::Error) => Err(DaemonError::Failed(format!("{name} was made to fail")).into()),
             // Unlike `panic!`, this prints nothing.
             Some(Fault::Panic) => std::panic::resume_unwind(Box::new(format!("{name} was made to panic"))),
         }
@@ -120,7 +121,7 @@ impl FakeVm {
 
     async fn step(&self, name: &'static str) -> Result<()> {
         let outcome = self.abort.run_until_cancelled(self.node.step(name)).await;
-        outcome.filter(|_| !self.exit.is_cancelled()).unwrap_or(Err(Error::Stopped))
+        outcome.filter(|_| !self.exit.is_cancelled()).unwrap_or(Err(VmError::Stopped.into()))
     }
 
     /// Like a real VM, it exists while it starts, and destroys itself if that fails.
@@ -225,7 +226,7 @@ impl SandboxVm for FakeVm {
     }
 
     fn exit(&self) -> BoxFuture<'static, Error> {
-        self.exit.clone().cancelled_owned().map(|()| Error::Stopped).boxed()
+        self.exit.clone().cancelled_owned().map(|()| VmError::Stopped.into()).boxed()
     }
 
     async fn destroy(&self) {
@@ -282,7 +283,7 @@ impl Records for FakeNode {
     }
 
     fn not_found(&self, id: &str) -> Error {
-        Error::UnknownSandbox { id: id.to_owned(), ended: self.world.lock().failure.clone() }
+        SandboxError::NotFound { id: id.to_owned(), ended: self.world.lock().failure.clone() }.into()
     }
 }
 

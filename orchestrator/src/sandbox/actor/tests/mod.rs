@@ -17,7 +17,9 @@ use tokio_util::sync::CancellationToken;
 use self::fakes::{Claimant, FakeNode, Fault, manifest};
 use super::{Command, Interrupt, Run, State, spawn_actor};
 use crate::capacity::{Admission, MemoryGauge};
-use crate::model::{Error, EventKind, OnTimeout, RecordedState, Result, SandboxInfo};
+use crate::model::{
+    ClusterError, Error, EventKind, OnTimeout, RecordedState, Result, SandboxError, SandboxInfo, VmError,
+};
 use crate::sandbox::dependencies::{Clock, Dependencies, Vms};
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::requests::{NewSnapshot, Pause, Resume};
@@ -253,7 +255,7 @@ async fn shuffled_commands_with_failures_keep_the_sandbox_consistent() {
             fixture.node.world.lock().faults.clear();
             fixture.assert_consistent(&format!("round {round} of seed {seed}")).await;
             let failure = fixture.node.world.lock().failure.clone();
-            assert!(failure.is_none_or(|cause| cause == Error::Stopped.to_string()), "seed {seed}");
+            assert!(failure.is_none_or(|cause| cause == VmError::Stopped.to_string()), "seed {seed}");
         }
     }
 }
@@ -307,7 +309,7 @@ async fn a_pause_that_another_node_has_claimed_is_neither_resumed_nor_killed_her
         let fixture = Fixture::after(&[Operation::Pause]).await;
         fixture.node.world.lock().pauses.values_mut().for_each(|pause| pause.claimant = Some(Claimant::Another));
         let outcome = if is_killed { fixture.sandbox.kill().await } else { fixture.perform(Operation::Resume).await };
-        assert!(matches!(outcome, Err(Error::UnknownSandbox { .. })));
+        assert!(matches!(outcome, Err(Error::Sandbox(SandboxError::NotFound { .. }))));
         fixture.assert_consistent("it was claimed").await;
         assert_eq!(fixture.endings(), [EventKind::Moved]);
     }
@@ -329,7 +331,10 @@ async fn a_fenced_sandbox_gets_no_new_guest() {
     for (before, operation) in [(Operation::Hold, Operation::Rollback), (Operation::Pause, Operation::Resume)] {
         let fixture = Fixture::after(&[before]).await;
         fixture.node.world.lock().is_fenced = true;
-        assert!(matches!(fixture.perform(operation).await, Err(Error::Unleased)), "{operation:?}");
+        assert!(
+            matches!(fixture.perform(operation).await, Err(Error::Cluster(ClusterError::Unleased))),
+            "{operation:?}"
+        );
         fixture.assert_consistent("it was fenced").await;
     }
 }
