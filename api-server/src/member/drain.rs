@@ -54,7 +54,7 @@ impl Evacuate for Member {
                 Vec::from_iter(paused.iter().map(|info| MoveRequest { id: info.id.clone(), ..MoveRequest::default() }));
             stream::iter(copies).map(|copy| self.hand_over(copy)).buffer_unordered(MOVED_AT_ONCE).count().await;
             for snapshot in self.node.snapshots.checkpoints(&Team::Operator) {
-                if snapshot.durability.is_some_and(|stage| stage != Durability::Store)
+                if snapshot.durability.is_some_and(|durability| durability != Durability::Store)
                     && let Err(error) = self.node.snapshots.publish(&snapshot).await
                 {
                     drained.failed.insert(snapshot.checkpoint.sandbox.clone(), error);

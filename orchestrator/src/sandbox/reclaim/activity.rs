@@ -136,19 +136,19 @@ mod tests {
 
     const POLICY: ReclaimPolicy = ReclaimPolicy { idle_after: Some(Duration::from_secs(30)), vmm_bytes: 0 };
 
-    /// The seconds at which chores are done to a guest with this many MiB and milliseconds of CPU in each second.
+    /// The seconds at which actions are taken on a guest with this many MiB and milliseconds of CPU in each second.
     fn actions(pressure: MemoryPressure, guest: impl Fn(u64) -> (u64, u64)) -> Vec<(u64, ReclaimAction)> {
         let (start, mut load, mut done) = (Instant::now(), Load::default(), Vec::new());
-        let (mut activity, mut shed, mut is_held) = (Activity::new(load, start), 0, false);
+        let (mut activity, mut freed, mut is_held) = (Activity::new(load, start), 0, false);
         for second in 1..100 {
             let (now, (mib, millis)) = (start + Duration::from_secs(second), guest(second));
             if !is_held {
-                (load.private_bytes, load.cpu_micros) = ((mib - shed) << 20, load.cpu_micros + millis * 1000);
+                (load.private_bytes, load.cpu_micros) = ((mib - freed) << 20, load.cpu_micros + millis * 1000);
             }
             activity.observe(load, pressure, start, now);
             let Some(action) = activity.next(POLICY, pressure, is_held, now) else { continue };
             if matches!(action, ReclaimAction::Reclaim | ReclaimAction::ReclaimAndHold) {
-                (shed, load.private_bytes) = (mib, 0);
+                (freed, load.private_bytes) = (mib, 0);
             }
             is_held = matches!(action, ReclaimAction::Hold | ReclaimAction::ReclaimAndHold);
             load.cpu_micros += 900_000;

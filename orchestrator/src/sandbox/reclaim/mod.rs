@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Empty, Load, Vmm};
+use aenv_service::tasks::catch_panic;
 use tokio::task::JoinSet;
 
 use self::activity::{Activity, ReclaimAction, ReclaimPolicy};
@@ -15,7 +16,7 @@ use super::actor::Command;
 use super::index::Label;
 use super::service::SandboxService;
 use crate::capacity::{MemoryPressure, host_memory};
-use crate::model::{RecordedState, Result};
+use crate::model::{Error, RecordedState, Result};
 
 /// Between two looks at the host's memory.
 const TICK: Duration = Duration::from_millis(100);
@@ -96,8 +97,7 @@ impl Reclaimer {
     }
 
     fn collect_outcomes(&mut self) {
-        while let Some(joined) = self.actions.try_join_next() {
-            let Ok((id, action, outcome)) = joined else { continue };
+        while let Some(Ok((id, action, outcome))) = self.actions.try_join_next() {
             self.under_way.remove(&id);
             let Some((_, activity)) = self.activities.get_mut(&id) else { continue };
             activity.has_done(action, outcome.is_err(), Instant::now());
@@ -111,7 +111,7 @@ impl Reclaimer {
         }
     }
 
-    /// The idlest first.
+    /// Starts the actions that are due, beginning with the sandbox that has been idle for longest.
     fn begin_actions(&mut self, pressure: MemoryPressure) {
         let now = Instant::now();
         let free = self.activities.iter().filter(|(id, _)| !self.under_way.contains_key(*id));
@@ -147,15 +147,18 @@ impl Reclaimer {
             let (id, sandbox, service) = (id.clone(), sandbox.clone(), self.service.clone());
             self.under_way.insert(id.clone(), action);
             self.actions.spawn(async move {
-                let outcome = match action {
-                    ReclaimAction::Trim => sandbox.trim().await,
-                    ReclaimAction::Reclaim | ReclaimAction::ReclaimAndHold => {
-                        service.move_guest(&sandbox, action == ReclaimAction::ReclaimAndHold).await
+                let outcome = catch_panic(async {
+                    match action {
+                        ReclaimAction::Trim => sandbox.trim().await,
+                        ReclaimAction::Reclaim | ReclaimAction::ReclaimAndHold => {
+                            service.move_guest(&sandbox, action == ReclaimAction::ReclaimAndHold).await
+                        }
+                        ReclaimAction::Hold => sandbox.hold().await,
+                        ReclaimAction::Release => sandbox.ask(Command::Release).await,
                     }
-                    ReclaimAction::Hold => sandbox.hold().await,
-                    ReclaimAction::Release => sandbox.ask(Command::Release).await,
-                };
-                (id, action, outcome)
+                });
+                // Without an outcome, the action would count as under way for ever.
+                (id, action, outcome.await.unwrap_or_else(|panic| Err(Error::Panicked(panic))))
             });
         }
     }
