@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use aenv_proto::daemon::daemon_client::DaemonClient;
 use aenv_proto::daemon::supply_client::SupplyClient;
-use aenv_proto::daemon::{Console, DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET, VmId};
+use aenv_proto::daemon::{self as wire, Console, DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET};
 use aenv_service::tasks::spawn_background;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::model::{DaemonError, Error, Result};
+use crate::model::{DaemonError, Error, Result, VmId};
 
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// Lets a whole answer to `ReadBlob` through at once.
@@ -29,8 +29,8 @@ pub struct Daemon {
     dial_socket: Arc<PathBuf>,
 }
 
-pub fn vm_id(id: &str) -> VmId {
-    VmId { id: id.to_owned() }
+pub fn vm_id(id: &VmId) -> wire::VmId {
+    wire::VmId { id: id.to_string() }
 }
 
 impl Daemon {
@@ -60,7 +60,7 @@ impl Daemon {
     }
 
     /// Resolves when a VM has ended, however often the daemon restarts meanwhile. `None` if it knows no such one.
-    pub async fn wait(&self, id: &str) -> Option<Console> {
+    pub async fn wait(&self, id: &VmId) -> Option<Console> {
         loop {
             match self.rpc().wait_vm(vm_id(id)).await {
                 Ok(console) => return Some(console.into_inner()),
@@ -71,7 +71,7 @@ impl Daemon {
     }
 
     /// Frees a VM. If that fails now, it is tried in the background until it works.
-    pub async fn destroy(&self, id: &str) -> Console {
+    pub async fn destroy(&self, id: &VmId) -> Console {
         match self.rpc().destroy_vm(vm_id(id)).await {
             Ok(console) => console.into_inner(),
             Err(status) => {

@@ -33,9 +33,10 @@ mod vm;
 pub use capacity::{Admission, MemoryPressure, PoolStatus};
 pub use cluster::{ClusterService, DeadNode, LeaseRecord, Recovered, SharedFork};
 pub use model::{
-    CapacityError, Checkpoint, CheckpointKind, ClusterError, DaemonError, Disconnect, Error, ErrorKind, Event,
-    EventKind, Evicted, Ingress, Lifecycle, LineagePosition, OnTimeout, Quota, RequestKey, Result, SandboxError,
-    SandboxInfo, SecretError, SnapshotError, StorageError, Team, TemplateError, VmError, VmSize, spans,
+    CapacityError, Checkpoint, CheckpointId, CheckpointKind, ClusterError, DaemonError, Disconnect, Error, ErrorKind,
+    Event, EventKind, Evicted, Ingress, Lifecycle, LineagePosition, NodeId, OnTimeout, Quota, RequestKey, Result,
+    SandboxError, SandboxId, SandboxInfo, SecretError, SnapshotError, StorageError, Team, TemplateError, VmError,
+    VmSize, spans,
 };
 pub use node::{
     Area, Capacity, Checked, Collect, Collected, Maintenance, MemoryStatus, Monitor, Node, NodeLoad, Platform, Problem,

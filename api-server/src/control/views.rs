@@ -45,7 +45,7 @@ pub fn alias(info: &SandboxInfo) -> &str {
 
 fn identity(info: &SandboxInfo) -> api::SandboxIdentity {
     api::SandboxIdentity {
-        sandbox_id: info.id.clone(),
+        sandbox_id: info.id.to_string(),
         template_id: info.template.clone(),
         alias: alias(info).to_owned(),
         client_id: "aenv".to_owned(),
@@ -141,7 +141,7 @@ pub fn detail(sandbox: &Sandbox, domain: &str) -> api::SandboxDetail {
 
 pub fn failed(failure: &Failure) -> api::FailedSandbox {
     api::FailedSandbox {
-        sandbox_id: failure.id.clone(),
+        sandbox_id: failure.id.to_string(),
         template_id: failure.template.clone(),
         state: api::FailedState::Failed,
         team: team(&failure.team),
@@ -158,7 +158,7 @@ pub fn snapshot(info: &CheckpointInfo) -> api::Snapshot {
         snapshot_id: snapshot_id(&taken.id),
         names: info.name.as_slice().to_vec(),
         team: team(&taken.team),
-        sandbox_id: taken.sandbox.clone(),
+        sandbox_id: taken.sandbox.to_string(),
         template_id: taken.position.root.clone(),
         parent_id: parent_id(&taken.position),
         created_at: Time(taken.created_at),

@@ -11,7 +11,7 @@ use aenv_cluster::schedule::{COLD_COST, PlacementRequest};
 use aenv_cluster::wire::{
     ForkCapture, IdempotencyKey, ListChildrenRequest, SandboxSummary, StartChildrenRequest, TeamResource,
 };
-use aenv_orchestrator::{Error, NewFork, RequestKey, SandboxError};
+use aenv_orchestrator::{NewFork, RequestKey, SandboxError};
 use aenv_service::tasks::spawn_background;
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;

@@ -10,7 +10,7 @@ use aenv_api_types::{
 use aenv_cluster::Key;
 use aenv_cluster::rpc::IntoReply;
 use aenv_cluster::wire::{SnapshotId, TeamResource};
-use aenv_orchestrator::{Error, SnapshotError};
+use aenv_orchestrator::SnapshotError;
 use aenv_service::tasks::run_to_completion;
 use futures_util::future::join_all;
 

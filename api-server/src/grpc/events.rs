@@ -39,7 +39,7 @@ pub fn relayed(event: &aenv_orchestrator::Event) -> wire::Event {
         kind: kind.into(),
         time: event.time,
         team: event.sandbox.team.to_string(),
-        sandbox: event.sandbox.id.clone(),
+        sandbox: event.sandbox.id.to_string(),
         template: event.sandbox.template.clone(),
         metadata: event.sandbox.metadata.clone(),
         detail: event.detail.clone(),

@@ -23,7 +23,7 @@ fn entry(id: String, kind: LineageKind, position: &LineagePosition, created_at: 
 
 fn of_checkpoint(CheckpointInfo { checkpoint, name, durability }: &CheckpointInfo) -> LineageEntry {
     let common = |kind| LineageEntry {
-        sandbox_id: Some(checkpoint.sandbox.clone()),
+        sandbox_id: Some(checkpoint.sandbox.to_string()),
         ..entry(views::snapshot_id(&checkpoint.id), kind, &checkpoint.position, checkpoint.created_at)
     };
     match checkpoint.kind {
@@ -44,7 +44,7 @@ fn of_template(id: String) -> LineageEntry {
 fn of_sandbox(info: &SandboxInfo) -> LineageEntry {
     LineageEntry {
         state: Some(views::state(info)),
-        ..entry(info.id.clone(), LineageKind::Sandbox, &info.position, info.started_at)
+        ..entry(info.id.to_string(), LineageKind::Sandbox, &info.position, info.started_at)
     }
 }
 
@@ -106,7 +106,7 @@ pub async fn list(node: &Node, team: &Team, given: Option<&str>) -> Answer<Vec<L
     let mut tree = tree(node, team);
     let Some(given) = given else { return Ok(tree) };
     let snapshot = node.snapshots.get_local(team, untagged(given));
-    let name = snapshot.map_or_else(|_| untagged(given).to_owned(), |info| info.checkpoint.id.clone());
+    let name = snapshot.map_or_else(|_| untagged(given).to_owned(), |info| info.checkpoint.id.to_string());
     let id = match tree.iter().find(|entry| untagged(&entry.id) == name) {
         Some(entry) => entry.id.clone(),
         None => {

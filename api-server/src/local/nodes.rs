@@ -1,7 +1,7 @@
 //! Describes, drains and checks the node, and collects its store's garbage.
 
 use aenv_api_types::{self as api, DefaultTemplateState, DrainUntil, MemoryRoom, ProblemArea, Seconds};
-use aenv_orchestrator::{Area, CapacityError, Collect, Error, MemoryPressure, Problem, SandboxLoad, TemplateState};
+use aenv_orchestrator::{Area, CapacityError, Collect, MemoryPressure, Problem, SandboxLoad, TemplateState};
 use http::StatusCode;
 
 use super::{Local, refuse_node_choice};
@@ -19,7 +19,7 @@ fn template_view((name, state): (String, TemplateState)) -> api::DefaultTemplate
 
 fn load_view(SandboxLoad { info, cpu_time, private_bytes, is_held }: &SandboxLoad) -> api::SandboxLoad {
     api::SandboxLoad {
-        sandbox_id: info.id.clone(),
+        sandbox_id: info.id.to_string(),
         alias: views::alias(info).to_owned(),
         memory_mb: info.size.memory_mib,
         cpu_seconds: cpu_time.as_secs_f64(),
@@ -111,8 +111,12 @@ impl Nodes for Local {
             return Ok(cluster.drain().await);
         }
         let drained = self.node.sandboxes.drain(to_store).await;
-        let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string())).collect();
-        Ok(api::Drained { paused: drained.paused, failed, ..Default::default() })
+        let failed = drained.failed.into_iter().map(|(id, error)| (id.to_string(), error.to_string())).collect();
+        Ok(api::Drained {
+            paused: drained.paused.iter().map(ToString::to_string).collect(),
+            failed,
+            ..Default::default()
+        })
     }
 
     async fn reopen_node(&self, _: &Caller, request: api::ReopenNode) -> Answer<()> {

@@ -67,7 +67,10 @@ impl Sampler {
         let watched = {
             let mut all = self.0.lock();
             all.retain(|_, (sandbox, _)| sandbox.strong_count() > 0);
-            all.entry(sandbox.info().id.clone()).or_insert_with(|| (Arc::downgrade(sandbox), Arc::default())).1.clone()
+            all.entry(sandbox.info().id.to_string())
+                .or_insert_with(|| (Arc::downgrade(sandbox), Arc::default()))
+                .1
+                .clone()
         };
         let mut series = watched.lock().await;
         if series.watched_until.replace(Instant::now() + WATCHED_FOR).is_none() {

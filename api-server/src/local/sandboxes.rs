@@ -55,7 +55,7 @@ impl Local {
         let only_state = states.first().filter(|first| states.iter().all(|state| state == *first));
         search.labels.extend(only_state.map(|state| Label::Paused(*state == SandboxState::Paused)));
         Ok(self.node.sandboxes.search(search, |info| {
-            caller.only_sandbox.as_ref().is_none_or(|id| *id == info.id)
+            caller.only_sandbox.as_ref().is_none_or(|id| id == info.id.as_str())
                 && template.is_none_or(|template| template == info.template || template == views::alias(info))
                 && filter.started_after.is_none_or(|time| info.started_at >= time)
         }))

@@ -15,7 +15,7 @@ fn position(info: &CheckpointInfo) -> Position<'_> {
 /// A name without a tag finds all its tags.
 fn is_called(info: &CheckpointInfo, wanted: &str) -> bool {
     let with_any_tag = |name: &str| name.split_once(':').is_some_and(|(name, _)| name == wanted);
-    info.checkpoint.id == untagged(wanted)
+    info.checkpoint.id.as_str() == untagged(wanted)
         || info.name.as_deref().is_some_and(|name| name == untagged(wanted) || with_any_tag(name))
 }
 
@@ -52,7 +52,7 @@ impl Snapshots for Local {
         let page = PageRequest::new(query.limit, &query.next_token)?;
         let mut found = self.node.snapshots.list(caller.team()?).await?;
         found.retain(|info| {
-            query.sandbox_id.as_ref().is_none_or(|sandbox| *sandbox == info.checkpoint.sandbox)
+            query.sandbox_id.as_ref().is_none_or(|sandbox| sandbox == info.checkpoint.sandbox.as_str())
                 && query.name.as_ref().is_none_or(|name| is_called(info, name))
                 && query.metadata.as_ref().is_none_or(|filter| filter.matches(&info.checkpoint.metadata))
         });

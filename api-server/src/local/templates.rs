@@ -84,7 +84,7 @@ impl Templates for Local {
         let (team, name) = (caller.team()?, &request.name);
         let template_id = match self.node.templates.ready(team, name).await {
             Err(Error::Template(TemplateError::NotFound { .. })) => {
-                self.node.snapshots.find(team, untagged(name)).await?.checkpoint.id.clone()
+                self.node.snapshots.find(team, untagged(name)).await?.checkpoint.id.to_string()
             }
             outcome => outcome?,
         };

@@ -29,7 +29,7 @@ impl Advertised {
             (node.snapshots.checkpoints(&Team::Operator), node.sandboxes.failed(&Team::Operator));
         checkpoints.sort_by_key(|info| info.checkpoint.created_at);
         failed.sort_by_key(|failure| failure.failed_at);
-        let snapshots = checkpoints.into_iter().map(|info| info.checkpoint.id.clone()).collect();
+        let snapshots = checkpoints.into_iter().map(|info| info.checkpoint.id.to_string()).collect();
         let (origins, failures) = (LruCache::new(MAX_ORIGINS), LruCache::new(MAX_RECENT));
         let mut advertised =
             Self { origins, snapshots, failures, requests: Vec::new(), fetched_bytes: 0, has_changed: true };

@@ -50,8 +50,9 @@ impl Evacuate for Member {
             let mut drained = self.node.sandboxes.drain(true).await;
             // Another node lists them, and resumes those that wait, when this one has stopped.
             let paused = Vec::from_iter(self.node.sandboxes.all().into_iter().filter(|info| info.is_paused()));
-            let copies =
-                Vec::from_iter(paused.iter().map(|info| MoveRequest { id: info.id.clone(), ..MoveRequest::default() }));
+            let copies = Vec::from_iter(
+                paused.iter().map(|info| MoveRequest { id: info.id.to_string(), ..MoveRequest::default() }),
+            );
             stream::iter(copies).map(|copy| self.hand_over(copy)).buffer_unordered(MOVED_AT_ONCE).count().await;
             for snapshot in self.node.snapshots.checkpoints(&Team::Operator) {
                 if snapshot.durability.is_some_and(|durability| durability != Durability::Store)
@@ -62,12 +63,16 @@ impl Evacuate for Member {
             }
             // If this fails, the next renewal tells the other nodes that nothing would be lost with this one.
             let _ = self.node.cluster.renew_lease().await;
-            drained.paused.extend(moves.waiting.keys().cloned());
+            let all_paused =
+                drained.paused.iter().map(ToString::to_string).chain(moves.waiting.keys().cloned()).collect();
             for info in paused.iter().filter(|info| info.evicted.is_some()) {
-                moves.waiting.entry(info.id.clone()).or_insert_with(|| "it has waited since an earlier drain".into());
+                moves
+                    .waiting
+                    .entry(info.id.to_string())
+                    .or_insert_with(|| "it has waited since an earlier drain".into());
             }
-            let failed = drained.failed.into_iter().map(|(id, error)| (id, error.to_string())).collect();
-            Drained { moved: moves.moved, paused: drained.paused, waiting: moves.waiting, failed }
+            let failed = drained.failed.into_iter().map(|(id, error)| (id.to_string(), error.to_string())).collect();
+            Drained { moved: moves.moved, paused: all_paused, waiting: moves.waiting, failed }
         })
         .await
     }
@@ -80,7 +85,7 @@ impl Member {
         while self.node.admission.is_draining() {
             let has_starts = self.node.sandboxes.has_starts();
             let running = self.node.sandboxes.all().into_iter().filter(|info| !info.is_paused());
-            let ids = Vec::from_iter(running.map(|info| info.id.clone()).filter(|id| tried.insert(id.clone())));
+            let ids = Vec::from_iter(running.map(|info| info.id.to_string()).filter(|id| tried.insert(id.clone())));
             if ids.is_empty() && !has_starts {
                 break;
             }
@@ -125,7 +130,8 @@ impl Member {
         }
         sandbox.share().await.map_err(|error| error.to_string())?;
         let (run_for_seconds, fingerprint) = (Some(evicted.left.as_secs().max(1)), Some(evicted.fingerprint));
-        self.hand_over(MoveRequest { id: info.id.clone(), run_for_seconds, fingerprint, only_if_evicted: true }).await
+        self.hand_over(MoveRequest { id: info.id.to_string(), run_for_seconds, fingerprint, only_if_evicted: true })
+            .await
     }
 
     /// Resumes the sandboxes that a drain has left paused, here or elsewhere, when there is room. This never returns.

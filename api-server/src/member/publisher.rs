@@ -134,7 +134,7 @@ pub fn subscribe(member: Arc<Member>, mut requests: Streaming<WatchRequest>) -> 
 
 pub fn summary(info: &SandboxInfo) -> SandboxSummary {
     SandboxSummary {
-        id: info.id.clone(),
+        id: info.id.to_string(),
         team: info.team.to_string(),
         cpus: info.size.cpu_count,
         memory_mib: info.size.memory_mib,
@@ -287,7 +287,7 @@ impl Task {
         let Member { node, name, domain, starting, .. } = &*self.member;
         let capacity = node.monitor.capacity();
         Update::Status(NodeStatus {
-            id: node.cluster.node_id().to_owned(),
+            id: node.cluster.node_id().to_string(),
             name: name.clone(),
             domain: domain.clone(),
             fingerprint: capacity.fingerprint,

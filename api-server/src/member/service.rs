@@ -55,6 +55,10 @@ fn team(name: &str) -> Answer<Team> {
     Ok(if name.is_empty() { Team::Operator } else { Team::named(name)? })
 }
 
+fn node_id(request: Request<NodeId>) -> aenv_orchestrator::NodeId {
+    aenv_orchestrator::NodeId::new(request.into_inner().id)
+}
+
 fn to_json(value: &impl Serialize) -> Answer<Bytes> {
     Ok(serde_json::to_vec(value).map_err(Error::from)?.into())
 }
@@ -84,7 +88,7 @@ impl node_server::Node for Service {
 
     async fn list_live_nodes(&self, _: Request<()>) -> Reply<Names> {
         reply(async {
-            let names = self.0.node.cluster.live_nodes().await?;
+            let names = self.0.node.cluster.live_nodes().await?.iter().map(ToString::to_string).collect();
             self.0.publisher.sync().await;
             Ok(Names { names })
         })
@@ -93,7 +97,7 @@ impl node_server::Node for Service {
 
     async fn list_dead_nodes(&self, _: Request<()>) -> Reply<DeadNodes> {
         let message = |DeadNode { id, name, last_seen, .. }| wire::DeadNode {
-            id,
+            id: id.to_string(),
             name,
             last_seen_unix_nanos: wire::unix_nanos(last_seen),
         };
@@ -105,7 +109,7 @@ impl node_server::Node for Service {
 
     async fn get_lease_record(&self, request: Request<NodeId>) -> Reply<LeaseContents> {
         reply(async {
-            let record = self.0.node.cluster.lease_record_of(&request.get_ref().id).await?.unwrap_or_default();
+            let record = self.0.node.cluster.lease_record_of(&node_id(request)).await?.unwrap_or_default();
             let paused = record.stored.iter().map(|(id, team)| SandboxSummary {
                 id: id.to_string(),
                 team: team.to_string(),
@@ -121,9 +125,8 @@ impl node_server::Node for Service {
     async fn find_dead_home(&self, request: Request<Key>) -> Reply<DeadHome> {
         let wanted = request.into_inner();
         reply(async {
-            Ok(DeadHome {
-                node_id: self.0.node.cluster.dead_node(|record| home_keys(record).any(|key| key == wanted)).await?,
-            })
+            let dead = self.0.node.cluster.dead_node(|record| home_keys(record).any(|key| key == wanted)).await?;
+            Ok(DeadHome { node_id: dead.map(|id| id.to_string()) })
         })
         .await
     }
@@ -187,8 +190,8 @@ impl node_server::Node for Service {
         };
         reply(async {
             // A node that was not drained may be about to come back for its paused sandboxes.
-            let record = node.cluster.lease_record_of(&request.get_ref().id).await?.filter(|record| record.is_draining);
-            let adoptions = stream::iter(record.unwrap_or_default().stored.into_keys()).map(adopt);
+            let record = node.cluster.lease_record_of(&node_id(request)).await?.filter(|record| record.is_draining);
+            let adoptions = stream::iter(record.unwrap_or_default().stored.into_keys()).map(|id| adopt(id.to_string()));
             let ids: Vec<_> = adoptions.buffer_unordered(ADOPTED_AT_ONCE).collect().await;
             self.0.publisher.sync().await;
             Ok(Names { names: ids.into_iter().flatten().collect() })
@@ -202,7 +205,7 @@ impl node_server::Node for Service {
             let recovered = self.0.node.cluster.recover(&team(&sandbox.team)?, &sandbox.id).await?;
             self.0.publisher.sync().await;
             let taken_at_unix_nanos = wire::unix_nanos(recovered.taken_at);
-            Ok(RecoverSandboxResponse { snapshot_id: recovered.snapshot, taken_at_unix_nanos })
+            Ok(RecoverSandboxResponse { snapshot_id: recovered.snapshot.map(|id| id.to_string()), taken_at_unix_nanos })
         })
         .await
     }
@@ -289,7 +292,7 @@ impl node_server::Node for Service {
             let counts = |info: &&CheckpointInfo| {
                 info.durability.is_some() && (excepted.is_none() || info.checkpoint.idempotency_key() != excepted)
             };
-            Ok(Names { names: all.iter().filter(counts).map(|info| info.checkpoint.id.clone()).collect() })
+            Ok(Names { names: all.iter().filter(counts).map(|info| info.checkpoint.id.to_string()).collect() })
         })
         .await
     }
@@ -308,7 +311,7 @@ impl node_server::Node for Service {
         reply(async {
             let team = team(&wanted.team)?;
             let is_wanted = |info: &CheckpointInfo| {
-                let mut names = info.name.iter().chain([&info.checkpoint.id]);
+                let mut names = info.name.as_deref().into_iter().chain([info.checkpoint.id.as_str()]);
                 info.checkpoint.team == team && names.any(|name| name.split(':').next() == Some(&wanted.id))
             };
             Ok(Existence { exists: self.0.node.snapshots.list(&team).await?.iter().any(is_wanted) })

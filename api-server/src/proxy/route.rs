@@ -74,7 +74,7 @@ pub fn by_signature<B>(request: &Request<B>, node: &Node) -> Option<Result<Targe
     let is_by = signature(request)?;
     let signer = node.sandboxes.all().into_iter().find(|info| is_by(&info.access_token));
     let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the signature is that of no sandbox");
-    Some(signer.map(|info| Target { id: info.id.clone(), port: ENVD_PORT }).ok_or_else(unknown))
+    Some(signer.map(|info| Target { id: info.id.to_string(), port: ENVD_PORT }).ok_or_else(unknown))
 }
 
 /// Whether the request has the sandbox's access token, or a signature by that.

@@ -194,7 +194,7 @@ async fn drain(arguments: &Arguments) -> Result<(), StartError> {
     let drained = node.sandboxes.drain(false).await;
     tracing::info!("sandboxes paused: {}", drained.paused.len());
     for (id, error) in &drained.failed {
-        tracing::error!(sandbox_id = id, "sandbox {id} is not safe on disk: {}", error.for_log());
+        tracing::error!(sandbox_id = id.as_str(), "sandbox {id} is not safe on disk: {}", error.for_log());
     }
     if !drained.failed.is_empty() {
         return Err(StartError::Undrained(drained.failed.len()));

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::memory::MemoryGauge;
 use super::quota::QuotaReservations;
-use crate::model::{CapacityError, Error, Quota, Result, Team, VmSize};
+use crate::model::{CapacityError, Quota, Result, Team, VmSize};
 
 pub struct Admission {
     permits: Arc<Semaphore>,
@@ -139,6 +139,7 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
+    use crate::model::Error;
 
     const RESERVE_MIB: u64 = 100;
 

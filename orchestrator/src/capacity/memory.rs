@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::model::{CapacityError, Error, Result};
+use crate::model::{CapacityError, Result};
 
 /// Reclaiming begins this part of the host's memory above the reserve, and at least one more reserve.
 const MARGIN_PART: u64 = 10;

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::concurrency::KeyedLocks;
-use crate::model::{CapacityError, Error, Result, Team};
+use crate::model::{CapacityError, Result, Team};
 
 #[derive(Default)]
 pub(crate) struct QuotaReservations {
@@ -60,6 +60,7 @@ mod tests {
     use futures_util::future::join_all;
 
     use super::*;
+    use crate::model::Error;
 
     #[tokio::test]
     async fn a_burst_fills_the_quota_exactly_although_some_fail() {

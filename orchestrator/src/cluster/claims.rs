@@ -12,7 +12,9 @@ use async_trait::async_trait;
 use serde_json::json;
 
 use super::lease::Lease;
-use crate::model::{ClusterError, Error, EventKind, LastPause, Result, SANDBOXES, SandboxInfo, claim_key, random_id};
+use crate::model::{
+    ClusterError, Error, EventKind, LastPause, NodeId, Result, SANDBOXES, SandboxInfo, claim_key, random_id,
+};
 use crate::sandbox::{Claim, Ownership};
 use crate::storage::{ManifestRef, PublishState, PutOptions, RemoteStorage, SharedRecords, UPLOAD_DELAY};
 
@@ -28,20 +30,20 @@ pub struct Claims {
 }
 
 /// The record of a claim, a takeover or an inheritance, which holds only the id of the node that made it.
-pub(super) fn naming(node: &str) -> Record {
+pub(super) fn naming(node: &NodeId) -> Record {
     Record { blobs: Vec::new(), body: json!(node) }
 }
 
 impl Claims {
     /// Claims a pause in the name of any node. Returns whether there was no claim yet.
-    pub(super) async fn claim_for(&self, pause: &str, node: &str) -> Result<bool> {
+    pub(super) async fn claim_for(&self, pause: &str, node: &NodeId) -> Result<bool> {
         Ok(self.remote.store.create_record(&claim_key(pause), &naming(node)).await?)
     }
 
     /// The id of the node that has claimed the pause.
-    pub(super) async fn claimant(&self, pause: &str) -> Result<Option<String>> {
+    pub(super) async fn claimant(&self, pause: &str) -> Result<Option<NodeId>> {
         let claim = self.remote.store.record(&claim_key(pause)).await?;
-        Ok(claim.map(|claim| claim.body.as_str().unwrap_or_default().to_owned()))
+        Ok(claim.map(|claim| NodeId::new(claim.body.as_str().unwrap_or_default())))
     }
 }
 

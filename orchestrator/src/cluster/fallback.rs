@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use jiff::{SignedDuration, Timestamp};
 
 use super::ClusterService;
-use crate::model::{SANDBOXES, SandboxInfo, snapshot_key};
+use crate::model::{CheckpointId, SANDBOXES, SandboxInfo, snapshot_key};
 use crate::storage::PublishState;
 
 /// The most snapshots in the store that a node's lease record names for one sandbox.
@@ -18,9 +18,9 @@ const KEPT_AFTER_FAILURE: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 impl ClusterService {
     /// The ids of the snapshots above it that may be in the store, nearest first.
-    pub(super) fn fallback_snapshots(&self, info: &SandboxInfo) -> Vec<String> {
+    pub(super) fn fallback_snapshots(&self, info: &SandboxInfo) -> Vec<CheckpointId> {
         let (mut ids, mut stored) = (Vec::new(), 0);
-        for id in self.lineage.snapshots_above(info.position.parent.as_deref()) {
+        for id in self.lineage.snapshots_above(info.position.parent.as_ref()) {
             stored += usize::from(
                 self.records.publish_state(&snapshot_key(&id)).is_none_or(|state| state == PublishState::Sent),
             );

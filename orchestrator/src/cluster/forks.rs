@@ -8,7 +8,7 @@ use aenv_service::tasks::{run_to_completion, spawn_background};
 use serde::{Deserialize, Serialize};
 
 use super::ClusterService;
-use crate::model::{Checkpoint, Result, SandboxInfo};
+use crate::model::{Checkpoint, NodeId, Result, SandboxInfo};
 use crate::sandbox::{NewFork, Sandbox, Started, Vms};
 use crate::storage::{Origin, PutOptions, SharedRecord};
 
@@ -39,7 +39,7 @@ impl Drop for SharedFork {
     }
 }
 
-fn folder_of(node: &str) -> String {
+fn folder_of(node: &NodeId) -> String {
     format!("{FORKS}/{node}")
 }
 
@@ -92,7 +92,7 @@ impl ClusterService {
     }
 
     /// Deletes the fork records of a node that has died.
-    pub(super) async fn drop_forks_of(&self, node: &str) -> Result<()> {
+    pub(super) async fn drop_forks_of(&self, node: &NodeId) -> Result<()> {
         for listed in self.store().list_records(&folder_of(node)).await? {
             self.store().delete_record(&listed.key).await?;
         }

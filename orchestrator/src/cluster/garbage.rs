@@ -12,14 +12,14 @@ use jiff::Timestamp;
 
 use super::ClusterService;
 use super::lease_record::{LEASES, lease_key};
-use crate::model::{CLAIMS, Result, SANDBOXES};
+use crate::model::{CLAIMS, NodeId, Result, SANDBOXES, SandboxId};
 
 const AT_ONCE: usize = 16;
 
 /// The sandbox, and the node that paused it. The pauses of release 0.1 do not name their node.
-fn parts_of(pause_key: &str) -> Option<(&str, &str)> {
+fn parts_of(pause_key: &str) -> Option<(SandboxId, NodeId)> {
     let (sandbox, pause) = pause_key.strip_prefix(SANDBOXES)?.strip_prefix('/')?.split_once('/')?;
-    Some((sandbox, pause.split_once('-')?.1))
+    Some((SandboxId::new(sandbox), NodeId::new(pause.split_once('-')?.1)))
 }
 
 impl ClusterService {
@@ -43,11 +43,11 @@ impl ClusterService {
         let collect = |claim: aenv_store::Listed| async move {
             let pause = claim.key.replacen(CLAIMS, SANDBOXES, 1);
             let Some((sandbox, maker)) = parts_of(&pause) else { return Ok(()) };
-            if pauses.contains(&pause) || named.contains(sandbox) || self.records.publish_state(&pause).is_some() {
+            if pauses.contains(&pause) || named.contains(&sandbox) || self.records.publish_state(&pause).is_some() {
                 return Ok(());
             }
             // A member's lease record names each pause that it may yet send. Of any other node, only its own claim tells.
-            if members.contains(maker) || self.claims.claimant(&pause).await?.as_deref() == Some(maker) {
+            if members.contains(&maker) || self.claims.claimant(&pause).await? == Some(maker) {
                 self.store().delete_record(&claim.key).await?;
             }
             Ok(())

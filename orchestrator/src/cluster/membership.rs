@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use super::ClusterService;
 use super::lease::{Lease, LeaseHolder};
 use super::lease_record::{LeaseRecord, lease_key, takeover_key, takeovers};
-use crate::model::{Error, Result, SandboxInfo};
+use crate::model::{Error, Result, SandboxId, SandboxInfo};
 use crate::sandbox::{Label, Ownership, Sandbox};
 use crate::storage::PublishState;
 
@@ -37,7 +37,7 @@ impl ClusterService {
     }
 
     /// Comes before any adopted guest goes on, and returns the ids of those that other nodes have taken over.
-    pub(crate) async fn begin_lease(&self, adopted: Vec<Arc<SandboxInfo>>) -> Result<Vec<String>> {
+    pub(crate) async fn begin_lease(&self, adopted: Vec<Arc<SandboxInfo>>) -> Result<Vec<SandboxId>> {
         match self.lease() {
             Some(lease) => lease.begin(self, &adopted).await,
             None => Ok(Vec::new()),
@@ -69,7 +69,7 @@ impl ClusterService {
             running.retain(|sandbox| !sandbox.is_held() && self.claims.is_fenced(&sandbox.info()));
             let hold = async |sandbox: Arc<Sandbox>| {
                 let id = sandbox.info().id.clone();
-                tracing::warn!(sandbox_id = id, "sandbox {id} is stopped until this node has its lease again");
+                tracing::warn!(sandbox_id = id.as_str(), "sandbox {id} is stopped until this node has its lease again");
                 tokio::time::timeout(HOLD_LIMIT, sandbox.hold()).await
             };
             join_all(running.into_iter().map(hold)).await;
@@ -124,7 +124,7 @@ impl LeaseHolder for ClusterService {
         record
     }
 
-    fn relinquish(&self, id: &str) {
+    fn relinquish(&self, id: &SandboxId) {
         if let Ok(sandbox) = self.sandboxes.get(id) {
             sandbox.relinquish();
         }
@@ -138,7 +138,7 @@ impl LeaseHolder for ClusterService {
         Ok(self.store().put_record(&lease_key(self.node_id()), record).await?)
     }
 
-    async fn list_takeovers(&self, sandboxes: &[Arc<SandboxInfo>]) -> Result<Vec<String>> {
+    async fn list_takeovers(&self, sandboxes: &[Arc<SandboxInfo>]) -> Result<Vec<SandboxId>> {
         let listing = self.store().list_records(&takeovers(self.node_id())).await?;
         let keys: HashSet<String> = listing.into_iter().map(|listed| listed.key).collect();
         let taken = sandboxes.iter().filter(|info| keys.contains(&takeover_key(self.node_id(), info)));

@@ -26,6 +26,7 @@ pub use self::lease_record::LeaseRecord;
 pub use self::recovery::Recovered;
 pub use self::survey::{DeadNode, Surveys};
 use crate::capacity::Admission;
+use crate::model::NodeId;
 use crate::sandbox::SandboxService;
 use crate::secrets::Secrets;
 use crate::snapshots::SnapshotService;
@@ -46,7 +47,7 @@ pub struct ClusterService {
 
 impl ClusterService {
     /// The node's id in the store.
-    pub fn node_id(&self) -> &str {
+    pub fn node_id(&self) -> &NodeId {
         &self.claims.remote.node
     }
 

@@ -86,7 +86,7 @@ impl ClusterService {
         let _no_import = self.records.lock(key.rsplit_once('/').map_or(key, |(folder, _)| folder)).await;
         match self.claims.claimant(key).await? {
             _ if self.needed_pauses().contains(key) => Ok(()),
-            Some(node) if node == self.node_id() => self.records.delete(key).await,
+            Some(node) if node == *self.node_id() => self.records.delete(key).await,
             _ => self.records.forget(key).await,
         }
     }

@@ -10,7 +10,8 @@ use super::ClusterService;
 use super::claims::naming;
 use super::lease_record::takeover_key;
 use crate::model::{
-    ClusterError, Error, LineagePosition, Result, SANDBOXES, SandboxInfo, SnapshotError, Team, claim_key, random_id,
+    CheckpointId, ClusterError, Error, LineagePosition, NodeId, Result, SANDBOXES, SandboxId, SandboxInfo,
+    SnapshotError, Team, claim_key, random_id,
 };
 use crate::sandbox::{Ownership, PausedState, Vms};
 use crate::storage::{Origin, SharedRecord};
@@ -21,7 +22,7 @@ const POLL: Duration = Duration::from_secs(1);
 #[derive(Debug, Clone)]
 pub struct Recovered {
     /// This is `None` if the state is the sandbox's last pause.
-    pub snapshot: Option<String>,
+    pub snapshot: Option<CheckpointId>,
     pub taken_at: Timestamp,
 }
 
@@ -47,10 +48,10 @@ impl ClusterService {
         });
         let lost = lost.or_else(|| {
             let info = self.sandboxes.failures.remains(id)?;
-            Some((self.node_id().to_owned(), None, self.fallback_snapshots(&info), info))
+            Some((self.node_id().clone(), None, self.fallback_snapshots(&info), info))
         });
         let Some((dead, last_seen, snapshots, mut info)) = lost.filter(|(.., info)| team.sees(&info.team)) else {
-            return self.find_sandbox_of(team, id).await.and(Err(ClusterError::NotLost(id.to_owned()).into()));
+            return self.find_sandbox_of(team, id).await.and(Err(ClusterError::NotLost(SandboxId::new(id)).into()));
         };
         if !info.wants_recovery() {
             return Err(ClusterError::OptedOut(info.id).into());
@@ -69,7 +70,7 @@ impl ClusterService {
         }
         // There is no way back now.
         while let Some(last_seen) = last_seen {
-            match self.has_let_go(&dead, last_seen, id).await {
+            match self.has_let_go(&dead, last_seen, &info.id).await {
                 Ok(Handover::Released) => break,
                 Ok(Handover::HandedOn) => {
                     let _ = self.find_sandbox(id).await;
@@ -101,9 +102,9 @@ impl ClusterService {
     }
 
     /// The newest state in the store that the sandbox descends from, with its place in the lineage.
-    async fn last_state(&self, dead: &str, info: &SandboxInfo, snapshots: &[String]) -> Result<Fallback> {
+    async fn last_state(&self, dead: &NodeId, info: &SandboxInfo, snapshots: &[CheckpointId]) -> Result<Fallback> {
         if let Some(pause_key) = info.pause_record()
-            && self.claims.claimant(&pause_key).await?.as_deref() == Some(dead)
+            && self.claims.claimant(&pause_key).await?.as_ref() == Some(dead)
             && let Some(pause) = self.stored_pause(&pause_key, info.recovered_from.unwrap_or(info.ends_at)).await?
         {
             return Ok(pause);
@@ -140,16 +141,16 @@ impl ClusterService {
         else {
             return Ok(None);
         };
-        let checkpoint = position.parent.as_deref().and_then(|id| self.lineage.pin(id));
+        let checkpoint = position.parent.as_ref().and_then(|id| self.lineage.pin(id));
         position.parent = position.parent.filter(|_| checkpoint.is_some());
         let origin = Origin { manifest_ref, root: position.root.clone(), checkpoint, env };
         Ok(Some((origin, position, Recovered { snapshot: None, taken_at })))
     }
 
-    async fn has_let_go(&self, node: &str, last_seen: Timestamp, sandbox: &str) -> Result<Handover> {
+    async fn has_let_go(&self, node: &NodeId, last_seen: Timestamp, sandbox: &SandboxId) -> Result<Handover> {
         let age = self.ages().await?.into_iter().find(|(id, ..)| id == node).map_or(Duration::MAX, |(.., age)| age);
         let Some(record) = self.lease_record_of(node).await? else { return Ok(Handover::Released) };
-        if age.as_secs() <= record.lease_seconds && record.sandboxes.iter().any(|info| info.id == sandbox) {
+        if age.as_secs() <= record.lease_seconds && record.sandboxes.iter().any(|info| info.id == *sandbox) {
             return Ok(Handover::NotYet);
         }
         // A claim comes before its pause is deleted, and so is listed after it.
@@ -158,7 +159,7 @@ impl ClusterService {
         for listed in
             [self.store().list_records(&folder).await?, self.store().list_records(&claim_key(&folder)).await?].concat()
         {
-            if listed.modified > away && self.claims.claimant(&listed.key).await?.as_deref() != Some(node) {
+            if listed.modified > away && self.claims.claimant(&listed.key).await?.as_ref() != Some(node) {
                 return Ok(Handover::HandedOn);
             }
         }

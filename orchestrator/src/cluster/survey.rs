@@ -12,7 +12,7 @@ use super::ClusterService;
 use super::claims::naming;
 use super::lease::Lease;
 use super::lease_record::{LEASES, LeaseRecord, lease_key, takeover_key, takeovers};
-use crate::model::{ClusterError, Error, Result, SandboxInfo, Team};
+use crate::model::{ClusterError, NodeId, Result, SandboxId, SandboxInfo, Team};
 use crate::sandbox::Failure;
 use crate::storage::parse;
 
@@ -28,14 +28,14 @@ pub struct Surveys {
 
 pub(super) struct Survey {
     taken: Instant,
-    alive: Vec<String>,
+    alive: Vec<NodeId>,
     dead: Vec<Arc<DeadMember>>,
     /// The lost sandboxes, by their ids.
-    pub lost: HashMap<String, (Arc<DeadMember>, SandboxInfo)>,
+    pub lost: HashMap<SandboxId, (Arc<DeadMember>, SandboxInfo)>,
 }
 
 pub(super) struct DeadMember {
-    pub id: String,
+    pub id: NodeId,
     pub last_seen: Timestamp,
     pub record: LeaseRecord,
     /// When this node found it dead, if it knew it alive.
@@ -45,7 +45,7 @@ pub(super) struct DeadMember {
 /// A node whose lease has run out.
 #[derive(Debug, Clone)]
 pub struct DeadNode {
-    pub id: String,
+    pub id: NodeId,
     pub name: String,
     pub last_seen: Timestamp,
 }
@@ -73,7 +73,7 @@ fn failure(dead: &DeadMember, info: &SandboxInfo) -> Failure {
 
 impl ClusterService {
     /// The ids of the nodes whose leases have not run out. The pauses of the others have an heir by then.
-    pub async fn live_nodes(self: &Arc<Self>) -> Result<Vec<String>> {
+    pub async fn live_nodes(self: &Arc<Self>) -> Result<Vec<NodeId>> {
         let Some(survey) = self.inherit_from_dead_nodes().await? else { return Ok(Vec::new()) };
         // Any node must be able to say what was lost before a gateway asks.
         let is_news = |dead: &&Arc<DeadMember>| dead.noticed.is_some_and(|time| time.elapsed() < 2 * TRUSTED_FOR);
@@ -81,7 +81,7 @@ impl ClusterService {
     }
 
     /// Returns the id of a dead node whose lease record passes that test.
-    pub async fn dead_node(&self, is_wanted: impl Fn(&LeaseRecord) -> bool) -> Result<Option<String>> {
+    pub async fn dead_node(&self, is_wanted: impl Fn(&LeaseRecord) -> bool) -> Result<Option<NodeId>> {
         let survey = self.survey().await?;
         Ok(survey
             .iter()
@@ -171,21 +171,21 @@ impl ClusterService {
     }
 
     /// Whether its pause has reached the store after all, and is there for any node or has been taken by another.
-    async fn has_outlived(&self, node: &str, info: &SandboxInfo) -> Result<bool> {
+    async fn has_outlived(&self, node: &NodeId, info: &SandboxInfo) -> Result<bool> {
         let Some(pause_key) = info.pause_record() else { return Ok(false) };
         Ok(match self.claims.claimant(&pause_key).await? {
-            Some(claimant) => claimant != node,
+            Some(claimant) => claimant != *node,
             None => self.store().record(&pause_key).await?.is_some(),
         })
     }
 
     /// When each node wrote its lease record, and at least how long ago that is. Only the store's clock counts.
-    pub(super) async fn ages(&self) -> Result<Vec<(String, Timestamp, Duration)>> {
+    pub(super) async fn ages(&self) -> Result<Vec<(NodeId, Timestamp, Duration)>> {
         let records = self.store().list_records(LEASES).await?;
         let now = records.iter().map(|listed| listed.modified).max().unwrap_or_default();
         let aged = |listed: aenv_store::Listed| {
             (
-                listed.key[LEASES.len() + 1..].to_owned(),
+                NodeId::new(&listed.key[LEASES.len() + 1..]),
                 listed.modified,
                 now.duration_since(listed.modified).unsigned_abs(),
             )
@@ -194,7 +194,7 @@ impl ClusterService {
     }
 
     /// What a node has, as it last told the store.
-    pub async fn lease_record_of(&self, node: &str) -> Result<Option<LeaseRecord>> {
+    pub async fn lease_record_of(&self, node: &NodeId) -> Result<Option<LeaseRecord>> {
         let key = lease_key(node);
         self.store().record(&key).await?.map(|record| parse(&key, &record.body)).transpose()
     }

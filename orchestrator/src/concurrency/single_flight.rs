@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::model::{Error, Result, SnapshotError, VmError};
+use crate::model::{Error, Result, VmError};
 
 type Flight<T> = Shared<BoxFuture<'static, std::result::Result<T, Arc<Error>>>>;
 
@@ -46,6 +46,7 @@ mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering};
 
     use super::*;
+    use crate::model::SnapshotError;
 
     #[tokio::test]
     async fn callers_share_one_failure_and_a_later_one_tries_again() {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::ids::{CheckpointId, SandboxId};
 use super::request_key::RequestKey;
 use super::team::Team;
 
@@ -16,12 +17,12 @@ pub enum CheckpointKind {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub id: String,
+    pub id: CheckpointId,
     #[serde(default = "Team::of_old_record")]
     pub team: Team,
     pub kind: CheckpointKind,
     /// The sandbox that was captured.
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     #[serde(rename = "place")]
     pub position: LineagePosition,
     pub created_at: Timestamp,
@@ -45,7 +46,7 @@ pub struct LineagePosition {
     /// The template at the root.
     pub root: String,
     /// The nearest checkpoint above, if there is one.
-    pub parent: Option<String>,
+    pub parent: Option<CheckpointId>,
     /// What captures have stored since then.
     pub added_bytes: u64,
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use aenv_proto::guest::{ImageSettings, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::errors::{Error, Result, SnapshotError};
+use super::errors::{Result, SnapshotError};
 
 /// What a snapshot fixes about a VM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

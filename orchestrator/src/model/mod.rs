@@ -24,7 +24,7 @@ pub use self::errors::{
 };
 pub(crate) use self::events::BACKLOG;
 pub use self::events::{Event, EventKind};
-pub use self::ids::{is_random_id, random_id};
+pub use self::ids::{CheckpointId, NodeId, SandboxId, VmId, is_random_id, random_id};
 pub use self::ingress::Ingress;
 pub use self::manifest::{Bundle, Drive, Manifest, Memory, VmSize};
 pub use self::record_keys::{

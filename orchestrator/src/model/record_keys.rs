@@ -1,5 +1,6 @@
 //! The folders and keys of the store's records that several services know of. They are part of the store's format.
 
+use super::ids::SandboxId;
 use super::team::Team;
 
 /// The pauses of sandboxes.
@@ -11,7 +12,7 @@ pub const SNAPSHOTS: &str = "snapshots";
 pub const NAMES: &str = "names";
 pub const TEMPLATES: &str = "templates";
 
-pub fn pause_key(sandbox: &str, pause: &str) -> String {
+pub fn pause_key(sandbox: &SandboxId, pause: &str) -> String {
     format!("{SANDBOXES}/{sandbox}/{pause}")
 }
 

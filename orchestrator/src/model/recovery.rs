@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Checkpoint;
 use super::errors::{Error, Result};
+use super::ids::SandboxId;
 use super::sandbox_info::SandboxInfo;
 
 /// The key in a sandbox's metadata by which it opts out of recovery. Stock SDKs have no other way to say so.
@@ -33,8 +34,8 @@ pub struct LastPause {
 
 impl LastPause {
     /// A rollback to any other checkpoint drops the pause, so each later checkpoint of the sandbox descends from it.
-    pub fn precedes(&self, sandbox: &str, checkpoint: &Checkpoint) -> bool {
-        checkpoint.sandbox == sandbox && checkpoint.created_at > self.resumed_at
+    pub fn precedes(&self, sandbox: &SandboxId, checkpoint: &Checkpoint) -> bool {
+        checkpoint.sandbox == *sandbox && checkpoint.created_at > self.resumed_at
     }
 }
 

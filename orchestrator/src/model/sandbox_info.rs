@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::LineagePosition;
+use super::ids::{SandboxId, VmId};
 use super::ingress::Ingress;
 use super::manifest::{Drive, Manifest, VmSize};
 use super::record_keys::pause_key;
@@ -19,7 +20,7 @@ use super::team::Team;
 /// A sandbox's record, in the catalog and in the store.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SandboxInfo {
-    pub id: String,
+    pub id: SandboxId,
     #[serde(default = "Team::of_old_record")]
     pub team: Team,
     /// The template, image or snapshot that it, or the sandbox that it was forked from, was created with.
@@ -80,7 +81,7 @@ pub struct SandboxInfo {
 pub(crate) enum RecordedState {
     Running {
         #[serde(rename = "machine")]
-        vm: String,
+        vm: VmId,
     },
     /// `pause` tells this pause from its others, on all nodes.
     Paused { manifest: String, memory: bool, pause: String },
@@ -203,7 +204,7 @@ impl SandboxInfo {
     /// A running sandbox, read from a record as the first release wrote it.
     pub(crate) fn sample(id: &str) -> Self {
         let mut info: Self = serde_json::from_value(crate::model::samples::record("Sandboxes")).unwrap();
-        (info.id, info.state) = (id.to_owned(), RecordedState::Running { vm: id.to_owned() });
+        (info.id, info.state) = (SandboxId::new(id), RecordedState::Running { vm: VmId::new(id) });
         Self { volumes: Vec::new(), policy: Policy::default(), has_snapshot: false, ..info }
     }
 }

@@ -56,7 +56,7 @@ impl Maintenance {
         for (key, manifest_ref) in self.records.holdings() {
             let manifest = manifest_ref.manifest();
             if manifest_ref.durability() == Durability::Lost {
-                checked.note(Area::Layers, SnapshotError::Lost.into(), [key]);
+                checked.note(Area::Layers, SnapshotError::Lost, [key]);
                 continue;
             }
             for id in manifest.blobs() {

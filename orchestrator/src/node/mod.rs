@@ -30,7 +30,7 @@ use crate::catalog::{Catalog, Table};
 use crate::cluster::{Claims, ClusterService, Lease, Surveys};
 use crate::concurrency::{KeyedLocks, SingleFlight};
 use crate::daemon::{Daemon, RETRY_INTERVAL};
-use crate::model::{BACKLOG, DaemonError, Error, RecordedState, Result, SandboxInfo};
+use crate::model::{BACKLOG, DaemonError, Error, RecordedState, Result, SandboxInfo, VmId};
 use crate::sandbox::{Dependencies, Failures, NodeRecords, NodeVms, SandboxIndex, SandboxService, SystemClock};
 use crate::secrets::{SecretHeaders, Secrets};
 use crate::snapshots::SnapshotService;
@@ -231,9 +231,10 @@ impl Node {
 /// Destroys the VMs of pools, of builds, and of starts that an earlier server did not get to record.
 async fn destroy_unrecorded_vms(daemon: &Daemon, recorded: &[Arc<SandboxInfo>]) -> Result<()> {
     let states = recorded.iter().map(|info| &info.state);
-    let owned: HashSet<&String> =
+    let owned: HashSet<&VmId> =
         states.filter_map(|state| if let RecordedState::Running { vm } = state { Some(vm) } else { None }).collect();
     let vms = daemon.rpc().list_vms(Empty {}).await?.into_inner().ids;
+    let vms = Vec::from_iter(vms.into_iter().map(VmId::new));
     join_all(vms.iter().filter(|id| !owned.contains(id)).map(|id| daemon.destroy(id))).await;
     Ok(())
 }

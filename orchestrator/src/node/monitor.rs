@@ -134,7 +134,7 @@ impl Monitor {
         let of = |sandbox: &Arc<Sandbox>| {
             let info = Some(sandbox.info()).filter(|info| team.sees(&info.team))?;
             let RecordedState::Running { vm } = &info.state else { return None };
-            let load = loads.get(vm).copied().unwrap_or_default();
+            let load = loads.get(vm.as_str()).copied().unwrap_or_default();
             let (cpu_time, is_held) = (Duration::from_micros(load.cpu_micros), sandbox.is_held());
             Some(SandboxLoad { info, cpu_time, private_bytes: load.private_bytes, is_held })
         };

@@ -30,7 +30,7 @@ impl VolumeService {
 
     /// Refuses while a sandbox mounts the volume or is about to. This blocks.
     pub fn delete(&self, id: &str) -> aenv_volumes::Result<()> {
-        let user = || self.index.with(&Label::Volume(id.into())).first().map(|sandbox| sandbox.info().id.clone());
+        let user = || self.index.with(&Label::Volume(id.into())).first().map(|sandbox| sandbox.info().id.to_string());
         self.server.delete(id, user)
     }
 }

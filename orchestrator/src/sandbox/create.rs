@@ -19,7 +19,8 @@ use super::requests::NewSandbox;
 use super::service::SandboxService;
 use crate::capacity::PooledVm;
 use crate::model::{
-    Error, OPERATION, RecordedState, Result, SandboxInfo, SnapshotError, Team, VmError, check_recoverable, stage,
+    Error, OPERATION, RecordedState, Result, SandboxId, SandboxInfo, SnapshotError, Team, VmError, check_recoverable,
+    stage,
 };
 use crate::snapshots::Named;
 use crate::storage::Origin;
@@ -115,7 +116,7 @@ impl SandboxService {
                 if !new.drives.is_empty() {
                     return Err(Error::Invalid { what: "drives", rule: "left out for a snapshot, which has its own" });
                 }
-                Ok((id, origin))
+                Ok((id.to_string(), origin))
             }
         }
     }
@@ -139,10 +140,10 @@ impl SandboxService {
         let (vm, info) = loop {
             let was_restored = pooled.as_ref().is_some_and(|pooled| pooled.restored.is_some());
             let next = pooled.take().unwrap_or_else(|| PooledVm { vm: self.pool.new_vm(), restored: None });
-            let id = next.vm.id.clone();
+            let id = SandboxId::of_first_vm(&next.vm.id);
             let outcome = self.start_on(next, origin, start, new.clone()).await;
             if outcome.is_err() {
-                self.vms.context.volumes.forget_client(id, &new.volumes).await;
+                self.vms.context.volumes.forget_client(id.to_string(), &new.volumes).await;
             }
             match outcome {
                 // It may have ended while it waited. The daemon replaces a prepared VM that has.
@@ -153,7 +154,7 @@ impl SandboxService {
             }
         };
         tracing::info!(
-            sandbox_id = info.id,
+            sandbox_id = info.id.as_str(),
             "sandbox {} started from {} in {:.1?}",
             info.id,
             info.template,
@@ -171,11 +172,10 @@ impl SandboxService {
         new: NewSandbox,
     ) -> Result<(Vm, SandboxInfo)> {
         let mut vm = pooled.vm;
-        let client = vm.id.clone();
-        vm.attach_egress(&new.team, &new.policy, &client, &new.volumes);
-        let (id, manifest) = (vm.id.clone(), origin.manifest_ref.manifest());
+        let (id, manifest) = (SandboxId::of_first_vm(&vm.id), origin.manifest_ref.manifest());
+        vm.attach_egress(&new.team, &new.policy, &id, &new.volumes);
         let mut info = SandboxInfo {
-            state: RecordedState::Running { vm: id.clone() },
+            state: RecordedState::Running { vm: vm.id.clone() },
             id,
             team: new.team,
             template: new.template,

@@ -14,7 +14,10 @@ use tokio_util::sync::CancellationToken;
 use super::index::SandboxIndex;
 use crate::capacity::Admission;
 use crate::concurrency::{KeyGuard, Pinned};
-use crate::model::{Checkpoint, Error, Event, EventKind, LastPause, Manifest, RequestKey, Result, SandboxInfo, Team};
+use crate::model::{
+    Checkpoint, CheckpointId, Error, Event, EventKind, LastPause, Manifest, RequestKey, Result, SandboxId, SandboxInfo,
+    Team, VmId,
+};
 use crate::storage::{CheckpointInfo, ManifestRef, Origin};
 use crate::vm::{Capture, GuestConnector, Start};
 
@@ -47,7 +50,7 @@ pub trait Vms: Send + Sync + 'static {
     type Vm: SandboxVm;
 
     /// Names a VM, and starts nothing. `abort` ends any start or capture of that VM.
-    fn new_vm(&self, id: String, abort: CancellationToken) -> Self::Vm;
+    fn new_vm(&self, id: VmId, abort: CancellationToken) -> Self::Vm;
     /// Waits in the start queue. The start has its turn until the result is dropped.
     async fn wait_to_start(&self, manifest: &ManifestRef) -> Box<dyn Send>;
     /// Hosts with the same fingerprint can restore each other's snapshots.
@@ -65,7 +68,7 @@ pub trait Vms: Send + Sync + 'static {
 /// One VM, from its start until it is destroyed.
 #[async_trait]
 pub trait SandboxVm: Send + Sync + Sized + 'static {
-    fn id(&self) -> &str;
+    fn id(&self) -> &VmId;
     fn connector(&self) -> &GuestConnector;
 
     /// Starts the sandbox's guest, and returns the protocol level of its agent. With `new_identity` the guest gets the
@@ -112,7 +115,7 @@ pub enum AgentRequest {
 pub trait Records: Send + Sync {
     /// Writes a sandbox's record. This is the one write with which an operation takes effect.
     async fn save(&self, sandbox: &SandboxInfo) -> Result<()>;
-    async fn delete(&self, id: &str) -> Result<()>;
+    async fn delete(&self, id: &SandboxId) -> Result<()>;
     /// Returns when the writes so far would survive a power cut.
     async fn sync(&self) -> Result<()>;
 
@@ -121,7 +124,7 @@ pub trait Records: Send + Sync {
     fn persist_soon(&self, manifest: &ManifestRef);
     fn collect_garbage_soon(&self);
 
-    fn pin_checkpoint(&self, id: &str) -> Option<Pinned<Checkpoint>>;
+    fn pin_checkpoint(&self, id: &CheckpointId) -> Option<Pinned<Checkpoint>>;
     async fn add_checkpoint(&self, origin: &Origin, name: Option<String>) -> Result<CheckpointInfo>;
     /// Sends a snapshot on its way to the store.
     async fn share_snapshot(&self, snapshot: &CheckpointInfo) -> Result<()>;

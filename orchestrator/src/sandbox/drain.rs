@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use super::index::Label;
 use super::requests::Pause;
 use super::service::SandboxService;
-use crate::model::{Error, SandboxError};
+use crate::model::{Error, SandboxError, SandboxId};
 
 /// Each pause holds a copy of its guest's changed memory for a moment.
 const PAUSES_AT_ONCE: usize = 8;
@@ -16,9 +16,9 @@ const START_POLL: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
 pub struct Drained {
-    pub paused: Vec<String>,
+    pub paused: Vec<SandboxId>,
     /// The sandboxes that still run, or whose state is not yet as durable as was asked.
-    pub failed: BTreeMap<String, Error>,
+    pub failed: BTreeMap<SandboxId, Error>,
 }
 
 impl SandboxService {
@@ -37,7 +37,7 @@ impl SandboxService {
             let running = self.shared.index.with(&Label::Paused(false));
             let ids =
                 running.iter().map(|sandbox| sandbox.info().id.clone()).filter(|id| !drained.failed.contains_key(id));
-            let pause = |id: String| async move {
+            let pause = |id: SandboxId| async move {
                 let outcome = async { self.get(&id)?.pause(Pause::default()).await };
                 (outcome.await, id)
             };
@@ -55,7 +55,7 @@ impl SandboxService {
             }
             tokio::time::sleep(START_POLL).await;
         }
-        let make_durable = |id: String| async move {
+        let make_durable = |id: SandboxId| async move {
             let outcome = async { self.get(&id)?.make_pause_durable(to_store).await };
             outcome
                 .await

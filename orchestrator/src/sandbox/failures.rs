@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Catalog, Table};
-use crate::model::{Result, SandboxInfo, Team};
+use crate::model::{Result, SandboxId, SandboxInfo, Team};
 
 /// More than a node runs, as a power cut fails them all.
 const REMEMBERED: usize = 16_384;
 
 #[derive(Serialize, Deserialize)]
 pub struct Failure {
-    pub id: String,
+    pub id: SandboxId,
     pub team: Team,
     pub template: String,
     pub metadata: BTreeMap<String, String>,
@@ -78,7 +78,7 @@ impl Failures {
     }
 
     pub fn remains(&self, id: &str) -> Option<SandboxInfo> {
-        serde_json::from_value(self.all.lock().iter().rfind(|failure| failure.id == id)?.remains.clone()?).ok()
+        serde_json::from_value(self.all.lock().iter().rfind(|failure| failure.id.as_str() == id)?.remains.clone()?).ok()
     }
 
     pub fn remains_since(&self, time: Timestamp) -> Vec<SandboxInfo> {
@@ -88,12 +88,12 @@ impl Failures {
 
     /// Forgets the failure of a sandbox that runs again.
     pub async fn remove(&self, id: &str) {
-        self.all.lock().retain(|failure| failure.id != id);
+        self.all.lock().retain(|failure| failure.id.as_str() != id);
         let _ = self.catalog.delete(Table::Failures, id).await;
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Failure>> {
-        self.all.lock().iter().rfind(|failure| failure.id == id).cloned()
+        self.all.lock().iter().rfind(|failure| failure.id.as_str() == id).cloned()
     }
 
     pub fn cause(&self, team: &Team, id: &str) -> Option<String> {

@@ -96,7 +96,7 @@ impl SandboxService {
         children.await
     }
 
-    #[instrument(target = OPERATION, name = "fork", skip_all, fields(sandbox_id = parent.info().id))]
+    #[instrument(target = OPERATION, name = "fork", skip_all, fields(sandbox_id = parent.info().id.as_str()))]
     async fn fork_anew(self: &Arc<Self>, parent: &Sandbox, fork: NewFork) -> Result<Vec<Started>> {
         self.check_paused_quota(&parent.info().team)?;
         let origin = self.prepare_fork(parent).await?;

@@ -114,7 +114,7 @@ impl Sandbox {
     }
 
     /// Returns when all that the sandbox held is free. Of several callers, one succeeds.
-    #[instrument(target = OPERATION, name = "kill", skip_all, fields(sandbox_id = self.info().id))]
+    #[instrument(target = OPERATION, name = "kill", skip_all, fields(sandbox_id = self.info().id.as_str()))]
     pub async fn kill(&self) -> Result<()> {
         let is_first = self.interrupt.raise(Interruption::Killed);
         self.until_gone().await;

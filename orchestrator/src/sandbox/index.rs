@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use tokio::sync::broadcast;
 
 use super::Sandbox;
-use crate::model::{SandboxInfo, Team};
+use crate::model::{SandboxId, SandboxInfo, Team};
 
 /// When it started, in nanoseconds since 1970, and its id.
 pub type Position = (i128, String);
@@ -50,12 +50,12 @@ impl Default for SandboxIndex {
 #[derive(Default)]
 struct Tables {
     /// Each sandbox is kept with the record that it was indexed by.
-    by_id: HashMap<String, (Arc<Sandbox>, Arc<SandboxInfo>)>,
+    by_id: HashMap<SandboxId, (Arc<Sandbox>, Arc<SandboxInfo>)>,
     by_label: HashMap<Label, BTreeMap<Position, Arc<Sandbox>>>,
 }
 
 impl Tables {
-    fn remove(&mut self, id: &str) {
+    fn remove(&mut self, id: &SandboxId) {
         let Some((_, info)) = self.by_id.remove(id) else { return };
         for label in labels(&info) {
             let members = self.by_label.entry(label.clone()).or_default();
@@ -69,7 +69,7 @@ impl Tables {
 
 impl SandboxInfo {
     fn position(&self) -> Position {
-        (self.started_at.as_nanosecond(), self.id.clone())
+        (self.started_at.as_nanosecond(), self.id.to_string())
     }
 }
 
@@ -85,9 +85,9 @@ impl SandboxIndex {
         tables.by_id.insert(info.id.clone(), (sandbox.clone(), info));
     }
 
-    pub fn remove(&self, id: &str) {
+    pub fn remove(&self, id: &SandboxId) {
         self.tables.write().remove(id);
-        let _ = self.changes.send(id.into());
+        let _ = self.changes.send(id.as_str().into());
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Sandbox>> {

@@ -8,7 +8,9 @@ use super::dependencies::Records;
 use super::failures::Failures;
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::Pinned;
-use crate::model::{Checkpoint, CheckpointKind, Error, RequestKey, Result, SandboxError, SandboxInfo, Team};
+use crate::model::{
+    Checkpoint, CheckpointId, CheckpointKind, Error, RequestKey, Result, SandboxError, SandboxId, SandboxInfo, Team,
+};
 use crate::snapshots::SnapshotService;
 use crate::storage::{CheckpointInfo, Lineage, ManifestRef, Origin, Storage};
 
@@ -26,7 +28,7 @@ impl Records for NodeRecords {
         self.catalog.put(Table::Sandboxes, &sandbox.id, sandbox).await
     }
 
-    async fn delete(&self, id: &str) -> Result<()> {
+    async fn delete(&self, id: &SandboxId) -> Result<()> {
         self.catalog.delete(Table::Sandboxes, id).await
     }
 
@@ -46,7 +48,7 @@ impl Records for NodeRecords {
         self.storage.tidy_soon();
     }
 
-    fn pin_checkpoint(&self, id: &str) -> Option<Pinned<Checkpoint>> {
+    fn pin_checkpoint(&self, id: &CheckpointId) -> Option<Pinned<Checkpoint>> {
         self.lineage.pin(id)
     }
 

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::dependencies::{AgentRequest, SandboxVm, Vms};
 use crate::capacity::StartQueue;
-use crate::model::{Error, Manifest, Result, SandboxInfo, VmError, stage};
+use crate::model::{Error, Manifest, Result, SandboxInfo, VmError, VmId, stage};
 use crate::storage::ManifestRef;
 use crate::vm::{Agent, Capture, GuestConnector, Start, Vm, VmContext, explain};
 
@@ -30,7 +30,7 @@ pub struct NodeVms {
 impl Vms for NodeVms {
     type Vm = Vm;
 
-    fn new_vm(&self, id: String, abort: CancellationToken) -> Vm {
+    fn new_vm(&self, id: VmId, abort: CancellationToken) -> Vm {
         Vm::for_sandbox(&self.context, id, abort)
     }
 
@@ -61,7 +61,7 @@ impl Vms for NodeVms {
 
 #[async_trait]
 impl SandboxVm for Vm {
-    fn id(&self) -> &str {
+    fn id(&self) -> &VmId {
         &self.id
     }
 

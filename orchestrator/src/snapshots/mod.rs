@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::capacity::{Admission, QuotaReservation};
 use crate::model::{
-    Checkpoint, Error, NAMES, Result, SNAPSHOTS, SnapshotError, Team, TemplateError, is_random_id, name_key,
-    snapshot_key,
+    Checkpoint, CheckpointId, Error, NAMES, Result, SNAPSHOTS, SnapshotError, Team, TemplateError, is_random_id,
+    name_key, snapshot_key,
 };
 use crate::storage::{
     CheckpointInfo, Durability, ImageName, Lineage, ManifestRef, Origin, PublishState, PutOptions, RemoteStorage,
@@ -33,10 +33,13 @@ struct Shared {
 pub(crate) enum Named {
     Template(Box<Built>),
     /// A snapshot, with its id.
-    Snapshot(String, Origin),
+    Snapshot(CheckpointId, Origin),
 }
 
-fn info_of(Shared { checkpoint, name, .. }: Shared, named: impl FnOnce(&str) -> Option<String>) -> CheckpointInfo {
+fn info_of(
+    Shared { checkpoint, name, .. }: Shared,
+    named: impl FnOnce(&str) -> Option<CheckpointId>,
+) -> CheckpointInfo {
     let name = name.filter(|name| named(&name_key(&checkpoint.team, name)).as_ref() == Some(&checkpoint.id));
     CheckpointInfo { checkpoint: checkpoint.into(), name, durability: Some(Durability::Store) }
 }
@@ -99,7 +102,7 @@ impl SnapshotService {
         if foreign.is_empty() && sent.iter().all(|own| own.name.is_none()) {
             all.extend(sent);
         } else {
-            let names: BTreeMap<String, String> = self.records.list(NAMES).await?;
+            let names: BTreeMap<String, CheckpointId> = self.records.list(NAMES).await?;
             for mut own in sent {
                 let CheckpointInfo { checkpoint, name, .. } = &mut own;
                 if name.take_if(|name| names.get(&name_key(&checkpoint.team, name)) != Some(&checkpoint.id)).is_some() {
@@ -135,13 +138,13 @@ impl SnapshotService {
             if is_own {
                 service.lineage.delete(&checkpoint.id).await?;
             } else if service.records.local::<Shared>(&key)?.is_none() {
-                return Err(SnapshotError::NotFound(checkpoint.id.clone()).into());
+                return Err(SnapshotError::NotFound(checkpoint.id.to_string()).into());
             }
             service.records.retract(&key).await?;
             if let Some(name) = name.as_deref().map(|name| name_key(&checkpoint.team, name))
                 && service
                     .records
-                    .get::<String>(&name, Duration::ZERO)
+                    .get::<CheckpointId>(&name, Duration::ZERO)
                     .await
                     .ok()
                     .flatten()
@@ -201,7 +204,7 @@ impl SnapshotService {
     }
 
     /// Returns a snapshot's id and origin. Another node's snapshot enters this node's lineage only in a cluster.
-    pub(crate) async fn origin(&self, team: &Team, id_or_name: &str) -> Result<(String, Origin)> {
+    pub(crate) async fn origin(&self, team: &Team, id_or_name: &str) -> Result<(CheckpointId, Origin)> {
         let id = self.snapshot_id(team, id_or_name).await?;
         if let Ok(own) = self.lineage.origin(team, &id) {
             return Ok((id, own));
@@ -216,7 +219,7 @@ impl SnapshotService {
     pub(crate) async fn admit(&self, team: &Team, name: Option<&str>) -> Result<Option<QuotaReservation>> {
         if let Some(name) = name {
             check_name(name)?;
-            if self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.checkpoint.id == name) {
+            if self.lineage.snapshot(team, name).is_ok_and(|snapshot| snapshot.checkpoint.id.as_str() == name) {
                 return Err(SnapshotError::NameTaken(name.to_owned()).into());
             }
         }
@@ -291,19 +294,19 @@ impl SnapshotService {
         self.records.forget_deleted(NAMES).await.map(drop)
     }
 
-    async fn snapshot_id(&self, team: &Team, id_or_name: &str) -> Result<String> {
+    async fn snapshot_id(&self, team: &Team, id_or_name: &str) -> Result<CheckpointId> {
         let own = self.lineage.snapshot(team, id_or_name).map(|info| info.checkpoint.id.clone());
-        if own.as_ref().is_ok_and(|id| id == id_or_name) || check_name(id_or_name).is_err() {
+        if own.as_ref().is_ok_and(|id| id.as_str() == id_or_name) || check_name(id_or_name).is_err() {
             return own;
         }
         if self.records.publish_state(&snapshot_key(id_or_name)).is_some() {
-            return Ok(id_or_name.to_owned());
+            return Ok(CheckpointId::new(id_or_name));
         }
-        Ok(self.named_id(team, id_or_name).await?.unwrap_or_else(|| id_or_name.to_owned()))
+        Ok(self.named_id(team, id_or_name).await?.unwrap_or_else(|| CheckpointId::new(id_or_name)))
     }
 
     /// The snapshot that has the name now. One of this node's own loses it if another node has moved or deleted it.
-    async fn named_id(&self, team: &Team, name: &str) -> Result<Option<String>> {
+    async fn named_id(&self, team: &Team, name: &str) -> Result<Option<CheckpointId>> {
         let own = self.lineage.snapshot(team, name).ok().map(|info| info.checkpoint.id.clone());
         if own.as_ref().is_some_and(|id| !self.is_sent(id)) {
             return Ok(own);
@@ -319,7 +322,7 @@ impl SnapshotService {
         self.records.publish_state(&snapshot_key(id)) == Some(PublishState::Sent)
     }
 
-    async fn shared_snapshot(&self, team: &Team, id: &str, given: &str) -> Result<(Shared, ManifestRef)> {
+    async fn shared_snapshot(&self, team: &Team, id: &CheckpointId, given: &str) -> Result<(Shared, ManifestRef)> {
         if is_random_id(id)
             && let Some(SharedRecord::<Shared> { value, manifest_ref: Some(manifest_ref), .. }) =
                 self.records.get(&snapshot_key(id), NAME_TRUSTED_FOR).await?

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::manifests::{Durability, LoadedManifests, ManifestRef};
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::{Pinnable, Pinned};
-use crate::model::{Checkpoint, CheckpointKind, Error, LineagePosition, Result, SnapshotError, Team};
+use crate::model::{Checkpoint, CheckpointId, CheckpointKind, LineagePosition, Result, SnapshotError, Team};
 
 /// The most checkpoints that travel with a record to another node.
 const SHARED_ANCESTORS: usize = 1024;
@@ -75,9 +75,9 @@ impl Entry {
 
 #[derive(Default)]
 struct Tree {
-    entries: HashMap<String, Entry>,
+    entries: HashMap<CheckpointId, Entry>,
     /// The names are scoped by their teams.
-    ids_by_name: HashMap<String, String>,
+    ids_by_name: HashMap<String, CheckpointId>,
 }
 
 impl Tree {
@@ -89,9 +89,9 @@ impl Tree {
             .ok_or_else(|| SnapshotError::NotFound(id_or_name.to_owned()).into())
     }
 
-    fn name(&mut self, id: &str, team: &Team, name: String) {
-        let former = self.ids_by_name.insert(team.scope(&name), id.to_owned());
-        for (id, name) in [(former.as_deref(), None), (Some(id), Some(name))] {
+    fn name(&mut self, id: &CheckpointId, team: &Team, name: String) {
+        let former = self.ids_by_name.insert(team.scope(&name), id.clone());
+        for (id, name) in [(former.as_ref(), None), (Some(id), Some(name))] {
             if let Some(entry) = id.and_then(|id| self.entries.get_mut(id)) {
                 entry.name = name;
             }
@@ -99,12 +99,12 @@ impl Tree {
     }
 
     /// That checkpoint and those above it, nearest first.
-    fn ancestry(&self, id: Option<&str>) -> impl Iterator<Item = &Entry> {
+    fn ancestry(&self, id: Option<&CheckpointId>) -> impl Iterator<Item = &Entry> {
         let first = id.and_then(|id| self.entries.get(id));
         std::iter::successors(first, |entry| self.entries.get(entry.checkpoint.position.parent.as_ref()?))
     }
 
-    fn needed(&self) -> HashSet<&String> {
+    fn needed(&self) -> HashSet<&CheckpointId> {
         let mut needed = HashSet::new();
         for entry in self.entries.values().filter(|entry| entry.content.is_some() || entry.checkpoint.is_pinned()) {
             let mut next = Some(entry);
@@ -130,9 +130,12 @@ impl Lineage {
         let mut tree = Tree::default();
         for (id, Row { checkpoint, manifest, is_foreign, env }) in catalog.all::<_, Vec<_>>(Table::Checkpoints).await? {
             let content = manifest.and_then(|key| Some((found.get(&key)?.clone(), env)));
-            tree.entries.insert(id, Entry { checkpoint: Pinnable::new(checkpoint), name: None, content, is_foreign });
+            tree.entries.insert(
+                CheckpointId::new(id),
+                Entry { checkpoint: Pinnable::new(checkpoint), name: None, content, is_foreign },
+            );
         }
-        for (name, id) in catalog.all::<String, Vec<_>>(Table::Names).await? {
+        for (name, id) in catalog.all::<CheckpointId, Vec<_>>(Table::Names).await? {
             let (team, name) = Team::unscope(&name);
             if tree.snapshot(&team, &id).is_ok() {
                 tree.name(&id, &team, name.to_owned());
@@ -153,7 +156,7 @@ impl Lineage {
         let row = Row { checkpoint: Checkpoint::clone(&checkpoint), manifest, is_foreign: false, env };
 
         let _changing = self.changing.lock().await;
-        let mut rows = vec![(Table::Checkpoints, checkpoint.id.clone(), serde_json::to_string(&row)?)];
+        let mut rows = vec![(Table::Checkpoints, checkpoint.id.to_string(), serde_json::to_string(&row)?)];
         if let Some(name) = &name {
             rows.push((Table::Names, checkpoint.team.scope(name), serde_json::to_string(&checkpoint.id)?));
         }
@@ -200,7 +203,7 @@ impl Lineage {
     }
 
     /// Takes the name from a snapshot after another node has moved or deleted that name.
-    pub async fn unname(&self, id: &str) -> Result<()> {
+    pub async fn unname(&self, id: &CheckpointId) -> Result<()> {
         let _changing = self.changing.lock().await;
         let Ok(CheckpointInfo { checkpoint, name: Some(name), .. }) = self.snapshot(&Team::Operator, id) else {
             return Ok(());
@@ -214,7 +217,7 @@ impl Lineage {
     }
 
     /// The ids of the snapshots that may still exist, from that checkpoint upwards.
-    pub fn snapshots_above(&self, id: Option<&str>) -> Vec<String> {
+    pub fn snapshots_above(&self, id: Option<&CheckpointId>) -> Vec<CheckpointId> {
         let may_exist = |entry: &&Entry| {
             entry.content.is_some() || entry.is_foreign && entry.checkpoint.kind == CheckpointKind::Snapshot
         };
@@ -222,7 +225,7 @@ impl Lineage {
     }
 
     /// That checkpoint and the nearest above it, for another node to import.
-    pub fn export(&self, id: Option<&str>) -> Vec<Checkpoint> {
+    pub fn export(&self, id: Option<&CheckpointId>) -> Vec<Checkpoint> {
         let bare = |entry: &Entry| Checkpoint {
             metadata: BTreeMap::new(),
             request_key: None,
@@ -243,7 +246,7 @@ impl Lineage {
             let row = |checkpoint: &Checkpoint| -> Result<_> {
                 let row =
                     Row { checkpoint: checkpoint.clone(), manifest: None, is_foreign: true, env: BTreeMap::new() };
-                Ok((Table::Checkpoints, checkpoint.id.clone(), serde_json::to_string(&row)?))
+                Ok((Table::Checkpoints, checkpoint.id.to_string(), serde_json::to_string(&row)?))
             };
             self.catalog.put_all(checkpoints.iter().map(row).collect::<Result<Vec<_>>>()?).await?;
         }
@@ -258,7 +261,7 @@ impl Lineage {
     }
 
     /// The checkpoint stays for as long as the result does.
-    pub fn pin(&self, id: &str) -> Option<Pinned<Checkpoint>> {
+    pub fn pin(&self, id: &CheckpointId) -> Option<Pinned<Checkpoint>> {
         self.tree.read().entries.get(id).map(|entry| entry.checkpoint.pin())
     }
 
@@ -271,7 +274,7 @@ impl Lineage {
     /// Forgets the checkpoints that nothing descends from.
     pub async fn prune(&self) -> Result<()> {
         let _pruning = self.pruning.lock().await;
-        let dead: Vec<String> = {
+        let dead: Vec<CheckpointId> = {
             let tree = self.tree.read();
             let needed = tree.needed();
             tree.entries.keys().filter(|id| !needed.contains(id)).cloned().collect()

@@ -106,7 +106,7 @@ impl TemplateService {
     pub async fn request_build(&self, request: NewBuild) -> Result<(String, NewBuild)> {
         let base = |name: &str| name.split(':').next().map(str::to_owned);
         let is_it = |info: &CheckpointInfo| {
-            [Some(&info.checkpoint.id), info.name.as_ref()]
+            [Some(info.checkpoint.id.as_str()), info.name.as_deref()]
                 .into_iter()
                 .flatten()
                 .any(|name| base(name) == base(&request.name))

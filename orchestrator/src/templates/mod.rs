@@ -37,7 +37,7 @@ pub use self::start::{NewDrive, Sizes};
 use crate::capacity::Admission;
 use crate::catalog::Catalog;
 use crate::concurrency::SingleFlight;
-use crate::model::{Error, Manifest, Result, TEMPLATES, Team, TemplateError, VmSize};
+use crate::model::{Error, Manifest, NodeId, Result, TEMPLATES, Team, TemplateError, VmSize};
 use crate::storage::{Lineage, ManifestRef, PutOptions, SharedRecord, SharedRecords};
 
 /// How long a node may go on using a tag or a name that another has moved.
@@ -61,7 +61,7 @@ struct Build {
     base_mib: u32,
     base_bytes: u64,
     /// The node in whose images folder it is.
-    folder_of: Option<String>,
+    folder_of: Option<NodeId>,
     /// The first release noted none.
     #[serde(default)]
     maker: Option<remake::Maker>,

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::build::INTERPRETER_LABEL;
 use super::{Built, TemplateService};
-use crate::model::{Error, Result, random_id};
+use crate::model::{Error, Result, VmId};
 use crate::storage::{DaemonBlob, ImageName, ManifestRef};
 use crate::vm::{Agent, Start, Vm};
 
@@ -71,7 +71,7 @@ impl TemplateService {
             return self.push(&manifest_ref, target).await;
         }
         // Some of its files may be in its memory alone.
-        let vm = Vm::new(&self.builder.context, random_id(), CancellationToken::new());
+        let vm = Vm::new(&self.builder.context, VmId::random(), CancellationToken::new());
         vm.start(&manifest_ref, Start::ALONE, async |mut agent: Agent, _| agent.freeze().await).await?;
         let flushed = vm.capture_disk(&manifest).await;
         vm.destroy().await;

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::names::{build_key, parts_of};
 use super::start::Root;
 use super::{Build, Built, Sizes, Tag, TemplateService};
-use crate::model::{Error, Result, TEMPLATES, TemplateError};
+use crate::model::{Error, NodeId, Result, TEMPLATES, TemplateError};
 use crate::storage::{ManifestRef, SharedRecord};
 
 /// Creates wait for a new snapshot until this long after its making began, which is half of what E2B's SDKs allow a
@@ -25,7 +25,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(600);
 /// What a build's snapshot was made by.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Maker {
-    node: String,
+    node: NodeId,
     /// The fingerprint of that node's guest kernel and agent.
     guest: String,
 }
@@ -117,7 +117,7 @@ impl TemplateService {
             Some(SharedRecord { value: build, manifest_ref: Some(manifest_ref), .. }) => {
                 Ok(Built { build, manifest_ref })
             }
-            _ => Err(TemplateError::BuildNotFound(build.id.clone()).into()),
+            _ => Err(Error::Template(TemplateError::BuildNotFound(build.id.clone()))),
         };
         let built = reread().await?;
         if !self.is_outdated(&built) {

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::names::{DEFAULT_TAG, Name, folder};
 use super::{TemplateService, template_id};
 use crate::concurrency::KeyedLocks;
-use crate::model::{Error, Result, SnapshotError, Team, name_key};
+use crate::model::{Result, SnapshotError, Team, name_key};
 
 /// A folder for each template, with a record for each node that has an unfinished build of it.
 const UNFINISHED: &str = "making/templates";
@@ -58,7 +58,8 @@ impl TemplateService {
             let (building, built) = (format!("{UNFINISHED}/{id}"), folder(&id));
             let (building, built) =
                 tokio::join!(remote.store.list_records(&building), remote.store.list_records(&built));
-            let mut others = building.into_iter().flatten().filter(|record| !record.key.ends_with(&remote.node));
+            let mut others =
+                building.into_iter().flatten().filter(|record| !record.key.ends_with(remote.node.as_str()));
             // One that this node still has an entry for is being deleted.
             others.any(|record| Timestamp::now().duration_since(record.modified) < VALID_FOR)
                 || built.into_iter().flatten().any(|record| self.records.publish_state(&record.key).is_none())

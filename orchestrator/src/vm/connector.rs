@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::daemon::{Daemon, RETRY_INTERVAL};
-use crate::model::{DaemonError, Disconnect, Error, Result, VmError};
+use crate::model::{DaemonError, Disconnect, Error, Result, VmError, VmId};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 
@@ -29,15 +29,15 @@ pub struct GuestConnector {
 }
 
 struct Shared {
-    first_vm: String,
-    vm: Mutex<String>,
+    first_vm: VmId,
+    vm: Mutex<VmId>,
     protocol: Mutex<Protocol>,
     traffic: Notify,
     disconnect_reason: OnceLock<Disconnect>,
 }
 
 impl GuestConnector {
-    pub(crate) fn new(daemon: Daemon, id: String) -> Self {
+    pub(crate) fn new(daemon: Daemon, id: VmId) -> Self {
         let (traffic, disconnect_reason) = Default::default();
         let protocol = Protocol::CURRENT.into();
         let shared = Shared { first_vm: id.clone(), vm: id.into(), protocol, traffic, disconnect_reason };
@@ -50,8 +50,8 @@ impl GuestConnector {
     }
 
     /// Passes the connections to a VM that has joined the network slot.
-    pub(crate) fn pass_to(&self, vm: &str) {
-        vm.clone_into(&mut self.shared.vm.lock());
+    pub(crate) fn pass_to(&self, vm: &VmId) {
+        *self.shared.vm.lock() = vm.clone();
     }
 
     /// Sets the protocol level of a guest that was not booted just now, and whose agent may be an earlier release's.

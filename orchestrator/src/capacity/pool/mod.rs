@@ -18,7 +18,7 @@ use self::demand::{Demand, REMEMBERED_FOR};
 use super::admission::Admission;
 use super::memory::MemoryPressure;
 use super::start_queue::StartQueue;
-use crate::model::{OPERATION, Result, VmSize, random_id};
+use crate::model::{OPERATION, Result, VmId, VmSize};
 use crate::storage::{ManifestEntry, ManifestRef};
 use crate::vm::{Restored, Vm, VmContext};
 
@@ -142,7 +142,7 @@ impl WarmPool {
 
     /// Starts nothing.
     pub(crate) fn new_vm(&self) -> Vm {
-        Vm::for_sandbox(&self.context, random_id(), CancellationToken::new())
+        Vm::for_sandbox(&self.context, VmId::random(), CancellationToken::new())
     }
 
     /// Refills the pool and never returns. It prepares nothing while a start is under way.

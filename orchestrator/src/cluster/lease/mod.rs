@@ -17,7 +17,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 use super::lease_record::LeaseRecord;
-use crate::model::{Error, Result, SandboxInfo, VmError, pause_key};
+use crate::model::{Error, Result, SandboxId, SandboxInfo, VmError, pause_key};
 use crate::storage::PublishGuard;
 
 /// Between two looks at whether the lease record has changed.
@@ -35,13 +35,13 @@ pub trait LeaseHolder: Send + Sync {
     /// What other nodes must know if this one dies. A pause that is `claimed` would be lost, even if it is in the store.
     fn describe(&self, sandboxes: &[Arc<SandboxInfo>], claimed: &HashSet<String>) -> LeaseRecord;
     /// Ends a sandbox that another node has taken over.
-    fn relinquish(&self, id: &str);
+    fn relinquish(&self, id: &SandboxId);
 
     /// Fails if the store cannot decide races between nodes.
     async fn check_store(&self) -> Result<()>;
     async fn write_record(&self, record: &Record) -> Result<()>;
     /// The ids of those among `sandboxes` that other nodes have taken over.
-    async fn list_takeovers(&self, sandboxes: &[Arc<SandboxInfo>]) -> Result<Vec<String>>;
+    async fn list_takeovers(&self, sandboxes: &[Arc<SandboxInfo>]) -> Result<Vec<SandboxId>>;
     /// The error for a store that takes too long.
     fn silence(&self) -> Error;
 }
@@ -64,7 +64,7 @@ struct LeaseState {
     /// The pauses in the store that this node has begun to claim.
     claimed: HashSet<String>,
     /// The sandboxes in the last record that was written, and in any that may have been written since.
-    named: HashSet<String>,
+    named: HashSet<SandboxId>,
     node_name: String,
 }
 
@@ -73,7 +73,7 @@ struct Renewal {
     /// The record that it wrote.
     body: serde_json::Value,
     /// The sandboxes that other nodes had taken over by then.
-    taken: Vec<String>,
+    taken: Vec<SandboxId>,
 }
 
 impl Lease {
@@ -95,7 +95,7 @@ impl Lease {
     }
 
     /// Whether the record in the store may name that sandbox.
-    pub fn may_name(&self, id: &str) -> bool {
+    pub fn may_name(&self, id: &SandboxId) -> bool {
         self.state.lock().named.contains(id)
     }
 
@@ -118,7 +118,7 @@ impl Lease {
 
     /// The first renewal, which comes before any of the `adopted` sandboxes goes on. Returns the ids of those that other
     /// nodes have taken over. If the store is down, the node starts without a valid lease.
-    pub async fn begin(&self, holder: &dyn LeaseHolder, adopted: &[Arc<SandboxInfo>]) -> Result<Vec<String>> {
+    pub async fn begin(&self, holder: &dyn LeaseHolder, adopted: &[Arc<SandboxInfo>]) -> Result<Vec<SandboxId>> {
         self.state.lock().named.extend(adopted.iter().map(|info| info.id.clone()));
         match tokio::time::timeout(FIRST_LIMIT, self.write(holder, adopted, true)).await {
             Ok(Err(Error::Store(error))) if !error.is_transient() => Err(error.into()),

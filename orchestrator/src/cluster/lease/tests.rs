@@ -14,11 +14,14 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Lease, LeaseHolder, LeaseRecord};
-use crate::model::{Error, Result, SandboxInfo, pause_key};
+use crate::model::{Error, Result, SandboxId, SandboxInfo, pause_key};
 use crate::storage::PublishGuard;
 
 const LIFE: Duration = Duration::from_secs(40);
-const ID: &str = "sandbox";
+
+fn id() -> SandboxId {
+    SandboxId::new("sandbox")
+}
 
 #[derive(Debug, Clone, Copy)]
 enum Fault {
@@ -70,7 +73,7 @@ impl FakeHolder {
 #[async_trait]
 impl LeaseHolder for FakeHolder {
     fn sandboxes(&self) -> Vec<Arc<SandboxInfo>> {
-        Vec::from_iter((!self.0.lock().is_relinquished).then(|| SandboxInfo::sample(ID).into()))
+        Vec::from_iter((!self.0.lock().is_relinquished).then(|| SandboxInfo::sample(&id()).into()))
     }
 
     fn has_pause(&self, _: &str) -> bool {
@@ -82,7 +85,7 @@ impl LeaseHolder for FakeHolder {
         LeaseRecord { sandboxes, volumes: claimed.iter().cloned().collect(), ..LeaseRecord::default() }
     }
 
-    fn relinquish(&self, _: &str) {
+    fn relinquish(&self, _: &SandboxId) {
         self.0.lock().is_relinquished = true;
     }
 
@@ -95,7 +98,7 @@ impl LeaseHolder for FakeHolder {
         self.request(|world| world.writes.push((Instant::now(), has_claims))).await
     }
 
-    async fn list_takeovers(&self, sandboxes: &[Arc<SandboxInfo>]) -> Result<Vec<String>> {
+    async fn list_takeovers(&self, sandboxes: &[Arc<SandboxInfo>]) -> Result<Vec<SandboxId>> {
         self.request(|world| sandboxes.iter().filter(|_| world.is_taken_over).map(|info| info.id.clone()).collect())
             .await
     }
@@ -118,7 +121,7 @@ async fn a_renewal_that_fails_at_any_step_gives_no_lease_and_the_next_one_does()
         for fault in [Fault::Refused, Fault::Unanswered, Fault::Hangs] {
             let (lease, _holder, _renewing) = start([(step, fault)]);
             assert!(lease.renew().await.is_err() && !lease.is_valid(), "{fault:?} at step {step}");
-            assert!(lease.may_name(ID), "the write may have arrived");
+            assert!(lease.may_name(&id()), "the write may have arrived");
             lease.renew().await.unwrap();
             assert!(lease.is_valid() && !lease.can_judge_others());
             sleep(LIFE).await;
@@ -141,22 +144,23 @@ async fn a_claim_is_in_the_store_when_its_renewal_returns() {
     let (lease, holder, _renewing) = start([(1, Fault::Slow(Duration::from_secs(5)))]);
     // A renewal that does not know of the claim is under way by then.
     sleep(Duration::from_secs(2)).await;
-    lease.renew_to_claim(&pause_key(ID, "pause")).await.unwrap();
+    lease.renew_to_claim(&pause_key(&id(), "pause")).await.unwrap();
     assert!(holder.0.lock().writes.last().unwrap().1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn no_pause_of_a_sandbox_that_was_taken_over_is_published() {
     let (lease, holder, _renewing) = start([]);
-    lease.before_publishing(&pause_key(ID, "pause")).await.unwrap();
+    lease.before_publishing(&pause_key(&id(), "pause")).await.unwrap();
     holder.0.lock().is_taken_over = true;
-    assert!(lease.before_publishing(&pause_key(ID, "pause")).await.is_err());
+    assert!(lease.before_publishing(&pause_key(&id(), "pause")).await.is_err());
     assert!(holder.0.lock().is_relinquished);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_starting_node_learns_of_takeovers_and_starts_without_a_store_too() {
-    for (faults, taken) in [(vec![], vec![ID]), (vec![(0, Fault::Hangs)], vec![]), (vec![(2, Fault::Refused)], vec![])]
+    for (faults, taken) in
+        [(vec![], vec![id()]), (vec![(0, Fault::Hangs)], vec![]), (vec![(2, Fault::Refused)], vec![])]
     {
         let world = World { faults: faults.into_iter().collect(), is_taken_over: true, ..World::default() };
         let (lease, holder) = (Lease::new(LIFE), FakeHolder(world.into()));

@@ -1,6 +1,7 @@
 //! Why a node may not run or recover a sandbox that other nodes know of.
 
 use super::{Error, ErrorKind};
+use crate::model::SandboxId;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClusterError {
@@ -9,13 +10,13 @@ pub enum ClusterError {
     #[error("this node has lost touch with the store, so another may be taking the sandbox over; try again shortly")]
     Unleased,
     #[error("sandbox {0} is not lost; only one that has failed, or whose node has died, is recovered")]
-    NotLost(String),
+    NotLost(SandboxId),
     #[error("sandbox {0} had no snapshot in the store when it was lost; create a new one")]
-    Unrecoverable(String),
+    Unrecoverable(SandboxId),
     #[error(
         "sandbox {0} has opted out of recovery with the metadata aenv.recoverable; create a new one from a snapshot"
     )]
-    OptedOut(String),
+    OptedOut(SandboxId),
 }
 
 impl ClusterError {

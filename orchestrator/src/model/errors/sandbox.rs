@@ -1,6 +1,7 @@
 //! Why a sandbox cannot be found, or refuses an operation.
 
 use super::ErrorKind;
+use crate::model::SandboxId;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SandboxError {
@@ -9,13 +10,13 @@ pub enum SandboxError {
     NotFound { id: String, ended: Option<String> },
     /// SDKs tell by the words "was not found" that a sandbox does not run.
     #[error("sandbox {0} was not found running: it is paused; connect to it to resume it")]
-    Paused(String),
+    Paused(SandboxId),
     #[error("sandbox {0} is running already")]
-    Running(String),
+    Running(SandboxId),
     #[error(
         "sandbox {0} was paused with its memory, so its disk alone may lack writes; resume it first, or keep the memory"
     )]
-    DiskNotSynced(String),
+    DiskNotSynced(SandboxId),
     #[error("the session is over, as the sandbox has been paused since, or resumed for good")]
     NoSessions,
     #[error("this child did not start at the first request with that idempotency key, or has ended since")]

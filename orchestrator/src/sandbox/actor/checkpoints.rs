@@ -6,13 +6,13 @@ use tracing::instrument;
 
 use super::{SandboxActor, State};
 use crate::concurrency::Pinned;
-use crate::model::{Checkpoint, CheckpointKind, Error, EventKind, OPERATION, Result, VmError, random_id};
+use crate::model::{Checkpoint, CheckpointId, CheckpointKind, EventKind, OPERATION, Result, VmError};
 use crate::sandbox::dependencies::{AgentRequest, SandboxVm, Vms};
 use crate::sandbox::requests::NewSnapshot;
 use crate::storage::{CheckpointInfo, ManifestRef, Origin};
 
 impl<V: Vms> SandboxActor<V> {
-    #[instrument(target = OPERATION, name = "snapshot", skip_all, fields(sandbox_id = self.info.id))]
+    #[instrument(target = OPERATION, name = "snapshot", skip_all, fields(sandbox_id = self.info.id.as_str()))]
     pub(super) async fn snapshot(&mut self, new: NewSnapshot) -> Result<(Origin, CheckpointInfo)> {
         let records = self.shared.records.clone();
         // A repeat of a request may have queued behind the first.
@@ -41,7 +41,7 @@ impl<V: Vms> SandboxActor<V> {
         self.resume_vcpus().await;
         let (manifest_ref, mut info) = (captured?, self.draft());
         let checkpoint = Pinned::new(Checkpoint {
-            id: random_id(),
+            id: CheckpointId::random(),
             team: info.team.clone(),
             kind,
             sandbox: info.id.clone(),
@@ -64,7 +64,7 @@ impl<V: Vms> SandboxActor<V> {
         }
         self.take_effect(info).await;
         let event = if kind == CheckpointKind::Snapshot { EventKind::Snapshotted } else { EventKind::Forked };
-        self.handle.announce(event, &added.checkpoint.id);
+        self.handle.announce(event, added.checkpoint.id.as_str());
         Ok((origin, added))
     }
 

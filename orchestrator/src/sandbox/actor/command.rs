@@ -6,7 +6,7 @@ use aenv_egress::Policy;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::model::{Error, Result, SandboxError, SandboxInfo, SnapshotError};
+use crate::model::{Result, SandboxError, SandboxInfo, SnapshotError};
 use crate::sandbox::requests::{NewSnapshot, Pause, Resume};
 use crate::storage::{CheckpointInfo, ManifestRef, Origin};
 

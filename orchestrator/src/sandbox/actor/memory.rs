@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use tracing::instrument;
 
 use super::{Reclaimed, SandboxActor, State};
-use crate::model::{Error, EventKind, OPERATION, RecordedState, Result, SandboxInfo, VmError};
+use crate::model::{EventKind, OPERATION, RecordedState, Result, SandboxInfo, VmError};
 use crate::sandbox::dependencies::{SandboxVm, Vms};
 use crate::storage::ManifestRef;
 
@@ -52,7 +52,7 @@ impl<V: Vms> SandboxActor<V> {
 
     /// The former guest stays stopped from the capture on, and the next one until the commit. So whatever fails or
     /// dies, only one of the two ever goes on.
-    #[instrument(target = OPERATION, name = "reclaim", skip_all, fields(sandbox_id = self.info.id))]
+    #[instrument(target = OPERATION, name = "reclaim", skip_all, fields(sandbox_id = self.info.id.as_str()))]
     pub(super) async fn reclaim(&mut self, then_hold: bool) -> Result<Reclaimed> {
         // A network slot has two taps, and the VM before the present one may still hold the other.
         self.handle.interrupt.token().run_until_cancelled(self.await_retired()).await.ok_or(VmError::Stopped)?;
@@ -82,7 +82,7 @@ impl<V: Vms> SandboxActor<V> {
     async fn load_copy_and_commit(&mut self) -> Result<(SandboxInfo, ManifestRef)> {
         let manifest = self.capture(true).await?;
         let (vm, _) = self.next_vm();
-        let info = SandboxInfo { state: RecordedState::Running { vm: vm.id().to_owned() }, ..self.draft() };
+        let info = SandboxInfo { state: RecordedState::Running { vm: vm.id().clone() }, ..self.draft() };
         let former = &self.state.run().ok_or(VmError::Stopped)?.vm;
         self.starting.insert(vm).load_beside(former, &manifest).await?;
         let saved = self.save(&info).await;

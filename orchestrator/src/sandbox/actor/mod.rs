@@ -48,8 +48,8 @@ use super::dependencies::{AgentRequest, Dependencies, Ownership, SandboxVm, Vms}
 use super::handle::Sandbox;
 use crate::concurrency::Pinned;
 use crate::model::{
-    Checkpoint, ClusterError, DaemonError, Disconnect, Error, EventKind, OnTimeout, Result, SandboxInfo, VmError,
-    later, random_id, stage, time_between,
+    Checkpoint, ClusterError, DaemonError, Disconnect, Error, EventKind, OnTimeout, Result, SandboxInfo, VmError, VmId,
+    later, stage, time_between,
 };
 
 /// How many commands may wait before their callers have to.
@@ -218,7 +218,7 @@ impl<V: Vms> SandboxActor<V> {
             Ok(reason) => reason,
             Err(cause) => {
                 shared.records.add_failure(&info, cause.to_string()).await;
-                tracing::warn!(sandbox_id = id, "sandbox {id} ended because {}", cause.for_log());
+                tracing::warn!(sandbox_id = id.as_str(), "sandbox {id} ended because {}", cause.for_log());
                 EndReason::Failed(cause.to_string())
             }
         };
@@ -231,9 +231,9 @@ impl<V: Vms> SandboxActor<V> {
         }
         let reason = if self.is_taken() { EndReason::Moved } else { reason };
         match reason {
-            EndReason::Killed => tracing::info!(sandbox_id = id, "sandbox {id} was killed"),
-            EndReason::TimedOut => tracing::info!(sandbox_id = id, "sandbox {id} timed out"),
-            EndReason::Moved => tracing::info!(sandbox_id = id, "sandbox {id} was taken by another node"),
+            EndReason::Killed => tracing::info!(sandbox_id = id.as_str(), "sandbox {id} was killed"),
+            EndReason::TimedOut => tracing::info!(sandbox_id = id.as_str(), "sandbox {id} timed out"),
+            EndReason::Moved => tracing::info!(sandbox_id = id.as_str(), "sandbox {id} was taken by another node"),
             EndReason::Failed(_) => {}
         }
         // The index comes first, because a client whose stream is cut asks at once whether the sandbox still runs.
@@ -316,8 +316,7 @@ impl<V: Vms> SandboxActor<V> {
 
     /// Names the sandbox's next VM, and returns the token that aborts it.
     fn next_vm(&self) -> (V::Vm, CancellationToken) {
-        // A VM's files and devices are named after it, and those of the former VM may not be gone yet.
-        let (id, abort) = (self.info.id.clone() + &random_id()[..8], self.handle.interrupt.token().child_token());
+        let (id, abort) = (VmId::next_of(&self.info.id), self.handle.interrupt.token().child_token());
         (self.vms.new_vm(id, abort.clone()), abort)
     }
 

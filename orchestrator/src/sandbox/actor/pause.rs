@@ -12,7 +12,7 @@ use crate::storage::ManifestRef;
 
 impl<V: Vms> SandboxActor<V> {
     /// Returns the capture, and the key of the pause's shared record.
-    #[instrument(target = OPERATION, name = "pause", skip_all, fields(sandbox_id = self.info.id))]
+    #[instrument(target = OPERATION, name = "pause", skip_all, fields(sandbox_id = self.info.id.as_str()))]
     pub(super) async fn pause(&mut self, pause: Pause) -> Result<(ManifestRef, String)> {
         if let State::Paused(paused) = &self.state {
             return self.end_eviction(paused.clone()).await;

@@ -7,7 +7,7 @@ use tracing::instrument;
 
 use super::{Run, SandboxActor, State, unless_fenced};
 use crate::model::{
-    ClusterError, Disconnect, Error, EventKind, OPERATION, RecordedState, Result, SandboxError, SandboxInfo, Sessions,
+    ClusterError, Disconnect, EventKind, OPERATION, RecordedState, Result, SandboxError, SandboxInfo, Sessions,
     VmError, random_id, stage,
 };
 use crate::sandbox::dependencies::{SandboxVm, Vms};
@@ -49,7 +49,7 @@ impl<V: Vms> SandboxActor<V> {
         self.resume(Resume::new(self.info.timeout.max(WAKE_TIMEOUT)), None).await
     }
 
-    #[instrument(target = OPERATION, name = "resume", skip_all, fields(sandbox_id = self.info.id))]
+    #[instrument(target = OPERATION, name = "resume", skip_all, fields(sandbox_id = self.info.id.as_str()))]
     pub(super) async fn resume(&mut self, resume: Resume, sessions: Option<Sessions>) -> Result<()> {
         let mut info = self.draft();
         let State::Paused(paused) = &self.state else { return Err(SandboxError::Running(info.id).into()) };
@@ -64,7 +64,7 @@ impl<V: Vms> SandboxActor<V> {
         Ok(())
     }
 
-    #[instrument(target = OPERATION, name = "rollback", skip_all, fields(sandbox_id = self.info.id))]
+    #[instrument(target = OPERATION, name = "rollback", skip_all, fields(sandbox_id = self.info.id.as_str()))]
     pub(super) async fn rollback(&mut self, origin: Origin, timeout: Option<Duration>) -> Result<()> {
         let image = origin.manifest_ref.manifest().image.clone();
         let mut info = SandboxInfo { position: origin.position(), image, ..self.draft() };
@@ -164,7 +164,7 @@ impl<V: Vms> SandboxActor<V> {
         };
         info.protocol = started
             .map_err(|error| if shared.ownership.is_fenced(info) { ClusterError::Unleased.into() } else { error })?;
-        info.state = RecordedState::Running { vm: vm.id().to_owned() };
+        info.state = RecordedState::Running { vm: vm.id().clone() };
         if let Some(timeout) = *timeout {
             info.continue_countdown(shared.clock.now(), timeout);
         }

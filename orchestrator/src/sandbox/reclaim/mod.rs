@@ -16,7 +16,7 @@ use super::actor::Command;
 use super::index::Label;
 use super::service::SandboxService;
 use crate::capacity::{MemoryPressure, host_memory};
-use crate::model::{Error, RecordedState, Result};
+use crate::model::{Error, RecordedState, Result, SandboxId};
 
 /// Between two looks at the host's memory.
 const TICK: Duration = Duration::from_millis(100);
@@ -31,10 +31,10 @@ struct Reclaimer {
     service: Arc<SandboxService>,
     policy: ReclaimPolicy,
     reclaims_at_once: usize,
-    activities: HashMap<String, (Arc<Sandbox>, Activity)>,
-    actions: JoinSet<(String, ReclaimAction, Result<()>)>,
+    activities: HashMap<SandboxId, (Arc<Sandbox>, Activity)>,
+    actions: JoinSet<(SandboxId, ReclaimAction, Result<()>)>,
     /// The actions that are under way, by the sandbox's id.
-    under_way: HashMap<String, ReclaimAction>,
+    under_way: HashMap<SandboxId, ReclaimAction>,
 }
 
 impl SandboxService {
@@ -75,7 +75,7 @@ impl Reclaimer {
             let info = sandbox.info();
             running.insert(info.id.clone());
             if let RecordedState::Running { vm } = &info.state
-                && let Some(load) = loads.get(vm).filter(|_| !self.under_way.contains_key(&info.id))
+                && let Some(load) = loads.get(vm.as_str()).filter(|_| !self.under_way.contains_key(&info.id))
             {
                 let new = || (sandbox.clone(), Activity::new(*load, now));
                 self.activities.entry(info.id.clone()).or_insert_with(new).1.observe(
@@ -103,9 +103,13 @@ impl Reclaimer {
             activity.has_done(action, outcome.is_err(), Instant::now());
             match outcome {
                 _ if action == ReclaimAction::Trim => {}
-                Ok(()) => tracing::info!(sandbox_id = id, "sandbox {id}: {}", describe(action)),
+                Ok(()) => tracing::info!(sandbox_id = id.as_str(), "sandbox {id}: {}", describe(action)),
                 Err(error) => {
-                    tracing::warn!(sandbox_id = id, "sandbox {id} keeps its memory for now: {}", error.for_log())
+                    tracing::warn!(
+                        sandbox_id = id.as_str(),
+                        "sandbox {id} keeps its memory for now: {}",
+                        error.for_log()
+                    )
                 }
             }
         }

@@ -25,7 +25,7 @@ use super::manifests::{Durability, LoadedManifests, ManifestRef, Storage};
 use super::remote::{RemoteBlobs, RemoteStorage};
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::{KeyGuard, KeyedLocks, Pinned};
-use crate::model::{Checkpoint, Error, Manifest, Result, StorageError};
+use crate::model::{Checkpoint, CheckpointId, Manifest, Result, StorageError};
 
 /// Most snapshots of a search, and most pauses between two turns, are gone before this has passed.
 pub const UPLOAD_DELAY: Duration = Duration::from_secs(5);
@@ -65,7 +65,7 @@ struct Row {
     after: Option<String>,
     stage: PublishState,
     #[serde(default, rename = "step")]
-    checkpoint: Option<String>,
+    checkpoint: Option<CheckpointId>,
     /// It replaces a value that is known to have reached the store.
     #[serde(default)]
     is_update: bool,
@@ -93,7 +93,7 @@ pub struct PutOptions {
     pub manifest_ref: Option<ManifestRef>,
     pub after: Option<String>,
     /// The checkpoint that it is or descends from.
-    pub checkpoint: Option<String>,
+    pub checkpoint: Option<CheckpointId>,
     pub delay: Duration,
 }
 
@@ -160,7 +160,7 @@ impl SharedRecords {
                 .iter()
                 .filter(|_| row.stage == PublishState::Sent)
                 .for_each(|manifest_ref| manifest_ref.reach(Durability::Store));
-            let _checkpoint = row.checkpoint.as_deref().filter(|_| guard.is_some()).and_then(|id| lineage.pin(id));
+            let _checkpoint = row.checkpoint.as_ref().filter(|_| guard.is_some()).and_then(|id| lineage.pin(id));
             entries.insert(key, Entry { row, manifest_ref, checked: None, _checkpoint });
         }
         let ((changing, in_transit, listed, name_changes, names_changed_at), uploads) =

@@ -140,7 +140,7 @@ impl SharedRecords {
         let manifest = manifest.map(|manifest| self.with_bundles(manifest));
         let blobs = manifest.as_ref().map(|manifest| self.remote.blobs_of(manifest)).unwrap_or_default();
         let ids = blobs.keys().cloned().collect();
-        let ancestry = self.lineage.export(row.checkpoint.as_deref().filter(|_| self.is_in_cluster()));
+        let ancestry = self.lineage.export(row.checkpoint.as_ref().filter(|_| self.is_in_cluster()));
         let envelope = StoredRecord { written: row.written, value, manifest, template: row.template, blobs, ancestry };
         Ok(Record { blobs: ids, body: serde_json::to_value(envelope)? })
     }

@@ -19,7 +19,7 @@ use super::supply::{DELIVERY_CHUNKS, bytes_of, runs};
 use super::upload::read_blob;
 use crate::concurrency::Pinned;
 use crate::daemon::Daemon;
-use crate::model::{Bundle, Error, Manifest, Result, SnapshotError, StorageError};
+use crate::model::{Bundle, Manifest, Result, SnapshotError, StorageError};
 use crate::storage::manifests::ManifestRef;
 
 /// Fewer chunks of a shared blob than this are not worth a request of their own.

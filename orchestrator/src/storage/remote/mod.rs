@@ -21,7 +21,7 @@ pub use self::upload::DaemonBlob;
 use crate::catalog::{Catalog, Table};
 use crate::concurrency::KeyedLocks;
 use crate::daemon::Daemon;
-use crate::model::{Error, Manifest, Result, StorageError};
+use crate::model::{Manifest, NodeId, Result, StorageError};
 
 const IDENTITY_LIMIT: Duration = Duration::from_secs(2);
 /// How long a restart waits for the check of a store that it knows. Guests may be waiting for chunks meanwhile.
@@ -44,8 +44,7 @@ pub type RemoteBlobs = BTreeMap<String, RemoteBlob>;
 
 pub struct RemoteStorage {
     pub store: Store,
-    /// This node's name in the store.
-    pub node: String,
+    pub node: NodeId,
     pub registries: Registries,
     daemon: Daemon,
     catalog: Catalog,
@@ -66,7 +65,7 @@ impl RemoteStorage {
         catalog: Catalog,
     ) -> Result<Arc<Self>> {
         let facts: HashMap<String, String> = catalog.all(Table::Facts).await?;
-        let node = facts.get("node").cloned().unwrap_or_else(|| hex::encode(rand::random::<[u8; 16]>()));
+        let node = NodeId::new(facts.get("node").cloned().unwrap_or_else(|| hex::encode(rand::random::<[u8; 16]>())));
         let store = Store::open(location, &node)?;
         let registries = Registries::open(registries, store.clone(), catalog.clone()).await?;
         let blobs: HashMap<String, RemoteBlob> = catalog.all(Table::RemoteBlobs).await?;

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::making::Making;
 use super::queue::Permit;
 use super::{BuildLog, Builder, Disk, Queue, key};
-use crate::model::{Error, Manifest, Result, Team, VmError, random_id};
+use crate::model::{Error, Manifest, Result, Team, VmError, VmId};
 use crate::storage::ManifestRef;
 use crate::vm::{Agent, Start, Vm, explain};
 
@@ -44,7 +44,7 @@ impl<'a> BuildWorker<'a> {
     }
 
     pub fn vm(&self) -> Vm {
-        Vm::new(&self.builder.context, random_id(), self.cancel.clone())
+        Vm::new(&self.builder.context, VmId::random(), self.cancel.clone())
     }
 
     /// Finds an entry, or gets the right to make it. Without `max_age`, one that is cached does not count.

@@ -18,7 +18,7 @@ use super::egress::EgressPort;
 use super::mounts::VolumeMounter;
 use super::vmm::{DiskRate, Driver};
 use crate::daemon::{Daemon, vm_id};
-use crate::model::{Drive, Error, Manifest, Memory, Result, Team, VmError, stage};
+use crate::model::{Drive, Error, Manifest, Memory, Result, Team, VmError, VmId, stage};
 use crate::storage::{ManifestRef, RemoteStorage, Storage};
 
 /// A capture takes as long as copying the memory that has changed.
@@ -39,7 +39,7 @@ pub struct VmContext {
 }
 
 pub struct Vm {
-    pub id: String,
+    pub id: VmId,
     pub connector: GuestConnector,
     /// Without an egress port, the guest's packets have nowhere to go.
     pub egress: Option<EgressPort>,
@@ -60,14 +60,14 @@ pub struct Capture {
 
 impl Vm {
     /// Starts nothing.
-    pub fn new(context: &VmContext, id: String, abort: CancellationToken) -> Self {
+    pub fn new(context: &VmContext, id: VmId, abort: CancellationToken) -> Self {
         let connector = GuestConnector::new(context.daemon.clone(), id.clone());
         let (egress, disk_rate, driver, lacks_slot) = Default::default();
         Self { connector, id, egress, context: context.clone(), disk_rate, driver, abort, lacks_slot }
     }
 
     /// Describes the VM of a sandbox, whose disks have a rate limit. This starts nothing.
-    pub fn for_sandbox(context: &VmContext, id: String, abort: CancellationToken) -> Self {
+    pub fn for_sandbox(context: &VmContext, id: VmId, abort: CancellationToken) -> Self {
         Self { disk_rate: context.disk_rate, ..Self::new(context, id, abort) }
     }
 
@@ -184,7 +184,7 @@ impl Vm {
     }
 
     async fn take_layers(&self, memory: bool) -> Result<wire::Captured> {
-        Ok(self.context.daemon.rpc().capture(CaptureRequest { id: self.id.clone(), memory }).await?.into_inner())
+        Ok(self.context.daemon.rpc().capture(CaptureRequest { id: self.id.to_string(), memory }).await?.into_inner())
     }
 
     async fn take_driver(&self) -> Result<Driver> {

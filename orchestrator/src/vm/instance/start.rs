@@ -160,7 +160,7 @@ impl Vm {
 
     /// Loads a capture of `former` beside it in its slot, and leaves the guest stopped.
     pub async fn load_beside(&self, former: &Self, manifest_ref: &ManifestRef) -> Result<()> {
-        let (manifest, predecessor) = (manifest_ref.intact_manifest()?, Some(former.id.clone()));
+        let (manifest, predecessor) = (manifest_ref.intact_manifest()?, Some(former.id.to_string()));
         let request = StartVmRequest { predecessor, ..self.restore_request(&manifest, memory_of(&manifest)?) };
         let steps = async |Started { tap, .. }| {
             let mut driver = self.take_driver().await?;
@@ -208,7 +208,7 @@ impl Vm {
 
     fn request(&self, manifest: &Manifest) -> StartVmRequest {
         let VmSize { cpu_count, memory_mib, disk_mib } = manifest.size;
-        let (id, disk_layers) = (self.id.clone(), manifest.disk_layers.clone());
+        let (id, disk_layers) = (self.id.to_string(), manifest.disk_layers.clone());
         let drive = |Drive { size_mib, read_only, layers }| wire::Drive { size_mib, read_only, layers };
         let drives = manifest.drives.iter().cloned().map(drive).collect();
         StartVmRequest { id, cpu_count, memory_mib, disk_mib, disk_layers, drives, ..Default::default() }

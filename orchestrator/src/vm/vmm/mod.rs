@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use self::firecracker::Firecracker;
 use self::qemu::Qemu;
 use crate::daemon::Daemon;
-use crate::model::{Error, Manifest, Result, VmError};
+use crate::model::{Error, Manifest, Result, VmError, VmId};
 
 pub enum Driver {
     Firecracker(Firecracker),
@@ -32,7 +32,7 @@ fn failed(step: &str) -> impl FnOnce(io::Error) -> Error {
 }
 
 impl Driver {
-    pub async fn connect(daemon: &Daemon, host: &Host, id: &str) -> Result<Self> {
+    pub async fn connect(daemon: &Daemon, host: &Host, id: &VmId) -> Result<Self> {
         let socket = UnixStream::from_std(daemon.dial(DIAL_VMM, id).await?.into()).map_err(failed("connecting"))?;
         match host.vmm() {
             Vmm::Firecracker => Firecracker::over(socket).await.map(Self::Firecracker),

@@ -19,8 +19,8 @@ use tokio_util::sync::CancellationToken;
 use crate::concurrency::{KeyedLocks, Pinned};
 use crate::daemon::Daemon;
 use crate::model::{
-    Checkpoint, DaemonError, Error, EventKind, LastPause, Manifest, Memory, RequestKey, Result, SandboxError,
-    SandboxInfo, Team, VmError, random_id,
+    Checkpoint, CheckpointId, DaemonError, Error, EventKind, LastPause, Manifest, Memory, RequestKey, Result,
+    SandboxError, SandboxId, SandboxInfo, Team, VmError, VmId, random_id,
 };
 use crate::sandbox::dependencies::{AgentRequest, Claim, Clock, Ownership, Records, SandboxVm, Vms};
 use crate::storage::{CheckpointInfo, ManifestEntry, ManifestRef, Origin};
@@ -39,7 +39,7 @@ pub struct World {
     /// What happens at the step with that number.
     pub faults: HashMap<usize, Fault>,
     /// The VMs that exist, by id.
-    pub vms: HashMap<String, VmState>,
+    pub vms: HashMap<VmId, VmState>,
     pub record: Option<SandboxInfo>,
     pub failure: Option<String>,
     /// The shared records of pauses, by key.
@@ -107,7 +107,7 @@ impl Clock for FakeNode {
 }
 
 pub struct FakeVm {
-    id: String,
+    id: VmId,
     node: FakeNode,
     connector: GuestConnector,
     abort: CancellationToken,
@@ -143,7 +143,7 @@ impl FakeVm {
 impl Vms for FakeNode {
     type Vm = FakeVm;
 
-    fn new_vm(&self, id: String, abort: CancellationToken) -> FakeVm {
+    fn new_vm(&self, id: VmId, abort: CancellationToken) -> FakeVm {
         let connector = GuestConnector::new(self.daemon.clone(), id.clone());
         FakeVm { id, node: self.clone(), connector, abort, exit: CancellationToken::new() }
     }
@@ -169,7 +169,7 @@ impl Vms for FakeNode {
 
 #[async_trait]
 impl SandboxVm for FakeVm {
-    fn id(&self) -> &str {
+    fn id(&self) -> &VmId {
         &self.id
     }
 
@@ -243,7 +243,7 @@ impl Records for FakeNode {
         Ok(())
     }
 
-    async fn delete(&self, _: &str) -> Result<()> {
+    async fn delete(&self, _: &SandboxId) -> Result<()> {
         self.world.lock().record = None;
         Ok(())
     }
@@ -260,7 +260,7 @@ impl Records for FakeNode {
 
     fn collect_garbage_soon(&self) {}
 
-    fn pin_checkpoint(&self, _: &str) -> Option<Pinned<Checkpoint>> {
+    fn pin_checkpoint(&self, _: &CheckpointId) -> Option<Pinned<Checkpoint>> {
         None
     }
 

@@ -18,7 +18,7 @@ use self::fakes::{Claimant, FakeNode, Fault, manifest};
 use super::{Command, Interrupt, Run, State, spawn_actor};
 use crate::capacity::{Admission, MemoryGauge};
 use crate::model::{
-    ClusterError, Error, EventKind, OnTimeout, RecordedState, Result, SandboxError, SandboxInfo, VmError,
+    ClusterError, Error, EventKind, OnTimeout, RecordedState, Result, SandboxError, SandboxInfo, VmError, VmId,
 };
 use crate::sandbox::dependencies::{Clock, Dependencies, Vms};
 use crate::sandbox::handle::Sandbox;
@@ -71,7 +71,7 @@ impl Fixture {
         let (mut info, interrupt) = (SandboxInfo::sample(ID), Interrupt::new(CancellationToken::new()));
         info.restart_timeout(node.now(), HOUR);
         info.lifecycle.on_timeout = on_timeout;
-        let vm = node.new_vm(ID.to_owned(), interrupt.token().clone());
+        let vm = node.new_vm(VmId::new(ID), interrupt.token().clone());
         vm.launch(true);
         node.world.lock().record = Some(info.clone());
         let state = State::Running(Run::new(vm, shared.admission.admit(&info.team, info.size).unwrap()));
