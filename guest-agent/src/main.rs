@@ -45,6 +45,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_proto::guest::{CONTROL_PORT, ENVD_PORT, INTERPRETER_PORT, TUNNEL_PORT};
+use tokio::task::JoinSet;
 
 use crate::connections::Connections;
 use crate::error::{Context, OsError};
@@ -110,18 +111,23 @@ async fn serve() -> Result<(), OsError> {
     let bind = |port, peers| Port::bind(port, peers, connections.clone());
 
     let (envd, code) = (envd::router(sandbox.clone()), interpreter::router(interpreter.clone()));
+    let mut listeners = JoinSet::new();
     for (port, router) in [(ENVD_PORT, envd), (INTERPRETER_PORT, code)] {
-        tokio::spawn(Port::bind_for_workload(port, connections.clone())?.serve_http(router.clone()));
-        tokio::spawn(bind(port, Peers::Any)?.serve_http(router));
+        listeners.spawn(Port::bind_for_workload(port, connections.clone())?.serve_http(router.clone()));
+        listeners.spawn(bind(port, Peers::Any)?.serve_http(router));
     }
     let tunnel = bind(TUNNEL_PORT, Peers::Host)?;
     // This port is bound last, because the host takes an answer on it to mean that all ports are listening.
     let control = bind(CONTROL_PORT, Peers::Host)?;
 
-    tokio::spawn(tunnel::serve(tunnel));
-    tokio::spawn(control.serve_http(control::router(sandbox, interpreter, systemd)));
-    let _ = first_process.wait().await;
-    eprintln!("aenv-guest-agent: a process of the guest has shut it down or rebooted it");
+    listeners.spawn(tunnel::serve(tunnel));
+    listeners.spawn(control.serve_http(control::router(sandbox, interpreter, systemd)));
+    // A guest without one of its listeners would leave callers waiting, so that ends the sandbox too.
+    let (cause, status) = tokio::select! {
+        _ = first_process.wait() => ("a process of the guest has shut it down or rebooted it", 0),
+        _ = listeners.join_next() => ("one of its listeners has panicked", 1),
+    };
+    eprintln!("aenv-guest-agent: {cause}");
     // Returning would wait for the runtime's other threads.
-    std::process::exit(0)
+    std::process::exit(status)
 }
