@@ -32,6 +32,8 @@ if [ "$1" = store ]; then
     exec "$tests/machine.sh" "${command[@]}"
 fi
 [[ $* != *--help* ]] || exec "$repo/target/release/aenv-baselines" --help
+(cd "$repo" && cargo build --release --locked --workspace --target-dir target --bin aenv-baselines \
+    --config profile.release.package.aenv-integration-tests.opt-level=3)
 install_packages fio qemu-utils
 [ "$1" != lab ] || [ -e "$RUBLK" ] || cargo install --locked --no-default-features --root "${RUBLK%/bin/*}" rublk@0.2.15
 # shellcheck disable=SC2016

@@ -48,7 +48,7 @@ find_kubernetes() {
 # offline UID COMMAND...: runs COMMAND as that user, with mounts of its own and a network that has only loopback.
 offline() {
     local name kept=()
-    for name in HOME PATH CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN RUSTFLAGS CARGO_PROFILE_RELEASE_LTO; do
+    for name in HOME PATH CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN RUSTFLAGS; do
         [ ! -v $name ] || kept+=("$name=${!name}")
     done
     as_root unshare --net --mount sh -c 'ip link set lo up && exec "$@"' sh \
@@ -108,7 +108,7 @@ stage() {
     [ ! -e "$RUBLK" ] || cp "$RUBLK" "$node/bin/"
     [ ! -e "$repo/target/node-tests" ] || cp "$repo/target/node-tests" "$node/bin/"
     once "$AENV_CACHE/test-node" "$(stamp_of "$repo"/target/release/{aenv-server,uvm-ublk-daemon} "$repo/packaging/guest.sh" \
-        "$repo"/target/*/release/aenv-guest-agent "$AENV_CACHE"/images/*/index.json)" first_start
+        "$repo/target/$AGENT" "$AENV_CACHE"/images/*/index.json)" first_start
     cp -a "$AENV_CACHE/test-node" "$node/home"
     cp -a "$AENV_CACHE/images" "$node/"
     # The certificate and key of the tests' mock servers, and all that the node trusts.

@@ -4,6 +4,9 @@
 # Downloads and images that take minutes to make, and never change afterwards.
 export AENV_CACHE=${AENV_CACHE:-/var/cache/aenv}
 DEBIAN_SUITE=trixie
+# Where build.sh leaves the guest agent, below the target folder.
+# shellcheck disable=SC2034
+AGENT=agent/x86_64-unknown-linux-gnu/release/aenv-guest-agent
 # What making the guests' files and the images needs.
 PREPARING_PACKAGES=(ca-certificates cpio curl debian-archive-keyring jq kmod mmdebstrap python3-pip zstd)
 # What building the programs and running a node from a checkout needs besides.
@@ -45,8 +48,8 @@ install_build_packages() {
     install_packages "${PREPARING_PACKAGES[@]}" "${BUILDING_PACKAGES[@]}"
 }
 
-# side_by_side FIRST SECOND LOG: runs two functions at once, and fails if either does. The output of the second goes to
-# LOG, and is shown at the end if it fails.
+# side_by_side FIRST SECOND LOG: runs two functions at once, and fails if either does. The second has a lower priority,
+# so it uses the CPUs that the first leaves idle. Its output goes to LOG, and is shown at the end if it fails.
 side_by_side() {
     mkdir -p "$(dirname "$3")"
     # If sudo wants a password, it asks here, before any other output.
@@ -55,7 +58,7 @@ side_by_side() {
         log=$3
         trap '[ "${PIPESTATUS[0]}" = 0 ] || cat "$log" >&2' EXIT
         # No data flows through this pipeline. Unlike a background job, it lets Ctrl-C stop both functions.
-        "$2" >"$log" 2>&1 | "$1"
+        { renice 10 $BASHPID >/dev/null || true; "$2"; } >"$log" 2>&1 | "$1"
     )
 }
 

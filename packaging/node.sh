@@ -81,7 +81,7 @@ install_node() {
     local build=$1 name before
     mkdir -p "$home/bin"
     before=$(cat "$home/guest/.stamp" 2>/dev/null || true)
-    "$here/guest.sh" "$build/x86_64-unknown-linux-gnu/release/aenv-guest-agent" "$home/guest"
+    "$here/guest.sh" "$build/$AGENT" "$home/guest"
     for name in $SERVER $DAEMON; do
         if ! cmp -s "$build/release/$name" "$home/bin/$name" || [ "$before" != "$(cat "$home/guest/.stamp")" ]; then
             # Sandboxes go on running, and the next process adopts them.

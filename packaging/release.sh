@@ -17,8 +17,7 @@ dist=target/dist name=aenv-$version-x86_64 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 root=$work/$name/root
 
-install -D -s -t "$root/usr/lib/aenv" target/release/{aenv,aenv-server,uvm-ublk-daemon} \
-    target/x86_64-unknown-linux-gnu/release/aenv-guest-agent
+install -D -s -t "$root/usr/lib/aenv" target/release/{aenv,aenv-server,uvm-ublk-daemon} "target/$AGENT"
 install "$here"/systemd/{at-shutdown,pause-waiting-guests} "$root/usr/lib/aenv/"
 mkdir -p "$root"/usr/{bin,lib/modprobe.d,lib/modules-load.d,share/bash-completion/completions}
 ln -s -t "$root/usr/bin" ../lib/aenv/{aenv,aenv-server,uvm-ublk-daemon}
