@@ -38,12 +38,17 @@ if [ "$kvm" = ok ] && [ -z "${AENV_FIRECRACKER_DIR:-}" ] && [ "${AENV_VMM:-}" !=
     as_root "$here/firecracker.sh" "$home/firecracker"
 fi
 
-as_root "$here/node.sh" install target
-as_root "$here/node.sh" start
+start_node() {
+    as_root "$here/node.sh" install target
+    as_root "$here/node.sh" start
+}
+
+install_sdk() { once target/sdk "$(stamp_of examples/requirements.txt)" python_env examples/requirements.txt; }
+
+side_by_side start_node install_sdk target/sdk.log
 as_root cat "$home/server/api-key" | "$aenv" auth --url "http://${AENV_LISTEN:-127.0.0.1:8000}"
 
 say "Running examples/hello.py with E2B's own SDK"
-once target/sdk "$(stamp_of examples/requirements.txt)" python_env examples/requirements.txt
 # The SDK would send even loopback traffic, key and all, through a proxy.
 unset E2B_API_URL E2B_API_KEY {http,all}_proxy {HTTP,ALL}_PROXY
 eval "$("$aenv" env)"

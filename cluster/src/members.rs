@@ -5,14 +5,42 @@ use std::net::SocketAddr;
 
 use aenv_service::tasks::spawn_essential;
 use futures_util::StreamExt;
-use k8s_openapi::api::core::v1::Pod;
+use kube::core::{ApiResource, Object};
 use kube::runtime::{WatchStreamExt, reflector, watcher};
 use kube::{Api, Client};
+use serde::Deserialize;
 use tokio::sync::watch;
 
 use crate::Result;
 
 const PORT_NAME: &str = "cluster";
+
+/// The few fields of a pod that tell its address. Kubernetes' whole type would be a tenth of the server's code.
+type Pod = Object<PodSpec, PodStatus>;
+
+#[derive(Debug, Clone, Deserialize)]
+struct PodSpec {
+    containers: Vec<Container>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+struct Container {
+    ports: Option<Vec<Port>>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Port {
+    name: Option<String>,
+    container_port: u16,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+struct PodStatus {
+    phase: Option<String>,
+    #[serde(rename = "podIP")]
+    pod_ip: Option<String>,
+}
 
 /// The addresses, or `None` until Kubernetes has listed them.
 pub type Members = watch::Receiver<Option<BTreeSet<String>>>;
@@ -24,8 +52,10 @@ pub fn listed(addresses: &[String]) -> Members {
 /// Watches the pods with these labels in this pod's namespace. While the API server is down, the list stays as it was.
 pub async fn of_pods(labels: &str) -> Result<Members> {
     let _ = tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let api = Api::<Pod>::default_namespaced(Client::try_default().await.map_err(Box::new)?);
-    let ((pods, writer), (sender, members)) = (reflector::store(), watch::channel(None));
+    let resource = ApiResource::erase::<k8s_openapi::api::core::v1::Pod>(&());
+    let api = Api::<Pod>::default_namespaced_with(Client::try_default().await.map_err(Box::new)?, &resource);
+    let writer = reflector::store::Writer::new(resource);
+    let (pods, (sender, members)) = (writer.as_reader(), watch::channel(None));
     let changes = watcher(api, watcher::Config::default().labels(labels)).default_backoff();
     let mut changes = changes.modify(|pod| pod.metadata.managed_fields = None).reflect(writer).boxed();
     spawn_essential("watch the nodes' pods", async move {
@@ -44,7 +74,7 @@ pub async fn of_pods(labels: &str) -> Result<Members> {
 fn address(pod: &Pod) -> Option<String> {
     let status =
         pod.status.as_ref().filter(|status| !matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")))?;
-    let mut ports = pod.spec.as_ref()?.containers.iter().flat_map(|container| container.ports.iter().flatten());
+    let mut ports = pod.spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
     let port = ports.find(|port| port.name.as_deref() == Some(PORT_NAME))?.container_port;
-    Some(SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, port.try_into().ok()?).to_string())
+    Some(SocketAddr::new(status.pod_ip.as_ref()?.parse().ok()?, port).to_string())
 }

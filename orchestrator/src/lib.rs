@@ -15,6 +15,9 @@
 //! | `secrets`, `storage` | Secret values; manifests, blobs, the lineage and shared records |
 //! | `catalog`, `daemon`, `concurrency` | SQLite; the daemon's client; locks and pins |
 //! | `model` | Plain data |
+//!
+//! An async function is compiled again in each crate that awaits it. The few that lead to most of this crate's code,
+//! such as [`Node::open`], therefore return a boxed future, which is compiled only here.
 
 mod capacity;
 mod catalog;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_api_types::{IDEMPOTENCY_HEADER, Operation, RawResponse, ResponseBody, SortTimes, client};
+use aenv_api_types::{IDEMPOTENCY_HEADER, Operation, RawRequest, RawResponse, ResponseBody, SortTimes, Spec, client};
 use aenv_cluster::directory::NodeIndex;
 use aenv_cluster::rpc::{CallError, Client};
 use aenv_cluster::wire::{
@@ -53,12 +53,16 @@ impl NodeClient {
 
     /// Makes a call of the public API on behalf of `caller`.
     pub async fn call<O: Operation>(&self, caller: &Caller, operation: &O) -> Answer<O::Response> {
-        let response = self.channel.send(self.request(caller, operation)?).await?;
-        self.decode::<O>(response).await
+        decode::<O>(self.call_raw(caller, O::SPEC, operation.encode()).await?)
     }
 
-    pub fn request<O: Operation>(&self, caller: &Caller, operation: &O) -> Answer<Request<Body>> {
-        let mut request = client::request(operation)?.map(Body::from);
+    /// Does the part of a call that is the same for every operation, and so is compiled only once.
+    pub async fn call_raw(&self, caller: &Caller, spec: &Spec, raw: RawRequest) -> Answer<RawResponse> {
+        self.read(self.channel.send(self.request(caller, spec, raw)?).await?).await
+    }
+
+    pub fn request(&self, caller: &Caller, spec: &Spec, raw: RawRequest) -> Answer<Request<Body>> {
+        let mut request = client::raw_request(spec, raw)?.map(Body::from);
         let headers = request.headers_mut();
         for name in CALL_HEADERS.into_iter().chain(["host"]) {
             caller.headers.get(name).map(|value| headers.insert(name, value.clone()));
@@ -66,7 +70,7 @@ impl NodeClient {
         if let Credential::VolumeToken(token) = &caller.credential {
             headers.insert(header::AUTHORIZATION, header_value("the volume's token", &format!("Bearer {token}"))?);
         }
-        if let Some(key) = caller.idempotency_key.as_ref().filter(|_| O::SPEC.is_idempotent) {
+        if let Some(key) = caller.idempotency_key.as_ref().filter(|_| spec.is_idempotent) {
             headers.insert(IDEMPOTENCY_HEADER, header_value("Idempotency-Key", key)?);
             if self.origin.is_some() {
                 headers.insert(REQUEST_HEADER, Key::request(caller.team()?.as_str(), key).0.into());
@@ -85,12 +89,13 @@ impl NodeClient {
         self.sandbox.clone().map(|id| headers.insert(SANDBOX_HEADER, id));
     }
 
-    pub async fn decode<O: Operation>(&self, response: Response<Incoming>) -> Answer<O::Response> {
+    /// Reads the whole of a response that is a success, or else the node's error.
+    pub async fn read(&self, response: Response<Incoming>) -> Answer<RawResponse> {
         let mut response = self.read_whole(self.check(response).await?).await?;
         let times = response.headers().get(SORT_TIMES_HEADER).and_then(|times| times.to_str().ok()).unwrap_or_default();
         let times = SortTimes(times.split(' ').map_while(|time| time.parse().ok()).collect());
         response.extensions_mut().insert(times);
-        Ok(O::Response::decode(response).map_err(aenv_cluster::Error::from)?)
+        Ok(response)
     }
 
     /// Turns a response that is not a success into the node's error.
@@ -108,6 +113,10 @@ impl NodeClient {
         let body = to_bytes(Body::new(body), usize::MAX).await.map_err(|error| self.channel.disconnected(error))?;
         Ok(RawResponse::from_parts(head, body.into()))
     }
+}
+
+pub fn decode<O: Operation>(response: RawResponse) -> Answer<O::Response> {
+    Ok(O::Response::decode(response).map_err(aenv_cluster::Error::from)?)
 }
 
 fn header_value(what: &str, text: &str) -> Answer<HeaderValue> {

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use aenv_api_types::{Operation, untagged};
+use aenv_api_types::{Operation, RawRequest, RawResponse, Spec, untagged};
 use aenv_cluster::Key;
 use aenv_cluster::in_flight::{InFlight, RequestGuard};
 use aenv_cluster::rpc::IntoReply;
@@ -15,7 +15,7 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
-use super::client::{NodeClient, is_not_found, unavailable};
+use super::client::{NodeClient, decode, is_not_found, unavailable};
 use super::view::ClusterView;
 use crate::control::{Answer, ApiError, Caller};
 use crate::grpc::Relayed;
@@ -169,9 +169,13 @@ impl Cluster {
 
     /// Makes a call at a sandbox's node. If the sandbox has just left that node, the call follows it.
     pub async fn call_sandbox<O: Operation>(&self, caller: &Caller, id: &str, operation: &O) -> Answer<O::Response> {
+        decode::<O>(self.call_sandbox_raw(caller, id, O::SPEC, operation.encode()).await?)
+    }
+
+    async fn call_sandbox_raw(&self, caller: &Caller, id: &str, spec: &Spec, raw: RawRequest) -> Answer<RawResponse> {
         let (mut node, mut asked) = (self.locate(id).await?.0, Vec::new());
         loop {
-            let outcome = node.call(caller, operation).await;
+            let outcome = node.call_raw(caller, spec, raw.clone()).await;
             asked.push(node.index);
             if !is_not_found(&outcome) {
                 return outcome;

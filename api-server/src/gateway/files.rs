@@ -10,7 +10,7 @@ use axum::http::{StatusCode, header};
 use futures_util::{StreamExt, TryStreamExt};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::client::NodeClient;
+use super::client::{NodeClient, decode};
 use super::cluster::Cluster;
 use crate::control::{Answer, ApiError, Caller, Credential, Download, Upload};
 
@@ -18,11 +18,11 @@ pub struct Files(pub Arc<Cluster>);
 
 /// Sends an operation whose body is a stream. It uses the connection for traffic, so that it cannot hold up other calls.
 async fn send<O: Operation>(node: &NodeClient, caller: &Caller, operation: &O, upload: Upload) -> Answer<O::Response> {
-    let mut request = node.request(caller, operation)?.map(|_| Body::from_stream(upload.content));
+    let mut request = node.request(caller, O::SPEC, operation.encode())?.map(|_| Body::from_stream(upload.content));
     if upload.expected_bytes > 0 {
         request.headers_mut().insert(header::CONTENT_LENGTH, upload.expected_bytes.into());
     }
-    node.decode::<O>(node.channel.send_traffic(request).await?).await
+    decode::<O>(node.read(node.channel.send_traffic(request).await?).await?)
 }
 
 impl Files {
@@ -55,7 +55,8 @@ impl Files {
 
     pub async fn read_volume(&self, caller: &Caller, request: &ReadVolumeFile) -> Answer<Download> {
         let (node, caller) = self.open_volume(caller, &request.id).await?;
-        let response = node.channel.send_traffic(node.request(&caller, request)?).await?;
+        let response =
+            node.channel.send_traffic(node.request(&caller, ReadVolumeFile::SPEC, request.encode())?).await?;
         let body = Body::new(node.check(response).await?.into_body());
         let size =
             body.size_hint().exact().ok_or_else(|| node.channel.disconnected("it did not give the file's size"))?;

@@ -17,7 +17,7 @@ use aenv_egress::Outside;
 use aenv_proto::daemon::{Empty, Host};
 use aenv_service::tasks::{run_to_completion, spawn_essential};
 use aenv_volumes::Volumes;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use tokio::sync::broadcast;
 
 pub use self::collect::{Collect, Collected, Maintenance};
@@ -59,42 +59,45 @@ pub struct Node {
 
 impl Node {
     /// Adopts the sandboxes of an earlier server, and starts building the templates that are missing.
-    pub async fn open(settings: Settings) -> Result<Arc<Self>> {
-        let state_lock = lock(&settings.state_dir)?;
-        let catalog = Catalog::open(&settings.state_dir.join("catalog.db"))?;
-        let daemon = Daemon::at(&settings.run_dir)?;
-        let own_store = settings.state_dir.join("store").to_string_lossy().into_owned();
-        let location = settings.store.as_ref().unwrap_or(&own_store);
-        let remote =
-            RemoteStorage::open(location, settings.registries.clone(), daemon.clone(), catalog.clone()).await?;
-        // This comes first, as a daemon that adopts VMs may need chunks before it answers.
-        spawn_essential("supplying the daemon with chunks", remote.clone().supply());
-        let host = describe(&daemon).await?;
+    pub fn open(settings: Settings) -> BoxFuture<'static, Result<Arc<Self>>> {
+        Box::pin(async move {
+            let state_lock = lock(&settings.state_dir)?;
+            let catalog = Catalog::open(&settings.state_dir.join("catalog.db"))?;
+            let daemon = Daemon::at(&settings.run_dir)?;
+            let own_store = settings.state_dir.join("store").to_string_lossy().into_owned();
+            let location = settings.store.as_ref().unwrap_or(&own_store);
+            let remote =
+                RemoteStorage::open(location, settings.registries.clone(), daemon.clone(), catalog.clone()).await?;
+            // This comes first, as a daemon that adopts VMs may need chunks before it answers.
+            spawn_essential("supplying the daemon with chunks", remote.clone().supply());
+            let host = describe(&daemon).await?;
 
-        let recorded: Vec<(String, SandboxInfo)> = catalog.all(Table::Sandboxes).await?;
-        let recorded = Vec::from_iter(recorded.into_iter().map(|(_, info)| Arc::new(info)));
-        destroy_unrecorded_vms(&daemon, &recorded).await?;
-        let (storage, manifests) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
-        let secrets = Arc::new(Secrets::open(catalog.clone()).await?);
-        let clients = recorded.iter().filter(|info| !info.volumes.is_empty()).map(|info| info.volume_client());
-        let volumes = Volumes::open(&settings.state_dir.join("volumes-v1"), settings.volume_bytes, clients)?;
-        let path = settings.state_dir.join("egress-ca-v1.pem");
-        let outside = Outside::open(settings.services.clone(), &path, SecretHeaders(secrets.clone()));
-        let outside = outside.map_err(|source| Error::Folder { path, source })?.limited(settings.network_rate).into();
-        let (host, volumes, disk_rate) = (host.into(), VolumeMounter(volumes), settings.disk_rate);
-        let context = VmContext { daemon, host, storage, remote, outside, volumes, disk_rate };
-        let node = Self::wire(&settings, catalog, context, secrets, &manifests, state_lock).await?;
+            let recorded: Vec<(String, SandboxInfo)> = catalog.all(Table::Sandboxes).await?;
+            let recorded = Vec::from_iter(recorded.into_iter().map(|(_, info)| Arc::new(info)));
+            destroy_unrecorded_vms(&daemon, &recorded).await?;
+            let (storage, manifests) = Storage::open(daemon.clone(), catalog.clone(), remote.clone()).await?;
+            let secrets = Arc::new(Secrets::open(catalog.clone()).await?);
+            let clients = recorded.iter().filter(|info| !info.volumes.is_empty()).map(|info| info.volume_client());
+            let volumes = Volumes::open(&settings.state_dir.join("volumes-v1"), settings.volume_bytes, clients)?;
+            let path = settings.state_dir.join("egress-ca-v1.pem");
+            let outside = Outside::open(settings.services.clone(), &path, SecretHeaders(secrets.clone()));
+            let outside =
+                outside.map_err(|source| Error::Folder { path, source })?.limited(settings.network_rate).into();
+            let (host, volumes, disk_rate) = (host.into(), VolumeMounter(volumes), settings.disk_rate);
+            let context = VmContext { daemon, host, storage, remote, outside, volumes, disk_rate };
+            let node = Self::wire(&settings, catalog, context, secrets, &manifests, state_lock).await?;
 
-        let taken = node.cluster.begin_lease(recorded.clone()).await?;
-        for info in recorded {
-            let is_taken = taken.contains(&info.id);
-            node.sandboxes.adopt(Arc::unwrap_or_clone(info), &manifests, is_taken).await?;
-        }
-        node.cluster.keep_lease();
-        // Every manifest that is still needed has an owner by now.
-        drop(manifests);
-        node.start_upkeep(&settings).await?;
-        Ok(node.into())
+            let taken = node.cluster.begin_lease(recorded.clone()).await?;
+            for info in recorded {
+                let is_taken = taken.contains(&info.id);
+                node.sandboxes.adopt(Arc::unwrap_or_clone(info), &manifests, is_taken).await?;
+            }
+            node.cluster.keep_lease();
+            // Every manifest that is still needed has an owner by now.
+            drop(manifests);
+            node.start_upkeep(&settings).await?;
+            Ok(node.into())
+        })
     }
 
     /// Builds the services from the bottom up, and gives each what it uses.

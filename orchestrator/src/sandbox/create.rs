@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use aenv_service::tasks::spawn_background;
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -91,77 +91,87 @@ impl SandboxService {
     }
 
     /// Returns the name that the sandbox will report as its template, and its origin.
-    async fn origin(&self, new: &NewSandbox) -> Result<(String, Origin)> {
-        let sizes = Sizes { cpu_count: new.cpu_count, memory_mib: new.memory_mib, disk_mib: new.disk_mib };
-        let origin = |manifest_ref, root| Origin { manifest_ref, root, checkpoint: None, env: BTreeMap::new() };
-        if let Some(image) = &new.image {
-            let (manifest_ref, name) = (
-                self.templates.start_of_image(&new.team, image, sizes, &new.drives).await?,
-                image.reference.to_string(),
-            );
-            return Ok((name.clone(), origin(manifest_ref, name)));
-        }
-        match self.snapshots.resolve(&new.team, &new.template).await? {
-            Named::Template(built) => {
-                let name = built.name().to_owned();
-                let id = if self.templates.is_built_in(&name) { name.clone() } else { template_id(&name) };
-                Ok((id, origin(self.templates.start_of_template(&new.team, *built, sizes, &new.drives).await?, name)))
+    fn origin<'a>(&'a self, new: &'a NewSandbox) -> BoxFuture<'a, Result<(String, Origin)>> {
+        Box::pin(async move {
+            let sizes = Sizes { cpu_count: new.cpu_count, memory_mib: new.memory_mib, disk_mib: new.disk_mib };
+            let origin = |manifest_ref, root| Origin { manifest_ref, root, checkpoint: None, env: BTreeMap::new() };
+            if let Some(image) = &new.image {
+                let (manifest_ref, name) = (
+                    self.templates.start_of_image(&new.team, image, sizes, &new.drives).await?,
+                    image.reference.to_string(),
+                );
+                return Ok((name.clone(), origin(manifest_ref, name)));
             }
-            Named::Snapshot(id, origin) => {
-                let size = origin.manifest_ref.manifest().size;
-                size.require(new.cpu_count, new.memory_mib)?;
-                if sizes.over(size) != size {
-                    return Err(SnapshotError::OtherSize { what: "diskSizeMB", available: size.disk_mib }.into());
+            match self.snapshots.resolve(&new.team, &new.template).await? {
+                Named::Template(built) => {
+                    let name = built.name().to_owned();
+                    let id = if self.templates.is_built_in(&name) { name.clone() } else { template_id(&name) };
+                    Ok((
+                        id,
+                        origin(self.templates.start_of_template(&new.team, *built, sizes, &new.drives).await?, name),
+                    ))
                 }
-                if !new.drives.is_empty() {
-                    return Err(Error::Invalid { what: "drives", rule: "left out for a snapshot, which has its own" });
+                Named::Snapshot(id, origin) => {
+                    let size = origin.manifest_ref.manifest().size;
+                    size.require(new.cpu_count, new.memory_mib)?;
+                    if sizes.over(size) != size {
+                        return Err(SnapshotError::OtherSize { what: "diskSizeMB", available: size.disk_mib }.into());
+                    }
+                    if !new.drives.is_empty() {
+                        return Err(Error::Invalid {
+                            what: "drives",
+                            rule: "left out for a snapshot, which has its own",
+                        });
+                    }
+                    Ok((id.to_string(), origin))
                 }
-                Ok((id.to_string(), origin))
             }
-        }
+        })
     }
 
-    pub(super) async fn start(
-        self: &Arc<Self>,
-        origin: &Origin,
+    pub(super) fn start<'a>(
+        self: &'a Arc<Self>,
+        origin: &'a Origin,
         start: Start,
         new: NewSandbox,
-        abandoned: &CancellationToken,
-    ) -> Started {
-        check_recoverable(&new.metadata)?;
-        let asked = Instant::now();
-        let _volumes = self.vms.context.volumes.hold(&new.volumes)?;
-        let _turn = abandoned
-            .run_until_cancelled(self.vms.start_queue.wait(&origin.manifest_ref))
-            .await
-            .ok_or(VmError::Stopped)?;
-        let permit = self.shared.admission.admit(&new.team, origin.manifest_ref.intact_manifest()?.size)?;
-        let mut pooled = self.pool.take(&origin.manifest_ref, start == Start::Shared, asked);
-        let (vm, info) = loop {
-            let was_restored = pooled.as_ref().is_some_and(|pooled| pooled.restored.is_some());
-            let next = pooled.take().unwrap_or_else(|| PooledVm { vm: self.pool.new_vm(), restored: None });
-            let id = SandboxId::of_first_vm(&next.vm.id);
-            let outcome = self.start_on(next, origin, start, new.clone()).await;
-            if outcome.is_err() {
-                self.vms.context.volumes.forget_client(id.to_string(), &new.volumes).await;
-            }
-            match outcome {
-                // It may have ended while it waited. The daemon replaces a prepared VM that has.
-                Err(error) if was_restored => {
-                    tracing::warn!("a VM from a pool has failed: {}", error.for_log());
+        abandoned: &'a CancellationToken,
+    ) -> BoxFuture<'a, Started> {
+        Box::pin(async move {
+            check_recoverable(&new.metadata)?;
+            let asked = Instant::now();
+            let _volumes = self.vms.context.volumes.hold(&new.volumes)?;
+            let _turn = abandoned
+                .run_until_cancelled(self.vms.start_queue.wait(&origin.manifest_ref))
+                .await
+                .ok_or(VmError::Stopped)?;
+            let permit = self.shared.admission.admit(&new.team, origin.manifest_ref.intact_manifest()?.size)?;
+            let mut pooled = self.pool.take(&origin.manifest_ref, start == Start::Shared, asked);
+            let (vm, info) = loop {
+                let was_restored = pooled.as_ref().is_some_and(|pooled| pooled.restored.is_some());
+                let next = pooled.take().unwrap_or_else(|| PooledVm { vm: self.pool.new_vm(), restored: None });
+                let id = SandboxId::of_first_vm(&next.vm.id);
+                let outcome = self.start_on(next, origin, start, new.clone()).await;
+                if outcome.is_err() {
+                    self.vms.context.volumes.forget_client(id.to_string(), &new.volumes).await;
                 }
-                outcome => break outcome?,
-            }
-        };
-        tracing::info!(
-            sandbox_id = info.id.as_str(),
-            "sandbox {} started from {} in {:.1?}",
-            info.id,
-            info.template,
-            asked.elapsed()
-        );
-        let interrupt = Interrupt::new(vm.abort.clone());
-        Ok(spawn_actor(&self.shared, &self.vms, info, State::Running(Run::new(vm, permit)), interrupt, true))
+                match outcome {
+                    // It may have ended while it waited. The daemon replaces a prepared VM that has.
+                    Err(error) if was_restored => {
+                        tracing::warn!("a VM from a pool has failed: {}", error.for_log());
+                    }
+                    outcome => break outcome?,
+                }
+            };
+            tracing::info!(
+                sandbox_id = info.id.as_str(),
+                "sandbox {} started from {} in {:.1?}",
+                info.id,
+                info.template,
+                asked.elapsed()
+            );
+            let interrupt = Interrupt::new(vm.abort.clone());
+            Ok(spawn_actor(&self.shared, &self.vms, info, State::Running(Run::new(vm, permit)), interrupt, true))
+        })
     }
 
     async fn start_on(

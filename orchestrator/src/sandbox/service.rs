@@ -7,6 +7,7 @@ use std::time::Duration;
 use aenv_egress::Policy;
 use aenv_proto::daemon::Blobs;
 use aenv_service::tasks::{run_to_completion, spawn_background};
+use futures_util::future::BoxFuture;
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
@@ -185,12 +186,14 @@ impl SandboxService {
     }
 
     /// Makes a sandbox that another node had a paused one of this node.
-    pub(crate) async fn import(&self, mut info: SandboxInfo, paused: PausedState) -> Result<Arc<Sandbox>> {
-        info.state = paused.recorded();
-        self.shared.records.save(&info).await?;
-        self.failures.remove(&info.id).await;
-        let interrupt = Interrupt::new(CancellationToken::new());
-        Ok(spawn_actor(&self.shared, &self.vms, info, State::Paused(paused), interrupt, false))
+    pub(crate) fn import(&self, mut info: SandboxInfo, paused: PausedState) -> BoxFuture<'_, Result<Arc<Sandbox>>> {
+        Box::pin(async move {
+            info.state = paused.recorded();
+            self.shared.records.save(&info).await?;
+            self.failures.remove(&info.id).await;
+            let interrupt = Interrupt::new(CancellationToken::new());
+            Ok(spawn_actor(&self.shared, &self.vms, info, State::Paused(paused), interrupt, false))
+        })
     }
 
     /// Gives an adopted guest its network back, once it is sure that no other node has the sandbox.

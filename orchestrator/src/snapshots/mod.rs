@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_service::tasks::run_to_completion;
+use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 use crate::capacity::{Admission, QuotaReservation};
@@ -170,19 +171,26 @@ impl SnapshotService {
     }
 
     /// Publishes the root disk of a template or a snapshot.
-    pub async fn push(self: &Arc<Self>, team: &Team, name: &str, target: ImageName) -> Result<Pushed> {
-        if !team.is_operator() && target.credentials.is_none() && self.remote.registries.has_logins() {
-            return Err(TemplateError::NeedsLogin.into());
-        }
-        let (templates, named) = (self.templates.clone(), self.resolve(team, name).await?);
-        let push = async move {
-            match named {
-                Named::Template(built) => templates.push_template(&built, &target).await,
-                Named::Snapshot(_, origin) => templates.push_snapshot(origin.manifest_ref, &target).await,
+    pub fn push<'a>(
+        self: &'a Arc<Self>,
+        team: &'a Team,
+        name: &'a str,
+        target: ImageName,
+    ) -> BoxFuture<'a, Result<Pushed>> {
+        Box::pin(async move {
+            if !team.is_operator() && target.credentials.is_none() && self.remote.registries.has_logins() {
+                return Err(TemplateError::NeedsLogin.into());
             }
-        };
-        // It runs to completion, so that a caller who hangs up leaves no VM behind.
-        run_to_completion(push).await
+            let (templates, named) = (self.templates.clone(), self.resolve(team, name).await?);
+            let push = async move {
+                match named {
+                    Named::Template(built) => templates.push_template(&built, &target).await,
+                    Named::Snapshot(_, origin) => templates.push_snapshot(origin.manifest_ref, &target).await,
+                }
+            };
+            // It runs to completion, so that a caller who hangs up leaves no VM behind.
+            run_to_completion(push).await
+        })
     }
 
     pub(crate) async fn resolve(&self, team: &Team, name: &str) -> Result<Named> {
