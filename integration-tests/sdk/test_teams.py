@@ -63,7 +63,8 @@ def test_no_route_shows_or_changes_what_is_another_teams(teams: tuple[Team, Team
             # An upload's link is not about the template in its path.
             for name in names.get(area, []) if "{" in path and "/files/" not in path else []:
                 filled = path.format(id=name, name=name, build=build["buildID"], session="any")
-                blue.call(method.upper(), filled, 404, body_for(item[method]))
+                # Only a gateway recovers a sandbox, so a node does not look for it.
+                blue.call(method.upper(), filled, 501 if path.endswith("/recover") else 404, body_for(item[method]))
                 tried += 1
     assert tried > 60
     listings = ["/sandboxes", "/v2/sandboxes", "/snapshots", "/templates", "/volumes", "/secrets", "/lineage"]
