@@ -12,6 +12,7 @@ from pathlib import Path
 import e2b
 import pytest
 from cluster.kubernetes import running
+from e2b.exceptions import ServiceBusyException
 from nodes import PATIENCE_SECONDS, unused_port
 from released import ReleasedNode
 from s3 import seaweedfs
@@ -78,7 +79,7 @@ def test_an_upgraded_cluster_keeps_its_sandboxes_and_moves_them(tmp_path: Path) 
             for node in nodes:
                 node.upgrade()
             # The released gateway no longer reaches the nodes, but it must not call their sandboxes gone.
-            with pytest.raises(e2b.SandboxException, match="503"):
+            with pytest.raises(ServiceBusyException):
                 sandboxes[0].get_info()
 
         with gateway(TODAY, folder, variables):
