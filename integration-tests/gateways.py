@@ -54,6 +54,11 @@ def measure(bucket: Bucket, count: int) -> int:
             added(cluster, "GET", "/v2/sandboxes", {"X-API-Key": cluster.key})
             added(cluster, "POST", f"/sandboxes/{sandbox}/timeout", {"X-API-Key": cluster.key}, b'{"timeout": 900}')
             added(cluster, "GET", "/health", {"E2b-Sandbox-Id": sandbox})
+        # Otherwise the next cluster on this store would list these nodes as dead.
+        for node in nodes:
+            for sandbox in node.running():
+                node.call("DELETE", f"/sandboxes/{sandbox}", 204)
+            node.call("POST", "/node/drain", 200, {})
         return fetched
 
 
