@@ -33,7 +33,7 @@ pub async fn pools(node: &TestNode, rounds: u32, figures: &mut Figures) -> Resul
         in_turns(&by_hand, rounds, async || sample(node, true).await).await
     };
     report("a warm pool", node.with_setting("AENV_POOL_SIZE", "2", warm).await?, [Some(0.2), Some(1.0)]);
-    report("a shell", in_turns(&by_hand, rounds, async || in_shell(node).await).await?, [None, None]);
+    report("a prepared VM", in_turns(&by_hand, rounds, async || in_prepared_vm(node).await).await?, [None, None]);
     Ok(())
 }
 
@@ -69,7 +69,7 @@ async fn sample(node: &TestNode, is_pooled: bool) -> Result<(Duration, Duration)
 }
 
 /// A new server has seen one wave, so the template is not hot.
-async fn in_shell(node: &TestNode) -> Result<(Duration, Duration)> {
+async fn in_prepared_vm(node: &TestNode) -> Result<(Duration, Duration)> {
     let steps = async {
         node.api.kill(&node.api.create(BASE, HOUR).await?.id).await?;
         eventually(async || {
