@@ -20,3 +20,8 @@ pub use self::transfers::*;
 pub const MAX_BODY_BYTES: usize = 1 << 20;
 /// The headers that go with a call from gRPC to the control plane, and from a gateway to its node.
 pub const CALL_HEADERS: [&str; 4] = [aenv_api_types::API_KEY_HEADER, "x-request-id", "traceparent", "tracestate"];
+
+/// Reads a type of the public API that a message between a gateway and a node carries.
+pub fn from_json<T: serde::de::DeserializeOwned>(json: &[u8]) -> Answer<T> {
+    Ok(serde_json::from_slice(json).map_err(aenv_cluster::Error::from)?)
+}

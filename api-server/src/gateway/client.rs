@@ -14,7 +14,6 @@ use aenv_cluster::{Channel, Key};
 use axum::body::{Body, to_bytes};
 use axum::http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
-use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use crate::control::{Answer, ApiError, CALL_HEADERS, Caller, Credential};
@@ -121,11 +120,6 @@ pub fn decode<O: Operation>(response: RawResponse) -> Answer<O::Response> {
 
 fn header_value(what: &str, text: &str) -> Answer<HeaderValue> {
     text.parse().map_err(|_| ApiError::bad_request(format!("{what} must not have control characters")))
-}
-
-/// Reads a type of the public API that a message of the cluster service carries.
-pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Answer<T> {
-    Ok(serde_json::from_slice(json).map_err(aenv_cluster::Error::from)?)
 }
 
 /// Whether this is the answer of a node that is full, has begun to drain, or was not reached. Such a call has changed nothing.

@@ -17,13 +17,13 @@ use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use tonic::Streaming;
 
-use super::client::{NodeClient, from_json, is_refusal};
+use super::client::{NodeClient, is_refusal};
 use super::cluster::Cluster;
 use super::quotas::Quotas;
 use super::reservation::Reservation;
 use super::scheduler::{PendingStart, Scheduler};
 use super::view::{ClusterView, owner_of};
-use crate::control::{Answer, ApiError, Caller, validate};
+use crate::control::{Answer, ApiError, Caller, from_json, validate};
 
 /// The cost of starting a child on another node, for which the parent's state must first go to the store.
 const SPILL_COST: f32 = 3.0 * COLD_COST;

@@ -7,11 +7,11 @@ use aenv_api_types::{GetLineage, LineageEntry, LineageKind, LineageQuery, Snapsh
 use aenv_cluster::rpc::IntoReply;
 use aenv_cluster::wire::TeamName;
 
-use super::client::{NodeClient, from_json, is_not_found};
+use super::client::{NodeClient, is_not_found};
 use super::cluster::Cluster;
 use super::listings::{Listings, call_all};
 use super::names::Names;
-use crate::control::{Answer, Caller};
+use crate::control::{Answer, Caller, from_json};
 
 pub struct Lineage {
     pub cluster: Arc<Cluster>,

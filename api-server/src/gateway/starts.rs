@@ -90,7 +90,7 @@ impl Starts {
         let name = self.source_name(body);
         let (origin, home) = (origin_of(team, name), self.home_for(team, body).await?);
         let source = &Source::find(&self.cluster, team, name).await?;
-        let _admission = self.admit_create(caller, body).await?;
+        let _admission = self.admit_create(caller, body, source, home.clone()).await?;
         if let Some(home) = home {
             source.share_with(&home).await?;
             let _start = self.scheduler.place_on(origin, home.clone());
@@ -109,9 +109,19 @@ impl Starts {
     pub async fn size(&self, caller: &Caller, body: &NewSandbox) -> Answer<<GetSize as Operation>::Response> {
         let team = caller.team()?;
         let source = Source::find(&self.cluster, team, self.source_name(body)).await?;
-        let node = match self.home_for(team, body).await?.or(source.holder.clone()) {
+        self.size_from(caller, body, &source, self.home_for(team, body).await?).await
+    }
+
+    async fn size_from(
+        &self,
+        caller: &Caller,
+        body: &NewSandbox,
+        source: &Source<'_>,
+        home: Option<NodeClient>,
+    ) -> Answer<<GetSize as Operation>::Response> {
+        let node = match home.or(source.holder.clone()) {
             Some(node) => node,
-            None => self.cluster.node_for(origin_of(team, source.name)).await?,
+            None => self.cluster.node_for(origin_of(source.team, source.name)).await?,
         };
         source.share_with(&node).await?;
         node.call(caller, &GetSize { body: body.clone() }).await
@@ -142,11 +152,17 @@ impl Starts {
         }
     }
 
-    async fn admit_create(&self, caller: &Caller, body: &NewSandbox) -> Answer<Admission> {
+    async fn admit_create(
+        &self,
+        caller: &Caller,
+        body: &NewSandbox,
+        source: &Source<'_>,
+        home: Option<NodeClient>,
+    ) -> Answer<Admission> {
         let (team, mut load) = (caller.team()?, [1, 0, 0]);
         self.quotas.check_paused(team)?;
         if self.quotas.limits_size(team) {
-            let size = self.size(caller, body).await?;
+            let size = self.size_from(caller, body, source, home).await?;
             load = [1, size.cpu_count.into(), size.memory_mb.into()];
         }
         self.quotas.admit(team, load, 1).await?.require_all()

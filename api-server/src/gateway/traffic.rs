@@ -17,7 +17,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::BytesMut;
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::oneshot;
 
 use super::client::NodeClient;
 use super::cluster::{Cluster, POLL};
@@ -34,7 +34,7 @@ use crate::proxy::{OPEN_CORS, Sender, failed_resume, join, require_token, withou
 const SERVICE: &str = "/aenv.v1.Sandboxes/";
 /// A node has the same limit for a gRPC message.
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
-/// How long a resume for traffic keeps its reservations, if neither its end nor the node's answer is seen.
+/// How long a resume for traffic keeps its reservations after its request has ended without the node's answer.
 const WAKE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Traffic {
@@ -94,6 +94,19 @@ async fn forward_to_node(node: NodeClient, mut request: Request) -> Answer<Respo
         spawn_background("relay an upgraded connection", join(client, hyper::upgrade::on(&mut response)));
     }
     Ok(response.map(Body::new))
+}
+
+/// Runs `reserve` for as long as the request waits for the node's answer, however slow the resume is.
+async fn until_answered(reserve: impl Future<Output = ()>, answer: oneshot::Receiver<()>) {
+    let is_over = async {
+        if answer.await.is_err() {
+            tokio::time::sleep(WAKE_LIMIT).await;
+        }
+    };
+    tokio::select! {
+        () = reserve => {}
+        () = is_over => {}
+    }
 }
 
 impl Traffic {
@@ -167,16 +180,16 @@ impl Traffic {
         let start = self.scheduler.place_to_wake(&asleep, node).await;
         let node = start.node.clone().for_sandbox(id);
         // The node finishes the resume even if the client hangs up, so the reservations outlive this request.
-        let (cluster, answered) = (self.cluster.clone(), CancellationToken::new());
-        let reserve = answered.clone().run_until_cancelled_owned(async move {
+        let (cluster, (answered, answer)) = (self.cluster.clone(), oneshot::channel());
+        let reserve = async move {
             let _reservations = (lock, admission, start);
             while cluster.read().directory.find(&asleep.id).is_some_and(|(_, sandbox)| sandbox.is_paused) {
                 tokio::time::sleep(POLL).await;
             }
-        });
-        spawn_background("wait for a sandbox to wake", tokio::time::timeout(WAKE_LIMIT, reserve));
+        };
+        spawn_background("wait for a sandbox to wake", until_answered(reserve, answer));
         // The node resumes the sandbox when the request arrives.
-        forward_to_node(node, request).await.inspect(|_| answered.cancel())
+        forward_to_node(node, request).await.inspect(|_| answered.send(()).unwrap_or_default())
     }
 }
 
@@ -185,6 +198,23 @@ mod tests {
     use aenv_proto::connect;
 
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_wake_keeps_its_reservations_until_the_answer_and_for_a_while_after_a_hang_up() {
+        let wait = WAKE_LIMIT * 10;
+        for (is_answered, expected) in [(true, wait), (false, wait + WAKE_LIMIT)] {
+            let (began, (answered, answer)) = (tokio::time::Instant::now(), oneshot::channel());
+            let request = async move {
+                tokio::time::sleep(wait).await;
+                is_answered.then(|| answered.send(()));
+            };
+            let reserved = async {
+                until_answered(std::future::pending(), answer).await;
+                began.elapsed()
+            };
+            assert_eq!(tokio::join!(request, reserved).1, expected);
+        }
+    }
 
     #[tokio::test]
     async fn a_call_is_forwarded_whole_whatever_its_first_message_is_and_however_it_is_cut() {

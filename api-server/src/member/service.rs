@@ -24,13 +24,12 @@ use axum::body::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Member;
 use super::publisher::{self, summary};
-use crate::control::{Answer, ApiError, views};
+use crate::control::{Answer, ApiError, from_json, views};
 
 /// How many of a drained node's paused sandboxes are taken from the store at once.
 const ADOPTED_AT_ONCE: usize = 16;
@@ -61,10 +60,6 @@ fn node_id(request: Request<NodeId>) -> aenv_orchestrator::NodeId {
 
 fn to_json(value: &impl Serialize) -> Answer<Bytes> {
     Ok(serde_json::to_vec(value).map_err(Error::from)?.into())
-}
-
-fn from_json<T: DeserializeOwned>(json: &[u8]) -> Answer<T> {
-    Ok(serde_json::from_slice(json).map_err(aenv_cluster::Error::from)?)
 }
 
 fn request_key(IdempotencyKey { key, digest }: IdempotencyKey) -> RequestKey {
