@@ -58,6 +58,21 @@ fetch_package() {
     esac
 }
 
+# Ubuntu has ublk_drv in a package of its own, which its cloud images leave out. The second package follows the kernel
+# through its upgrades. Without the driver the node still works, on FUSE, and `aenv doctor` says so.
+install_ublk_driver() {
+    local release package
+    release=$(uname -r)
+    if [ -e /dev/ublk-control ] || modinfo ublk_drv >/dev/null 2>&1; then return; fi
+    local of_next_kernels=linux-modules-extra-${release##*-}
+    [ "${release##*-}" != generic ] || of_next_kernels=linux-image-extra-virtual
+    apt-cache show "linux-modules-extra-$release" >/dev/null 2>&1 || return 0
+    for package in "linux-modules-extra-$release" "$of_next_kernels"; do
+        apt_install "$package" || say "Could not install $package, which has the driver for ublk disks"
+    done
+    modprobe -q ublk_drv || true
+}
+
 install_node() {
     local parts=guest$images kvm version state
     fetch_package
@@ -78,6 +93,7 @@ install_node() {
         AENV_INSTALLING=1 apt_install --reinstall "$work/aenv.deb"
     fi
 
+    install_ublk_driver
     kvm=$({ aenv doctor --json || true; } | jq -r '.[] | select(.name == "kvm") | .verdict')
     if [ "$kvm" = ok ]; then parts+=,firecracker; else apt_install qemu-system-x86; fi
     aenv prepare --only "$parts"

@@ -65,12 +65,14 @@ pub struct Arguments {
     /// Further creates and resumes get 429. Paused sandboxes do not count.
     #[arg(long, env = "AENV_MAX_SANDBOXES", default_value_t = 1024, value_parser = value_parser!(u16).range(1..))]
     pub max_sandboxes: u16,
-    /// The memory that the node keeps available on the host, in MiB. Below it guests are stopped, and starts get 429.
-    #[arg(long, env = "AENV_RESERVE_MB", default_value_t = 512)]
-    pub reserve_mb: u32,
-    /// The most VMs that are prepared ahead of creates, by recent demand. 0 makes none.
-    #[arg(long, env = "AENV_POOL_SIZE", default_value_t = 64)]
-    pub pool_size: u16,
+    /// The memory that the node keeps available on the host, in MiB. Below it guests are stopped, and starts get 429
+    /// [default: 500 for each CPU, and at most a tenth of the host's memory]
+    #[arg(long, env = "AENV_RESERVE_MB")]
+    pub reserve_mb: Option<u32>,
+    /// The most VMs that are prepared ahead of starts, by recent demand. 0 makes none
+    /// [default: 4 for each CPU, and at least 64]
+    #[arg(long, env = "AENV_POOL_SIZE")]
+    pub pool_size: Option<u16>,
     /// After so many seconds without work, a sandbox gives its memory back. With 0, only while the host is short of it.
     #[arg(long, env = "AENV_IDLE_SECONDS", default_value_t = 30)]
     pub idle_seconds: u32,

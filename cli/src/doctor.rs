@@ -36,8 +36,14 @@ fn check(name: &str, if_unmet: Verdict, outcome: Result<String, UnmetRequirement
 fn host_checks(firecracker_dir: &Path) -> Vec<Check> {
     let describe = |program: Program| format!("{} at {}", program.version, program.path.display());
     let (kvm, firecracker) = (aenv_host::kvm(), aenv_host::firecracker(firecracker_dir));
-    let needs_qemu = if kvm.is_ok() && firecracker.is_ok() { Verdict::Note } else { Verdict::Fail };
-    vec![
+    let (needs_qemu, needs_small_pages) = match kvm.is_ok() && firecracker.is_ok() {
+        true => (Verdict::Note, Verdict::Fail),
+        false => (Verdict::Fail, Verdict::Note),
+    };
+    let ublk = aenv_host::ublk().and_then(|()| aenv_host::ublk_is_safe());
+    let small_pages = aenv_host::small_tmpfs_pages().map(|()| "a tmpfs can do without huge pages".to_owned());
+    let start_speed = kvm.is_ok().then(|| aenv_host::kvm_start_speed().map(|()| "KVM makes a VM at once".to_owned()));
+    let mut checks = vec![
         check("kernel", Verdict::Fail, aenv_host::kernel().map(|version| format!("Linux {version}"))),
         check("cgroups", Verdict::Fail, aenv_host::cgroup_root().map(|root| format!("v2 at {}", root.display()))),
         check("fuse", Verdict::Fail, aenv_host::fuse().map(|()| "/dev/fuse is there".to_owned())),
@@ -45,10 +51,13 @@ fn host_checks(firecracker_dir: &Path) -> Vec<Check> {
         check("kvm", Verdict::Note, kvm.map(|()| "a trial guest ran".to_owned())),
         check("firecracker", Verdict::Note, firecracker.map(describe)),
         check("qemu", needs_qemu, aenv_host::qemu().map(describe)),
-        check("ublk", Verdict::Note, aenv_host::ublk().map(|()| format!("{} is there", aenv_host::UBLK_CONTROL))),
+        check("ublk", Verdict::Note, ublk.map(|()| format!("{} is there", aenv_host::UBLK_CONTROL))),
         check("recovery", Verdict::Note, aenv_host::recovery().map(|()| "guests outlive a killed daemon".to_owned())),
         check("limits", Verdict::Note, aenv_host::controllers().map(|()| aenv_host::CONTROLLERS.join(", "))),
-    ]
+        check("tmpfs", needs_small_pages, small_pages),
+    ];
+    checks.extend(start_speed.map(|outcome| check("kvm speed", Verdict::Note, outcome)));
+    checks
 }
 
 async fn node_checks() -> Vec<Check> {

@@ -1,5 +1,7 @@
 //! Choosing the node for a start. Each node gets a cost, in units of about the time of one start, and the cheapest wins.
 
+use aenv_proto::fingerprint::can_restore;
+
 use crate::Key;
 use crate::directory::{Directory, Node, NodeIndex, Reachability, remove_one};
 
@@ -27,7 +29,7 @@ pub struct PlacementRequest {
     /// A node that has the origin, beside those that say so.
     pub warm: Option<NodeIndex>,
     pub cold_cost: f32,
-    /// The fingerprint of the nodes that can restore the origin, if it is known.
+    /// The fingerprint with which the origin was saved, if it is known.
     pub fingerprint: Option<String>,
     /// The fingerprints of the nodes that could not restore the origin.
     pub incompatible: Vec<String>,
@@ -49,7 +51,7 @@ impl PlacementRequest {
 
     fn allows(&self, index: NodeIndex, node: &Node) -> bool {
         node.takes_starts()
-            && self.fingerprint.as_ref().is_none_or(|wanted| *wanted == node.status.fingerprint)
+            && self.fingerprint.as_ref().is_none_or(|saved| can_restore(&node.status.fingerprint, saved) != Some(false))
             && !self.incompatible.contains(&node.status.fingerprint)
             && !self.tried.contains(&index)
     }
@@ -196,10 +198,10 @@ mod tests {
     #[test]
     fn only_nodes_that_fit_and_have_room_get_any() {
         let mut all = gateways(1, |number, status| {
-            (status.max_sandboxes, status.fingerprint) = (2, (number / 4).to_string());
+            (status.max_sandboxes, status.fingerprint) = (2, format!("{}+{}", number / 4, number % 2 * 2 + 1));
             (status.is_draining, status.available_mib) = (number == 0, if number == 1 { 0 } else { 1 << 18 });
         });
-        let placement = PlacementRequest { fingerprint: Some("0".to_owned()), ..PlacementRequest::new(Key(1)) };
+        let placement = PlacementRequest { fingerprint: Some("0+1".to_owned()), ..PlacementRequest::new(Key(1)) };
         let each = |count| HashMap::from(["2", "3"].map(|id| (id.to_owned(), count)));
         assert_eq!(burst(&mut all, &placement, 4), each(2));
         all[0].finish_start(Key(1), NodeIndex(3));

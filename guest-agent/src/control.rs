@@ -20,7 +20,7 @@ use crate::sandbox::{InvalidVariable, Sandbox, check_variables};
 use crate::systemd::{Boot, Systemd};
 use crate::volumes::Volumes;
 use crate::warm_up::{self, WarmUpError};
-use crate::{disk, envd, hang_up, steps, system, trim, trust};
+use crate::{disk, envd, hang_up, steps, system, trim, trust, workload};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ControlError {
@@ -76,6 +76,8 @@ pub fn router(sandbox: Arc<Sandbox>, interpreter: Arc<Interpreter>, systemd: Arc
         .route("/sync", post(sync_with_volumes).with_state(mounted))
         .route("/trim", post(trim))
         .route("/exercise", post(exercise))
+        .route("/programs", get(programs))
+        .route("/rehearse", post(rehearse))
         .route("/run", post(steps::run))
         .route("/copy", post(steps::copy))
         .route("/account", post(steps::account))
@@ -134,6 +136,15 @@ async fn take_image(sandbox: &Sandbox, image: ImageSettings, systemd: Option<Arc
 async fn exercise(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, ControlError> {
     blocking(disk::thaw).await?;
     warm_up::exercise(&sandbox.settings()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn programs() -> Result<Json<usize>, ControlError> {
+    Ok(Json(workload::count_programs()?))
+}
+
+async fn rehearse(State(sandbox): State<Arc<Sandbox>>) -> Result<StatusCode, ControlError> {
+    warm_up::rehearse(&sandbox.settings()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

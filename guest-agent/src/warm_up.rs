@@ -1,5 +1,5 @@
 //! Sends the agent real requests: before a template's snapshot, so that every page they touch is already in memory, and
-//! after it, so that the host sees which pages those are.
+//! after it, so that the host sees which pages those are or maps them ahead of use.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::net::TcpSocket;
 
 use crate::accounts::{AccountError, Accounts};
-use crate::envd::connect;
+use crate::envd::{connect, process_log};
 use crate::error::{Context, OsError, blocking};
 use crate::sandbox::Settings;
 use crate::{paths, shell, uplink};
@@ -26,6 +26,17 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// Ends a login script that never returns, with room for a slow one under emulation.
 const COMMAND_TIMEOUT_MS: u32 = 60_000;
 const EXERCISE_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// Uses the parts of bash that login files do, and then gives back the pids that it has taken.
+const REHEARSAL: &str = r#"
+    f() { case $1 in /*) [[ -r $1 ]] && text=$(<"$1") ;; esac; }
+    for file in /.aenv/*.sh /etc/profile /etc/profile.d/*; do f "$file"; done </dev/null &>/dev/null
+    trap : DEBUG; eval 'words=("${text#* }" "$PWD")'; trap - DEBUG
+    (exec "$BASH" --norc -c :)
+    echo rehearsed
+    echo $(($$ - 1)) >/proc/sys/kernel/ns_last_pid"#;
+/// The user `0`, as the `Authorization` header names one.
+const AS_ROOT: &str = "Basic MDo=";
 
 const JSON: &str = "application/json";
 const FILE: &str = "/files?path=/tmp/.aenv-exercise";
@@ -78,6 +89,19 @@ pub async fn exercise(settings: &Settings) -> Result<(), OsError> {
         Ok(())
     };
     tokio::time::timeout(EXERCISE_TIMEOUT, first_uses).await.unwrap_or(Ok(()))
+}
+
+/// Runs none of the image's login files, because those may change anything.
+pub async fn rehearse(settings: &Settings) -> Result<(), OsError> {
+    let (client, log) = (Client(settings.access_token.as_deref().unwrap_or_default()), process_log::log());
+    let process =
+        json!({"cmd": shell::BASH, "args": ["--norc", "-c", REHEARSAL], "envs": {"BASH_ENV": ""}, "cwd": "/"});
+    let request = Request::post("/process.Process/Start").header("authorization", AS_ROOT);
+    client
+        .send(ENVD_PORT, request, STREAM_TYPE, connect::message(&json!({"process": process, "stdin": false})))
+        .await?;
+    process_log::reset_to(log);
+    Ok(())
 }
 
 /// Holds the access token.

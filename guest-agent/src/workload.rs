@@ -93,6 +93,16 @@ pub fn signal(pid: u32, signal: Signal) {
     }
 }
 
+/// Counts the namespace's processes. The first one counts only if the image's init has taken its place.
+pub fn count_programs() -> Result<usize, OsError> {
+    let count = || -> io::Result<usize> {
+        let is_own_init = fs::read_to_string("/proc/1/cmdline")?.contains(INIT_ROLE);
+        let is_process = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().parse::<u32>().is_ok();
+        Ok(fs::read_dir("/proc")?.flatten().filter(is_process).count() - usize::from(is_own_init))
+    };
+    count().context("count the processes")
+}
+
 /// The socket to the namespace's first process. Sending a byte asks that process to become systemd. The socket then
 /// closes, or returns the reason for a failure.
 pub struct Handover(UnixStream);

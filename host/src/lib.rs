@@ -2,17 +2,18 @@
 //! them.
 
 mod kvm;
+mod ublk;
 
 use std::fs::{self, OpenOptions};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use kvm::kvm;
+pub use kvm::{kvm, kvm_features, kvm_start_speed};
+pub use ublk::{UBLK_CONTROL, ublk, ublk_is_safe};
 
 /// Where the quick start puts `firecracker` and `jailer`.
 pub const FIRECRACKER_DIR: &str = "/var/lib/aenv/firecracker";
-pub const UBLK_CONTROL: &str = "/dev/ublk-control";
 /// The cgroup controllers that limit a VMM.
 pub const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
@@ -81,9 +82,13 @@ pub fn qemu() -> Result<Program, UnmetRequirement> {
     program("/usr/bin/qemu-system-x86_64".into(), Version(7, 2, 0), "install the package qemu-system-x86")
 }
 
+fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
+
 /// Returns the running kernel's version, and fails if it is too old.
 pub fn kernel() -> Result<Version, UnmetRequirement> {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let release = kernel_release();
     Version::find(&release)
         .filter(|version| *version >= Version(5, 15, 0))
         .ok_or_else(|| unmet(format!("the kernel is {release}"), "boot Linux 5.15 or later"))
@@ -107,19 +112,6 @@ pub fn fuse() -> Result<(), UnmetRequirement> {
 
 pub fn tun() -> Result<(), UnmetRequirement> {
     device("/dev/net/tun", "run `modprobe tun`; in a container, pass --privileged")
-}
-
-pub fn ublk() -> Result<(), UnmetRequirement> {
-    let remedy = "run `modprobe ublk_drv ublks_max=4096` on Linux 6.8 or later";
-    let version = kernel()?;
-    if version < Version(6, 8, 0) {
-        return Err(unmet(format!("the kernel is {version}"), remedy));
-    }
-    device(UBLK_CONTROL, remedy)?;
-    if fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() == "2") {
-        return Err(unmet("io_uring is switched off", "run `sysctl kernel.io_uring_disabled=1`"));
-    }
-    Ok(())
 }
 
 /// Returns the mount point of the cgroup v2 hierarchy, which may be mounted alone or beside those of cgroup v1.
@@ -154,6 +146,31 @@ pub fn controllers() -> Result<(), UnmetRequirement> {
         format!("no cgroup limits a VMM's {}", missing.join(", ")),
         "boot with cgroup v2 alone, and write `+cpu +memory +pids` to /sys/fs/cgroup/cgroup.subtree_control",
     ))
+}
+
+/// Checks that a tmpfs can be mounted without huge pages. With them, Firecracker's diff snapshot would seem to hold pages
+/// of zeros around each page that has changed.
+pub fn small_tmpfs_pages() -> Result<(), UnmetRequirement> {
+    let policy = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled").unwrap_or_default();
+    if !policy.contains("[force]") {
+        return Ok(());
+    }
+    Err(unmet(
+        "the host forces huge pages on every tmpfs, which would corrupt snapshots",
+        "write `never` to /sys/kernel/mm/transparent_hugepage/shmem_enabled",
+    ))
+}
+
+/// Returns the host's total and available memory in MiB.
+pub fn memory_mib() -> (u64, u64) {
+    let report = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let mib = |name| parse_stat(&report, name).unwrap_or(u64::MAX) >> 10;
+    (mib("MemTotal:"), mib("MemAvailable:"))
+}
+
+/// Returns how many CPUs this process may use.
+pub fn cpu_count() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Returns the number that follows `name` at the start of a line, in a kernel file such as `/proc/meminfo`.

@@ -111,15 +111,14 @@ impl TestNode {
         Ok(aenv_host::cgroup_root()?.join(format!("aenv-{}", &mark[..8])))
     }
 
-    /// The id of a sandbox's newest VM, which starts with its own.
+    /// The id of the VM in which a sandbox runs.
     pub fn vm_id(&self, sandbox: &str) -> Result<String> {
-        let born = |folder: PathBuf| {
-            let id = folder.file_name()?.to_str().filter(|id| id.starts_with(sandbox))?.to_owned();
-            Some((fs::metadata(folder.join("firecracker")).ok()?.modified().ok()?, id))
-        };
-        Ok(entries(&self.vms_dir()).into_iter().filter_map(born).max().context("it has no VM")?.1)
+        let catalog = rusqlite::Connection::open(self.home.join("server/catalog.db"))?;
+        let query = "SELECT record ->> '$.state.Running.machine' FROM Sandboxes WHERE key = ?";
+        catalog.query_row(query, [sandbox], |row| row.get(0)).context("it has no VM")
     }
 
+    /// Takes the id of a sandbox, or of a VM that belongs to none.
     pub fn vmm(&self, sandbox: &str) -> Result<Process> {
         let members = fs::read_to_string(
             self.cgroup()?.join(self.vm_id(sandbox).unwrap_or(sandbox.to_owned())).join("cgroup.procs"),

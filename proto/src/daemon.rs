@@ -14,6 +14,8 @@ pub const SUPPLY_SOCKET: &str = "supply.sock";
 pub const CHUNK_BYTES: u64 = 64 << 10;
 /// The most that one `ReadBlob` gives.
 pub const MAX_READ_BYTES: u32 = 4 << 20;
+/// How many blobs are written to the disk at once while nobody waits for them. One alone cannot keep a fast disk busy.
+pub const BLOBS_STORED_AT_ONCE: usize = 8;
 /// The most drives that a VM has besides its root disk.
 pub const MAX_DRIVES: usize = 8;
 
@@ -28,6 +30,14 @@ pub const DIAL_EGRESS: u8 = b'o';
 pub const DIAL_VMM: u8 = b'v';
 /// Asks for a stored blob's file, open for reading, to make a reflink from.
 pub const DIAL_BLOB: u8 = b'b';
+
+impl Host {
+    /// Whether this host can restore memory that was saved with that [fingerprint](crate::fingerprint).
+    pub fn can_restore(&self, saved: &str) -> bool {
+        let is_known = || self.released_fingerprints.iter().any(|known| known == saved);
+        crate::fingerprint::can_restore(&self.fingerprint, saved).unwrap_or_else(is_known)
+    }
+}
 
 /// Names inside a jail, relative to its root, which is also the VMM's working directory.
 pub mod jail {

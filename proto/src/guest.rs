@@ -21,6 +21,8 @@
 //! | `POST /sync` | | sandbox | Writes the guest's caches to its disk |
 //! | `POST /trim` | | sandbox | Frees the page cache, if that has grown much since `/prepare` or the last time |
 //! | `POST /exercise` | | sandbox | Does what sandboxes do first, so that the host sees what that reads |
+//! | `GET /programs` | | sandbox | Answers 200 with the number of processes, not counting the agent's own |
+//! | `POST /rehearse` | | sandbox | Runs a command that leaves no trace, so that the pages of the next one are mapped |
 //! | `POST /run` | [`Run`] | sandbox | Answers 200 with a line of JSON for each [`RunEvent`] |
 //! | `POST /copy` | a line with [`CopyFiles`], then a tar | sandbox | Copies files as a Dockerfile's COPY does |
 //! | `POST /account` | a name, as JSON | sandbox | Adds an account with a home, unless the image has one of that name |

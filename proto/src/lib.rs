@@ -3,6 +3,7 @@
 pub mod connect;
 #[cfg(feature = "daemon")]
 pub mod daemon;
+pub mod fingerprint;
 pub mod guest;
 pub mod signals;
 pub mod volume;

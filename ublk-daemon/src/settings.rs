@@ -62,7 +62,7 @@ pub enum VmmChoice {
 
 #[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DiskChoice {
-    /// ublk if the kernel has it, else FUSE.
+    /// ublk if the kernel has it and is not known to crash with it, else FUSE.
     Auto,
     Ublk,
     Fuse,

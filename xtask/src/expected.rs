@@ -40,6 +40,8 @@ const REASONS: &[(&str, When)] = &[
     ("set AENV_VECTORS_DIR", When::Always),
     // These tests depend on the node's kernel or VMM.
     ("only the lab's power can be cut", When::OutsideLab),
+    ("needs Firecracker in the lab", When::OutsideLab),
+    ("needs Firecracker in the lab", When::Without(FIRECRACKER)),
     ("no cgroup limits", When::OutsideLab),
     ("needs Linux 6.9", When::OutsideLab),
     ("has no cachestat", When::OutsideLab),

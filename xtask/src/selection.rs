@@ -62,6 +62,7 @@ const ALWAYS_IN_LAB: &[&str] = &[
     "a_damaged_disk",
     "siblings_map",
     "reads_nothing",
+    "forced_huge_pages",
 ];
 /// The subject of these tests is the same on every VMM.
 const MACHINE_ONLY: &[&str] = &[
@@ -77,6 +78,7 @@ const MACHINE_ONLY: &[&str] = &[
     "short_of_memory",
     "freed_memory",
     "a_failure_is_listed",
+    "cancelled_calls",
 ];
 const SLOW_IN_LAB: &[&str] = &[
     "dies_in_a_capture",
@@ -85,6 +87,9 @@ const SLOW_IN_LAB: &[&str] = &[
     "are_compacted",
     "pools_follow",
     "an_idle_sandbox",
+    "large_guests::",
+    "waits_for_a_store",
+    "take_prepared_vms",
 ];
 /// With QEMU, the lab would only repeat what the machine has tested.
 const FIRECRACKER_ONLY: &[&str] = &["on_a_full_disk"];

@@ -163,8 +163,7 @@ impl Member {
     async fn resume_anywhere(&self, id: &str) -> bool {
         let Ok(sandbox) = self.node.cluster.find_sandbox(id).await else { return true };
         let Some(evicted) = sandbox.info().evicted.clone() else { return true };
-        let fits = evicted.fingerprint == self.node.monitor.capacity().fingerprint
-            && self.has_volumes_and_secrets(&sandbox.info());
+        let fits = self.node.monitor.can_restore(&evicted.fingerprint) && self.has_volumes_and_secrets(&sandbox.info());
         if fits && !self.node.admission.is_draining() {
             let _start = self.begin_starts(1);
             if sandbox.resume(Resume::new(evicted.left.max(Duration::from_secs(1)))).await.is_ok() {

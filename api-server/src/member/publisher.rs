@@ -291,7 +291,7 @@ impl Task {
             name: name.clone(),
             domain: domain.clone(),
             fingerprint: capacity.fingerprint,
-            cpus: std::thread::available_parallelism().map_or(1, usize::from) as u32,
+            cpus: aenv_host::cpu_count() as u32,
             max_sandboxes: capacity.max_sandboxes as u32,
             memory_mib: capacity.memory_mib,
             available_mib: capacity.spare_mib,

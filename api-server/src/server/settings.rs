@@ -32,12 +32,29 @@ pub(super) fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
         ecr_endpoint: std::env::var("AWS_ENDPOINT_URL_ECR").ok().filter(|url| !url.is_empty()),
     };
     settings.volume_bytes = u64::from(arguments.volume_mb) << 20;
-    settings.reserve_mib = arguments.reserve_mb.into();
-    settings.pool_size = arguments.pool_size.into();
+    let (cpus, (memory_mib, _)) = (aenv_host::cpu_count(), aenv_host::memory_mib());
+    settings.reserve_mib = arguments.reserve_mb.map_or(default_reserve_mib(cpus, memory_mib), u64::from);
+    settings.pool_size = arguments.pool_size.map_or(default_pool_size(cpus), usize::from);
     settings.idle_after = Some(Duration::from_secs(arguments.idle_seconds.into())).filter(|time| !time.is_zero());
     let or_zero = |limit: Option<NonZeroU32>| u64::from(limit.map_or(0, NonZeroU32::get));
     settings.disk_rate =
         DiskRate { bytes: or_zero(arguments.disk_rate_mb) << 20, requests: or_zero(arguments.disk_iops) };
     settings.network_rate = NonZeroU64::new(or_zero(arguments.network_rate_mb) << 20);
     Ok(settings)
+}
+
+/// The guests on one CPU can touch about 500 MiB in the time that the node needs to notice and stop them.
+fn default_reserve_mib(cpus: usize, memory_mib: u64) -> u64 {
+    (500 * cpus as u64).min(memory_mib / 10)
+}
+
+fn default_pool_size(cpus: usize) -> usize {
+    (4 * cpus).max(64)
+}
+
+#[test]
+fn the_reserve_and_the_pool_grow_with_the_host() {
+    for (cpus, memory_gib, expected) in [(2, 24, (1000, 64)), (64, 512, (32_000, 256)), (192, 384, (39_321, 768))] {
+        assert_eq!((default_reserve_mib(cpus, memory_gib << 10), default_pool_size(cpus)), expected);
+    }
 }

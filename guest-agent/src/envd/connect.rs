@@ -1,7 +1,6 @@
 //! The Connect protocol with its JSON codec, uncompressed, which is all that E2B's clients speak.
 
 use std::convert::Infallible;
-use std::future::pending;
 use std::time::Duration;
 
 use aenv_proto::connect::{self, Decoder, END_OF_STREAM, FrameDecoder, FrameError, HEADER_BYTES, MESSAGE, STREAM_TYPE};
@@ -15,8 +14,9 @@ use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 
+use super::deadline::Deadline;
 use super::error::ApiError;
 use crate::fields;
 
@@ -108,25 +108,15 @@ impl Call {
     pub fn timing(&self) -> Result<Timing, ApiError> {
         let number = |header| self.number(header).map(|number| number.filter(|number| *number > 0));
         Ok(Timing {
-            deadline: number("connect-timeout-ms")?
-                .and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
+            deadline: number("connect-timeout-ms")?.map(Duration::from_millis).map(Deadline::after).unwrap_or_default(),
             keepalive: number("keepalive-ping-interval")?.map_or(DEFAULT_KEEPALIVE, Duration::from_secs),
         })
     }
 }
 
-#[derive(Clone, Copy)]
 pub struct Timing {
-    pub deadline: Option<Instant>,
+    pub deadline: Deadline,
     keepalive: Duration,
-}
-
-/// Waits until the deadline. It never completes if there is none.
-pub async fn expiry(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline).await,
-        None => pending().await,
-    }
 }
 
 /// Encoded frames on their way to a client.
@@ -169,14 +159,14 @@ pub struct EventStream {
 
 impl EventStream {
     async fn next(&mut self) -> Frames {
-        let is_late = || self.timing.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let is_late = || self.timing.deadline.has_passed();
         if is_late() {
             return Frames::failure(&ApiError::Deadline);
         }
         let frames = tokio::select! {
             biased;
             frames = self.source.next() => frames.unwrap_or_else(|| Frames::failure(&ApiError::StreamBroken)),
-            () = expiry(self.timing.deadline) => Frames::failure(&ApiError::Deadline),
+            () = self.timing.deadline.passed() => Frames::failure(&ApiError::Deadline),
             () = sleep(self.timing.keepalive) => Frames::More(self.keepalive.clone()),
         };
         match frames {
@@ -242,7 +232,7 @@ mod tests {
     async fn silence_gives_keepalives_and_a_vanished_source_an_error() {
         let (sender, mut source) = tokio::sync::mpsc::channel(1);
         let source = futures_util::stream::poll_fn(move |context| source.poll_recv(context)).boxed();
-        let timing = Timing { deadline: None, keepalive: Duration::from_millis(1) };
+        let timing = Timing { deadline: Deadline::default(), keepalive: Duration::from_millis(1) };
         let mut event_stream = EventStream { source, keepalive: "ping".into(), timing };
         assert!(matches!(event_stream.next().await, Frames::More(bytes) if bytes == "ping"));
         drop(sender);

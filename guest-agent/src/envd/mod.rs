@@ -3,10 +3,11 @@
 mod auth;
 mod caller;
 pub mod connect;
+mod deadline;
 mod error;
 mod files;
 mod process;
-mod process_log;
+pub mod process_log;
 mod reports;
 mod usage;
 

@@ -17,6 +17,10 @@ pub fn log() -> Vec<LogLine> {
     lock(&LINES).iter().cloned().collect()
 }
 
+pub fn reset_to(lines: Vec<LogLine>) {
+    *lock(&LINES) = lines.into();
+}
+
 pub fn note(is_warning: bool, message: &str, fields: &[(&str, &str)]) {
     let line = LogLine {
         unix_nanos: jiff::Timestamp::now().as_nanosecond().try_into().unwrap_or_default(),

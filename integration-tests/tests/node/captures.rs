@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use rustix::fs::FallocateFlags;
 use rustix::process::Signal;
 
-use crate::{LIFE_SECONDS, NoUploads, idle_node, refusal, start};
+use crate::{LIFE_SECONDS, NoUploads, idle_node, is_firecracker_lab, refusal, start};
 
 const MIB: u64 = 1 << 20;
 
@@ -127,6 +127,30 @@ async fn what_the_catalog_refuses_does_not_happen() -> Result<()> {
     node.api.kill(&sandbox.id).await?;
     node.api.delete_snapshot(&empty).await?;
     node.back_to(&before).await
+}
+
+#[tokio::test]
+#[ignore = "needs a node: run integration-tests/run.sh"]
+async fn forced_huge_pages_fail_a_capture_by_name_and_spoil_no_later_one() -> Result<()> {
+    const POLICY: &str = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
+    let node = idle_node().await?;
+    if !is_firecracker_lab(&node).await? {
+        return Ok(());
+    }
+    let (sandbox, guest) = start(&node).await?;
+    guest.run("echo kept >/dev/shm/note").await?;
+    fs::write(POLICY, "force")?;
+    let outcome = node.api.pause(&sandbox.id, true).await;
+    fs::write(POLICY, "never")?;
+    let (_, message) = refusal(outcome)?;
+    assert!(message.contains(POLICY), "{message}");
+
+    // A mount gets these from the kernel's command line, unless it says otherwise.
+    run(Command::new("mount").args(["-o", "remount,huge=always"]).arg(node.vms_dir()))?;
+    node.api.pause(&sandbox.id, true).await?;
+    node.api.resume(&sandbox.id, LIFE_SECONDS, true).await?;
+    assert_eq!(guest.run("cat /dev/shm/note").await?, "kept\n");
+    Ok(())
 }
 
 /// Keeps one copy of a growing file in memory and another on disk.

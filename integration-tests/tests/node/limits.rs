@@ -29,6 +29,14 @@ async fn a_vmm_has_limits_and_its_death_for_memory_is_named() -> Result<()> {
     let read = |name| fs::read_to_string(cgroup.join(name));
     assert_eq!([read("cpu.max")?, read("pids.max")?], ["200000 100000\n", "256\n"]);
     assert_eq!(read("memory.max")?.trim().parse::<u64>()? >> 20, 2 * 1024 + 640);
+    for device in node.ublk_devices() {
+        // The kernel applies a device's share to the dirty pages that the writer's cgroup may have.
+        let number = |path: String| Ok::<_, anyhow::Error>(fs::read_to_string(path)?.trim().parse::<f64>()?);
+        let name = device.file_name().unwrap().to_string_lossy().replace("ublkc", "ublkb");
+        let share = number(format!("/sys/block/{name}/bdi/max_ratio_fine"))? / 1e6;
+        let mib = share * number("/proc/sys/vm/dirty_ratio".to_owned())? / 100.0 * (1024.0 + 640.0);
+        assert!((24.0..40.0).contains(&mib), "{name} may have {mib} MiB of dirty pages");
+    }
 
     guest.run("head -c 16M /dev/zero >/dev/shm/held").await?;
     fs::write(cgroup.join("memory.max"), "8M")?;

@@ -2,16 +2,19 @@
 //! run one at a time, and only against the throwaway node of `machine.sh` or `lab.sh`.
 
 mod captures;
+mod clocks;
 mod confinement;
 mod disks;
 mod failures;
 mod faults;
 mod idle;
 mod images;
+mod large_guests;
 mod limits;
 mod pools;
 mod restarts;
 mod shutdown;
+mod stalls;
 mod steps;
 mod storage;
 mod upkeep;
@@ -84,6 +87,15 @@ impl Drop for NoUploads {
 async fn start(node: &TestNode) -> Result<(Sandbox, Envd)> {
     let sandbox = node.api.create("base", LIFE_SECONDS).await?;
     Ok((sandbox.clone(), node.api.envd(&sandbox)))
+}
+
+/// Says so if a test cannot run here, because it needs Firecracker or changes the host's kernel.
+async fn is_firecracker_lab(node: &TestNode) -> Result<bool> {
+    let is_so = Path::new("/lab-init").exists() && node.api.node().await?.vmm == "firecracker";
+    if !is_so {
+        eprintln!("NOT TESTED: this needs Firecracker in the lab");
+    }
+    Ok(is_so)
 }
 
 /// The status and message of a call that must fail.

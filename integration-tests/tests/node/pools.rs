@@ -83,3 +83,44 @@ async fn pools_follow_demand_and_hand_over_fresh_sandboxes() -> Result<()> {
     node.with_setting("AENV_POOL_SIZE", "4", steps).await?;
     node.back_to(&before).await
 }
+
+#[tokio::test]
+#[ignore = "needs a node: run integration-tests/run.sh"]
+async fn resumes_and_rollbacks_take_prepared_vms_and_a_rehearsal_leaves_no_trace() -> Result<()> {
+    let node = idle_node().await?;
+    let before = node.footprint()?;
+    let first_impression = async |sandbox: &Sandbox| {
+        let guest = node.api.envd(sandbox);
+        let seen = guest.run("echo $$ /proc/[0-9]*; ls -A /tmp /dev/shm ~; echo kept >/dev/shm/note").await?;
+        let log = serde_json::to_string(&node.api.logs(&sandbox.id, 0).await?)?;
+        anyhow::Ok((seen, log.matches("/bin/bash").count()))
+    };
+    let steps = async {
+        let sandbox = node.api.create("base", LIFE_SECONDS).await?;
+        let unpooled = first_impression(&sandbox).await?;
+        let snapshot = node.api.snapshot(&sandbox.id, &NewSnapshot::default()).await?.snapshot_id;
+        for is_rollback in [false, true] {
+            let waiting = filled(&node, 0, 1).await?;
+            if is_rollback {
+                node.api.rollback(&sandbox.id, &snapshot).await?;
+            } else {
+                node.api.pause(&sandbox.id, true).await?;
+                node.api.resume(&sandbox.id, LIFE_SECONDS, true).await?;
+            }
+            ensure!(waiting.contains(&node.vm_id(&sandbox.id)?));
+            ensure!(node.api.envd(&sandbox).run("cat /dev/shm/note").await? == "kept\n");
+        }
+        node.api.kill(&sandbox.id).await?;
+        node.api.delete_snapshot(&snapshot).await?;
+
+        tokio::time::sleep(GAP).await;
+        node.api.kill(&node.api.create("base", LIFE_SECONDS).await?.id).await?;
+        filled(&node, 1, 0).await?;
+        let rehearsed = node.api.create("base", LIFE_SECONDS).await?;
+        let pooled = first_impression(&rehearsed).await?;
+        ensure!(pooled == unpooled, "{pooled:?} against {unpooled:?}");
+        Ok(node.api.kill(&rehearsed.id).await?)
+    };
+    node.with_setting("AENV_POOL_SIZE", "8", steps).await?;
+    node.back_to(&before).await
+}

@@ -1,7 +1,7 @@
 //! A node that is drained or stopped, and what it remembers of sandboxes that failed.
 
 use aenv_api_types::{DrainUntil, SandboxState};
-use aenv_integration_tests::{SERVER, eventually};
+use aenv_integration_tests::{SERVER, entries, eventually};
 use anyhow::{Context, Result};
 use rustix::process::Signal;
 
@@ -27,7 +27,7 @@ async fn a_stop_pauses_what_runs() -> Result<()> {
 async fn a_drain_takes_in_starts_that_are_under_way_and_refuses_later_ones() -> Result<()> {
     let node = idle_node().await?;
     let drain = async {
-        eventually(async || node.vm_id("")).await?;
+        eventually(async || entries(&node.vms_dir()).pop().context("there is no VM")).await?;
         Ok::<_, anyhow::Error>(node.api.drain(DrainUntil::Store).await?)
     };
     let (started, drained) = tokio::join!(start(&node), drain);

@@ -20,15 +20,8 @@ pub(crate) struct MemoryGauge {
     /// Gives the host's total and available MiB.
     read: Box<dyn Fn() -> (u64, u64) + Send + Sync>,
     reserve_mib: u64,
-    /// What the capture of the largest guest would take for a moment. That is how its memory is won back.
+    /// What the capture of the largest guest that can be captured would take for a moment. That is how its memory is won back.
     capture_mib: AtomicU64,
-}
-
-/// The host's total and available MiB.
-pub(crate) fn host_memory() -> (u64, u64) {
-    let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let mib = |name| aenv_host::parse_stat(&report, name).unwrap_or(u64::MAX) >> 10;
-    (mib("MemTotal:"), mib("MemAvailable:"))
 }
 
 impl MemoryGauge {
@@ -36,8 +29,13 @@ impl MemoryGauge {
         Self { read: Box::new(read), reserve_mib, capture_mib: AtomicU64::new(0) }
     }
 
-    pub fn set_capture_mib(&self, mib: u64) {
-        self.capture_mib.store(mib, Ordering::Relaxed);
+    /// Takes the private MiB of each guest, and the MiB that its capture would need. Nothing is kept free for a guest whose
+    /// capture would not fit even if all others gave their memory back, because that would stop them all for nothing.
+    pub fn set_guests(&self, guests: &[(u64, u64)]) {
+        let without_guests = (self.read)().1 + guests.iter().map(|(private, _)| private).sum::<u64>();
+        let possible =
+            guests.iter().filter(|(private, capture)| private + capture + self.reserve_mib <= without_guests);
+        self.capture_mib.store(possible.map(|(_, capture)| *capture).max().unwrap_or(0), Ordering::Relaxed);
     }
 
     pub fn kept_free(&self) -> u64 {
@@ -57,4 +55,14 @@ impl MemoryGauge {
         let ((_, available), reserve) = ((self.read)(), self.kept_free());
         if available < reserve { Err(CapacityError::ShortOfMemory { available, reserve }.into()) } else { Ok(()) }
     }
+}
+
+#[test]
+fn a_guest_that_is_too_large_to_capture_does_not_take_the_others_room() {
+    let gauge = MemoryGauge::new(500, || (6000, 1800));
+    gauge.set_guests(&[(3500, 3600), (300, 400)]);
+    assert_eq!((gauge.kept_free(), gauge.pressure()), (900, MemoryPressure::Low));
+    // This one fits once the others have given their memory back.
+    gauge.set_guests(&[(1500, 1600), (1200, 1300), (1100, 1200)]);
+    assert_eq!((gauge.kept_free(), gauge.pressure()), (2100, MemoryPressure::Critical));
 }

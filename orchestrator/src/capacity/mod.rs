@@ -9,8 +9,8 @@ mod quota;
 mod start_queue;
 
 pub use self::admission::{Admission, Permit};
+pub(crate) use self::memory::MemoryGauge;
 pub use self::memory::MemoryPressure;
-pub(crate) use self::memory::{MemoryGauge, host_memory};
 pub use self::pool::PoolStatus;
 pub(crate) use self::pool::{PooledVm, WarmPool};
 pub(crate) use self::quota::QuotaReservation;

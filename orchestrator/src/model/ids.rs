@@ -72,11 +72,6 @@ impl VmId {
     pub fn random() -> Self {
         Self(random_id())
     }
-
-    /// A VM's files and devices are named after it, and those of the sandbox's former VM may not be gone yet.
-    pub fn next_of(sandbox: &SandboxId) -> Self {
-        Self(format!("{sandbox}{}", &random_id()[..8]))
-    }
 }
 
 impl CheckpointId {

@@ -25,7 +25,7 @@ pub use self::fsck::{Area, Checked, Problem};
 pub use self::monitor::{Capacity, MemoryStatus, Monitor, NodeLoad, Platform, SandboxLoad, StoreStatus};
 pub use self::settings::Settings;
 pub use self::volumes::VolumeService;
-use crate::capacity::{Admission, MemoryGauge, StartQueue, WarmPool, host_memory};
+use crate::capacity::{Admission, MemoryGauge, StartQueue, WarmPool};
 use crate::catalog::{Catalog, Table};
 use crate::cluster::{Claims, ClusterService, Lease, Surveys};
 use crate::concurrency::{KeyedLocks, SingleFlight};
@@ -84,7 +84,8 @@ impl Node {
             let outside =
                 outside.map_err(|source| Error::Folder { path, source })?.limited(settings.network_rate).into();
             let (host, volumes, disk_rate) = (host.into(), VolumeMounter(volumes), settings.disk_rate);
-            let context = VmContext { daemon, host, storage, remote, outside, volumes, disk_rate };
+            let captures = Arc::default();
+            let context = VmContext { daemon, host, storage, remote, outside, volumes, captures, disk_rate };
             let node = Self::wire(&settings, catalog, context, secrets, &manifests, state_lock).await?;
 
             let taken = node.cluster.begin_lease(recorded.clone()).await?;
@@ -117,8 +118,10 @@ impl Node {
             SharedRecords::open(catalog.clone(), storage.clone(), remote.clone(), lineage.clone(), guard, manifests)
                 .await?;
 
-        let admission =
-            Arc::new(Admission::new(settings.max_sandboxes, MemoryGauge::new(settings.reserve_mib, host_memory)));
+        let admission = Arc::new(Admission::new(
+            settings.max_sandboxes,
+            MemoryGauge::new(settings.reserve_mib, aenv_host::memory_mib),
+        ));
         let start_queue = Arc::new(StartQueue::new(remote.clone()));
         let pool = Arc::new(WarmPool::new(settings.pool_size, context.clone(), admission.clone(), start_queue.clone()));
 
@@ -162,12 +165,11 @@ impl Node {
                 index: index.clone(),
                 events: broadcast::Sender::new(BACKLOG),
             }),
-            vms: Arc::new(NodeVms { context: context.clone(), start_queue }),
+            vms: Arc::new(NodeVms { context: context.clone(), start_queue, pool: pool.clone() }),
             failures,
             templates: templates.clone(),
             snapshots: snapshots.clone(),
             secrets: secrets.clone(),
-            pool: pool.clone(),
             creates: SingleFlight::default(),
             forks: KeyedLocks::default(),
             reclaims: AtomicU64::new(0),
@@ -221,7 +223,7 @@ impl Node {
             "keeping up with the store",
             self.maintenance.clone().keep_up(orphans, settings.store.is_none()),
         );
-        spawn_essential("filling the warm pool", self.sandboxes.pool.clone().keep_filled());
+        spawn_essential("filling the warm pool", self.sandboxes.vms.pool.clone().keep_filled());
         spawn_essential("reclaiming memory", self.sandboxes.clone().keep_reclaiming(settings.idle_after));
         let (storage, lineage) = (self.maintenance.context.storage.clone(), self.maintenance.lineage.clone());
         spawn_essential("deleting and merging blobs", async move { storage.keep_tidy(|| lineage.prune()).await });

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aenv_proto::daemon::{Empty, Host, Vmm};
 
-use crate::capacity::{Admission, MemoryPressure, PoolStatus, WarmPool, host_memory};
+use crate::capacity::{Admission, MemoryPressure, PoolStatus, WarmPool};
 use crate::catalog::Catalog;
 use crate::model::{RecordedState, Result, SandboxInfo, Team};
 use crate::sandbox::{Label, Sandbox, SandboxIndex, SandboxService};
@@ -140,8 +140,8 @@ impl Monitor {
         };
         let paused = if team.is_operator() { Label::Paused(true) } else { Label::PausedOf(team.clone()) };
         Ok(NodeLoad {
-            cpu_count: std::thread::available_parallelism().map_or(1, usize::from),
-            memory_mib: host_memory().0,
+            cpu_count: aenv_host::cpu_count(),
+            memory_mib: aenv_host::memory_mib().0,
             paused: self.index.count(&paused),
             running: self.index.with(&Label::Paused(false)).iter().filter_map(of).collect(),
         })
@@ -155,16 +155,21 @@ impl Monitor {
         let running = self.index.with(&Label::Paused(false));
         MemoryStatus {
             pressure: self.admission.memory.pressure(),
-            available_mib: host_memory().1,
+            available_mib: aenv_host::memory_mib().1,
             promised_mib: running.iter().map(|sandbox| u64::from(sandbox.info().size.memory_mib)).sum(),
             held: running.iter().filter(|sandbox| sandbox.is_held()).count(),
             reclaims: self.sandboxes.reclaims.load(Ordering::Relaxed),
         }
     }
 
+    /// Whether this node can restore memory that was saved with that fingerprint.
+    pub fn can_restore(&self, fingerprint: &str) -> bool {
+        self.context.host.can_restore(fingerprint)
+    }
+
     /// What a gateway needs to know to place sandboxes.
     pub fn capacity(&self) -> Capacity {
-        let (memory_mib, available) = host_memory();
+        let (memory_mib, available) = aenv_host::memory_mib();
         let spare_mib = available.saturating_sub(self.admission.memory.kept_free());
         let fingerprint = self.context.host.fingerprint.clone();
         Capacity { max_sandboxes: self.admission.max_sandboxes, memory_mib, spare_mib, fingerprint }

@@ -145,10 +145,10 @@ impl SandboxService {
                 .await
                 .ok_or(VmError::Stopped)?;
             let permit = self.shared.admission.admit(&new.team, origin.manifest_ref.intact_manifest()?.size)?;
-            let mut pooled = self.pool.take(&origin.manifest_ref, start == Start::Shared, asked);
+            let mut pooled = self.vms.pool.take(&origin.manifest_ref, start, asked);
             let (vm, info) = loop {
                 let was_restored = pooled.as_ref().is_some_and(|pooled| pooled.restored.is_some());
-                let next = pooled.take().unwrap_or_else(|| PooledVm { vm: self.pool.new_vm(), restored: None });
+                let next = pooled.take().unwrap_or_else(|| PooledVm { vm: self.vms.pool.new_vm(), restored: None });
                 let id = SandboxId::of_first_vm(&next.vm.id);
                 let outcome = self.start_on(next, origin, start, new.clone()).await;
                 if outcome.is_err() {

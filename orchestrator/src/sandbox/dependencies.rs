@@ -19,7 +19,7 @@ use crate::model::{
     Team, VmId,
 };
 use crate::storage::{CheckpointInfo, ManifestRef, Origin};
-use crate::vm::{Capture, GuestConnector, Start};
+use crate::vm::{Capture, CaptureTurn, GuestConnector, Start};
 
 /// What the actors of a node share, apart from [`Vms`].
 pub struct Dependencies {
@@ -50,7 +50,9 @@ pub trait Vms: Send + Sync + 'static {
     type Vm: SandboxVm;
 
     /// Names a VM, and starts nothing. `abort` ends any start or capture of that VM.
-    fn new_vm(&self, id: VmId, abort: CancellationToken) -> Self::Vm;
+    fn new_vm(&self, abort: CancellationToken) -> Self::Vm;
+    /// Does the same for a VM that may come from the warm pool, and that the caller must then start in this way.
+    fn vm_for(&self, manifest: &ManifestRef, start: Start, abort: CancellationToken) -> Self::Vm;
     /// Waits in the start queue. The start has its turn until the result is dropped.
     async fn wait_to_start(&self, manifest: &ManifestRef) -> Box<dyn Send>;
     /// Hosts with the same fingerprint can restore each other's snapshots.
@@ -85,8 +87,10 @@ pub trait SandboxVm: Send + Sync + Sized + 'static {
     /// Takes the connections of `former`, after [`Self::load_beside`]. Returns whether packets reach this VM already.
     async fn take_network_of(&mut self, former: &mut Self) -> bool;
 
+    /// Waits, while the guest runs on, until it can be captured. This is safe to cancel.
+    async fn wait_to_capture(&self, outline: &Manifest, memory: bool) -> Result<CaptureTurn>;
     /// Stops the guest and takes what it has changed. Whatever the outcome, `stopped` then says whether it is stopped.
-    async fn capture(&self, outline: &Manifest, memory: bool, stopped: &mut bool) -> Result<Capture>;
+    async fn capture(&self, turn: CaptureTurn, outline: &Manifest, stopped: &mut bool) -> Result<Capture>;
     async fn stop_vcpus(&self) -> Result<()>;
     /// Returns how long the guest's clock stood still, if that is known. It can be tried again.
     async fn resume_vcpus(&self) -> Result<Option<Duration>>;

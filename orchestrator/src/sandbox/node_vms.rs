@@ -1,7 +1,7 @@
 //! The real VMs behind the traits [`Vms`] and [`SandboxVm`].
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_egress::Policy;
 use aenv_proto::guest::Protocol;
@@ -12,10 +12,10 @@ use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
 use super::dependencies::{AgentRequest, SandboxVm, Vms};
-use crate::capacity::StartQueue;
-use crate::model::{Error, Manifest, Result, SandboxInfo, VmError, VmId, stage};
+use crate::capacity::{StartQueue, WarmPool};
+use crate::model::{Error, Manifest, Result, SandboxInfo, VmId, stage};
 use crate::storage::ManifestRef;
-use crate::vm::{Agent, Capture, GuestConnector, Start, Vm, VmContext, explain};
+use crate::vm::{Agent, Capture, CaptureTurn, GuestConnector, Start, Vm, VmContext};
 
 const HEALTH_LIMIT: Duration = Duration::from_secs(10);
 /// The time limit for requests that write to the guest's disk.
@@ -24,14 +24,20 @@ const WRITE_LIMIT: Duration = Duration::from_secs(120);
 pub struct NodeVms {
     pub context: VmContext,
     pub start_queue: Arc<StartQueue>,
+    pub(crate) pool: Arc<WarmPool>,
 }
 
 #[async_trait]
 impl Vms for NodeVms {
     type Vm = Vm;
 
-    fn new_vm(&self, id: VmId, abort: CancellationToken) -> Vm {
-        Vm::for_sandbox(&self.context, id, abort)
+    fn new_vm(&self, abort: CancellationToken) -> Vm {
+        Vm::for_sandbox(&self.context, VmId::random(), abort)
+    }
+
+    fn vm_for(&self, manifest: &ManifestRef, start: Start, abort: CancellationToken) -> Vm {
+        let pooled = self.pool.take(manifest, start, Instant::now());
+        Vm::for_sandbox(&self.context, pooled.map_or_else(VmId::random, |pooled| pooled.vm.id), abort)
     }
 
     async fn wait_to_start(&self, manifest: &ManifestRef) -> Box<dyn Send> {
@@ -100,8 +106,12 @@ impl SandboxVm for Vm {
         self.take_slot().await.is_ok()
     }
 
-    async fn capture(&self, outline: &Manifest, memory: bool, stopped: &mut bool) -> Result<Capture> {
-        Vm::capture(self, outline, memory, stopped).await
+    async fn wait_to_capture(&self, outline: &Manifest, memory: bool) -> Result<CaptureTurn> {
+        Vm::wait_to_capture(self, outline, memory).await
+    }
+
+    async fn capture(&self, turn: CaptureTurn, outline: &Manifest, stopped: &mut bool) -> Result<Capture> {
+        Vm::capture(self, turn, outline, stopped).await
     }
 
     async fn stop_vcpus(&self) -> Result<()> {
@@ -150,11 +160,7 @@ impl SandboxVm for Vm {
     }
 
     fn exit(&self) -> BoxFuture<'static, Error> {
-        let (daemon, id) = (self.context.daemon.clone(), self.id.clone());
-        async move {
-            daemon.wait(&id).await.map_or(VmError::Vanished.into(), |console| explain(VmError::Stopped.into(), console))
-        }
-        .boxed()
+        Vm::exit(self).boxed()
     }
 
     async fn destroy(&self) {

@@ -18,7 +18,6 @@ use super::handle::Sandbox;
 use super::index::Search;
 use super::node_vms::NodeVms;
 use super::requests::NewSnapshot;
-use crate::capacity::WarmPool;
 use crate::concurrency::{KeyedLocks, SingleFlight};
 use crate::model::{Error, Event, RecordedState, Result, SandboxInfo, Team};
 use crate::secrets::Secrets;
@@ -38,7 +37,6 @@ pub struct SandboxService {
     pub(crate) templates: Arc<TemplateService>,
     pub(crate) snapshots: Arc<SnapshotService>,
     pub(crate) secrets: Arc<Secrets>,
-    pub(crate) pool: Arc<WarmPool>,
     /// The creates under way that have an idempotency key.
     pub(crate) creates: SingleFlight<Arc<Sandbox>>,
     /// These locks do the same for forks.

@@ -113,7 +113,7 @@ impl TemplateService {
     ) -> Result<ManifestRef> {
         let manifest = built.manifest_ref.manifest();
         let fits_host =
-            manifest.memory.as_ref().is_some_and(|memory| memory.fingerprint == self.builder.context.host.fingerprint);
+            manifest.memory.as_ref().is_some_and(|memory| self.builder.context.host.can_restore(&memory.fingerprint));
         if fits_host && drives.is_empty() && sizes.over(manifest.size) == manifest.size {
             return Ok(self.newest_snapshot(built).await);
         }

@@ -168,6 +168,18 @@ impl Agent {
         self.call(Method::POST, "/exercise", Body::default()).await
     }
 
+    /// Counts the guest's processes. Returns `None` for the first release's agent, which cannot.
+    pub async fn count_programs(&mut self) -> Result<Option<u32>> {
+        match self.ask(Method::GET, "/programs").await {
+            Err(Error::Vm(VmError::Refused { .. })) => Ok(None),
+            count => count.map(Some),
+        }
+    }
+
+    pub async fn rehearse(&mut self) -> Result<()> {
+        self.call(Method::POST, "/rehearse", Body::default()).await
+    }
+
     /// Returns the exit code.
     pub async fn run(&mut self, run: &Run, mut output: impl FnMut(String)) -> Result<i32> {
         let exchange = async {

@@ -3,6 +3,7 @@
 //! Nothing here knows of templates, or of a sandbox's lifecycle.
 
 mod agent;
+mod capture_queue;
 mod connector;
 mod egress;
 mod http;
@@ -13,6 +14,6 @@ mod vmm;
 pub use self::agent::Agent;
 pub use self::connector::{GuestConnector, GuestStream};
 pub use self::egress::EgressPort;
-pub use self::instance::{Capture, Restored, Start, Vm, VmContext, explain, printable};
+pub use self::instance::{Capture, CaptureTurn, Restored, Start, Vm, VmContext, explain, printable};
 pub use self::mounts::VolumeMounter;
 pub use self::vmm::DiskRate;

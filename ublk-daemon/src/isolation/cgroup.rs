@@ -22,6 +22,11 @@ const OVERHEAD_MIB: u64 = 640;
 /// This covers 32 vCPUs and QEMU's pool of 64 I/O threads.
 pub const MAX_THREADS: u64 = 256;
 
+/// The guest's memory counts twice, as a capture may copy all of it to the jail's tmpfs.
+fn memory_limit_mib(guest_mib: u32) -> u64 {
+    2 * u64::from(guest_mib) + OVERHEAD_MIB
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Cgroup(PathBuf);
 
@@ -65,13 +70,17 @@ impl Cgroup {
             // One more CPU is allowed for the emulated devices.
             ("cpu.max", format!("{} {PERIOD_MICROS}", (cpu_count + 1) * PERIOD_MICROS)),
             ("cpu.weight", (100 * cpu_count).to_string()),
-            // The memory counts twice, as a capture may copy all of it to the jail's tmpfs.
-            ("memory.max", format!("{}M", 2 * u64::from(memory_mib) + OVERHEAD_MIB)),
+            ("memory.max", format!("{}M", memory_limit_mib(memory_mib))),
             ("pids.max", MAX_THREADS.to_string()),
         ] {
             self.set(name, &value).context(|| format!("set {name} of {}", self.0.display()))?;
         }
         Ok(())
+    }
+
+    /// Returns what the limit leaves for the page cache once the guest has used all its memory, if there is a limit.
+    pub fn page_cache_mib(&self, guest_mib: u32) -> Option<u64> {
+        self.0.join("memory.max").exists().then(|| memory_limit_mib(guest_mib) - u64::from(guest_mib))
     }
 
     pub fn has_met_oom_killer(&self) -> bool {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use aenv_host::{Program, Version};
 use aenv_proto::daemon::{Host, Vmm};
 
-use self::fingerprint::{fingerprint, guest_fingerprint};
+use self::fingerprint::{fingerprint, guest_fingerprint, released_fingerprints};
 use crate::error::{Context, Error, Result};
 use crate::settings::{DiskChoice, Settings, VmmChoice};
 
@@ -29,7 +29,8 @@ impl Platform {
         aenv_host::tun()?;
         let (vmm, program, vmm_reason) = choose_vmm(settings)?;
         let zero_copy = settings.zero_copy && has_zero_copy();
-        let (ublk, disks_reason) = match (settings.disks, aenv_host::ublk()) {
+        let is_safe = if settings.disks == DiskChoice::Ublk { Ok(()) } else { aenv_host::ublk_is_safe() };
+        let (ublk, disks_reason) = match (settings.disks, aenv_host::ublk().and(is_safe)) {
             (DiskChoice::Fuse, _) => (false, "it was asked for".to_owned()),
             (_, Ok(())) => (true, format!("the kernel has it; zero copy is {}", if zero_copy { "on" } else { "off" })),
             (DiskChoice::Auto, Err(lack)) => (false, format!("there is no ublk: {}", lack.found)),
@@ -45,13 +46,15 @@ impl Platform {
             boot_args += &format!(" tsc_early_khz={}", tsc_khz());
         }
         let cpuinfo = fs::read_to_string("/proc/cpuinfo").context(|| "read /proc/cpuinfo")?;
+        let features = if vmm == Vmm::QemuEmulated { Vec::new() } else { aenv_host::kvm_features()? };
         let description = Host {
             vmm: vmm.into(),
             vmm_version: program.version.to_string(),
             vmm_reason,
             disks: if ublk { "ublk" } else { "fuse" }.to_owned(),
             disks_reason,
-            fingerprint: fingerprint(vmm, program.version, &cpuinfo),
+            fingerprint: fingerprint(vmm, program.version, &cpuinfo, &features),
+            released_fingerprints: released_fingerprints(vmm, program.version, &cpuinfo),
             guest_fingerprint,
             boot_args,
         };

@@ -9,10 +9,8 @@ use tonic::{Request, Response};
 use super::status::{RpcResult, blocking};
 use crate::error::{Error, Result};
 use crate::ids::{BlobId, VmId};
-use crate::vm::Vm;
-use crate::vm::VmManager;
-use crate::vm::maintenance;
 use crate::vm::record::{DiskRecord, MAX_LAYERS, Spec, Start};
+use crate::vm::{Vm, VmManager, capture_space, maintenance};
 
 pub struct Service(pub Arc<VmManager>);
 
@@ -44,14 +42,14 @@ fn disk_in(wire::Drive { size_mib, layers, read_only }: wire::Drive) -> Result<D
     Ok(DiskRecord { size_mib, read_only, layers: stack(layers)?, top: 0, ublk_device: None })
 }
 
-fn spec_in(request: wire::StartVmRequest, fingerprint: &str) -> Result<Spec> {
+fn spec_in(request: wire::StartVmRequest, host: &wire::Host) -> Result<Spec> {
     require((1..=32).contains(&request.cpu_count), "the CPU count", "from 1 to 32")?;
     require((128..=1 << 20).contains(&request.memory_mib), "the memory size", "from 128 MiB to 1 TiB")?;
     require((16..=1 << 20).contains(&request.disk_mib), "the disk size", "from 16 MiB to 1 TiB")?;
     require(request.drives.len() <= MAX_DRIVES, "the number of drives", "at most 8")?;
     let start = match request.snapshot {
         None => Start::Boot { standby: request.standby },
-        Some(snapshot) if snapshot.fingerprint != fingerprint => return Err(Error::ForeignSnapshot),
+        Some(snapshot) if !host.can_restore(&snapshot.fingerprint) => return Err(Error::ForeignSnapshot),
         Some(snapshot) => Start::Restore {
             memory_layers: stack(snapshot.memory_layers)?,
             device_state: snapshot.device_state.try_into()?,
@@ -74,13 +72,13 @@ impl Daemon for Service {
 
     async fn prepare_vm(&self, request: Request<wire::StartVmRequest>) -> RpcResult<Empty> {
         let id = VmId::parse(&request.get_ref().id)?;
-        let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
+        let spec = spec_in(request.into_inner(), &self.0.platform.description)?;
         self.blocking(move |manager| manager.prepare(&id, &spec).map(|()| Empty {})).await
     }
 
     async fn start_vm(&self, request: Request<wire::StartVmRequest>) -> RpcResult<wire::Started> {
         let id = VmId::parse(&request.get_ref().id)?;
-        let spec = spec_in(request.into_inner(), &self.0.platform.description.fingerprint)?;
+        let spec = spec_in(request.into_inner(), &self.0.platform.description)?;
         self.blocking(move |manager| {
             if spec.trace {
                 // A staged top layer changes its layout when it is stored, and the trace must name the final chunks.
@@ -122,9 +120,18 @@ impl Daemon for Service {
         self.blocking(move |manager| Ok(wire::Loads { vms: manager.vms().iter().filter_map(load).collect() })).await
     }
 
-    async fn prepare_capture(&self, request: Request<wire::VmId>) -> RpcResult<Empty> {
+    async fn prepare_capture(&self, request: Request<wire::VmId>) -> RpcResult<wire::PreparedCapture> {
         let vm = self.0.vm(&id_in(&request)?)?;
-        self.blocking(move |manager| vm.prepare_capture(&manager.context).map(|()| Empty {})).await
+        self.blocking(move |manager| vm.prepare_capture(&manager.context, manager.platform.vmm)).await
+    }
+
+    async fn measure_capture_space(&self, _: Request<Empty>) -> RpcResult<wire::Size> {
+        self.blocking(|manager| Ok(wire::Size { bytes: capture_space(&manager.context, manager.platform.vmm)? })).await
+    }
+
+    async fn discard_saved_pages(&self, request: Request<wire::VmId>) -> RpcResult<Empty> {
+        let vm = self.0.vm(&id_in(&request)?)?;
+        blocking(move || vm.discard_saved_pages().map(|()| Empty {})).await
     }
 
     async fn capture(&self, request: Request<wire::CaptureRequest>) -> RpcResult<wire::Captured> {

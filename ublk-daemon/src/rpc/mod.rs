@@ -20,6 +20,14 @@ use self::socket::listen;
 use crate::error::{Context, Error, Result};
 use crate::vm::VmManager;
 
+/// Only the server can connect, so nothing limits its calls. It keeps one open for every VM, and cancels one with every
+/// start. By default, 20 cancelled calls that the daemon has not looked at yet would close the connection.
+fn grpc_server() -> tonic::transport::Server {
+    tonic::transport::Server::builder()
+        .max_concurrent_streams(u32::MAX >> 1)
+        .http2_max_pending_accept_reset_streams(Some(usize::MAX))
+}
+
 /// Serves until SIGTERM or SIGINT.
 pub async fn run(manager: Arc<VmManager>, listening: oneshot::Sender<()>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate()).context(|| "catch SIGTERM")?;
@@ -30,10 +38,7 @@ pub async fn run(manager: Arc<VmManager>, listening: oneshot::Sender<()>) -> Res
     });
     // A list of blobs is as long as the store is large.
     let service = DaemonServer::new(Service(manager.clone())).max_decoding_message_size(usize::MAX);
-    let grpc = tonic::transport::Server::builder()
-        // The server keeps a call open for every VM.
-        .max_concurrent_streams(u32::MAX >> 1)
-        .serve_with_incoming(service, listen(GRPC_SOCKET)?.map(Ok::<_, Error>));
+    let grpc = grpc_server().serve_with_incoming(service, listen(GRPC_SOCKET)?.map(Ok::<_, Error>));
     tracing::info!("serving in {}", manager.context.folders.run_dir.display());
     let _ = listening.send(());
     tokio::select! {

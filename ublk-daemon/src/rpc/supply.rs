@@ -40,8 +40,7 @@ pub fn start(store: Arc<BlobStore>, folders: &Folders, server_uid: u32) -> Resul
     let runtime = Box::leak(Box::new(runtime));
     let _entered = runtime.enter();
     let service = SupplyServer::new(Service(store)).max_decoding_message_size(MAX_MESSAGE as usize);
-    let serving = tonic::transport::Server::builder()
-        .max_concurrent_streams(u32::MAX >> 1)
+    let serving = super::grpc_server()
         .initial_stream_window_size(MAX_MESSAGE)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(1 << 20)

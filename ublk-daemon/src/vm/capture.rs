@@ -10,7 +10,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use aenv_proto::daemon::jail::{MEMORY, SAVED_PAGES, SAVED_STATE};
-use aenv_proto::daemon::{Blob, Blobs, Captured, Vmm};
+use aenv_proto::daemon::{Blob, Blobs, Captured, PreparedCapture, Vmm};
 use overlaybd::{Disk, Stack};
 use parking_lot::RwLockWriteGuard;
 
@@ -22,7 +22,7 @@ use crate::frontend::page_cache::WriteOut;
 use crate::frontend::ublk::Device;
 use crate::helper::Job;
 use crate::ids::BlobId;
-use crate::isolation::jail::MAX_STATE_BYTES;
+use crate::isolation::jail::{MAX_STATE_BYTES, tmpfs};
 use crate::platform::Platform;
 use crate::storage::drive::Drive;
 use crate::storage::memory::{self, Mapped, PageHashes, Pages};
@@ -35,8 +35,14 @@ struct Sealed<'a> {
     next: Disk,
 }
 
+/// Returns how many bytes captures may take. Each ends up on the disk, and Firecracker's pass through the jails' tmpfs.
+pub fn capture_space(context: &VmContext, vmm: Vmm) -> Result<u64> {
+    let disk = context.store.spare_bytes()?;
+    Ok(if vmm == Vmm::Firecracker { disk.min(tmpfs::spare_bytes()) } else { disk })
+}
+
 impl Vm {
-    pub fn prepare_capture(&self, context: &VmContext) -> Result<()> {
+    pub fn prepare_capture(&self, context: &VmContext, vmm: Vmm) -> Result<PreparedCapture> {
         // Firecracker must not add to its file of pages while a capture whose caller has gone is still reading it.
         drop(self.capture_lock.lock());
         let record = self.record();
@@ -47,7 +53,20 @@ impl Vm {
             return Err(Error::TooDeep(self.id.clone(), depth));
         }
         // A VMM cannot stop while one of its writes waits for room.
-        context.store.require_space(0)
+        context.store.require_space(0)?;
+        if vmm != Vmm::Firecracker {
+            return Ok(PreparedCapture::default());
+        }
+        aenv_host::small_tmpfs_pages()?;
+        // Firecracker gives a vCPU 30 seconds to stop, and one that waits for a page cannot.
+        self.memory.iter().for_each(|image| image.await_waiting_reads(&self.domain));
+        let space_for_pages = Some(tmpfs::resize(&context.folders.vms())?);
+        Ok(PreparedCapture { space_for_pages, has_saved_pages: self.jail.has_saved(SAVED_PAGES) })
+    }
+
+    pub fn discard_saved_pages(&self) -> Result<()> {
+        let _capture_lock = self.capture_lock.lock();
+        self.jail.remove_saved(SAVED_PAGES)
     }
 
     pub fn capture(&self, context: &VmContext, platform: &Platform, with_memory: bool) -> Result<Captured> {
@@ -55,10 +74,11 @@ impl Vm {
         if !self.jail.folder.exists() {
             return Err(Error::VmmExited(self.id.clone()));
         }
-        // Firecracker writes through the page cache, and only logs a flush that fails.
+        // Firecracker writes through the page cache, which it syncs when it saves. It only logs a sync that fails, but
+        // a write fails only together with the whole VM.
         let writable = |(device, drive): (&Device, &Arc<Drive>)| (!drive.is_read_only()).then(|| device.path());
         let devices: Vec<_> = self.devices.lock().iter().zip(&self.drives).filter_map(writable).collect();
-        for path in devices.into_iter().filter(|_| platform.vmm == Vmm::Firecracker) {
+        for path in devices.into_iter().filter(|_| platform.vmm == Vmm::Firecracker && !with_memory) {
             WriteOut { path }.run(Stdio::null())?;
         }
         if let Some(fault) = self.fault() {

@@ -10,6 +10,7 @@ mod prepared;
 pub mod record;
 mod recovery;
 
+pub use self::capture::capture_space;
 pub use self::context::VmContext;
 pub use self::instance::Vm;
 pub use self::manager::VmManager;

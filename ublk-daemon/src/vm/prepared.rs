@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::frontend::ublk::Device;
 use crate::ids::VmId;
 use crate::isolation::console::Console;
-use crate::isolation::jail::{DiskFile, Jail, Source};
+use crate::isolation::jail::{DiskFile, Jail, Source, tmpfs};
 use crate::isolation::network::Slot;
 use crate::platform::Platform;
 use crate::storage::drive::Drive;
@@ -71,10 +71,14 @@ impl PreparedVm {
             }
             let device = Device::create(&context.folders, id, drive.clone(), platform.zero_copy)?;
             let file = DiskFile::Device(device.path());
+            device.limit_dirty_pages(domain.cgroup.page_cache_mib(spec.memory_mib));
             devices.push(device);
             Ok(file)
         };
         let steps = || {
+            if platform.vmm == Vmm::Firecracker {
+                tmpfs::make_space_for_jail(&context.folders.vms())?;
+            }
             jail.create()?;
             domain.cgroup.create()?;
             domain.cgroup.limit(spec.cpu_count, spec.memory_mib)?;

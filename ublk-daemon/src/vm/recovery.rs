@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use aenv_proto::daemon::{DIAL_SOCKET, GRPC_SOCKET, SUPPLY_SOCKET};
 use aenv_service::threads;
-use rustix::mount::MountFlags;
 
 use super::context::{VmContext, open_context};
 use super::instance::{self, Vm};
@@ -14,6 +13,7 @@ use crate::error::{Context, Result, unless_absent};
 use crate::frontend::fuse;
 use crate::frontend::ublk::{self, Device};
 use crate::ids::VmId;
+use crate::isolation::jail::tmpfs;
 use crate::settings::Folders;
 use crate::storage::fault_domain::FaultDomain;
 
@@ -52,10 +52,9 @@ pub fn adopt_all(context: &VmContext) -> Result<Vec<Vm>> {
 
 pub fn mount(context: &VmContext) -> Result<std::os::fd::OwnedFd> {
     let vms = context.folders.vms();
-    let action = || format!("mount a tmpfs on {}", vms.display());
+    let action = || format!("create {}", vms.display());
     fs::create_dir_all(context.folders.devices()).and_then(|()| fs::create_dir_all(&vms)).context(action)?;
-    // Huge pages, off unless asked for, would make SEEK_DATA on a saved memory image coarse.
-    rustix::mount::mount("aenv", &vms, "tmpfs", MountFlags::NOSUID, c"mode=0700").context(action)?;
+    tmpfs::mount(&vms)?;
     fuse::mount(&context.cgroup, &context.folders.views())
 }
 

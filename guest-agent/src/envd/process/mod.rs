@@ -70,12 +70,12 @@ async fn start(envd: &Envd, mut call: Call, acks: AckTracker) -> Result<EventStr
     if read_options.offset.is_some_and(|offset| offset != 0) {
         return Err(ApiError::malformed(format!("{OFFSET_HEADER} must be 0 at a start")));
     }
-    let table = envd.processes.clone();
+    let (table, deadline) = (envd.processes.clone(), timing.deadline.clone());
     // All of this is one piece of blocking work, so a client that leaves halfway cannot strand an untracked process.
     let started = Caller::from_headers(&envd.sandbox, &call.headers)?.act(move |context| {
         table.check_capacity()?;
         let launched = launch::launch(&context, &request)?;
-        table.adopt(request, launched, timing.deadline, read_options)
+        table.adopt(request, launched, deadline, read_options)
     });
     Ok(event_stream(started.await?, timing))
 }

@@ -10,7 +10,6 @@ use futures_util::future::join_all;
 use rustix::io::Errno;
 use rustix::process::Signal;
 use tokio::process::Child;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
@@ -18,7 +17,8 @@ use super::launch::{self, Channels, Launched, Output};
 use super::messages::{Config, Event, Input, Report, Size, Source, Start};
 use super::tree::{self, REAP_WAIT, Remaining, Survivor};
 use crate::channel::{CHUNK_BYTES, Channel, LEFTOVER_BYTES};
-use crate::envd::connect::{self, Frames};
+use crate::envd::connect::Frames;
+use crate::envd::deadline::Deadline;
 use crate::envd::error::ApiError;
 use crate::envd::process_log;
 use crate::error::{Context, blocking};
@@ -193,17 +193,12 @@ impl Process {
     ///
     /// After a normal exit that means waiting for descendants to close the pipes. After a kill or a timeout, or on a
     /// terminal, the stream ends with what has been written so far.
-    pub async fn supervise(
-        &self,
-        child: Child,
-        outputs: Vec<Output>,
-        deadline: Option<Instant>,
-    ) -> (Frames, Vec<Survivor>) {
+    pub async fn supervise(&self, child: Child, outputs: Vec<Output>, deadline: Deadline) -> (Frames, Vec<Survivor>) {
         let mut ending = pin!(self.follow(child, outputs));
         tokio::select! {
             biased;
             ending = &mut ending => (ending, Vec::new()),
-            () = connect::expiry(deadline) => {
+            () = deadline.passed() => {
                 let survivors = self.time_out().await;
                 self.cut_short.cancel();
                 (ending.await, survivors)

@@ -16,6 +16,7 @@ use super::stream;
 use super::tree::{self, Survivor};
 use crate::acks::AckTracker;
 use crate::envd::connect::Frames;
+use crate::envd::deadline::Deadline;
 use crate::envd::error::ApiError;
 use crate::error::blocking;
 use crate::sandbox::lock;
@@ -109,7 +110,7 @@ impl Table {
         self: Arc<Self>,
         request: Start,
         launched: Launched,
-        deadline: Option<Instant>,
+        deadline: Deadline,
         read_options: ReadOptions,
     ) -> Result<BoxStream<'static, Frames>, ApiError> {
         let (process, child, outputs) = Process::new(request, launched);

@@ -1,11 +1,11 @@
-//! The baselines: the node's own VMM, started with no jail, daemon or server, on plain files.
+//! The baselines: the node's own VMM, started with no daemon or server, on plain files.
 //!
 //! The clock starts just before the VMM does. Its network is made beforehand, its files are in the page cache, and its
 //! guest gets no clock, randomness or identity.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Barrier};
@@ -36,8 +36,23 @@ use crate::{HOUR, direct_url};
 const FULL_MEMORY: &str = "full-memory";
 const FULL_STATE: &str = "full-state";
 
+const JAIL_ID: &str = "floor";
+const NOBODY: &str = "65534";
+
+/// How Firecracker is started. QEMU is always started in the same way.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Floor {
+    /// It has no jail, and tracks dirty pages as the node's must.
+    Bare,
+    Untracked,
+    Jailed,
+}
+
 pub struct ByHand {
     dir: TempDir,
+    /// The VMM's working directory, which has its files.
+    root: PathBuf,
+    floor: Floor,
     host: Host,
     record: Record,
     firecracker: PathBuf,
@@ -78,7 +93,17 @@ impl ByHand {
         };
         let qemu = command_line.split_terminator('\0').map(plain).collect();
         let host = node.daemon()?.describe(Empty {}).await?.into_inner();
-        Ok(Self { dir, host, record, firecracker: node.home.join("firecracker/firecracker"), qemu })
+        let (root, firecracker) = (dir.path().to_owned(), node.home.join("firecracker/firecracker"));
+        Ok(Self { dir, root, floor: Floor::Bare, host, record, firecracker, qemu })
+    }
+
+    pub fn is_firecracker(&self) -> bool {
+        self.host.vmm() == Vmm::Firecracker
+    }
+
+    /// Does what [`Self::restore`] does, for another kind of floor.
+    pub async fn restore_as(&self, floor: Floor) -> Result<Duration> {
+        self.sibling(floor)?.restore().await
     }
 
     /// The floor: from the VMM's start until the first command's result.
@@ -106,7 +131,7 @@ impl ByHand {
                 send(client.put("http://localhost/snapshot/create").json(&create)).await?;
             }
             Control::Qemu(mut qmp) => {
-                qmp.give("out", File::create(self.dir.path().join(FULL_STATE))?.as_fd()).await?;
+                qmp.give("out", File::create(self.root.join(FULL_STATE))?.as_fd()).await?;
                 let events = json!({"capabilities": [{"capability": "events", "state": true}]});
                 qmp.call("migrate-set-capabilities", events).await?;
                 qmp.call("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40})).await?;
@@ -118,18 +143,18 @@ impl ByHand {
         let took = started.elapsed();
         vmm.kill().await?;
         for name in [FULL_STATE, FULL_MEMORY] {
-            let _ = fs::remove_file(self.dir.path().join(name));
+            let _ = fs::remove_file(self.root.join(name));
         }
         Ok(took)
     }
 
     /// So many restores at once, each from a thread, a network and a folder of its own, until all have a result.
-    pub fn burst(&self, count: usize) -> Result<Duration> {
+    pub fn burst(&self, count: usize, floor: Floor) -> Result<Duration> {
         let (all_ready, all_done) = (Barrier::new(count), Barrier::new(count));
         let one = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let prepared = runtime.map_err(Into::into).and_then(|runtime| {
-                let sibling = self.sibling()?;
+                let sibling = self.sibling(floor)?;
                 Ok::<_, anyhow::Error>((runtime.block_on(sibling.prepare())?, sibling, runtime))
             });
             all_ready.wait();
@@ -150,13 +175,17 @@ impl ByHand {
         Ok(ended - began)
     }
 
-    fn sibling(&self) -> Result<Self> {
-        let dir = tempfile::tempdir_in(self.dir.path())?;
+    fn sibling(&self, floor: Floor) -> Result<Self> {
+        let dir = tempfile::tempdir_in(&self.root)?;
+        // The jailer requires this layout.
+        let root = dir.path().join("firecracker").join(JAIL_ID).join("root");
+        fs::create_dir_all(&root)?;
         for name in [MEMORY, DISK, STATE] {
-            std::os::unix::fs::symlink(self.dir.path().join(name), dir.path().join(name))?;
+            fs::hard_link(self.root.join(name), root.join(name))?;
+            fs::set_permissions(root.join(name), fs::Permissions::from_mode(0o666))?;
         }
         let (host, record) = (self.host.clone(), self.record.clone());
-        Ok(Self { dir, host, record, firecracker: self.firecracker.clone(), qemu: self.qemu.clone() })
+        Ok(Self { dir, root, floor, host, record, firecracker: self.firecracker.clone(), qemu: self.qemu.clone() })
     }
 
     async fn restored(&self) -> Result<Restored> {
@@ -173,18 +202,21 @@ impl ByHand {
     async fn restore_for(&self, envd: &Envd) -> Result<Restored> {
         let started = Instant::now();
         let (vmm, control);
-        if self.host.vmm() == Vmm::Firecracker {
+        if self.is_firecracker() {
             vmm = self.spawn_firecracker(&[])?;
             let client =
-                reqwest::Client::builder().tls_certs_only([]).unix_socket(self.dir.path().join(API_SOCKET)).build()?;
+                reqwest::Client::builder().tls_certs_only([]).unix_socket(self.root.join(API_SOCKET)).build()?;
             let memory = json!({"backend_type": "File", "backend_path": MEMORY});
-            let load = json!({"snapshot_path": STATE, "mem_backend": memory, "resume_vm": true});
+            let load = json!({
+                "snapshot_path": STATE, "mem_backend": memory, "resume_vm": true,
+                "track_dirty_pages": self.floor != Floor::Untracked,
+            });
             drop(self.api_socket().await?);
             send(client.put("http://localhost/snapshot/load").json(&load)).await?;
             control = Control::Firecracker(client);
         } else {
             // Left open across the exec, for QEMU to load.
-            let state = rustix::fs::open(self.dir.path().join(STATE), OFlags::RDONLY, Mode::empty())?;
+            let state = rustix::fs::open(self.root.join(STATE), OFlags::RDONLY, Mode::empty())?;
             let source = format!("fd:{}", state.as_raw_fd());
             vmm = self.spawn(&self.qemu.iter().map(|word| word.replace("defer", &source)).collect::<Vec<_>>())?;
             control = Control::Qemu(Qmp::start(self.api_socket().await?).await?);
@@ -198,14 +230,14 @@ impl ByHand {
         let (_visit, envd) = self.prepare().await?;
         let started = Instant::now();
         let mut vmm;
-        if self.host.vmm() == Vmm::Firecracker {
+        if self.is_firecracker() {
             let machine = json!({
                 "machine-config": {"vcpu_count": self.record.cpu_count, "mem_size_mib": self.record.memory_mib},
                 "boot-source": {"kernel_image_path": KERNEL, "initrd_path": INITRD, "boot_args": self.host.boot_args},
                 "drives": [{"drive_id": "disk", "path_on_host": DISK, "is_root_device": false}],
                 "network-interfaces": [{"iface_id": "net", "host_dev_name": TAP, "guest_mac": GUEST_MAC}],
             });
-            fs::write(self.dir.path().join("machine.json"), machine.to_string())?;
+            fs::write(self.root.join("machine.json"), machine.to_string())?;
             vmm = self.spawn_firecracker(&["--config-file", "machine.json"])?;
         } else {
             let anonymous = format!("memory-backend-ram,id=ram,size={}M", self.record.memory_mib);
@@ -248,7 +280,7 @@ impl ByHand {
         ] {
             run(Command::new("ip").args(command.split(' ')))?;
         }
-        let _ = fs::remove_file(self.dir.path().join(API_SOCKET));
+        let _ = fs::remove_file(self.root.join(API_SOCKET));
         tokio::time::sleep(SETTLE).await;
         // Until it is given an identity, a guest wants no token.
         let nobody = Sandbox { id: "none".to_owned(), token: "none".to_owned() };
@@ -259,20 +291,38 @@ impl ByHand {
 
     fn spawn_firecracker(&self, more: &[&str]) -> Result<Child> {
         let program = self.firecracker.to_string_lossy();
-        let words = [&*program, "--api-sock", API_SOCKET, "--level", "Warning"].into_iter().chain(more.iter().copied());
-        self.spawn(&words.map(str::to_owned).collect::<Vec<_>>())
+        let (jailer, base) = (self.firecracker.with_file_name("jailer"), self.dir.path().to_string_lossy());
+        let jailer = jailer.to_string_lossy();
+        let start: &[&str] = match self.floor {
+            Floor::Jailed => &[
+                &jailer,
+                "--id",
+                JAIL_ID,
+                "--exec-file",
+                &program,
+                "--uid",
+                NOBODY,
+                "--gid",
+                NOBODY,
+                "--chroot-base-dir",
+                &base,
+                "--",
+            ],
+            Floor::Bare | Floor::Untracked => &[&program],
+        };
+        let words = [start, &["--api-sock", API_SOCKET, "--level", "Warning"], more].concat();
+        self.spawn(&Vec::from_iter(words.into_iter().map(str::to_owned)))
     }
 
     fn spawn(&self, words: &[String]) -> Result<Child> {
         let mut command = tokio::process::Command::new(&words[0]);
-        command.args(&words[1..]).current_dir(&self.dir).stdin(Stdio::null()).stdout(Stdio::null());
+        command.args(&words[1..]).current_dir(&self.root).stdin(Stdio::null()).stdout(Stdio::null());
         Ok(command.kill_on_drop(true).spawn()?)
     }
 
     /// Polls as often as the daemon does.
     async fn api_socket(&self) -> Result<UnixStream> {
-        aenv_integration_tests::eventually(async || Ok(UnixStream::connect(self.dir.path().join(API_SOCKET)).await?))
-            .await
+        aenv_integration_tests::eventually(async || Ok(UnixStream::connect(self.root.join(API_SOCKET)).await?)).await
     }
 }
 

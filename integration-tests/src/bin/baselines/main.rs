@@ -33,9 +33,10 @@ const INTERPRETER: &str = "code-interpreter-v1";
 const PROXY: &str = "proxy";
 const FILES: &str = "files";
 /// With what each measures.
-const LOADS: [(&str, &str); 10] = [
+const LOADS: [(&str, &str); 11] = [
     ("pools", "Creates from full pools and from empty ones"),
-    ("burst", "64 creates at once"),
+    ("forks", "Forks of `base` with full pools and with empty ones"),
+    ("burst", "Many creates at once"),
     ("idle", "Memory and CPU of 50 idle sandboxes"),
     ("freed", "Memory that a guest frees"),
     ("overcommit", "32 idle sandboxes that hold data"),
@@ -56,6 +57,9 @@ struct Arguments {
     /// Creates of each template, by the node and by hand in turn.
     #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..))]
     restores: u32,
+    /// The creates in a burst.
+    #[arg(long, default_value_t = 64, value_parser = value_parser!(u16).range(1..))]
+    burst: u16,
     /// Cold boots of each template.
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
     boots: u32,
@@ -90,7 +94,7 @@ fn direct_url() -> String {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Arguments { only, restores, boots, commands, file_mib, sizes, json } = Arguments::parse();
+    let Arguments { only, restores, burst, boots, commands, file_mib, sizes, json } = Arguments::parse();
     let named: Vec<Group> = only.iter().filter_map(|name| Group::from_str(name, false).ok()).collect();
     let groups = if only.is_empty() { Group::value_variants() } else { &named };
     let plan = Plan { groups, template: BASE, fork_template: INTERPRETER, sizes };
@@ -115,13 +119,14 @@ async fn main() -> Result<()> {
             None => creates::cold_boots(ByHand::copy(&node, INTERPRETER).await?, INTERPRETER, boots).await?,
         });
     }
-    let states = states::run(&node, &plan, cold_boot).await?;
+    let states = bursts::with_default_pool(&node, states::run(&node, &plan, cold_boot)).await?;
     let (mut figures, rounds) = (Figures::default(), sizes.heavy_rounds);
     for (name, _) in LOADS.into_iter().filter(|(name, _)| is_wanted(name)) {
         eprintln!("Measuring: {name}");
         match name {
             "pools" => bursts::pools(&node, restores, &mut figures).await?,
-            "burst" => bursts::at_once(&node, 64, rounds, &mut figures).await?,
+            "forks" => bursts::forks(&node, sizes.children, rounds, &mut figures).await?,
+            "burst" => bursts::at_once(&node, burst.into(), rounds, &mut figures).await?,
             "idle" => density::idle(&node, 50, &mut figures).await?,
             "freed" => density::freed(&node, &mut figures).await?,
             "overcommit" => density::overcommit(&node, 32, &mut figures).await?,

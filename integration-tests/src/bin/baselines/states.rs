@@ -7,6 +7,7 @@ use aenv_integration_tests::TestNode;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::bursts::pool_at_rest;
 use crate::by_hand::ByHand;
 
 #[derive(Serialize)]
@@ -42,6 +43,7 @@ pub async fn run(node: &TestNode, plan: &Plan<'_>, cold_boot: Option<Summary>) -
     }
     let (mut full, mut floor, mut chain_floor) = (Vec::new(), Vec::new(), Vec::new());
     let beside = async |group| {
+        pool_at_rest(node).await?;
         match (group, &by_hand) {
             (Group::Capture, Some(by_hand)) => full.push(by_hand.full_snapshot().await?),
             (Group::Restore, Some(by_hand)) => floor.push(by_hand.restore().await?),
@@ -61,7 +63,7 @@ fn ratios(states: &States, baselines: &Baselines) -> Vec<Ratio> {
     let mut ratios = Vec::new();
     if let (Some(capture), Some(full)) = (&states.capture, baselines.full_snapshot) {
         for (name, times) in [("snapshot", capture.snapshot), ("pause", capture.pause)] {
-            ratios.push(Ratio::of_medians(format!("full snapshot / {name}"), full, times).at_least(20.0));
+            ratios.push(Ratio::of_medians(format!("full snapshot / {name}"), full, times).at_least(50.0));
         }
         // Firecracker's full snapshot waits for the disk, so there this is the like-for-like figure.
         ratios.push(Ratio::of_medians(
@@ -75,7 +77,7 @@ fn ratios(states: &States, baselines: &Baselines) -> Vec<Ratio> {
     for ((place, resume, rollback), floor) in fresh.into_iter().chain(end.zip(baselines.chain_floor)) {
         for (name, times) in [("resume", resume), ("rollback", rollback)] {
             let name = format!("{name} to first result{place} / floor");
-            ratios.push(Ratio::of_medians(name, times.first_result, floor).at_most(1.3));
+            ratios.push(Ratio::of_medians(name, times.first_result, floor).at_most(1.0));
         }
     }
     if let (Some(fork), Some(cold)) = (&states.fork, baselines.cold_boot) {

@@ -1,4 +1,4 @@
-//! VMs that are made ahead of creates, as many as were lately asked for at once. None has had a tenant, and none
+//! VMs that are made ahead of starts, as many as were lately asked for at once. None has had a tenant, and none
 //! has a record, so the next server destroys them.
 
 mod demand;
@@ -20,7 +20,7 @@ use super::memory::MemoryPressure;
 use super::start_queue::StartQueue;
 use crate::model::{OPERATION, Result, VmId, VmSize};
 use crate::storage::{ManifestEntry, ManifestRef};
-use crate::vm::{Restored, Vm, VmContext};
+use crate::vm::{Restored, Start, Vm, VmContext};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(10);
@@ -38,6 +38,8 @@ enum Kind {
 struct Queue {
     demand: Demand,
     manifest_ref: Weak<ManifestEntry>,
+    /// Whether the guest has turned out to be one that must not wait in the pool.
+    is_unfit: bool,
     vms: VecDeque<(Instant, PooledVm)>,
 }
 
@@ -45,7 +47,7 @@ impl Queue {
     /// A task's group of rollouts comes once, and then the next image. So a template is hot only with its second wave.
     fn target(&self, kind: &Kind) -> usize {
         match kind {
-            Kind::Restored(_) if self.manifest_ref.strong_count() == 0 => 0,
+            Kind::Restored(_) if self.is_unfit || self.manifest_ref.strong_count() == 0 => 0,
             Kind::Restored(_) => self.demand.reached_by(2),
             Kind::Prepared(_) => self.demand.reached_by(1),
         }
@@ -72,7 +74,7 @@ pub struct PoolStatus {
     pub size: usize,
     pub sandboxes: usize,
     pub prepared_vms: usize,
-    /// The counts cover the creates and forks since the server started.
+    /// The counts cover the starts since the server started.
     pub sandboxes_taken: u64,
     pub prepared_vms_taken: u64,
     pub misses: u64,
@@ -83,13 +85,13 @@ impl WarmPool {
         Self { context, admission, start_queue, size, queues: Mutex::default(), takes: Default::default() }
     }
 
-    /// Notes a start, and gives what suits it best. `is_shared` says that others may follow from the same state.
-    pub fn take(&self, manifest_ref: &ManifestRef, is_shared: bool, asked: Instant) -> Option<PooledVm> {
-        let manifest = manifest_ref.manifest();
-        if self.size == 0 || manifest.memory.is_none() {
+    /// Notes a start, and gives what suits it best. Only a [`Start::Shared`] can get a VM that is restored already.
+    pub fn take(&self, manifest_ref: &ManifestRef, start: Start, asked: Instant) -> Option<PooledVm> {
+        let manifest = manifest_ref.intact_manifest().ok()?;
+        if self.size == 0 || start == Start::Boot || manifest.memory.is_none() {
             return None;
         }
-        let restored = is_shared.then(|| Kind::Restored(manifest_ref.key.clone()));
+        let restored = (start == Start::Shared).then(|| Kind::Restored(manifest_ref.key.clone()));
         let prepared = manifest.drives.is_empty().then_some(Kind::Prepared(manifest.size));
         let mut queues = self.queues.lock();
         let pooled = restored.into_iter().chain(prepared).find_map(|kind| {
@@ -145,14 +147,13 @@ impl WarmPool {
         Vm::for_sandbox(&self.context, VmId::random(), CancellationToken::new())
     }
 
-    /// Refills the pool and never returns. It prepares nothing while a start is under way.
+    /// Refills the pool and never returns. It uses only the CPUs that starts leave to it.
     pub(crate) async fn keep_filled(self: Arc<Self>) {
-        let at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
         loop {
             let is_wanted = !self.admission.is_draining() && self.admission.memory.pressure() == MemoryPressure::Low;
             let destroy = async |pooled: PooledVm| drop(pooled.vm.destroy().await);
             stream::iter(self.surplus(is_wanted)).for_each_concurrent(DESTROYS_AT_ONCE, destroy).await;
-            let orders = self.next_orders(if is_wanted && self.start_queue.is_quiet() { at_once } else { 0 });
+            let orders = self.next_orders(if is_wanted { self.start_queue.spare_cpus() } else { 0 });
             if orders.is_empty() {
                 tokio::time::sleep(INTERVAL).await;
             }
@@ -169,7 +170,13 @@ impl WarmPool {
     async fn make_vm(&self, kind: Kind, manifest_ref: Weak<ManifestEntry>) -> Result<()> {
         let vm = self.new_vm();
         let restored = match (&kind, manifest_ref.upgrade()) {
-            (Kind::Restored(_), Some(manifest_ref)) => Some(vm.restore_ahead(&manifest_ref).await?),
+            (Kind::Restored(_), Some(manifest_ref)) => match vm.restore_ahead(&manifest_ref).await? {
+                None => {
+                    self.queues.lock().entry(kind).or_default().is_unfit = true;
+                    return Ok(());
+                }
+                restored => restored,
+            },
             (Kind::Restored(_), None) => return Ok(()),
             (Kind::Prepared(size), _) => vm.prepare(*size).await.map(|()| None)?,
         };

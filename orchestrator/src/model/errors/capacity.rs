@@ -22,6 +22,11 @@ pub enum CapacityError {
         "that would take team {team} over its quota of {what}, which is {most}; use less, or ask the operator for more"
     )]
     OverQuota { team: Team, what: &'static str, most: u64 },
+    #[error(
+        "the guest has changed more memory than the {space_mib} MiB that the host has left to capture it; it runs on, \
+         so end other sandboxes and try again, or keep only its disk"
+    )]
+    CaptureTooLarge { space_mib: u64 },
     #[error("this node is being drained; use another, or run `aenv node reopen`")]
     Draining,
     /// Trying again shortly will do.
@@ -34,7 +39,7 @@ impl CapacityError {
         match self {
             Self::OverQuota { .. } => ErrorKind::Forbidden,
             Self::NodeFull(_) | Self::TeamFull { .. } | Self::ShortOfMemory { .. } => ErrorKind::Full,
-            Self::Draining | Self::Busy(_) => ErrorKind::Unavailable,
+            Self::CaptureTooLarge { .. } | Self::Draining | Self::Busy(_) => ErrorKind::Unavailable,
         }
     }
 }

@@ -15,6 +15,13 @@ pub enum VmError {
     Connect { port: u16, source: io::Error },
     #[error("the VMM failed at {step}: {cause}")]
     Vmm { step: String, cause: String },
+    #[error(
+        "one of its vCPUs did not stop within 30 seconds, after which Firecracker cannot capture it; \
+         the vCPU probably waited for its memory, so check the store"
+    )]
+    StuckVcpu,
+    #[error("the host's memory ran out while Firecracker saved the guest's changed pages; try again")]
+    NoSpaceForPages,
     #[error("the guest agent failed at {step}: {cause}")]
     Agent { step: &'static str, cause: String },
     /// The agent answered, with this reason.
@@ -41,12 +48,13 @@ impl VmError {
                 cause.kind()
             }
             Self::Refused { step: "/layer" | "/prepare" | "/volumes", .. } => ErrorKind::Invalid,
-            Self::Unresponsive(_) => ErrorKind::Unavailable,
+            Self::Unresponsive(_) | Self::NoSpaceForPages => ErrorKind::Unavailable,
             Self::Agent { .. } | Self::Refused { .. } => ErrorKind::GuestFailed,
             Self::TooSlow(_) => ErrorKind::TimedOut,
             Self::PortClosed(_)
             | Self::Connect { .. }
             | Self::Vmm { .. }
+            | Self::StuckVcpu
             | Self::Stopped
             | Self::Vanished
             | Self::Storage(_)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tracing::instrument;
 
-use super::{SandboxActor, State};
+use super::{SandboxActor, State, unless_fenced};
 use crate::concurrency::Pinned;
 use crate::model::{Checkpoint, CheckpointId, CheckpointKind, EventKind, OPERATION, Result, VmError};
 use crate::sandbox::dependencies::{AgentRequest, SandboxVm, Vms};
@@ -76,8 +76,18 @@ impl<V: Vms> SandboxActor<V> {
         if let State::Paused(paused) = &self.state {
             return Ok(paused.manifest.clone());
         }
-        let run = self.state.run_mut().ok_or(VmError::Stopped)?;
-        let capture = run.vm.capture(&self.info.outline(), memory, &mut run.vcpus_are_stopped).await?;
+        let (run, outline) = (self.state.run_mut().ok_or(VmError::Stopped)?, self.info.outline());
+        let turn =
+            match unless_fenced(&*self.shared.ownership, &self.info, run.vm.wait_to_capture(&outline, memory)).await {
+                Ok(turn) => turn?,
+                // The guest must not run during the rest of the wait.
+                Err(_) => {
+                    run.vcpus_are_stopped = true;
+                    run.vm.stop_vcpus().await?;
+                    run.vm.wait_to_capture(&outline, memory).await?
+                }
+            };
+        let capture = run.vm.capture(turn, &outline, &mut run.vcpus_are_stopped).await?;
         self.vms.sync_volumes_soon(&self.info);
         // The operation's commit saves this, or else a later one.
         Arc::make_mut(&mut self.info).position.added_bytes += capture.added_bytes;

@@ -81,7 +81,7 @@ impl<V: Vms> SandboxActor<V> {
     /// Leaves the copy in `starting`. After a failure that VM is gone.
     async fn load_copy_and_commit(&mut self) -> Result<(SandboxInfo, ManifestRef)> {
         let manifest = self.capture(true).await?;
-        let (vm, _) = self.next_vm();
+        let vm = self.vms.new_vm(self.handle.interrupt.token().child_token());
         let info = SandboxInfo { state: RecordedState::Running { vm: vm.id().clone() }, ..self.draft() };
         let former = &self.state.run().ok_or(VmError::Stopped)?.vm;
         self.starting.insert(vm).load_beside(former, &manifest).await?;

@@ -36,7 +36,6 @@ use futures_util::FutureExt;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span};
 
@@ -48,7 +47,7 @@ use super::dependencies::{AgentRequest, Dependencies, Ownership, SandboxVm, Vms}
 use super::handle::Sandbox;
 use crate::concurrency::Pinned;
 use crate::model::{
-    Checkpoint, ClusterError, DaemonError, Disconnect, Error, EventKind, OnTimeout, Result, SandboxInfo, VmError, VmId,
+    Checkpoint, ClusterError, DaemonError, Disconnect, Error, EventKind, OnTimeout, Result, SandboxInfo, VmError,
     later, stage, time_between,
 };
 
@@ -312,12 +311,6 @@ impl<V: Vms> SandboxActor<V> {
         self.retiring.close();
         self.retiring.wait().await;
         self.retiring.reopen();
-    }
-
-    /// Names the sandbox's next VM, and returns the token that aborts it.
-    fn next_vm(&self) -> (V::Vm, CancellationToken) {
-        let (id, abort) = (VmId::next_of(&self.info.id), self.handle.interrupt.token().child_token());
-        (self.vms.new_vm(id, abort.clone()), abort)
     }
 
     /// Does nothing to a paused sandbox.

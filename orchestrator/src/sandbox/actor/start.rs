@@ -149,8 +149,8 @@ impl<V: Vms> SandboxActor<V> {
     /// Leaves the VM in `starting`. After a failure that VM is gone.
     async fn start_and_commit(&mut self, restart: &mut Restart) -> Result<()> {
         let (Restart { manifest, start, new_identity, info, timeout }, shared) = (restart, self.shared.clone());
-        let (vm, abort) = self.next_vm();
-        let vm = self.starting.insert(vm);
+        let abort = self.handle.interrupt.token().child_token();
+        let vm = self.starting.insert(self.vms.vm_for(manifest, *start, abort.clone()));
         let started = {
             let mut starting = vm.start_as(info, manifest, *start, *new_identity);
             match unless_fenced(&*shared.ownership, info, &mut starting).await {

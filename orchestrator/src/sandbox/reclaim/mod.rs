@@ -15,7 +15,7 @@ use super::Sandbox;
 use super::actor::Command;
 use super::index::Label;
 use super::service::SandboxService;
-use crate::capacity::{MemoryPressure, host_memory};
+use crate::capacity::MemoryPressure;
 use crate::model::{Error, RecordedState, Result, SandboxId};
 
 /// Between two looks at the host's memory.
@@ -48,7 +48,7 @@ impl SandboxService {
         };
         let (policy, (activities, actions, under_way)) =
             (ReclaimPolicy { idle_after, vmm_bytes: vmm_mib << 20 }, Default::default());
-        let reclaims_at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(CPUS_PER_RECLAIM);
+        let reclaims_at_once = aenv_host::cpu_count().div_ceil(CPUS_PER_RECLAIM);
         let mut reclaimer = Reclaimer { service: self, policy, reclaims_at_once, activities, actions, under_way };
         let mut next_look = Instant::now();
         loop {
@@ -87,8 +87,8 @@ impl Reclaimer {
             }
         }
         self.activities.retain(|id, _| running.contains(id));
-        let largest = self.activities.values().map(|(_, activity)| self.capture_mib(activity)).max();
-        self.service.shared.admission.memory.set_capture_mib(largest.unwrap_or(0));
+        let guest = |(_, activity): &(_, Activity)| (activity.load.private_bytes >> 20, self.capture_mib(activity));
+        self.service.shared.admission.memory.set_guests(&Vec::from_iter(self.activities.values().map(guest)));
     }
 
     /// Firecracker first copies what has changed to a tmpfs, freed pages too.
@@ -135,10 +135,11 @@ impl Reclaimer {
         for (id, sandbox, activity, action) in due {
             if is_reclaim(action) {
                 let can_wait = pressure == MemoryPressure::Low
-                    && (!self.service.vms.start_queue.is_quiet() || sandbox.last_request() > activity.busy_at);
+                    && (self.service.vms.start_queue.spare_cpus() <= at_work
+                        || sandbox.last_request() > activity.busy_at);
                 if at_work >= self.reclaims_at_once
                     || can_wait
-                    || claimed_mib + self.capture_mib(activity) > host_memory().1
+                    || claimed_mib + self.capture_mib(activity) > aenv_host::memory_mib().1
                 {
                     continue;
                 }

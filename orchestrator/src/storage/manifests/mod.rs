@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use aenv_proto::daemon::{Blobs, Empty, Inventory};
+use aenv_proto::daemon::{BLOBS_STORED_AT_ONCE, Blobs, Empty, Inventory};
 use aenv_service::tasks::spawn_background;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock, Semaphore};
@@ -137,7 +137,7 @@ impl Storage {
     ) -> Result<(Arc<Self>, LoadedManifests)> {
         let rows: Vec<(String, Manifest)> = catalog.all(Table::Manifests).await?;
         let (register, captures, adoptions, tidying, unmergeable, changed) = Default::default();
-        let persisting = Semaphore::new(1);
+        let persisting = Semaphore::new(BLOBS_STORED_AT_ONCE);
         let storage = Arc::new(Self {
             daemon,
             catalog,

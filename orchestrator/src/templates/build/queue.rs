@@ -26,7 +26,7 @@ pub struct Permit {
 
 impl Queue {
     pub fn for_this_host() -> Self {
-        Self::new(std::thread::available_parallelism().map_or(1, usize::from).max(MIN_GUESTS))
+        Self::new(aenv_host::cpu_count().max(MIN_GUESTS))
     }
 
     fn new(guests: usize) -> Self {

@@ -87,7 +87,7 @@ impl BuildWorker<'_> {
         let hang_up = async { Agent::connect(&vm.connector).await?.hang_up().await };
         vm.while_alive(WARM_UP_LIMIT, hang_up).await?;
         tokio::time::sleep(SETTLING).await;
-        Ok(vm.capture(outline, true, &mut false).await?.manifest_ref)
+        Ok(vm.capture_whole(outline).await?.manifest_ref)
     }
 
     async fn start_up(&self, vm: &Vm, startup: &Startup) -> Result<()> {

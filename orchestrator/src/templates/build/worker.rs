@@ -162,7 +162,7 @@ impl<'a> BuildWorker<'a> {
         let capture = async |agent: Agent| {
             drop(agent);
             tokio::time::sleep(SETTLING).await;
-            vm.capture(&empty, true, &mut false).await
+            vm.capture_whole(&empty).await
         };
         let manifest_ref = vm.boot(&empty, true, capture).await?.manifest_ref;
         vm.destroy().await;

@@ -1,25 +1,28 @@
 //! One run of a VMM.
 
+mod capture;
 mod start;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use aenv_egress::{Outside, Policy};
-use aenv_proto::daemon::{self as wire, CaptureRequest, Console, Host};
+use aenv_proto::daemon::{Console, Host};
 use aenv_proto::guest::{Protocol, VolumeMount};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+pub use self::capture::{Capture, CaptureTurn};
 pub use self::start::{Restored, Start};
+use super::capture_queue::CaptureQueue;
 use super::connector::GuestConnector;
 use super::egress::EgressPort;
 use super::mounts::VolumeMounter;
 use super::vmm::{DiskRate, Driver};
 use crate::daemon::{Daemon, vm_id};
-use crate::model::{Drive, Error, Manifest, Memory, Result, Team, VmError, VmId, stage};
-use crate::storage::{ManifestRef, RemoteStorage, Storage};
+use crate::model::{Error, Result, Team, VmError, VmId, stage};
+use crate::storage::{RemoteStorage, Storage};
 
 /// A capture takes as long as copying the memory that has changed.
 const CAPTURE_LIMIT: Duration = Duration::from_secs(600);
@@ -34,6 +37,7 @@ pub struct VmContext {
     pub remote: Arc<RemoteStorage>,
     pub outside: Arc<Outside>,
     pub volumes: VolumeMounter,
+    pub captures: Arc<CaptureQueue>,
     /// The limit on each disk of a sandbox. The VMs of builds have none.
     pub disk_rate: DiskRate,
 }
@@ -51,19 +55,19 @@ pub struct Vm {
     pub abort: CancellationToken,
     /// Its slot's packets may still go to a predecessor.
     lacks_slot: AtomicBool,
-}
-
-pub struct Capture {
-    pub manifest_ref: ManifestRef,
-    pub added_bytes: u64,
+    /// The bytes into which its changed pages did not fit at the last capture, or 0.
+    space_that_was_too_little: AtomicU64,
+    /// This is cancelled once the VMM can no longer stop or resume the guest.
+    stuck: CancellationToken,
 }
 
 impl Vm {
     /// Starts nothing.
     pub fn new(context: &VmContext, id: VmId, abort: CancellationToken) -> Self {
         let connector = GuestConnector::new(context.daemon.clone(), id.clone());
-        let (egress, disk_rate, driver, lacks_slot) = Default::default();
-        Self { connector, id, egress, context: context.clone(), disk_rate, driver, abort, lacks_slot }
+        let (egress, disk_rate, driver, lacks_slot, space_that_was_too_little, stuck) = Default::default();
+        let context = context.clone();
+        Self { connector, id, egress, context, disk_rate, driver, abort, lacks_slot, space_that_was_too_little, stuck }
     }
 
     /// Describes the VM of a sandbox, whose disks have a rate limit. This starts nothing.
@@ -98,52 +102,6 @@ impl Vm {
         Ok(())
     }
 
-    /// Stops the guest, and takes what it has changed. Whatever the outcome, `stopped` then says if it has to be let go on.
-    /// `outline` gives all of the manifest but its data.
-    pub async fn capture(&self, outline: &Manifest, memory: bool, stopped: &mut bool) -> Result<Capture> {
-        let steps = async {
-            // Nothing is flushed here. The stage has that name in the released metrics.
-            stage!("flush", self.context.daemon.rpc().prepare_capture(vm_id(&self.id)))?;
-            let mut driver = self.take_driver().await?;
-            *stopped = true;
-            stage!("stop", driver.stop())?;
-            if !memory {
-                self.put_back(driver);
-                return stage!("capture", self.capture_disk(outline));
-            }
-            let _capturing = self.context.storage.capturing().await;
-            let captured = stage!("capture", driver.save(self.take_layers(true)));
-            // It is the daemon that is more likely to fail.
-            if !matches!(captured, Err(Error::Vm(VmError::Vmm { .. }))) {
-                self.put_back(driver);
-            }
-            let mut captured = captured?;
-            let state = self.context.daemon.rpc().collect_state(vm_id(&self.id)).await?.into_inner();
-            let layers = std::mem::take(&mut captured.memory_layers);
-            // The VMM may have been upgraded since this VM, or this server, started.
-            let fingerprint = captured.fingerprint.take().unwrap_or_else(|| self.context.host.fingerprint.clone());
-            captured.added_bytes += state.bytes;
-            Ok(self.keep(outline, captured, Some(Memory { layers, device_state: state.id, fingerprint })))
-        };
-        self.within(CAPTURE_LIMIT, steps).await
-    }
-
-    /// Captures the disks of a guest that is stopped, or is known to write nothing.
-    pub async fn capture_disk(&self, outline: &Manifest) -> Result<Capture> {
-        let _capturing = self.context.storage.capturing().await;
-        Ok(self.keep(outline, self.take_layers(false).await?, None))
-    }
-
-    fn keep(&self, outline: &Manifest, captured: wire::Captured, memory: Option<Memory>) -> Capture {
-        let wire::Captured { disk_layers, drive_layers, added_bytes, .. } = captured;
-        let drives =
-            outline.drives.iter().zip(drive_layers).map(|(drive, stack)| Drive { layers: stack.ids, ..*drive });
-        let empty = Manifest { protocol: outline.protocol, ..Manifest::new(outline.size, outline.image.clone()) };
-        let manifest_ref =
-            self.context.storage.keep(Manifest { disk_layers, memory, drives: drives.collect(), ..empty });
-        Capture { manifest_ref, added_bytes }
-    }
-
     pub async fn stop(&self) -> Result<()> {
         let steps = async {
             let mut driver = self.take_driver().await?;
@@ -165,7 +123,22 @@ impl Vm {
     /// Runs `steps` until they end, `limit` passes or the VM is no longer wanted.
     pub async fn within<T>(&self, limit: Duration, steps: impl Future<Output = Result<T>>) -> Result<T> {
         let outcome = self.abort.run_until_cancelled(tokio::time::timeout(limit, steps)).await;
+        if let Some(Ok(Err(Error::Vm(VmError::StuckVcpu)))) = outcome {
+            self.stuck.cancel();
+        }
         outcome.ok_or(VmError::Stopped)?.unwrap_or(Err(VmError::TooSlow(limit).into()))
+    }
+
+    /// Resolves, with the cause, when the VM has ended or is of no more use.
+    pub fn exit(&self) -> impl Future<Output = Error> + use<> {
+        let (daemon, id, stuck) = (self.context.daemon.clone(), self.id.clone(), self.stuck.clone());
+        async move {
+            match stuck.run_until_cancelled(daemon.wait(&id)).await {
+                Some(Some(console)) => explain(VmError::Stopped.into(), console),
+                Some(None) => VmError::Vanished.into(),
+                None => VmError::StuckVcpu.into(),
+            }
+        }
     }
 
     /// Works like [`Self::within`], and also ends when the VMM exits.
@@ -181,10 +154,6 @@ impl Vm {
         let console = self.context.daemon.destroy(&self.id).await;
         self.context.storage.tidy_soon();
         console
-    }
-
-    async fn take_layers(&self, memory: bool) -> Result<wire::Captured> {
-        Ok(self.context.daemon.rpc().capture(CaptureRequest { id: self.id.to_string(), memory }).await?.into_inner())
     }
 
     async fn take_driver(&self) -> Result<Driver> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use aenv_egress::Router;
-use aenv_proto::daemon::{self as wire, Snapshot, StartVmRequest, Started};
+use aenv_proto::daemon::{self as wire, Snapshot, StartVmRequest, Started, Vmm};
 use aenv_proto::guest::ImageSettings;
 
 use super::{Vm, explain};
@@ -128,16 +128,31 @@ impl Vm {
     }
 
     /// Restores a guest that is nobody's yet and has no way out, and stops it again.
-    pub async fn restore_ahead(&self, manifest_ref: &ManifestRef) -> Result<Restored> {
+    ///
+    /// Firecracker lets a stopped guest's clock run on, so the timers of its programs would fire early. A guest that has
+    /// any programs is therefore destroyed again, and the result is `None`.
+    pub async fn restore_ahead(&self, manifest_ref: &ManifestRef) -> Result<Option<Restored>> {
         let (manifest, template) = (manifest_ref.intact_manifest()?, manifest_ref.is_template());
         let request = StartVmRequest { template, ..self.restore_request(&manifest, memory_of(&manifest)?) };
         let steps = async |started| {
             let (mut agent, restored) = self.restore_offline(self.restore(&manifest, started), template).await?;
-            // A rehearsal, which faults in what the real one needs.
+            // A template's interpreter only waits for its first cell.
+            let is_idle = agent.count_programs().await? == Some(u32::from(template && manifest.image.interpreter));
+            if !is_idle && self.context.host.vmm() == Vmm::Firecracker {
+                return Ok(None);
+            }
+            // These are rehearsals, which fault in what the real identity and the first command need.
             agent.identify(&random_id(), BTreeMap::new()).await?;
-            self.stop().await.map(|()| restored)
+            if is_idle && template {
+                agent.rehearse().await?;
+            }
+            self.stop().await.map(|()| Some(restored))
         };
-        self.launch(request, RESTORE_LIMIT, steps).await
+        let restored = self.launch(request, RESTORE_LIMIT, steps).await?;
+        if restored.is_none() {
+            self.destroy().await;
+        }
+        Ok(restored)
     }
 
     /// The rest of a start, after [`Self::restore_ahead`].

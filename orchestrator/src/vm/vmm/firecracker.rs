@@ -8,7 +8,13 @@ use tokio::net::UnixStream;
 
 use super::super::http::{self, Connection};
 use super::{DiskRate, failed};
-use crate::model::{Manifest, Result};
+use crate::model::{Manifest, Result, VmError};
+
+/// What Firecracker says when a vCPU has not answered in 30 seconds. It then takes the late answer for that to its next
+/// request, and so on for ever.
+const VCPU_TIMEOUT: &str = "Failed to message the vCPUs";
+const NO_SPACE: &str = "No space left on device";
+const SAVE: &str = "/snapshot/create";
 
 pub struct Firecracker(Connection);
 
@@ -76,10 +82,14 @@ impl Firecracker {
     /// to the file that is there, so those of a capture that failed later on are still in it.
     pub async fn save(&mut self) -> Result<()> {
         let create = json!({"snapshot_type": "Diff", "snapshot_path": SAVED_STATE, "mem_file_path": SAVED_PAGES});
-        self.call(Method::PUT, "/snapshot/create", create).await
+        self.call(Method::PUT, SAVE, create).await
     }
 
     async fn call(&mut self, method: Method, path: &str, body: Value) -> Result<()> {
-        self.0.call(method, path, http::json(&body)).await.map_err(failed(path))
+        self.0.call(method, path, http::json(&body)).await.map_err(|error| match error.to_string() {
+            text if text.contains(VCPU_TIMEOUT) => VmError::StuckVcpu.into(),
+            text if text.contains(NO_SPACE) && path == SAVE => VmError::NoSpaceForPages.into(),
+            _ => failed(path)(error),
+        })
     }
 }

@@ -24,8 +24,8 @@ use crate::error::{Context, Result};
 /// The most that the kernel reads or writes in one request.
 const MAX_TRANSFER: usize = 1 << 20;
 const MAX_MESSAGE: usize = MAX_TRANSFER + 4096;
-/// Threads are started on demand, and each pins two buffers.
-const MAX_THREADS: usize = 32;
+/// There may be this many threads, or one for each CPU. They are started on demand, and each pins two buffers.
+const MIN_THREAD_LIMIT: usize = 32;
 /// How long a planned exit is put off for reads that wait for a chunk.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
@@ -39,6 +39,7 @@ pub struct Workers {
     answering: RwLock<()>,
     idle: AtomicUsize,
     threads: AtomicUsize,
+    thread_limit: usize,
 }
 
 /// Allocates a buffer that is locked in RAM, because serving a page fault must not cause one. The buffer still works if
@@ -62,6 +63,7 @@ impl Workers {
             answering: RwLock::default(),
             idle: AtomicUsize::new(0),
             threads: AtomicUsize::new(0),
+            thread_limit: MIN_THREAD_LIMIT.max(aenv_host::cpu_count()),
         });
         if adopted && let Err(error) = workers.ask_for_resend() {
             tracing::warn!("requests that a killed daemon had taken stay unanswered before Linux 6.9: {error}");
@@ -110,7 +112,7 @@ impl Workers {
             };
             let was_last = self.idle.fetch_sub(1, Ordering::Relaxed) == 1;
             if was_last
-                && self.threads.load(Ordering::Relaxed) < MAX_THREADS
+                && self.threads.load(Ordering::Relaxed) < self.thread_limit
                 && let Err(error) = self.add_thread()
             {
                 tracing::warn!("cannot start another FUSE thread: {error}");

@@ -76,16 +76,23 @@ impl Device {
         fs::write(&self.marker, vm.as_str()).context(action)?;
         control::set_parameters(self.number, drive.size(), drive.is_read_only()).context(action)?;
         self.queue = Some(queue::start(layout, drive).context(action)?);
-        control::start(self.number).context(action)?;
+        control::start(self.number).context(action)
+    }
 
+    /// `cgroup_mib` is how much page cache the cgroup of the device's writer can hold, if that has a limit.
+    ///
+    /// The kernel keeps the bound as a fraction of what the whole host may leave dirty, and applies that fraction to what
+    /// the writer's cgroup may. So the bound that it is given must be larger by the ratio of the two.
+    pub fn limit_dirty_pages(&self, cgroup_mib: Option<u64>) {
+        let scaled = cgroup_mib.map_or(0, |mib| MAX_DIRTY_BYTES * aenv_host::memory_mib().1 / mib);
+        let name = block_name(self.number);
         let cache = Path::new("/sys/block").join(&name).join("bdi");
         let bounded = fs::write(cache.join("strict_limit"), "1")
-            .and_then(|()| fs::write(cache.join("max_bytes"), MAX_DIRTY_BYTES.to_string()));
+            .and_then(|()| fs::write(cache.join("max_bytes"), scaled.max(MAX_DIRTY_BYTES).to_string()));
         if let Err(error) = bounded {
             // The kernel refuses a bound above its own for the whole host, which then applies.
             tracing::debug!("cannot bound the dirty cache of {name}: {error}");
         }
-        Ok(())
     }
 
     pub fn path(&self) -> PathBuf {

@@ -5,6 +5,7 @@
 
 mod launch;
 mod qemu;
+pub mod tmpfs;
 
 use std::fs::{self, File};
 use std::io;
@@ -214,6 +215,10 @@ impl Jail {
         self.pin(name, FileType::RegularFile)
             .and_then(|(_pinned, path)| File::open(path))
             .context(|| format!("open the {name} file that the VMM of {} saved", self.id))
+    }
+
+    pub fn has_saved(&self, name: &str) -> bool {
+        !fs::symlink_metadata(self.root.join(name)).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
     pub fn remove_saved(&self, name: &str) -> Result<()> {

@@ -38,6 +38,8 @@ pub struct MemoryImage {
     trace: Option<Arc<Trace>>,
     /// The cancellation for readers that are not VMMs, and the number of guards that keep it cancelled.
     kernel_reads: Mutex<(Arc<Cancellation>, usize)>,
+    /// When each read began that waits for a chunk.
+    waiting_reads: Mutex<Vec<Instant>>,
 }
 
 /// While this guard lives, only reads by VMMs wait for chunks.
@@ -65,6 +67,7 @@ impl MemoryImage {
             preload: Mutex::new(false),
             trace: trace.cloned(),
             kernel_reads: Mutex::default(),
+            waiting_reads: Mutex::default(),
         })
     }
 
@@ -126,7 +129,8 @@ impl MemoryImage {
         reader: Option<&FaultDomain>,
     ) -> std::result::Result<(), Errno> {
         let stack = self.stack.read().clone();
-        let Err(error) = read_context.run(on_miss, || contain_panic(|| stack.read_at(buffer, offset))) else {
+        let mut read = || read_context.run(on_miss, || contain_panic(|| stack.read_at(buffer, offset)));
+        let Err(error) = (if on_miss == OnMiss::Wait { self.while_waiting(read) } else { read() }) else {
             return Ok(());
         };
         let errno = Errno::from_raw_os_error(error.errno());
@@ -138,6 +142,24 @@ impl MemoryImage {
             _ => {}
         }
         Err(errno)
+    }
+
+    fn while_waiting<T>(&self, read: impl FnOnce() -> T) -> T {
+        let began = Instant::now();
+        self.waiting_reads.lock().push(began);
+        let outcome = read();
+        let mut waiting = self.waiting_reads.lock();
+        waiting.iter().position(|time| *time == began).map(|index| waiting.swap_remove(index));
+        outcome
+    }
+
+    /// Returns when the reads that wait for a chunk now have ended, or the VM has. Its siblings' reads count too,
+    /// because a VM that needs the same page waits for such a read without making one of its own.
+    pub fn await_waiting_reads(&self, vm: &FaultDomain) {
+        let asked = Instant::now();
+        while self.waiting_reads.lock().iter().any(|began| *began <= asked) && !vm.is_abandoned() {
+            std::thread::sleep((Duration::from_millis(1) + asked.elapsed() / 8).min(Duration::from_millis(100)));
+        }
     }
 
     pub fn fault(&self) -> Option<String> {

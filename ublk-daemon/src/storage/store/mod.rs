@@ -58,11 +58,13 @@ struct Entry {
     open: Weak<Layer>,
     /// There is one source for each [`PageCache`] setting.
     sources: [Weak<SharedSource>; 2],
+    /// This is held while the blob moves out of staging, so that it moves once.
+    storing: Arc<Mutex<()>>,
 }
 
 impl Entry {
     fn new(location: Location, bytes: u64) -> Self {
-        Self { location, bytes, open: Weak::new(), sources: Default::default() }
+        Self { location, bytes, open: Weak::new(), sources: Default::default(), storing: Arc::default() }
     }
 
     fn source(&self, page_cache: PageCache) -> Option<Arc<SharedSource>> {
@@ -102,8 +104,6 @@ pub struct BlobStore {
     stored: PathBuf,
     staged: PathBuf,
     index: Mutex<Index>,
-    /// This is held while blobs move out of staging, so that each moves once.
-    storing: Mutex<()>,
     /// This is held while a remote marker and its entry change.
     marking: Mutex<()>,
 }
@@ -155,7 +155,7 @@ impl BlobStore {
             entries.iter().filter(|(_, entry)| entry.location == Location::Remote).map(|(id, _)| id.bytes()).collect();
         cache.forget_all(|name| !remote.contains(name));
         let (cache, index) = (cache.into(), Index { entries, ..Index::default() }.into());
-        Ok(Self { cache, stored, staged, index, storing: Mutex::default(), marking: Mutex::default() })
+        Ok(Self { cache, stored, staged, index, marking: Mutex::default() })
     }
 
     fn path(&self, id: &BlobId, location: Location) -> PathBuf {
@@ -203,13 +203,20 @@ impl BlobStore {
         removed.context(|| format!("delete {id}"))
     }
 
+    fn free_bytes(&self) -> Result<u64> {
+        let space = rustix::fs::statvfs(&self.stored).context(|| format!("look at {}", self.stored.display()))?;
+        Ok(space.f_bavail.saturating_mul(space.f_frsize))
+    }
+
+    /// Returns how much of the disk is free beyond its reserve.
+    pub fn spare_bytes(&self) -> Result<u64> {
+        Ok(self.free_bytes()?.saturating_sub(RESERVE))
+    }
+
     /// Fails unless the disk has `bytes` to spare. Cached chunks are evicted to make space, as they can be fetched
     /// again.
     pub fn require_space(&self, bytes: u64) -> Result<()> {
-        let lack = || {
-            let space = rustix::fs::statvfs(&self.stored).context(|| format!("look at {}", self.stored.display()))?;
-            Ok::<_, Error>((bytes + RESERVE).saturating_sub(space.f_bavail.saturating_mul(space.f_frsize)))
-        };
+        let lack = || self.free_bytes().map(|free| (bytes + RESERVE).saturating_sub(free));
         match lack()? {
             0 => return Ok(()),
             // An eviction that cannot free enough would only leave a cold cache on a full disk.

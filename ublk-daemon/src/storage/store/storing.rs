@@ -7,7 +7,9 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
+use aenv_proto::daemon::BLOBS_STORED_AT_ONCE;
 use overlaybd::ChecksumWriter;
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 
 use super::stage::WRITE_BUFFER;
@@ -19,10 +21,8 @@ impl BlobStore {
     /// Makes these blobs durable, and calls `moved` for each that was not stored before.
     pub fn store(&self, blobs: &[BlobId], mut moved: impl FnMut(&BlobId)) -> Result<()> {
         for id in blobs {
-            if self.location_and_size(id)?.0.is_stored() {
-                continue;
-            }
-            let _storing = self.storing.lock();
+            let lock = self.index.lock().entries.get(id).map(|entry| entry.storing.clone()).unwrap_or_default();
+            let _storing = lock.lock();
             let (location, bytes) = self.location_and_size(id)?;
             let staged = self.path(id, location);
             let bytes = match location {
@@ -42,12 +42,15 @@ impl BlobStore {
 
     /// Makes all blobs durable before the daemon exits. Failures are only logged.
     pub fn store_all(&self) {
-        let ids: Vec<BlobId> = self.index.lock().entries.keys().cloned().collect();
-        for id in ids {
-            if let Err(error) = self.store(&[id], |_| ()) {
-                tracing::warn!("a blob will be lost when the host restarts: {error}");
+        let ids = Mutex::new(Vec::from_iter(self.index.lock().entries.keys().cloned()));
+        let store_some = || {
+            for id in std::iter::from_fn(|| ids.lock().pop()) {
+                if let Err(error) = self.store(&[id], |_| ()) {
+                    tracing::warn!("a blob will be lost when the host restarts: {error}");
+                }
             }
-        }
+        };
+        std::thread::scope(|scope| (0..BLOBS_STORED_AT_ONCE).for_each(|_| drop(scope.spawn(store_some))));
     }
 
     /// Stores one layer that equals `run`, and returns it with its size.

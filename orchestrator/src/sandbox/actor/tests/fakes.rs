@@ -24,7 +24,7 @@ use crate::model::{
 };
 use crate::sandbox::dependencies::{AgentRequest, Claim, Clock, Ownership, Records, SandboxVm, Vms};
 use crate::storage::{CheckpointInfo, ManifestEntry, ManifestRef, Origin};
-use crate::vm::{Capture, GuestConnector, Start};
+use crate::vm::{Capture, CaptureTurn, GuestConnector, Start};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fault {
@@ -93,6 +93,11 @@ impl FakeNode {
             Some(Fault::Panic) => std::panic::resume_unwind(Box::new(format!("{name} was made to panic"))),
         }
     }
+
+    pub fn vm_named(&self, id: VmId, abort: CancellationToken) -> FakeVm {
+        let connector = GuestConnector::new(self.daemon.clone(), id.clone());
+        FakeVm { id, node: self.clone(), connector, abort, exit: CancellationToken::new() }
+    }
 }
 
 pub fn manifest(outline: Manifest, with_memory: bool) -> ManifestRef {
@@ -143,9 +148,12 @@ impl FakeVm {
 impl Vms for FakeNode {
     type Vm = FakeVm;
 
-    fn new_vm(&self, id: VmId, abort: CancellationToken) -> FakeVm {
-        let connector = GuestConnector::new(self.daemon.clone(), id.clone());
-        FakeVm { id, node: self.clone(), connector, abort, exit: CancellationToken::new() }
+    fn new_vm(&self, abort: CancellationToken) -> FakeVm {
+        self.vm_named(VmId::random(), abort)
+    }
+
+    fn vm_for(&self, _: &ManifestRef, _: Start, abort: CancellationToken) -> FakeVm {
+        self.new_vm(abort)
     }
 
     async fn wait_to_start(&self, _: &ManifestRef) -> Box<dyn Send> {
@@ -194,12 +202,15 @@ impl SandboxVm for FakeVm {
         self.step("take the network").await.is_ok()
     }
 
-    async fn capture(&self, outline: &Manifest, memory: bool, stopped: &mut bool) -> Result<Capture> {
-        self.step("flush").await?;
+    async fn wait_to_capture(&self, _: &Manifest, memory: bool) -> Result<CaptureTurn> {
+        self.step("wait to capture").await.map(|()| CaptureTurn::at_once(memory))
+    }
+
+    async fn capture(&self, turn: CaptureTurn, outline: &Manifest, stopped: &mut bool) -> Result<Capture> {
         *stopped = true;
         self.set_running(false);
         self.step("capture").await?;
-        Ok(Capture { manifest_ref: manifest(outline.clone(), memory), added_bytes: 0 })
+        Ok(Capture { manifest_ref: manifest(outline.clone(), turn.with_memory), added_bytes: 0 })
     }
 
     async fn stop_vcpus(&self) -> Result<()> {

@@ -20,7 +20,7 @@ use crate::capacity::{Admission, MemoryGauge};
 use crate::model::{
     ClusterError, Error, EventKind, OnTimeout, RecordedState, Result, SandboxError, SandboxInfo, VmError, VmId,
 };
-use crate::sandbox::dependencies::{Clock, Dependencies, Vms};
+use crate::sandbox::dependencies::{Clock, Dependencies};
 use crate::sandbox::handle::Sandbox;
 use crate::sandbox::requests::{NewSnapshot, Pause, Resume};
 use crate::storage::{Durability, Origin};
@@ -71,7 +71,7 @@ impl Fixture {
         let (mut info, interrupt) = (SandboxInfo::sample(ID), Interrupt::new(CancellationToken::new()));
         info.restart_timeout(node.now(), HOUR);
         info.lifecycle.on_timeout = on_timeout;
-        let vm = node.new_vm(VmId::new(ID), interrupt.token().clone());
+        let vm = node.vm_named(VmId::new(ID), interrupt.token().clone());
         vm.launch(true);
         node.world.lock().record = Some(info.clone());
         let state = State::Running(Run::new(vm, shared.admission.admit(&info.team, info.size).unwrap()));

@@ -61,6 +61,24 @@ fn a_staged_blob_outlives_its_daemon_and_only_a_stored_one_its_boot() {
 }
 
 #[test]
+fn a_small_blob_overtakes_one_that_is_slow_to_store() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = BlobStore::for_test(dir.path());
+    let (slow, small) = ([stage(&store, b"slow")], [stage(&store, b"small")]);
+    // Reading a pipe takes until its writer closes it.
+    let pipe = store.path(&slow[0], Location::Staged);
+    fs::remove_file(&pipe).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+    let (stored, outcome) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        scope.spawn(|| store.store(&slow, |_| ()));
+        let _writer = fs::File::options().write(true).open(&pipe).unwrap();
+        scope.spawn(|| stored.send(store.store(&small, |_| ())));
+        outcome.recv_timeout(std::time::Duration::from_secs(60)).expect("it waits for the slow one").unwrap();
+    });
+}
+
+#[test]
 fn damage_is_an_error_that_names_the_blob() {
     let dir = tempfile::tempdir().unwrap();
     let store = BlobStore::for_test(dir.path());
