@@ -8,7 +8,7 @@ use std::io::{self, Write};
 
 use crate::error::{require, unsupported};
 use crate::fields::{checksum_holds, put, put_checksum, u32_at, u64_at};
-use crate::{Source, bounds};
+use crate::{Source, bounds, crc};
 
 const MAGIC: &[u8; 8] = b"AENVSUMS";
 const VERSION: u32 = 1;
@@ -62,7 +62,7 @@ impl<W: Write> Write for ChecksumWriter<W> {
         let mut rest = &data[..accepted];
         while !rest.is_empty() {
             let (part, tail) = rest.split_at(rest.len().min(BLOCK - self.block_fill()));
-            self.block_crc = crc32c::crc32c_append(self.block_crc, part);
+            self.block_crc = crc::append(self.block_crc, part);
             self.written += part.len() as u64;
             if self.block_fill() == 0 {
                 self.end_block();
@@ -106,7 +106,7 @@ impl Checked {
         self.source.read_exact_at(buf, offset)?;
         for (block, number) in buf.chunks(BLOCK).zip((offset / BLOCK as u64) as usize..) {
             require!(
-                crc32c::crc32c(block) == self.sums[number],
+                crc::checksum(block) == self.sums[number],
                 "the block at byte {} fails its checksum",
                 number * BLOCK
             );
@@ -129,8 +129,10 @@ impl Source for Checked {
                 self.read_blocks(&mut buf[..len], offset)?;
                 len
             } else {
-                let start = offset - skip as u64;
-                let block = &mut [0; BLOCK][..(self.size - start).min(BLOCK as u64) as usize];
+                // A short read that crosses into the next block, as that of a compressed block does, takes one call.
+                let (start, end) = (offset - skip as u64, skip + buf.len());
+                let span = if end > BLOCK && end <= 2 * BLOCK { 2 * BLOCK } else { BLOCK };
+                let block = &mut [0; 2 * BLOCK][..(self.size - start).min(span as u64) as usize];
                 self.read_blocks(block, start)?;
                 let len = buf.len().min(block.len() - skip);
                 buf[..len].copy_from_slice(&block[skip..skip + len]);

@@ -20,11 +20,11 @@ pub(crate) fn put(bytes: &mut [u8], at: usize, field: impl AsRef<[u8]>) {
 /// Fills the last four bytes with the CRC-32C of the others.
 pub(crate) fn put_checksum(bytes: &mut [u8]) {
     let at = bytes.len() - 4;
-    let crc = crc32c::crc32c(&bytes[..at]);
+    let crc = crate::crc::checksum(&bytes[..at]);
     put(bytes, at, crc.to_le_bytes());
 }
 
 /// Whether the bytes are as [`put_checksum`] left them.
 pub(crate) fn checksum_holds(bytes: &[u8]) -> bool {
-    bytes.split_last_chunk().is_some_and(|(body, crc)| crc32c::crc32c(body) == u32::from_le_bytes(*crc))
+    bytes.split_last_chunk().is_some_and(|(body, crc)| crate::crc::checksum(body) == u32::from_le_bytes(*crc))
 }

@@ -26,6 +26,7 @@
 
 mod bounds;
 mod checksum;
+mod crc;
 mod disk;
 mod error;
 mod fields;
@@ -33,6 +34,7 @@ mod index;
 mod layer;
 mod layer_writer;
 mod lsmt;
+mod runs;
 mod source;
 mod stack;
 mod tar_wrapper;

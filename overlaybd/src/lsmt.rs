@@ -62,6 +62,11 @@ impl Mapping {
         (self.position != 0).then(|| self.position + (offset - self.start))
     }
 
+    /// The place in the file of the first byte of a range that holds data.
+    pub fn position(&self) -> u64 {
+        self.position_of(self.start).expect("the range holds data")
+    }
+
     pub fn is_zeroed(&self) -> bool {
         self.position == 0
     }

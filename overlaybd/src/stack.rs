@@ -5,28 +5,11 @@ use std::sync::Arc;
 
 use crate::error::Named;
 use crate::index::{Index, Method};
-use crate::lsmt::Mapping;
+use crate::runs::{Run, overlay, runs_of};
 use crate::{Error, Layer, Result, Transfer, bounds, layer};
 
 /// Upstream's limit: it numbers layers with one byte.
 const MAX_LAYERS: usize = 255;
-
-/// A mapping, or the part of one that no higher layer hides.
-#[derive(Clone, Copy)]
-struct Run {
-    mapping: Mapping,
-    layer: u8,
-}
-
-impl Run {
-    fn slice(&self, start: u64, end: u64) -> Self {
-        Self { mapping: self.mapping.slice(start, end), layer: self.layer }
-    }
-
-    fn position_of(&self, offset: u64) -> u64 {
-        self.mapping.position_of(offset).expect("zeroed runs are dropped")
-    }
-}
 
 /// Read-only layers seen as one image. The highest layer that maps a sector wins; the rest reads as zeros.
 ///
@@ -70,9 +53,10 @@ impl Stack {
     /// of each other, and keeps their ranges of zeros, which hide whatever lies below.
     pub fn write_merged(&self, out: impl Write) -> Result<()> {
         let end = if self.size == 0 { u64::MAX } else { self.size };
-        let parts = flatten(&self.layers, 0).into_iter().take_while(|run| run.mapping.start < end).map(|run| {
-            (&*self.layers[usize::from(run.layer)], run.mapping.slice(run.mapping.start, run.mapping.end.min(end)))
-        });
+        let parts = flatten(&self.layers, 0)
+            .into_iter()
+            .take_while(|run| run.mapping.start < end)
+            .map(|run| (&*self.layers[run.layer], run.mapping.slice(run.mapping.start, run.mapping.end.min(end))));
         layer::copy(parts, self.size, "the merged layer".to_owned(), out)
     }
 
@@ -98,7 +82,7 @@ impl Stack {
             while start < run.mapping.end {
                 let position = run.position_of(start);
                 let len = (step - position % step).min(run.mapping.end - start);
-                if !self.layers[usize::from(run.layer)].file().is_local(position..position + len) {
+                if !self.layers[run.layer].file().is_local(position..position + len) {
                     match ranges.last_mut() {
                         Some(last) if last.end == start => last.end += len,
                         _ => ranges.push(start..start + len),
@@ -118,7 +102,7 @@ impl Stack {
     pub(crate) fn read_with(&self, range: Range<u64>, transfer: impl Transfer) -> Result<bool> {
         let covers = |run: &&Run| run.mapping.start <= range.start && range.end <= run.mapping.end;
         let Some(run) = self.runs_from(range.start).next().filter(covers) else { return Ok(false) };
-        let layer = &self.layers[usize::from(run.layer)];
+        let layer = &self.layers[run.layer];
         let Some(file) = layer.file().plain_file() else { return Ok(false) };
         transfer(file, run.position_of(range.start)).named(layer.name()).map(|()| true)
     }
@@ -132,7 +116,7 @@ impl Stack {
             let part = (start - offset) as usize..(mapping.end.min(end) - offset) as usize;
             buf[filled..part.start].fill(0);
             filled = part.end;
-            match self.layers[usize::from(*layer)].read_file(&mut buf[part], run.position_of(start)) {
+            match self.layers[*layer].read_file(&mut buf[part], run.position_of(start)) {
                 // Continuing lets all parts be fetched concurrently.
                 Err(error) if error.would_block() => outcome = Err(error),
                 other => other?,
@@ -144,40 +128,15 @@ impl Stack {
 }
 
 /// Merges by halves, so each mapping is copied at most eight times rather than once per layer above it.
-fn flatten(layers: &[Arc<Layer>], first: u8) -> Vec<Run> {
+fn flatten(layers: &[Arc<Layer>], first: usize) -> Vec<Run> {
     match layers {
         [] => Vec::new(),
-        [only] => only.mappings().iter().map(|&mapping| Run { mapping, layer: first }).collect(),
+        [only] => runs_of(only, first),
         _ => {
             let (lower, upper) = layers.split_at(layers.len() / 2);
-            overlay(&flatten(lower, first), &flatten(upper, first + lower.len() as u8))
+            overlay(&flatten(lower, first), &flatten(upper, first + lower.len()))
         }
     }
-}
-
-fn overlay(lower: &[Run], upper: &[Run]) -> Vec<Run> {
-    let mut merged = Vec::with_capacity(lower.len() + upper.len());
-    let mut lower = lower.iter().peekable();
-    let mut show_lower = |merged: &mut Vec<Run>, gap: Range<u64>| {
-        while let Some(run) = lower.peek() {
-            let (start, end) = (run.mapping.start.max(gap.start), run.mapping.end.min(gap.end));
-            if start < end {
-                merged.push(run.slice(start, end));
-            }
-            if run.mapping.end > gap.end {
-                break;
-            }
-            lower.next();
-        }
-    };
-    let mut covered = 0;
-    for run in upper {
-        show_lower(&mut merged, covered..run.mapping.start);
-        merged.push(*run);
-        covered = run.mapping.end;
-    }
-    show_lower(&mut merged, covered..u64::MAX);
-    merged
 }
 
 impl fmt::Debug for Stack {

@@ -28,6 +28,14 @@ impl<V: Copy + Eq> Extents<V> {
         }
     }
 
+    /// Splits a range into its extents and the gaps between them.
+    pub fn within(&self, mut range: Range<u64>) -> impl Iterator<Item = (Range<u64>, Option<V>)> {
+        std::iter::from_fn(move || {
+            let (value, end) = (!range.is_empty()).then(|| self.first_in(range.clone()))?;
+            Some((std::mem::replace(&mut range.start, end)..end, value))
+        })
+    }
+
     /// Whether all of a non-empty range has this value.
     pub fn covers(&self, range: Range<u64>, value: V) -> bool {
         self.first_in(range.clone()) == (Some(value), range.end)

@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::allocation::Allocation;
 use super::storage::{Directory, Epoch, StoredFile};
 use crate::error::{Named, damaged, require, unsupported};
 use crate::fields::{array_at, checksum_holds, put, put_checksum, u32_at, u64_at};
@@ -18,7 +19,9 @@ pub(super) const FILE: &str = "log";
 pub(super) const NEXT_FILE: &str = "log.next";
 
 const MAGIC: &[u8; 8] = b"AENVDISK";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// In this version, each top begins with the whole disk allocated, in the order of the disk.
+const PREALLOCATED_VERSION: u32 = 1;
 const VERSION_AT: usize = 8;
 const SIZE_AT: usize = 16;
 const COMMITTED_AT: usize = 24;
@@ -47,7 +50,10 @@ pub(super) struct Seal {
 
 #[derive(Clone, Debug)]
 pub(super) enum Record {
+    /// Data also allocates its range.
     Set(Range<u64>, Content),
+    /// Only a compacted log has these.
+    Allocate(Range<u64>),
     Seal(Seal),
 }
 
@@ -57,6 +63,7 @@ impl Record {
             Self::Set(range, Content::Data) => (1, range.start, range.end - range.start),
             Self::Set(range, Content::Zeros) => (2, range.start, range.end - range.start),
             Self::Seal(seal) => (3, seal.crc.into(), seal.len),
+            Self::Allocate(range) => (4, range.start, range.end - range.start),
         };
         let mut bytes = [0; RECORD];
         put(&mut bytes, 0, number.to_le_bytes());
@@ -77,6 +84,7 @@ impl Record {
             1 => Some(Self::Set(range()?, Content::Data)),
             2 => Some(Self::Set(range()?, Content::Zeros)),
             3 => Some(Self::Seal(Seal { crc: first.try_into().ok()?, len: second })),
+            4 => Some(Self::Allocate(range()?)),
             _ => None,
         }
     }
@@ -89,6 +97,7 @@ pub(super) struct Log {
     pub records: u64,
     pub committed: u64,
     epoch: Epoch,
+    version: u32,
 }
 
 fn position(record: u64) -> u64 {
@@ -111,7 +120,8 @@ impl Log {
         }
         let name = dir.name_of(FILE);
         let file = dir.create(file_name).named(&name)?;
-        let log = Self { file, name, disk_size, records: count, committed: count, epoch: dir.epoch() };
+        let log =
+            Self { file, name, disk_size, records: count, committed: count, epoch: dir.epoch(), version: VERSION };
         put(&mut bytes, 0, log.header());
         log.file.write(&bytes, 0).named(&log.name)?;
         Ok(log)
@@ -144,7 +154,7 @@ impl Log {
         require!(file_size >= HEADER as u64 && header.starts_with(MAGIC), "it has no header");
         require!(checksum_holds(header), "its header fails its checksum");
         let version = u32_at(header, VERSION_AT);
-        if version != VERSION {
+        if version != VERSION && version != PREALLOCATED_VERSION {
             return Err(unsupported(format!("version {version} of the writable disk format")));
         }
         let (disk_size, committed) = (u64_at(header, SIZE_AT), u64_at(header, COMMITTED_AT));
@@ -153,7 +163,16 @@ impl Log {
         require!(present >= committed, "only {present} of its {committed} flushed records remain");
         let epoch = array_at(header, EPOCH_AT);
         let records = if epoch == now { present } else { committed };
-        Ok(Self { file, name: name.to_owned(), disk_size, records, committed, epoch })
+        Ok(Self { file, name: name.to_owned(), disk_size, records, committed, epoch, version })
+    }
+
+    /// The allocation with which each top of this log begins.
+    pub fn first_allocation(&self) -> Allocation {
+        let mut allocation = Allocation::new(self.disk_size);
+        if self.version == PREALLOCATED_VERSION {
+            allocation.allocate(&(0..self.disk_size));
+        }
+        allocation
     }
 
     pub fn is_from(&self, epoch: Epoch) -> bool {
@@ -211,7 +230,7 @@ impl Log {
     fn header(&self) -> [u8; HEADER] {
         let mut header = [0; HEADER];
         put(&mut header, 0, MAGIC);
-        put(&mut header, VERSION_AT, VERSION.to_le_bytes());
+        put(&mut header, VERSION_AT, self.version.to_le_bytes());
         put(&mut header, SIZE_AT, self.disk_size.to_le_bytes());
         put(&mut header, COMMITTED_AT, self.committed.to_le_bytes());
         put(&mut header, EPOCH_AT, self.epoch);

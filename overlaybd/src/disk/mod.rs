@@ -1,13 +1,14 @@
 //! A writable disk over a read-only stack.
 //!
 //! A *top* is one of the disk's own layers: the writable layer, or an earlier one that has been sealed. The disk's
-//! directory holds one sparse data file per top ([`top`]) and one log ([`log`]). A write goes to the sector's fixed
-//! place in the newest top and then, if the top did not hold that range yet, appends a record. [`flush`] describes the
-//! order of syncs, and [`recover`] describes what a restart trusts.
+//! directory holds one sparse data file per top ([`top`]) and one log ([`log`]). A write goes to the sector's
+//! position in the newest top ([`allocation`]) and then, if the top did not hold that range yet, appends a record.
+//! [`flush`] describes the order of syncs, and [`recover`] describes what a restart trusts.
 //!
 //! Locks nest in the order of the fields of [`Disk`]. Readers take only the first and the last, and never across I/O,
 //! so a read that waits for a remote layer blocks no other request.
 
+mod allocation;
 mod extents;
 mod flush;
 mod log;
@@ -25,12 +26,14 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
+use self::allocation::Allocation;
 use self::flush::Synced;
 use self::log::{Content, Log, Record};
 use self::storage::{Directory, HostDirectory};
 use self::top::{Health, Top};
-use self::view::{Location, View};
+use self::view::{Location, View, Writable};
 use crate::error::Named;
+use crate::lsmt::Mapping;
 use crate::{Error, Layer, Result, Stack, Transfer, bounds};
 
 /// A writable disk of whole sectors: a top that takes the writes, any tops sealed earlier, and a lower stack.
@@ -48,7 +51,7 @@ pub struct Disk {
     synced: Mutex<Synced>,
     /// Writes and discards share this lock. Replacing the top layer or the log holds it exclusively.
     writers: RwLock<()>,
-    /// This lock is held until the view reflects an appended record, so the two always agree.
+    /// A change that needs a record holds this lock from choosing its positions until the view reflects the record.
     log: Mutex<Log>,
     view: RwLock<View>,
 }
@@ -72,7 +75,7 @@ impl Disk {
             return Err(Error::NotEmpty { name: dir.name().to_owned() });
         }
         let health = Health::new(&*dir);
-        let mut view = View::new();
+        let mut view = View::new(Writable::new(Allocation::new(size)));
         view.tops.push(Top::create(&*dir, 0, size, &health)?);
         let log = Log::create(&*dir, log::FILE, size, std::iter::empty())?;
         Ok(Self::assemble(lower, dir, health, log, view))
@@ -109,7 +112,7 @@ impl Disk {
 
     /// Whether anything was written or discarded since the last [`snapshot_runtime`](Self::snapshot_runtime).
     pub fn has_unsealed_changes(&self) -> bool {
-        self.view.read().writable.len() != 0
+        self.view.read().writable.contents.len() != 0
     }
 
     /// Whether [`open`](Self::open) found that unflushed writes and seals may be gone, because the host restarted
@@ -131,7 +134,7 @@ impl Disk {
             let (place, end) = self.view.read().locate(rest.clone());
             let part = &mut buf[(rest.start - offset) as usize..(end - offset) as usize];
             match place {
-                Location::Top(top) => top.read(part, rest.start)?,
+                Location::Top(top, position) => top.read(part, position)?,
                 Location::Zeros => part.fill(0),
                 Location::Lower => self.lower().read_extended(part, rest.start)?,
             }
@@ -144,7 +147,11 @@ impl Disk {
     /// Stores `data` at `offset`.
     pub fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
         let range = bounds::sectors(offset, data.len() as u64, self.size)?;
-        self.change(&range, Content::Data, |top| top.write(data, offset))
+        let part = |piece: &Mapping| &data[(piece.start - offset) as usize..(piece.end - offset) as usize];
+        let write = |top: &Top, pieces: &[Mapping]| {
+            pieces.iter().try_for_each(|piece| top.write(part(piece), piece.position())).map(|()| true)
+        };
+        self.change(&range, Content::Data, write).map(drop)
     }
 
     /// Reads without a buffer, if the range is contiguous in a file that has no checksums. Returns whether it did.
@@ -155,23 +162,28 @@ impl Disk {
         }
         let (place, end) = self.view.read().locate(range.clone());
         let is_read = match place {
-            Location::Top(top) if end == range.end => top.transfer(offset, transfer).map(|()| true)?,
+            Location::Top(top, position) if end == range.end => top.transfer(position, transfer).map(|()| true)?,
             Location::Lower if end == range.end => self.lower().read_with(range, transfer)?,
             _ => false,
         };
         self.health.check().map(|()| is_read)
     }
 
-    /// Stores what `transfer` writes.
-    pub fn write_with(&self, offset: u64, len: u64, transfer: impl Transfer) -> Result<()> {
+    /// Stores what `transfer` writes, if the range is contiguous in the top's file. Returns whether it did.
+    pub fn write_with(&self, offset: u64, len: u64, transfer: impl Transfer) -> Result<bool> {
         let range = bounds::sectors(offset, len, self.size)?;
-        self.change(&range, Content::Data, |top| top.transfer(offset, transfer))
+        self.change(&range, Content::Data, |top, pieces| match pieces {
+            [whole] => top.transfer(whole.position(), transfer).map(|()| true),
+            _ => Ok(false),
+        })
     }
 
     /// Makes a range read as zeros, whatever lies below, and gives its space in the top back to the host.
     pub fn discard(&self, offset: u64, len: u64) -> Result<()> {
         let range = bounds::sectors(offset, len, self.size)?;
-        self.change(&range, Content::Zeros, |top| top.release(&range))
+        let release =
+            |top: &Top, pieces: &[Mapping]| pieces.iter().try_for_each(|piece| top.release(piece)).map(|()| true);
+        self.change(&range, Content::Zeros, release).map(drop)
     }
 
     /// Seals the top in place as a layer, puts a fresh top over it and returns the layer.
@@ -188,7 +200,7 @@ impl Disk {
         let fresh = Top::create(&*self.dir, number, self.size, &self.health)?;
         let (seal, layer) = {
             let view = self.view.read();
-            view.writable_top().seal(&view.writable)?
+            view.writable_top().seal(view.writable.mappings())?
         };
         let layer = Arc::new(layer);
         let mut log = self.log.lock();
@@ -196,30 +208,45 @@ impl Disk {
         let mut view = self.view.write();
         view.seal(seal, Arc::clone(&layer));
         view.tops.push(fresh);
+        view.writable = Writable::new(log.first_allocation());
         Ok(layer)
     }
 
     /// Changes the data file and then the log. In the other order a kill could leave a record without its data.
-    fn change(&self, range: &Range<u64>, content: Content, apply: impl FnOnce(&Top) -> Result<()>) -> Result<()> {
+    ///
+    /// `apply` gets the range's pieces in the file. It may decline by returning `false`, which is then the result.
+    fn change(
+        &self,
+        range: &Range<u64>,
+        content: Content,
+        apply: impl FnOnce(&Top, &[Mapping]) -> Result<bool>,
+    ) -> Result<bool> {
         let writer = self.writers.read();
         self.health.check()?;
         if range.is_empty() {
-            return Ok(());
+            return Ok(true);
         }
-        let top = self.view.read().writable_top();
-        apply(&top)?;
-        if self.view.read().writable.covers(range.clone(), content) {
-            return Ok(());
-        }
-        let overgrown = {
-            let mut log = self.log.lock();
-            self.append(&mut log, &Record::Set(range.clone(), content))?;
-            let mut view = self.view.write();
-            view.writable.set(range.clone(), content);
-            log.is_overgrown(view.record_count())
+        let needs_record = !self.view.read().writable.contents.covers(range.clone(), content);
+        let log = needs_record.then(|| self.log.lock());
+        let (top, pieces) = {
+            let view = self.view.read();
+            let pieces = match content {
+                Content::Data => view.writable.allocation.plan(range),
+                Content::Zeros => view.writable.allocation.allocated(range).collect(),
+            };
+            (view.writable_top(), pieces)
         };
-        drop(writer);
-        if overgrown { self.shorten_log() } else { Ok(()) }
+        let is_applied = apply(&top, &pieces)?;
+        let Some(mut log) = log.filter(|_| is_applied) else { return Ok(is_applied) };
+        self.append(&mut log, &Record::Set(range.clone(), content))?;
+        let mut view = self.view.write();
+        view.writable.set(range, content);
+        let is_overgrown = log.is_overgrown(view.record_count());
+        drop((view, log, writer));
+        if is_overgrown {
+            self.shorten_log()?;
+        }
+        Ok(true)
     }
 
     fn append(&self, log: &mut Log, record: &Record) -> Result<()> {

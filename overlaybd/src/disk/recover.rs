@@ -6,11 +6,10 @@
 use std::sync::Arc;
 
 use super::Disk;
-use super::extents::Extents;
 use super::log::{self, Log, Record};
 use super::storage::Directory;
 use super::top::{self, Health, Top};
-use super::view::View;
+use super::view::{View, Writable};
 use crate::error::Named;
 use crate::{Result, Stack, bounds};
 
@@ -21,23 +20,24 @@ impl Disk {
         bounds::disk_size(size, lower.size())?;
         let rolled_back = !log.is_from(dir.epoch());
 
-        let (mut seals, mut writable) = (Vec::new(), Extents::new());
+        let (mut seals, mut writable) = (Vec::new(), Writable::new(log.first_allocation()));
         log.replay(|record| match record {
-            Record::Set(range, content) => writable.set(range, content),
+            Record::Set(range, content) => writable.set(&range, content),
+            Record::Allocate(range) => writable.allocation.allocate(&range),
             Record::Seal(seal) => {
                 seals.push(seal);
-                writable = Extents::new();
+                writable = Writable::new(log.first_allocation());
             }
         })?;
 
         let health = Health::new(&*dir);
-        let mut view = View::new();
+        let mut view = View::new(writable);
         for (number, &seal) in seals.iter().enumerate() {
             let top = Top::open(&*dir, number, size, &health)?;
             view.seal(seal, Arc::new(top.load_sealed(seal)?));
             view.tops.push(top);
         }
-        let top = if writable.len() == 0 {
+        let top = if view.writable.contents.len() == 0 {
             // No record refers to this file, so it need not have reached storage.
             Top::create(&*dir, seals.len(), size, &health)?
         } else {
@@ -49,7 +49,6 @@ impl Disk {
             top.file.drop_cache().named(&top.name)?;
         }
         view.tops.push(top);
-        view.writable = writable;
 
         for file in dir.list().named(dir.name())? {
             if file == log::NEXT_FILE || top::number_of(&file).is_some_and(|number| number > seals.len()) {

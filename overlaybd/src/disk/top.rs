@@ -1,18 +1,17 @@
-//! The data file of one top: an LSMT header, then every sector of the disk at a fixed place in a sparse file.
+//! The data file of one top: an LSMT header, and then sparse space for as many bytes as the disk has.
 //!
-//! Rewriting a sector takes no new space, and appending an index and a trailer makes the file a sealed layer.
+//! [`allocation`](super::allocation) says where in that space a sector lies. Appending an index and a trailer makes the
+//! file a sealed layer.
 
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::extents::Extents;
-use super::log::{Content, Seal};
+use super::log::Seal;
 use super::storage::{Directory, StoredFile};
 use crate::error::{Named, damaged, require};
 use crate::lsmt::{self, FRAME, Mapping};
-use crate::{Error, Layer, Result, Source, Transfer};
+use crate::{Error, Layer, Result, Source, Transfer, crc};
 
 /// Whether a sync has failed. A disk shares this with the layers that it has sealed.
 ///
@@ -84,20 +83,20 @@ impl Top {
         FRAME + self.disk_size
     }
 
-    pub fn read(&self, buf: &mut [u8], offset: u64) -> Result<()> {
-        self.file.read(buf, FRAME + offset).named(&self.name)
+    pub fn read(&self, buf: &mut [u8], position: u64) -> Result<()> {
+        self.file.read(buf, position).named(&self.name)
     }
 
-    pub fn write(&self, data: &[u8], offset: u64) -> Result<()> {
-        self.file.write(data, FRAME + offset).named(&self.name)
+    pub fn write(&self, data: &[u8], position: u64) -> Result<()> {
+        self.file.write(data, position).named(&self.name)
     }
 
-    pub fn transfer(&self, offset: u64, transfer: impl Transfer) -> Result<()> {
-        self.file.descriptor().and_then(|file| transfer(file, FRAME + offset)).named(&self.name)
+    pub fn transfer(&self, position: u64, transfer: impl Transfer) -> Result<()> {
+        self.file.descriptor().and_then(|file| transfer(file, position)).named(&self.name)
     }
 
-    pub fn release(&self, range: &Range<u64>) -> Result<()> {
-        self.file.release(FRAME + range.start, range.end - range.start).named(&self.name)
+    pub fn release(&self, piece: &Mapping) -> Result<()> {
+        self.file.release(piece.position(), piece.end - piece.start).named(&self.name)
     }
 
     /// Cuts off whatever an unfinished seal appended.
@@ -106,14 +105,9 @@ impl Top {
     }
 
     /// Appends the index and the trailer. The top stays usable as one until the log records the seal.
-    pub fn seal(self: &Arc<Self>, extents: &Extents<Content>) -> Result<(Seal, Layer)> {
-        let mapping = |(range, content): (Range<u64>, Content)| match content {
-            Content::Data => Mapping::data(range.start, range.end, FRAME + range.start),
-            Content::Zeros => Mapping::zeroed(range.start, range.end),
-        };
-        let mappings: Vec<_> = extents.iter().map(mapping).collect();
+    pub fn seal(self: &Arc<Self>, mappings: Vec<Mapping>) -> Result<(Seal, Layer)> {
         let tail = lsmt::encode_tail(&mappings, self.data_end(), self.disk_size);
-        let seal = Seal { len: tail.len() as u64, crc: crc32c::crc32c(&tail) };
+        let seal = Seal { len: tail.len() as u64, crc: crc::checksum(&tail) };
         self.file.write(&tail, self.data_end()).named(&self.name)?;
         // A failed attempt may have left a longer tail, and readers look for the trailer at the end.
         self.file.resize(self.data_end() + seal.len).named(&self.name)?;
@@ -130,7 +124,7 @@ impl Top {
         require!(self.file.size()?.checked_sub(self.data_end()) == Some(seal.len), "its length changed after sealing");
         let mut tail = vec![0; seal.len as usize];
         self.file.read(&mut tail, self.data_end())?;
-        require!(crc32c::crc32c(&tail) == seal.crc, "its index fails its checksum");
+        require!(crc::checksum(&tail) == seal.crc, "its index fails its checksum");
         Ok(())
     }
 

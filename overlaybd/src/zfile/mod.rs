@@ -50,7 +50,7 @@ pub enum Codec {
 
 /// Upstream's CRC: the CRC-32C polynomial without the inversions at either end.
 fn crc(seed: u32, bytes: &[u8]) -> u32 {
-    !crc32c::crc32c_append(!seed, bytes)
+    !crate::crc::append(!seed, bytes)
 }
 
 fn is_block_size(size: u32) -> bool {

@@ -97,7 +97,7 @@ impl ZFile {
             stored = body;
         }
         let expanded = match (self.summary.codec, zstd) {
-            (Codec::Lz4, _) => lz4_flex::block::decompress_into(stored, out).ok(),
+            (Codec::Lz4, _) => lz4::block::decompress_to_buffer(stored, Some(out.len() as i32), out).ok(),
             (Codec::Zstd, Some(zstd)) => zstd.decompress_to_buffer(stored, out).ok(),
             (Codec::Zstd, unset) => {
                 unset.insert(zstd::bulk::Decompressor::new()?).decompress_to_buffer(stored, out).ok()

@@ -67,7 +67,7 @@ impl<W: Write> ZFileWriter<W> {
         }
         let len = match &mut self.zstd {
             Some(zstd) => zstd.compress_to_buffer(&self.block, &mut self.stored[..])?,
-            None => lz4_flex::block::compress_into(&self.block, &mut self.stored).map_err(io::Error::other)?,
+            None => lz4::block::compress_to_buffer(&self.block, None, false, &mut self.stored)?,
         };
         let sum = crc(BLOCK_CRC_SEED, &self.stored[..len]);
         let stored = &mut self.stored[..len + 4];

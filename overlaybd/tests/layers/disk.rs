@@ -1,8 +1,8 @@
 //! The disk on a real file system. Crashes are simulated beside its source.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::fd::BorrowedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -167,4 +167,19 @@ fn a_mover_is_lent_only_files_whose_bytes_need_no_check() {
     // One with checksums, two layers, the top and a hole, and a hole.
     assert_eq!([moved(8192, 512), moved(4096, 8192), moved(16384, 8192), moved(65536, 512)], [const { None }; 4]);
     assert_eq!(read_all(&disk)[16380..16388], [2, 2, 2, 2, 3, 3, 3, 3]);
+}
+
+#[test]
+fn scattered_writes_fill_the_file_from_its_start_in_whole_blocks() {
+    let dir = tempfile::tempdir().unwrap();
+    let disk = Disk::create(nothing(), dir.path(), 1 << 30).unwrap();
+    for (offset, length) in [(900 << 20, 4096), (512, 512), (500 << 20, 8192), (0, 4096), (900 << 20, 512)] {
+        disk.write_at(&vec![1; length], offset).unwrap();
+    }
+    // The first block is in the file already, and the second would not follow it there.
+    assert!(!disk.write_with(0, 8192, |_: BorrowedFd, _| panic!("it cannot be written in one piece")).unwrap());
+    let mut start = [0; 6 * 4096];
+    File::open(dir.path().join("top-0.lsmt")).unwrap().read_exact_at(&mut start, 0).unwrap();
+    assert!(start[4096..] == [1, 1, 1, 1, 0].map(|byte| [byte; 4096]).concat());
+    assert_eq!(disk.snapshot_runtime().unwrap().data_bytes(), 4 * 4096);
 }

@@ -108,13 +108,14 @@ impl Drive {
         contain_panic(|| self.disk().read_with(offset, length, transfer)).map_err(|error| self.domain.fail(&error))
     }
 
-    /// Writes without a copy. If the host's disk is full, `transfer` is called again later.
+    /// Writes without a copy, and returns whether that was possible. If the host's disk is full, `transfer` is called
+    /// again later.
     pub fn write_with(
         &self,
         offset: u64,
         length: u64,
         mut transfer: impl FnMut(BorrowedFd<'_>, u64) -> io::Result<()>,
-    ) -> Result<(), Errno> {
+    ) -> Result<bool, Errno> {
         self.change(|disk| disk.write_with(offset, length, &mut transfer))
     }
 
@@ -147,19 +148,23 @@ impl Drive {
         }
     }
 
-    fn change(&self, mut change: impl FnMut(&Disk) -> overlaybd::Result<()>) -> Result<(), Errno> {
+    /// Drops the change if the VM is being destroyed.
+    fn change<T: Default>(&self, mut change: impl FnMut(&Disk) -> overlaybd::Result<T>) -> Result<T, Errno> {
         if self.read_only {
             return Err(Errno::ROFS);
         }
         self.require_disk()?;
         let mut full_since = None;
         while !self.domain.is_abandoned() {
-            let Err(error) = contain_panic(|| change(&self.inserted().read())) else { break };
+            let error = match contain_panic(|| change(&self.inserted().read())) {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => error,
+            };
             if !is_lack_of_space(error.errno()) || full_since.get_or_insert_with(Instant::now).elapsed() > SPACE_LIMIT {
                 return Err(self.domain.fail(&error));
             }
             std::thread::sleep(SPACE_POLL);
         }
-        Ok(())
+        Ok(T::default())
     }
 }

@@ -75,13 +75,14 @@ impl Queue {
                     }
                 }
             }
-            sys::UBLK_IO_OP_WRITE if bypass => {
-                drive.write_with(offset, length.into(), |file, at| ring.empty_into(request, file, at))?;
-            }
             sys::UBLK_IO_OP_WRITE => {
-                for (skip, size) in parts {
-                    ring.copy_from_request(request, skip, &mut buffer[..size]).map_err(failed)?;
-                    drive.write(&buffer[..size], offset + skip)?;
+                if !(bypass
+                    && drive.write_with(offset, length.into(), |file, at| ring.empty_into(request, file, at))?)
+                {
+                    for (skip, size) in parts {
+                        ring.copy_from_request(request, skip, &mut buffer[..size]).map_err(failed)?;
+                        drive.write(&buffer[..size], offset + skip)?;
+                    }
                 }
             }
             sys::UBLK_IO_OP_FLUSH => return drive.flush().map(|()| 0),
