@@ -268,6 +268,9 @@ pub enum Command {
         sizes: Sizes,
         #[arg(long)]
         json: bool,
+        /// Print one page of Markdown, with the host, the peers' published figures and what holds this host back.
+        #[arg(long, conflicts_with = "json")]
+        report: bool,
     },
 }
 

@@ -156,11 +156,16 @@ async fn run(command: Command) -> Result<u8> {
         Command::Recover { id, timeout } => return node::recover(&api()?, &id, timeout).await,
         Command::Fsck { read_store, node, json } => return node::fsck(&api()?.at_node(node), read_store, json).await,
         Command::Doctor { json, firecracker_dir } => return Ok(u8::from(!doctor::run(&firecracker_dir, json).await?)),
-        Command::Bench { template, only, count, concurrency, sizes, json } => {
+        Command::Bench { template, only, count, concurrency, sizes, json, report } => {
             let groups = if only.is_empty() { bench::Group::value_variants() } else { &only };
             let plan = bench::Plan { groups, template: &template, fork_template: &template, sizes };
-            let report = bench::run(&api()?, &plan, count, concurrency).await?;
-            if json { print_json(&report)? } else { report.print()? }
+            let api = api()?;
+            let results = bench::run(&api, &plan, count, concurrency).await?;
+            match (json, report) {
+                (true, _) => print_json(&results)?,
+                (_, true) => writeln!(io::stdout(), "{}", results.page(&api.credentials().url))?,
+                _ => results.print()?,
+            }
         }
     }
     Ok(0)

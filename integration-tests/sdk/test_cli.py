@@ -178,6 +178,12 @@ def test_bench_reports_percentiles_and_leaves_no_sandbox():
     whole = report["create_to_first_result"]
     assert 0 < report["create"]["p50_ms"] < whole["p50_ms"] <= whole["p99_ms"]
     assert "create to first result" in output("bench", "--only", "create", "--count", "1")
+    page = output("bench", "--only", "create", "--count", "1", "--report")
+    assert "| Kernel | Linux " in page and "| create to first result | " in page and "under 60: " in page
+    if report["stages"]:
+        assert {"identity", "catalog"} <= {stage["name"] for stage in report["stages"][0]["stages"]}
+        assert "| create | create | " in page
+    assert ("CPU is emulated" in page) == report["node"]["emulated"]
     assert output("ls", "--quiet") == before
 
 

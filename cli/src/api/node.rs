@@ -2,7 +2,7 @@
 
 use aenv_api_types::{
     CheckNode, CheckOptions, CheckReport, ClusterNode, CollectGarbage, CollectOptions, Collected, DrainNode,
-    DrainOptions, DrainUntil, Drained, GetAuthority, GetNode, ListNodes, Node, NodeChoice, ReopenNode,
+    DrainOptions, DrainUntil, Drained, GetAuthority, GetNode, GetNodeMetrics, ListNodes, Node, NodeChoice, ReopenNode,
 };
 
 use super::{ANSWER_LIMIT, Api, send, short_body};
@@ -20,6 +20,14 @@ impl Api {
 
     pub async fn node(&self) -> Result<Node> {
         self.call(GetNode { query: self.chosen_node() }).await
+    }
+
+    /// Returns the metrics in Prometheus's text format, or `None` if this key may not read them.
+    pub async fn node_metrics(&self) -> Result<Option<String>> {
+        match self.call(GetNodeMetrics {}).await {
+            Err(Error::Refused { status: 403, .. }) => Ok(None),
+            answer => Ok(Some(answer?.text())),
+        }
     }
 
     pub async fn nodes(&self) -> Result<Vec<ClusterNode>> {

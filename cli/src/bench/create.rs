@@ -47,8 +47,6 @@ pub async fn sample(api: &Api, template: &str) -> Result<Sample> {
 }
 
 pub async fn run(api: &Api, template: &str, count: u32, concurrency: u32) -> Result<Creates> {
-    // A node's first restore of a template reads its snapshot from disk, so the benchmark discards that sample.
-    sample(api, template).await?;
     // The benchmark awaits all samples even after a failure, so that each one kills its sandbox.
     let outcomes = stream::iter(0..count).map(|_| sample(api, template)).buffer_unordered(concurrency as usize);
     let samples = outcomes.collect::<Vec<_>>().await.into_iter().collect::<Result<Vec<_>>>()?;

@@ -3,10 +3,12 @@
 mod capture;
 mod create;
 mod fork;
+mod page;
 mod plan;
 mod report;
 mod restore;
 mod scratch;
+mod stages;
 mod summary;
 
 use std::time::{Duration, Instant};
@@ -17,6 +19,7 @@ pub use self::create::sample;
 pub use self::plan::{Group, Plan, Sizes};
 pub use self::report::{Ratio, Report, print_ratios, print_times};
 use self::scratch::Scratch;
+pub use self::stages::Breakdowns;
 pub use self::summary::Summary;
 use crate::api::Api;
 use crate::error::{Error, Result};
@@ -41,6 +44,7 @@ pub struct States {
     pub chain: Option<restore::Chain>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fork: Option<fork::Forks>,
+    pub stages: Breakdowns,
 }
 
 /// Runs the command that every benchmark uses, and checks its output.
@@ -56,11 +60,14 @@ pub async fn command(envd: &Envd) -> Result<Duration> {
 
 pub async fn run(api: &Api, plan: &Plan<'_>, count: u32, concurrency: u32) -> Result<Report> {
     let node = api.node().await?;
-    let mut creates = None;
+    let (mut creates, mut stages) = (None, Breakdowns::default());
     if plan.begin(Group::Create) {
-        creates = Some(create::run(api, plan.template, count, concurrency).await?);
+        // A node's first restore of a template reads its snapshot from disk, so the benchmark discards that sample.
+        sample(api, plan.template).await?;
+        creates = Some(stages.record(api, Group::Create, create::run(api, plan.template, count, concurrency)).await?);
     }
-    let states = states(api, plan, async |_| Ok::<_, Error>(())).await?;
+    let mut states = states(api, plan, async |_| Ok::<_, Error>(())).await?;
+    states.stages.0.splice(..0, stages.0);
     Ok(Report { node, template: plan.template.to_owned(), creates, sizes: plan.sizes, ratios: states.ratios(), states })
 }
 
@@ -77,23 +84,26 @@ pub async fn states<E: From<Error>>(
     let measures = async {
         let mut states = States::default();
         if plan.begin(Group::Capture) {
-            states.capture = Some(capture::idle(scratch, plan, &mut baseline).await?);
+            states.capture =
+                Some(states.stages.record(api, Group::Capture, capture::idle(scratch, plan, &mut baseline)).await?);
         }
         if plan.begin(Group::Restore) {
-            states.restore = Some(restore::fresh(scratch, plan, &mut baseline).await?);
+            states.restore =
+                Some(states.stages.record(api, Group::Restore, restore::fresh(scratch, plan, &mut baseline)).await?);
         }
         if plan.begin(Group::Fork) {
-            states.fork = Some(fork::run(scratch, plan).await?);
+            states.fork = Some(states.stages.record(api, Group::Fork, fork::run(scratch, plan)).await?);
         }
         if plan.begin(Group::Chain) {
-            states.chain = Some(restore::chain(scratch, plan, &mut baseline).await?);
+            states.chain =
+                Some(states.stages.record(api, Group::Chain, restore::chain(scratch, plan, &mut baseline)).await?);
         }
         // These two groups run last, because they leave the node with the most data to write out and delete.
         if plan.begin(Group::Steps) {
-            states.steps = Some(capture::steps(scratch, plan).await?);
+            states.steps = Some(states.stages.record(api, Group::Steps, capture::steps(scratch, plan)).await?);
         }
         if plan.begin(Group::Writes) {
-            states.writes = Some(capture::writes(scratch, plan).await?);
+            states.writes = Some(states.stages.record(api, Group::Writes, capture::writes(scratch, plan)).await?);
         }
         Ok(states)
     };

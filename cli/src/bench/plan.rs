@@ -3,7 +3,8 @@
 use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Group {
     /// Create, until the first command's result.
     Create,
@@ -19,6 +20,24 @@ pub enum Group {
     Steps,
     /// Snapshot after and during direct disk writes.
     Writes,
+}
+
+impl Group {
+    pub fn name(self) -> String {
+        self.to_possible_value().expect("no group is hidden").get_name().to_owned()
+    }
+
+    /// The operations that it times, as the node's metrics name them.
+    pub(super) fn operations(self) -> &'static [&'static str] {
+        match self {
+            Self::Create => &["create", "kill"],
+            Self::Capture => &["snapshot", "pause"],
+            Self::Restore => &["resume", "rollback"],
+            Self::Fork => &["fork"],
+            Self::Chain => &["snapshot", "resume", "rollback"],
+            Self::Steps | Self::Writes => &["snapshot"],
+        }
+    }
 }
 
 #[derive(Clone, Copy, Args, Serialize)]
@@ -57,8 +76,8 @@ impl Plan<'_> {
     /// Returns whether `group` is selected. If it is, this also prints its name, because measuring may take minutes.
     pub fn begin(&self, group: Group) -> bool {
         let wanted = self.groups.contains(&group);
-        if wanted && let Some(value) = group.to_possible_value() {
-            eprintln!("Measuring: {}", value.get_name());
+        if wanted {
+            eprintln!("Measuring: {}", group.name());
         }
         wanted
     }

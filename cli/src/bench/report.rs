@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::create::Creates;
 use super::restore::Restore;
+use super::stages::{Breakdown, Breakdowns};
 use super::{Sizes, States, Summary};
 use crate::table;
 
@@ -46,6 +47,11 @@ impl Ratio {
 
     pub fn at_most(self, limit: f64) -> Self {
         Self { target: Some(format!("at most {limit}")), met: Some(self.value <= limit), ..self }
+    }
+
+    pub(super) fn row(&self) -> [String; 3] {
+        let target = self.target.as_ref().zip(self.met).map(|(target, met)| format!("{target}: {}", verdict(met)));
+        [self.measure.clone(), format!("{:.2}", self.value), target.unwrap_or_default()]
     }
 
     pub fn at_least(self, limit: f64) -> Self {
@@ -99,6 +105,7 @@ impl States {
         let mut ratios = Vec::new();
         if let Some(chain) = &self.chain {
             let (start, end) = (&chain.start, &chain.end);
+            ratios.push(Ratio::of_medians("snapshot, chain's end / start", end.snapshot, start.snapshot).at_most(1.2));
             for (name, end, start) in
                 [("resume", &end.resume, &start.resume), ("rollback", &end.rollback, &start.rollback)]
             {
@@ -114,7 +121,7 @@ impl States {
         if let Some(writes) = &self.writes {
             for (when, times) in [("after", writes.after), ("during", writes.during)] {
                 ratios
-                    .push(Ratio::of_medians(format!("snapshot {when} writes / idle"), times, writes.idle).at_most(1.5));
+                    .push(Ratio::of_medians(format!("snapshot {when} writes / idle"), times, writes.idle).at_most(1.2));
             }
         }
         ratios
@@ -126,17 +133,38 @@ impl Report {
         let Self { node, template, .. } = self;
         let emulated = if node.emulated { " (EMULATED CPU)" } else { "" };
         writeln!(io::stdout(), "{template} on {} {}{emulated} with {} disks", node.vmm, node.vmm_version, node.disks)?;
-        let mut rows = Vec::new();
         if let Some(creates) = &self.creates {
             writeln!(io::stdout(), "{} creates, {} at a time", creates.count, creates.concurrency)?;
+        }
+        print_times(self.rows())?;
+        self.states.stages.print()?;
+        print_ratios(&self.ratios)
+    }
+
+    pub(super) fn rows(&self) -> Vec<Row> {
+        let mut rows = Vec::new();
+        if let Some(creates) = &self.creates {
             rows.push(("create".to_owned(), creates.create, START_CLAIM));
             rows.push(("create to first result".to_owned(), creates.create_to_first_result, None));
             rows.push(("next command".to_owned(), creates.next_command, None));
             rows.push(("kill".to_owned(), creates.kill, None));
         }
         rows.extend(self.states.rows(self.sizes));
-        print_times(rows)?;
-        print_ratios(&self.ratios)
+        rows
+    }
+}
+
+impl Breakdowns {
+    pub fn print(&self) -> io::Result<()> {
+        section(["GROUP", "OPERATION", "MEAN MS", "STAGES"], self.rows())
+    }
+
+    pub(super) fn rows(&self) -> Vec<[String; 4]> {
+        let row = |one: &Breakdown| {
+            let stages = Vec::from_iter(one.stages.iter().map(|stage| format!("{} {:.1}", stage.name, stage.mean_ms)));
+            [one.group.name(), one.operation.to_owned(), format!("{:.1}", one.mean_ms), stages.join(", ")]
+        };
+        self.0.iter().map(row).collect()
     }
 }
 
@@ -151,14 +179,10 @@ pub fn print_times(rows: Vec<Row>) -> io::Result<()> {
 }
 
 pub fn print_ratios(ratios: &[Ratio]) -> io::Result<()> {
-    let row = |ratio: &Ratio| {
-        let target = ratio.target.as_ref().zip(ratio.met).map(|(target, met)| format!("{target}: {}", verdict(met)));
-        [ratio.measure.clone(), format!("{:.2}", ratio.value), target.unwrap_or_default()]
-    };
-    section(["RATIO", "VALUE", "TARGET"], ratios.iter().map(row).collect())
+    section(["RATIO", "VALUE", "TARGET"], ratios.iter().map(Ratio::row).collect())
 }
 
-fn verdict(met: bool) -> &'static str {
+pub(super) fn verdict(met: bool) -> &'static str {
     if met { "met" } else { "missed" }
 }
 
