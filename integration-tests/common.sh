@@ -117,7 +117,8 @@ stage() {
     {
         echo '#!/bin/bash'
         printf 'export %q\n' "AENV_HOME=$seen/home" "AENV_RUN_DIR=$seen/sockets" AENV_USER=nobody \
-            "AENV_POOL_SIZE=${AENV_POOL_SIZE:-0}" AENV_MIN_PAUSED_RETENTION=1 "SSL_CERT_FILE=$seen/mocks.pem" \
+            "AENV_POOL_SIZE=${AENV_POOL_SIZE:-0}" "AENV_CONSOLE_DIR=$seen/consoles" \
+            AENV_MIN_PAUSED_RETENTION=1 "SSL_CERT_FILE=$seen/mocks.pem" \
             AENV_OPEN=trainer.internal=127.0.0.1:18001,10.9.0.3:80,registry.internal=127.0.0.1:5000 \
             AENV_PRIVATE_REGISTRIES=127.0.0.1 AENV_REGISTRY_MIRRORS=127.0.0.1:18004=127.0.0.1:5000/mirrored \
             AWS_ENDPOINT_URL_ECR=http://127.0.0.1:18003 \
@@ -128,14 +129,28 @@ stage() {
     chmod +x "$node/run"
 }
 
+# Copies the last output of the test node's VMs to target/consoles. Some tests end a VMM on purpose.
+keep_consoles() {
+    local kept=$repo/target/consoles/${scratch##*.}
+    # shellcheck disable=SC2016
+    "$AENV_ON_NODE" sh -c 'test -d "$AENV_CONSOLE_DIR"' </dev/null || return 0
+    mkdir -p "$kept"
+    # shellcheck disable=SC2016
+    "$AENV_ON_NODE" sh -c 'tar -C "$AENV_CONSOLE_DIR" -c .' </dev/null | tar -C "$kept" -x || true
+    chown -R --reference="$repo" "$repo/target/consoles"
+    say "The last output of VMs that printed anything or ended unasked is in $kept"
+}
+
 # with_node COMMAND...: starts the node through $AENV_ON_NODE, and runs COMMAND with the SDKs pointed at it.
 with_node() {
     "$AENV_ON_NODE" node.sh start || return
     # shellcheck disable=SC2016
     "$AENV_ON_NODE" sh -c 'cat "$AENV_HOME/server/api-key"' </dev/null | "$repo/target/release/aenv" auth
     eval "$("$repo/target/release/aenv" env)"
-    PATH=$repo/target/release:$PATH "$@" && return
-    local status=$?
+    local status=0
+    PATH=$repo/target/release:$PATH "$@" || status=$?
+    keep_consoles
+    [ $status != 0 ] || return 0
     # shellcheck disable=SC2016
     "$AENV_ON_NODE" sh -c 'tail -n 30 "$AENV_HOME"/log/*' >&2
     return "$status"

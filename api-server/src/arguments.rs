@@ -73,6 +73,9 @@ pub struct Arguments {
     /// [default: 4 for each CPU, and at least 64]
     #[arg(long, env = "AENV_POOL_SIZE")]
     pub pool_size: Option<u16>,
+    /// For so many seconds after a burst of starts, the node keeps VMs ready for another.
+    #[arg(long, env = "AENV_POOL_SECONDS", default_value_t = 900, value_parser = clap::value_parser!(u32).range(10..))]
+    pub pool_seconds: u32,
     /// After so many seconds without work, a sandbox gives its memory back. With 0, only while the host is short of it.
     #[arg(long, env = "AENV_IDLE_SECONDS", default_value_t = 30)]
     pub idle_seconds: u32,

@@ -5,7 +5,7 @@ mod kvm;
 mod ublk;
 
 use std::fs::{self, OpenOptions};
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -163,7 +163,10 @@ pub fn small_tmpfs_pages() -> Result<(), UnmetRequirement> {
 
 /// Returns the host's total and available memory in MiB.
 pub fn memory_mib() -> (u64, u64) {
-    let report = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    // Both figures are at the start. The file states no size, so reading all of it would take eight calls.
+    let mut start = [0; 128];
+    let length = fs::File::open("/proc/meminfo").and_then(|mut file| file.read(&mut start)).unwrap_or(0);
+    let report = String::from_utf8_lossy(&start[..length]);
     let mib = |name| parse_stat(&report, name).unwrap_or(u64::MAX) >> 10;
     (mib("MemTotal:"), mib("MemAvailable:"))
 }

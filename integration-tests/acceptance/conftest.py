@@ -32,7 +32,7 @@ def nothing_is_left() -> Iterator[None]:
     for sandbox in left:
         request("DELETE", f"/sandboxes/{sandbox}")
     assert not left
-    # The warm pool takes two minutes to empty, so run.sh has one wait cover several scenarios.
+    # The warm pool takes a while to empty, so run.sh has one wait cover several scenarios.
     if os.environ.get("AENV_ACCEPT_LEAK_CHECK") != "later":
         wait_until(lambda: not vm_resources())
 

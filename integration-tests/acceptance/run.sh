@@ -53,7 +53,8 @@ if [ -z "${AENV_ON_NODE:-}" ]; then
     done
     [ "$form" != setup ] || exit 0
     [[ $form != full || " $* " != *" parity "* ]] || as_root "$tests/systemd-image.sh"
-    AENV_POOL_SIZE=${AENV_POOL_SIZE:-64} exec "$tests/machine.sh" "$here/run.sh" "$form" "$@"
+    # The check for leaks waits until the pool is empty.
+    AENV_POOL_SIZE=${AENV_POOL_SIZE:-64} AENV_POOL_SECONDS=30 exec "$tests/machine.sh" "$here/run.sh" "$form" "$@"
 fi
 
 # The node's network has no route out. These keep the frameworks from trying it.

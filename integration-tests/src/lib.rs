@@ -175,7 +175,9 @@ impl TestNode {
             paths.extend(handles.filter(|path| of_a_vm.iter().any(|part| path.to_string_lossy().contains(part))));
         }
         let mounts = fs::read_to_string("/proc/self/mounts")?;
-        let mounts = mounts.lines().filter(|mount| mount.contains(&*self.run_dir.to_string_lossy())).map(str::to_owned);
+        // The options are left out, because the jails' tmpfs changes its size.
+        let points = mounts.lines().filter_map(|mount| mount.split(' ').nth(1));
+        let mounts = points.filter(|point| Path::new(point).starts_with(&self.run_dir)).map(|point| format!("mount {point}"));
         Ok(paths.iter().map(|path| path.display().to_string()).chain(mounts).collect())
     }
 
@@ -221,6 +223,12 @@ impl Process {
     /// A figure in KiB from one of its reports, in MiB.
     pub fn mib(self, report: &str, name: &str) -> Result<f64> {
         mib_in(&self.file(report), name)
+    }
+
+    /// The CPU time of all its threads, and so with what it does in the background. It grows in steps of 10 ms.
+    pub fn cpu_micros(self) -> Result<f64> {
+        let stat = fs::read_to_string(self.file("stat"))?;
+        Ok(stat.split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>() * 10_000.0)
     }
 
     pub fn signal(self, signal: Signal) -> Result<()> {

@@ -1,7 +1,6 @@
 //! The entry point of a helper process, with the list of all jobs.
 
 use std::collections::HashMap;
-use std::io;
 
 use serde_json::Value;
 
@@ -12,13 +11,8 @@ use crate::helper::Job;
 use crate::isolation::jail::{BindMemory, Launch};
 use crate::storage::memory::{ApplyPatch, Preload};
 
-pub fn main(job: &str) -> Result<()> {
-    // Whatever the daemon's own parent left open must reach neither a VMM nor the holder.
-    // SAFETY: this process has opened nothing yet, so no descriptor above the standard three has an owner in it.
-    if unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) } != 0 {
-        return Err(io::Error::last_os_error()).context(|| "close inherited descriptors");
-    }
-    let named: HashMap<String, Value> = serde_json::from_str(job).context(|| "read the helper's job")?;
+pub fn run(job: &[u8]) -> Result<()> {
+    let named: HashMap<String, Value> = serde_json::from_slice(job).context(|| "read the helper's job")?;
     named.into_iter().try_for_each(|(name, job)| match name.as_str() {
         Launch::NAME => work::<Launch>(job),
         BindMemory::NAME => work::<BindMemory>(job),

@@ -62,12 +62,12 @@ enum Command {
     /// With no daemon running: kill all guests and remove every mount, device and cgroup. Stored layers stay.
     Teardown(Folders),
     #[command(hide = true)]
-    Helper { job: String },
+    Helper,
 }
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::parse();
-    if !matches!(arguments.command, Command::Helper { .. }) {
+    if !matches!(arguments.command, Command::Helper) {
         match config::parse(arguments.common.config.as_deref()) {
             Ok(with_file) => arguments = with_file,
             Err(error) => {
@@ -77,7 +77,7 @@ fn main() -> ExitCode {
         }
     }
     let outcome = match arguments.command {
-        Command::Helper { job } => jobs::main(&job),
+        Command::Helper => helper::fork_server::serve(jobs::run),
         Command::Serve(settings) => prepare(&arguments.common).and_then(|()| serve(settings)),
         Command::Teardown(folders) => prepare(&arguments.common).and_then(|()| vm::teardown(&folders)),
     };

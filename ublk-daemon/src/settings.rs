@@ -50,6 +50,9 @@ pub struct Settings {
     /// How many seconds a read waits for a chunk. After that its sandbox ends.
     #[arg(long, env = "AENV_FETCH_TIMEOUT", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=86_400))]
     pub fetch_timeout: u64,
+    /// A folder that gets the last output of each VM that has printed anything or ended unasked. Nothing empties it.
+    #[arg(long, env = "AENV_CONSOLE_DIR", value_parser = absolute)]
+    pub console_dir: Option<PathBuf>,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy, PartialEq, Eq)]

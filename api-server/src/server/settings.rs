@@ -35,6 +35,7 @@ pub(super) fn settings(arguments: &Arguments) -> Result<Settings, StartError> {
     let (cpus, (memory_mib, _)) = (aenv_host::cpu_count(), aenv_host::memory_mib());
     settings.reserve_mib = arguments.reserve_mb.map_or(default_reserve_mib(cpus, memory_mib), u64::from);
     settings.pool_size = arguments.pool_size.map_or(default_pool_size(cpus), usize::from);
+    settings.pool_retention = Duration::from_secs(arguments.pool_seconds.into());
     settings.idle_after = Some(Duration::from_secs(arguments.idle_seconds.into())).filter(|time| !time.is_zero());
     let or_zero = |limit: Option<NonZeroU32>| u64::from(limit.map_or(0, NonZeroU32::get));
     settings.disk_rate =

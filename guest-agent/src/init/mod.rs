@@ -44,6 +44,9 @@ const LARGE_HOST_SETTINGS: [(&str, &str); 5] = [
     ("fs/epoll/max_user_watches", "1048576"),
     ("kernel/pid_max", "4194304"),
 ];
+/// Free pages on a CPU's own list are never reported to the host. Linux lets those lists grow to an eighth of the memory,
+/// and this keeps them to a 256th.
+const SHORT_PAGE_LISTS: (&str, &str) = ("vm/percpu_pagelist_high_fraction", "256");
 
 #[derive(Debug, thiserror::Error)]
 enum InitError {
@@ -120,7 +123,7 @@ fn enter_image() -> Result<(), OsError> {
     mounts::enter_root_disk()?;
     devices::make_nodes()?;
     system::set_hostname(HOSTNAME)?;
-    for (setting, value) in LARGE_HOST_SETTINGS {
+    for (setting, value) in LARGE_HOST_SETTINGS.into_iter().chain([SHORT_PAGE_LISTS]) {
         fs::write(format!("/proc/sys/{setting}"), value).context(format_args!("set {setting}"))?;
     }
     // These additions can fail, if the image has a file where they need a folder or has no space left. The guest can

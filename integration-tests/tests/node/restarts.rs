@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use aenv_cli::process::{Event, Launch};
-use aenv_integration_tests::{DAEMON, SERVER, entries, eventually, run};
+use aenv_integration_tests::{DAEMON, Process, SERVER, entries, eventually, run};
 use aenv_proto::daemon::StartVmRequest;
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
@@ -110,4 +110,17 @@ async fn a_stop_leaves_nothing_even_after_a_crash() -> Result<()> {
     assert_eq!(start(&node).await?.1.run("echo again").await?, "again\n");
     assert_eq!(refusal(node.api.get(&sandbox.id).await)?.0, 404);
     Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a node: run integration-tests/run.sh"]
+async fn the_daemon_replaces_a_fork_server_that_has_died() -> Result<()> {
+    let node = idle_node().await?;
+    let (first, guest) = start(&node).await?;
+    let child = run(Command::new("ps").args(["-o", "pid=", "--ppid", &node.pid(DAEMON)?.0.to_string()]))?;
+    Process(child.trim().parse()?).end(Signal::KILL).await?;
+    let (second, _) = start(&node).await?;
+    assert_eq!(guest.run("echo alive").await?, "alive\n");
+    node.api.kill(&first.id).await?;
+    Ok(node.api.kill(&second.id).await?)
 }

@@ -123,7 +123,13 @@ impl Node {
             MemoryGauge::new(settings.reserve_mib, aenv_host::memory_mib),
         ));
         let start_queue = Arc::new(StartQueue::new(remote.clone()));
-        let pool = Arc::new(WarmPool::new(settings.pool_size, context.clone(), admission.clone(), start_queue.clone()));
+        let pool = Arc::new(WarmPool::new(
+            settings.pool_size,
+            settings.pool_retention,
+            context.clone(),
+            admission.clone(),
+            start_queue.clone(),
+        ));
 
         let files = Files::open(settings.state_dir.join("uploads"))?;
         let builder = Builder::new(context.clone(), records.clone(), settings.size, files.folder().to_owned());

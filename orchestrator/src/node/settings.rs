@@ -39,6 +39,8 @@ pub struct Settings {
     pub network_rate: Option<NonZeroU64>,
     /// The most VMs that are made ahead of creates.
     pub pool_size: usize,
+    /// How long the pool is kept ready for a burst like the last one.
+    pub pool_retention: Duration,
     /// When an idle sandbox gives its memory back. Without this it does so only while the host is short of it.
     pub idle_after: Option<Duration>,
     /// Makes it one of a cluster, whose other nodes take it for dead after so long without a sign in the store.
@@ -65,6 +67,7 @@ impl Settings {
             disk_rate: DiskRate::default(),
             network_rate: None,
             pool_size: 0,
+            pool_retention: Duration::ZERO,
             idle_after: None,
             lease: None,
         }

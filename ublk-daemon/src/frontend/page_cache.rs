@@ -4,20 +4,19 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
 use crate::helper::Job;
 
-/// The number of paths that fit into the one argument that carries a job.
+/// The number of paths that fit into the one message that carries a job.
 const PATHS_PER_JOB: usize = 256;
 
 /// Drops these views or devices from the page cache. If that fails, the kernel drops them when it needs the memory.
 pub fn drop_pages(paths: &[PathBuf]) {
     for batch in paths.chunks(PATHS_PER_JOB) {
-        if let Err(error) = (DropPages { paths: batch.to_vec() }).run(Stdio::null()) {
+        if let Err(error) = (DropPages { paths: batch.to_vec() }).run() {
             tracing::debug!("{error}");
         }
     }

@@ -1,21 +1,24 @@
-//! Work that runs in a fresh copy of this program.
+//! Work that runs in a process of its own, which the [fork server](fork_server) makes.
 //!
 //! Starting a VMM needs a fork, which is safe only in a process with one thread. And a thread that waits for I/O on
 //! one of the daemon's own devices cannot be killed: it would keep a dead daemon's descriptors open, and with that
 //! keep the next daemon from serving the very request that it waits for.
 
+pub mod fork_server;
+
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::process::CommandExt;
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Context, Error, Result};
+
+/// A helper reports this on its standard error if its job has succeeded, and otherwise the reason.
+const SUCCESS: &str = "\0";
 
 /// A piece of work for a helper process. Each job is defined beside its caller, and must be listed in `jobs.rs`.
 pub trait Job: Serialize + DeserializeOwned {
@@ -26,8 +29,13 @@ pub trait Job: Serialize + DeserializeOwned {
     fn work(self) -> Result<()>;
 
     /// Runs the job in a helper process, and waits for it.
-    fn run(&self, stdin: Stdio) -> Result<()> {
-        finish(start(self, stdin)?)
+    fn run(&self) -> Result<()> {
+        finish(start(self, None)?)
+    }
+
+    /// Does the same, with this as the helper's standard input.
+    fn run_with(&self, stdin: BorrowedFd) -> Result<()> {
+        finish(start(self, Some(stdin))?)
     }
 
     /// Runs the job in a helper process, whose standard input is what `produce` writes.
@@ -35,33 +43,31 @@ pub trait Job: Serialize + DeserializeOwned {
         let (output, mut input) = io::pipe().context(|| "make a pipe")?;
         // A larger pipe only saves wake-ups, so a failure does not matter.
         let _ = rustix::pipe::fcntl_setpipe_size(&input, 1 << 20);
-        let helper = start(self, output.into())?;
+        let report = start(self, Some(output.as_fd()))?;
+        drop(output);
         let produced = produce(&mut input);
         drop(input);
-        finish(helper).and(produced)
+        finish(report).and(produced)
     }
 }
 
-/// The job travels as one argument, of at most 128 KiB.
-fn start<J: Job>(job: &J, stdin: Stdio) -> Result<Child> {
-    let job = serde_json::to_string(&HashMap::from([(J::NAME, job)])).context(|| "describe a helper's job")?;
-    Command::new("/proc/self/exe")
-        .arg0("uvm-ublk-daemon")
-        .args(["helper", &job])
-        .env_clear()
-        .stdin(stdin)
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .spawn()
-        .context(|| "start a helper process")
+/// Returns the helper's standard error.
+fn start<J: Job>(job: &J, stdin: Option<BorrowedFd>) -> Result<PipeReader> {
+    let job = serde_json::to_vec(&HashMap::from([(J::NAME, job)])).context(|| "describe a helper's job")?;
+    let (report, stderr) = io::pipe().context(|| "make a pipe")?;
+    fork_server::submit(&job, stderr.as_fd(), stdin).context(|| "start a helper process")?;
+    Ok(report)
 }
 
-fn finish(helper: Child) -> Result<()> {
-    let output = helper.wait_with_output().context(|| "wait for a helper process")?;
-    if output.status.success() {
-        return Ok(());
+/// The report ends when the helper has let go of all that it had open.
+fn finish(mut report: PipeReader) -> Result<()> {
+    let mut bytes = Vec::new();
+    report.read_to_end(&mut bytes).context(|| "wait for a helper process")?;
+    match &*String::from_utf8_lossy(&bytes) {
+        SUCCESS => Ok(()),
+        "" => Err(Error::Helper("it was killed".to_owned())),
+        reason => Err(Error::Helper(reason.replace(SUCCESS, "").trim().to_owned())),
     }
-    Err(Error::Helper(format!("{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status)))
 }
 
 /// Forks into `cgroup` and a session of its own, and tells whether this is the child. Being born there avoids the

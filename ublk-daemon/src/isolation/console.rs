@@ -4,16 +4,20 @@
 //! daemon is away, and a guest that prints without end fills nothing but the pipe.
 
 use std::collections::VecDeque;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_proto::daemon as wire;
 use aenv_service::tasks;
 use parking_lot::Mutex;
 use tokio::net::unix::pipe;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Context, Result};
+use crate::ids::VmId;
 
 const KEPT_BYTES: usize = 8 << 10;
 const PIPE_BYTES: usize = 64 << 10;
@@ -62,4 +66,11 @@ impl Tail {
         bytes.drain(..surplus);
         Ok(())
     }
+}
+
+/// Writes what is known of a VM's end to a file of its own. Only root may enter a folder that this makes.
+pub fn save(folder: &Path, id: &VmId, report: &wire::Console, ended_unasked: bool) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let end = if ended_unasked { "ended" } else { "destroyed" };
+    std::fs::write(folder.join(format!("{id}.{end}")), format!("{}\n{}\n", report.tail, report.storage_error))
 }

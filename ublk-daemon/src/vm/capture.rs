@@ -6,7 +6,6 @@
 
 use std::fs;
 use std::io::Read;
-use std::process::Stdio;
 use std::sync::Arc;
 
 use aenv_proto::daemon::jail::{MEMORY, SAVED_PAGES, SAVED_STATE};
@@ -79,7 +78,7 @@ impl Vm {
         let writable = |(device, drive): (&Device, &Arc<Drive>)| (!drive.is_read_only()).then(|| device.path());
         let devices: Vec<_> = self.devices.lock().iter().zip(&self.drives).filter_map(writable).collect();
         for path in devices.into_iter().filter(|_| platform.vmm == Vmm::Firecracker && !with_memory) {
-            WriteOut { path }.run(Stdio::null())?;
+            WriteOut { path }.run()?;
         }
         if let Some(fault) = self.fault() {
             return Err(Error::Fault(fault));

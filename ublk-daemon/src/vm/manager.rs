@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::process::Stdio;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use crate::frontend::fuse::{self, Workers};
 use crate::frontend::ublk;
 use crate::helper::Job;
 use crate::ids::{BlobId, VmId};
+use crate::isolation::console;
 use crate::platform::Platform;
 use crate::settings::Settings;
 use crate::storage::fault_domain::FaultDomain;
@@ -33,6 +34,7 @@ pub struct VmManager {
     /// as garbage.
     pub maintenance_lock: Mutex<()>,
     first_uid: u32,
+    console_dir: Option<PathBuf>,
     table: Mutex<Table>,
     workers: Arc<Workers>,
     _locks: [File; 2],
@@ -100,7 +102,7 @@ impl VmManager {
             None => {
                 clear(&context)?;
                 let workers = Workers::start(mount(&context)?, context.views.clone(), false)?;
-                fuse::FirstStatx { path: context.folders.views() }.run(Stdio::null())?;
+                fuse::FirstStatx { path: context.folders.views() }.run()?;
                 workers
             }
         };
@@ -114,6 +116,7 @@ impl VmManager {
             server_uid,
             maintenance_lock: Mutex::default(),
             first_uid: settings.first_uid,
+            console_dir: settings.console_dir,
             table: table.into(),
             workers,
             _locks: locks,
@@ -193,6 +196,7 @@ impl VmManager {
 
     pub fn destroy(&self, id: &VmId) -> Result<Console> {
         let Some(entry) = self.table.lock().entries.get(id).cloned() else { return Ok(Console::default()) };
+        let ended_unasked = self.console_dir.is_some() && entry.identity.domain.cgroup.process().is_none();
         // The VM's start may be waiting for a chunk.
         entry.identity.domain.abandon()?;
         let mut guard = entry.prepared.lock();
@@ -205,7 +209,13 @@ impl VmManager {
         let Some(vm) = entry.vm.get() else { return Ok(Console::default()) };
         vm.destroy(&self.context)?;
         self.table.lock().remove(id);
-        Ok(vm.exit_report())
+        let report = vm.exit_report();
+        if let Some(folder) = self.console_dir.as_ref().filter(|_| ended_unasked || report != Console::default())
+            && let Err(error) = console::save(folder, id, &report, ended_unasked)
+        {
+            tracing::warn!("cannot keep the console of VM {id} in {}: {error}", folder.display());
+        }
+        Ok(report)
     }
 
     pub fn ids(&self) -> Vec<String> {

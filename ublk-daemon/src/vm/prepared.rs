@@ -82,11 +82,12 @@ impl PreparedVm {
             jail.create()?;
             domain.cgroup.create()?;
             domain.cgroup.limit(spec.cpu_count, spec.memory_mib)?;
-            // The slot and the devices are made in parallel, as they spend their time under different kernel locks.
+            let make_slot = || joins.map_or_else(|| Slot::create(*uid), |slot| slot.join(*uid));
             let (slot, files) = std::thread::scope(|scope| {
-                let slot = scope.spawn(|| joins.map_or_else(|| Slot::create(*uid), |slot| slot.join(*uid)));
+                // The slot and ublk devices are made in parallel, as they spend their time under different kernel locks.
+                let thread = platform.ublk.then(|| scope.spawn(make_slot));
                 let files: Result<Vec<_>> = drives.iter().enumerate().map(expose).collect();
-                (slot.join().expect("making a slot does not panic"), files)
+                (thread.map_or_else(make_slot, |thread| thread.join().expect("making a slot does not panic")), files)
             });
             Ok((slot?, files?, Console::follow(&jail.console())?))
         };

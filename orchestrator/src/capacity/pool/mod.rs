@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tracing::instrument;
 
-use self::demand::{Demand, REMEMBERED_FOR};
+use self::demand::Demand;
 use super::admission::Admission;
 use super::memory::MemoryPressure;
 use super::start_queue::StartQueue;
@@ -40,18 +40,9 @@ struct Queue {
     manifest_ref: Weak<ManifestEntry>,
     /// Whether the guest has turned out to be one that must not wait in the pool.
     is_unfit: bool,
+    /// How many VMs it should have.
+    target: usize,
     vms: VecDeque<(Instant, PooledVm)>,
-}
-
-impl Queue {
-    /// A task's group of rollouts comes once, and then the next image. So a template is hot only with its second wave.
-    fn target(&self, kind: &Kind) -> usize {
-        match kind {
-            Kind::Restored(_) if self.is_unfit || self.manifest_ref.strong_count() == 0 => 0,
-            Kind::Restored(_) => self.demand.reached_by(2),
-            Kind::Prepared(_) => self.demand.reached_by(1),
-        }
-    }
 }
 
 pub(crate) struct PooledVm {
@@ -64,6 +55,8 @@ pub(crate) struct WarmPool {
     admission: Arc<Admission>,
     start_queue: Arc<StartQueue>,
     size: usize,
+    /// How long demand is remembered, and a VM is kept.
+    retention: Duration,
     queues: Mutex<HashMap<Kind, Queue>>,
     /// How many starts got a restored VM, a prepared VM, and nothing.
     takes: [AtomicU64; 3],
@@ -81,8 +74,14 @@ pub struct PoolStatus {
 }
 
 impl WarmPool {
-    pub fn new(size: usize, context: VmContext, admission: Arc<Admission>, start_queue: Arc<StartQueue>) -> Self {
-        Self { context, admission, start_queue, size, queues: Mutex::default(), takes: Default::default() }
+    pub fn new(
+        size: usize,
+        retention: Duration,
+        context: VmContext,
+        admission: Arc<Admission>,
+        start_queue: Arc<StartQueue>,
+    ) -> Self {
+        Self { context, admission, start_queue, size, retention, queues: Mutex::default(), takes: Default::default() }
     }
 
     /// Notes a start, and gives what suits it best. Only a [`Start::Shared`] can get a VM that is restored already.
@@ -105,15 +104,22 @@ impl WarmPool {
         pooled
     }
 
-    /// Takes out those that are too many or too old. A guest's watchdogs would mind having been stopped for much longer.
-    fn surplus(&self, is_wanted: bool) -> Vec<PooledVm> {
-        let (mut surplus, now) = (Vec::new(), Instant::now());
-        self.queues.lock().retain(|kind, queue| {
-            queue.demand.forget_old(now);
-            let too_many = queue.vms.len().saturating_sub(if is_wanted { queue.target(kind) } else { 0 });
-            let too_old = queue.vms.partition_point(|(made, _)| now - *made > REMEMBERED_FOR);
+    /// Sets each queue's target anew, and takes out the VMs that are too many or too old.
+    fn review(&self, is_wanted: bool) -> Vec<PooledVm> {
+        let (mut queues, mut surplus, now) = (self.queues.lock(), Vec::new(), Instant::now());
+        let has_one_template = queues.keys().filter(|kind| matches!(kind, Kind::Restored(_))).count() == 1;
+        queues.retain(|kind, queue| {
+            queue.demand.forget_older_than(self.retention, now);
+            queue.target = match kind {
+                _ if !is_wanted => 0,
+                Kind::Restored(_) if queue.is_unfit || queue.manifest_ref.strong_count() == 0 => 0,
+                Kind::Restored(_) => queue.demand.likely_again(has_one_template, now),
+                Kind::Prepared(_) => queue.demand.largest(),
+            };
+            let too_many = queue.vms.len().saturating_sub(queue.target);
+            let too_old = queue.vms.partition_point(|(made, _)| now - *made > self.retention);
             surplus.extend(queue.vms.drain(..too_many.max(too_old)).map(|(_, pooled)| pooled));
-            queue.demand.reached_by(1) > 0
+            queue.demand.largest() > 0
         });
         surplus
     }
@@ -122,12 +128,11 @@ impl WarmPool {
     fn next_orders(&self, count: usize) -> Vec<(Kind, Weak<ManifestEntry>)> {
         let queues = self.queues.lock();
         let room = self.size.saturating_sub(queues.values().map(|queue| queue.vms.len()).sum());
-        let lacking = queues.iter().filter(|(kind, queue)| queue.vms.len() < queue.target(kind));
-        let rank = |(kind, queue): &(&Kind, &Queue)| {
-            (matches!(kind, Kind::Prepared(_)), queue.vms.len() * 100 / queue.target(kind))
-        };
+        let lacking = queues.iter().filter(|(_, queue)| queue.vms.len() < queue.target);
+        let rank =
+            |(kind, queue): &(&Kind, &Queue)| (matches!(kind, Kind::Prepared(_)), queue.vms.len() * 100 / queue.target);
         let Some((kind, queue)) = lacking.min_by_key(rank) else { return Vec::new() };
-        vec![(kind.clone(), queue.manifest_ref.clone()); count.min(room).min(queue.target(kind) - queue.vms.len())]
+        vec![(kind.clone(), queue.manifest_ref.clone()); count.min(room).min(queue.target - queue.vms.len())]
     }
 
     pub fn status(&self) -> PoolStatus {
@@ -152,8 +157,8 @@ impl WarmPool {
         loop {
             let is_wanted = !self.admission.is_draining() && self.admission.memory.pressure() == MemoryPressure::Low;
             let destroy = async |pooled: PooledVm| drop(pooled.vm.destroy().await);
-            stream::iter(self.surplus(is_wanted)).for_each_concurrent(DESTROYS_AT_ONCE, destroy).await;
-            let orders = self.next_orders(if is_wanted { self.start_queue.spare_cpus() } else { 0 });
+            stream::iter(self.review(is_wanted)).for_each_concurrent(DESTROYS_AT_ONCE, destroy).await;
+            let orders = self.next_orders(self.start_queue.spare_cpus());
             if orders.is_empty() {
                 tokio::time::sleep(INTERVAL).await;
             }

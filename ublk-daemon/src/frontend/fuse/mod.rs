@@ -10,7 +10,7 @@ mod workers;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, StatxFlags};
@@ -47,7 +47,7 @@ pub fn mount(node: &Cgroup, at: &Path) -> Result<OwnedFd> {
 
     let holder = node.child(HOLDER);
     holder.create()?;
-    HoldConnection { cgroup: holder.path().to_owned() }.run(device.try_clone().context(action)?.into())?;
+    HoldConnection { cgroup: holder.path().to_owned() }.run_with(device.as_fd())?;
     Ok(device.into())
 }
 

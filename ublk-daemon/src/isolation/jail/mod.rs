@@ -12,7 +12,6 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Vmm, jail};
@@ -146,7 +145,7 @@ impl Jail {
             program,
             arguments,
         };
-        launch.run(Stdio::null())
+        launch.run()
     }
 
     /// Waits for the VMM's API socket. Once that exists, the jailer has finished with the mounts.
@@ -165,7 +164,7 @@ impl Jail {
     /// trusted.
     pub fn attach_snapshot(&self, cgroup: &Cgroup, restore: &Restore) -> Result<()> {
         self.put_state(restore).context(|| format!("fill the jail {}", self.folder.display()))?;
-        BindMemory { cgroup: cgroup.clone(), view: restore.memory_view.clone() }.run(Stdio::null())
+        BindMemory { cgroup: cgroup.clone(), view: restore.memory_view.clone() }.run()
     }
 
     fn put_state(&self, restore: &Restore) -> io::Result<()> {
