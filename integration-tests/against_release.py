@@ -1,11 +1,14 @@
 """Times today's node beside the last release, through the Python SDK. Both run at once, and take turns."""
 
+import os
 import statistics
+import subprocess
 import threading
 import time
 import uuid
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Any
 
 from released import BaseNode, ReleasedNode
@@ -15,6 +18,7 @@ COMMANDS, CREATES, SNAPSHOTS, PAUSES, DOWNLOADS = 300, 40, 100, 30, 10
 DOWNLOAD_PORT, DOWNLOAD_BYTES = 18001, 64 << 20
 # Lets what a call leaves for the background end before the other node is timed.
 REST_SECONDS = 0.3
+CPU_TARGET, CPU_ROUNDS, CPU_CREATES, REFILL_SECONDS = 0.33, 5, 60, 3
 
 
 def seconds(work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -65,6 +69,35 @@ def pause(node: Any, sandbox: Any) -> list[float]:
     return [paused, resumed]
 
 
+def cpu_seconds(node: Any) -> float:
+    """Returns the CPU time of both services, with their helper processes and without the VMMs."""
+    services = [int((node.home / f"run/{name}.pid").read_text()) for name in ("aenv-server", "uvm-ublk-daemon")]
+    # The fork server is the daemon's child. It counts the helpers that have ended, as the daemon does its own.
+    listed = subprocess.run(["ps", "-o", "pid=", "--ppid", str(services[1])], capture_output=True, check=False).stdout
+    stats = [Path(f"/proc/{pid}/stat").read_text().split() for pid in [*services, *map(int, listed.split())]]
+    return sum(int(ticks) for stat in stats for ticks in stat[13:17]) / os.sysconf("SC_CLK_TCK")
+
+
+def compare_cpu() -> None:
+    """Uses the default pool, and counts until that has been refilled."""
+    with ReleasedNode(AENV_MEMORY_MB="1024") as released, BaseNode(AENV_MEMORY_MB="1024") as today:
+        samples: list[list[float]] = [[], []]
+        for _ in range(CPU_ROUNDS + 1):
+            for node, costs in zip((released, today), samples, strict=True):
+                spent = cpu_seconds(node)
+                for _ in range(CPU_CREATES):
+                    node.create("base").kill()
+                pools = [None, node.call("GET", "/node", 200)["pool"]]
+                while pools[-1] != pools[-2]:
+                    time.sleep(REFILL_SECONDS)
+                    pools.append(node.call("GET", "/node", 200)["pool"])
+                costs.append((cpu_seconds(node) - spent) / CPU_CREATES)
+        # The first round fills the pools.
+        before, after = (1000 * statistics.median(costs[1:]) for costs in samples)
+        name = "CPU time of a create and a kill"
+        print(f"{name:32}{before:12.1f}{after:12.1f}{after / before:8.2f}   (real CPU, at most {CPU_TARGET})")
+
+
 def main() -> None:
     threading.Thread(target=ThreadingHTTPServer(("127.0.0.1", DOWNLOAD_PORT), Zeros).serve_forever, daemon=True).start()
     opened = f"trainer.internal=127.0.0.1:{DOWNLOAD_PORT}"
@@ -99,3 +132,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    compare_cpu()

@@ -3,6 +3,7 @@
 # bench.sh layers: times the layer index and a read through a stack.
 # bench.sh all: the machine, the layers and the lab, one after the other. That takes hours.
 # bench.sh store [OPTION...]: measures cold starts from S3, the cache's limit and the cost of one more layer.
+# bench.sh interfaces|gateway [OPTION...]: times the features through the SDKs, gRPC and aenv, at a node or at a gateway.
 # bench.sh cluster: simulates 1,000 nodes, and measures a gateway and three real ones.
 #
 #   AENV_BENCH_STORE   a folder that keeps the store, so that the large image is converted only once
@@ -10,7 +11,7 @@ set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
 
-[[ $* =~ ^((machine|lab|store)( .*)?|layers|cluster|all)$ ]] || die "usage: $0 machine|lab|store [OPTION...] | layers | cluster | all"
+[[ $* =~ ^((machine|lab|store|interfaces|gateway)( .*)?|layers|cluster|all)$ ]] || die "usage: $0 machine|lab|store|interfaces|gateway [OPTION...] | layers | cluster | all"
 case $1 in
 layers) cd "$repo" && exec cargo bench --locked -p overlaybd --bench lookups --bench depth ;;
 all)
@@ -23,6 +24,11 @@ esac
 if [ "$1" = cluster ]; then
     (cd "$repo" && cargo bench --locked --workspace --bench placements)
     exec "$tests/machine.sh" env PYTHONPATH="$tests/sdk" "$repo/target/test-env/bin/python" -B "$tests/gateways.py"
+fi
+if [[ $1 =~ interfaces|gateway ]]; then
+    command=(env PYTHONPATH="$tests:$tests/sdk" "$repo/target/test-env/bin/python" -B -m interfaces "${@:2}")
+    [ "$1" = interfaces ] || exec "$tests/gateway.sh" -- "${command[@]}"
+    exec "$tests/machine.sh" "${command[@]}"
 fi
 if [ "$1" = store ]; then
     command=(env PYTHONPATH="$tests:$tests/sdk" "$repo/target/test-env/bin/python" -B -m cold_starts "${@:2}")

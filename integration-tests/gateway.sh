@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # gateway.sh [PYTEST OPTION...]: runs the single node's Python tests through a gateway, in front of three nodes with default
 # pools. Each node holds only AENV_NODE_CAPACITY sandboxes, so that the tests' sandboxes spread. It is not part of CI.
+# gateway.sh -- COMMAND...: runs COMMAND against that gateway instead.
 set -euo pipefail
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
@@ -44,6 +45,10 @@ done
 gateway=$!
 curl -fs --retry 30 --retry-delay 1 --retry-all-errors "$E2B_API_URL/ready"
 
+if [ "${1:-}" = -- ]; then
+    "${@:2}"
+    exit
+fi
 cd "$tests/sdk"
 # These are about one node's own port, processes or files.
 of_one_node=(feed_the_dashboard an_upload_that_breaks_off secret_is_logged)

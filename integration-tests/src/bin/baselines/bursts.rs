@@ -166,11 +166,7 @@ pub async fn at_once(node: &TestNode, count: usize, rounds: u32, figures: &mut F
     }
     let (mut ours, mut floor, mut beside) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds {
-        tokio::time::sleep(SETTLE).await;
-        let began = Instant::now();
-        let sandboxes = try_join_all((0..count).map(|_| first_result(node))).await?;
-        ours.push(count as f64 / began.elapsed().as_secs_f64());
-        kill_all(node, &sandboxes).await?;
+        ours.push(count as f64 / timed_burst(node, count).await?.as_secs_f64());
         floor.push(count as f64 / by_hand.burst(count, Floor::Jailed)?.as_secs_f64());
     }
     // Apart from the timed bursts, whose floor has no such load.
@@ -190,6 +186,35 @@ pub async fn at_once(node: &TestNode, count: usize, rounds: u32, figures: &mut F
     figures.add("a running sandbox's command in a burst / without one, median", beside.p50_ms / calm.p50_ms, None);
     figures.add("the same, slowest", beside.max_ms / calm.p50_ms, None);
     Ok(())
+}
+
+/// A burst on a node that has had such a burst before, beside the bare floor's.
+pub async fn again(node: &TestNode, count: usize, rounds: u32, figures: &mut Figures) -> Result<()> {
+    let (by_hand, mut ours, mut floor) = (ByHand::copy(node, BASE).await?, Vec::new(), Vec::new());
+    let bursts = async {
+        timed_burst(node, count).await?;
+        for _ in 0..rounds {
+            let (restored, _) = pool_at_rest(node).await?;
+            ensure!(restored >= count.min(64), "the pool has only {restored} restored sandboxes");
+            floor.push(by_hand.burst(count, Floor::Bare)?);
+            ours.push(timed_burst(node, count).await?);
+        }
+        Ok(())
+    };
+    with_default_pool(node, bursts).await?;
+    let rate = median(ours.iter().map(|time| count as f64 / time.as_secs_f64()).collect());
+    figures.add(format!("{count} at once, after an earlier burst: first results a second"), rate, None);
+    figures.add_ratio(format!("{count} at once: that / the bare floor's"), &floor, &ours, Some(AtLeast(2.0)));
+    Ok(())
+}
+
+/// Returns the time until all have their first result.
+async fn timed_burst(node: &TestNode, count: usize) -> Result<Duration> {
+    tokio::time::sleep(SETTLE).await;
+    let began = Instant::now();
+    let sandboxes = try_join_all((0..count).map(|_| first_result(node))).await?;
+    let took = began.elapsed();
+    kill_all(node, &sandboxes).await.map(|()| took)
 }
 
 pub async fn first_result(node: &TestNode) -> Result<Sandbox> {

@@ -113,6 +113,15 @@ impl ByHand {
         Ok(took)
     }
 
+    /// Restores the guest and gives it to `work`. If that writes to the disk, the snapshot cannot be restored again.
+    pub async fn with_guest<T>(self, work: impl AsyncFnOnce(&Envd) -> Result<T>) -> Result<T> {
+        let (_visit, envd) = self.prepare().await?;
+        let mut restored = self.restore_for(&envd).await?;
+        let outcome = work(&envd).await;
+        restored.vmm.kill().await?;
+        outcome
+    }
+
     /// The VMM's own full snapshot of a restored guest that has run the short command, to new files on the file system
     /// of the node's store. The clock runs from the request to stop the guest until the VMM reports the snapshot done.
     /// The guest is not started again, and its disk is not copied.

@@ -72,17 +72,20 @@ pub async fn idle(node: &TestNode, count: usize, figures: &mut Figures) -> Resul
 }
 
 pub async fn freed(node: &TestNode, figures: &mut Figures) -> Result<()> {
-    let sandbox = first_result(node).await?;
-    let (guest, vmm) = (node.api.envd(&sandbox), node.vmm(&sandbox.id)?);
-    let script = r#"exec python3 -c 'held = b"x" * (512 << 20); print(flush=True); input()'"#;
-    let mut holder = guest.start(Launch { stdin: true, ..Launch::script(script) }).await?;
-    holder.next().await?;
-    let full = vmm.mib("status", "RssAnon")?;
-    guest.send_input(holder.pid, false, b"\n").await?;
-    sleep(Duration::from_secs(10)).await;
-    let back = full - vmm.mib("status", "RssAnon")?;
-    figures.add("512 MiB touched and freed: per cent back after 10 s", back / 5.12, AtLeast(90.0));
-    kill_all(node, &[sandbox]).await
+    for (mib, seconds) in [(200, 15), (512, 10)] {
+        let sandbox = first_result(node).await?;
+        let (guest, vmm) = (node.api.envd(&sandbox), node.vmm(&sandbox.id)?);
+        let script = format!(r#"exec python3 -c 'held = b"x" * ({mib} << 20); print(flush=True); input()'"#);
+        let mut holder = guest.start(Launch { stdin: true, ..Launch::script(&script) }).await?;
+        holder.next().await?;
+        let full = vmm.mib("status", "RssAnon")?;
+        guest.send_input(holder.pid, false, b"\n").await?;
+        sleep(Duration::from_secs(seconds)).await;
+        let share = 100.0 * (full - vmm.mib("status", "RssAnon")?) / f64::from(mib);
+        figures.add(format!("{mib} MiB touched and freed: per cent back after {seconds} s"), share, AtLeast(90.0));
+        kill_all(node, &[sandbox]).await?;
+    }
+    Ok(())
 }
 
 pub async fn overcommit(node: &TestNode, count: usize, figures: &mut Figures) -> Result<()> {

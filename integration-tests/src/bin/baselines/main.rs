@@ -7,11 +7,14 @@ mod by_hand;
 mod creates;
 mod density;
 mod disks;
+mod fake_daemon;
 mod figures;
+mod guest_disks;
 mod namespace;
 mod paused;
 mod proxy;
 mod qmp;
+mod simulated;
 mod states;
 mod transfers;
 
@@ -33,16 +36,19 @@ const INTERPRETER: &str = "code-interpreter-v1";
 const PROXY: &str = "proxy";
 const FILES: &str = "files";
 /// With what each measures.
-const LOADS: [(&str, &str); 11] = [
+const LOADS: [(&str, &str); 14] = [
     ("pools", "Creates from full pools and from empty ones"),
     ("forks", "Forks of `base` with full pools and with empty ones"),
-    ("burst", "Many creates at once"),
+    ("burst", "Many creates at once, with empty pools"),
+    ("burst-again", "The same on a node that has had such a burst before"),
+    ("simulated", "Creates with 5,000 sandboxes alive, over fake VMs"),
     ("idle", "Memory and CPU of 50 idle sandboxes"),
     ("freed", "Memory that a guest frees"),
     ("overcommit", "32 idle sandboxes that hold data"),
     ("sharing", "What 16 siblings read in common"),
     ("pressure", "Guests that want more than the host has; only in the lab"),
     ("disks", "fio on 16 layers, beside other servers"),
+    ("guest-disks", "fio, git and tar in a guest with 16 layers, beside one with a raw file"),
     ("devices", "1,008 disks at once; only in the lab"),
     ("paused", "Calls with 10,000 paused sandboxes"),
 ];
@@ -127,6 +133,9 @@ async fn main() -> Result<()> {
             "pools" => bursts::pools(&node, restores, &mut figures).await?,
             "forks" => bursts::forks(&node, sizes.children, rounds, &mut figures).await?,
             "burst" => bursts::at_once(&node, burst.into(), rounds, &mut figures).await?,
+            "burst-again" => bursts::again(&node, burst.into(), rounds, &mut figures).await?,
+            "simulated" => simulated::run(&node, rounds, &mut figures).await?,
+            "guest-disks" => guest_disks::run(&node, rounds, &mut figures).await?,
             "idle" => density::idle(&node, 50, &mut figures).await?,
             "freed" => density::freed(&node, &mut figures).await?,
             "overcommit" => density::overcommit(&node, 32, &mut figures).await?,

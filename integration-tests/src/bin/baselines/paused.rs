@@ -93,26 +93,21 @@ async fn fill(node: &TestNode, model: &str, copies: u32) -> Result<()> {
     node.script("start").await?;
     // Until its first look at all manifests is over.
     let mut spent = None;
-    while spent.replace(cpu(node)?).zip(spent).is_none_or(|(before, now)| now - before > 50_000.0) {
+    while spent.replace(node.pid(SERVER)?.cpu_micros()?).zip(spent).is_none_or(|(before, now)| now - before > 50_000.0)
+    {
         tokio::time::sleep(Duration::from_secs(2)).await;
     }
     anyhow::ensure!(node.api.list().await?.len() == copies as usize + 2, "the copies are not all there");
     Ok(())
 }
 
-/// Of all the server's threads, in microseconds, and so with what it does in the background.
-fn cpu(node: &TestNode) -> Result<f64> {
-    let stat = fs::read_to_string(node.pid(SERVER)?.file("stat"))?;
-    Ok(stat.split(' ').skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>() * 10_000.0)
-}
-
 async fn cost(node: &TestNode, (call, seconds): (&str, u64), running: &str) -> Result<f64> {
-    let (api, before, began, mut count) = (&node.api, cpu(node)?, Instant::now(), 0);
+    let (api, before, began, mut count) = (&node.api, node.pid(SERVER)?.cpu_micros()?, Instant::now(), 0);
     let list = |query: SandboxQuery| async move {
         Ok::<_, anyhow::Error>(send(api.request(&ListSandboxes { query })?).await?.bytes().await.map(drop)?)
     };
     // The clock has ticks of 10 ms.
-    while began.elapsed() < Duration::from_secs(seconds) || cpu(node)? - before < 300_000.0 {
+    while began.elapsed() < Duration::from_secs(seconds) || node.pid(SERVER)?.cpu_micros()? - before < 300_000.0 {
         match call {
             "get" => drop(api.get(running).await?),
             "set a timeout" => api.set_timeout(running, 3 * HOUR).await?,
@@ -136,5 +131,5 @@ async fn cost(node: &TestNode, (call, seconds): (&str, u64), running: &str) -> R
         }
         count += 1;
     }
-    Ok((cpu(node)? - before) / f64::from(count))
+    Ok((node.pid(SERVER)?.cpu_micros()? - before) / f64::from(count))
 }

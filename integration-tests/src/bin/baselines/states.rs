@@ -102,6 +102,7 @@ impl Compared {
         let mut rows = self.states.rows(self.sizes);
         rows.extend(baselines.into_iter().filter_map(|(name, times)| Some((format!("by hand: {name}"), times?, None))));
         bench::print_times(rows)?;
+        self.states.stages.print()?;
         bench::print_ratios(&self.ratios)
     }
 }
