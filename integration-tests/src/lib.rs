@@ -177,7 +177,8 @@ impl TestNode {
         let mounts = fs::read_to_string("/proc/self/mounts")?;
         // The options are left out, because the jails' tmpfs changes its size.
         let points = mounts.lines().filter_map(|mount| mount.split(' ').nth(1));
-        let mounts = points.filter(|point| Path::new(point).starts_with(&self.run_dir)).map(|point| format!("mount {point}"));
+        let mounts =
+            points.filter(|point| Path::new(point).starts_with(&self.run_dir)).map(|point| format!("mount {point}"));
         Ok(paths.iter().map(|path| path.display().to_string()).chain(mounts).collect())
     }
 

@@ -221,7 +221,8 @@ impl ByHand {
                 "track_dirty_pages": self.floor != Floor::Untracked,
             });
             drop(self.api_socket().await?);
-            send(client.put("http://localhost/snapshot/load").json(&load)).await?;
+            let answer = client.put("http://localhost/snapshot/load").json(&load).send().await?;
+            ensure!(answer.status().is_success(), "Firecracker did not restore the floor: {}", answer.text().await?);
             control = Control::Firecracker(client);
         } else {
             // Left open across the exec, for QEMU to load.
@@ -279,7 +280,7 @@ impl ByHand {
     async fn prepare(&self) -> Result<(Visit, Envd)> {
         let visit = Visit::new_network()?;
         for command in [
-            format!("tuntap add {TAP} mode tap vnet_hdr"),
+            format!("tuntap add {TAP} mode tap vnet_hdr user {NOBODY}"),
             format!("link set {TAP} address {HOST_MAC} addrgenmode none"),
             format!("link set {TAP} up"),
             format!("address add {HOST_ADDRESS}/{PREFIX_LENGTH} dev {TAP}"),

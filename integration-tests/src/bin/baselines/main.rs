@@ -126,6 +126,14 @@ async fn main() -> Result<()> {
         });
     }
     let states = bursts::with_default_pool(&node, states::run(&node, &plan, cold_boot)).await?;
+    if !json {
+        let emulated = if emulated { ", UNDER EMULATION" } else { "" };
+        println!("{} {}, {} disks{emulated}; times in milliseconds", info.vmm, info.vmm_version, info.disks);
+        templates.iter().for_each(creates::Creates::print);
+        proxy.iter().for_each(proxy::Proxy::print);
+        files.iter().for_each(transfers::Transfers::print);
+        states.print()?;
+    }
     let (mut figures, rounds) = (Figures::default(), sizes.heavy_rounds);
     for (name, _) in LOADS.into_iter().filter(|(name, _)| is_wanted(name)) {
         eprintln!("Measuring: {name}");
@@ -156,12 +164,6 @@ async fn main() -> Result<()> {
         println!("{all:#}");
         return Ok(());
     }
-    let emulated = if emulated { ", UNDER EMULATION" } else { "" };
-    println!("{} {}, {} disks{emulated}; times in milliseconds", info.vmm, info.vmm_version, info.disks);
-    templates.iter().for_each(creates::Creates::print);
-    proxy.iter().for_each(proxy::Proxy::print);
-    files.iter().for_each(transfers::Transfers::print);
-    states.print()?;
     figures.print();
     Ok(())
 }
