@@ -131,14 +131,14 @@ stage() {
 
 # Copies the last output of the test node's VMs to target/consoles. Some tests end a VMM on purpose.
 keep_consoles() {
-    local kept=$repo/target/consoles/${scratch##*.}
+    local consoles_kept=$repo/target/consoles/${scratch##*.}
     # shellcheck disable=SC2016
     "$AENV_ON_NODE" sh -c 'test -d "$AENV_CONSOLE_DIR"' </dev/null || return 0
-    mkdir -p "$kept"
+    mkdir -p "$consoles_kept"
     # shellcheck disable=SC2016
-    "$AENV_ON_NODE" sh -c 'tar -C "$AENV_CONSOLE_DIR" -c .' </dev/null | tar -C "$kept" -x || true
+    "$AENV_ON_NODE" sh -c 'tar -C "$AENV_CONSOLE_DIR" -c .' </dev/null | tar -C "$consoles_kept" -x || true
     chown -R --reference="$repo" "$repo/target/consoles"
-    say "The last output of VMs that printed anything or ended unasked is in $kept"
+    say "The last output of VMs that printed anything or ended unasked is in $consoles_kept"
 }
 
 # with_node COMMAND...: starts the node through $AENV_ON_NODE, and runs COMMAND with the SDKs pointed at it.

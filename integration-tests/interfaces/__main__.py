@@ -99,7 +99,9 @@ class Bench:
         for number in range(2000):
             (small / f"{number}.txt").write_text(f"{number}\n" * 100)
         self.sandbox.files.write("small.tar", subprocess.check_output(["tar", "-C", small, "-c", "."]))
-        self.through_all("An upload of 2,000 files", "mkdir folder; tar -C folder -xf small.tar", "upload_folder", small)
+        self.through_all(
+            "An upload of 2,000 files", "mkdir folder; tar -C folder -xf small.tar", "upload_folder", small
+        )
         for count in (100, 100_000):
             self.inside(f"mkdir many{count}; (cd many{count}; seq {count} | xargs touch)")
             self.through_all(f"A listing of {count:,} files", f"ls -lU many{count}", "list", f"many{count}")
@@ -115,7 +117,8 @@ class Bench:
 
     def templates(self) -> None:
         """Each build has new content, so that no step is cached. The floor does the same work in a running guest."""
-        name, archive, step = f"bench-{uuid.uuid4().hex}", self.folder / "image.tar", "head -c 16M /dev/urandom >uploaded"
+        name, archive = f"bench-{uuid.uuid4().hex}", self.folder / "image.tar"
+        step = "head -c 16M /dev/urandom >uploaded"
 
         def build() -> float:
             (self.folder / "Dockerfile").write_text(f"FROM template://base\nRUN : {uuid.uuid4()}\nRUN {step}\n")

@@ -22,7 +22,15 @@ import e2b
 
 MIB = 1 << 20
 PATIENCE_SECONDS = 1800
-INHERITED = ("PATH", "AENV_NODE_SCRIPT", "AENV_USER", "AENV_VMM", "AENV_DISKS", "AENV_ALLOW_EMULATION", "AENV_CONSOLE_DIR")
+INHERITED = (
+    "PATH",
+    "AENV_NODE_SCRIPT",
+    "AENV_USER",
+    "AENV_VMM",
+    "AENV_DISKS",
+    "AENV_ALLOW_EMULATION",
+    "AENV_CONSOLE_DIR",
+)
 
 # Ranges of 65,536 ids above the default one. Another run on this machine most likely begins elsewhere.
 _first_uids = itertools.count(0x7000_0000 + 0x1_0000 * (1 + secrets.randbelow(3000)), 0x1_0000)

@@ -162,7 +162,7 @@ def test_bench_takes_the_state_measures_and_leaves_nothing():
     for times in (report["restore"]["resume"], report["chain"]["end"]["rollback"], report["fork"]):
         assert 0 < times["answer"]["p50_ms"] < times["first_result"]["p50_ms"]
     assert [added >= 8 << 20 for added in report["steps"]["added_bytes"]] == [True] * 3
-    assert len(report["ratios"]) == 5 and all(ratio["value"] > 0 for ratio in report["ratios"])
+    assert len(report["ratios"]) == 6 and all(ratio["value"] > 0 for ratio in report["ratios"])
     assert "at most 1.2" in output("bench", template, "--only", "steps", "--steps", "2", "--step-mib", "1")
     assert lineage(template) == before
 
