@@ -75,13 +75,21 @@ impl Mapping {
     pub fn slice(&self, start: u64, end: u64) -> Self {
         Self { start, end, position: self.position_of(start).unwrap_or(0) }
     }
+
+    /// Grows by `next` if that continues it on the disk and in the file, and returns whether it did.
+    pub fn join(&mut self, next: Self) -> bool {
+        let continues = self.end == next.start && self.slice(next.start, next.end) == next;
+        if continues {
+            self.end = next.end;
+        }
+        continues
+    }
 }
 
-/// Appends `next`, joining it to the last mapping if it continues that one on the disk and in the file.
+/// Appends `next`, or joins it to the last mapping.
 pub(crate) fn push_mapping(mappings: &mut Vec<Mapping>, next: Mapping) {
-    match mappings.last_mut() {
-        Some(last) if last.end == next.start && last.slice(next.start, next.end) == next => last.end = next.end,
-        _ => mappings.push(next),
+    if !mappings.last_mut().is_some_and(|last| last.join(next)) {
+        mappings.push(next);
     }
 }
 

@@ -301,7 +301,7 @@ impl TemplateService {
         let disk_layers = snapshot.disk_layers.iter().take(build.base_layers).cloned().collect();
         let outline = Manifest::new(VmSize { disk_mib: build.base_mib, ..build.size }, snapshot.image.clone());
         let manifest_ref = self.builder.context.storage.keep(Manifest { disk_layers, ..outline });
-        manifest_ref.mark_as_template();
+        self.builder.context.storage.mark_as_template(&manifest_ref);
         Ok(Disk { manifest_ref, data_bytes: build.base_bytes })
     }
 

@@ -6,11 +6,16 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::extents::Extents;
-use crate::lsmt::{FRAME, Mapping, push_mapping};
+use crate::lsmt::{FRAME, Mapping};
 
 /// Whole blocks keep a guest's pages aligned with the host's.
 const BLOCK: u64 = 4096;
+
+/// The parts of one request. Most have one, and so need no memory from the heap.
+pub(super) type Pieces = SmallVec<[Mapping; 4]>;
 
 pub(super) struct Allocation {
     /// What to add to an offset, with wrapping, for its position.
@@ -30,10 +35,13 @@ impl Allocation {
     }
 
     /// Maps a non-empty range to the positions that it has after [`Self::allocate`].
-    pub fn plan(&self, range: &Range<u64>) -> Vec<Mapping> {
-        let mut pieces = Vec::new();
+    pub fn plan(&self, range: &Range<u64>) -> Pieces {
+        let mut pieces = Pieces::new();
         for blocks in self.blocks(range) {
-            push_mapping(&mut pieces, blocks.slice(blocks.start.max(range.start), blocks.end.min(range.end)));
+            let piece = blocks.slice(blocks.start.max(range.start), blocks.end.min(range.end));
+            if !pieces.last_mut().is_some_and(|last| last.join(piece)) {
+                pieces.push(piece);
+            }
         }
         pieces
     }
@@ -45,7 +53,7 @@ impl Allocation {
 
     /// Gives a position to each block of a non-empty range that has none.
     pub fn allocate(&mut self, range: &Range<u64>) {
-        let new = Vec::from_iter(self.blocks(range).filter(|blocks| blocks.position() >= self.end));
+        let new = Pieces::from_iter(self.blocks(range).filter(|blocks| blocks.position() >= self.end));
         for blocks in new {
             self.shifts.set(blocks.start..blocks.end, blocks.position().wrapping_sub(blocks.start));
             self.end += blocks.end - blocks.start;

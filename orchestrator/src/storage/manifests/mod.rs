@@ -75,11 +75,6 @@ impl ManifestEntry {
         }
     }
 
-    /// A template's layers are shared by all that is made from it, so they are never merged.
-    pub fn mark_as_template(&self) {
-        self.template.store(true, Ordering::Relaxed);
-    }
-
     pub fn is_template(&self) -> bool {
         self.template.load(Ordering::Relaxed)
     }
@@ -106,6 +101,8 @@ struct Register {
     entries: HashMap<String, Weak<ManifestEntry>>,
     /// All that anybody has held since the last inventory, also those that compaction has replaced.
     manifests: Vec<Pinnable<Manifest>>,
+    /// The few entries that belong to templates. Every published pause and snapshot looks at these.
+    templates: Vec<Weak<ManifestEntry>>,
 }
 
 pub struct Storage {
@@ -177,12 +174,16 @@ impl Storage {
         Ok(self.keep(manifest))
     }
 
+    /// A template's layers are shared by all that is made from it, so they are never merged.
+    pub fn mark_as_template(&self, manifest_ref: &ManifestRef) {
+        if !manifest_ref.template.swap(true, Ordering::Relaxed) {
+            self.register.lock().templates.push(Arc::downgrade(manifest_ref));
+        }
+    }
+
     pub fn templates(&self) -> Vec<Pinned<Manifest>> {
-        self.all_refs()
-            .iter()
-            .filter(|manifest_ref| manifest_ref.is_template())
-            .map(|manifest_ref| manifest_ref.manifest())
-            .collect()
+        let refs = Vec::from_iter(self.register.lock().templates.iter().filter_map(Weak::upgrade));
+        refs.iter().map(|manifest_ref| manifest_ref.manifest()).collect()
     }
 
     /// Writes the manifest's row. This must come before any other row that names the manifest.

@@ -121,6 +121,7 @@ impl Storage {
     }
 
     async fn forget_dropped(&self) -> Result<()> {
+        self.register.lock().templates.retain(|manifest_ref| manifest_ref.strong_count() > 0);
         let dropped =
             |(key, manifest_ref): (&String, &Weak<_>)| (manifest_ref.strong_count() == 0).then(|| key.clone());
         let keys: Vec<String> = self.register.lock().entries.iter().filter_map(dropped).collect();

@@ -133,7 +133,7 @@ impl SharedRecords {
             }
             adopted.reach(Durability::Store);
             if template {
-                adopted.mark_as_template();
+                self.storage.mark_as_template(&adopted);
             }
             manifest_ref = Some(adopted);
         }

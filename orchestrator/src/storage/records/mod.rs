@@ -155,7 +155,10 @@ impl SharedRecords {
                 catalog.delete(Table::SharedRecords, &key).await?;
                 continue;
             }
-            manifest_ref.iter().filter(|_| row.template).for_each(|manifest_ref| manifest_ref.mark_as_template());
+            manifest_ref
+                .iter()
+                .filter(|_| row.template)
+                .for_each(|manifest_ref| storage.mark_as_template(manifest_ref));
             manifest_ref
                 .iter()
                 .filter(|_| row.stage == PublishState::Sent)

@@ -123,7 +123,7 @@ impl Builder {
     }
 
     async fn remember(&self, key: &str, manifest_ref: ManifestRef, data_bytes: u64) -> Result<Disk> {
-        manifest_ref.mark_as_template();
+        self.context.storage.mark_as_template(&manifest_ref);
         self.records
             .put(key, &data_bytes, PutOptions { manifest_ref: Some(manifest_ref.clone()), ..PutOptions::default() })
             .await?;

@@ -109,7 +109,7 @@ impl<'a> BuildWorker<'a> {
             tracing::debug!("a guest on standby is fetched as it is read: {error}");
         }
         let start = context.storage.keep(Manifest { memory, ..outline.clone() });
-        start.mark_as_template();
+        context.storage.mark_as_template(&start);
         let mut vm = self.vm();
         if role == Role::Sandbox {
             vm.attach_egress(&Team::Operator, &Policy::default(), "", &[]);
