@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import contextlib
 import faulthandler
 import functools
 import json
@@ -87,6 +88,9 @@ class Stream(OutStream):
         """Stays open: later cells print here too."""
 
     def _empty_pipe(self) -> None:
+        # Every write comes here, and asking costs much less than the exception of a read that finds nothing.
+        if not select.select([self._reader], [], [], 0)[0]:
+            return
         try:
             data = os.read(self._reader, PIPE_BYTES)
         except BlockingIOError:
@@ -312,6 +316,8 @@ def main() -> None:
 
     shell: Any = app.shell
     add_formats(shell.display_formatter)
+    # IPython 9 would keep all that any cell has ever printed, which fills the guest's memory and slows each write.
+    shell._tee = lambda channel: contextlib.nullcontext()
     AfterImport("PIL.Image", display_saved_images).install()
     # IPython's own `exit` lets the cell run on, then ends the kernel under whichever cell comes next.
     shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)

@@ -67,6 +67,13 @@ def test_thousands_of_messages_all_arrive(interpreter: Sandbox) -> None:
 
 
 @pytest.mark.machine_only
+def test_the_kernel_keeps_nothing_that_a_cell_has_printed(interpreter: Sandbox) -> None:
+    run(interpreter, "import sys; text = 'x' * 1000; holders = sys.getrefcount(text)")
+    assert printed(interpreter, "print(text)") == "x" * 1000 + "\n"
+    assert run(interpreter, "sys.getrefcount(text) - holders").text == "0"
+
+
+@pytest.mark.machine_only
 def test_output_from_below_python_arrives_in_order_and_in_its_cell(interpreter: Sandbox) -> None:
     code = """
         import ctypes, multiprocessing, os, subprocess, sys

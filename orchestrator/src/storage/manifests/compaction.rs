@@ -4,7 +4,7 @@
 //! either all or none of can be replaced outright, which frees what they hide of each other. And a stack must stay
 //! well below the limit of 255 layers, even if that means a copy of layers that earlier snapshots go on needing.
 
-use std::collections::HashMap;
+use rapidhash::RapidHashMap;
 
 /// Fewer inseparable layers than this are left as they are.
 const MIN_RUN: usize = 8;
@@ -16,18 +16,20 @@ const WINDOW: usize = 16;
 const OVERHEAD_BYTES: u64 = 1 << 20;
 
 /// Chooses the layers to merge next. Only the layers in `sizes` may be merged.
-pub fn next_merge<'a>(stacks: &[&'a [String]], sizes: &HashMap<&String, u64>) -> Option<&'a [String]> {
+pub fn next_merge<'a>(stacks: &[&'a [String]], sizes: &RapidHashMap<&String, u64>) -> Option<&'a [String]> {
     let cost = |layers: &[String]| layers.iter().map(|layer| sizes[layer] + OVERHEAD_BYTES).sum::<u64>();
     let parts = |stack: &&'a [String]| stack.split(|layer| !sizes.contains_key(layer));
 
-    let deep: Vec<&[String]> =
-        stacks.iter().copied().filter(|stack| parts(stack).flatten().count() > MAX_DEPTH).collect();
+    // Most of a node's stacks are too short for any merge, and only count as users.
+    let long = || stacks.iter().filter(|stack| stack.len() >= MIN_RUN);
+    long().next()?;
+    let deep: Vec<&[String]> = long().copied().filter(|stack| parts(stack).flatten().count() > MAX_DEPTH).collect();
     let (users, deep_users) = (count_users(stacks), count_users(&deep));
     // The cheapest for each stack that it helps. Large layers, merged ones among them, so wait for their like.
     let price = |window: &&[String]| cost(window) / deep_users[&window[WINDOW - 1]];
     let for_depth = || deep.iter().flat_map(parts).flat_map(|part| part.windows(WINDOW)).min_by_key(price);
 
-    let inseparable = stacks.iter().flat_map(parts).flat_map(|part| part.chunk_by(|a, b| users[a] == users[b]));
+    let inseparable = long().flat_map(parts).flat_map(|part| part.chunk_by(|a, b| users[a] == users[b]));
     // A layer is written again only along with as much that is newer, so each byte is written a logarithmic number of times.
     let tier = |run: &'a [String]| {
         (0..(run.len() + 1).saturating_sub(MIN_RUN))
@@ -37,8 +39,8 @@ pub fn next_merge<'a>(stacks: &[&'a [String]], sizes: &HashMap<&String, u64>) ->
     inseparable.into_iter().find_map(tier).or_else(for_depth)
 }
 
-fn count_users<'a>(stacks: &[&'a [String]]) -> HashMap<&'a String, u64> {
-    let mut users = HashMap::new();
+fn count_users<'a>(stacks: &[&'a [String]]) -> RapidHashMap<&'a String, u64> {
+    let mut users = RapidHashMap::default();
     for layer in stacks.iter().copied().flatten() {
         *users.entry(layer).or_default() += 1;
     }
@@ -55,7 +57,7 @@ mod tests {
     #[derive(Default)]
     struct Model {
         stacks: Vec<Vec<String>>,
-        sizes: HashMap<String, u64>,
+        sizes: RapidHashMap<String, u64>,
         written: u64,
     }
 

@@ -3,7 +3,7 @@
 mod compaction;
 mod upkeep;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use aenv_proto::daemon::{BLOBS_STORED_AT_ONCE, Blobs, Empty, Inventory};
 use aenv_service::tasks::spawn_background;
 use parking_lot::Mutex;
+use rapidhash::RapidHashSet;
 use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock, Semaphore};
 
 use super::remote::{RemoteBlobs, RemoteStorage};
@@ -256,12 +257,12 @@ impl Storage {
     async fn inventory(&self) -> Result<Inventory> {
         let earlier = self.all_refs();
         let inventory = self.daemon.rpc().list_blobs(Empty {}).await?.into_inner();
-        let present: HashSet<&String> = inventory.blobs.iter().map(|blob| &blob.id).collect();
+        let present: RapidHashSet<&String> = inventory.blobs.iter().map(|blob| &blob.id).collect();
         for manifest_ref in earlier.iter().filter(|manifest_ref| manifest_ref.durability() != Durability::Lost) {
             let manifest = manifest_ref.manifest();
-            let absent = || manifest.blobs().filter(|blob| !present.contains(blob));
-            self.remote.mark(absent()).await?;
-            if let Some(blob) = absent().find(|blob| self.remote.blob(blob).is_none()) {
+            let absent = Vec::from_iter(manifest.blobs().filter(|blob| !present.contains(blob)));
+            self.remote.mark(absent.iter().copied()).await?;
+            if let Some(blob) = absent.iter().find(|blob| self.remote.blob(blob).is_none()) {
                 tracing::warn!("a snapshot is lost, as the daemon lacks {blob}");
                 *manifest_ref.durability.lock() = Durability::Lost;
             }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use aenv_proto::daemon::{Blobs, Empty, Inventory};
+use rapidhash::{RapidHashMap, RapidHashSet};
 
 use super::{Durability, ManifestRef, Storage, compaction};
 use crate::catalog::Table;
@@ -84,7 +85,7 @@ impl Storage {
     fn needed(&self, inventory: &Inventory) -> HashSet<String> {
         let manifests = self.register.lock().manifests.clone();
         let of_vms = inventory.stacks.iter().flat_map(|stack| &stack.ids);
-        let needed: HashSet<&String> =
+        let needed: RapidHashSet<&String> =
             manifests.iter().flat_map(|manifest| manifest.blobs_and_bundles()).chain(of_vms).collect();
         needed.into_iter().cloned().collect()
     }
@@ -138,7 +139,7 @@ impl Storage {
         let manifests: Vec<_> =
             self.all_refs().iter().map(|manifest_ref| (manifest_ref.is_template(), manifest_ref.manifest())).collect();
         let fixed = manifests.iter().filter(|(template, _)| *template).flat_map(|(_, manifest)| manifest.blobs());
-        let mut sizes: HashMap<&String, u64> = inventory.blobs.iter().map(|blob| (&blob.id, blob.bytes)).collect();
+        let mut sizes: RapidHashMap<&String, u64> = inventory.blobs.iter().map(|blob| (&blob.id, blob.bytes)).collect();
         for blob in fixed.chain(unmergeable.keys()) {
             sizes.remove(blob);
         }

@@ -203,7 +203,7 @@ impl Vm {
     ) -> Result<(Agent, Restored)> {
         let (mut agent, router) = tokio::try_join!(restore, EgressPort::prepare(&self.connector))?;
         // This comes before the egress port opens, so that it ends no new connection. A template has no connections.
-        let had_volumes = !template && agent.hang_up().await?;
+        let had_volumes = !template && stage!("connections", agent.hang_up())?;
         Ok((agent, Restored { router, had_volumes }))
     }
 
