@@ -22,8 +22,10 @@ const LAYERS: usize = 16;
 const PACK_FIO: &str = "tar -chf - --transform 's|.*/||' $(command -v fio) $(ldd $(command -v fio) | grep -o '/[^ ]*')";
 const FIO: &str = "fio/ld-linux-x86-64.so.2 --library-path fio fio/fio --name=job --filename=data --size=128m --direct=1 \
     --ioengine=libaio --iodepth=16 --output-format=terse";
-/// Python's standard library serves as the source tree.
-const SET_UP: &str = "mkdir fio tree; tar -C fio -xf fio.tar; rm fio.tar
+/// Python's standard library serves as the source tree. The CPU's caches are hidden, because fio aborts at the size of a
+/// cache line that a guest in the lab reports.
+const SET_UP: &str = "mount -t tmpfs none /sys/devices/system/cpu/cpu0/cache
+    mkdir fio tree; tar -C fio -xf fio.tar; rm fio.tar
     tar -C \"$(python3 -c 'import os; print(os.path.dirname(os.__file__))')\" --exclude __pycache__ --exclude site-packages -cf tree.tar .
     tar -C tree --no-same-owner -xf tree.tar; git -C tree init -q; git -C tree add -A";
 /// Reads come first, while the layers are not yet hidden.
