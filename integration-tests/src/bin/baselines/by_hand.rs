@@ -58,6 +58,8 @@ pub struct ByHand {
     firecracker: PathBuf,
     /// The command line that the node gave QEMU for a restore, less its sandbox and its need for a block device.
     qemu: Vec<String>,
+    /// What the guest's agent wants. A template's has no identity yet, and takes any.
+    token: String,
 }
 
 /// A guest that has given its first result.
@@ -94,7 +96,7 @@ impl ByHand {
         let qemu = command_line.split_terminator('\0').map(plain).collect();
         let host = node.daemon()?.describe(Empty {}).await?.into_inner();
         let (root, firecracker) = (dir.path().to_owned(), node.home.join("firecracker/firecracker"));
-        Ok(Self { dir, root, floor: Floor::Bare, host, record, firecracker, qemu })
+        Ok(Self { dir, root, floor: Floor::Bare, host, record, firecracker, qemu, token: "none".to_owned() })
     }
 
     pub fn is_firecracker(&self) -> bool {
@@ -113,8 +115,9 @@ impl ByHand {
         Ok(took)
     }
 
-    /// Restores the guest and gives it to `work`. If that writes to the disk, the snapshot cannot be restored again.
-    pub async fn with_guest<T>(self, work: impl AsyncFnOnce(&Envd) -> Result<T>) -> Result<T> {
+    /// Restores a snapshot of `origin`, and gives the guest to `work`, which may write to the disk.
+    pub async fn with_guest<T>(mut self, origin: &Sandbox, work: impl AsyncFnOnce(&Envd) -> Result<T>) -> Result<T> {
+        self.token = origin.token.clone();
         let (_visit, envd) = self.prepare().await?;
         let mut restored = self.restore_for(&envd).await?;
         let outcome = work(&envd).await;
@@ -193,8 +196,17 @@ impl ByHand {
             fs::hard_link(self.root.join(name), root.join(name))?;
             fs::set_permissions(root.join(name), fs::Permissions::from_mode(0o666))?;
         }
-        let (host, record) = (self.host.clone(), self.record.clone());
-        Ok(Self { dir, root, floor, host, record, firecracker: self.firecracker.clone(), qemu: self.qemu.clone() })
+        let (host, record, token) = (self.host.clone(), self.record.clone(), self.token.clone());
+        Ok(Self {
+            dir,
+            root,
+            floor,
+            host,
+            record,
+            firecracker: self.firecracker.clone(),
+            qemu: self.qemu.clone(),
+            token,
+        })
     }
 
     async fn restored(&self) -> Result<Restored> {
@@ -292,11 +304,10 @@ impl ByHand {
         }
         let _ = fs::remove_file(self.root.join(API_SOCKET));
         tokio::time::sleep(SETTLE).await;
-        // Until it is given an identity, a guest wants no token.
-        let nobody = Sandbox { id: "none".to_owned(), token: "none".to_owned() };
+        let sandbox = Sandbox { id: "none".to_owned(), token: self.token.clone() };
         // With no limit on connecting, as one of a burst may have to wait long for a CPU.
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
-        Ok((visit, Envd::new(client, direct_url(), nobody)))
+        Ok((visit, Envd::new(client, direct_url(), sandbox)))
     }
 
     fn spawn_firecracker(&self, more: &[&str]) -> Result<Child> {

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use aenv_api_types::{NewSnapshot, WaitFor};
+use aenv_cli::api::Sandbox;
 use aenv_cli::files::Files;
 use aenv_cli::process::{Envd, Launch};
 use aenv_integration_tests::TestNode;
@@ -44,12 +45,12 @@ enum Job {
 }
 
 pub async fn run(node: &TestNode, rounds: u32, figures: &mut Figures) -> Result<()> {
-    let snapshots = build(node).await?;
+    let (origin, snapshots) = build(node).await?;
     let (mut ours, mut floor) = (Vec::new(), Vec::new());
     for _ in 0..rounds {
         // Making the raw file reads all layers, and so caches them.
         let by_hand = ByHand::copy(node, &snapshots[LAYERS - 1]).await?;
-        floor.push(by_hand.with_guest(time_jobs).await?);
+        floor.push(by_hand.with_guest(&origin, time_jobs).await?);
         let sandbox = node.api.create(&snapshots[LAYERS - 1], HOUR).await?;
         ours.push(time_jobs(&node.api.envd(&sandbox)).await?);
         node.api.kill(&sandbox.id).await?;
@@ -65,8 +66,8 @@ pub async fn run(node: &TestNode, rounds: u32, figures: &mut Figures) -> Result<
     Ok(())
 }
 
-/// Returns a snapshot for each layer. They are all kept, so that the node merges none.
-async fn build(node: &TestNode) -> Result<Vec<String>> {
+/// Returns a sandbox that has ended, and its snapshot for each layer. They are all kept, so that the node merges none.
+async fn build(node: &TestNode) -> Result<(Sandbox, Vec<String>)> {
     let (sandbox, mut snapshots) = (node.api.create(BASE, HOUR).await?, Vec::new());
     let (guest, fio) = (node.api.envd(&sandbox), Command::new("sh").args(["-c", PACK_FIO]).output()?);
     ensure!(fio.status.success(), "cannot pack fio: {}", String::from_utf8_lossy(&fio.stderr));
@@ -78,7 +79,7 @@ async fn build(node: &TestNode) -> Result<Vec<String>> {
         snapshots.push(node.api.snapshot(&sandbox.id, &on_disk).await?.snapshot_id);
     }
     node.api.kill(&sandbox.id).await?;
-    Ok(snapshots)
+    Ok((sandbox, snapshots))
 }
 
 async fn time_jobs(guest: &Envd) -> Result<Vec<Duration>> {
