@@ -5,6 +5,7 @@
 const { Module, createRequire } = require("node:module");
 const net = require("node:net");
 const path = require("node:path");
+const { Writable } = require("node:stream");
 const util = require("node:util");
 const vm = require("node:vm");
 const { compile } = require("./compile.js");
@@ -29,7 +30,18 @@ let cells = 0;
 
 function send(event) {
   const wellFormed = (_, value) => (typeof value === "string" ? Buffer.from(value).toString() : value);
-  agent.write(`${JSON.stringify(event, wellFormed)}\n`);
+  // Unlike `write`, this keeps no state that an interrupt could leave half changed.
+  agent._write(`${JSON.stringify(event, wellFormed)}\n`, "utf8", () => {});
+}
+
+/**
+ * An interrupt can stop a cell inside a stream's `write`. The stream would wait for the end of that write for ever, and
+ * hold back all later output. These two streams block, so their state has nothing to lose.
+ */
+function resetOutput() {
+  for (const stream of [stdout, stderr]) {
+    stream._writableState = new Writable.WritableState({ decodeStrings: false }, stream, true);
+  }
 }
 
 function asJson(value) {
@@ -161,6 +173,7 @@ async function serve({ id, code, variables, signalled }) {
     // A rejection that nobody handles comes to light only after this turn of the loop.
     await run.watch(new Promise(setImmediate));
   } catch (thrown) {
+    if (thrown?.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED") resetOutput();
     failure = describe(thrown);
     run.stop(thrown);
   }

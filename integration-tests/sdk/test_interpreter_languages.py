@@ -103,6 +103,14 @@ def test_leaving_ends_a_javascript_cell_for_good_and_keeps_the_state(interpreter
     assert js(interpreter, "globalThis.release?.(); await new Promise(setImmediate); step") == "1"
 
 
+def test_javascript_output_goes_on_after_an_interrupt_in_the_middle_of_a_write(interpreter: Sandbox) -> None:
+    # This makes the next write last until the cell is interrupted.
+    stall = "delete process.stdout._write; require('fs').writeSync(1, 'stalled'); for (;;);"
+    abandon(interpreter, f"process.stdout._write = () => {{ {stall} }}; console.log()", language="js")
+    code = "console.log('a'); await new Promise((done) => process.stdout.write('620a', 'hex', done))"
+    assert "".join(run(interpreter, code, language="js").logs.stdout) == "a\nb\n"
+
+
 def test_typescript(interpreter: Sandbox) -> None:
     code = "import { EOL, type CpuInfo } from 'os'; enum Side { Left, Right }; const n: number = await 1"
     run(interpreter, code, language="ts", **SLOW)
