@@ -80,7 +80,7 @@ pub async fn states<E: From<Error>>(
     plan: &Plan<'_>,
     mut baseline: impl AsyncFnMut(Group) -> std::result::Result<(), E>,
 ) -> std::result::Result<States, E> {
-    let scratch = &Scratch::new(api);
+    let scratch = &Scratch::new(api, Duration::from_secs(plan.sizes.rest));
     let measures = async {
         let mut states = States::default();
         if plan.begin(Group::Capture) {

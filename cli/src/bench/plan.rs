@@ -63,6 +63,10 @@ pub struct Sizes {
     /// Direct disk writes before a snapshot.
     #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(2..=32_768))]
     pub write_mib: u32,
+    /// Seconds before each sandbox starts or resumes, in all groups but create. A node with one or two CPUs needs
+    /// several to refill its pool.
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=60))]
+    pub rest: u64,
 }
 
 pub struct Plan<'a> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::scratch::{Scratch, TIMEOUT_SECONDS};
-use super::{Group, Plan, SETTLE, Summary, command};
+use super::{Group, Plan, Summary, command};
 use crate::api::Sandbox;
 use crate::error::Error;
 
@@ -87,7 +87,7 @@ async fn sample(scratch: &Scratch<'_>, call: impl Future<Output = Result<Sandbox
 
 async fn pause_and_resume(scratch: &Scratch<'_>, sandbox: &Sandbox) -> Result<Sample, Error> {
     scratch.api.pause(&sandbox.id, true).await?;
-    tokio::time::sleep(SETTLE).await;
+    scratch.rest().await;
     sample(scratch, scratch.api.resume(&sandbox.id, TIMEOUT_SECONDS, true)).await
 }
 
@@ -140,7 +140,7 @@ pub async fn chain<E: From<Error>>(
         start.take(scratch, &new).await?;
         scratch.discard(&new.id).await?;
         baseline(Group::Chain).await?;
-        tokio::time::sleep(SETTLE).await;
+        scratch.rest().await;
     }
     scratch.clear().await?;
     Ok(Chain { start: start.summarize(), end: end.summarize() })

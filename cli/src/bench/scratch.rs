@@ -6,7 +6,7 @@ use aenv_api_types::{NewSnapshot, Snapshot};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Mutex;
 
-use super::{SETTLE, command};
+use super::command;
 use crate::api::{Api, Sandbox};
 use crate::error::{Error, Result};
 
@@ -15,6 +15,7 @@ pub const TIMEOUT_SECONDS: u64 = 3600;
 
 pub struct Scratch<'a> {
     pub api: &'a Api,
+    rest: Duration,
     /// Each call that creates sandboxes holds this lock throughout, so that the cleanup after a signal waits for their
     /// ids.
     sandboxes: Mutex<Vec<String>>,
@@ -27,13 +28,18 @@ pub async fn timed<T>(call: impl Future<Output = Result<T>>) -> Result<(Duration
 }
 
 impl<'a> Scratch<'a> {
-    pub fn new(api: &'a Api) -> Self {
-        Self { api, sandboxes: Mutex::default() }
+    pub fn new(api: &'a Api, rest: Duration) -> Self {
+        Self { api, rest, sandboxes: Mutex::default() }
+    }
+
+    /// Gives the node time to clean up after the last call, and to refill its pool.
+    pub async fn rest(&self) {
+        tokio::time::sleep(self.rest).await;
     }
 
     /// Returns a new sandbox that has run the benchmark's short command and nothing else.
     pub async fn start(&self, template: &str) -> Result<Sandbox> {
-        tokio::time::sleep(SETTLE).await;
+        self.rest().await;
         let mut sandboxes = self.sandboxes.lock().await;
         let sandbox = self.api.create(template, TIMEOUT_SECONDS).await?;
         sandboxes.push(sandbox.id.clone());

@@ -136,15 +136,15 @@ impl Storage {
     fn next_merge(&self, inventory: &Inventory) -> Option<Vec<String>> {
         let mut unmergeable = self.unmergeable.lock();
         unmergeable.retain(|_, failed| failed.elapsed() < MERGE_RETRY);
-        let manifests: Vec<_> =
-            self.all_refs().iter().map(|manifest_ref| (manifest_ref.is_template(), manifest_ref.manifest())).collect();
-        let fixed = manifests.iter().filter(|(template, _)| *template).flat_map(|(_, manifest)| manifest.blobs());
+        let manifests = Vec::from_iter(self.all_refs().iter().map(|manifest_ref| manifest_ref.manifest()));
+        let templates = self.templates();
+        let fixed = templates.iter().flat_map(|manifest| manifest.blobs());
         let mut sizes: RapidHashMap<&String, u64> = inventory.blobs.iter().map(|blob| (&blob.id, blob.bytes)).collect();
         for blob in fixed.chain(unmergeable.keys()) {
             sizes.remove(blob);
         }
         sizes.retain(|blob, _| self.remote.blob(blob).is_none_or(|remote| !remote.fixed));
-        let stacks = manifests.iter().flat_map(|(_, manifest)| manifest.stacks());
+        let stacks = manifests.iter().flat_map(|manifest| manifest.stacks());
         let stacks: Vec<&[String]> =
             stacks.chain(inventory.stacks.iter().map(|stack| &stack.ids)).map(Vec::as_slice).collect();
         compaction::next_merge(&stacks, &sizes).map(<[_]>::to_vec)
