@@ -4,8 +4,8 @@ set -euo pipefail
 umask 022
 # shellcheck source=integration-tests/common.sh
 . "$(dirname "$0")/common.sh"
-PACKAGES=bindfs,ca-certificates,dbus,docker-cli,docker.io,ethtool,fuse3,iproute2,iptables,procps,systemd-resolved
-PACKAGES+=,systemd-sysv,systemd-timesyncd,tmux,udev
+PACKAGES=bindfs,ca-certificates,dbus,docker-buildx,docker-cli,docker.io,ethtool,fuse3,iproute2,iptables,procps,systemd-resolved
+PACKAGES+=,systemd-sysv,systemd-timesyncd,tmux,udev,xz-utils
 
 layer() {
     say "Building the tests' image with systemd and Docker from Debian packages"

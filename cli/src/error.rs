@@ -56,7 +56,7 @@ pub enum Error {
     #[error("{0}")]
     Build(String),
     #[error(transparent)]
-    Context(#[from] crate::context::Error),
+    Context(#[from] aenv_dockerfile::context::Error),
     #[error(transparent)]
     Image(#[from] aenv_oci::Error),
     #[error("interrupted")]

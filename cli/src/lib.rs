@@ -5,7 +5,6 @@
 pub mod api;
 pub mod attached;
 pub mod bench;
-pub mod context;
 pub mod credentials;
 pub mod error;
 pub mod files;

@@ -138,7 +138,7 @@ async fn run(command: Command) -> Result<u8> {
             if json { print_json(&lineage)? } else { tree::print(&lineage)? }
         }
         Command::Pull(pull) => images::pull::run(&api()?, pull).await?,
-        Command::Build(build) => images::build::run(&api()?, build).await?,
+        Command::Build(build) => images::build::run(api, build).await?,
         Command::Push { source, image, account } => images::push(&api()?, &source, &image, &account).await?,
         Command::Template(TemplateCommand::Ls { json, quiet }) => match api()?.templates().await? {
             all if json => print_json(&all)?,
@@ -146,8 +146,9 @@ async fn run(command: Command) -> Result<u8> {
             all => listing::templates(all)?,
         },
         Command::Template(TemplateCommand::Rm { templates }) => return each(&templates, Api::delete_template).await,
-        Command::Template(TemplateCommand::Warm { templates, sizes, drive }) => {
-            return each(&templates, async |api, name| images::warm(api, name, sizes, &drive).await).await;
+        Command::Template(TemplateCommand::Warm { templates, no_entrypoint, sizes, drive }) => {
+            return each(&templates, async |api, name| images::warm(api, name, no_entrypoint, sizes, &drive).await)
+                .await;
         }
         Command::Store(command) => images::store::run(&api()?, command).await?,
         Command::Node(command) => return node::run(&api()?, command).await,

@@ -1,54 +1,97 @@
 //! Reads COPY and ADD.
 
-use super::expand::Scope;
-use super::lines::{self, Instruction};
-use super::{Action, Problem, Source, Target, unsupported};
+use url::Url;
 
-/// Returns one action for each source, because a build step has only one source.
-pub fn actions(copy: &Instruction, scope: &Scope, escape: char) -> Result<Vec<Action>, Problem> {
-    let mut target = Target::default();
-    for (name, value) in &copy.flags {
-        let refuse = |remedy| Err(unsupported(format!("{} --{name}", copy.keyword), remedy));
-        match name.as_str() {
-            "chown" => target.owner = scope.value(value, escape)?.for_node()?,
-            "chmod" => {
-                let mode = u32::from_str_radix(&scope.known(value, escape)?, 8).ok().filter(|mode| *mode <= 0o7777);
-                target.mode = format!("{:04o}", mode.ok_or(Problem::Expected("an octal mode, like --chmod=755"))?);
-            }
-            // `--link` changes how Docker caches the layer, but not what it copies.
-            "link" => {}
-            "from" => return refuse("build that image with Docker, and `aenv pull` it"),
-            _ => return refuse("only --chown, --chmod and --link are"),
-        }
-    }
-    let words = lines::json(&copy.rest).unwrap_or_else(|| {
-        let rest = copy.heredocs.iter().fold(copy.rest.clone(), |rest, one| rest.replacen(&one.marker, "<<", 1));
-        lines::words(&rest, escape).into_iter().map(str::to_owned).collect()
-    });
-    let Some((destination, sources @ [_, ..])) = words.split_last().filter(|(last, _)| *last != "<<") else {
-        return Err(Problem::Expected("at least one source, and then a destination"));
-    };
-    target.path = scope.value(destination, escape)?.for_node()?;
-    if target.path.is_empty() {
-        return Err(Problem::Expected("a destination that is not empty"));
-    }
-    if sources.len() > 1 && !target.path.ends_with('/') {
-        target.path.push('/');
-    }
-    let mut heredocs = copy.heredocs.iter();
-    let action = |word: &String| {
-        let source = match (word == "<<").then(|| heredocs.next()).flatten() {
-            Some(one) if one.quoted => Source::Heredoc { name: one.name.clone(), text: one.body.clone() },
-            Some(one) => Source::Heredoc { name: one.name.clone(), text: scope.heredoc(&one.body)? },
-            None => match scope.known(word, escape)? {
-                url if url.contains("://") || url.starts_with("git@") => {
-                    let what = format!("{} of a URL", copy.keyword);
-                    return Err(unsupported(what, "download it into the context, and COPY it"));
+use super::expand::UNKNOWN;
+use super::lines::{self, Instruction};
+use super::stage::Reader;
+use super::{Copy, Problem, Source, pattern, unsupported};
+
+impl Reader<'_> {
+    pub fn copy(&self, instruction: &Instruction) -> Result<Copy, Problem> {
+        let Instruction { keyword, flags, rest, heredocs, .. } = instruction;
+        let (scope, is_add) = (&self.state.scope, keyword == "ADD");
+        let (mut copy, mut checksum, mut unpack) = (Copy::default(), None, None);
+        for (name, written) in flags {
+            let value = || scope.expand(written);
+            match name.as_str() {
+                "from" if !is_add => copy.from = Some(self.file.source_of(written, self.stage)?),
+                "chown" => copy.owner = Some(value()?).filter(|owner| !owner.is_empty()),
+                "chmod" => copy.mode = Some(mode(&value()?)?),
+                "checksum" if is_add => checksum = known(value()?).map(|digest| digest.parse()).transpose()?,
+                "unpack" if is_add => unpack = Some(is_true(&value()?)?),
+                // `--link` changes how Docker caches the layer, but not what it copies.
+                "link" => {}
+                _ if is_add => {
+                    let remedy = "only --chown, --chmod, --checksum, --unpack and --link are";
+                    return Err(unsupported(format!("ADD --{name}"), remedy));
                 }
-                pattern => Source::Context { pattern, unpack: copy.keyword == "ADD" },
-            },
+                _ => return Err(unsupported(format!("COPY --{name}"), "only --from, --chown, --chmod and --link are")),
+            }
+        }
+        let marked = heredocs.iter().fold(rest.clone(), |rest, one| rest.replacen(&one.marker, "<<", 1));
+        let words = lines::json_or_words(&marked, scope.escape);
+        let Some((destination, sources @ [_, ..])) = words.split_last().filter(|(last, _)| *last != "<<") else {
+            return Err(Problem::Expected("at least one source, and then a destination"));
         };
-        Ok(Action::Copy(source, target.clone()))
-    };
-    sources.iter().map(action).collect()
+        copy.destination = self.argument(destination)?;
+        if sources.len() > 1 && !copy.destination.ends_with('/') {
+            copy.destination.push('/');
+        }
+        let mut heredocs = heredocs.iter();
+        for word in sources {
+            copy.sources.push(match (word == "<<").then(|| heredocs.next()).flatten() {
+                Some(one) if one.quoted => Source::Heredoc { name: one.name.clone(), text: one.body.clone() },
+                Some(one) => Source::Heredoc { name: one.name.clone(), text: scope.expand_heredoc(&one.body)? },
+                None => match scope.expand(word)? {
+                    url if url.contains("://") || url.starts_with("git@") => Source::Url {
+                        url: download(&url, is_add)?,
+                        checksum: checksum.clone(),
+                        unpack: unpack == Some(true),
+                    },
+                    _ if checksum.is_some() => return Err(Problem::Expected("a URL, as --checksum is given")),
+                    pattern => Source::Path { pattern: source(pattern)?, unpack: unpack.unwrap_or(is_add) },
+                },
+            });
+        }
+        Ok(copy)
+    }
+}
+
+/// Returns the text unless it depends on an image that is not known yet.
+fn known(text: String) -> Option<String> {
+    (!text.contains(UNKNOWN)).then_some(text)
+}
+
+/// Checks a path or a pattern. One that depends on an image which is not known yet may be anything in the context.
+pub fn source(text: String) -> Result<String, Problem> {
+    let text = known(text).unwrap_or_else(|| ".".to_owned());
+    text.split('/').filter(|part| pattern::is_pattern(part)).try_for_each(|part| pattern::of_text(part).map(drop))?;
+    Ok(text)
+}
+
+pub fn mode(text: &str) -> Result<u32, Problem> {
+    let mode = u32::from_str_radix(&text.replace(UNKNOWN, "0"), 8).ok().filter(|mode| *mode <= 0o7777);
+    mode.ok_or(Problem::Expected("an octal mode, like 755"))
+}
+
+/// An option without a value is on.
+pub fn is_true(text: &str) -> Result<bool, Problem> {
+    match text.to_ascii_lowercase().as_str() {
+        "" | "1" | "t" | "true" => Ok(true),
+        "0" | "f" | "false" => Ok(false),
+        unknown if unknown.contains(UNKNOWN) => Ok(false),
+        _ => Err(Problem::Expected("true or false")),
+    }
+}
+
+fn download(text: &str, is_add: bool) -> Result<Url, Problem> {
+    if !is_add {
+        return Err(unsupported("COPY of a URL", "as in Docker, use ADD"));
+    }
+    match Url::parse(&text.replace(UNKNOWN, "1")) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") && !url.path().ends_with(".git") => Ok(url),
+        Err(_) if !text.starts_with("git@") => Err(Problem::Expected("a valid URL")),
+        _ => Err(unsupported("ADD of a Git repository, or of a URL that is not http or https,", "use RUN git clone")),
+    }
 }

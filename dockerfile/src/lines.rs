@@ -4,8 +4,13 @@
 
 use super::{Problem, Refusal};
 
+#[derive(Clone)]
 pub struct Instruction {
     pub line: usize,
+    /// All of it on one line, without the bodies of its here-documents.
+    pub written: String,
+    /// Whether it comes after ONBUILD, and so is for the stages that are built on its own.
+    pub is_trigger: bool,
     /// The keyword in upper case.
     pub keyword: String,
     /// The leading `--name=value` words, without their dashes.
@@ -14,6 +19,7 @@ pub struct Instruction {
     pub heredocs: Vec<Heredoc>,
 }
 
+#[derive(Clone)]
 pub struct Heredoc {
     /// The marker as it is written in the instruction, such as `<<-"EOF"`.
     pub marker: String,
@@ -42,7 +48,12 @@ pub fn split(text: &str) -> Result<(char, Vec<Instruction>), Refusal> {
                 break;
             }
         }
-        let mut instruction = instruction(line, joined.trim(), escape);
+        let mut instruction = match instruction(line, joined.trim(), escape) {
+            outer if outer.keyword == "ONBUILD" => {
+                Instruction { is_trigger: true, ..instruction(line, &outer.rest, escape) }
+            }
+            plain => plain,
+        };
         if matches!(&*instruction.keyword, "RUN" | "COPY" | "ADD") && json(&instruction.rest).is_none() {
             next += read_heredocs(&mut instruction, &lines[next..]).map_err(|problem| Refusal { line, problem })?;
         }
@@ -77,7 +88,9 @@ fn instruction(line: usize, text: &str, escape: char) -> Instruction {
         let (name, value) = word[2..].split_once('=').unwrap_or((&word[2..], ""));
         flags.push((name.to_owned(), value.to_owned()));
     }
-    Instruction { line, keyword: keyword.to_ascii_uppercase(), flags, rest: rest.to_owned(), heredocs: Vec::new() }
+    let written = format!("{}{}", keyword.to_ascii_uppercase(), &text[keyword.len()..]);
+    let (keyword, rest) = (keyword.to_ascii_uppercase(), rest.to_owned());
+    Instruction { line, written, is_trigger: false, keyword, flags, rest, heredocs: Vec::new() }
 }
 
 /// Reads the instruction's here-documents, and returns how many of the `following` lines they take.
@@ -127,4 +140,8 @@ pub fn words(text: &str, escape: char) -> Vec<&str> {
 /// `None`.
 pub fn json(text: &str) -> Option<Vec<String>> {
     serde_json::from_str(text).ok()
+}
+
+pub fn json_or_words(text: &str, escape: char) -> Vec<String> {
+    json(text).unwrap_or_else(|| words(text, escape).into_iter().map(str::to_owned).collect())
 }

@@ -1,180 +1,121 @@
-//! Follows the instructions in order, and keeps track of their variables.
+//! Follows the instructions of one stage in order, and keeps track of what they set.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use aenv_oci::Reference;
+use aenv_oci::Config;
 
 use super::expand::Scope;
 use super::lines::{self, Instruction};
-use super::value::Value;
-use super::{Action, Base, Dockerfile, Problem, TEMPLATE_SCHEME, copy, run, unsupported};
+use super::{Action, Base, Dockerfile, Problem, Refusal, Step, startup, unsupported};
 
-const PLATFORM_ARGS: [(&str, &str); 4] =
-    [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
+pub const WITHOUT_EFFECT: [&str; 5] = ["CMD", "EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL"];
 /// As in Docker, these build arguments reach RUN without an ARG instruction, in upper or lower case.
 const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub struct Stage<'a> {
-    escape: char,
-    build_args: &'a BTreeMap<String, String>,
-    unused: BTreeSet<&'a str>,
-    /// The ARGs from before FROM. An ARG of the same name after FROM inherits the value.
-    global_args: BTreeMap<String, Value>,
-    scope: Scope,
-    shell: Vec<String>,
-    base: Option<Base>,
-    steps: Vec<(usize, Action)>,
-    ignored: BTreeSet<String>,
+/// What a stage has set, which a stage that is built on it inherits.
+#[derive(Clone)]
+pub struct State {
+    /// The steps carry the variables, the user and the working directory, so those stay as the image has them.
+    pub config: Config,
+    pub(crate) scope: Scope,
+    /// The instructions of ONBUILD.
+    triggers: Vec<Instruction>,
 }
 
-impl<'a> Stage<'a> {
-    pub fn new(escape: char, build_args: &'a BTreeMap<String, String>) -> Self {
-        let platform = |side| PLATFORM_ARGS.map(|(name, value)| (format!("{side}{name}"), value.into()));
-        Self {
-            escape,
-            build_args,
-            unused: build_args.keys().map(String::as_str).collect(),
-            global_args: BTreeMap::new(),
-            scope: Scope { args: ["BUILD", "TARGET"].into_iter().flat_map(platform).collect(), ..Scope::default() },
-            shell: ["/bin/sh", "-c"].map(str::to_owned).into(),
-            base: None,
-            steps: Vec::new(),
-            ignored: BTreeSet::new(),
-        }
+impl State {
+    pub fn of_image(config: Config) -> Self {
+        let mut env = config.env.clone();
+        env.entry("PATH".to_owned()).or_insert_with(|| DEFAULT_PATH.to_owned());
+        Self { config, scope: Scope { env, ..Scope::default() }, triggers: Vec::new() }
     }
 
-    pub fn take(&mut self, instruction: &Instruction) -> Result<(), Problem> {
-        let Instruction { line, keyword, flags, rest, .. } = instruction;
-        let mut actions = Vec::new();
-        match keyword.as_str() {
-            "CMD" | "ENTRYPOINT" | "EXPOSE" | "HEALTHCHECK" | "LABEL" | "MAINTAINER" | "ONBUILD" | "STOPSIGNAL"
-            | "VOLUME" => drop(self.ignored.insert(keyword.clone())),
-            "ARG" | "ENV" | "SHELL" | "USER" | "WORKDIR" if !flags.is_empty() => {
-                return Err(unsupported(format!("{keyword} --{}", flags[0].0), "remove it"));
-            }
-            "FROM" | "RUN" | "ARG" | "ENV" if rest.is_empty() => return Err(Problem::Expected("an argument")),
-            "FROM" => self.from(instruction)?,
-            "ARG" => self.arg(rest)?,
-            "ENV" => actions.push(self.env(rest)?),
-            "RUN" => {
-                let command = run::command(instruction, &self.scope, &self.shell)?;
-                actions.push(Action::Run { command, written: rest.clone() });
-            }
-            "COPY" | "ADD" => actions = copy::actions(instruction, &self.scope, self.escape)?,
-            "WORKDIR" => actions.push(Action::Workdir(self.argument(rest)?)),
-            "USER" => actions.push(Action::User(self.argument(rest)?)),
+    pub(crate) fn without_image(base: &Base) -> Self {
+        let mut state = Self::of_image(Config::default());
+        if *base != Base::Scratch {
+            state.scope = Scope { lacks_image: true, ..Scope::default() };
+        }
+        state
+    }
+}
+
+pub fn is_proxy_arg(name: &str) -> bool {
+    PROXY_ARGS.iter().any(|proxy| proxy.eq_ignore_ascii_case(name))
+}
+
+/// Refuses what is wrong with an instruction whatever its variables are.
+pub fn check_form(Instruction { keyword, flags, rest, is_trigger, .. }: &Instruction) -> Result<(), Problem> {
+    match keyword.as_str() {
+        "FROM" | "ONBUILD" if *is_trigger => Err(Problem::Expected("an instruction other than FROM after ONBUILD")),
+        "ARG" | "ENV" | "ENTRYPOINT" | "SHELL" | "USER" | "VOLUME" | "WORKDIR" if !flags.is_empty() => {
+            Err(unsupported(format!("{keyword} --{}", flags[0].0), "remove it"))
+        }
+        "FROM" | "RUN" | "ARG" | "ENV" if rest.is_empty() => Err(Problem::Expected("an argument")),
+        "FROM" | "RUN" | "ARG" | "ENV" | "COPY" | "ADD" | "WORKDIR" | "USER" | "SHELL" | "VOLUME" => Ok(()),
+        "ENTRYPOINT" | "HEALTHCHECK" => Ok(()),
+        other if WITHOUT_EFFECT.contains(&other) => Ok(()),
+        other => Err(Problem::UnknownInstruction(other.chars().take(40).collect())),
+    }
+}
+
+pub struct Reader<'a> {
+    pub file: &'a Dockerfile,
+    pub stage: usize,
+    pub state: &'a mut State,
+}
+
+impl Reader<'_> {
+    pub fn read(mut self) -> Result<Vec<Step>, Refusal> {
+        let (section, mut steps) = (&self.file.sections[self.stage], Vec::new());
+        if !self.state.config.triggers.is_empty() {
+            let remedy = "start from the image that it was built on, and write its ONBUILD instructions here";
+            return Err(Refusal { line: section.from.line, problem: unsupported("an image with ONBUILD", remedy) });
+        }
+        self.state.scope.escape = self.file.escape;
+        let inherited = std::mem::take(&mut self.state.triggers);
+        let (triggers, own): (Vec<_>, Vec<_>) = section.instructions.iter().partition(|one| one.is_trigger);
+        for instruction @ Instruction { line, written, .. } in inherited.iter().chain(own) {
+            let action = self.take(instruction).map_err(|problem| Refusal { line: *line, problem })?;
+            steps.extend(action.map(|action| Step { line: *line, written: written.clone(), action }));
+        }
+        self.state.triggers = triggers.into_iter().cloned().collect();
+        Ok(steps)
+    }
+
+    fn take(&mut self, instruction: &Instruction) -> Result<Option<Action>, Problem> {
+        let (State { config, scope, .. }, rest) = (&mut *self.state, &instruction.rest);
+        match instruction.keyword.as_str() {
+            "RUN" => return self.run(instruction).map(|run| Some(Action::Run(run))),
+            "COPY" | "ADD" => return self.copy(instruction).map(|copy| Some(Action::Copy(copy))),
+            "ENV" => return scope.set(rest).map(|pairs| Some(Action::Env(pairs))),
+            "WORKDIR" => return self.argument(rest).map(|path| Some(Action::Workdir(path))),
+            "USER" => return self.argument(rest).map(|user| Some(Action::User(user))),
+            "ARG" => scope.declare(rest, &self.file.build_args, &self.file.globals.args)?,
             "SHELL" => {
                 let shell = lines::json(rest).filter(|words| !words.is_empty());
-                self.shell = shell.ok_or(Problem::Expected(r#"a JSON array, like ["/bin/bash", "-c"]"#))?;
+                config.shell = shell.ok_or(Problem::Expected(r#"a JSON array, like ["/bin/bash", "-c"]"#))?;
             }
-            _ => return Err(Problem::UnknownInstruction(keyword.chars().take(40).collect())),
+            "VOLUME" => {
+                for path in lines::json_or_words(rest, scope.escape) {
+                    config.volumes.insert(scope.expand(&path)?);
+                }
+            }
+            "ENTRYPOINT" => config.entrypoint = startup::program(rest, config),
+            "HEALTHCHECK" => config.health_check = startup::health_check(instruction, config)?,
+            _ => {}
         }
-        if self.base.is_none() && keyword != "ARG" {
-            return Err(Problem::Expected("FROM; only ARG may come before it"));
-        }
-        self.steps.extend(actions.into_iter().map(|action| (*line, action)));
-        Ok(())
+        Ok(None)
     }
 
-    /// Returns `None` if the Dockerfile had no FROM.
-    pub fn finish(self) -> Option<Dockerfile> {
-        let mut notes = Vec::new();
-        if !self.ignored.is_empty() {
-            let starts = self.ignored.contains("CMD") || self.ignored.contains("ENTRYPOINT");
-            let remedy = if starts { "; --start-cmd starts a program in every sandbox" } else { "" };
-            notes.push(format!("no effect on a sandbox: {}{remedy}", Vec::from_iter(self.ignored).join(", ")));
-        }
-        if !self.unused.is_empty() {
-            notes.push(format!("no ARG takes --build-arg {}", Vec::from_iter(self.unused).join(", ")));
-        }
-        Some(Dockerfile { base: self.base?, steps: self.steps, notes })
+    /// Returns the ARGs that a command gets.
+    pub fn run_variables(&self) -> BTreeMap<String, String> {
+        let Scope { args, env, .. } = &self.state.scope;
+        let proxies = self.file.build_args.iter().filter(|(name, _)| is_proxy_arg(name) && !env.contains_key(*name));
+        proxies.chain(args).map(|(name, value)| (name.clone(), value.clone())).collect()
     }
 
-    fn argument(&self, text: &str) -> Result<String, Problem> {
-        let argument = self.scope.value(text, self.escape)?.for_node()?;
+    pub fn argument(&self, text: &str) -> Result<String, Problem> {
+        let argument = self.state.scope.expand(text)?;
         if argument.is_empty() { Err(Problem::Expected("an argument that is not empty")) } else { Ok(argument) }
-    }
-
-    fn from(&mut self, from: &Instruction) -> Result<(), Problem> {
-        if self.base.is_some() {
-            let remedy = "build the image with Docker, and `aenv pull` it";
-            return Err(unsupported("a second FROM (a multi-stage build)", remedy));
-        }
-        for (name, value) in &from.flags {
-            let value = self.scope.known(value, self.escape)?;
-            if name != "platform" || !matches!(&*value, "linux/amd64" | "linux/x86_64" | "amd64" | "linux") {
-                return Err(unsupported(format!("FROM --{name}={value}"), "only --platform=linux/amd64 is"));
-            }
-        }
-        let image = match lines::words(&from.rest, self.escape)[..] {
-            [image] => image,
-            [image, word, _] if word.eq_ignore_ascii_case("as") => image,
-            _ => return Err(Problem::Expected("FROM IMAGE, or FROM IMAGE AS NAME")),
-        };
-        let image = self.scope.known(image, self.escape)?;
-        self.base = Some(match image.strip_prefix(TEMPLATE_SCHEME) {
-            Some("") => return Err(Problem::Expected("a template's name")),
-            Some(template) => Base::Template(template.to_owned()),
-            None if image.is_empty() => return Err(Problem::Expected("an image; give its ARG a value")),
-            None if image == "scratch" => return Err(unsupported("FROM scratch", "start from an image like busybox")),
-            None => image.parse::<Reference>().map(|_| Base::Image(image))?,
-        });
-        self.global_args = std::mem::replace(&mut self.scope, Scope { has_image: true, ..Scope::default() }).args;
-        for (name, value) in self.build_args {
-            if PROXY_ARGS.iter().any(|proxy| proxy.eq_ignore_ascii_case(name)) {
-                self.unused.remove(name.as_str());
-                self.scope.args.insert(name.clone(), value.as_str().into());
-            }
-        }
-        Ok(())
-    }
-
-    fn arg(&mut self, text: &str) -> Result<(), Problem> {
-        for word in lines::words(text, self.escape) {
-            let (name, default) = word.split_once('=').map_or((word, None), |(name, default)| (name, Some(default)));
-            let name = self.name(name)?;
-            self.unused.remove(name.as_str());
-            let value = match (self.build_args.get(&name), default) {
-                (Some(given), _) => Some(given.as_str().into()),
-                (None, Some(default)) => Some(self.scope.value(default, self.escape)?),
-                (None, None) => self.global_args.get(&name).cloned(),
-            };
-            match value {
-                Some(value) => drop(self.scope.args.insert(name, value)),
-                None => drop(self.scope.args_without_value.insert(name)),
-            }
-        }
-        Ok(())
-    }
-
-    fn env(&mut self, text: &str) -> Result<Action, Problem> {
-        let words = lines::words(text, self.escape);
-        let pairs = match words[0].contains('=') {
-            true => words.iter().map(|word| word.split_once('=')).collect(),
-            false => text.split_once(char::is_whitespace).map(|(name, value)| vec![(name, value.trim_start())]),
-        };
-        let pairs = pairs.ok_or(Problem::Expected("NAME=VALUE ..., with quotes around a value that has spaces"))?;
-        // Every value sees the variables as they were before this instruction.
-        let read = |(name, value)| Ok((self.name(name)?, self.scope.value(value, self.escape)?));
-        let pairs = pairs.into_iter().map(read).collect::<Result<Vec<_>, Problem>>()?;
-        let mut written = Vec::new();
-        for (name, value) in pairs {
-            self.scope.args.remove(&name);
-            self.scope.args_without_value.remove(&name);
-            if let Some((arg, _)) = self.scope.args.iter().find(|(_, value)| value.mentions(&name)) {
-                return Err(Problem::ChangesArg { name, arg: arg.clone() });
-            }
-            match value.known() {
-                Ok(text) => self.scope.env.insert(name.clone(), text),
-                Err(_) => self.scope.env.remove(&name),
-            };
-            written.push((name, value.for_node()?));
-        }
-        Ok(Action::Env(written))
-    }
-
-    fn name(&self, word: &str) -> Result<String, Problem> {
-        let name = self.scope.known(word, self.escape)?;
-        if name.is_empty() { Err(Problem::Expected("a name before =")) } else { Ok(name) }
     }
 }

@@ -1,33 +1,59 @@
+use std::time::Duration;
+
+use aenv_oci::Config;
+
 use super::*;
 
+fn pairs(pairs: &[(&str, &str)]) -> Vec<(String, String)> {
+    pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+}
+
 fn with_args(text: &str, args: &[(&str, &str)]) -> Result<Dockerfile, Refusal> {
-    parse(text, &args.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect())
+    Dockerfile::parse(text, &pairs(args).into_iter().collect(), None)
 }
 
-/// Parses `text`, which starts on line 2 of the Dockerfile.
+/// Reads the target as a node does, on an image whose only variable is `FROM_IMAGE`.
+fn built(file: &Dockerfile) -> (Vec<Action>, State) {
+    let env = pairs(&[("FROM_IMAGE", "a  b")]).into_iter().collect();
+    let (mut state, mut steps) = (State::of_image(Config { env, ..Config::default() }), Vec::new());
+    for stage in Vec::from_iter(file.lineage()).into_iter().rev() {
+        steps = file.steps(stage.number, &mut state).unwrap();
+    }
+    (steps.into_iter().map(|step| step.action).collect(), state)
+}
+
+/// Reads `text`, which starts on line 2 of the Dockerfile.
 fn actions(text: &str) -> Vec<Action> {
-    with_args(&format!("FROM x\n{text}"), &[]).unwrap().steps.into_iter().map(|(_, action)| action).collect()
+    built(&with_args(&format!("FROM x\n{text}"), &[]).unwrap()).0
 }
 
-fn run(exports: &str, script: &str) -> Action {
-    let command = format!("{exports}exec /bin/sh -c {}", value::quote(script));
-    Action::Run { command, written: script.lines().next().unwrap().to_owned() }
+fn run(variables: &[(&str, &str)], script: &str) -> Action {
+    let program = ["/bin/sh", "-c", script].map(str::to_owned).into();
+    Action::Run(Run { program, variables: pairs(variables).into_iter().collect(), ..Run::default() })
 }
 
-fn env(pairs: &[(&str, &str)]) -> Action {
-    Action::Env(pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect())
+fn env(variables: &[(&str, &str)]) -> Action {
+    Action::Env(pairs(variables))
 }
 
-fn copy(pattern: &str, path: &str) -> Action {
-    let source = Source::Context { pattern: pattern.to_owned(), unpack: false };
-    Action::Copy(source, Target { path: path.to_owned(), ..Target::default() })
+fn path(pattern: &str) -> Source {
+    Source::Path { pattern: pattern.to_owned(), unpack: false }
 }
 
-/// Returns what the last step prints in a real shell, in an image whose only variable is `FROM_IMAGE`.
+fn copy(sources: &[Source], destination: &str) -> Copy {
+    Copy { sources: sources.to_vec(), destination: destination.to_owned(), ..Copy::default() }
+}
+
+fn image(name: &str) -> Base {
+    Base::Image(name.parse().unwrap())
+}
+
+/// Returns what the last step really prints.
 fn printed(text: &str) -> String {
-    let Some(Action::Run { command, .. }) = actions(text).pop() else { panic!("the last step is no RUN") };
-    let done = std::process::Command::new("bash").env("FROM_IMAGE", "a  b").args(["-c", &command]).output().unwrap();
-    assert!(done.status.success(), "{command}: {done:?}");
+    let Some(Action::Run(run)) = actions(text).pop() else { panic!("the last step is no RUN") };
+    let done =
+        std::process::Command::new(&run.program[0]).args(&run.program[1..]).envs(run.variables).output().unwrap();
+    assert!(done.status.success(), "{text}: {done:?}");
     String::from_utf8(done.stdout).unwrap()
 }
 
@@ -42,10 +68,9 @@ fn other_spellings_read_like_the_clean_file() {
         "# a comment ends the directives\n# escape=`\n".to_owned() + &clean.replace("&& ", "&& \\\n"),
     ];
     for text in spellings {
-        let read: Vec<Action> = with_args(&text, &[]).unwrap().steps.into_iter().map(|step| step.1).collect();
         assert_eq!(
-            read,
-            [env(&[("A", "1"), ("B", "2")]), run("", "a && b"), run("", "cat <<EOF\n# kept\n\nEOF")],
+            built(&with_args(&text, &[]).unwrap()).0,
+            [env(&[("A", "1"), ("B", "2")]), run(&[], "a && b"), run(&[], "cat <<EOF\n# kept\n\nEOF")],
             "{text:?}"
         );
     }
@@ -58,34 +83,31 @@ fn env_has_dockers_quotes_and_escapes() {
         [env(&[
             ("A", "x  y"),
             ("B", "x y"),
-            ("C", r#"\$z "\"#),
-            ("D", r#""\$\n"#),
+            ("C", r#"$z "\"#),
+            ("D", r#""$\n"#),
             ("E", ""),
             ("F", "a=b"),
-            ("G", r"\$"),
+            ("G", "$"),
             ("H", "é#")
         ])]
     );
     assert_eq!(actions("ENV A   two  \"old\" words=1"), [env(&[("A", "two  old words=1")])]);
     let windows = with_args("# escape=`\nFROM x\nENV A=c:\\dir` b", &[]).unwrap();
-    assert_eq!(windows.steps, [(3, env(&[("A", r"c:\dir b")]))]);
+    assert_eq!(built(&windows).0, [env(&[("A", r"c:\dir b")])]);
 }
 
 #[test]
-fn only_the_images_variables_are_left_to_the_node() {
-    assert_eq!(
-        actions("ARG V=1$\nENV A=$V\nENV A=2 B=$A PATH=/$V:$PATH\nWORKDIR ${HOME:-/$A}x\nUSER ${B:+u}$PATH"),
-        [
-            env(&[("A", r"1\$")]),
-            env(&[("A", "2"), ("B", r"1\$"), ("PATH", r"/1\$:${PATH}")]),
-            Action::Workdir("${HOME:-/2}x".to_owned()),
-            Action::User("u${PATH}".to_owned()),
-        ]
-    );
+fn the_images_variables_work_everywhere_and_a_source_that_needs_one_may_be_anything() {
+    let text = "FROM x\nARG OLD=$FROM_IMAGE\nENV FROM_IMAGE=\"${FROM_IMAGE% *}\" B=${FROM_IMAGE:?}\nCOPY $OLD ${HOME:-/d}\n\
+                COPY a $FROM_IMAGE";
+    let file = with_args(text, &[]).unwrap();
+    let copies = [copy(&[path("a  b")], "/d"), copy(&[path("a")], "a ")].map(Action::Copy);
+    assert_eq!(built(&file).0, [&[env(&[("FROM_IMAGE", "a "), ("B", "a  b")])], &copies[..]].concat());
+    assert_eq!(Vec::from_iter(file.outlined_steps().flat_map(|step| step.action.context_sources())), [".", "a"]);
 }
 
 #[test]
-fn operators_work_on_known_values() {
+fn operators_work_as_in_a_shell() {
     let cases = [
         ("${V%.*} ${V%%.*} ${V#*.} ${V##*.} ${V#x}", "3.12 3 12.1 1 3.12.1"),
         ("${V/./_} ${V//./} ${V/1*/x}", "3_12.1 3121 3.x"),
@@ -100,18 +122,21 @@ fn operators_work_on_known_values() {
 fn args_before_from_need_declaring_again() {
     let text =
         "ARG TAG=1 GIVEN=no HIDDEN=h\nFROM --platform=$BUILDPLATFORM x:${TAG}$NONE\nARG TAG GIVEN TARGETARCH\nRUN a";
-    let read = with_args(text, &[("GIVEN", "yes"), ("TYPO", "1"), ("no_proxy", "n")]).unwrap();
-    assert_eq!(read.base, Base::Image("x:1".to_owned()));
-    assert_eq!(read.steps, [(4, run("export GIVEN=yes TAG=1 TARGETARCH=amd64 no_proxy=n; ", "a"))]);
-    assert_eq!(read.notes, ["no ARG takes --build-arg TYPO"]);
-    assert_eq!(with_args("FROM template://a/b:c", &[]).unwrap().base, Base::Template("a/b:c".to_owned()));
+    let file = with_args(text, &[("GIVEN", "yes"), ("TYPO", "1"), ("no_proxy", "n")]).unwrap();
+    assert_eq!(file.stages[0].base, image("x:1"));
+    assert_eq!(
+        built(&file).0,
+        [run(&[("GIVEN", "yes"), ("TAG", "1"), ("TARGETARCH", "amd64"), ("no_proxy", "n")], "a")]
+    );
+    assert_eq!(file.notes, ["no ARG takes --build-arg TYPO"]);
+    assert_eq!(with_args("FROM template://a/b:c", &[]).unwrap().stages[0].base, Base::Template("a/b:c".to_owned()));
 }
 
 #[test]
 fn args_reach_run_as_they_are_until_an_env_takes_over() {
     let text = r#"ARG A="it's \$(x) \"`y`\"" B=<$FROM_IMAGE>${NONE:-"c  d"} odd-name=1"#;
     assert_eq!(printed(&format!("{text}\nRUN printenv A B")), "it's $(x) \"`y`\"\n<a  b>c  d\n");
-    assert_eq!(actions("ARG A=1\nENV A=2\nRUN a"), [env(&[("A", "2")]), run("", "a")]);
+    assert_eq!(actions("ARG A=1\nENV A=2\nRUN a"), [env(&[("A", "2")]), run(&[], "a")]);
 }
 
 #[test]
@@ -124,7 +149,6 @@ fn each_form_of_run_does_what_it_says() {
         ("ARG A=1\nRUN <<EOF\necho $A\necho 2\nEOF", "1\n2\n"),
         ("ARG A=1\nRUN cat <<A && cat <<-'B'\n$A\nA\n\t$A\n\tB", "1\n$A\n"),
         ("RUN cat << EOF | \\\n tr a b\na\nEOF", "b\n"),
-        ("RUN <<EOF\n#!/bin/cat\nit's\nEOF", "#!/bin/cat\nit's\n"),
         ("SHELL [\"echo\", \"via\"]\nRUN a  $b", "via a  $b\n"),
     ];
     for (text, output) in cases {
@@ -133,62 +157,113 @@ fn each_form_of_run_does_what_it_says() {
 }
 
 #[test]
-fn copy_makes_a_step_of_each_source() {
-    assert_eq!(actions("ARG S=a U\nCOPY $S ${U:-*.py} ."), [copy("a", "./"), copy("*.py", "./")]);
-    assert_eq!(actions(r#"COPY --link ["a b", "$HOME/c d"]"#), [copy("a b", "${HOME}/c d")]);
-    let target = Target { path: "/b".to_owned(), owner: "7:g".to_owned(), mode: "0755".to_owned() };
-    assert_eq!(
-        actions("ENV U=7\nADD --chown=\"$U:g\" --chmod=755 a /b")[1],
-        Action::Copy(Source::Context { pattern: "a".to_owned(), unpack: true }, target)
-    );
-    let heredoc = |name: &str, text: &str| {
-        let source = Source::Heredoc { name: name.to_owned(), text: text.to_owned() };
-        Action::Copy(source, Target { path: "/d/".to_owned(), ..Target::default() })
+fn mounts_have_dockers_defaults() {
+    let text = "ARG U=7\nRUN --mount=target=. --mount=type=bind,from=y,src=/a,dst=/b,rw --mount=type=tmpfs,dst=/t,size=2m \\\n\
+                --mount=type=cache,target=/c/,uid=$U,sharing=locked --mount=type=secret,id=a \\\n\
+                --mount=type=secret,id=b,env=B,required <<EOF\n#!/bin/cat\nEOF";
+    let owned = |uid, mode| Ownership { uid, gid: 0, mode };
+    let secret = |id: &str, variable: Option<&str>, is_required| MountKind::Secret {
+        id: id.to_owned(),
+        variable: variable.map(str::to_owned),
+        is_required,
+        ownership: owned(0, 0o400),
     };
+    let expected = [
+        (".", MountKind::Bind { from: None, source: ".".to_owned(), is_writable: false }),
+        ("/b", MountKind::Bind { from: Some(image("y")), source: "/a".to_owned(), is_writable: true }),
+        ("/t", MountKind::Tmpfs { bytes: Some(2 << 20) }),
+        ("/c/", MountKind::Cache { id: "/c".to_owned(), seed: None, is_writable: true, ownership: owned(7, 0o755) }),
+        ("/run/secrets/a", secret("a", None, false)),
+        ("", secret("b", Some("B"), true)),
+        ("/dev/pipes/script", MountKind::Script("#!/bin/cat\n".to_owned())),
+    ];
+    assert_eq!(actions(text)[0].mounts(), expected.map(|(target, kind)| Mount { target: target.to_owned(), kind }));
+}
+
+#[test]
+fn copy_and_add_keep_their_sources_in_order() {
+    assert_eq!(actions("ARG S=a U\nCOPY $S ${U:-*.py} ."), [Action::Copy(copy(&[path("a"), path("*.py")], "./"))]);
+    assert_eq!(actions(r#"COPY --link ["a b", "/c d"]"#), [Action::Copy(copy(&[path("a b")], "/c d"))]);
+    let url = Source::Url { url: "http://a.test/b".parse().unwrap(), checksum: None, unpack: false };
+    let added = copy(&[Source::Path { pattern: "a".to_owned(), unpack: true }, url], "/b/");
+    assert_eq!(
+        actions("ENV U=7\nADD --chown=\"$U:g\" --chmod=755 a http://a.test/b /b")[1],
+        Action::Copy(Copy { owner: Some("7:g".to_owned()), mode: Some(0o755), ..added })
+    );
+    let heredoc = |name: &str, text: &str| Source::Heredoc { name: name.to_owned(), text: text.to_owned() };
     assert_eq!(
         actions("ARG A=1\nCOPY <<a b <<\"c\" /d/\n'$A' \\$A\na\n$A\nc"),
-        [heredoc("a", "'1' $A\n"), copy("b", "/d/"), heredoc("c", "$A\n")]
+        [Action::Copy(copy(&[heredoc("a", "'1' $A\n"), path("b"), heredoc("c", "$A\n")], "/d/"))]
     );
 }
 
 #[test]
+fn only_the_stages_that_the_target_needs_are_built() {
+    let text = "FROM a AS Tools\nFROM --platform=linux/arm64 b AS unused\nFROM c AS base\nFROM scratch\n\
+                FROM base AS app\nCOPY --from=TOOLS a b\nCOPY --from=d/e:1 a b\nRUN --mount=from=3,target=/a b\nFROM unused";
+    let file = Dockerfile::parse(text, &BTreeMap::new(), Some("App")).unwrap();
+    assert_eq!(Vec::from_iter(file.stages.iter().map(|stage| stage.number)), [0, 2, 3, 4]);
+    assert_eq!(Vec::from_iter(file.lineage().map(|stage| stage.number)), [4, 2]);
+    assert_eq!(Vec::from_iter(file.images().cloned().map(Base::Image)), ["a", "c", "d/e:1"].map(image));
+    assert_eq!(with_args(text, &[]).err().unwrap().line, 2);
+    let refusal = Dockerfile::parse(text, &BTreeMap::new(), Some("typo")).err().unwrap();
+    assert!(matches!(refusal.problem, Problem::NoTarget(_)));
+}
+
+#[test]
+fn a_stage_inherits_from_the_stage_that_it_is_built_on() {
+    let text = "FROM x AS a\nARG A=1\nONBUILD RUN b\nENTRYPOINT go\nHEALTHCHECK --interval=1m30s CMD [\"ok\"]\nVOLUME /v /w\n\
+                FROM a\nRUN c";
+    let (steps, State { config, .. }) = built(&with_args(text, &[]).unwrap());
+    assert_eq!(steps, [run(&[("A", "1")], "b"), run(&[("A", "1")], "c")]);
+    assert_eq!((config.entrypoint, config.volumes.len()), (["/bin/sh", "-c", "go"].map(str::to_owned).into(), 2));
+    assert_eq!(config.health_check.unwrap().patience(), Duration::from_secs(270));
+    let (_, reset) = built(&with_args(&format!("{text}\nENTRYPOINT []\nHEALTHCHECK NONE"), &[]).unwrap());
+    assert_eq!((reset.config.entrypoint, reset.config.health_check), (Vec::new(), None));
+}
+
+#[test]
 fn instructions_without_effect_share_one_note() {
-    let read = with_args("FROM x\nEXPOSE 1\nLABEL a=\"b\nexpose 2\nHEALTHCHECK --retries=1 CMD a", &[]).unwrap();
-    assert_eq!(read.notes, ["no effect on a sandbox: EXPOSE, HEALTHCHECK, LABEL"]);
-    assert!(read.steps.is_empty());
+    let file = with_args("FROM x\nEXPOSE 1\nLABEL a=b\nexpose 2", &[]).unwrap();
+    assert_eq!(file.notes, ["no effect on a sandbox: EXPOSE, LABEL"]);
+    assert_eq!(file.outlined_steps().count(), 0);
 }
 
 #[test]
 fn refusals_name_the_line_and_the_cause() {
     let deep = format!("FROM x\nENV A={}", "${A:-".repeat(100_000));
+    let doubling = format!("FROM x\nENV A=12345678\n{}", "ENV A=$A$A\n".repeat(64));
     let cases = [
         ("", "line 1: expected a FROM"),
         ("F\0R\0", "line 1: expected UTF-8"),
         ("RUN a\nFROM x", "line 1: expected FROM"),
         ("# escape=x", "line 1: expected escape="),
-        ("FROM scratch", "line 1: FROM scratch is not"),
         ("FROM --platform=linux/arm64 x", "line 1: FROM --platform=linux/arm64 is not"),
         ("ARG B\nFROM $B", "line 2: expected an image"),
-        ("FROM x\nRUN a \\\n b\n\nFROM y", "line 5: a second FROM"),
-        ("FROM x\nCOPY --from=y a b", "line 2: COPY --from is not"),
-        ("FROM x\nADD https://example.org/a b", "line 2: ADD of a URL is not"),
-        ("FROM x\nRUN --mount=type=cache,target=/a b", "line 2: RUN --mount is not"),
-        ("FROM x\nRUN a\n && b", "line 3: \"&&\" is not an instruction"),
+        ("FROM x AS a\nCOPY --from=a b c", "line 2: the stage a does not come before"),
+        ("FROM x\nCOPY --from=$A b c", "line 2: a variable in from= is not"),
+        ("FROM x\nCOPY --parents a b", "line 2: COPY --parents is not"),
+        ("FROM x\nCOPY https://a.test/a b", "line 2: COPY of a URL is not"),
+        ("FROM x\nADD https://a.test/a.git#v1 b", "line 2: ADD of a Git repository"),
+        ("FROM x\nADD --checksum=md5:1 https://a.test/a b", "line 2: \"md5:1\" is not a digest"),
+        ("FROM x\nRUN --mount=type=ssh b", "line 2: a mount of type ssh is not"),
+        ("FROM x\nRUN --mount=type=cache b", "line 2: expected a mount's target"),
+        ("FROM x\nRUN --mount=target=/a,typo=1 b", "line 2: the option typo"),
+        ("FROM x\nHEALTHCHECK --interval=5 CMD a", "line 2: expected a time"),
+        ("FROM x\nRUN a \\\n b\n && c", "line 4: \"&&\" is not an instruction"),
         ("FROM x\nRUN cat <<EOF\na\n EOF", "line 2: no line that is just EOF"),
         ("FROM x\nRUN []", "line 2: expected a program"),
         ("FROM x\nENV A", "line 2: expected NAME=VALUE"),
         ("FROM x\nENV A=b c", "line 2: expected NAME=VALUE"),
         ("FROM x\nENV A=\"b", "line 2: a closing \" is missing"),
-        ("FROM x\nENV A=\\\\$B", "line 2: $B is needed"),
-        ("FROM x\nCOPY $HOME b", "line 2: $HOME is needed"),
         ("FROM x\nCOPY a", "line 2: expected at least one source"),
         ("FROM x\nCOPY --chmod=+x a b", "line 2: expected an octal mode"),
         ("FROM x\nARG A\nUSER ${A:?pass it}", "line 3: $A is not set: pass it"),
-        ("FROM x\nARG OLD=$PATH\nENV PATH=/", "line 3: this changes $PATH"),
         (&deep, "line 2: expected variables that are nested"),
+        (&doubling, "line 19: expected a value of at most"),
     ];
     for (text, start) in cases {
-        let message = with_args(text, &[]).unwrap_err().to_string();
+        let message = with_args(text, &[]).err().unwrap().to_string();
         assert!(message.starts_with(start), "{message:?} should start with {start:?}");
     }
 }

@@ -1,12 +1,13 @@
 //! The settings and services that all routers of a node share.
 
 use std::io;
+use std::net::SocketAddrV4;
 use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::certificates::Certificates;
-use crate::resolver::{HostResolver, Resolver};
+use crate::resolver::{HostResolver, LookupError, Resolver};
 use crate::services::Services;
 use crate::upstream::{HostNetwork, Upstream};
 
@@ -53,6 +54,15 @@ impl Outside {
     /// Limits each guest to this many bytes a second, in both directions together.
     pub fn limited(self, rate: Option<NonZeroU64>) -> Self {
         Self { rate, ..self }
+    }
+
+    /// Returns where a guest without a policy would get to, if it connected to this host and port. This may block.
+    pub fn locate(&self, host: &str, port: u16) -> Result<Vec<SocketAddrV4>, LookupError> {
+        let known = host.parse().ok().or_else(|| self.services.named(host).map(|(for_guests, _)| for_guests));
+        let found = known.map_or_else(|| self.resolver.look_up(host), |address| Ok(vec![address]))?;
+        let open = found.into_iter().filter_map(|address| self.services.destination(SocketAddrV4::new(address, port)));
+        let open = Vec::from_iter(open.map(|destination| destination.address));
+        if open.is_empty() { Err(LookupError::Denied) } else { Ok(open) }
     }
 
     /// Returns the certificate that a guest with rules must trust, in PEM.

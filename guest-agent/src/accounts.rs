@@ -43,7 +43,7 @@ impl Accounts {
     pub fn user(&self, spec: &str) -> Result<User, AccountError> {
         let (name, group) = spec.split_once(':').unwrap_or((spec, ""));
         let name = if name.is_empty() { "0" } else { name };
-        let uid = parse_id(name);
+        let uid = id_of(name);
         let by_name = self.users().find(|(user, _)| user.name == name);
         // An image that says `USER 1000` does not mean the account that the agent has added with that uid.
         let by_uid = || self.users().find(|(user, added)| Some(user.uid) == uid && !added);
@@ -55,7 +55,7 @@ impl Accounts {
             user.groups = joined.map(|record| record.id).filter(|gid| *gid != user.gid).collect();
         } else {
             let listed = records(&self.group).find(|record| record.name == group).map(|record| record.id);
-            user.gid = listed.or_else(|| parse_id(group)).ok_or_else(|| AccountError::NoGroup(group.into()))?;
+            user.gid = listed.or_else(|| id_of(group)).ok_or_else(|| AccountError::NoGroup(group.into()))?;
         }
         user.groups.insert(0, user.gid);
         Ok(user)
@@ -102,6 +102,11 @@ fn records(table: &str) -> impl Iterator<Item = Record<'_>> {
 /// The largest id tells the kernel to leave an id unchanged, which here would mean staying root.
 fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
+}
+
+/// A stage that starts from nothing has no tables, and root still means 0 there.
+fn id_of(name: &str) -> Option<u32> {
+    if name == "root" { Some(0) } else { parse_id(name) }
 }
 
 fn name_in(table: &str, id: u32) -> String {

@@ -91,14 +91,18 @@ fn grow(target: &Path, flags: MountFlags, mut blocks: u64) -> io::Result<()> {
     grown
 }
 
+/// Returns the device of the drive with this number, from 0.
+pub fn drive(number: u8) -> String {
+    format!("/dev/vd{}", char::from(b'b' + number))
+}
+
 /// Mounts the drives that [`aenv_proto::guest::ImageSettings`] lists. A drive that is already mounted costs no write.
 pub fn mount_drives(mounts: &[Option<String>]) -> Result<(), OsError> {
-    let mut drives: Vec<(&Path, char)> =
-        mounts.iter().zip('b'..='z').filter_map(|(path, letter)| Some((Path::new(path.as_ref()?), letter))).collect();
+    let mut drives: Vec<(&Path, String)> =
+        mounts.iter().zip(0..).filter_map(|(path, number)| Some((Path::new(path.as_ref()?), drive(number)))).collect();
     // A drive may be mounted inside another.
     drives.sort();
-    for (path, letter) in drives {
-        let device = format!("/dev/vd{letter}");
+    for (path, device) in drives {
         mount_drive(&device, path).context(format_args!("mount the drive {device} on {}", path.display()))?;
     }
     Ok(())

@@ -100,6 +100,16 @@ impl ExecContext {
         resolved
     }
 
+    /// Returns the folder in which a command starts. The error is the folder that is missing.
+    pub fn working_directory(&self, requested: &str) -> Result<PathBuf, PathBuf> {
+        match self.resolve(requested) {
+            folder if folder.is_dir() => Ok(folder),
+            // The command starts in `/`, because system accounts often have no home and the client named no folder.
+            _ if requested.is_empty() && self.settings.workdir().is_none() => Ok("/".into()),
+            missing => Err(missing),
+        }
+    }
+
     /// Opens a resolved path. `/proc/self` does not resolve for the agent, which is outside the workload's PID
     /// namespace, so this uses the workload's first process instead.
     pub fn open(&self, path: &Path, options: &OpenOptions) -> io::Result<File> {

@@ -37,6 +37,10 @@ impl Settings {
         self.image.workdir.as_deref().filter(|workdir| !workdir.is_empty())
     }
 
+    pub fn volumes(&self) -> impl Iterator<Item = &String> {
+        self.image.volumes.iter()
+    }
+
     pub fn has_interpreter(&self) -> bool {
         self.image.interpreter
     }

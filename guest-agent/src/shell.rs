@@ -7,12 +7,13 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use aenv_proto::guest::OWN_BASH;
+
 use crate::error::{Context, OsError};
 use crate::execution::Program;
 use crate::sandbox::Variables;
 
 pub const BASH: &str = "/bin/bash";
-const OWN_BASH: &str = "/.aenv/bash";
 const APPLETS: &str = "/.aenv/applets";
 const STAND_INS: &str = "/.aenv/stand-ins";
 const SCRIPTS: [(&str, &str); 8] = [
@@ -46,11 +47,16 @@ pub fn add_ready_tools(environment: &mut Variables) {
     extend_path(environment, APPLETS);
 }
 
+/// Adds the applets to `PATH` if the image has no shell.
+pub fn add_missing_shell(environment: &mut Variables) {
+    if !Path::new("/bin/sh").exists() {
+        extend_path(environment, APPLETS);
+    }
+}
+
 /// Adapts a program to the shells that the image has. It looks each time, since a command may install a shell.
 pub fn adapt(program: &mut Program) {
-    if !Path::new("/bin/sh").exists() {
-        extend_path(&mut program.environment, APPLETS);
-    }
+    add_missing_shell(&mut program.environment);
     if program.name == BASH {
         let arguments = program.arguments.iter().map(String::as_str).collect();
         program.arguments = replace_login(arguments, &mut program.environment).into_iter().map(str::to_owned).collect();

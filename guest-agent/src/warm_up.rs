@@ -59,6 +59,12 @@ pub async fn envd(settings: Arc<Settings>) -> Result<(), WarmUpError> {
         if let Some(workdir) = image.workdir().filter(|workdir| workdir.starts_with('/')) {
             paths::make_folder(workdir, None).context(format_args!("create the image's WORKDIR {workdir}"))?;
         }
+        for volume in image.volumes() {
+            // The image still runs commands if it has a file there.
+            if let Err(error) = paths::make_folder(volume, None) {
+                eprintln!("aenv-guest-agent: cannot create the image's VOLUME {volume}: {error}");
+            }
+        }
         Ok(shell::image_has_bash())
     })
     .await?;

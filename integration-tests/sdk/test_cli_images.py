@@ -140,7 +140,7 @@ def test_a_failed_build_says_where_and_why(busybox_image, builder, tmp_path):
         text = f"FROM template://{base}\n\n{steps}".encode()
         return failure("build", tmp_path, "-f", "-", "--name", name, *more, input=text).rpartition("aenv: ")[2]
 
-    assert "line 3: COPY --from is not supported" in error("COPY --from=other a b")
+    assert "line 3: COPY --parents is not supported" in error("COPY --parents a b")
     assert "line 3: absent was not found" in error("COPY absent b")
     assert not listed(name)
     failed = error("ENV A=1\nRUN echo why-$A; exit 3")

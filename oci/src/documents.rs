@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use crate::Digest;
+use crate::config::Runtime;
 use crate::error::{Error, Result, printable};
 
 pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
@@ -62,15 +63,6 @@ pub struct Configuration {
     #[serde(default, deserialize_with = "nullable")]
     pub config: Runtime,
     pub rootfs: RootFs,
-}
-
-#[derive(Deserialize, Default)]
-#[serde(rename_all = "PascalCase")]
-pub struct Runtime {
-    pub env: Option<Vec<String>>,
-    pub user: Option<String>,
-    pub working_dir: Option<String>,
-    pub labels: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Deserialize)]

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 
+use liblzma::stream::{CONCATENATED, Stream};
 use sha2::{Digest as _, Sha256};
 
 use crate::Digest;
@@ -15,6 +16,8 @@ const MAX_RATIO: u64 = 100;
 const MAX_TAR_BYTES: u64 = 256 << 30;
 const BUFFER_BYTES: usize = 256 << 10;
 const TAR_BLOCK_BYTES: usize = 512;
+/// `xz -9` needs 65 MiB to decompress.
+const MAX_XZ_MEMORY_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Fetched {
@@ -38,16 +41,20 @@ pub(crate) enum Compression {
     None,
     Gzip,
     Zstd,
+    Xz,
+    Bzip2,
 }
 
 impl Compression {
     pub fn of(span: &Span) -> io::Result<Self> {
         let mut head = Vec::new();
-        span.clone().take(4).read_to_end(&mut head)?;
+        span.clone().take(6).read_to_end(&mut head)?;
         Ok(match head[..] {
-            [0x1f, 0x8b, 8, _] => Self::Gzip,
+            [0x1f, 0x8b, 8, ..] => Self::Gzip,
             // A zstd stream may start with a skippable frame.
-            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Self::Zstd,
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
+            [0xfd, b'7', b'z', b'X', b'Z', 0] => Self::Xz,
+            [b'B', b'Z', b'h', _, b'1', b'A'] => Self::Bzip2,
             _ => Self::None,
         })
     }
@@ -58,6 +65,11 @@ impl Compression {
             Self::None => Box::new(input),
             Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
             Self::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+            Self::Xz => {
+                let stream = Stream::new_stream_decoder(MAX_XZ_MEMORY_BYTES, CONCATENATED)?;
+                Box::new(liblzma::bufread::XzDecoder::new_stream(input, stream))
+            }
+            Self::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
         })
     }
 }
@@ -80,6 +92,24 @@ impl Fetched {
 
     pub fn raw(&self) -> impl Read + Send + 'static + use<> {
         self.span.clone()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.span.size
+    }
+
+    /// Returns whether the data is a tar, compressed or not. As in Docker, the content decides and no name does.
+    pub fn is_tar(&self) -> bool {
+        let mut first = [0; TAR_BLOCK_BYTES];
+        let decoded = Compression::of(&self.span).and_then(|compression| compression.decode(&self.span));
+        if decoded.and_then(|mut reader| reader.read_exact(&mut first)).is_err() {
+            return false;
+        }
+        // The oldest kind of tar has no magic, but every kind has a checksum.
+        let mut header = tar::Header::from_byte_slice(&first).clone();
+        let stored = header.cksum().ok();
+        header.set_cksum();
+        stored.is_some() && stored == header.cksum().ok()
     }
 
     /// Decompresses the data once to learn its size, and checks a layer's diff id. Stops early at a decompression bomb.

@@ -1,11 +1,12 @@
 //! Finds the linux/amd64 image from an index or a manifest, in a registry or in local files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::Digest;
+use crate::config::Config;
 use crate::documents::{
-    Configuration, DOCKER_CONFIG, Descriptor, MAX_DOCUMENT_BYTES, MAX_LAYERS, Manifest, OCI_CONFIG, Runtime, parse,
+    Configuration, DOCKER_CONFIG, Descriptor, MAX_DOCUMENT_BYTES, MAX_LAYERS, Manifest, OCI_CONFIG, parse,
 };
 use crate::error::{Error, Result, check_size, printable};
 use crate::layer::{Layer, Location};
@@ -14,14 +15,6 @@ use crate::registry::Lookup;
 
 /// How many manifests and nested indexes are read in search of the image.
 const MAX_MANIFESTS: usize = 32;
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Config {
-    pub env: BTreeMap<String, String>,
-    pub user: Option<String>,
-    pub workdir: Option<String>,
-    pub labels: BTreeMap<String, String>,
-}
 
 #[derive(Debug, Clone)]
 pub struct Image {
@@ -35,18 +28,6 @@ pub struct Image {
 pub(crate) enum Origin<'a> {
     Registry(&'a Lookup<'a>),
     Local(Arc<Files>),
-}
-
-impl From<Runtime> for Config {
-    fn from(runtime: Runtime) -> Self {
-        let variables = runtime.env.iter().flatten().filter_map(|entry| entry.split_once('='));
-        Self {
-            env: variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
-            user: runtime.user.filter(|user| !user.is_empty()),
-            workdir: runtime.working_dir.filter(|dir| !dir.is_empty()),
-            labels: runtime.labels.unwrap_or_default(),
-        }
-    }
 }
 
 impl Origin<'_> {

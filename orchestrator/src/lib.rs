@@ -52,9 +52,9 @@ pub use secrets::{PLACEHOLDER_START, SecretInfo, Secrets};
 pub use snapshots::SnapshotService;
 pub use storage::{CheckpointInfo, Durability, ImageName, RegistrySettings};
 pub use templates::{
-    Action, Base, BuildInfo, BuildLog, BuildReport, BuildStatus, BuildStep, BuildUser, CopyStep, Files, Level,
-    LogEntry, NewBuild, NewDrive, Phase, Progress, Pushed, Recipe, Sizes, Startup, Tag, TemplateInfo, TemplateService,
-    TemplateState, likely_template_id, template_id,
+    Action, Base, BuildInfo, BuildLog, BuildReport, BuildStatus, BuildStep, BuildUser, CopyOrigin, CopyStep, Files,
+    FromDockerfile, Level, LogEntry, NewBuild, NewDrive, Phase, Progress, Pushed, Recipe, RunStep, Sizes, Startup, Tag,
+    TemplateInfo, TemplateService, TemplateState, likely_template_id, template_id,
 };
 pub use vm::{DiskRate, GuestConnector, GuestStream};
 

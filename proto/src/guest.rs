@@ -24,12 +24,11 @@
 //! | `GET /programs` | | sandbox | Answers 200 with the number of processes, not counting the agent's own |
 //! | `POST /rehearse` | | sandbox | Runs a command that leaves no trace, so that the pages of the next one are mapped |
 //! | `POST /run` | [`Run`] | sandbox | Answers 200 with a line of JSON for each [`RunEvent`] |
-//! | `POST /copy` | a line with [`CopyFiles`], then a tar | sandbox | Copies files as a Dockerfile's COPY does |
 //! | `POST /account` | a name, as JSON | sandbox | Adds an account with a home, unless the image has one of that name |
-//! | `POST /workdir` | | sandbox | Makes the working directory, for the default user, if it is missing |
-//! | `POST /freeze` | | sandbox | Leaves the root disk clean and unchanging until the next of the four above |
+//! | `POST /freeze` | | sandbox | Leaves the root disk clean and unchanging until the next of the two above |
 //! | `POST /format` | | builder | Makes an empty file system on the root disk |
 //! | `POST /layer` | an uncompressed OCI layer | builder | Applies it, and leaves the disk unmounted and flushed. Answers 200 with [`LayerOutcome`] |
+//! | `POST /edit` | a line with an [`Edit`], then any tar that it copies from | builder | Makes that change, and leaves the disk unmounted and flushed |
 //!
 //! `/identity` and `/resume` also end the connections that are older than their own, whose peers are gone.
 //!
@@ -39,7 +38,7 @@
 //! [`TUNNEL_PORT`] reaches servers that listen on the guest's loopback only. The host sends a port as two big-endian
 //! bytes. The agent answers [`TUNNEL_OPEN`] and copies bytes both ways, or closes the connection.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use serde::{Deserialize, Serialize};
@@ -72,6 +71,9 @@ pub const INTERPRETER_PORT: u16 = 49999;
 pub const AGENT_PORTS: [u16; 4] = [ENVD_PORT, CONTROL_PORT, TUNNEL_PORT, INTERPRETER_PORT];
 
 pub const TUNNEL_OPEN: u8 = 1;
+
+/// Every guest has a static bash here, whatever its image.
+pub const OWN_BASH: &str = "/.aenv/bash";
 
 /// The version of E2B's envd whose behaviour the agent has. SDKs switch features on by it.
 pub const ENVD_VERSION: &str = "0.6.13";
@@ -123,7 +125,7 @@ pub struct Wake {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     Sandbox,
-    /// It converts an image instead of running one.
+    /// It changes an image's files instead of running it, and so adds none of what a running guest needs.
     Builder,
 }
 
@@ -142,15 +144,68 @@ pub struct ImageSettings {
     /// Where `/dev/vdb` and on are mounted, if they are. One that the host made read-only is mounted so.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Option<String>>,
+    /// The folders that the image declares as volumes. As in a container, they exist even if no layer has them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub volumes: BTreeSet<String>,
 }
 
-/// A shell command, with the variables, user and working directory of the last `/image` or `/prepare`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// A command, with the variables, user and working directory of the last `/image` or `/prepare`. It may hold secrets.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Run {
-    pub command: String,
+    pub command: Command,
     /// The user to run as. `None` means the default user.
     pub user: Option<String>,
     pub kind: RunKind,
+    /// Further variables, which override the image's.
+    pub variables: BTreeMap<String, String>,
+    /// These are mounted in order for as long as a step runs, and leave nothing on the root disk.
+    pub mounts: Vec<StepMount>,
+}
+
+impl Run {
+    pub fn new(command: Command, kind: RunKind) -> Self {
+        Self { command, user: None, kind, variables: BTreeMap::new(), mounts: Vec::new() }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Command {
+    /// Text that runs as an SDK's command does.
+    Script(String),
+    /// A program and its arguments, which run as under Docker: with no shell and no login files.
+    Program(Vec<String>),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StepMount {
+    /// Relative to the working directory.
+    pub target: String,
+    pub source: MountSource,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum MountSource {
+    /// A path on the next drive that no earlier mount has taken. With `create`, a missing one is made as a folder.
+    Drive {
+        path: String,
+        is_writable: bool,
+        create: Option<Ownership>,
+    },
+    Tmpfs {
+        bytes: Option<u64>,
+    },
+    /// A read-only file that is only ever in memory.
+    File {
+        text: String,
+        ownership: Ownership,
+    },
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Ownership {
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -172,15 +227,39 @@ pub enum RunEvent {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct CopyFiles {
+pub struct Edit {
+    /// The user and the working directory, as in [`ImageSettings`].
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    /// These accounts are added first, each with a home, unless the image has one of that name.
+    pub accounts: Vec<String>,
+    pub action: Option<EditAction>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum EditAction {
+    /// Makes the working directory, for the user, if it is missing.
+    MakeWorkdir,
+    /// Copies files as a Dockerfile's COPY does.
+    Copy(CopyFiles),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum CopySource {
     /// A path or a pattern among the tar's entries.
-    pub source: String,
+    Tar(String),
+    /// Paths or patterns on the first drive. A pattern may match nothing.
+    Drive(Vec<String>),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CopyFiles {
+    pub source: CopySource,
     /// Relative to the working directory.
     pub destination: String,
     /// A name or uid, with an optional `:group`. `None` means root.
     pub owner: Option<String>,
-    /// Whether the files keep the numeric owners in the tar when `owner` is `None`.
-    #[serde(default)]
+    /// Whether the files keep their sources' numeric owners when `owner` is `None`.
     pub keep_owners: bool,
     pub mode: Option<u32>,
 }

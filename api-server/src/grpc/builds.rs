@@ -96,6 +96,23 @@ fn step(pb::BuildStep { action, force }: pb::BuildStep) -> Answer<api::BuildStep
     })
 }
 
+fn dockerfile(message: pb::Dockerfile) -> Answer<api::Dockerfile> {
+    let pb::Dockerfile { text, context, ignore, target, build_args, secrets, image_registries } = message;
+    let mut logins = std::collections::BTreeMap::new();
+    for (host, login) in image_registries {
+        logins.extend(fields::registry(Some(login))?.map(|login| (host, login)));
+    }
+    Ok(api::Dockerfile {
+        text,
+        context: given(context),
+        ignore,
+        target: given(target),
+        build_args: Some(fields::sorted(build_args)),
+        secrets: Some(fields::sorted(secrets)),
+        image_registries: Some(logins),
+    })
+}
+
 pub async fn create(client: Client, request: pb::CreateBuildRequest) -> Answer<pb::CreateBuildResponse> {
     let pb::CreateBuildRequest { name, tags, cpu_count, memory_mb, disk_size_mb, min_free_disk_mb } = request;
     let body = api::NewBuild {
@@ -156,9 +173,15 @@ pub async fn start(client: Client, request: pb::StartBuildRequest) -> Answer<()>
         start_command,
         ready_command,
         step_timeout_seconds,
+        entrypoint,
     } = request;
+    let mut from_dockerfile = None;
     let (from_image, from_template, from_archive) = match base {
         None => (None, None, None),
+        Some(Base::FromDockerfile(message)) => {
+            from_dockerfile = Some(dockerfile(message)?);
+            (None, None, None)
+        }
         Some(Base::FromImage(image)) => (Some(required("from_image", image)?), None, None),
         Some(Base::FromTemplate(template)) => (None, Some(required("from_template", template)?), None),
         Some(Base::FromArchive(pb::ImageArchive { hash, image })) => {
@@ -170,6 +193,8 @@ pub async fn start(client: Client, request: pb::StartBuildRequest) -> Answer<()>
         from_image_registry: fields::registry(image_registry)?,
         from_template,
         from_archive,
+        from_dockerfile,
+        entrypoint,
         force: Some(force),
         steps: Some(steps.into_iter().map(step).collect::<Answer<_>>()?),
         start_cmd: given(start_command),

@@ -50,6 +50,8 @@ fn new_sandbox(request: pb::CreateRequest) -> Answer<api::NewSandbox> {
         volume_mounts,
         auto_pause_disk_only,
         paused_retention_seconds,
+        entrypoint,
+        rerun_entrypoint,
     } = request;
     let (template_id, image) = match source {
         Some(Source::Template(template)) => (Some(template), None),
@@ -62,6 +64,8 @@ fn new_sandbox(request: pb::CreateRequest) -> Answer<api::NewSandbox> {
         template_id,
         image,
         image_registry: fields::registry(image_registry)?,
+        entrypoint,
+        rerun_entrypoint: Some(rerun_entrypoint),
         cpu_count,
         memory_mb,
         disk_size_mb,

@@ -103,13 +103,13 @@ pub async fn push(client: Client, request: pb::PushRequest) -> Answer<pb::PushRe
 }
 
 pub async fn warm(client: Client, request: pb::WarmRequest) -> Answer<pb::WarmResponse> {
-    let pb::WarmRequest { source, image_registry, cpu_count, memory_mb, disk_size_mb, drives } = request;
+    let pb::WarmRequest { source, image_registry, cpu_count, memory_mb, disk_size_mb, drives, entrypoint } = request;
     let id = match source.ok_or_else(|| missing("template or image"))? {
         Source::Template(template) => required("template", template)?,
         Source::Image(image) => format!("{IMAGE_SCHEME}{}", image.strip_prefix(IMAGE_SCHEME).unwrap_or(&image)),
     };
     let (image_registry, drives) = (fields::registry(image_registry)?, fields::drives(drives)?);
-    let body = api::WarmOptions { image_registry, cpu_count, memory_mb, disk_size_mb, drives };
+    let body = api::WarmOptions { image_registry, entrypoint, cpu_count, memory_mb, disk_size_mb, drives };
     let api::Warmed { bytes, fetched_bytes } = client.call(api::WarmTemplate { id, body }).await?;
     Ok(pb::WarmResponse { bytes, fetched_bytes })
 }

@@ -123,11 +123,12 @@ impl Templates for Local {
 
     /// The path names what a create's `templateID` would, and the body has that create's sizes and drives.
     async fn warm_template(&self, caller: &Caller, request: api::WarmTemplate) -> Answer<api::Warmed> {
-        let api::WarmOptions { image_registry, cpu_count, memory_mb, disk_size_mb, drives } = request.body;
+        let api::WarmOptions { image_registry, entrypoint, cpu_count, memory_mb, disk_size_mb, drives } = request.body;
         let template_id = Some(request.id);
         let create = api::NewSandbox {
             template_id,
             image_registry,
+            entrypoint,
             cpu_count,
             memory_mb,
             disk_size_mb,

@@ -1,10 +1,12 @@
 //! Reserving, starting and watching a template's build.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::common::{MAX_CPUS, MAX_SIZE_MB, MIN_DISK_MB, MIN_MEMORY_MB, display_as_json};
-use super::{CommaSeparated, Durability, MAX_PAGE_SIZE, NodeChoice, Registry, Seconds, Time};
+use super::{CommaSeparated, Durability, MAX_PAGE_SIZE, NodeChoice, Registry, Seconds, Strings, Time};
 
 pub const MAX_BUILD_LOG_PAGE: usize = 1000;
 
@@ -69,11 +71,33 @@ pub struct Recipe {
     pub from_template: Option<String>,
     /// The hash of an uploaded docker save or OCI archive.
     pub from_archive: Option<String>,
+    /// It takes the place of the other bases, and of the steps.
+    pub from_dockerfile: Option<Dockerfile>,
+    /// Whether the image's ENTRYPOINT runs, and its HEALTHCHECK is waited for. The default is true for a Dockerfile
+    /// or a template, and false otherwise.
+    pub entrypoint: Option<bool>,
     pub force: Option<bool>,
     pub steps: Option<Vec<BuildStep>>,
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
     pub step_timeout_seconds: Option<Seconds>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Dockerfile {
+    pub text: String,
+    /// The hash of an uploaded tar, which may be compressed. The default is an empty context.
+    pub context: Option<String>,
+    /// Rules that take the place of the context's .dockerignore.
+    pub ignore: Option<String>,
+    /// The stage to build. The default is the last one.
+    pub target: Option<String>,
+    pub build_args: Option<Strings>,
+    /// The values of RUN --mount=type=secret, by id.
+    pub secrets: Option<Strings>,
+    /// The credentials for its images, by the host of their registry.
+    pub image_registries: Option<BTreeMap<String, Registry>>,
 }
 
 /// args: COPY [source, destination, owner, mode], RUN [command, user], ENV [name, value, ...].

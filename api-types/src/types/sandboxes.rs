@@ -24,6 +24,12 @@ pub struct NewSandbox {
     /// An OCI reference. It wins over templateID.
     pub image: Option<String>,
     pub image_registry: Option<Registry>,
+    /// Whether the image's ENTRYPOINT runs, and its HEALTHCHECK is waited for.
+    #[schemars(extend("default" = true))]
+    pub entrypoint: Option<bool>,
+    /// Runs the entry point or start command with this create's envVars and network policy, for a snapshot that only
+    /// creates with the same ones share.
+    pub rerun_entrypoint: Option<bool>,
     #[schemars(range(min = 1, max = MAX_CPUS))]
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]

@@ -97,6 +97,7 @@ pub struct Pushed {
 #[serde(rename_all = "camelCase")]
 pub struct WarmOptions {
     pub image_registry: Option<Registry>,
+    pub entrypoint: Option<bool>,
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,

@@ -28,8 +28,17 @@ pub struct Build {
     #[arg(default_value = ".")]
     pub context: PathBuf,
     /// The template's name.
-    #[arg(long, value_name = "NAME[:TAG]")]
-    pub name: String,
+    #[arg(long, value_name = "NAME[:TAG]", required_unless_present = "check")]
+    pub name: Option<String>,
+    /// Only check that the Dockerfile can be built. This needs no node, and reads no other file.
+    #[arg(long)]
+    pub check: bool,
+    /// Build this stage instead of the last one.
+    #[arg(long, value_name = "STAGE")]
+    pub target: Option<String>,
+    /// Give RUN --mount=type=secret a value: that of a file, or of this shell's variable. May be repeated.
+    #[arg(long, value_name = "id=ID[,src=FILE|,env=NAME]", value_parser = secret)]
+    pub secret: Vec<Secret>,
     /// The Dockerfile, or - for standard input. By default, CONTEXT/Dockerfile.
     #[arg(short, long)]
     pub file: Option<PathBuf>,
@@ -49,12 +58,23 @@ pub struct Build {
     pub settings: Settings,
 }
 
+/// With neither a file nor a variable, the value is that of the variable that has the id as its name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Secret {
+    pub id: String,
+    pub file: Option<PathBuf>,
+    pub variable: Option<String>,
+}
+
 /// What `pull` and `build` have in common.
 #[derive(Args)]
 pub struct Settings {
     #[command(flatten)]
     pub sizes: Sizes,
-    /// A shell command that is already running in each new sandbox.
+    /// Do not run the image's ENTRYPOINT, and do not wait for its HEALTHCHECK.
+    #[arg(long)]
+    pub no_entrypoint: bool,
+    /// A shell command that is already running in each new sandbox, in place of the image's ENTRYPOINT.
     #[arg(long, value_name = "COMMAND")]
     pub start_cmd: Option<String>,
     /// A shell command to repeat until it succeeds, before the template is saved.
@@ -96,6 +116,9 @@ pub struct SandboxSource {
     /// Start from this image in a registry instead. The node converts it first, unless it has before.
     #[arg(long, conflicts_with = "template")]
     pub image: Option<String>,
+    /// Do not run that image's ENTRYPOINT, and do not wait for its HEALTHCHECK.
+    #[arg(long)]
+    pub no_entrypoint: bool,
     #[command(flatten)]
     pub sizes: Sizes,
     /// Add an image as a drive, read-only unless rw is given. May be repeated: they are /dev/vdb and on.
@@ -125,6 +148,9 @@ pub enum TemplateCommand {
         /// Names or ids, or docker://IMAGE.
         #[arg(required = true, value_parser = crate::arguments::id)]
         templates: Vec<String>,
+        /// Prepare an image for `aenv start --no-entrypoint`.
+        #[arg(long)]
+        no_entrypoint: bool,
         #[command(flatten)]
         sizes: Sizes,
         /// A drive that its sandboxes will have, as for `aenv start`. May be repeated.
@@ -171,6 +197,28 @@ fn mebibytes(text: &str) -> Result<u32, String> {
     size().ok_or_else(|| "expected whole MiB above 0, or a size like 512M or 4G".to_owned())
 }
 
+fn secret(text: &str) -> Result<Secret, String> {
+    let (mut secret, mut is_variable) = (Secret::default(), false);
+    for part in text.split(',') {
+        match part.split_once('=') {
+            Some(("id", id)) => secret.id = id.to_owned(),
+            Some(("src" | "source", path)) => secret.file = Some(path.into()),
+            Some(("env", name)) => secret.variable = Some(name.to_owned()),
+            Some(("type", kind @ ("env" | "file"))) => is_variable = kind == "env",
+            // The part is not repeated, as it may be the secret itself.
+            _ => return Err("expected id=ID, and perhaps src=FILE or env=NAME".to_owned()),
+        }
+    }
+    if is_variable && let Some(name) = secret.file.take() {
+        secret.variable.get_or_insert(name.display().to_string());
+    }
+    match secret {
+        Secret { file: Some(_), variable: Some(_), .. } => Err("expected either src=FILE or env=NAME".to_owned()),
+        _ if secret.id.is_empty() => Err("expected id=ID".to_owned()),
+        _ => Ok(secret),
+    }
+}
+
 fn drive(text: &str) -> Result<Drive, String> {
     let mut parts = text.split(',');
     let image = parts.next().unwrap_or_default().to_owned();
@@ -194,6 +242,14 @@ mod tests {
     fn sizes_are_in_mebibytes() {
         assert_eq!(["512", "512M", "4g", "2GiB"].map(mebibytes), [Ok(512), Ok(512), Ok(4096), Ok(2048)]);
         assert!(["0", "-1", "1.5G", "G", "4T", "9999999G", ""].map(mebibytes).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn a_secret_is_given_as_to_docker() {
+        let of_variable = Secret { id: "a".into(), file: None, variable: Some("B".into()) };
+        assert_eq!(["id=a,env=B", "type=env,id=a,src=B"].map(secret), [Ok(of_variable.clone()), Ok(of_variable)]);
+        assert_eq!(secret("id=a,source=b").unwrap().file, Some("b".into()));
+        assert!(["a", "src=b", "id=a,src=b,env=c", "id=a,value=b"].map(secret).iter().all(Result::is_err));
     }
 
     #[test]

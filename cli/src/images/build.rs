@@ -1,108 +1,94 @@
-//! `aenv build` converts a Dockerfile and its context into build steps and uploads.
+//! `aenv build` checks a Dockerfile, and sends it to the node with the files that it needs.
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::{fs, io};
+use std::{env, fs, io};
 
-use aenv_api_types::BuildStep;
+use aenv_api_types::{self as api, Registry};
 use aenv_cli::api::{Api, seconds};
-use aenv_cli::context::{self, Context, Hashes, Selection, Upload};
 use aenv_cli::error::{Error, Result};
-use aenv_dockerfile::{Action, Base, Dockerfile, Source};
+use aenv_dockerfile::context::Context;
+use aenv_dockerfile::{Base, Dockerfile};
 
-use super::arguments::Build;
-use super::follow::{Job, Origin};
+use super::arguments::{Account, Build, Secret};
+use super::follow::Job;
 use super::login;
+use super::upload::Upload;
 
-pub async fn run(api: &Api, build: Build) -> Result<()> {
-    let file = build.file.clone().unwrap_or_else(|| build.context.join("Dockerfile"));
-    let context = Context::open(&build.context, &file)?;
-    let (label, Dockerfile { base, steps, notes }) = read(&file, &build)?;
-    for note in notes {
-        eprintln!("note: {note}");
-    }
+pub async fn run(connect: impl FnOnce() -> Result<Api>, build: Build) -> Result<()> {
+    let path = build.file.clone().unwrap_or_else(|| build.context.join("Dockerfile"));
+    let (label, text) = read(&path, &build.settings.account)?;
+    let build_args = BTreeMap::from_iter(build.build_arg.iter().filter_map(|arg| match arg.split_once('=') {
+        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+        None => Some((arg.clone(), env::var(arg).ok()?)),
+    }));
+    let file = Dockerfile::parse(&text, &build_args, build.target.as_deref());
+    let file = file.map_err(|refusal| Error::Build(format!("{label}, {refusal}")))?;
+    let Some(name) = build.name.filter(|_| !build.check) else {
+        file.notes.iter().for_each(|note| eprintln!("note: {note}"));
+        return Ok(());
+    };
+
+    let steps = file.outlined_steps();
+    let sources = steps.flat_map(|step| step.action.context_sources().map(|source| (step.line, source)));
+    let files = Context::open(&build.context, &path)?.needed_for(sources);
+    let files = files.map_err(|(line, error)| Error::Build(format!("{label}, line {line}: {error}")))?;
     let mut job = Job::default();
-    (job.name, job.tags) = (build.name, build.tag);
+    (job.name, job.tags) = (name, build.tag);
     job.recipe.force = Some(build.no_cache);
     job.recipe.step_timeout_seconds = build.step_timeout.map(seconds).transpose()?;
-    match base {
-        Base::Template(template) => job.recipe.from_template = Some(template),
-        Base::Image(image) => {
-            job.recipe.from_image_registry = login::choose(&build.settings.account, &image)?;
-            job.recipe.from_image = Some(image);
-        }
-    }
-    for (line, action) in steps {
-        let location = format!("{label}, line {line}");
-        add(&mut job, &context, action, &location).map_err(|error| Error::Build(format!("{location}: {error}")))?;
-    }
-    job.run(api, build.settings).await
+    job.recipe.from_dockerfile = Some(api::Dockerfile {
+        text,
+        context: Some(job.attach("context", Upload::Files(files))?),
+        // The upload has only what the rules let through.
+        ignore: Some(String::new()),
+        target: build.target,
+        build_args: Some(build_args),
+        secrets: Some(build.secret.into_iter().map(read_secret).collect::<Result<_>>()?),
+        image_registries: Some(logins(&file, &build.settings.account)?),
+    });
+    job.run(&connect()?, build.settings).await.map_err(|error| match error {
+        Error::Build(message) if message.starts_with("line ") => Error::Build(format!("{label}, {message}")),
+        other => other,
+    })
 }
 
-/// Parses the Dockerfile, and also returns its name for error messages.
-fn read(file: &Path, build: &Build) -> Result<(String, Dockerfile)> {
-    let (label, text) = match file.to_str() {
-        Some("-") if build.settings.account.password_stdin => {
+/// Returns the Dockerfile's name for error messages, and its text.
+fn read(path: &Path, account: &Account) -> Result<(String, String)> {
+    let (label, text) = match path.to_str() {
+        Some("-") if account.password_stdin => {
             return Err(Error::Usage("standard input cannot hold both the Dockerfile and the password"));
         }
         Some("-") => ("standard input".to_owned(), io::read_to_string(io::stdin())),
-        _ => (file.strip_prefix(".").unwrap_or(file).display().to_string(), fs::read_to_string(file)),
+        _ => (path.strip_prefix(".").unwrap_or(path).display().to_string(), fs::read_to_string(path)),
     };
-    let text = text.map_err(|source| context::Error::Read { path: label.clone().into(), source })?;
-    let args = build.build_arg.iter().filter_map(|arg| match arg.split_once('=') {
-        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
-        None => Some((arg.clone(), std::env::var(arg).ok()?)),
-    });
-    match aenv_dockerfile::parse(&text, &args.collect()) {
-        Ok(parsed) => Ok((label, parsed)),
-        Err(refusal) => Err(Error::Build(format!("{label}, {refusal}"))),
-    }
+    let text = text.map_err(|source| Error::Local { action: "read", path: label.clone().into(), source })?;
+    Ok((label, text))
 }
 
-fn add(job: &mut Job, context: &Context, action: Action, location: &str) -> Result<()> {
-    let mut origin = Origin { location: location.to_owned(), written: None };
-    let (kind, args) = match action {
-        Action::Run { command, written } => {
-            origin.written = Some(format!("RUN {written}"));
-            ("RUN", vec![command])
-        }
-        Action::Env(pairs) => ("ENV", pairs.into_iter().flat_map(<[String; 2]>::from).collect()),
-        Action::Workdir(path) => ("WORKDIR", vec![path]),
-        Action::User(user) => ("USER", vec![user]),
-        Action::Copy(source, target) => {
-            for Selection { source, upload, unpacked } in select(context, source, location)? {
-                let slash = if unpacked && !target.path.ends_with('/') { "/" } else { "" };
-                let archive = if let Upload::Archive(path) = &upload { path.file_name() } else { None };
-                let label = archive.map_or_else(|| source.clone(), |name| name.display().to_string());
-                origin.written = unpacked.then(|| format!("ADD {label} {}", target.path));
-                let Hashes { tar, content } = job.attach(&label, upload)?;
-                let args = vec![source, target.path.clone() + slash, target.owner.clone(), target.mode.clone()];
-                let kind = if unpacked { "ADD" } else { "COPY" };
-                let step = BuildStep { files_hash: Some(tar), content_hash: Some(content), ..step(kind, args) };
-                job.add(step, origin.clone());
-            }
-            return Ok(());
-        }
+fn read_secret(Secret { id, file, variable }: Secret) -> Result<(String, String)> {
+    let name = variable.as_ref().unwrap_or(&id);
+    let value = match file {
+        Some(path) => fs::read_to_string(&path).map_err(|source| Error::Local { action: "read", path, source })?,
+        None => env::var(name).map_err(|_| {
+            Error::Build(format!("the variable {name} has no text for the secret {id}; set it, or give src=FILE"))
+        })?,
     };
-    job.add(step(kind, args), origin);
-    Ok(())
+    Ok((id, value))
 }
 
-fn step(kind: &str, args: Vec<String>) -> BuildStep {
-    BuildStep { kind: kind.to_owned(), args: Some(args), ..BuildStep::default() }
-}
-
-fn select(context: &Context, source: Source, location: &str) -> Result<Vec<Selection>> {
-    match source {
-        Source::Heredoc { name, text } => {
-            let upload = Upload::Text { name: name.clone(), text, modified: jiff::Timestamp::now() };
-            Ok(vec![Selection { source: name, upload, unpacked: false }])
-        }
-        Source::Context { pattern, unpack } => {
-            let selections = context.select(&pattern, unpack)?;
-            if selections.is_empty() {
-                eprintln!("note: {location}: nothing matches {pattern}");
-            }
-            Ok(selections)
+/// `--username` is for the registry of the image that the template is built on, or else of the first image.
+fn logins(file: &Dockerfile, account: &Account) -> Result<BTreeMap<String, Registry>> {
+    let own = file.lineage().find_map(|stage| if let Base::Image(image) = &stage.base { Some(image) } else { None });
+    let mut logins = BTreeMap::new();
+    for (number, image) in own.into_iter().chain(file.images()).enumerate() {
+        if !logins.contains_key(image.registry()) {
+            let name = image.to_string();
+            logins.insert(
+                image.registry(),
+                if number == 0 { login::choose(account, &name) } else { login::saved(&name) }?,
+            );
         }
     }
+    Ok(logins.into_iter().filter_map(|(host, login)| Some((host.to_owned(), login?))).collect())
 }

@@ -7,6 +7,7 @@ mod login;
 pub mod progress;
 pub mod pull;
 pub mod store;
+mod upload;
 
 use std::io::{self, Write};
 
@@ -17,7 +18,8 @@ use aenv_cli::table::bytes;
 
 use self::arguments::{Account, SandboxSource, Sizes};
 
-pub fn new_sandbox(SandboxSource { template, image, sizes, drive: mut drives }: SandboxSource) -> Result<NewSandbox> {
+pub fn new_sandbox(source: SandboxSource) -> Result<NewSandbox> {
+    let SandboxSource { template, image, no_entrypoint, sizes, drive: mut drives } = source;
     let template = image.is_none().then_some(template);
     let named = image.as_deref().or_else(|| template.as_ref()?.strip_prefix(login::IMAGE_SCHEME));
     let image_registry = named.map(login::saved).transpose()?.flatten();
@@ -28,6 +30,7 @@ pub fn new_sandbox(SandboxSource { template, image, sizes, drive: mut drives }: 
         template_id: template,
         image,
         image_registry,
+        entrypoint: no_entrypoint.then_some(false),
         cpu_count: sizes.cpus,
         memory_mb: sizes.memory,
         disk_size_mb: sizes.disk,
@@ -44,10 +47,11 @@ pub async fn push(api: &Api, source: &str, image: &str, account: &Account) -> Re
     Ok(writeln!(io::stdout(), "{digest}")?)
 }
 
-pub async fn warm(api: &Api, name: &str, sizes: Sizes, drives: &[Drive]) -> Result<()> {
-    let source = SandboxSource { template: name.to_owned(), image: None, sizes, drive: drives.to_vec() };
-    let NewSandbox { image_registry, cpu_count, memory_mb, disk_size_mb, drives, .. } = new_sandbox(source)?;
-    let options = WarmOptions { image_registry, cpu_count, memory_mb, disk_size_mb, drives };
+pub async fn warm(api: &Api, name: &str, no_entrypoint: bool, sizes: Sizes, drives: &[Drive]) -> Result<()> {
+    let source = SandboxSource { template: name.to_owned(), image: None, no_entrypoint, sizes, drive: drives.to_vec() };
+    let NewSandbox { image_registry, entrypoint, cpu_count, memory_mb, disk_size_mb, drives, .. } =
+        new_sandbox(source)?;
+    let options = WarmOptions { image_registry, entrypoint, cpu_count, memory_mb, disk_size_mb, drives };
     let Warmed { bytes: all, fetched_bytes } =
         progress::spin(format!("Warming {name}"), api.warm(name, options)).await?;
     Ok(writeln!(io::stdout(), "{name}: fetched {} of {}", bytes(fetched_bytes), bytes(all))?)

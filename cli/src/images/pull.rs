@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use aenv_cli::api::Api;
-use aenv_cli::context::{self, Context, Upload};
 use aenv_cli::error::{Error, Result};
+use aenv_dockerfile::context::Context;
 
 use super::arguments::Pull;
 use super::follow::Job;
 use super::login;
+use super::upload::Upload;
 
 const ARCHIVE_ENDINGS: [&str; 5] = [".tar.gz", ".tar.zst", ".tar", ".tgz", ".oci"];
 
@@ -16,14 +17,14 @@ pub async fn run(api: &Api, Pull { source, name, image, settings }: Pull) -> Res
     let mut job = Job::default();
     if is_local(&source) {
         let path = Path::new(&source).canonicalize();
-        let path = path.map_err(|error| context::Error::Read { path: source.clone().into(), source: error })?;
+        let path = path.map_err(|error| Error::Local { action: "read", path: source.clone().into(), source: error })?;
         let upload = match path.is_dir() {
             true => layout(&path, image.as_deref())?,
             false if path.is_file() => Upload::Archive(path),
             false => return Err(Error::Usage("an archive must be a regular file, as it is read twice")),
         };
         job.name = name.unwrap_or_else(|| image.as_deref().map_or_else(|| name_of_file(&source), name_of_image));
-        job.recipe.from_archive = Some(job.attach("archive", upload)?.tar);
+        job.recipe.from_archive = Some(job.attach("archive", upload)?);
         job.recipe.from_image = image;
     } else if image.is_some() {
         return Err(Error::Usage("--image picks from an archive or a folder, but there is none at that path"));
@@ -48,7 +49,7 @@ fn is_local(source: &str) -> bool {
 fn layout(folder: &Path, image: Option<&str>) -> Result<Upload> {
     // Opening the image rejects a folder that is not an OCI layout before the client uploads all of it.
     aenv_oci::Image::open(folder, image)?;
-    Ok(Context::whole(folder)?.select(".", false)?.pop().expect("a folder selects at least itself").upload)
+    Ok(Upload::Files(Context::whole(folder)?.contents()?))
 }
 
 fn name_of_image(image: &str) -> String {

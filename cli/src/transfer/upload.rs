@@ -3,10 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use aenv_cli::context::Context;
 use aenv_cli::error::{Error, Result};
 use aenv_cli::files::Files;
 use aenv_cli::process::Launch;
+use aenv_dockerfile::context::Context;
 use futures_util::stream;
 use reqwest::Body;
 use tokio::io::{AsyncReadExt, sink};

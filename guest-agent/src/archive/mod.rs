@@ -8,6 +8,7 @@ pub mod sample;
 mod sparse;
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{self, BufRead, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -38,6 +39,12 @@ pub struct Entry {
     pub mode: u32,
     pub times: Timestamps,
     pub xattrs: Vec<(OsString, Vec<u8>)>,
+}
+
+/// Where the content of an entry that is a file comes from.
+pub trait Content {
+    /// Writes it to an empty file.
+    fn write_content(&mut self, file: &mut File) -> io::Result<()>;
 }
 
 /// Turns an entry's name or a hard link's target into a relative path free of `.` and `..`.

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead};
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown, lchown};
@@ -11,12 +11,13 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timestamps, XattrFlags};
 use rustix::io::Errno;
 
-use super::{Entry, Kind, Reader};
+use super::{Content, Entry, Kind};
 use crate::paths::{is_absent, is_folder};
 
 /// These attributes are skipped, because they describe the host that packed the archive.
 const FOREIGN_XATTRS: [&str; 2] = ["security.selinux", "system.nfs4_acl"];
-const MAX_XATTR_LIST_BYTES: usize = 64 << 10;
+/// The kernel allows this much for a list of attributes, and for the value of one.
+pub const MAX_XATTR_BYTES: usize = 64 << 10;
 
 /// Where an entry goes.
 pub struct Location<'a> {
@@ -34,13 +35,13 @@ impl<'a> Location<'a> {
 
     /// Creates the entry. If the name is taken, it fails with `AlreadyExists` before it reads any content. It does not
     /// resolve a hard link's target. The caller sets a folder's times once it has filled the folder.
-    pub fn create(&self, entry: &Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
+    pub fn create(&self, entry: &Entry, content: &mut impl Content) -> io::Result<()> {
         let ((folder, name), mode) = (self.at, Mode::from_raw_mode(entry.mode & 0o777));
         match &entry.kind {
             Kind::File => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file = File::from(rustix::fs::openat(folder, name, flags, mode)?);
-                archive.write_content(&mut file)?;
+                content.write_content(&mut file)?;
                 return self.describe_file(&file, entry);
             }
             Kind::Folder => {
@@ -88,7 +89,7 @@ impl<'a> Location<'a> {
     fn set_xattrs(&self, entry: &Entry, clear_first: bool) -> io::Result<()> {
         let is_own = |name: &OsStr| !name.is_empty() && !FOREIGN_XATTRS.iter().any(|foreign| name == *foreign);
         if clear_first {
-            let mut names = Vec::with_capacity(MAX_XATTR_LIST_BYTES);
+            let mut names = Vec::with_capacity(MAX_XATTR_BYTES);
             rustix::fs::llistxattr(self.path, rustix::buffer::spare_capacity(&mut names))?;
             for name in names.split(|byte| *byte == 0).map(OsStr::from_bytes).filter(|name| is_own(name)) {
                 rustix::fs::lremovexattr(self.path, name)?;

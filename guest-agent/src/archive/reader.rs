@@ -8,7 +8,7 @@ use std::io::{self, BufRead, ErrorKind, Seek, SeekFrom, Write};
 
 use super::header::{BLOCK_BYTES, Header, Records, text};
 use super::sparse::Map;
-use super::{Entry, Kind, invalid};
+use super::{Content, Entry, Kind, invalid};
 
 /// The limit on all long names and PAX records of one entry together.
 const MAX_EXTENSION_BYTES: u64 = 4 << 20;
@@ -21,6 +21,18 @@ pub struct Reader<R> {
     sparse: Option<Map>,
 }
 
+/// The content is that of the current entry.
+impl<R: BufRead> Content for Reader<R> {
+    fn write_content(&mut self, file: &mut File) -> io::Result<()> {
+        let Some(map) = self.sparse.take() else { return self.pass(self.unread, file) };
+        for (offset, length) in map.extents {
+            file.seek(SeekFrom::Start(offset))?;
+            self.pass(length, file)?;
+        }
+        file.set_len(map.size)
+    }
+}
+
 impl<R: BufRead> Reader<R> {
     pub fn new(input: R) -> Self {
         Self { input, unread: 0, padding: 0, sparse: None }
@@ -28,16 +40,6 @@ impl<R: BufRead> Reader<R> {
 
     pub fn next_entry(&mut self) -> io::Result<Option<Entry>> {
         self.read_entry().map_err(name_truncation)
-    }
-
-    /// Writes the current entry's content to an empty file.
-    pub fn write_content(&mut self, file: &mut File) -> io::Result<()> {
-        let Some(map) = self.sparse.take() else { return self.pass(self.unread, file) };
-        for (offset, length) in map.extents {
-            file.seek(SeekFrom::Start(offset))?;
-            self.pass(length, file)?;
-        }
-        file.set_len(map.size)
     }
 
     fn read_entry(&mut self) -> io::Result<Option<Entry>> {

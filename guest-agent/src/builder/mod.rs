@@ -1,13 +1,17 @@
-//! A builder guest's control port. Images are unpacked here so that the host never parses what a user supplied.
+//! A builder guest's control port. Images are unpacked and files are copied here, so that the host never parses what a user supplied.
 
+mod copy;
+mod edit;
 mod layer;
+mod pattern;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod umoci_tests;
+mod walk;
 
 use std::fs::File;
-use std::io::{BufRead, ErrorKind};
+use std::io::{BufRead, ErrorKind, Read};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -34,6 +38,7 @@ const MOUNT_OPTIONS: &str = "noload,dioread_lock";
 /// The blocking work itself holds this lock, because it outlives a request that the host abandons.
 static DISK: Mutex<()> = Mutex::new(());
 
+const MAX_EDIT_BYTES: u64 = 4 << 20;
 /// Writes fail a little before the last block is taken.
 const FULL_BELOW_PERCENT: u64 = 10;
 
@@ -41,20 +46,37 @@ pub async fn serve() -> Result<(), OsError> {
     let router = Router::new()
         .route("/health", get(StatusCode::NO_CONTENT))
         .route("/format", post(async || on_disk(format).await.map(|()| StatusCode::NO_CONTENT)))
-        .route("/layer", post(receive_layer));
+        .route("/layer", post(receive_layer))
+        .route("/edit", post(receive_edit));
     Port::bind(CONTROL_PORT, Peers::Host, Arc::default())?.serve_http(router).await;
     Ok(())
 }
 
-async fn on_disk<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, OsError> + Send + 'static,
+async fn on_disk<T: Send + 'static, E: Into<ControlError>>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T, ControlError> {
-    let done = blocking(|| {
+    blocking(|| {
         let _disk = lock(&DISK);
-        let made = work()?;
-        File::open(ROOT_DISK).and_then(|disk| disk.sync_all()).context("flush the root disk").map(|()| made)
-    });
-    Ok(done.await?)
+        let made = work().map_err(Into::into)?;
+        File::open(ROOT_DISK).and_then(|disk| disk.sync_all()).context("flush the root disk")?;
+        Ok(made)
+    })
+    .await
+}
+
+async fn receive_edit(body: Body) -> Result<StatusCode, ControlError> {
+    let mut body = Received::new(body);
+    let apply = |body: &mut Received| {
+        let mut line = Vec::new();
+        body.take(MAX_EDIT_BYTES).read_until(b'\n', &mut line).context("receive the request")?;
+        edit::apply(serde_json::from_slice(&line)?, body)
+    };
+    on_disk(move || {
+        let outcome = apply(&mut body);
+        let drained = body.drain().context("receive the files");
+        outcome.and_then(|()| Ok(drained.map(|()| StatusCode::NO_CONTENT)?))
+    })
+    .await
 }
 
 /// Formats the disk, and tells mke2fs that it already reads as zeros. That keeps the inode tables and the journal out

@@ -1,7 +1,6 @@
 //! A context: one task that owns a kernel, runs cells on it in turn, and replaces it when it dies.
 
 use std::future::pending;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use super::jupyter::Cell;
 use super::kernel::{Kernel, StartError};
 use super::language::Language;
 use super::lines::Line;
+use super::origin::Origin;
 use super::process::KernelExit;
 use crate::sandbox::{Sandbox, Settings};
 use crate::system::random_id;
@@ -27,7 +27,7 @@ const STATE_LOST: &str =
 pub struct Context {
     pub id: String,
     pub language: Arc<Language>,
-    pub cwd: PathBuf,
+    pub origin: Origin,
     jobs: mpsc::Sender<Job>,
     commands: mpsc::Sender<Command>,
 }
@@ -53,18 +53,19 @@ impl Context {
     pub async fn new(
         sandbox: Arc<Sandbox>,
         language: Language,
-        cwd: PathBuf,
+        origin: Origin,
         start: Start,
     ) -> Result<Self, InterpreterError> {
         let (id, language) = (random_id()?, Arc::new(language));
         let kernel = match start {
-            Start::Now => Some(Kernel::start(&sandbox, &language, &cwd).await?),
+            Start::Now => Some(Kernel::start(&sandbox, &language, &origin).await?),
             Start::OnFirstCell => None,
         };
         let ((jobs, job_queue), (commands, command_queue)) = (mpsc::channel(MAX_QUEUED_CELLS), mpsc::channel(1));
-        let actor = ContextActor { sandbox, language: language.clone(), cwd: cwd.clone(), kernel, died_unseen: false };
+        let actor =
+            ContextActor { sandbox, language: language.clone(), origin: origin.clone(), kernel, died_unseen: false };
         tokio::spawn(actor.run(job_queue, command_queue));
-        Ok(Self { id, language, cwd, jobs, commands })
+        Ok(Self { id, language, origin, jobs, commands })
     }
 
     /// Dropping the receiver interrupts the cell, or withdraws it if it is still queued.
@@ -94,7 +95,7 @@ impl Context {
 struct ContextActor {
     sandbox: Arc<Sandbox>,
     language: Arc<Language>,
-    cwd: PathBuf,
+    origin: Origin,
     kernel: Option<Kernel>,
     /// The kernel died between cells, and no client has been told yet.
     died_unseen: bool,
@@ -114,7 +115,7 @@ impl ContextActor {
             self.died_unseen = false;
             match command {
                 Some(Command::Restart(done)) => {
-                    let started = Kernel::start(&self.sandbox, &self.language, &self.cwd).await;
+                    let started = Kernel::start(&self.sandbox, &self.language, &self.origin).await;
                     let _ = done.send(started.map(|kernel| self.kernel = Some(kernel)));
                 }
                 Some(Command::Stop(done)) => return done.send(()).unwrap_or_default(),
@@ -154,7 +155,7 @@ impl ContextActor {
         let kernel = match &mut self.kernel {
             Some(kernel) => kernel,
             vacant => {
-                let started = Kernel::start(&self.sandbox, &self.language, &self.cwd).await;
+                let started = Kernel::start(&self.sandbox, &self.language, &self.origin).await;
                 vacant.insert(started.map_err(|error| Line::fault("KernelStartError", error))?)
             }
         };

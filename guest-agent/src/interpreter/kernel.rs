@@ -1,7 +1,6 @@
 //! One running kernel of any kind, and the cells that are sent to it.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,13 +12,13 @@ use tokio::time::timeout;
 use super::jupyter::{Cell, Content, Message};
 use super::language::{Language, Runner};
 use super::lines::Line;
+use super::origin::Origin;
 use super::process::{EXIT_GRACE, Folder, KernelExit, Launch, Process};
 use super::progress::Progress;
 use super::seeds::Seeds;
 use super::variables::{Dialect, KnownVariables};
-use super::{piped, sockets};
-use crate::error::{OsError, blocking};
-use crate::execution::ExecContext;
+use super::{InterpreterError, piped, sockets};
+use crate::error::blocking;
 use crate::sandbox::{Sandbox, Settings, Variables};
 
 /// A start takes a second natively and can take minutes under nested emulation.
@@ -60,8 +59,8 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub async fn start(sandbox: &Sandbox, language: &Arc<Language>, cwd: &Path) -> Result<Self, StartError> {
-        let started = timeout(START_LIMIT, Self::launch(sandbox, language.clone(), cwd)).await;
+    pub async fn start(sandbox: &Sandbox, language: &Arc<Language>, origin: &Origin) -> Result<Self, StartError> {
+        let started = timeout(START_LIMIT, Self::launch(sandbox, language.clone(), origin)).await;
         started.unwrap_or_else(|_| Err(format!("no answer in {START_LIMIT:?}"))).map_err(|cause| {
             let remedy = match language.runner {
                 Runner::Python => " Use the `code-interpreter-v1` template, or an image whose `python3` has ipykernel.",
@@ -72,13 +71,13 @@ impl Kernel {
         })
     }
 
-    async fn launch(sandbox: &Sandbox, language: Arc<Language>, cwd: &Path) -> Result<Self, String> {
+    async fn launch(sandbox: &Sandbox, language: Arc<Language>, origin: &Origin) -> Result<Self, String> {
         // The channel is small, so output for a slow client waits in the Jupyter kernel, whose memory the OOM killer
         // can reclaim.
         let (sender, published) = mpsc::channel(1);
-        let (settings, chosen, cwd) = (sandbox.settings(), language.clone(), cwd.to_owned());
+        let (settings, chosen, origin) = (sandbox.settings(), language.clone(), origin.clone());
         let branch = settings.branch;
-        let spawned = blocking(move || spawn(settings, &chosen, &cwd, sender)).await;
+        let spawned = blocking(move || spawn(settings, &chosen, &origin, sender)).await;
         let (mut process, spawned, environment) = spawned.map_err(|error| error.to_string())?;
         let died = |kernel_exit: KernelExit| format!("{kernel_exit}\n{}", kernel_exit.log);
         let link = match spawned {
@@ -271,19 +270,20 @@ impl Kernel {
 fn spawn(
     settings: Arc<Settings>,
     language: &Language,
-    cwd: &Path,
+    origin: &Origin,
     sender: mpsc::Sender<Message>,
-) -> Result<(Process, Spawned, Variables), OsError> {
-    let context = ExecContext::as_root(settings)?;
+) -> Result<(Process, Spawned, Variables), InterpreterError> {
+    let context = origin.context(settings)?;
     let environment = context.environment();
-    let launch = Launch { context, environment: environment.clone(), cwd: cwd.into(), folder: Folder::new()? };
+    let (cwd, folder) = (origin.cwd.clone(), Folder::new(&context.user)?);
+    let launch = Launch { context, environment: environment.clone(), cwd, folder };
     let piped = |(process, link)| (process, Spawned::Piped(link));
     let jupyter = |(process, starting), sender| (process, Spawned::Jupyter(starting, sender));
     let (process, spawned) = match &language.runner {
         Runner::Python => jupyter(sockets::spawn_python(launch)?, sender),
         Runner::Installed(spec) => jupyter(sockets::spawn_installed(launch, spec)?, sender),
         Runner::Node => piped(piped::spawn_node(launch, &language.name, sender)?),
-        Runner::Bash => piped(piped::spawn_bash(launch, sender)?),
+        Runner::Bash => piped(piped::spawn_bash(launch, origin.user.is_some(), sender)?),
     };
     Ok((process, spawned, environment))
 }

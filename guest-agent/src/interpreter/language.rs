@@ -17,7 +17,8 @@ const BUILT_IN: [(&str, Runner, &[&str]); 4] = [
     (PYTHON, Runner::Python, &[]),
     (JAVASCRIPT, Runner::Node, &["node"]),
     (TYPESCRIPT, Runner::Node, &["node", "esbuild"]),
-    ("bash", Runner::Bash, &["bash"]),
+    // The agent has a bash of its own.
+    ("bash", Runner::Bash, &[]),
 ];
 
 #[derive(Clone)]
@@ -89,7 +90,7 @@ impl Language {
     }
 }
 
-fn on_path(program: &str, environment: &Variables) -> bool {
+pub fn on_path(program: &str, environment: &Variables) -> bool {
     let mut folders = environment.get("PATH").into_iter().flat_map(std::env::split_paths);
     folders.any(|folder| {
         folder.join(program).metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)

@@ -8,6 +8,7 @@ mod kernel;
 mod kernelspec;
 mod language;
 mod lines;
+mod origin;
 mod piped;
 mod process;
 mod progress;
@@ -18,7 +19,7 @@ mod variables;
 mod zmtp;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -27,15 +28,16 @@ use self::context::{Context, MAX_QUEUED_CELLS, Start};
 use self::jupyter::Cell;
 use self::kernel::StartError;
 use self::kernelspec::BadKernelspec;
-use self::language::{JAVASCRIPT, Language, PYTHON};
+use self::language::{JAVASCRIPT, Language, PYTHON, Runner};
 use self::lines::Line;
+use self::origin::Origin;
 pub use self::routes::router;
+use crate::accounts::AccountError;
 use crate::error::{OsError, blocking};
 use crate::execution::ExecContext;
 use crate::sandbox::{InvalidVariable, Sandbox, lock};
 
 const WARM_UP: &str = include_str!("../../python/warm_up.py");
-const DEFAULT_CWD: &str = "/home/user";
 const MAX_CONTEXTS: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +58,10 @@ pub enum InterpreterError {
     Variable(#[from] InvalidVariable),
     #[error("the working directory {0} does not exist or is not a directory")]
     BadCwd(PathBuf),
+    #[error("only a bash context takes a user; leave it out, and the context runs as root")]
+    UserWithoutBash,
+    #[error(transparent)]
+    Account(#[from] AccountError),
     #[error("no context has the id {0:?}")]
     NoContext(String),
     #[error("the limit of {MAX_CONTEXTS} contexts is reached; remove one")]
@@ -122,21 +128,26 @@ impl Interpreter {
         if let Ok(context) = self.find(&id) {
             return Ok(context);
         }
-        let context = self.create(language, None, start).await?;
+        let context = self.create(language, None, None, start).await?;
         id.clone_from(&context.id);
         Ok(context)
     }
 
-    async fn create(&self, language: &str, cwd: Option<String>, start: Start) -> Result<Context, InterpreterError> {
-        let language = self.language(language).await?;
+    async fn create(
+        &self,
+        language: &str,
+        cwd: Option<String>,
+        user: Option<String>,
+        start: Start,
+    ) -> Result<Context, InterpreterError> {
+        let (language, settings) = (self.language(language).await?, self.sandbox.settings());
         let permit = self.permits.clone().try_acquire_owned().map_err(|_| InterpreterError::TooManyContexts)?;
-        let cwd = blocking(move || match cwd.map(|cwd| Path::new(DEFAULT_CWD).join(cwd)) {
-            Some(cwd) if cwd.is_dir() => Ok(cwd),
-            Some(missing) => Err(InterpreterError::BadCwd(missing)),
-            // An image's own `user` may live elsewhere.
-            None => Ok(if Path::new(DEFAULT_CWD).is_dir() { DEFAULT_CWD } else { "/" }.into()),
-        });
-        let context = Context::new(self.sandbox.clone(), language, cwd.await?, start).await?;
+        let origin = match (user, &language.runner) {
+            (None, _) => blocking(move || Origin::of_root(cwd)).await?,
+            (Some(user), Runner::Bash) => blocking(move || Origin::of_command(settings, user, cwd)).await?,
+            (Some(_), _) => return Err(InterpreterError::UserWithoutBash),
+        };
+        let context = Context::new(self.sandbox.clone(), language, origin, start).await?;
         lock(&self.contexts).push((context.clone(), permit));
         Ok(context)
     }

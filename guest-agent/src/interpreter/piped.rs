@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream as BlockingStream;
 
+use aenv_proto::guest::OWN_BASH;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
@@ -19,15 +20,19 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 
 use super::jupyter::{Bundle, Content, Failure, Message};
+use super::language::on_path;
 use super::process::{Folder, Launch, Process};
 use super::variables::{Changes, Dialect};
 use super::zmtp::MAX_MESSAGE_BYTES;
 use crate::error::{Context, OsError};
+use crate::shell::add_missing_shell;
 
 const NODE_KERNEL: &str = include_str!("../../javascript/kernel.js");
 const NODE_COMPILER: &str = include_str!("../../javascript/compile.js");
 const NODE_RANDOM: &str = include_str!("../../javascript/random.js");
 const BASH_KERNEL: &str = include_str!("../../bash/kernel.sh");
+const READ_LOGIN_FILES: &str =
+    "aenv_cwd=$PWD; . /.aenv/profiles.sh </dev/null\nbuiltin cd \"$aenv_cwd\"; set +e; unset aenv_cwd __aenv_status\n";
 /// The most that a pipe can hold unless root raises the system's limit, so one read empties it.
 const PIPE_BYTES: usize = 1 << 20;
 
@@ -66,9 +71,16 @@ pub fn spawn_node(launch: Launch, language: &str, sender: mpsc::Sender<Message>)
     Ok((process, Link { requests, is_bash: false, preamble: String::new(), was_signalled: false }))
 }
 
-pub fn spawn_bash(launch: Launch, sender: mpsc::Sender<Message>) -> Result<(Process, Link), OsError> {
-    let preamble = format!(". {}\n", launch.folder.write("kernel.sh", BASH_KERNEL)?);
-    let (process, requests) = spawn(launch, &["bash", "--norc", "--noediting", "-i"], sender)?;
+pub fn spawn_bash(
+    mut launch: Launch,
+    is_login: bool,
+    sender: mpsc::Sender<Message>,
+) -> Result<(Process, Link), OsError> {
+    let login = if is_login { READ_LOGIN_FILES } else { "" };
+    let preamble = format!(". {}\n{login}", launch.folder.write("kernel.sh", BASH_KERNEL)?);
+    let bash = if on_path("bash", &launch.environment) { "bash" } else { OWN_BASH };
+    add_missing_shell(&mut launch.environment);
+    let (process, requests) = spawn(launch, &[bash, "--norc", "--noediting", "-i"], sender)?;
     Ok((process, Link { requests, is_bash: true, preamble, was_signalled: false }))
 }
 

@@ -1,7 +1,7 @@
 //! The process of a kernel, whichever protocol it uses.
 
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, chown, fchown};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -50,6 +50,9 @@ impl Launch {
         let (mut child, leader) = spawned.context(format_args!("run {} in {}", arguments[0], cwd.display()))?;
         let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let (group, user) = (Some(leader.pid), context.user);
+        // `echo > /dev/stderr` opens the pipe anew, which only its owner may do.
+        let owner = Some(user.uid);
+        fchown(&stdout, owner, None).and(fchown(&stderr, owner, None)).context("give the pipes to the user")?;
         let process = Process { child, leader, group, user, folder, log: Default::default(), readers: JoinSet::new() };
         Ok((process, stdout, stderr))
     }
@@ -128,9 +131,14 @@ impl Drop for Process {
 pub struct Folder(PathBuf);
 
 impl Folder {
-    pub fn new() -> Result<Self, OsError> {
+    /// It belongs to root whoever the user is, or that user could make the agent write through a link.
+    pub fn new(user: &User) -> Result<Self, OsError> {
         let path = Path::new(RUNTIME_FOLDER).join(random_id()?);
-        DirBuilder::new().recursive(true).mode(0o700).create(&path).context(format_args!("make {}", path.display()))?;
+        let make = |path: &Path, mode| DirBuilder::new().recursive(true).mode(mode).create(path);
+        make(RUNTIME_FOLDER.as_ref(), 0o711)
+            .and_then(|()| make(&path, if user.uid == 0 { 0o700 } else { 0o710 }))
+            .and_then(|()| chown(&path, None, Some(user.gid)))
+            .context(format_args!("make {}", path.display()))?;
         Ok(Self(path))
     }
 

@@ -58,6 +58,8 @@ struct Execute {
 struct NewContext {
     language: Option<String>,
     cwd: Option<String>,
+    /// Makes a bash context start as a command of this user does. An empty name means the default user.
+    user: Option<String>,
 }
 
 async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, InterpreterError> {
@@ -69,7 +71,7 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, InterpreterError> {
 }
 
 fn describe(context: &Context) -> Value {
-    json!({"id": context.id, "language": context.language.name, "cwd": context.cwd})
+    json!({"id": context.id, "language": context.language.name, "cwd": context.origin.cwd})
 }
 
 async fn execute(State(interpreter): Shared, headers: HeaderMap, body: Body) -> Result<Response, InterpreterError> {
@@ -98,7 +100,7 @@ async fn execute(State(interpreter): Shared, headers: HeaderMap, body: Body) -> 
 async fn create(State(interpreter): Shared, body: Body) -> Result<Json<Value>, InterpreterError> {
     let request: NewContext = parse(body).await?;
     let (name, cwd) = (language::canonical(request.language.as_deref()), request.cwd.filter(|cwd| !cwd.is_empty()));
-    Ok(Json(describe(&interpreter.create(&name, cwd, Start::Now).await?)))
+    Ok(Json(describe(&interpreter.create(&name, cwd, request.user, Start::Now).await?)))
 }
 
 async fn list(State(interpreter): Shared) -> Json<Value> {

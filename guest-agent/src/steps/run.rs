@@ -1,4 +1,4 @@
-//! A build's shell commands.
+//! A build's commands.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 
-use aenv_proto::guest::{Run, RunEvent, RunKind};
+use aenv_proto::guest::{Command, Run, RunEvent, RunKind};
 use rustix::process::{Pid, Signal};
 use tokio::process::Child;
 use tokio::sync::mpsc;
 
 use super::cgroup::Cgroup;
+use super::mounts::Mounts;
 use crate::channel::{CHUNK_BYTES, Channel, LEFTOVER_BYTES};
+use crate::error::{Context, OsError, blocking};
 use crate::execution::{ExecContext, Program, Streams};
 use crate::shell::{self, BASH};
 
@@ -23,27 +25,42 @@ pub struct Running {
     child: Child,
     output: Channel,
     cgroup: Option<Cgroup>,
+    mounts: Mounts,
 }
 
 impl Running {
-    pub fn start(request: Run, context: &ExecContext, workdir: PathBuf) -> io::Result<Self> {
-        let mut program =
-            Program::new(BASH, &["-l".into(), "-c".into(), request.command], context.environment(), workdir);
-        if request.kind == RunKind::Ready {
-            shell::add_ready_tools(&mut program.environment);
+    pub fn start(request: Run, context: &ExecContext, workdir: PathBuf) -> Result<Self, OsError> {
+        let Run { command, kind, variables, mounts, user: _ } = request;
+        let (mounts, mut environment) = (Mounts::make(mounts, &workdir)?, context.environment());
+        environment.extend(variables);
+        if kind == RunKind::Ready {
+            shell::add_ready_tools(&mut environment);
         }
-        shell::adapt(&mut program);
-        let (reader, writer) = context.pipe()?;
-        let streams =
-            Streams::Separate { stdin: Stdio::null(), stdout: writer.try_clone()?.into(), stderr: writer.into() };
-        let (cgroup, members) = (request.kind == RunKind::Step).then(Cgroup::create).transpose()?.unzip();
-        program.cgroup = members;
-        Ok(Self {
-            kind: request.kind,
-            output: Channel::new(reader)?,
-            child: context.spawn(program, streams)?.0,
-            cgroup,
-        })
+        let mut program = match command {
+            Command::Script(text) => {
+                let mut program = Program::new(BASH, &["-l".into(), "-c".into(), text], environment, workdir);
+                shell::adapt(&mut program);
+                program
+            }
+            Command::Program(words) => {
+                if kind == RunKind::Start {
+                    shell::add_missing_shell(&mut environment);
+                }
+                let (name, arguments) = words.split_first().map_or(("", &[][..]), |(name, rest)| (name, rest));
+                Program::new(name, arguments, environment, workdir)
+            }
+        };
+        let action = format!("start {}", program.name);
+        let start = || {
+            let (reader, writer) = context.pipe()?;
+            let streams =
+                Streams::Separate { stdin: Stdio::null(), stdout: writer.try_clone()?.into(), stderr: writer.into() };
+            let (cgroup, members) = (kind == RunKind::Step).then(Cgroup::create).transpose()?.unzip();
+            program.cgroup = members;
+            let (output, (child, _)) = (Channel::new(reader)?, context.spawn(program, streams)?);
+            io::Result::Ok(Self { kind, output, child, cgroup, mounts })
+        };
+        start().context(action)
     }
 
     /// A closed `events` means that the host has hung up. After a failure, the events end with its reason and no exit.
@@ -90,6 +107,8 @@ impl Running {
         };
         if let Some(cgroup) = self.cgroup.take() {
             cgroup.kill().await?;
+            let mounts = std::mem::take(&mut self.mounts);
+            blocking(move || mounts.remove()).await?;
         }
         let mut leftover = 0;
         while leftover < LEFTOVER_BYTES && self.output.read_now(chunk).is_ok() && !chunk.is_empty() {

@@ -2,16 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Take};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use tar::EntryType;
-
-use crate::Digest;
 use crate::documents::MAX_DOCUMENT_BYTES;
 use crate::error::{Error, Result, printable};
 use crate::fetched::Compression;
 use crate::span::Span;
+use crate::{Digest, Fetched, MemberKind};
 
 /// Bounds the number of members and the length of their names, which are all held in memory.
 const MAX_HEADER_BYTES: u64 = 32 << 20;
@@ -30,24 +28,6 @@ enum Member {
     Link(String),
 }
 
-/// Counts what is read against a limit, but not what is skipped.
-struct Headers<'a>(Take<&'a File>);
-
-impl Read for Headers<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.0.limit() == 0 {
-            return Err(io::Error::other(format!("its headers exceed the limit of {} MiB", MAX_HEADER_BYTES >> 20)));
-        }
-        self.0.read(buffer)
-    }
-}
-
-impl Seek for Headers<'_> {
-    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
-        self.0.get_mut().seek(position)
-    }
-}
-
 /// Normalizes a member's name. The result is used only to look up members, so no name can lead out of the archive.
 fn normalise(name: &str) -> String {
     let mut parts = Vec::new();
@@ -62,25 +42,22 @@ fn normalise(name: &str) -> String {
 }
 
 fn members(archive: &Span) -> io::Result<HashMap<String, Member>> {
-    let mut members = HashMap::new();
-    let mut tar = tar::Archive::new(Headers((&*archive.file).take(MAX_HEADER_BYTES)));
-    for entry in tar.entries_with_seek()? {
-        let entry = entry?;
-        let name = normalise(&String::from_utf8_lossy(&entry.path_bytes()));
-        let target = String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
-        let (offset, size) = (entry.raw_file_position(), entry.size());
-        let member = match entry.header().entry_type() {
-            EntryType::Regular if offset.saturating_add(size) > archive.size => {
-                return Err(io::Error::other(format!("it ends inside {name}")));
+    let archive = Fetched { span: archive.clone(), name: String::new(), digest: None, diff_id: None };
+    let named = |crate::Member { name, kind, .. }| {
+        let name = normalise(&name.to_string_lossy());
+        let member = match kind {
+            MemberKind::File(file) => Member::File(file.span),
+            MemberKind::Symlink(target) if target.is_relative() => {
+                Member::Link(normalise(&format!("{name}/../{}", target.display())))
             }
-            EntryType::Regular => Member::File(Span { file: archive.file.clone(), offset, size }),
-            EntryType::Symlink if !target.starts_with('/') => Member::Link(normalise(&format!("{name}/../{target}"))),
-            EntryType::Symlink | EntryType::Link => Member::Link(normalise(&target)),
-            _ => continue,
+            MemberKind::Symlink(target) | MemberKind::HardLink(target) => {
+                Member::Link(normalise(&target.to_string_lossy()))
+            }
+            MemberKind::Folder => return None,
         };
-        members.insert(name, member);
-    }
-    Ok(members)
+        Some((name, member))
+    };
+    Ok(archive.members(MAX_HEADER_BYTES)?.into_iter().filter_map(named).collect())
 }
 
 /// Checks the file's type before opening it, because opening a pipe would wait for a writer.

@@ -72,9 +72,14 @@ impl Pools {
     }
 }
 
+/// Returns a registry's host as [`Reference::registry`] has it.
+pub fn registry_name(host: &str) -> Result<String> {
+    canonical_registry(host).ok_or_else(|| Error::NotARegistry(printable(host)))
+}
+
 fn registries(entries: &[String]) -> Result<Vec<String>> {
     let entries = entries.iter().map(|entry| entry.trim()).filter(|entry| !entry.is_empty());
-    entries.map(|entry| canonical_registry(entry).ok_or_else(|| Error::NotARegistry(printable(entry)))).collect()
+    entries.map(registry_name).collect()
 }
 
 fn is_loopback(url: &Url) -> bool {

@@ -12,7 +12,7 @@ mod push;
 mod repository;
 mod retry;
 
-pub use client::Client;
+pub use client::{Client, registry_name};
 pub(crate) use download::Download;
 pub use lookup::LastAnswer;
 pub(crate) use lookup::Lookup;

@@ -36,12 +36,7 @@ impl Repository {
         if layers.len() > MAX_LAYERS {
             return Err(Error::Layers(layers.len()));
         }
-        let runtime = json!({
-            "Env": Vec::from_iter(config.env.iter().map(|(name, value)| format!("{name}={value}"))),
-            "User": config.user.as_deref().unwrap_or_default(),
-            "WorkingDir": config.workdir.as_deref().unwrap_or_default(),
-            "Labels": config.labels,
-        });
+        let runtime = config.to_json();
         let rootfs = json!({"type": "layers", "diff_ids": Vec::from_iter(layers.iter().map(|(digest, _)| digest))});
         let config = json!({"architecture": "amd64", "os": "linux", "config": runtime, "rootfs": rootfs}).to_string();
         let config_digest = Digest::of(config.as_bytes());

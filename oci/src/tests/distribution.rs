@@ -98,6 +98,7 @@ async fn an_overlaybd_image_is_pushed_and_read_back_behind_a_password() {
         user: Some("1000:1000".into()),
         workdir: None,
         labels: [("a".into(), "b".into())].into(),
+        ..Config::default()
     };
 
     assert_fails(repository.put_blob(&Digest::of(b"other"), &file).await, ErrorKind::Invalid, &["digest"]);

@@ -24,7 +24,7 @@ use crate::model::{
 };
 use crate::snapshots::Named;
 use crate::storage::Origin;
-use crate::templates::{Sizes, template_id};
+use crate::templates::{OfCreate, Sizes, template_id};
 use crate::vm::{Agent, Start, Vm};
 
 pub(crate) type Started = Result<Arc<Sandbox>>;
@@ -95,9 +95,15 @@ impl SandboxService {
         Box::pin(async move {
             let sizes = Sizes { cpu_count: new.cpu_count, memory_mib: new.memory_mib, disk_mib: new.disk_mib };
             let origin = |manifest_ref, root| Origin { manifest_ref, root, checkpoint: None, env: BTreeMap::new() };
+            let create = || {
+                let variables = if new.rerun_entrypoint { new.env.clone() } else { BTreeMap::new() };
+                OfCreate { policy: new.policy.clone(), variables }
+            };
             if let Some(image) = &new.image {
                 let (manifest_ref, name) = (
-                    self.templates.start_of_image(&new.team, image, sizes, &new.drives).await?,
+                    self.templates
+                        .start_of_image(&new.team, image, new.entrypoint.then(create), sizes, &new.drives)
+                        .await?,
                     image.reference.to_string(),
                 );
                 return Ok((name.clone(), origin(manifest_ref, name)));
@@ -106,11 +112,14 @@ impl SandboxService {
                 Named::Template(built) => {
                     let name = built.name().to_owned();
                     let id = if self.templates.is_built_in(&name) { name.clone() } else { template_id(&name) };
-                    Ok((
-                        id,
-                        origin(self.templates.start_of_template(&new.team, *built, sizes, &new.drives).await?, name),
-                    ))
+                    let create = new.rerun_entrypoint.then(create);
+                    let start = self.templates.start_of_template(&new.team, *built, create, sizes, &new.drives);
+                    Ok((id, origin(start.await?, name)))
                 }
+                Named::Snapshot(..) if new.rerun_entrypoint => Err(Error::Invalid {
+                    what: "rerunEntrypoint",
+                    rule: "left out for a snapshot, whose programs go on",
+                }),
                 Named::Snapshot(id, origin) => {
                     let size = origin.manifest_ref.manifest().size;
                     size.require(new.cpu_count, new.memory_mib)?;

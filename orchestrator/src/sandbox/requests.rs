@@ -24,6 +24,10 @@ pub struct NewSandbox {
     pub disk_mib: Option<u32>,
     /// An image to start from, instead of the template.
     pub image: Option<ImageName>,
+    /// Whether that image's entry point runs.
+    pub entrypoint: bool,
+    /// Whether the entry point of the image or the template runs with this create's variables and policy.
+    pub rerun_entrypoint: bool,
     pub drives: Vec<NewDrive>,
     pub lifecycle: Lifecycle,
     pub policy: Policy,
@@ -45,6 +49,8 @@ impl NewSandbox {
             memory_mib: None,
             disk_mib: None,
             image: None,
+            entrypoint: true,
+            rerun_entrypoint: false,
             drives: Vec::new(),
             lifecycle: Lifecycle::default(),
             policy: Policy::default(),

@@ -10,9 +10,9 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 
+use super::bases::runnable;
 use super::build::{BuildLog, BuildWorker, Mounted, Plan, Source, Startup, settings_of};
 use super::names::{DEFAULT_TAG, folder, parts_of, tag_key};
-use super::recipe::runnable;
 use super::{Build, Built, Record, TemplateService, template_id};
 use crate::model::{Error, Manifest, Result, TEMPLATES, Team, TemplateError, VmSize};
 use crate::storage::{Durability, SharedRecord};

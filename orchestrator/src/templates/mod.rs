@@ -1,7 +1,10 @@
 //! Templates. One is a name with builds, each a snapshot, and tags that point at builds. All of that is in the shared records.
 
+mod bases;
 mod build;
 mod built_in;
+mod dockerfile;
+mod download;
 mod files;
 mod jobs;
 mod names;
@@ -22,10 +25,13 @@ use parking_lot::{Mutex, RwLock};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::build::OfCreate;
 pub use self::build::{
-    Action, BuildLog, BuildStep, Builder, CACHE, CopyStep, Disk, Level, LogEntry, Phase, Progress, Startup,
+    Action, BuildLog, BuildStep, Builder, CACHE, CopyStep, Disk, Level, LogEntry, Origin as CopyOrigin, Phase,
+    Progress, RunStep, Startup,
 };
 pub use self::built_in::TemplateState;
+pub use self::dockerfile::FromDockerfile;
 pub use self::files::Files;
 use self::jobs::Job;
 pub use self::jobs::{BuildReport, BuildStatus, NewBuild};

@@ -14,7 +14,8 @@ use tempfile::NamedTempFile;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::build::INTERPRETER_LABEL;
+use super::bases::config_of;
+use super::build::{INTERPRETER_LABEL, Startup};
 use super::{Built, TemplateService};
 use crate::model::{Error, Result, VmId};
 use crate::storage::{DaemonBlob, ImageName, ManifestRef};
@@ -62,23 +63,23 @@ fn export(blob: &DaemonBlob, as_it_is: bool, scratch: &Path) -> io::Result<(Name
 
 impl TemplateService {
     pub(crate) async fn push_template(&self, built: &Built, target: &ImageName) -> Result<Pushed> {
-        self.push(&self.base_disk(built)?.manifest_ref, target).await
+        self.push(&self.base_disk(built)?.manifest_ref, built.build.startup.clone(), target).await
     }
 
     pub(crate) async fn push_snapshot(&self, manifest_ref: ManifestRef, target: &ImageName) -> Result<Pushed> {
         let manifest = manifest_ref.intact_manifest()?;
         if manifest.memory.is_none() {
-            return self.push(&manifest_ref, target).await;
+            return self.push(&manifest_ref, Startup::default(), target).await;
         }
         // Some of its files may be in its memory alone.
         let vm = Vm::new(&self.builder.context, VmId::random(), CancellationToken::new());
         vm.start(&manifest_ref, Start::ALONE, async |mut agent: Agent, _| agent.freeze().await).await?;
         let flushed = vm.capture_disk(&manifest).await;
         vm.destroy().await;
-        self.push(&flushed?.manifest_ref, target).await
+        self.push(&flushed?.manifest_ref, Startup::default(), target).await
     }
 
-    async fn push(&self, disk: &ManifestRef, target: &ImageName) -> Result<Pushed> {
+    async fn push(&self, disk: &ManifestRef, startup: Startup, target: &ImageName) -> Result<Pushed> {
         let context = &self.builder.context;
         let repository = context.remote.registries.repository(target).await?.for_push();
         context.storage.persist(disk).await?;
@@ -103,10 +104,11 @@ impl TemplateService {
         }
         let settings = manifest.image.clone();
         // An image that names no user would run as root.
-        let workdir = settings.workdir.or_else(|| settings.user.is_none().then(|| "/home/user".to_owned()));
+        let workdir = settings.workdir.clone().or_else(|| settings.user.is_none().then(|| "/home/user".to_owned()));
         let labels =
             settings.interpreter.then(|| (INTERPRETER_LABEL.to_owned(), "true".to_owned())).into_iter().collect();
-        let config = Config { env: settings.env, user: settings.user.or(Some("user".to_owned())), workdir, labels };
+        let user = settings.user.clone().or(Some("user".to_owned()));
+        let config = Config { user, workdir, labels, ..config_of(settings, startup) };
         let digest = repository.put_overlaybd_image(&config, &layers).await?;
         context.remote.registries.forget(&target.reference);
         Ok(Pushed { digest, layers: layers.len(), uploaded_bytes })

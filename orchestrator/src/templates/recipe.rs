@@ -1,29 +1,27 @@
 //! What a build is made of, and making it.
 
-use std::fs::File;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use aenv_oci::{Fetched, Image};
-use aenv_proto::guest::ImageSettings;
-use aenv_service::tasks::run_blocking;
+use aenv_oci::Fetched;
 use jiff::Timestamp;
-use tempfile::NamedTempFile;
 
+use super::bases::{Opened, Outer};
 use super::build::{
-    Action, BuildLog, BuildStep, BuildWorker, Disk, Level, Mounted, Phase, Plan, Source, Startup, Uploads, settings_of,
+    Action, BuildLog, BuildStep, BuildWorker, Disk, Heading, Level, Origin, Phase, Plan, Stage, Startup,
 };
+use super::dockerfile::{DockerfileBuild, FromDockerfile};
 use super::jobs::{Job, Row};
-use super::{Build, Built, Files, TemplateService};
-use crate::model::{Error, Manifest, Result, Team, VmSize};
+use super::{Build, Built, Files, Sizes, TemplateService};
+use crate::model::{Error, Result, Team, VmSize};
 use crate::storage::ImageName;
 
 const MAX_STEPS: usize = 1000;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 const GIB: u64 = 1 << 30;
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub enum Base {
     Image(ImageName),
     /// Its disk as it was before its start command, its settings, and that command unless the recipe has its own.
@@ -33,19 +31,23 @@ pub enum Base {
         files: String,
         image: Option<String>,
     },
+    Dockerfile(Box<FromDockerfile>),
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Recipe {
     pub base: Base,
     pub steps: Vec<BuildStep>,
+    /// The start command and the ready command.
     pub startup: Startup,
+    /// Whether the image's entry point and health check apply. By default, only those that a template has kept do.
+    pub entrypoint: Option<bool>,
     /// Take no step and no snapshot from the cache.
     pub force: bool,
     /// This time limit replaces the node's own.
     pub step_limit: Option<Duration>,
-    uploads: Uploads,
     archive: PathBuf,
+    context: Option<Fetched>,
 }
 
 /// Who runs a build's steps until one says otherwise, and who owns what they copy.
@@ -60,71 +62,59 @@ pub enum BuildUser {
 
 impl Recipe {
     pub fn new(base: Base) -> Self {
-        let (steps, startup, uploads, archive) = Default::default();
-        Self { base, steps, startup, force: false, step_limit: None, uploads, archive }
+        let (steps, startup, archive) = Default::default();
+        Self { base, steps, startup, entrypoint: None, force: false, step_limit: None, archive, context: None }
     }
 
     /// Checks it, and finds its uploads.
     pub(super) fn locate_files(&mut self, team: &Team, template: &str, files: &Files) -> Result<()> {
-        if self.steps.len() > MAX_STEPS {
+        let open = |hash: &str, name| Ok::<_, Error>(Fetched::of_file(files.take(team, template, hash)?.0, name)?);
+        let mut step_count = self.steps.len();
+        match &self.base {
+            Base::Archive { files: hash, .. } => self.archive = files.take(team, template, hash)?.1,
+            Base::Dockerfile(recipe) => {
+                recipe.require_secrets()?;
+                step_count += recipe.file.outlined_steps().count();
+                self.context = recipe.context.as_ref().map(|hash| open(hash, "the context".to_owned())).transpose()?;
+            }
+            Base::Image(_) | Base::Template(_) => {}
+        }
+        if step_count > MAX_STEPS {
             return Err(Error::Invalid { what: "a build", rule: "of at most 1,000 steps" });
         }
-        if let Base::Archive { files: hash, .. } = &self.base {
-            self.archive = files.take(team, template, hash)?.1;
-        }
-        for step in &self.steps {
-            if let Action::Copy(copy) = &step.action
-                && !self.uploads.contains_key(&copy.files)
-            {
-                let (file, _) = files.take(team, template, &copy.files)?;
-                self.uploads
-                    .insert(copy.files.clone(), Fetched::of_file(file, format!("the upload of {}", copy.source))?);
-            }
+        let mut uploads = HashMap::<String, Fetched>::new();
+        for step in &mut self.steps {
+            let Action::Copy(copy) = &mut step.action else { continue };
+            let Origin::Upload(hash) = copy.origin.clone() else { continue };
+            let tar =
+                uploads.remove(&hash).map_or_else(|| open(&hash, format!("the upload of {}", copy.source())), Ok)?;
+            copy.origin = Origin::Tar(tar.clone());
+            uploads.insert(hash, tar);
         }
         Ok(())
     }
-}
 
-/// Returns the settings that `docker exec` would use for the image.
-pub(super) fn docker_settings(image: &Image) -> ImageSettings {
-    let mut settings = settings_of(&image.config);
-    settings.user.get_or_insert_with(|| "root".to_owned());
-    settings.workdir.get_or_insert_with(|| "/".to_owned());
-    settings
-}
-
-/// Refuses the settings of an image that Docker would not start.
-pub(super) fn runnable(settings: ImageSettings) -> Result<ImageSettings> {
-    if settings.workdir.as_ref().is_some_and(|workdir| !workdir.starts_with('/')) {
-        let rule = "an absolute path, as Docker requires too; build a template on the image with a WORKDIR step";
-        return Err(Error::Invalid { what: "the image's WorkingDir", rule });
-    }
-    Ok(settings)
-}
-
-fn give_copies_to_the_present_user(steps: &mut [BuildStep]) {
-    let mut user = "user".to_owned();
-    for step in steps {
-        match &mut step.action {
-            Action::User(next) => user.clone_from(next),
-            Action::Copy(copy) if copy.owner.is_none() && !copy.keep_owners => copy.owner = Some(user.clone()),
-            _ => {}
+    /// Returns what the template starts.
+    fn startup_on(&self, Opened { config, inherited, .. }: &Opened, build_log: &BuildLog) -> Startup {
+        let Startup { start, ready, .. } = if self.startup.has_commands() { &self.startup } else { inherited }.clone();
+        let mut startup = match self.entrypoint.unwrap_or(matches!(self.base, Base::Template(_) | Base::Dockerfile(_)))
+        {
+            true => Startup { start, ready, ..Startup::of_image(config) },
+            false => Startup { start, ready, ..Startup::default() },
+        };
+        if self.startup.start.is_some() && !std::mem::take(&mut startup.entrypoint).is_empty() {
+            build_log.say("note: the start command takes the place of the image's entry point");
         }
+        startup
     }
 }
 
-/// Opens an image archive. If it had to be decompressed, the result includes the copy that the image is read from.
-fn open_archive(path: &Path, name: Option<&str>, scratch: &Path) -> Result<(Image, Option<NamedTempFile>)> {
-    let unpacking = || Error::io("decompress the archive");
-    let file = File::open(path).map_err(unpacking())?;
-    let size = file.metadata().map_err(unpacking())?.len();
-    let tar = Fetched::of_file(file, "the archive".to_owned())?.measure()?;
-    if tar.bytes() == size {
-        return Ok((Image::open(path, name)?, None));
+pub(super) fn give_copy_to_the_present_user(action: &mut Action, stage: &Stage) {
+    if let Action::Copy(copy) = action
+        && !copy.files.keep_owners
+    {
+        copy.files.owner.get_or_insert_with(|| stage.settings.user.clone().unwrap_or_else(|| "user".to_owned()));
     }
-    let mut copy = NamedTempFile::new_in(scratch).map_err(unpacking())?;
-    tar.reader().and_then(|mut reader| io::copy(&mut reader, &mut copy)).map_err(unpacking())?;
-    Ok((Image::open(copy.path(), name)?, Some(copy)))
 }
 
 impl Build {
@@ -156,64 +146,46 @@ impl Build {
 }
 
 impl TemplateService {
+    async fn make_disk(&self, worker: &mut BuildWorker<'_>, recipe: &Recipe, sizes: Sizes) -> Result<Opened> {
+        let (base, name) = match &recipe.base {
+            Base::Image(name) => (Outer::Image(name), name.reference.to_string()),
+            Base::Archive { image, .. } => (Outer::Archive(&recipe.archive, image.as_deref()), "an archive".to_owned()),
+            Base::Template(name) => (Outer::Template(name), format!("template {name}")),
+            Base::Dockerfile(from) => {
+                let build = DockerfileBuild::new(self, worker, from, recipe.context.clone(), sizes).await?;
+                return Box::pin(build.run(recipe.force)).await;
+            }
+        };
+        worker.build_log.say(format!("[base] FROM {name}"));
+        let mut opened = Box::pin(self.open_base(worker, base, sizes, recipe.steps.is_empty())).await?;
+        for (number, BuildStep { mut action, force }) in (1..).zip(recipe.steps.iter().cloned()) {
+            opened.stage.force |= force || recipe.force;
+            if self.build_user == BuildUser::AsE2b {
+                give_copy_to_the_present_user(&mut action, &opened.stage);
+            }
+            worker.build_log.begin(number);
+            let heading = Heading { number, count: recipe.steps.len(), text: action.to_string(), line: None };
+            worker.run_step(&mut opened.stage, &heading, action).await?;
+        }
+        Ok(opened)
+    }
+
     pub(super) async fn follow(&self, job: &Job, recipe: Recipe) -> Result<()> {
-        let Recipe { base, mut steps, mut startup, force, step_limit, uploads, archive } = recipe;
         let (Row { id, request, created_at, .. }, build_log) = (job.row(), &job.build_log);
-        let step_limit = step_limit.unwrap_or(self.step_limit);
+        let step_limit = recipe.step_limit.unwrap_or(self.step_limit);
         let mut worker = BuildWorker::new(&self.builder, &self.builder.builds, request.team.clone(), step_limit);
         (worker.build_log, worker.cancel) = (build_log.clone(), job.cancel.clone());
-        let is_e2bs = self.build_user == BuildUser::AsE2b;
-        let settings_for = |image: &Image| match docker_settings(image) {
-            settings if is_e2bs => Ok(ImageSettings { workdir: None, ..settings }),
-            settings if steps.is_empty() => runnable(settings),
-            // Docker builds on an image that it would not run.
-            settings => {
-                let workdir = settings.workdir.map(|path| Path::new("/").join(path).to_string_lossy().into_owned());
-                Ok(ImageSettings { workdir, ..settings })
-            }
-        };
-        let (mut default_size, limit_mib) = (self.builder.size, request.sizes.disk_mib);
-        let (disk, mut settings) = match base {
-            Base::Image(name) => {
-                build_log.say(format!("[base] FROM {}", name.reference));
-                let image = self.builder.context.remote.registries.look_up(&name).await?;
-                let settings = settings_for(&image)?;
-                (worker.convert(&image, Source::Registry(&name.reference), Mounted::AsRoot, limit_mib).await?, settings)
-            }
-            Base::Archive { image, .. } => {
-                build_log.say("[base] FROM an archive");
-                let scratch = self.builder.scratch.clone();
-                let (image, _copy) = run_blocking(move || open_archive(&archive, image.as_deref(), &scratch)).await?;
-                let settings = settings_for(&image)?;
-                (worker.convert(&image, Source::Upload, Mounted::AsRoot, limit_mib).await?, settings)
-            }
-            Base::Template(name) => {
-                build_log.say(format!("[base] FROM template {name}"));
-                let built = self.require(&request.team, &name).await?;
-                default_size = built.build.size;
-                if startup == Startup::default() {
-                    startup = built.build.startup.clone();
-                }
-                (self.base_disk(&built)?, built.manifest_ref.manifest().image.clone())
-            }
-        };
-        let mut size = request.sizes.over(default_size);
-        size.disk_mib = disk.size_for(limit_mib, default_size.disk_mib)?;
-
-        steps.iter_mut().for_each(|step| step.force |= force);
-        if is_e2bs {
-            settings.user = None;
-            give_copies_to_the_present_user(&mut steps);
-        }
-        let disk = worker.run_steps(disk, &mut settings, size, &steps, &uploads).await?;
+        let opened = self.make_disk(&mut worker, &recipe, request.sizes).await?;
+        let (startup, mut stage) = (recipe.startup_on(&opened, build_log), opened.stage);
+        worker.finish_steps(&mut stage).await?;
+        stage.settings.volumes = opened.config.volumes;
         if let Some(free_mib) = request.min_free_mib {
             // Whole GiB, so that such templates still share a guest on standby.
-            let needed = (disk.data_bytes + (u64::from(free_mib) << 20)) / 9 * 10;
-            size.disk_mib = size.disk_mib.max((needed.next_multiple_of(GIB) >> 20).min(1 << 20) as u32);
+            let needed = (stage.disk.data_bytes + (u64::from(free_mib) << 20)) / 9 * 10;
+            stage.size.disk_mib = stage.size.disk_mib.max((needed.next_multiple_of(GIB) >> 20).min(1 << 20) as u32);
         }
-        let plan =
-            Plan::new(Manifest { disk_layers: disk.layers(), ..Manifest::new(size, settings) }).starting(startup, &id);
-        let manifest_ref = worker.snapshot(&plan, force).await?;
+        let plan = Plan::new(stage.outline()).starting(startup, &id);
+        let manifest_ref = worker.snapshot(&plan, recipe.force).await?;
         self.builder.context.storage.persist(&manifest_ref).await?;
 
         // Another node may not have known of this build when it named a snapshot.
@@ -221,7 +193,7 @@ impl TemplateService {
         let build = Build {
             team: request.team,
             maker: self.maker(),
-            ..Build::new(id, request.name, created_at, size, plan.startup, &disk)
+            ..Build::new(id, request.name, created_at, stage.size, plan.startup, &stage.disk)
         };
         let built = Built { build, manifest_ref };
         let key = self.put_build(&built).await?;

@@ -124,7 +124,7 @@ impl TemplateService {
             return Ok(built.manifest_ref);
         }
         let manifest_ref =
-            self.make_start(&build.team, Root::Template(built.into()), Sizes::default(), Vec::new()).await?;
+            self.make_start(&build.team, Root::Template(built.into(), None), Sizes::default(), Vec::new()).await?;
         self.builder.context.storage.persist(&manifest_ref).await?;
         // The data is uploaded first, so that the record follows the last check at once. What fails here is sent with
         // the record.

@@ -7,8 +7,8 @@ use aenv_proto::daemon::MAX_DRIVES;
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 
-use super::build::{BuildWorker, Mounted, Plan, Source};
-use super::recipe::{docker_settings, runnable};
+use super::bases::{docker_settings, runnable};
+use super::build::{BuildWorker, Mounted, OfCreate, Plan, Source, Startup};
 use super::{Built, TemplateService};
 use crate::model::{Drive, Error, Manifest, Result, Team, VmSize};
 use crate::storage::{ImageName, ManifestRef};
@@ -89,8 +89,9 @@ fn check_drives(drives: &[NewDrive]) -> Result<()> {
 }
 
 pub(super) enum Root {
-    Image(ImageName),
-    Template(Box<Built>),
+    /// Its entry point runs only if there is a create to run it for.
+    Image(Box<ImageName>, Option<OfCreate>),
+    Template(Box<Built>, Option<OfCreate>),
 }
 
 impl TemplateService {
@@ -98,28 +99,36 @@ impl TemplateService {
         self: &Arc<Self>,
         team: &Team,
         image: &ImageName,
+        create: Option<OfCreate>,
         sizes: Sizes,
         drives: &[NewDrive],
     ) -> Result<ManifestRef> {
-        self.start_of(team, serde_json::to_string(image)?, Root::Image(image.clone()), sizes, drives).await
+        let name = serde_json::to_string(&(image, &create))?;
+        self.start_of(team, name, Root::Image(image.clone().into(), create), sizes, drives).await
     }
 
     pub(crate) async fn start_of_template(
         self: &Arc<Self>,
         team: &Team,
         built: Built,
+        create: Option<OfCreate>,
         sizes: Sizes,
         drives: &[NewDrive],
     ) -> Result<ManifestRef> {
+        // The build has run it for a create that gives nothing.
+        let create =
+            create.filter(|create| *create != OfCreate::default() && built.build.startup != Startup::default());
         let manifest = built.manifest_ref.manifest();
         let fits_host =
             manifest.memory.as_ref().is_some_and(|memory| self.builder.context.host.can_restore(&memory.fingerprint));
-        if fits_host && drives.is_empty() && sizes.over(manifest.size) == manifest.size {
+        let is_shared = drives.is_empty() && create.is_none();
+        if fits_host && is_shared && sizes.over(manifest.size) == manifest.size {
             return Ok(self.newest_snapshot(built).await);
         }
         // All teams share the other sizes of a template from the images folder, as they share the template.
-        let team = if drives.is_empty() { built.build.team.clone() } else { team.clone() };
-        self.start_of(&team, built.build.id.clone(), Root::Template(built.into()), sizes, drives).await
+        let team = if is_shared { built.build.team.clone() } else { team.clone() };
+        let name = serde_json::to_string(&(&built.build.id, &create))?;
+        self.start_of(&team, name, Root::Template(built.into(), create), sizes, drives).await
     }
 
     async fn start_of(
@@ -147,19 +156,21 @@ impl TemplateService {
     ) -> Result<ManifestRef> {
         let mut worker = BuildWorker::new(&self.builder, &self.builder.creates, team.clone(), self.step_limit);
         let registries = &self.builder.context.remote.registries;
-        let (disk, settings, default_size, build) = match root {
-            Root::Image(name) => {
+        let (disk, settings, default_size, (startup, build), create) = match root {
+            Root::Image(name, create) => {
                 let image = registries.recall(&name).await?;
-                let settings = runnable(docker_settings(&image))?;
+                let settings = runnable(docker_settings(&image.config))?;
+                let startup = if create.is_some() { Startup::of_image(&image.config) } else { Startup::default() };
                 let disk =
                     worker.convert(&image, Source::Registry(&name.reference), Mounted::AsRoot, sizes.disk_mib).await?;
-                (disk, settings, self.builder.size, None)
+                (disk, settings, self.builder.size, (startup, String::new()), create)
             }
-            Root::Template(built) => (
+            Root::Template(built, create) => (
                 self.base_disk(&built)?,
                 built.manifest_ref.manifest().image.clone(),
                 built.build.size,
-                Some(built.build),
+                (built.build.startup, built.build.id),
+                create,
             ),
         };
         let size =
@@ -178,11 +189,7 @@ impl TemplateService {
             outline.image.mounts.push(mount_path);
             held.push(disk);
         }
-        let plan = match build {
-            Some(build) => Plan::new(outline).starting(build.startup, &build.id),
-            None => Plan::new(outline),
-        };
-        worker.snapshot(&plan, false).await
+        worker.snapshot(&Plan::new(outline).starting(startup, &build).for_create(create), false).await
     }
 }
 

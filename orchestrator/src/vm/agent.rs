@@ -5,7 +5,7 @@ use std::io::{self, Cursor, Read};
 use std::time::{Duration, Instant, SystemTime};
 
 use aenv_proto::guest::{
-    CONTROL_PORT, Clock, CopyFiles, Identity, ImageSettings, Lag, LayerOutcome, LogLine, Protocol, Role, Run, RunEvent,
+    CONTROL_PORT, Clock, Edit, Identity, ImageSettings, Lag, LayerOutcome, LogLine, Protocol, Role, Run, RunEvent,
     Trust, Usage, VolumeMount, Wake,
 };
 use futures_util::{StreamExt, TryStreamExt};
@@ -198,17 +198,13 @@ impl Agent {
         exchange.await.map_err(failed("/run"))
     }
 
-    pub async fn copy(&mut self, copy: &CopyFiles, tar: impl Read + Send + 'static) -> Result<()> {
-        let line = Cursor::new(serde_json::to_string(copy)? + "\n");
-        self.call(Method::POST, "/copy", http::stream(line.chain(tar))).await
+    pub async fn edit(&mut self, edit: &Edit, tar: impl Read + Send + 'static) -> Result<()> {
+        let line = Cursor::new(serde_json::to_string(edit)? + "\n");
+        self.call(Method::POST, "/edit", http::stream(line.chain(tar))).await
     }
 
     pub async fn add_account(&mut self, name: &str) -> Result<()> {
         self.call(Method::POST, "/account", http::json(&name)).await
-    }
-
-    pub async fn make_workdir(&mut self) -> Result<()> {
-        self.call(Method::POST, "/workdir", Body::default()).await
     }
 
     pub async fn freeze(&mut self) -> Result<()> {

@@ -1,9 +1,15 @@
 //! Checks the requests that reserve and start a build.
 
 use aenv_api_types::{self as api, Seconds, untagged};
-use aenv_orchestrator::{Action, Base, BuildStep, CopyStep, NewBuild, Recipe, Sizes, Startup, Team};
+use aenv_dockerfile::Dockerfile;
+use aenv_orchestrator::{
+    Action, Base, BuildStep, CopyOrigin, CopyStep, Error, FromDockerfile, NewBuild, Recipe, RunStep, Sizes, Startup,
+    Team,
+};
+use aenv_proto::guest::{CopyFiles, CopySource};
 
 use super::image_name;
+use super::images::login;
 use crate::control::{Answer, ApiError};
 
 /// SDKs build on these when they are given no image.
@@ -38,20 +44,28 @@ pub fn recipe(team: &Team, body: api::Recipe) -> Answer<Recipe> {
     if body.from_image_registry.is_some() && (image.is_none() || archive.is_some()) {
         return Err(ApiError::bad_request("fromImageRegistry goes only with an image in a registry; leave it out"));
     }
-    let mut recipe = Recipe::new(match (image, parent, archive) {
-        (image, None, Some(files)) => Base::Archive { files, image },
-        (None, Some(parent), None) => Base::Template(untagged(&parent).to_owned()),
-        (Some(image), None, None) if !E2B_BASE_IMAGES.contains(&image.as_str()) => {
+    let steps = body.steps.unwrap_or_default();
+    let mut recipe = Recipe::new(match (image, parent, archive, body.from_dockerfile) {
+        (None, None, None, Some(dockerfile)) if steps.is_empty() => {
+            Base::Dockerfile(from_dockerfile(dockerfile)?.into())
+        }
+        (.., Some(_)) => {
+            return Err(ApiError::bad_request("fromDockerfile goes with no other base, and with no steps"));
+        }
+        (image, None, Some(files), None) => Base::Archive { files, image },
+        (None, Some(parent), None, None) => Base::Template(untagged(&parent).to_owned()),
+        (Some(image), None, None, None) if !E2B_BASE_IMAGES.contains(&image.as_str()) => {
             Base::Image(image_name(team, &image, body.from_image_registry)?)
         }
-        (_, None, None) => Base::Template("base".to_owned()),
+        (_, None, None, None) => Base::Template("base".to_owned()),
         _ => return Err(ApiError::bad_request("fromTemplate goes with neither fromImage nor fromArchive")),
     });
-    for (number, step) in (1..).zip(body.steps.unwrap_or_default()) {
+    for (number, step) in (1..).zip(steps) {
         let action = action(&step).map_err(|problem| ApiError::bad_request(format!("step {number}: {problem}")))?;
         recipe.steps.push(BuildStep { action, force: step.force == Some(true) });
     }
-    recipe.startup = Startup { start: given(body.start_cmd.as_ref()), ready: given(body.ready_cmd.as_ref()) };
+    let [start, ready] = [&body.start_cmd, &body.ready_cmd].map(|text| given(text.as_ref()));
+    (recipe.startup, recipe.entrypoint) = (Startup { start, ready, ..Startup::default() }, body.entrypoint);
     recipe.force = body.force == Some(true);
     recipe.step_limit = body.step_timeout_seconds.map(Seconds::duration);
     if recipe.step_limit.is_some_and(|limit| limit.is_zero()) {
@@ -60,23 +74,29 @@ pub fn recipe(team: &Team, body: api::Recipe) -> Answer<Recipe> {
     Ok(recipe)
 }
 
+fn from_dockerfile(body: api::Dockerfile) -> Answer<FromDockerfile> {
+    let api::Dockerfile { text, context, ignore, target, build_args, secrets, image_registries } = body;
+    let file = Dockerfile::parse(&text, &build_args.unwrap_or_default(), given(target.as_ref()).as_deref());
+    let file = file.map_err(|refusal| ApiError::bad_request(format!("the Dockerfile, {refusal}")))?;
+    let mut logins = std::collections::BTreeMap::new();
+    for (host, registry) in image_registries.unwrap_or_default() {
+        logins.insert(aenv_oci::registry_name(&host).map_err(Error::Image)?, login(registry));
+    }
+    Ok(FromDockerfile { file, context: given(context.as_ref()), ignore, secrets: secrets.unwrap_or_default(), logins })
+}
+
 fn action(step: &api::BuildStep) -> Result<Action, &'static str> {
     Ok(match (step.kind.to_ascii_uppercase().as_str(), step.args.as_deref().unwrap_or_default()) {
         (kind @ ("COPY" | "ADD"), [source, destination, rest @ ..]) if rest.len() <= 2 => Action::Copy(CopyStep {
-            files: step.files_hash.clone().ok_or("COPY needs a filesHash")?,
+            origin: CopyOrigin::Upload(step.files_hash.clone().ok_or("COPY needs a filesHash")?),
             content: given(step.content_hash.as_ref()).or(step.files_hash.clone()).unwrap_or_default(),
-            keep_owners: kind == "ADD",
-            source: source.clone(),
-            destination: destination.clone(),
-            owner: given(rest.first()),
-            mode: given(rest.get(1))
-                .map(|mode| {
-                    u32::from_str_radix(&mode, 8)
-                        .ok()
-                        .filter(|mode| *mode <= 0o7777)
-                        .ok_or("its mode is not octal, up to 7777")
-                })
-                .transpose()?,
+            files: CopyFiles {
+                keep_owners: kind == "ADD",
+                source: CopySource::Tar(source.clone()),
+                destination: destination.clone(),
+                owner: given(rest.first()),
+                mode: given(rest.get(1)).map(|text| mode(&text)).transpose()?,
+            },
         }),
         ("RUN" | "ENV" | "WORKDIR" | "USER", _)
             if given(step.files_hash.as_ref()).or(given(step.content_hash.as_ref())).is_some() =>
@@ -84,7 +104,7 @@ fn action(step: &api::BuildStep) -> Result<Action, &'static str> {
             return Err("filesHash and contentHash go only with COPY and ADD");
         }
         ("RUN", [command, rest @ ..]) if rest.len() <= 1 => {
-            Action::Run { command: command.clone(), user: given(rest.first()) }
+            Action::Run(RunStep::of_script(command.clone(), given(rest.first())))
         }
         ("ENV", pairs) if pairs.len() % 2 == 0 => {
             Action::Env(pairs.chunks(2).map(|pair| (pair[0].clone(), pair[1].clone())).collect())
@@ -96,4 +116,8 @@ fn action(step: &api::BuildStep) -> Result<Action, &'static str> {
                             ENV [name, value, ...], WORKDIR [path] or USER [name]");
         }
     })
+}
+
+fn mode(text: &str) -> Result<u32, &'static str> {
+    u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777).ok_or("its mode is not octal, up to 7777")
 }

@@ -14,11 +14,14 @@ const DRIVES_KEY: &str = "aenv.drives";
 const CPUS_KEY: &str = "aenv.cpuCount";
 const MEMORY_KEY: &str = "aenv.memoryMB";
 const DISK_KEY: &str = "aenv.diskSizeMB";
+const ENTRYPOINT_KEY: &str = "aenv.entrypoint";
+const REGISTRY_KEY: &str = "aenv.imageRegistry";
+const RERUN_KEY: &str = "aenv.rerunEntrypoint";
 /// The metadata keys that say what a VM is made of, besides the key for its image.
-pub const VM_KEYS: [&str; 4] = [DRIVES_KEY, CPUS_KEY, MEMORY_KEY, DISK_KEY];
+pub const VM_KEYS: [&str; 7] = [REGISTRY_KEY, DRIVES_KEY, CPUS_KEY, MEMORY_KEY, DISK_KEY, ENTRYPOINT_KEY, RERUN_KEY];
 
-pub fn image_name(team: &Team, reference: &str, registry: Option<Registry>) -> Answer<ImageName> {
-    let credentials = registry.map(|registry| match registry {
+pub fn login(registry: Registry) -> Login {
+    match registry {
         Registry::Login { username, password } => Login::Password(Credentials { username, password }),
         Registry::Gcp { service_account_json: password } => {
             Login::Password(Credentials { username: "_json_key".to_owned(), password })
@@ -28,9 +31,12 @@ pub fn image_name(team: &Team, reference: &str, registry: Option<Registry>) -> A
             aws_secret_access_key: secret_access_key,
             aws_region: region,
         } => Login::Aws(AwsKey { access_key_id, secret_access_key, region }),
-    });
+    }
+}
+
+pub fn image_name(team: &Team, reference: &str, registry: Option<Registry>) -> Answer<ImageName> {
     let reference = reference.strip_prefix(IMAGE_SCHEME).unwrap_or(reference).parse().map_err(Error::Image)?;
-    Ok(ImageName { reference, credentials, team: team.clone() })
+    Ok(ImageName { reference, credentials: registry.map(login), team: team.clone() })
 }
 
 /// Stock SDKs cannot send aenv's own fields, so metadata may stand in for them.
@@ -56,13 +62,27 @@ fn drop_credentials(drives: &mut String) {
 /// An image wins over a template, because SDKs always send a template.
 pub fn fill_vm(new: &mut NewSandbox, body: api::NewSandbox, image_key: &str) -> Answer<()> {
     let as_template = body.template_id.clone().filter(|template| template.starts_with(IMAGE_SCHEME));
+    let registry = or_metadata(body.image_registry, &new.metadata, REGISTRY_KEY)?;
+    new.metadata.remove(REGISTRY_KEY);
     match (body.image.or_else(|| new.metadata.get(image_key).cloned()).or(as_template), body.template_id) {
-        (Some(image), _) => new.image = Some(image_name(&new.team, &image, body.image_registry)?),
-        (None, Some(_)) if body.image_registry.is_some() => {
+        (Some(image), _) => new.image = Some(image_name(&new.team, &image, registry)?),
+        (None, Some(_)) if registry.is_some() => {
             return Err(ApiError::bad_request("imageRegistry goes only with an image; leave it out"));
         }
         (None, Some(template)) => new.template = untagged(&template).to_owned(),
         (None, None) => return Err(ApiError::bad_request("invalid request: missing field `templateID`, or `image`")),
+    }
+    match or_metadata(body.entrypoint, &new.metadata, ENTRYPOINT_KEY)? {
+        Some(_) if new.image.is_none() => {
+            return Err(ApiError::bad_request(
+                "entrypoint goes only with an image, as a template's build has decided it",
+            ));
+        }
+        wanted => new.entrypoint = wanted != Some(false),
+    }
+    new.rerun_entrypoint = or_metadata(body.rerun_entrypoint, &new.metadata, RERUN_KEY)? == Some(true);
+    if new.rerun_entrypoint && !new.entrypoint {
+        return Err(ApiError::bad_request("rerunEntrypoint needs the entry point that entrypoint turns off"));
     }
     new.cpu_count = or_metadata(body.cpu_count, &new.metadata, CPUS_KEY)?;
     new.memory_mib = or_metadata(body.memory_mb, &new.metadata, MEMORY_KEY)?;

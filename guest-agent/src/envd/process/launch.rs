@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::pty::OpenptFlags;
@@ -46,7 +45,7 @@ pub fn launch(context: &ExecContext, request: &Start) -> Result<Launched, ApiErr
     let mut environment = context.environment();
     environment.extend(config.envs.clone());
 
-    let directory = working_directory(context, config.cwd.as_deref().unwrap_or_default())?;
+    let directory = context.working_directory(config.cwd.as_deref().unwrap_or_default()).map_err(ApiError::BadCwd)?;
     let mut program = Program::new(&config.cmd, &config.args, environment, directory);
     shell::adapt(&mut program);
     let (channels, streams) = match request.pty {
@@ -65,15 +64,6 @@ pub fn launch(context: &ExecContext, request: &Start) -> Result<Launched, ApiErr
             }
         })?;
     Ok(Launched { child, channels, leader, branch: context.settings.branch })
-}
-
-fn working_directory(context: &ExecContext, requested: &str) -> Result<PathBuf, ApiError> {
-    match context.resolve(requested) {
-        folder if folder.is_dir() => Ok(folder),
-        // The command starts in `/`, because system accounts often have no home and the client named no folder.
-        _ if requested.is_empty() && context.settings.workdir().is_none() => Ok("/".into()),
-        missing => Err(ApiError::BadCwd(missing)),
-    }
 }
 
 fn open_pipes(context: &ExecContext, with_stdin: bool) -> io::Result<(Channels, Streams)> {

@@ -44,6 +44,8 @@ pub struct Start {
     /// The timeout acts as a kill does, and spares no background job and no listener.
     #[serde(default)]
     pub timeout_kills_group: bool,
+    /// How long after the leader's exit the stream ends, even if descendants still hold its output open.
+    pub linger_ms: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix::io::Errno;
@@ -38,6 +39,8 @@ pub struct Process {
     pub branch: u64,
     leader: Leader,
     timeout_kills_group: bool,
+    /// How long the streams wait for descendants, once the leader has exited.
+    linger: Duration,
     killed: AtomicBool,
     /// After this is cancelled, the streams end with the leader's exit even if descendants hold them open.
     cut_short: CancellationToken,
@@ -70,6 +73,7 @@ impl Process {
             branch,
             leader,
             timeout_kills_group: request.timeout_kills_group,
+            linger: request.linger_ms.map_or(Duration::MAX, |linger| Duration::from_millis(linger.into())),
             killed: false.into(),
             cut_short: CancellationToken::new(),
             reaped: CancellationToken::new(),
@@ -217,7 +221,7 @@ impl Process {
         let cut_short = async {
             self.reaped.cancelled().await;
             if self.terminal.is_none() {
-                self.cut_short.cancelled().await;
+                let _ = tokio::time::timeout(self.linger, self.cut_short.cancelled()).await;
             }
             stop.cancel();
         };

@@ -27,12 +27,23 @@ pub enum TemplateError {
     BuiltIn(String),
     #[error("only the operator pushes with the node's logins; give imageRegistry")]
     NeedsLogin,
+    #[error("the Dockerfile, {0}")]
+    Dockerfile(#[from] aenv_dockerfile::Refusal),
+    #[error(transparent)]
+    Context(#[from] aenv_dockerfile::context::Error),
+    #[error("line {line} of the Dockerfile requires the secret {id:?}; give it, as with `aenv build --secret`")]
+    NoSecret { line: usize, id: String },
+    #[error("the download from {host} failed: {cause}")]
+    Download { host: String, cause: String },
 }
 
 impl TemplateError {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::DiskTooSmall(_) | Self::NoFiles(_) | Self::CommandFailed { .. } => ErrorKind::Invalid,
+            Self::Dockerfile(_) | Self::Context(_) | Self::NoSecret { .. } | Self::Download { .. } => {
+                ErrorKind::Invalid
+            }
             Self::BuildNotFound(_) | Self::TagNotFound { .. } | Self::NotFound { .. } => ErrorKind::NotFound,
             Self::BuiltIn(_) | Self::BuildStarted(_) => ErrorKind::Conflict,
             Self::NeedsLogin => ErrorKind::Forbidden,

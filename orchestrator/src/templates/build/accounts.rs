@@ -5,14 +5,14 @@
 
 use aenv_proto::guest::ImageSettings;
 
-use super::Action;
+use super::{Action, CopyStep};
 
 /// The agent adds these to every image.
 const ALWAYS_THERE: [&str; 2] = ["root", "user"];
 const ACCOUNT_TOOLS: [&str; 2] = ["useradd", "adduser"];
 
 /// The accounts that have been named, and that the image may lack.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct NamedAccounts(Vec<String>);
 
 fn without_group(spec: &str) -> &str {
@@ -38,12 +38,12 @@ impl NamedAccounts {
         let is_needed = |name: &mut String| {
             let is = |spec: Option<&String>| spec.is_some_and(|spec| without_group(spec) == name);
             match action {
-                Action::Run { command, user } => {
-                    let mentions = |wanted: &str| words(command).any(|word| word == wanted);
-                    is(user.as_ref().or(settings.user.as_ref()))
+                Action::Run(run) => {
+                    let mentions = |wanted: &str| words(&run.text()).any(|word| word == wanted);
+                    is(run.user.as_ref().or(settings.user.as_ref()))
                         || mentions(name) && !ACCOUNT_TOOLS.into_iter().any(mentions)
                 }
-                Action::Copy(copy) => {
+                Action::Copy(CopyStep { files: copy, .. }) => {
                     let goes_to_a_home = settings.workdir.is_none() && !copy.destination.starts_with('/');
                     let is_owner = copy.owner.iter().flat_map(|owner| owner.split(':')).any(|part| part == name);
                     is_owner || goes_to_a_home && is(settings.user.as_ref())
@@ -62,13 +62,14 @@ impl NamedAccounts {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::templates::RunStep;
 
     #[test]
     fn an_account_is_made_for_the_first_step_that_needs_it() {
         let is_made_for = |command: &str, user: Option<&str>| {
             let mut named = NamedAccounts::default();
             ["app:staff", "app", "root", "user", "1000:app"].into_iter().for_each(|spec| named.note(spec));
-            let run = Action::Run { command: command.to_owned(), user: user.map(str::to_owned) };
+            let run = Action::Run(RunStep::of_script(command.to_owned(), user.map(str::to_owned)));
             let made = named
                 .needed_by(&run, &ImageSettings { user: Some("app:staff".to_owned()), ..ImageSettings::default() });
             assert_eq!([made.clone(), named.rest()].concat(), ["app"]);

@@ -46,9 +46,9 @@ impl Mounted {
 
 /// What an image says about its commands.
 pub fn settings_of(config: &Config) -> ImageSettings {
-    let Config { env, user, workdir, labels } = config.clone();
+    let Config { env, user, workdir, labels, volumes, .. } = config.clone();
     let interpreter = labels.get(INTERPRETER_LABEL).is_some_and(|value| value == "true");
-    ImageSettings { env, user, workdir, interpreter, mounts: Vec::new() }
+    ImageSettings { env, user, workdir, interpreter, mounts: Vec::new(), volumes }
 }
 
 fn short(layer: &Layer) -> String {
@@ -98,10 +98,9 @@ impl BuildWorker<'_> {
                 _ => Err(Error::Invalid { what: "an image in overlaybd format", rule }),
             };
         }
-        let limit_mib = limit_mib.unwrap_or(MAX_DISK_MIB);
-        let size = VmSize { disk_mib: self.builder.size.disk_mib.min(limit_mib), ..self.builder.size };
+        let ((empty, size), limit_mib) = (self.empty_key(mounted, limit_mib), limit_mib.unwrap_or(MAX_DISK_MIB));
         // A key for the empty file system, then one for each layer with all those below it.
-        let mut chain = vec![key("layers", (mounted.conversion_version(), size.disk_mib))];
+        let mut chain = vec![empty];
         for layer in &image.layers {
             chain.push(key("layers", (&chain[chain.len() - 1], &layer.diff_id)));
         }
@@ -124,6 +123,20 @@ impl BuildWorker<'_> {
         let disk = self.or_dismiss(outcome).await?;
         self.leave().await;
         Ok(disk)
+    }
+
+    /// Returns a file system with nothing in it.
+    pub async fn empty_disk(&mut self, limit_mib: Option<u32>) -> Result<Disk> {
+        let (key, size) = self.empty_key(Mounted::AsRoot, limit_mib);
+        let outcome = self.format(&key, size).await;
+        let disk = self.or_dismiss(outcome).await?;
+        self.leave().await;
+        Ok(disk)
+    }
+
+    fn empty_key(&self, mounted: Mounted, limit_mib: Option<u32>) -> (String, VmSize) {
+        let disk_mib = self.builder.size.disk_mib.min(limit_mib.unwrap_or(MAX_DISK_MIB));
+        (key("layers", (mounted.conversion_version(), disk_mib)), VmSize { disk_mib, ..self.builder.size })
     }
 
     /// `chain` starts with the key of `disk`, which is missing only if it is the empty one.

@@ -7,6 +7,11 @@ pub fn expand(text: &str, variables: &BTreeMap<String, String>) -> String {
     expand_within(text, variables, MAX_NESTING)
 }
 
+/// Returns text that [`expand`] turns into this very text.
+pub fn literal(text: &str) -> String {
+    text.replace('$', "\\$")
+}
+
 const MAX_NESTING: usize = 16;
 
 fn expand_within(mut text: &str, variables: &BTreeMap<String, String>, nesting: usize) -> String {
@@ -61,6 +66,7 @@ mod tests {
             ("${B ${} ${B%x}", "${B ${} ${B%x}"),
         ] {
             assert_eq!(expand(text, &variables), expected);
+            assert_eq!(expand(&literal(text), &variables), text);
         }
         assert!(expand(&("${C:-".repeat(5000) + &"}".repeat(5000)), &variables).starts_with("${C:-"));
     }

@@ -4,12 +4,15 @@
 //! layers, the disk after a step, a guest on standby, a snapshot. So each is made once, by whichever node needs it first.
 
 mod accounts;
+mod action;
 mod build_log;
 mod convert;
 mod expand;
 mod making;
+mod mounts;
 mod queue;
 mod snapshot;
+mod startup;
 mod steps;
 mod suppliers;
 mod worker;
@@ -22,11 +25,15 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
+pub use self::action::{Action, CopyStep, Origin, RunStep, shortened};
 pub use self::build_log::{BuildLog, Level, LogEntry, Phase, Progress};
 pub use self::convert::{INTERPRETER_LABEL, Mounted, settings_of};
+pub use self::expand::literal;
+pub use self::mounts::{Mount, MountKind};
 pub use self::queue::Queue;
-pub use self::snapshot::{Plan, Startup};
-pub use self::steps::{Action, BuildStep, CopyStep, Uploads};
+pub use self::snapshot::Plan;
+pub use self::startup::{OfCreate, Startup};
+pub use self::steps::{BuildStep, Heading, Stage};
 pub use self::suppliers::Source;
 pub use self::worker::BuildWorker;
 use crate::concurrency::KeyedLocks;

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use aenv_egress::Policy;
-use aenv_proto::guest::{Role, Run, RunKind};
-use serde::{Deserialize, Serialize};
+use aenv_proto::guest::Role;
+use serde::Serialize;
 
 use super::worker::{Claim, SETTLING};
-use super::{BuildWorker, CHECK_INTERVAL, key};
+use super::{BuildWorker, CHECK_INTERVAL, OfCreate, Startup, key};
 use crate::daemon::vm_id;
 use crate::model::{Manifest, Result};
 use crate::storage::{ManifestRef, plan_bundles};
@@ -16,16 +16,6 @@ use crate::vm::{Agent, Start, Vm};
 
 /// Enough for the interpreter's on a CPU that is emulated twice over.
 const WARM_UP_LIMIT: Duration = Duration::from_secs(3600);
-const READY_LIMIT: Duration = Duration::from_secs(600);
-const READY_INTERVAL: Duration = Duration::from_millis(500);
-
-/// What runs in every sandbox of a template.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Startup {
-    pub start: Option<String>,
-    /// Repeated until it succeeds.
-    pub ready: Option<String>,
-}
 
 /// All that a template's snapshot depends on, the host aside.
 #[derive(Serialize)]
@@ -35,15 +25,22 @@ pub struct Plan {
     pub startup: Startup,
     /// The id of the build whose commands those are. What they fetch or generate is for its sandboxes alone.
     build: Option<String>,
+    /// The create for which the entry point runs. A build's has the default network policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    create: Option<OfCreate>,
 }
 
 impl Plan {
     pub fn new(outline: Manifest) -> Self {
-        Self { outline, startup: Startup::default(), build: None }
+        Self { outline, startup: Startup::default(), build: None, create: None }
     }
 
     pub fn starting(self, startup: Startup, build: &str) -> Self {
-        Self { build: (startup != Startup::default()).then(|| build.to_owned()), startup, ..self }
+        Self { build: startup.has_commands().then(|| build.to_owned()), startup, ..self }
+    }
+
+    pub fn for_create(self, create: Option<OfCreate>) -> Self {
+        Self { create: create.filter(|_| self.startup != Startup::default()), ..self }
     }
 }
 
@@ -71,52 +68,23 @@ impl BuildWorker<'_> {
         builder.remember(&key, traced, 0).await.map(|cached| cached.manifest_ref)
     }
 
-    async fn capture(&self, vm: &Vm, Plan { outline, startup, .. }: &Plan) -> Result<ManifestRef> {
-        let warm_up = async { Agent::connect(&vm.connector).await?.prepare(&outline.image).await };
+    async fn capture(&self, vm: &Vm, Plan { outline, startup, create, .. }: &Plan) -> Result<ManifestRef> {
+        let warm_up = async {
+            let mut agent = Agent::connect(&vm.connector).await?;
+            if let Some((egress, create)) = vm.egress.as_ref().zip(create.as_ref()) {
+                egress.set_policy(create.policy.clone());
+                egress.equip(&mut agent, false).await?;
+            }
+            agent.prepare(&outline.image).await
+        };
         vm.while_alive(WARM_UP_LIMIT, warm_up).await?;
-        if *startup != Startup::default() {
-            let what = match &startup.ready {
-                Some(ready) => format!("the ready command ({ready})"),
-                None => "the start command".to_owned(),
-            };
-            let started = vm.while_alive(self.step_limit.min(READY_LIMIT), self.start_up(vm, startup)).await;
-            self.in_time(&what, started)?;
-        }
+        Box::pin(self.start_up(vm, startup, create.as_ref())).await?;
         // Its connections to the outside end now, and not unnoticed in every sandbox.
         vm.egress.iter().for_each(|egress| egress.set_policy(Policy::offline()));
         let hang_up = async { Agent::connect(&vm.connector).await?.hang_up().await };
         vm.while_alive(WARM_UP_LIMIT, hang_up).await?;
         tokio::time::sleep(SETTLING).await;
         Ok(vm.capture_whole(outline).await?.manifest_ref)
-    }
-
-    async fn start_up(&self, vm: &Vm, startup: &Startup) -> Result<()> {
-        let run = async |command: &String, kind| {
-            let run = Run { command: command.clone(), user: None, kind };
-            Agent::connect(&vm.connector).await?.run(&run, |text| self.build_log.output(&text)).await
-        };
-        let start = async {
-            if let Some(command) = &startup.start {
-                self.build_log.say(format!("[finalize] Starting {command}"));
-                self.require_success(&format!("the start command ({command})"), run(command, RunKind::Start).await?)?;
-            }
-            // It may have left a server in the background.
-            std::future::pending().await
-        };
-        let ready = async {
-            loop {
-                tokio::time::sleep(READY_INTERVAL).await;
-                match &startup.ready {
-                    Some(command) if run(command, RunKind::Ready).await? != 0 => {}
-                    _ => return Ok(()),
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            failure = start => failure,
-            outcome = ready => outcome,
-        }
     }
 
     /// Notes what a start reads. A snapshot that does not restore also fails here, and not in a create.

@@ -1,5 +1,6 @@
 //! The guest that a build works in. It is a restore of a guest on standby, so a size boots once and an image never.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ pub struct BuildWorker<'a> {
     pub build_log: Arc<BuildLog>,
     pub cancel: CancellationToken,
     pub step_limit: Duration,
+    /// The cache mounts as this build has left them, by their keys.
+    pub(super) caches: HashMap<String, Disk>,
     queue: &'a Queue,
     permit: Option<Permit>,
     guest: Option<Arc<Vm>>,
@@ -39,8 +42,8 @@ pub(super) enum Claim {
 
 impl<'a> BuildWorker<'a> {
     pub fn new(builder: &'a Builder, queue: &'a Queue, team: Team, step_limit: Duration) -> Self {
-        let (build_log, cancel) = Default::default();
-        Self { builder, team, build_log, cancel, step_limit, queue, permit: None, guest: None }
+        let (build_log, cancel, caches) = Default::default();
+        Self { builder, team, build_log, cancel, step_limit, caches, queue, permit: None, guest: None }
     }
 
     pub fn vm(&self) -> Vm {
@@ -112,7 +115,7 @@ impl<'a> BuildWorker<'a> {
         context.storage.mark_as_template(&start);
         let mut vm = self.vm();
         if role == Role::Sandbox {
-            vm.attach_egress(&Team::Operator, &Policy::default(), "", &[]);
+            vm.attach_egress(&self.team, &Policy::default(), "", &[]);
         }
         let vm = Arc::new(vm);
         let wake = async |agent: Agent, _| {

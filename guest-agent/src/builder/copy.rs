@@ -1,4 +1,4 @@
-//! A Dockerfile's COPY or ADD. The tar holds what the source matched, named by its path in the build's context.
+//! A Dockerfile's COPY or ADD. It takes entries that are named by their paths in the source, and places those that match.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -10,39 +10,23 @@ use rustix::fs::Timestamps;
 
 use super::pattern::Pattern;
 use crate::archive::place::{self, Location};
-use crate::archive::{Entry, Kind, Reader, inside, invalid};
+use crate::archive::{Content, Entry, Kind, Reader, inside, invalid};
 use crate::error::{Context, OsError};
 use crate::paths::{self, is_folder};
 
-pub fn copy(request: &CopyFiles, workdir: &Path, owner: (u32, u32), archive: impl BufRead) -> Result<(), OsError> {
-    let action = format!("copy {} to {}", request.source, request.destination);
-    let destination = paths::resolve(Path::new("/"), &workdir.join(&request.destination)).context(&action)?;
-    let last = request.destination.rsplit('/').next();
-    let mut copy = CopyOperation {
-        pattern: Pattern::new(&request.source).context(&action)?,
-        into_folder: matches!(last, Some("" | "." | "..")) || destination.is_dir(),
-        was_there: destination.symlink_metadata().is_ok(),
-        destination,
-        owner,
-        keeps_owners: request.keep_owners && request.owner.is_none(),
-        mode: request.mode,
-        matched: false,
-        placed: HashMap::new(),
-        links: HashSet::new(),
-        folder_times: Vec::new(),
-    };
+pub fn from_tar(mut copy: CopyOperation, archive: impl BufRead) -> Result<(), OsError> {
     let mut archive = Reader::new(archive);
-    while let Some(mut entry) = archive.next_entry().context(&action)? {
-        let copied = copy.entry(&mut entry, &mut archive);
-        copied.context(format_args!("copy {} to {}", entry.name.display(), request.destination))?;
+    while let Some(entry) = archive.next_entry().context("read the files to copy")? {
+        copy.add(entry, &mut archive)?;
     }
     if !copy.matched {
-        return Err(invalid("nothing in the upload matches that source")).context(&action);
+        let action = format!("copy files to {}", copy.destination.display());
+        return Err(invalid("nothing in the upload matches that source")).context(action);
     }
-    copy.folder_times.iter().try_for_each(|(folder, times)| place::set_times(folder, times)).context(&action)
+    copy.finish()
 }
 
-struct CopyOperation {
+pub struct CopyOperation {
     pattern: Pattern,
     destination: PathBuf,
     into_folder: bool,
@@ -61,7 +45,36 @@ struct CopyOperation {
 }
 
 impl CopyOperation {
-    fn entry(&mut self, entry: &mut Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
+    pub fn new(request: &CopyFiles, pattern: &str, workdir: &Path, owner: (u32, u32)) -> Result<Self, OsError> {
+        let action = format!("copy {pattern} to {}", request.destination);
+        let destination = paths::resolve(Path::new("/"), &workdir.join(&request.destination)).context(&action)?;
+        let last = request.destination.rsplit('/').next();
+        Ok(Self {
+            pattern: Pattern::new(pattern).context(&action)?,
+            into_folder: matches!(last, Some("" | "." | "..")) || destination.is_dir(),
+            was_there: destination.symlink_metadata().is_ok(),
+            destination,
+            owner,
+            keeps_owners: request.keep_owners && request.owner.is_none(),
+            mode: request.mode,
+            matched: false,
+            placed: HashMap::new(),
+            links: HashSet::new(),
+            folder_times: Vec::new(),
+        })
+    }
+
+    pub fn add(&mut self, mut entry: Entry, content: &mut impl Content) -> Result<(), OsError> {
+        let copied = self.entry(&mut entry, content);
+        copied.context(format_args!("copy {} to {}", entry.name.display(), self.destination.display()))
+    }
+
+    pub fn finish(self) -> Result<(), OsError> {
+        let set = self.folder_times.iter().try_for_each(|(folder, times)| place::set_times(folder, times));
+        set.context("set the times of the copied folders")
+    }
+
+    fn entry(&mut self, entry: &mut Entry, content: &mut impl Content) -> io::Result<()> {
         let listed = inside(&entry.name)?;
         let Some(depth) = self.pattern.matched_depth(&listed) else { return Ok(()) };
         let below: PathBuf = listed.iter().skip(depth).collect();
@@ -100,7 +113,7 @@ impl CopyOperation {
                 return Ok(());
             }
         }
-        self.put(&path, entry, archive)?;
+        self.put(&path, entry, content)?;
         if entry.kind != Kind::Folder {
             let is_link = matches!(entry.kind, Kind::Symlink(_) | Kind::HardLink(_)) && path.is_symlink();
             _ = if is_link { self.links.insert(path.clone()) } else { self.links.remove(&path) };
@@ -142,15 +155,15 @@ impl CopyOperation {
         Ok(path)
     }
 
-    fn put(&mut self, path: &Path, entry: &Entry, archive: &mut Reader<impl BufRead>) -> io::Result<()> {
+    fn put(&mut self, path: &Path, entry: &Entry, content: &mut impl Content) -> io::Result<()> {
         let location = Location::new(path);
-        match location.create(entry, archive) {
+        match location.create(entry, content) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => match (&entry.kind, is_folder(path)) {
                 (Kind::Folder, true) => location.update_folder(entry)?,
                 (Kind::Folder, false) if path.is_dir() => return Ok(()),
                 (Kind::Folder, false) => return Err(invalid(format!("{} is not a folder", path.display()))),
                 (_, true) => return Err(invalid(format!("a file cannot replace the folder {}", path.display()))),
-                (_, false) => fs::remove_file(path).and_then(|()| location.create(entry, archive))?,
+                (_, false) => fs::remove_file(path).and_then(|()| location.create(entry, content))?,
             },
             created => created?,
         }
@@ -165,6 +178,7 @@ impl CopyOperation {
 mod tests {
     use std::os::unix::fs::{MetadataExt, symlink};
 
+    use aenv_proto::guest::CopySource;
     use tar::EntryType::{Link, Symlink};
     use tempfile::tempdir;
 
@@ -172,10 +186,11 @@ mod tests {
     use crate::archive::sample::{Tar, tree};
 
     fn copy_into(workdir: &Path, source: &str, destination: &str, mode: Option<u32>, tar: Tar) -> Result<(), String> {
-        let request =
-            CopyFiles { source: source.into(), destination: destination.into(), owner: None, keep_owners: false, mode };
+        let (from, destination) = (CopySource::Tar(source.into()), destination.into());
+        let request = CopyFiles { source: from, destination, owner: None, keep_owners: false, mode };
         let owner = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
-        copy(&request, workdir, owner, tar.bytes().as_slice()).map_err(|error| error.to_string())
+        let copy = CopyOperation::new(&request, source, workdir, owner);
+        copy.and_then(|copy| from_tar(copy, tar.bytes().as_slice())).map_err(|error| error.to_string())
     }
 
     fn copied(source: &str, destination: &str) -> Result<Vec<String>, String> {

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use aenv_dockerfile::pattern::{self, BY_COMPONENT, BadPattern};
 use glob::Pattern;
 
 use super::clean;
+use crate::pattern::{self, BY_COMPONENT, BadPattern};
 
 #[derive(Default)]
 pub struct Ignore(Vec<Rule>);
