@@ -8,7 +8,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 
 # Each scenario is test_<name>.py, and runs in the environment of requirements/<framework>.txt.
 declare -A frameworks=([clients]=e2b-1 [tasks]=harbor [step]=smolagents [resume]=openai-agents [fork]=smolagents
-    [parity]=inspect [rewards]=smolagents)
+    [parity]=inspect [rewards]=smolagents [harbor]=harbor [gym]=nemo-gym)
 # These scenarios restart the node, which removes any VM that an earlier one has leaked. So they run first by default.
 restarting='^(tasks|resume)$'
 envs=$repo/target/acceptance
@@ -17,30 +17,38 @@ usage() { die "usage: $0 quick|full|setup [SCENARIO...], where the scenarios are
 form=${1:-}
 [[ $form =~ ^(quick|full|setup)$ ]] || usage
 shift
-[ $# != 0 ] || set -- tasks resume clients step fork parity rewards
+[ $# != 0 ] || set -- tasks resume clients step fork parity rewards harbor gym
 for scenario; do [ -n "${frameworks[${scenario:-none}]:-}" ] || usage; done
 
-# uv, and with it Python 3.12 if that can be had from conda-forge. Otherwise uv finds or fetches one.
+# uv, and with it Python 3.12 and 3.13 if those can be had from conda-forge. Otherwise uv finds or fetches them.
 tools() {
     if command -v micromamba >/dev/null; then
         micromamba create -q -y --no-pyc -p "$1/env" -c conda-forge python=3.12 uv
+        micromamba create -q -y --no-pyc -p "$1/newer" -c conda-forge 'python>=3.13.14,<3.14'
     else
         python_env <(echo uv) "$1/env"
     fi
 }
 
 uv() {
-    PATH=$envs/tools/env/bin:$PATH UV_PYTHON_INSTALL_DIR=$envs/pythons UV_SYSTEM_CERTS=1 "$envs/tools/env/bin/uv" -q "$@"
+    PATH=$envs/tools/env/bin:$envs/tools/newer/bin:$PATH UV_PYTHON_INSTALL_DIR=$envs/pythons UV_SYSTEM_CERTS=1 \
+        "$envs/tools/env/bin/uv" -q "$@"
 }
 
 # framework_env REQUIREMENTS FOLDER
 framework_env() {
-    uv venv --no-project --relocatable --python 3.12 "$2"
-    uv pip install --python "$2" -r "$1"
+    local python=3.12 more=()
+    case $1 in
+    */harbor.txt) more=(-e "$repo/python") ;;
+    # Its sandbox API needs little of its dependencies, which take gigabytes.
+    */nemo-gym.txt) python=3.13 more=(-e "$repo/python" nemo-gym==0.7.0) ;;
+    esac
+    uv venv --no-project --relocatable --python "$python" "$2"
+    uv pip install --python "$2" --no-deps -r "$1" "${more[@]}"
 }
 
 if [ -z "${AENV_ON_NODE:-}" ]; then
-    once "$envs/tools" 1 tools
+    once "$envs/tools" 2 tools
     if ! uv venv --no-project --clear --python 3.12 "$envs/trial"; then
         say "!!! NO ACCEPTANCE SCENARIO IS RUN: there is no Python 3.12. Put micromamba or python3.12 on PATH !!!"
         rm -r "$envs/tools"
@@ -49,7 +57,7 @@ if [ -z "${AENV_ON_NODE:-}" ]; then
     fi
     for scenario; do
         requirements=$here/requirements/${frameworks[$scenario]}.txt
-        once "$envs/${frameworks[$scenario]}" "$(stamp_of "$requirements")" framework_env "$requirements"
+        once "$envs/${frameworks[$scenario]}" "$(stamp_of "$requirements" "$repo/python/pyproject.toml")" framework_env "$requirements"
     done
     [ "$form" != setup ] || exit 0
     [[ $form != full || " $* " != *" parity "* ]] || as_root "$tests/systemd-image.sh"

@@ -1,11 +1,8 @@
 """Harbor's command line runs local tasks on a node that cannot hold them all at once."""
 
 import json
-import os
 import re
 import subprocess
-import sys
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import Any
 
 import images
 import pytest
+from harbor_jobs import builds, harbor, write_task
 from raw import request
 from scenario import AMPLE, TRAINER_PORT, count, restart_node, stub
 from servers import Registry
@@ -26,37 +24,6 @@ RUN mkdir -p /srv/work && chown app /srv/work
 WORKDIR /srv/work
 USER app
 """
-
-
-def write_task(folder: Path, solution: str, answer: str, settings: str = "", **environment: str) -> None:
-    """The reward is 1 if the solution has left `answer` in /tmp/answer."""
-    files = {
-        "instruction.md": "Write the answer to /tmp/answer.",
-        "task.toml": f"[environment]\nbuild_timeout_sec = {AMPLE}\ncpus = 1\nmemory_mb = 512\n{settings}",
-        "solution/solve.sh": f"#!/bin/sh\n{solution} >/tmp/answer\n",
-        "tests/test.sh": f'#!/bin/sh\n[ "$(cat /tmp/answer)" = "{answer}" ]\necho $((!$?)) >/logs/verifier/reward.txt\n',
-        **{f"environment/{name}": text for name, text in environment.items()},
-    }
-    (folder / "environment").mkdir(parents=True)
-    for name, text in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
-
-
-def harbor(job: Path, tasks: Path, *options: str) -> Counter[tuple[str, float]]:
-    """Runs a job, and counts the trials of each task that got each reward."""
-    command = [str(Path(sys.executable).with_name("harbor")), "run", "--env", "e2b", "--yes", "--quiet"]
-    command += ["--path", str(tasks), "--jobs-dir", str(job.parent), "--job-name", job.name, *options]
-    # Harbor keeps a cache in the home folder. The key is for the stub.
-    environment = {**os.environ, "HOME": str(job.parent), "OPENAI_API_KEY": "stub"}
-    subprocess.run(command, env=environment, cwd=job.parent, stdin=subprocess.DEVNULL, check=True)
-    trials = [json.loads(path.read_text()) for path in job.glob("*/result.json")]
-    assert not [trial["exception_info"] for trial in trials if trial["exception_info"]]
-    return Counter((trial["task_name"], trial["verifier_result"]["rewards"]["reward"]) for trial in trials)
-
-
-def builds() -> Counter[str]:
-    return Counter({one["templateID"]: one["buildCount"] for one in request("GET", "/templates").json()})
 
 
 def has_queued(job: Path) -> bool:

@@ -34,7 +34,7 @@ def measure(testbed: Testbed, large: Large, rounds: int) -> None:
 
     def start(node: S3Node, title: str) -> e2b.Sandbox:
         with testbed.measuring(node.relay, title) as (cost, _):
-            sandbox = node.create(TEMPLATE)
+            sandbox: e2b.Sandbox = node.create(TEMPLATE)
             sandbox.commands.run(RECORDED, timeout=0)
         note(title, cost)
         return sandbox

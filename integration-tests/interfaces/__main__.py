@@ -16,7 +16,7 @@ import images
 from e2b import Volume
 from e2b_code_interpreter import Sandbox
 
-from .clients import Cli, Grpc, Python, TypeScript, program, timed
+from .clients import Adapters, Cli, Grpc, Python, Shell, TypeScript, program, timed
 
 MIB = 1 << 20
 # The host's address on a guest's own link, which bypasses the proxy and the egress. The test node opens the other.
@@ -52,7 +52,7 @@ def fetch(server: tuple[str, int], count: int) -> str:
 class Bench:
     def __init__(self, sandbox: Sandbox, folder: Path, rounds: int) -> None:
         self.sandbox, self.folder, self.rounds = sandbox, folder, rounds
-        self.clients = [client(sandbox) for client in (Python, TypeScript, Grpc, Cli)]
+        self.clients = [client(sandbox) for client in (Python, TypeScript, Grpc, Cli, Shell, Adapters)]
 
     def inside(self, script: str) -> float:
         """Times a script by the guest's own clock."""
@@ -130,6 +130,8 @@ class Bench:
             return program("aenv", "pull", archive, "--name", name)
 
         self.compare("A build of two steps", partial(self.inside, f"{step}; sync"), {"Cli": build})
+        again = partial(program, "aenv", "build", self.folder, "--name", name)
+        self.compare("A rebuild with no change, beside that build", build, {"Cli": again})
         floor = partial(self.inside, "mkdir folder; tar -C folder -xf small.tar; sync")
         self.compare("A conversion of a layer with 2,000 files", floor, {"Cli": convert})
         program("aenv", "template", "rm", name)

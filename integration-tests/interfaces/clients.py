@@ -4,12 +4,17 @@ import base64
 import json
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import aenv_sdk
+from aenv_sdk import _transfer
+from aenv_sdk._blocking import blocking
+from aenv_sdk._process import Process, bash, complete, require_success, run_tool
 from e2b_code_interpreter import Sandbox
 
 SDK_FOLDER = Path(__file__).parent.parent / "sdk"
@@ -48,6 +53,37 @@ class Python:
     def upload_folder(self, folder: Path) -> float:
         files = [{"path": f"folder/{file.name}", "data": file.read_text()} for file in folder.iterdir()]
         return timed(self.sandbox.files.write_files, files, request_timeout=0)
+
+
+class Shell:
+    """A persistent shell of the Python package."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.shell = aenv_sdk.Sandbox.connect(sandbox.sandbox_id).shell()
+
+    def run(self, script: str) -> float:
+        return timed(self.shell.run, script, timeout=None, max_output=sys.maxsize)
+
+
+class Adapters:
+    """The calls that the environment for Harbor and the provider for NeMo Gym share."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = blocking(aenv_sdk.AsyncSandbox.connect)(sandbox.sandbox_id)
+
+    async def _run(self, script: str) -> None:
+        require_success(await complete(await Process(self.sandbox).start(bash(script))))
+
+    def run(self, script: str) -> float:
+        return timed(blocking(self._run), script)
+
+    def upload(self, file: Path) -> float:
+        return timed(blocking(_transfer.upload_file), self.sandbox, file, "/home/user/uploaded")
+
+    def upload_folder(self, folder: Path) -> float:
+        seconds = timed(blocking(_transfer.upload_folder), self.sandbox, folder, "/home/user/folder")
+        blocking(run_tool)(self.sandbox, "chown user /home/user/folder")
+        return seconds
 
 
 class TypeScript:

@@ -19,3 +19,13 @@ def test_the_tree_search_finds_a_path_and_leaves_no_sandbox() -> None:
     printed = subprocess.check_output([sys.executable, EXAMPLES / "tree_search.py"], text=True)
     assert printed.endswith("from 1 to 70:\n+ 7 = 8\n* 3 = 24\n* 3 = 72\n- 2 = 70\n")
     assert sandboxes() <= before
+
+
+@pytest.mark.machine_only
+def test_a_group_of_rollouts_forks_from_one_state() -> None:
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "rollout_group.py"], text=True).splitlines()
+    assert [line.split()[:4] for line in printed] == [
+        ["reward", reward, "advantage", advantage]
+        for reward, advantage in (("1", "+0.50"), ("0", "-0.50"), ("0", "-0.50"), ("1", "+0.50"))
+    ]
+    assert request("GET", "/v2/sandboxes?metadata=example%3Drollout_group").json() == []

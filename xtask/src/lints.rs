@@ -15,7 +15,8 @@ const SHELL_SCRIPTS: &[&str] = &[
     "packaging/systemd/at-shutdown",
     "packaging/systemd/pause-waiting-guests",
 ];
-const TYPED_PYTHON: &[&str] = &["*.py", ":!integration-tests/sdk", ":!integration-tests/operators"];
+const TYPED_PYTHON: &[&str] =
+    &["*.py", ":!integration-tests/sdk", ":!integration-tests/operators", ":!integration-tests/acceptance"];
 
 type Lint = fn(&Group) -> Result;
 
