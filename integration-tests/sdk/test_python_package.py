@@ -1,6 +1,7 @@
 """`aenv_sdk`: E2B's sandboxes with aenv's own calls."""
 
 import asyncio
+import io
 import os
 import tarfile
 import uuid
@@ -9,7 +10,7 @@ import aenv_sdk
 import e2b
 import images
 import pytest
-from aenv_sdk import AsyncSandbox, Dockerfile, Drive, Sandbox
+from aenv_sdk import AsyncSandbox, Dockerfile, Drive, Sandbox, _transfer
 from aenv_sdk._context import Context
 from building import lines
 from e2b.exceptions import BuildException, InvalidArgumentException, NotFoundException, SandboxException
@@ -76,6 +77,28 @@ def test_an_async_sandbox_takes_a_private_image_with_drives(tracker, registry, p
             assert (await shell.run("test -e /later")).exit_code == 1
 
     asyncio.run(episode())
+
+
+def test_the_adapters_copy_as_docker_does(tracker, busybox_image, tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tool := tmp_path / "folder/a tool").write_text("text")
+    tool.chmod(0o750)
+    (tmp_path / "folder/link").symlink_to("/etc/passwd")
+
+    async def copy():
+        sandbox = await AsyncSandbox.create(image=busybox_image, metadata=tracker.metadata, timeout=TIMEOUT)
+        await _transfer.upload_folder(sandbox, tmp_path / "folder", "/new/-folder")
+        await _transfer.upload_file(sandbox, tool, "/new")
+        await _transfer.upload_file(sandbox, tool, "/new/-folder/link")
+        with pytest.raises(SandboxException, match="/etc/passwd"):
+            await _transfer.upload_folder(sandbox, tmp_path / "folder", "/etc/passwd")
+        with pytest.raises(SandboxException, match="/absent"):
+            await _transfer.download_archive(sandbox, "/absent", io.BytesIO())
+        report = "find /new /.aenv-* -type f | sort | while read -r f; do stat -c '%n %a %u %s' \"$f\"; done"
+        return (await sandbox.commands.run(f"{report}; head -c 4 /etc/passwd")).stdout.splitlines()
+
+    files = [f"/new/{name} 750 0 4" for name in ("-folder/a tool", "-folder/link", "a tool")]
+    assert asyncio.run(copy()) == [*files, "root"]
 
 
 def test_a_build_sends_the_dockerfile_to_the_node(builder, tracker, busybox_image, tmp_path):

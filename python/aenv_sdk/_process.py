@@ -139,9 +139,6 @@ class Process:
                 await self._call("SendInput", self._sent, input={self._input: base64.b64encode(part).decode()})
                 self._sent += len(part)
 
-    async def close_stdin(self) -> None:
-        await self._call("CloseStdin")
-
     async def resize(self, rows: int, columns: int) -> None:
         await self._call("Update", pty=_size(rows, columns))
 
@@ -243,10 +240,10 @@ async def complete(process: Process, on_output: OnOutput | None = None) -> Compl
     return Completed(output["stdout"].decode(errors="replace"), output["stderr"].decode(errors="replace"), exit_code)
 
 
-async def start_tool(sandbox: SandboxBase, script: str, *arguments: str, stdin: bool = False) -> Process:
+async def start_tool(sandbox: SandboxBase, script: str, *arguments: str) -> Process:
     """Runs a script of the agent's own programs as root."""
     program = [*TOOLS, script, "sh", *arguments]
-    return await Process(sandbox).start(program, cwd="/", env=TOOLS_PATH, user=0, stdin=stdin)
+    return await Process(sandbox).start(program, cwd="/", env=TOOLS_PATH, user=0)
 
 
 async def run_tool(sandbox: SandboxBase, script: str, *arguments: str) -> None:

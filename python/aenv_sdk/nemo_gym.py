@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import e2b
+import httpx
 from e2b.exceptions import InvalidArgumentException, NotFoundException, SandboxException
 from nemo_gym.sandbox.providers.base import (
     SandboxCreateError,
@@ -54,7 +55,7 @@ class AenvProvider:
             sandbox = await asyncio.wait_for(when_there_is_room(lambda: AsyncSandbox.create(**options)), limit)
         except asyncio.TimeoutError as error:
             raise SandboxCreateError(f"the node had no sandbox ready in {limit} s; raise ready_timeout_s") from error
-        except SandboxException as error:
+        except (SandboxException, httpx.TransportError) as error:
             raise SandboxCreateError(str(error)) from error
         try:
             if spec.workdir:
