@@ -12,10 +12,13 @@ const { compile } = require("./compile.js");
 const { reseed } = require("./random.js");
 
 // A cell may declare any of these names for itself.
-const { Buffer, Error, JSON, Object, Promise, String, process, setImmediate } = globalThis;
+const { Atomics, Buffer, Error, Int32Array, JSON, Object, Promise, SharedArrayBuffer, String } = globalThis;
+const { clearInterval, process, setImmediate, setInterval } = globalThis;
+const { startSigintWatchdog, stopSigintWatchdog } = process.binding("contextify");
 
 // Larger values still have their text form.
 const MAX_JSON_CHARACTERS = 4 << 20;
+const INTERRUPT_POLL_MS = 50;
 const RICH = Symbol.for("Jupyter.display");
 
 const typed = process.argv[2] === "typescript";
@@ -140,22 +143,32 @@ async function evaluate(code, run) {
   }
   hoisted.runInThisContext();
   globalThis.$aenv.begin = start.runInThisContext()({ load, watch: (value) => run.watch(value) });
+  // The end of a watched script forgets a signal that came before it.
+  if (takeSignal()) throw interruption();
   const value = await run.watch(vm.runInThisContext("$aenv.begin()", { filename: __filename, breakOnSigint: true }));
   if (value !== undefined) send({ type: "display", is_main: true, data: formats(value) });
 }
 
 /**
- * A signal that came too late for the last cell would stop the next. Node's watchdog keeps one that came just as a script
- * ended for the next script that it watches, so it is given one that only waits.
+ * Gives SIGINT to Node's watchdog for good. Otherwise Node hands the signal back and forth between the watchdog and the
+ * listeners around each script, and one that arrives in between ends the process.
  */
-async function spendSignals() {
-  const wait = "Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 200)";
-  try {
-    vm.runInNewContext(wait, {}, { breakOnSigint: true });
-  } catch {}
-  // The loop has handled any other by the end of its next turn.
-  await new Promise(setImmediate);
-  await new Promise(setImmediate);
+function watchSignal() {
+  // Node's own hook would take the signal back as soon as a cell listens for it.
+  for (const hook of process.listeners("newListener")) {
+    process.off("newListener", hook).on("newListener", (name, ...rest) => name !== "SIGINT" && hook(name, ...rest));
+  }
+  startSigintWatchdog();
+}
+
+/** Returns whether a signal has come outside a script since the last call. The watchdog counts its starts. */
+function takeSignal() {
+  startSigintWatchdog();
+  return stopSigintWatchdog();
+}
+
+function interruption() {
+  return new Error("Script execution was interrupted by `SIGINT`");
 }
 
 async function serve({ id, code, variables, signalled }) {
@@ -165,8 +178,15 @@ async function serve({ id, code, variables, signalled }) {
     if (value === null) delete process.env[name];
     else process.env[name] = value;
   }
-  if (signalled) await spendSignals();
+  // A signal that came too late for the last cell would stop this one, so the watchdog's thread gets time to see it.
+  if (signalled) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 200);
+  takeSignal();
   const run = (running = new Run());
+  const polling = setInterval(() => {
+    if (!takeSignal()) return;
+    run.stop(interruption());
+    process.emit("SIGINT", "SIGINT");
+  }, INTERRUPT_POLL_MS);
   let failure = null;
   try {
     await evaluate(code, run);
@@ -177,6 +197,7 @@ async function serve({ id, code, variables, signalled }) {
     failure = describe(thrown);
     run.stop(thrown);
   }
+  clearInterval(polling);
   running = null;
   send({ type: "done", id, failure });
 }
@@ -190,7 +211,7 @@ Object.defineProperty(globalThis, "$aenv", { value: { load } });
 const exported = {};
 Object.assign(globalThis, { display, require: createRequire(origin), module: { exports: exported }, exports: exported });
 
-process.on("SIGINT", () => running?.stop(new Error("Script execution was interrupted by `SIGINT`")));
+watchSignal();
 process.on("uncaughtException", (thrown) => running?.stop(thrown));
 process.on("unhandledRejection", (thrown) => running?.stop(thrown));
 

@@ -103,6 +103,17 @@ def test_leaving_ends_a_javascript_cell_for_good_and_keeps_the_state(interpreter
     assert js(interpreter, "globalThis.release?.(); await new Promise(setImmediate); step") == "1"
 
 
+def test_an_interrupt_at_the_end_of_a_script_reaches_the_cell_and_its_listener(interpreter: Sandbox) -> None:
+    js(interpreter, "let heard = 0; const listener = () => heard++; process.on('SIGINT', listener); heard")
+    # These interrupts arrive around the moment at which Node stops watching the script.
+    for turns in range(0, 100_000, 10_000):
+        abandon(
+            interpreter, f"console.log(); for (let n = {turns}; n--; ); await new Promise(() => {{}})", language="js"
+        )
+    abandon(interpreter, "await null; heard = 0; setTimeout(console.log); await new Promise(() => {})", language="js")
+    assert js(interpreter, "process.off('SIGINT', listener); heard") == "1"
+
+
 def test_javascript_output_goes_on_after_an_interrupt_in_the_middle_of_a_write(interpreter: Sandbox) -> None:
     # This makes the next write last until the cell is interrupted.
     stall = "delete process.stdout._write; require('fs').writeSync(1, 'stalled'); for (;;);"
