@@ -23,7 +23,7 @@ use aenv_oci::Reference;
 use crate::expand::{Scope, UNKNOWN};
 use crate::lines::Instruction;
 use crate::pattern::BadPattern;
-pub use crate::stage::State;
+pub use crate::stage::{DEFAULT_PATH, State};
 pub use crate::steps::{Action, Base, Copy, Mount, MountKind, Ownership, Run, Source, Step};
 
 /// In FROM, this prefix marks a template of the node. Any other name is a stage or an image.

@@ -11,7 +11,8 @@ use super::{Action, Base, Dockerfile, Problem, Refusal, Step, startup, unsupport
 pub const WITHOUT_EFFECT: [&str; 5] = ["CMD", "EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL"];
 /// As in Docker, these build arguments reach RUN without an ARG instruction, in upper or lower case.
 const PROXY_ARGS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// What `$PATH` means in an image that sets none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What a stage has set, which a stage that is built on it inherits.
 #[derive(Clone)]

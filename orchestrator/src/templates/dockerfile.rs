@@ -16,7 +16,7 @@ use super::bases::{Opened, Outer, decompressed};
 use super::build::{
     Action, BuildWorker, CopyStep, Disk, Heading, Mount, MountKind, Origin, RunStep, Stage, literal, shortened,
 };
-use super::download::{Download, download};
+use super::download::{Download, download, failure};
 use super::recipe::give_copy_to_the_present_user;
 use super::{BuildUser, Sizes, TemplateService};
 use crate::model::{Error, Result, TemplateError};
@@ -247,10 +247,8 @@ impl<'a, 'b> DockerfileBuild<'a, 'b> {
         let (builder, limit) = (&self.templates.builder, self.worker.step_limit);
         let work = tokio::time::timeout(limit, download(&builder.context.outside, url, checksum, &builder.scratch));
         let outcome = self.worker.cancel.run_until_cancelled(work).await.ok_or(crate::model::VmError::Stopped)?;
-        let Download { content, modified } = outcome.map_err(|_| TemplateError::Download {
-            host: url.host_str().unwrap_or_default().to_owned(),
-            cause: format!("it timed out after {limit:?}"),
-        })??;
+        let Download { content, modified } =
+            outcome.map_err(|_| failure(url, format!("it timed out after {limit:?}")))??;
         let path = percent_decode_str(url.path()).decode_utf8_lossy();
         // This is Docker's name for the file of a URL that has none.
         let name = path.rsplit('/').find(|part| !matches!(*part, "" | "." | "..")).unwrap_or("__unnamed__");

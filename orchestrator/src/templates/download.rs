@@ -26,7 +26,7 @@ pub struct Download {
     pub modified: Duration,
 }
 
-fn failure(url: &Url, cause: impl ToString) -> Error {
+pub fn failure(url: &Url, cause: impl ToString) -> Error {
     TemplateError::Download { host: url.host_str().unwrap_or_default().to_owned(), cause: cause.to_string() }.into()
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use aenv_dockerfile::DEFAULT_PATH;
 use aenv_dockerfile::context::Files;
 use aenv_oci::Fetched;
 use aenv_proto::guest::{Command, CopyFiles, CopySource, ImageSettings};
@@ -14,8 +15,6 @@ use super::expand::expand;
 use super::mounts::Mount;
 use crate::model::{Error, Result};
 
-/// What `$PATH` means in an image that sets none.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux starts no program with a longer variable.
 const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
 const SHOWN_CHARS: usize = 400;
